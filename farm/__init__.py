@@ -1,0 +1,20 @@
+"""Distributed, checked kernel tuning. Importing this package imports no framework."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from farm.errors import FarmError, InputError, MissError, MissWarning
+
+if TYPE_CHECKING:
+    from farm.runtime.activation import apply
+    from farm.runtime.kernels import load
+
+__all__ = ["FarmError", "InputError", "MissError", "MissWarning", "apply", "load"]
+
+_HOMES = {"apply": "farm.runtime.activation", "load": "farm.runtime.kernels"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'farm' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

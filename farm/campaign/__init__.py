@@ -1,0 +1,1 @@
+"""The campaign file: its schema, and the work that it asks for."""

@@ -1,0 +1,1 @@
+"""The driver, its queues and the workers: all that knows Ray."""

@@ -1,0 +1,1 @@
+"""Hardware classes, and probing for them."""

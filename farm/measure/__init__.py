@@ -1,0 +1,1 @@
+"""Timing and output checks, shared by all tuners."""

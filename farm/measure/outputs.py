@@ -1,0 +1,92 @@
+"""Telling a right output from a wrong one."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+
+from farm.measure.outcomes import UncheckableError, WrongResultError
+
+TF32_EPSILON = 2.0**-10
+_INTEGER_POISON = 0x5A5A5A5A5A5A5A5A
+
+
+def poison(tensor: torch.Tensor, again: bool = False) -> torch.Tensor:
+    """Fills an output so that what a kernel leaves unwritten shows.
+
+    Any integer may be a right answer, so those need a second run, with `again`.
+    """
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.fill_(math.nan)
+    if tensor.dtype == torch.bool:
+        return tensor.fill_(not again)
+    return tensor.fill_((_INTEGER_POISON >> again) & torch.iinfo(tensor.dtype).max)
+
+
+def tolerance(dtype: torch.dtype, reduction: int, epsilon: float = 0.0) -> float:
+    """Relative error from a few roundings to `dtype`, or to a coarser `epsilon`, and a sum of `reduction` terms."""
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return 0.0
+    rounding = max(torch.finfo(dtype).eps, epsilon)
+    accumulator = min(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
+    roundings = 1 if dtype.itemsize == 1 else 4
+    return roundings * rounding + accumulator * (128 + 8 * math.sqrt(reduction))
+
+
+def require_checkable(expected: Iterable[torch.Tensor]) -> None:
+    tensors = [_widened(tensor) for tensor in expected]
+    if not all(tensor.isfinite().all() for tensor in tensors):
+        raise UncheckableError("uncheckable: the expected output is not finite")
+    if not any(tensor.any() for tensor in tensors):
+        raise UncheckableError("uncheckable: the expected output is all zero")
+
+
+class Expected:
+    """A right answer, and how far each element may lie from it. Integers must be equal."""
+
+    def __init__(self, value: torch.Tensor, relative: float, name: str = "the output") -> None:
+        self._value, self._name = _widened(value).clone(), name
+        self._allowed: torch.Tensor | None = None
+        if relative and self._value.is_floating_point():
+            magnitude = self._value.abs().nan_to_num(0, 0, 0)
+            info = torch.finfo(value.dtype)
+            self._allowed = relative * (magnitude + _typical(magnitude)) + info.tiny * info.eps
+
+    def mismatch(self, actual: torch.Tensor) -> str | None:
+        actual = _widened(actual).to(self._value.device)
+        if actual.shape != self._value.shape:
+            return f"{self._name} has shape {list(actual.shape)}, not {list(self._value.shape)}"
+        right = (actual == self._value) | (actual.isnan() & self._value.isnan())
+        if self._allowed is not None:
+            right |= (actual - self._value).abs() <= self._allowed
+        if right.all():
+            return None
+        first = tuple(int(index) for index in torch.unravel_index(right.flatten().byte().argmin(), right.shape))
+        return (
+            f"{self._name} is wrong in {int((~right).sum())} of {right.numel()} elements; "
+            f"at {list(first)} it is {actual[first].item():.6g}, not {self._value[first].item():.6g}"
+        )
+
+    def require(self, actual: torch.Tensor) -> None:
+        if problem := self.mismatch(actual):
+            raise WrongResultError(problem)
+
+
+def _typical(magnitude: torch.Tensor) -> torch.Tensor:
+    """The size of each element's peers: a sum that cancels is only as exact as its terms.
+
+    Medians, so that a mask value such as -1e30 loosens nothing.
+    """
+    nonzero = magnitude.where(magnitude > 0, math.nan)
+    typical = nonzero.nanmedian().nan_to_num(0)
+    for axis in range(magnitude.dim()):
+        if magnitude.shape[axis] >= 8:
+            typical = torch.maximum(typical, nonzero.nanmedian(axis, keepdim=True).values.nan_to_num(0))
+    return 2 * typical
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor

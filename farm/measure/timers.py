@@ -1,0 +1,87 @@
+"""One timing sample of a call, in microseconds."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+Call = Callable[[], object]
+
+_SAMPLE_MICROSECONDS = 3000
+_MOST_GPU_LAUNCHES = 7
+_LEAD_CYCLES, _MOST_LEAD_CYCLES = 400_000, 30_000_000
+
+
+class CpuTimer:
+    """The mean of enough calls to outlast the clock's noise. `prepare` runs before each call, untimed."""
+
+    def __init__(self, call: Call, prepare: Call | None = None) -> None:
+        self._call, self._prepare = call, prepare
+        self._repeats = 0
+
+    def __call__(self) -> float:
+        # Between samples another kernel has had the caches, and the thread pool may have gone to sleep.
+        warm_up = self._mean(1)
+        if not self._repeats and warm_up < _SAMPLE_MICROSECONDS:
+            warm_up = self._mean(1)
+        self._repeats = self._repeats or math.ceil(_SAMPLE_MICROSECONDS / max(warm_up, 1.0))
+        return self._mean(self._repeats)
+
+    def _mean(self, repeats: int) -> float:
+        total = 0
+        for _ in range(repeats):
+            if self._prepare:
+                self._prepare()
+            start = time.perf_counter_ns()
+            self._call()
+            total += time.perf_counter_ns() - start
+        return total / repeats / 1000
+
+
+class GpuTimer:
+    """The median of a few launches on torch's current stream, each after an L2 flush."""
+
+    def __init__(self, call: Call, prepare: Call | None = None) -> None:
+        self._call, self._prepare = call, prepare
+        self._launches = 0
+        self._lead = _LEAD_CYCLES
+
+    def __call__(self) -> float:
+        if not self._launches:
+            self._launches = min(_MOST_GPU_LAUNCHES, math.ceil(_SAMPLE_MICROSECONDS / max(self._calibrate(), 1.0)))
+        return statistics.median(self._launch()[0] for _ in range(self._launches))
+
+    def _calibrate(self) -> float:
+        """Lengthens the GPU's wait until the host has queued the whole call before it begins."""
+        self._launch()
+        while True:
+            microseconds, host_was_ahead = self._launch()
+            if host_was_ahead or self._lead >= _MOST_LEAD_CYCLES:
+                self._lead *= 2
+                return microseconds
+            self._lead *= 3
+
+    def _launch(self) -> tuple[float, bool]:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        if self._prepare:
+            self._prepare()
+        _flush_buffer().zero_()
+        torch.cuda._sleep(self._lead)  # or the events would measure the host's launch latency
+        start.record()
+        self._call()
+        end.record()
+        host_was_ahead = not start.query()
+        end.synchronize()
+        return start.elapsed_time(end) * 1000, host_was_ahead
+
+
+def timer(device: str, call: Call, prepare: Call | None = None) -> Callable[[], float]:
+    return GpuTimer(call, prepare) if device == "cuda" else CpuTimer(call, prepare)
+
+
+@cache
+def _flush_buffer() -> torch.Tensor:
+    return torch.empty(4 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.int8, device="cuda")

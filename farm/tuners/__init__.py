@@ -1,0 +1,1 @@
+"""One folder per tuner, each behind `farm.tuners.protocol`."""

@@ -1,0 +1,111 @@
+"""The user's files: named in a campaign, checked without running them, and imported on a worker."""
+
+import ast
+import difflib
+import importlib
+import importlib.util
+import sys
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from farm.canonical import digest
+from farm.errors import InputError
+
+
+class Sources:
+    """Collects the files that a campaign names, so that they reach nodes that do not share its disk."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.code: set[Path] = set()  # these travel with the small files around them
+        self.attachments: set[Path] = set()
+
+    def function(self, reference: str) -> ast.AST | None:
+        """Checks `file.py:name` or `installed.module:name`. Returns its definition where the file plainly has one."""
+        place, name = _split(reference)
+        if not place.endswith(".py"):
+            return None  # only the workers need to have it
+        path = self._existing(place)
+        try:
+            module = ast.parse(path.read_bytes(), place)
+        except (SyntaxError, ValueError) as error:
+            raise InputError(f"{place} is not valid Python: {error}") from None
+        self.code.add(path)
+        names, first = _bound_names(module), name.split(".")[0]
+        if not names & {first, "*", "__getattr__"}:
+            raise InputError(f"{place} defines no {first!r}{suggestion(first, names)}")
+        return next((node for node in reversed(module.body) if getattr(node, "name", None) == name), None)
+
+    def attach(self, relative: str) -> Path:
+        """A data file of any size, which a worker will find at `Site.root / relative`."""
+        path = self._existing(relative)
+        self.attachments.add(path)
+        return path
+
+    def _existing(self, relative: str) -> Path:
+        path = self.root / relative
+        if not path.is_file():
+            raise InputError(f"no file {relative!r} in {self.root}")
+        return path
+
+
+def suggestion(word: str, known: Any) -> str:
+    close = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def load_object(root: Path, reference: str) -> Any:
+    """Imports what a campaign names. A file can import its neighbours, as a script can."""
+    place, name = _split(reference)
+    if str(root) not in sys.path:
+        sys.path.append(str(root))
+    try:
+        module = _import_file((root / place).resolve()) if place.endswith(".py") else importlib.import_module(place)
+        return reduce(getattr, name.split("."), module)
+    except Exception as error:
+        raise InputError(f"cannot load {reference}: {type(error).__name__}: {error}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    top = path.parent
+    while (top / "__init__.py").is_file():
+        top = top.parent
+    for folder in {top, path.parent}:
+        if str(folder) not in sys.path:
+            sys.path.insert(0, str(folder))
+    if top != path.parent:
+        return importlib.import_module(".".join(path.relative_to(top).with_suffix("").parts).removesuffix(".__init__"))
+    # Its own name lets a neighbour's import find the same module; it steps aside where that name is taken.
+    for name in (path.stem, f"{path.stem}_{digest(str(path))[:12]}"):
+        if name not in sys.modules:
+            break
+        if Path(getattr(sys.modules[name], "__file__", None) or "").resolve() == path:
+            return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _split(reference: str) -> tuple[str, str]:
+    place, _, name = reference.rpartition(":")
+    if not place or not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(f"{reference!r} should look like file.py:function")
+    return place, name
+
+
+def _bound_names(node: ast.AST) -> set[str]:
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return {node.name}
+    if isinstance(node, ast.alias):
+        return {(node.asname or node.name).split(".")[0]}
+    if isinstance(node, ast.Name):
+        return {node.id} if isinstance(node.ctx, ast.Store) else set()
+    return set().union(*map(_bound_names, ast.iter_child_nodes(node)))

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from farm.hardware.cpu import cpu_class
+from farm.hardware.gpus import visible_gpus
+
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_DISABLE_AGENT_HINT": "1"}
+for variable in ("FARM_DATABASE", "MLFLOW_TRACKING_URI", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
+    os.environ.pop(variable, None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    present = {"gpu": bool(visible_gpus()), "avx512": cpu_class().matches("avx512")}
+    for item in items:
+        for hardware, is_present in present.items():
+            if not is_present and item.get_closest_marker(hardware):
+                item.add_marker(pytest.mark.skip(reason=f"this machine has no {hardware}"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_farm_home(tmp_path_factory):
+    os.environ["FARM_HOME"] = str(tmp_path_factory.mktemp("farm-home"))
