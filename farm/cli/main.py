@@ -1,0 +1,22 @@
+"""The `farm` command. Commands import what they need when they run, so that --help answers at once."""
+
+import sys
+
+import typer
+
+from farm.errors import FarmError, InputError
+
+app = typer.Typer(
+    help="Tune TVM and Triton kernels on a Ray cluster, check every result, and deploy the winners.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they print locals, and so passwords
+)
+
+
+def main() -> None:
+    try:
+        app(prog_name="farm")
+    except FarmError as error:
+        print(f"farm: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
