@@ -1,0 +1,231 @@
+"""The pulled folder: plain JSON with a checksum for each file, so reading it needs no package and runs nothing."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+
+from farm.canonical import Json, digest
+from farm.database.records import Candidate, Check, Toolchain, Workload
+from farm.errors import InputError
+from farm.hardware.classes import HardwareClass, parse_class
+from farm.runtime.swapping import no_swap_in_progress, swap_in
+
+FOLDER_FORMAT = 1
+MANIFEST = "manifest.json"
+_WINNERS = "winners.json"
+_INSIDE = re.compile(r"\w[^/\\\0]*(/\w[^/\\\0]*)+")
+
+
+@dataclass(frozen=True)
+class PulledWinner:
+    workload: Workload
+    candidate: Candidate
+    microseconds: float
+    baseline: tuple[str, float] | None = None  # its name and microseconds
+    check: Check = field(default_factory=lambda: Check(kind="unchecked", digest="", inputs=[]))
+    stock: bool = False
+    best_stock: Candidate | None = None
+    samples: list[float] = field(default_factory=list)
+    final: str = ""  # the id of the record that named it
+
+
+@dataclass(frozen=True)
+class Section:
+    """CLASS/TUNER: one tuner's winners on one class, under one toolchain."""
+
+    hardware: HardwareClass
+    tuner: str
+    toolchain: Toolchain
+    winners: Sequence[PulledWinner]
+    fields: Json = field(default_factory=dict)  # what the tuner's `export` returned
+
+
+@dataclass(frozen=True)
+class Served:
+    by_key: dict[str, PulledWinner]
+    hardware: HardwareClass  # the class that they were tuned on
+    path: Path
+    why_empty: str | None = None
+    fields: Json = field(default_factory=dict)
+
+
+class PulledFolder:
+    """A checked copy in memory, which a later pull does not change. Raises InputError if the folder is unfit."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        try:
+            self._load()
+        except InputError:
+            with no_swap_in_progress(self.path):
+                self._load()
+
+    def winners(self, tuner: str, hardware: HardwareClass, toolchain: Toolchain) -> Served:
+        """Those of `hardware` itself, or failing that, of the first accepted class whose code it can run."""
+        eligible = [hardware, *(other for other in self.accepted if hardware.can_run(other))]
+        present = [other for other in eligible if (other, tuner) in self._entries]
+        for other in present:
+            if self._entries[other, tuner]["toolchain"] == toolchain:
+                section = self._section(other, tuner)
+                by_key = {winner.workload["key"]: winner for winner in section.winners}
+                return Served(by_key, other, self.path / other.name / tuner, fields=section.fields)
+        if present:
+            pulled = describe_toolchain(self._entries[present[0], tuner]["toolchain"])
+            why = f"holds {tuner} winners for {pulled}, but this process has {describe_toolchain(toolchain)}"
+        elif others := [other.name for other, name in self._entries if name == tuner]:
+            why = f"holds {tuner} winners for {', '.join(others)}, but this device is {hardware}"
+        else:
+            why = f"holds no {tuner} winners"
+        return Served({}, hardware, self.path / hardware.name / tuner, f"{self.path} {why}")
+
+    def sections(self) -> list[Section]:
+        return [self._section(hardware, tuner) for hardware, tuner in self._entries]
+
+    def _load(self) -> None:
+        manifest = read_manifest(self.path)
+        self.digest: str = manifest.pop("checksum", "")
+        try:
+            if digest(manifest) != self.digest:
+                raise ValueError(f"{MANIFEST} does not match its checksum")
+            self.classes = [parse_class(name) for name in manifest["classes"]]
+            self.accepted = [parse_class(name) for name in manifest["accepted"]]
+            self._entries = {
+                (hardware, tuner): {"toolchain": dict(entry["toolchain"]), "fields": dict(entry["fields"])}
+                for hardware in self.classes
+                for tuner, entry in manifest["classes"][hardware.name].items()
+            }
+            self.files = {name: self._read(name, checksum) for name, checksum in manifest["files"].items()}
+            for hardware, tuner in self._entries:
+                self._check_listing(f"{hardware}/{tuner}")
+        except (OSError, ValueError, InputError) as error:
+            raise self._damaged(str(error)) from None
+        except (KeyError, TypeError, AttributeError) as error:
+            raise self._damaged(f"{MANIFEST} is malformed ({error!r})") from None
+
+    def _read(self, name: str, checksum: str) -> bytes:
+        file = Path(os.path.realpath(self.path / name))
+        if not _INSIDE.fullmatch(name) or not file.is_relative_to(self.path.resolve()):
+            raise ValueError(f"{name} leads outside the folder")
+        if not file.is_file():
+            raise ValueError(f"{name} is missing")
+        content = file.read_bytes()
+        if hashlib.sha256(content).hexdigest() != checksum:
+            raise ValueError(f"{name} does not match its checksum")
+        return content
+
+    def _check_listing(self, section: str) -> None:
+        """Other tools read a section's JSON files without the manifest, so an unlisted one could be served."""
+        found = (f"{section}/{file.name}" for file in (self.path / section).glob("[!.]*.json"))
+        for name in (f"{section}/{_WINNERS}", *found):
+            if name not in self.files:
+                raise ValueError(f"{name} is not listed in {MANIFEST}")
+
+    def _section(self, hardware: HardwareClass, tuner: str) -> Section:
+        name, entry = f"{hardware}/{tuner}/{_WINNERS}", self._entries[hardware, tuner]
+        try:
+            winners = [_decode(winner) for winner in json.loads(self.files[name])]
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise self._damaged(f"{name} is malformed ({error!r})") from None
+        return Section(hardware, tuner, entry["toolchain"], winners, entry["fields"])
+
+    def _damaged(self, cause: str) -> InputError:
+        return InputError(f"{self.path} is damaged: {cause}. Pull it again with `farm pull-database`.")
+
+
+def describe_toolchain(toolchain: Toolchain) -> str:
+    return ", ".join(f"{name} {version}" for name, version in sorted(toolchain.items()))
+
+
+def read_manifest(path: Path) -> Json:
+    """Raises InputError unless it is farm's, in a format that this version reads. Checks no checksum."""
+    if not (path / MANIFEST).is_file():
+        cause = f"it has no {MANIFEST}" if path.exists() else "it does not exist"
+        raise InputError(f"{path} is not a pulled folder: {cause}. `farm pull-database --out DIR` writes one.")
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: cannot read {MANIFEST} ({error})") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != "farm" or "format_version" not in manifest:
+        raise InputError(f"{path} is not a pulled folder: its {MANIFEST} is not farm's")
+    if manifest["format_version"] != FOLDER_FORMAT:
+        raise InputError(
+            f"{path} has format version {manifest['format_version']!r}, newer than the {FOLDER_FORMAT} "
+            "that this farm reads: upgrade farm"
+        )
+    return manifest
+
+
+def write_folder(
+    path: str | os.PathLike[str],
+    sections: Iterable[Section],
+    *,
+    accepted: Sequence[HardwareClass] = (),
+    files: Mapping[str, bytes] | None = None,
+) -> PulledFolder:
+    """Replaces the folder in one step, keeping the user's own files in it. Equal winners give equal bytes.
+
+    `files` are any others to list in the manifest, by their path in the folder, such as CLASS/heuristics/NAME.json.
+    """
+    contents = dict(files or {})
+    classes: Json = {}
+    for section in sections:
+        entry = {"toolchain": section.toolchain, "winners": len(section.winners), "fields": section.fields}
+        classes.setdefault(section.hardware.name, {})[section.tuner] = entry
+        ordered = sorted(section.winners, key=lambda winner: winner.workload["key"])
+        lines = ",\n".join(json.dumps(asdict(winner), sort_keys=True) for winner in ordered)
+        contents[f"{section.hardware}/{section.tuner}/{_WINNERS}"] = f"[\n{lines}\n]\n".encode()
+    if outside := [name for name in contents if not _INSIDE.fullmatch(name)]:
+        raise InputError(f"{outside[0]} is not a path inside a class's folder")
+    manifest = {
+        "format": "farm",
+        "format_version": FOLDER_FORMAT,
+        "classes": classes,
+        "accepted": [hardware.name for hardware in accepted],
+        "files": {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()},
+    }
+    text = json.dumps(manifest | {"checksum": digest(manifest)}, indent=2, sort_keys=True)
+    swap_in(Path(path).expanduser(), contents | {MANIFEST: f"{text}\n".encode()}, replaceable_files)
+    return PulledFolder(path)
+
+
+def replaceable_files(path: Path) -> set[str]:
+    """The files that an earlier pull wrote. Raises InputError if `path` holds anything but a pulled folder."""
+    if not path.exists():
+        return set()
+    if not path.is_dir():
+        raise InputError(f"{path} is a file, not a folder")
+    if all(entry.name.startswith((".git", "__init__.py", "__pycache__")) for entry in path.iterdir()):
+        return set()
+    if not (pulled := {str(file.relative_to(path)) for file in _section_files(path)}) or _is_json(path / MANIFEST):
+        try:
+            listed = read_manifest(path).get("files")
+        except InputError as error:
+            raise InputError(f"refusing to replace a folder that this farm did not write: {error}") from None
+        pulled.update(listed if isinstance(listed, dict) else ())
+    return pulled | {MANIFEST}
+
+
+def _section_files(path: Path) -> Iterable[Path]:
+    """Found without the manifest, so that pulling again repairs a folder whose manifest is torn or lost."""
+    for winners in path.glob(f"*/*/{_WINNERS}"):
+        if winners.parent.parent.name.startswith(("cpu-", "cuda-", "interpreter")):
+            yield from winners.parent.glob("*.json")
+
+
+def _is_json(file: Path) -> bool:
+    try:
+        json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return True
+
+
+def _decode(stored: Json) -> PulledWinner:
+    known = {item.name: stored[item.name] for item in fields(PulledWinner)}
+    if not isinstance(known["workload"]["key"], str) or not isinstance(known["candidate"], dict):
+        raise TypeError("a winner needs a workload key and a candidate")
+    return PulledWinner(**known | {"baseline": tuple(known["baseline"]) if known["baseline"] else None})

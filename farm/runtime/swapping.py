@@ -1,0 +1,99 @@
+"""Replaces a folder so that a reader, or a crash, finds the old one or the new one and never a mixture."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from farm.errors import FarmError, InputError
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def swap_in(path: Path, files: Mapping[str, bytes], replaceable: Callable[[Path], set[str]]) -> None:
+    """`replaceable` names the old files that may go. The others are carried over."""
+    path = path.resolve()
+    staging, aside = (path.with_name(f".{path.name}.farm-{role}") for role in ("new", "old"))
+    if os.path.ismount(path):
+        raise InputError(f"{path} is a mount point, which cannot be replaced in one step: name a folder inside it")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(path.parent, fcntl.LOCK_EX):
+            if aside.exists() and not path.exists():  # a writer was killed between its two renames
+                aside.rename(path)
+            old = replaceable(path)
+            try:
+                _remove(staging, aside)
+                _stage(staging, files)
+                if path.exists():
+                    _carry_over(path, staging, old | set(files))
+                    _exchange(staging, path, aside)
+                else:
+                    staging.rename(path)
+            finally:
+                _remove(staging, *([aside] if path.exists() else []))
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise InputError(f"cannot write {path}: {error}") from None
+    except OSError as error:
+        raise FarmError(f"cannot write {path}: {error}") from None
+
+
+@contextmanager
+def no_swap_in_progress(path: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(OSError):  # with no parent to lock, there is no writer either
+            stack.enter_context(_locked(Path(os.path.realpath(path)).parent, fcntl.LOCK_SH))
+        yield
+
+
+@contextmanager
+def _locked(folder: Path, mode: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _stage(staging: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        with (staging / name).open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _carry_over(old: Path, new: Path, dropped: set[str]) -> None:
+    shutil.copymode(old, new)
+    for entry in old.rglob("*"):
+        name = entry.relative_to(old)
+        is_folder = entry.is_dir() and not entry.is_symlink()
+        if str(name) in dropped or (new / name).exists() or (is_folder and any(entry.iterdir())):
+            continue
+        (new / name).parent.mkdir(parents=True, exist_ok=True)
+        if is_folder:
+            (new / name).mkdir()
+        else:
+            shutil.copy2(entry, new / name, follow_symlinks=False)
+
+
+def _exchange(new: Path, path: Path, aside: Path) -> None:
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.renameat2(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(path), _RENAME_EXCHANGE) == 0:
+        return
+    if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS, errno.EXDEV):
+        raise OSError(code, os.strerror(code))
+    # NFS cannot exchange, nor can an image's lower layer. Our readers wait out the gap in `no_swap_in_progress`.
+    shutil.move(path, aside)
+    new.rename(path)
+
+
+def _remove(*folders: Path) -> None:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
