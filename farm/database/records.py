@@ -48,6 +48,8 @@ class Measured(Stamp):
     node: str
     device: str
     campaign: str
+    repeats: NotRequired[int]  # times that the timing was repeated, because a reference kernel ran slowly
+    slowdown: NotRequired[float]  # of that kernel, where the device never calmed down
 
 
 class Trial(Measured):

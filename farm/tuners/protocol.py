@@ -16,7 +16,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from farm.canonical import Json, digest
 from farm.database.history import Winner
@@ -91,6 +91,14 @@ class Knowledge:
     budget: int | None = None  # the most trials that the task will have, those above included
 
 
+class Imported(NamedTuple):
+    """Another tool's results. The trials are `unchecked`, and all their fields follow from the content."""
+
+    workloads: list[Workload]
+    trials: list[Trial]
+    problems: list[str]  # "FILE:LINE: cause" for each line that was left out
+
+
 class Searcher(Protocol):
     def propose(self, count: int) -> list[Candidate] | None:
         """Up to `count` candidates, neither tried nor pending: the stock and the valid seeds first.
@@ -140,6 +148,7 @@ class Tuner(ABC):
     entries: ClassVar[Mapping[str, type[Entry]]]  # by the campaign key that marks such an entry
     kinds: ClassVar[tuple[Kind, ...]]
     uses: ClassVar[tuple[str, ...]] = ()  # other tuners, for which `discover` also returns tasks
+    formats: ClassVar[tuple[str, ...]] = ()  # other tools' files that `export_as` writes
 
     @abstractmethod
     def plan(self, entry: Any, sources: Sources) -> list[Request]:
@@ -182,3 +191,18 @@ class Tuner(ABC):
     def export(self, winners: Sequence[tuple[Workload, Candidate, float]], hardware: HardwareClass, to: Path) -> Json:
         """Writes files for other tools beside the pulled winners.json, and returns fields for the manifest."""
         return {}
+
+    def export_as(
+        self,
+        format: str,
+        winners: Sequence[tuple[Workload, Candidate, float]],
+        hardware: HardwareClass,
+        toolchain: Toolchain,
+        to: Path,
+    ) -> None:
+        """Writes one of `formats` into the empty folder `to`; nothing, if no winner fits it."""
+        raise NotImplementedError
+
+    def read_foreign(self, path: Path) -> Imported | None:
+        """For `farm merge`: the results that a stock tuner left in `path`, or None if it is no such folder."""
+        return None

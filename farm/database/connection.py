@@ -1,0 +1,187 @@
+"""Transactions on SQLite or PostgreSQL: retried while the database is away, and failing in the user's words."""
+
+import fcntl
+import os
+import sqlite3
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, func, inspect, select, text
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DBAPIError, InterfaceError, NoSuchModuleError, OperationalError
+
+from farm.database.records import FORMAT_VERSION
+from farm.database.schema import VERSION_TABLE
+from farm.database.urls import describe_url, redact, sqlite_file
+from farm.errors import FarmError, InputError
+
+T = TypeVar("T")
+
+_MIGRATION_LOCK, _OUTBOX_LOCK = 0x6661726D01, 0x6661726D02  # "farm", among PostgreSQL's advisory locks
+_POSTGRES_TIMEOUTS = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "30000"}
+
+
+class UnavailableError(FarmError):
+    """The database is locked, down or full. Nothing was changed, and a later attempt may work."""
+
+
+class NoDatabaseError(InputError):
+    """Nothing has been stored at this place yet."""
+
+
+class Database:
+    """Safe to share between threads. Connects at the first use."""
+
+    def __init__(self, url: URL) -> None:
+        self.url = url
+        self.name = describe_url(url)
+        self.file = sqlite_file(url)
+        self.patience = 60.0  # seconds for which a transaction is tried again
+        try:
+            self._engine = self._new_engine()
+        except (ImportError, NoSuchModuleError):
+            raise InputError(f"{self.name} needs a driver: pip install 'psycopg[binary]'") from None
+        # Closing the last connection folds SQLite's log into its file, so that the file alone can be copied.
+        self.close = weakref.finalize(self, self._engine.dispose)
+
+    def read(self, work: Callable[[Connection], T], patience: float | None = None) -> T:
+        """Runs `work` on one snapshot. It may be run again, so it has no other effect."""
+        begin = "BEGIN" if self.file else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY"
+        return self._transact(begin, work, patience)
+
+    def write(self, work: Callable[[Connection], T], patience: float | None = None) -> T:
+        return self._transact("BEGIN IMMEDIATE" if self.file else None, work, patience)
+
+    def insert(self, table: Table) -> Any:
+        """An INSERT that takes ON CONFLICT clauses."""
+        return sqlite.insert(table) if self.file else postgresql.insert(table)
+
+    def table_names(self) -> set[str]:
+        """The first contact, so a database that cannot be reached is the user's to correct."""
+        if self.file and not self.file.exists():
+            return set()
+        if self.file and not self.file.is_file():
+            raise InputError(f"{self.name} is not a database file")
+        try:
+            return self.read(_table_names, patience=None if self.file else 0)
+        except UnavailableError as error:
+            raise (error if self.file else InputError(str(error))) from None
+
+    def prepare(self, create: bool) -> None:
+        """Makes sure that it is ours and in this format. Only with `create` is anything made or migrated."""
+        names = self.table_names()
+        if not names and not create:
+            raise NoDatabaseError(f"there is no farm database at {self.name}: `farm tune` or `farm merge` makes one")
+        version = self.read(self._version) if names else 0
+        if version < FORMAT_VERSION:
+            if not create:
+                raise InputError(f"{self.name} has the old format {version}: `farm tune` or `farm merge` upgrades it")
+            self._create_file()
+            self.write(self._migrate)
+        elif create and self.file and not os.access(self.file, os.W_OK):
+            raise InputError(f"the database {self.name} is read-only")
+
+    @contextmanager
+    def outbox_turn(self) -> Iterator[None]:
+        """Held by one process at a time, and released when it dies."""
+        if self.file:
+            with open(f"{self.file}-outbox", "a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                yield
+        else:
+            with self._engine.begin() as connection:
+                connection.execute(select(func.pg_advisory_xact_lock(_OUTBOX_LOCK)))
+                yield
+
+    def _new_engine(self) -> Engine:
+        if self.file:
+            return create_engine(self.url, creator=lambda file=self.file: _connect_sqlite(file))  # type: ignore[misc]
+        url = self.url.update_query_dict(_POSTGRES_TIMEOUTS | dict(self.url.query))  # type: ignore[operator]
+        return create_engine(url, pool_pre_ping=True)
+
+    def _transact(self, begin: str | None, work: Callable[[Connection], T], patience: float | None) -> T:
+        deadline = time.monotonic() + (self.patience if patience is None else patience)
+        while True:
+            try:
+                with self._engine.begin() as connection:
+                    if begin:
+                        connection.exec_driver_sql(begin)
+                    return work(connection)
+            except DBAPIError as error:
+                if not _may_pass(error) or time.monotonic() >= deadline:
+                    raise self._explain(error) from None
+            time.sleep(0.25)
+
+    def _explain(self, error: DBAPIError) -> FarmError:
+        cause = redact(str(error.orig).strip().partition("\n")[0])
+        code = getattr(error.orig, "sqlite_errorname", "") or getattr(error.orig, "sqlstate", "") or ""
+        if code.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_ERROR")):
+            return InputError(f"{self.name} is not a farm database, or is damaged: {cause}")
+        if code.startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN", "42", "25006")):
+            return InputError(f"cannot use the database {self.name}: {cause}")
+        return UnavailableError(f"cannot use the database {self.name}: {cause}")
+
+    def _version(self, connection: Connection) -> int:
+        names = _table_names(connection)
+        if not names:
+            return 0
+        if VERSION_TABLE not in names:
+            what = "an MLflow store" if is_mlflow_store(names) else f"something else's (it has the table {min(names)})"
+            raise InputError(f"{self.name} is not a farm database but {what}")
+        version = str(connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}")))
+        if not version.isdecimal() or int(version) > FORMAT_VERSION:
+            raise InputError(
+                f"{self.name} has format version {version}, newer than the {FORMAT_VERSION} "
+                "that this farm reads: upgrade farm"
+            )
+        return int(version)
+
+    def _create_file(self) -> None:
+        if not self.file:
+            return
+        try:
+            self.file.parent.mkdir(parents=True, exist_ok=True)
+            with self.outbox_turn():  # SQLite refuses at once, without waiting, two that switch to WAL together
+                connection = sqlite3.connect(self.file, timeout=self.patience)
+                connection.execute("PRAGMA journal_mode=WAL")  # so that no reader ever holds up a writer
+                connection.close()
+        except (OSError, sqlite3.Error) as error:
+            raise InputError(f"cannot create the database {self.name}: {error}") from None
+
+    def _migrate(self, connection: Connection) -> None:
+        from alembic import command
+        from alembic.config import Config
+
+        if not self.file:
+            connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        self._version(connection)
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "farm.database:migrations")
+        command.upgrade(config, str(FORMAT_VERSION))
+
+
+def is_mlflow_store(table_names: set[str]) -> bool:
+    return table_names >= {"experiments", "runs", "metrics", "params"}
+
+
+def _table_names(connection: Connection) -> set[str]:
+    return set(inspect(connection).get_table_names())
+
+
+def _connect_sqlite(file: Path) -> sqlite3.Connection:
+    # A reader of a WAL database makes files beside it, unless it is told that nobody is writing.
+    frozen = not os.access(file.parent, os.W_OK) and not Path(f"{file}-wal").exists()
+    uri = f"{file.as_uri()}?{'immutable=1' if frozen else 'mode=rw'}"
+    connection = sqlite3.connect(uri, uri=True, timeout=1, isolation_level=None, check_same_thread=False)
+    connection.executescript("PRAGMA synchronous=FULL; PRAGMA cache_size=-131072")
+    return connection
+
+
+def _may_pass(error: DBAPIError) -> bool:
+    if isinstance(error.orig, sqlite3.Error):
+        return getattr(error.orig, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_PROTOCOL"))
+    return isinstance(error, OperationalError | InterfaceError)

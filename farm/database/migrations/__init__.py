@@ -1,0 +1,1 @@
+"""Alembic revisions, one for each format version."""

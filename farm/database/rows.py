@@ -1,0 +1,214 @@
+"""Checks records and workloads on their way in, so that nothing stored can break a reader, and turns them to rows."""
+
+import json
+from functools import lru_cache
+from typing import Annotated, Any, NamedTuple, NotRequired
+
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from farm.canonical import Json, digest
+from farm.database.records import TaskId
+from farm.errors import InputError
+
+_Word = Annotated[str, Field(pattern=r"^[^\x00-\x20\x7f]+$", max_length=200)]
+_Label = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+_Time = Annotated[float, Field(ge=0, lt=1e11)]
+_Duration = Annotated[float, Field(gt=0, lt=1e30)]
+_LABEL_LENGTH = 250  # two of them fit PostgreSQL's largest index entry
+
+
+class _Stamp(TypedDict):
+    id: _Word
+    kind: _Word
+    time: NotRequired[Any]
+
+
+class _Check(TypedDict):
+    kind: _Word
+    digest: str
+    inputs: list[str]
+
+
+class _Measured(TypedDict):
+    id: _Word
+    time: _Time
+    workload: _Word
+    tuner: _Word
+    name: _Label
+    shape: dict[str, Any]
+    hardware: _Word
+    toolchain: dict[str, str]
+    check: _Check
+    cache: str
+    node: Annotated[_Label, Field(max_length=500)]
+    device: str
+    campaign: _Label
+
+
+class _Trial(_Measured):
+    candidate: dict[str, Any]
+    outcome: _Word
+    samples: list[float]
+    microseconds: _Duration | None
+    error: NotRequired[str | None]
+
+
+class _Timing(TypedDict):
+    samples: list[float]
+    microseconds: _Duration
+
+
+class _Finalist(_Timing):
+    candidate: dict[str, Any]
+    stock: bool
+
+
+class _Baseline(_Timing):
+    name: str
+
+
+class _Final(_Measured):
+    finalists: list[_Finalist]
+    baseline: _Baseline | None
+    rivals: list[str]
+
+
+class _Revocation(TypedDict):
+    id: _Word
+    time: _Time
+    reason: str
+    records: NotRequired[list[_Word]]
+    workload: NotRequired[_Word]
+    candidate: NotRequired[_Word]
+    hardware: NotRequired[_Word]
+    node: NotRequired[_Label]
+    since: NotRequired[float]
+    until: NotRequired[float]
+
+
+class _Workload(TypedDict):
+    key: _Word
+    tuner: _Word
+    name: str
+    shape: dict[str, Any]
+    family: _Label
+    definition: dict[str, Any]
+
+
+def _timed_if_ok(trial: _Trial) -> _Trial:
+    if trial["outcome"] == "ok" and trial["microseconds"] is None:
+        raise ValueError("an ok trial needs microseconds")
+    return trial
+
+
+def _checked(final: _Final) -> _Final:
+    if final["check"]["kind"] == "unchecked":
+        raise ValueError("a final cannot be unchecked")
+    return final
+
+
+def _adapter(shape: Any, check: Any = lambda value: value) -> TypeAdapter[Any]:
+    return TypeAdapter(Annotated[shape, AfterValidator(check)])
+
+
+_KINDS = {
+    "trial": _adapter(_Trial, _timed_if_ok),
+    "final": _adapter(_Final, _checked),
+    "revocation": _adapter(_Revocation),
+}
+_ANY_KIND, _WORKLOAD = _adapter(_Stamp), _adapter(_Workload)
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
+
+
+class TaskRow(NamedTuple):
+    task: str
+    workload: str
+    tuner: str
+    hardware: str
+    toolchain: str
+
+    @property
+    def id(self) -> TaskId:
+        return TaskId(self.workload, self.hardware, digest(json.loads(self.toolchain)))
+
+
+class RecordRow(NamedTuple):
+    id: str
+    kind: str
+    time: float
+    body: str
+    task: TaskRow | None = None
+    label: tuple[str, str] = ("", "")  # campaign and name
+    node: str | None = None
+    status: str | None = None
+    microseconds: float | None = None
+    candidate: str | None = None
+
+
+class WorkloadRow(NamedTuple):
+    key: str
+    family: str
+    body: str
+
+
+def task_key(task: TaskId) -> str:
+    return digest(task)[:24]
+
+
+def candidate_key(key: str) -> str:
+    """The part of a candidate's digest that is indexed."""
+    return key[:16]
+
+
+def label(text: str) -> str:
+    return text[:_LABEL_LENGTH]
+
+
+def record_row(record: Any) -> RecordRow:
+    """Raises InputError, naming the field."""
+    _validate(_ANY_KIND, record, "record")
+    identity, kind = record["id"], record["kind"]
+    if kind in _KINDS:
+        _validate(_KINDS[kind], record, kind)
+    body = _body(record)
+    if kind not in ("trial", "final"):
+        return RecordRow(identity, kind, 0, body)
+    task = _task_row(record["workload"], record["tuner"], record["hardware"], tuple(record["toolchain"].items()))
+    common = (identity, kind, record["time"], body, task, (label(record["campaign"]), label(record["name"])))
+    if kind == "final":
+        return RecordRow(*common, record["node"])
+    status = record["outcome"]
+    if status == "ok" and record["check"]["kind"] == "unchecked":
+        status = "unchecked"
+    return RecordRow(
+        *common, record["node"], status, record["microseconds"], candidate_key(digest(record["candidate"]))
+    )
+
+
+def workload_row(workload: Any) -> WorkloadRow:
+    _validate(_WORKLOAD, workload, "workload")
+    return WorkloadRow(workload["key"], label(workload["family"]), _body(workload))
+
+
+@lru_cache(maxsize=4096)
+def _task_row(workload: str, tuner: str, hardware: str, versions: tuple[tuple[str, str], ...]) -> TaskRow:
+    toolchain = dict(versions)
+    key = task_key(TaskId(workload, hardware, digest(toolchain)))
+    return TaskRow(key, workload, tuner, hardware, _canonical(toolchain))
+
+
+def _validate(adapter: TypeAdapter[Any], value: Any, what: str) -> None:
+    try:
+        adapter.validate_python(value, strict=True)
+    except ValidationError as error:
+        first = error.errors(include_url=False)[0]
+        place = "".join(f"{part}: " for part in [".".join(map(str, first["loc"]))] if part)
+        raise InputError(f"malformed {what}: {place}{first['msg'].removeprefix('Value error, ')}") from None
+
+
+def _body(value: Json) -> str:
+    try:
+        return _canonical(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"not plain JSON: {error}") from None

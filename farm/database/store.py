@@ -1,0 +1,202 @@
+"""The shared database, as the rest of farm sees it."""
+
+import json
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from sqlalchemy import Connection, func, select, tuple_, update
+
+from farm.canonical import Json, canonical
+from farm.database import queries, schema, standings, transfer
+from farm.database.connection import Database
+from farm.database.history import History
+from farm.database.records import Candidate, TaskId, Trial, Workload, stamp
+from farm.database.rows import RecordRow, WorkloadRow, record_row, task_key, workload_row
+from farm.database.standings import Selection, Standing
+from farm.database.urls import parse_url, redact
+
+RunKind = Literal["campaign", "merge", "revocation"]
+RunStatus = Literal["finished", "failed", "killed"]
+
+NO_RUN = ""
+_PAGE = 2000
+_EVERYTHING = Selection()
+
+
+def open_store(url: str | None = None, create: bool = False) -> "Store":
+    """Raises InputError, having changed nothing, if `url` is not a farm database and may not become one."""
+    database = Database(parse_url(url))
+    database.prepare(create)
+    return Store(database)
+
+
+class Store:
+    """Each method is one transaction, and may be called from any thread.
+
+    While the database is locked or down a method waits for a minute, and then raises UnavailableError.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.name = database.name  # without the password
+
+    def add(
+        self, records: Iterable[Mapping[str, Any]], workloads: Iterable[Workload] = (), run: str | None = None
+    ) -> int:
+        """Union by id. Returns how many records were new; those also wait in the outbox for MLflow."""
+        return self.add_rows(list(map(record_row, records)), list(map(workload_row, workloads)), run)
+
+    def add_rows(
+        self,
+        records: Sequence[RecordRow],
+        workloads: Sequence[WorkloadRow],
+        run: str | None,
+        *,
+        publish: bool = True,
+        patience: float | None = None,
+    ) -> int:
+        def work(connection: Connection) -> int:
+            self._insert_workloads(connection, workloads)
+            serials = self._insert_records(connection, records, run)
+            if serials and publish:
+                parcels = queries.batched(sorted(serials), _PAGE)
+                rows = [{"run": run or NO_RUN, "records": canonical(parcel)} for parcel in parcels]
+                connection.execute(schema.outbox.insert(), rows)
+            return len(serials)
+
+        return self.database.write(work, patience)
+
+    def history(self, task: TaskId) -> History:
+        return self.database.read(lambda connection: queries.Revoked(connection).history(connection, task_key(task)))
+
+    def seeds(self, task: TaskId, limit: int) -> list[Candidate]:
+        """This workload's winners under other toolchains, then its best imports, then other classes' winners."""
+        return self.database.read(lambda connection: transfer.seeds(connection, task, limit))
+
+    def related(self, family: str, exclude: TaskId, limit: int) -> list[Trial]:
+        """Checked trials of the family's nearest tasks on the same kind of device."""
+        return self.database.read(lambda connection: transfer.related(connection, family, exclude, limit))
+
+    def winners(self, selection: Selection = _EVERYTHING) -> list[Standing]:
+        """Provisional ones too. Their order follows from the records alone."""
+
+        def work(connection: Connection) -> list[Standing]:
+            keys = [row.task for row in standings.selected_tasks(connection, selection)]
+            return list(standings.standings(connection, keys))
+
+        return sorted(self.database.read(work), key=_reading_order)
+
+    def tasks(self, selection: Selection = _EVERYTHING) -> list[TaskId]:
+        """All that have a record, good or bad."""
+        rows = self.database.read(lambda connection: standings.selected_tasks(connection, selection))
+        return sorted(row.id for row in rows)
+
+    def workloads(self, keys: Iterable[str]) -> dict[str, Workload]:
+        wanted = list(keys)
+        return self.database.read(lambda connection: queries.workloads_by_key(connection, wanted))
+
+    def records_of_kind(self, kind: str) -> list[Json]:
+        """Revocations, or any other kind that is neither trial nor final."""
+        return self.database.read(lambda connection: queries.records_of_kind(connection, kind))
+
+    def records(self) -> Iterator[Json]:
+        """All of them, revoked ones too, a page at a time."""
+        return (json.loads(body) for _, body in self.scan(schema.records))
+
+    def scan(self, table: Any) -> Iterator[tuple[Any, str]]:
+        """The primary key and the JSON of each row of `records` or `workloads`."""
+        (key,) = table.primary_key
+        query = first_page = select(key, table.c.body).order_by(key).limit(_PAGE)
+        while page := self._rows(query):
+            yield from page
+            query = first_page.where(key > page[-1][0])
+
+    def stored_bodies(self, ids: Sequence[str]) -> dict[str, str]:
+        query = select(schema.records.c.id, schema.records.c.body)
+        batches = queries.batched(ids, 5000)
+        return {key: body for batch in batches for key, body in self._rows(query.where(schema.records.c.id.in_(batch)))}
+
+    def start_run(self, name: str, details: Json, kind: RunKind = "campaign") -> str:
+        """`details` become the MLflow run's params."""
+        start = stamp()
+        row = {"id": start["id"], "kind": kind, "name": name, "status": "running", "started": start["time"]}
+        insert = self.database.insert(schema.runs).values(**row, details=_public(details), summary="{}")
+        self.database.write(lambda connection: connection.execute(insert.on_conflict_do_nothing()))
+        return start["id"]
+
+    def end_run(self, run: str, status: RunStatus, summary: Json, patience: float | None = None) -> None:
+        """The numbers in `summary` become the MLflow run's metrics. The first ending stands."""
+        ending = (
+            update(schema.runs)
+            .where(schema.runs.c.id == run, schema.runs.c.status == "running")
+            .values(status=status, ended=time.time(), summary=_public(summary))
+        )
+        self.database.write(lambda connection: connection.execute(ending), patience)
+
+    def close(self) -> None:
+        self.database.close()
+
+    def _rows(self, query: Any) -> Sequence[Any]:
+        return self.database.read(lambda connection: connection.execute(query).all())
+
+    # Rows go in by order of their keys, so that two writers never wait for each other in a circle.
+
+    def _insert_workloads(self, connection: Connection, workloads: Sequence[WorkloadRow]) -> None:
+        """Of two bodies with one key the longer stays, as it may hold newer fields; of equal lengths, the greater."""
+        if not workloads:
+            return
+        best = {row.key: row for row in sorted(workloads, key=lambda row: (row.key, len(row.body), row.body))}
+        insert = self.database.insert(schema.workloads)
+        new, old = insert.excluded.body, schema.workloads.c.body
+        upsert = insert.on_conflict_do_update(
+            index_elements=["key"],
+            set_={"body": new, "family": insert.excluded.family},
+            where=tuple_(func.length(new), new) > tuple_(func.length(old), old),
+        )
+        connection.execute(upsert, [row._asdict() for row in best.values()])
+
+    def _insert_records(self, connection: Connection, records: Sequence[RecordRow], run: str | None) -> list[int]:
+        if not records:
+            return []
+        if labelled := sorted({(row.task, row.label) for row in records if row.task}):
+            tasks = [task._asdict() for task, _ in labelled]
+            labels = [{"task": task.task, "campaign": campaign, "name": name} for task, (campaign, name) in labelled]
+            connection.execute(self.database.insert(schema.tasks).on_conflict_do_nothing(), tasks)
+            connection.execute(self.database.insert(schema.labels).on_conflict_do_nothing(), labels)
+        rows = [
+            {
+                "id": row.id,
+                "task": row.task.task if row.task else "",
+                "kind": row.kind,
+                "status": row.status,
+                "microseconds": row.microseconds,
+                "candidate": row.candidate,
+                "node": row.node,
+                "time": row.time,
+                "run": run,
+                "body": row.body,
+            }
+            for row in sorted(records, key=lambda row: row.id)
+        ]
+        insert = self.database.insert(schema.records).on_conflict_do_nothing().returning(schema.records.c.serial)
+        return list(connection.scalars(insert, rows))
+
+
+def _public(value: Json) -> str:
+    """As JSON, with no password in any string."""
+
+    def cleaned(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: cleaned(inner) for key, inner in item.items()}
+        if isinstance(item, list):
+            return list(map(cleaned, item))
+        return redact(item) if isinstance(item, str) else item
+
+    return json.dumps(cleaned(json.loads(json.dumps(value, default=str))))
+
+
+def _reading_order(standing: Standing) -> tuple[Any, ...]:
+    record = standing.record
+    sizes = [value for value in record["shape"].values() if isinstance(value, int | float)]
+    return record["hardware"], record["name"], sizes, record["workload"], sorted(record["toolchain"].items())

@@ -1,0 +1,60 @@
+"""Database URLs as people write them, and as messages may show them."""
+
+import re
+from pathlib import Path
+
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from farm.errors import InputError
+from farm.home import farm_home
+
+_USER_PASSWORD = re.compile(r"([^\s/:@]*):(?!//)\S*@")
+_QUERY_SECRET = re.compile(r"(password|passwd|pwd|token|secret)=[^&\s]*", re.IGNORECASE)
+
+
+def redact(text: str) -> str:
+    """`text` without the passwords of any URLs in it, well formed or not."""
+    return _QUERY_SECRET.sub(r"\1=***", _USER_PASSWORD.sub(r"\1:***@", text))
+
+
+def shown(url: str) -> str:
+    """One URL without its password, which may hold even spaces."""
+    return redact(re.sub(r"(://[^/:@]*):.*@", r"\1:***@", url))
+
+
+def parse_url(text: str | None) -> URL:
+    """A SQLite URL with an absolute path, or a PostgreSQL one. A plain path means SQLite."""
+    if not text:
+        return _sqlite(str(farm_home() / "farm.db"))
+    if ":" not in text or ("://" not in text and Path(text).parent.is_dir() and text.startswith(("/", "."))):
+        return _sqlite(text)
+    try:
+        url = make_url(text)
+    except (ArgumentError, ValueError):
+        raise InputError(
+            f"{shown(text)} is not a database URL: write sqlite:///FILE or postgresql://USER@HOST/DATABASE"
+        ) from None
+    if "@" in (url.host or ""):
+        raise InputError(f"{shown(text)}: write an @ in a password as %40")
+    if url.get_backend_name() == "sqlite":
+        if url.host or url.database in (None, "", ":memory:"):
+            raise InputError(f"{shown(text)} names no file: write sqlite:///relative.db or sqlite:////absolute.db")
+        return _sqlite(str(url.database))
+    if url.drivername in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() == "postgresql":
+        return url
+    raise InputError(f"{shown(text)}: the database must be SQLite or PostgreSQL, not {url.get_backend_name()}")
+
+
+def sqlite_file(url: URL) -> Path | None:
+    return Path(str(url.database)) if url.get_backend_name() == "sqlite" else None
+
+
+def describe_url(url: URL) -> str:
+    return str(sqlite_file(url) or redact(url.render_as_string(hide_password=True)))
+
+
+def _sqlite(path: str) -> URL:
+    return URL.create("sqlite", database=str(Path(path).expanduser().resolve()))
