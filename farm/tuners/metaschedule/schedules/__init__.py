@@ -1,0 +1,54 @@
+"""Hand-written schedule families, chosen by the structure of a PrimFunc and sized to the target.
+
+Every schedule carries a complete trace of stock instructions, so a stock database can store and replay it.
+"""
+
+import itertools
+import logging
+from collections.abc import Iterator
+
+import tvm_ffi
+from tvm.s_tir import Schedule
+from tvm.target import Target
+from tvm.tirx import PrimFunc
+
+from . import cpu, cuda
+from .choices import Choices, Rule
+
+__all__ = ["default_schedule", "expert_schedules"]
+
+logger = logging.getLogger(__name__)
+
+
+def default_schedule(func: PrimFunc, target: Target) -> Schedule:
+    """The best guess without a measurement. Any valid function gets one."""
+    return next(expert_schedules(func, target))
+
+
+def expert_schedules(func: PrimFunc, target: Target) -> Iterator[Schedule]:
+    """The default schedule, then the rest of its family, most promising first and without duplicates."""
+    for rule in cuda.RULES if target.kind.name == "cuda" else cpu.RULES:
+        family = _family(rule, func, target)
+        if (default := next(family, None)) is not None:
+            yield default
+            yield from family
+            return
+    yield Schedule(func)
+
+
+def _family(rule: Rule, func: PrimFunc, target: Target) -> Iterator[Schedule]:
+    seen = set()
+    for rank in itertools.count():
+        sch, choices = Schedule(func, error_render_level="fast"), Choices(rank)
+        try:
+            rule(sch, target, choices)
+        except Exception:  # TVM refuses a transformation with any of several unrelated exception types.
+            logger.debug("%s does not apply at rank %d", rule.__name__, rank, exc_info=True)
+            if rank == 0:
+                return
+        else:
+            if (digest := tvm_ffi.structural_hash(sch.mod)) not in seen:
+                seen.add(digest)
+                yield sch
+        if choices.exhausted:
+            return

@@ -1,0 +1,202 @@
+"""Recognises sums of products (matmuls, convolutions, einsums) and rewrites them as one batched matmul."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tvm import ir, tirx
+
+from .stages import Stage, absorb_epilogue, find, function, is_plain, position, size, stages, try_inline, without_casts
+
+PREPACK = "meta_schedule.layout_rewrite_preproc"
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """out[batch, rows, columns] += left[batch, rows, depth] * right[batch, columns, depth], over groups of axes.
+
+    Axes of extent 1 belong to no group.
+    """
+
+    stage: Stage
+    left: ir.TensorLoad
+    right: ir.TensorLoad
+    batch: list[int]
+    rows: list[int]
+    columns: list[int]
+    depth: list[int]
+
+    def extent(self, axes: Sequence[int]) -> int:
+        extents = self.stage.extents
+        return math.prod(extents[axis] for axis in axes)
+
+    def transposed(self) -> "Contraction":
+        return replace(self, left=self.right, right=self.left, rows=self.columns, columns=self.rows)
+
+    def runs_along(self, load: ir.TensorLoad, axes: Sequence[int]) -> bool:
+        """Whether the operand is contiguous in memory along the innermost of these axes."""
+        moving = [index for index, n in zip(load.indices, load.source.shape, strict=True) if int(n) > 1]
+        return bool(axes and moving) and axes[-1] in self.stage.axes_in(moving[-1])
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """A contraction over the axes (batch, row, column, *depth), between blocks that stage each operand.
+
+    Each staged buffer is indexed by the axes it depends on, in that order.
+    """
+
+    product: Stage
+    left: Stage
+    right: Stage
+    result: Stage
+
+
+def match(stage: Stage) -> Contraction | None:
+    """The block as a contraction whose right operand is the weight, or else the one along the output's rows."""
+    operands = _operands(stage)
+    if operands is None:
+        return None
+    extents = stage.extents
+    left, right, out = (
+        [axis for axis in stage.axes_in(access.indices) if extents[axis] > 1]
+        for access in (*operands, stage.block.body)
+    )
+    depth = [axis for axis in stage.reduced if extents[axis] > 1]
+    if not depth or set(out) | set(depth) != set(left) | set(right) or not set(depth) <= set(left) & set(right):
+        return None
+    found = Contraction(
+        stage,
+        *operands,
+        batch=[axis for axis in out if axis in left and axis in right],
+        rows=[axis for axis in out if axis not in right],
+        columns=[axis for axis in out if axis not in left],
+        depth=depth,
+    )
+    if not found.rows and not found.columns:
+        return None
+
+    def fitness(c: Contraction) -> tuple[bool, ...]:
+        plain = all(len(stage.axes_in(index)) <= 1 for index in c.right.indices)
+        return c.extent(c.columns) >= 4, is_weight(stage, c.right.source), plain, out[-1] in c.columns
+
+    found = max(found, found.transposed(), key=fitness)
+    # Reducing in the left operand's memory order keeps its reads sequential; the right one can be repacked.
+    return replace(found, depth=[axis for axis in stage.axes_in(found.left.indices) if axis in depth])
+
+
+def separate_groups(stage: Stage) -> None:
+    """Splits the channel axis of a grouped convolution into the group and the channel within it."""
+    if _operands(stage) is None:
+        return
+    variables = [iterator.var for iterator in stage.block.iter_vars]
+    for division in find(stage.block.body.value, tirx.FloorDiv):
+        axis = position(division.a, variables)
+        if axis in stage.spatial and isinstance(division.b, tirx.IntImm):
+            width, extent = int(division.b), stage.extents[axis]
+            if 4 <= width < extent and extent % width == 0:
+                _split_axis(stage, axis, width)
+                return
+
+
+def is_weight(stage: Stage, buffer: ir.Var) -> bool:
+    """Whether the buffer is a layout-free parameter that only this block reads, so it may be packed ahead of time."""
+    func = function(stage.sch)
+    if position(buffer, func.params) not in [int(n) for n in func.attrs.get("layout_free_buffers", ())]:
+        return False
+    readers = [s for s in stages(stage.sch) if position(buffer, [r.source for r in s.block.reads]) is not None]
+    return len(readers) == 1
+
+
+def as_matmul(c: Contraction, *, flat_depth: bool, multiples: Sequence[int]) -> Matmul:
+    """Flattens each group of axes, and pads (row, column, innermost depth) with zeros to the given multiples."""
+    sch, product, extents = c.stage.sch, c.stage, c.stage.extents
+    groups = [c.batch, c.rows, c.columns, *([c.depth] if flat_depth else [[axis] for axis in c.depth])]
+
+    def flatten(*axes: Any) -> list[Any]:
+        flat = []
+        for group in groups:
+            index = axes[group[0]] if group else tirx.const(0, axes[0].ty.dtype)
+            for axis in group[1:]:
+                index = index * extents[axis] + axes[axis]
+            flat.append(index)
+        return flat
+
+    sch.transform_block_layout(product.rv, index_map(product, flatten, len(extents)))
+    left, right = (
+        Stage(sch, sch.reindex(product.rv, ("read", read_index(product, x.source)))) for x in (c.left, c.right)
+    )
+    result = Stage(sch, sch.reindex(product.rv, ("write", 0)))
+    absorb_epilogue(result)
+    padding = [1, multiples[0], multiples[1], *[1] * (len(groups) - 4), multiples[2]]
+    padding = [multiple if group else 1 for multiple, group in zip(padding, groups, strict=True)]
+    if any(extent % multiple for extent, multiple in zip(product.extents, padding, strict=True)):
+        sch.pad_einsum(product.rv, padding)
+        left, right = _padded(left, product), _padded(right, product)
+        (unpad,) = product.consumers()
+        if not unpad.block.same_as(result.block):
+            sch.compute_inline(unpad.rv)
+    return Matmul(product, left, right, result)
+
+
+def inline_producers(stage: Stage, only: Callable[[Stage], bool] = lambda _: True) -> None:
+    """Inlines the element-wise blocks that feed this block alone."""
+    while any(
+        p.is_elementwise and is_plain(p) and len(p.consumers()) == 1 and only(p) and try_inline(p)
+        for p in stage.producers()
+    ):
+        pass
+
+
+def prepack(stage: Stage) -> bool:
+    """Marks a staging block to run once, ahead of time, if all that it reads is a weight."""
+    reads = stage.block.reads
+    if len(reads) != 1 or not is_weight(stage, reads[0].source) or reads[0].source.dtype != stage.output.dtype:
+        return False
+    stage.sch.annotate(stage.rv, PREPACK, True)
+    return True
+
+
+def read_index(stage: Stage, buffer: ir.Var) -> int:
+    index = position(buffer, [region.source for region in stage.block.reads])
+    assert index is not None
+    return index
+
+
+def index_map(stage: Stage, mapping: Callable[..., Sequence[Any]], rank: int) -> tirx.IndexMap:
+    return tirx.IndexMap.from_func(mapping, ndim=rank, index_dtype=str(stage.block.iter_vars[0].var.ty.dtype))
+
+
+def _operands(stage: Stage) -> tuple[ir.TensorLoad, ir.TensorLoad] | None:
+    store = stage.block.body
+    if not stage.reduced or stage.block.init is None or not isinstance(store, tirx.BufferStore) or not is_plain(stage):
+        return None
+    if (
+        not isinstance(store.value, tirx.Add)
+        or size(store.buffer) * math.prod(stage.extents[a] for a in stage.reduced) != stage.points
+    ):
+        return None
+    for total, term in ((store.value.a, store.value.b), (store.value.b, store.value.a)):
+        term = without_casts(term)
+        if isinstance(total, ir.TensorLoad) and total.source.same_as(store.buffer) and isinstance(term, tirx.Mul):
+            a, b = without_casts(term.a), without_casts(term.b)
+            both_loads = isinstance(a, ir.TensorLoad) and isinstance(b, ir.TensorLoad)
+            if both_loads and len(stage.block.reads) == len(stage.loads) == 2 and not a.source.same_as(b.source):
+                return a, b
+    return None
+
+
+def _split_axis(stage: Stage, axis: int, width: int) -> None:
+    def split(*axes: Any) -> list[Any]:
+        return [*axes[:axis], axes[axis] // width, axes[axis] % width, *axes[axis + 1 :]]
+
+    stage.sch.transform_block_layout(stage.rv, index_map(stage, split, len(stage.extents)))
+
+
+def _padded(staging: Stage, product: Stage) -> Stage:
+    (consumer,) = staging.consumers()
+    if consumer.block.same_as(product.block):
+        return staging
+    staging.sch.compute_inline(staging.rv)
+    return consumer

@@ -1,0 +1,60 @@
+"""Rules for LLVM targets, from the most ambitious to the one that fits anything."""
+
+from contextlib import suppress
+
+from tvm.s_tir import Schedule, ScheduleError
+from tvm.target import Target
+
+from ..choices import Choices, Rule
+from ..contraction import match, separate_groups
+from ..rows import reduces_contiguously, row_group
+from ..stages import Stage, inline_cheap_stages, is_plain, stages
+from .machine import Machine
+from .matmul import schedule_matmul, suits
+from .streaming import pick_style, schedule_map, schedule_rows, schedule_window
+
+
+def tiled(sch: Schedule, target: Target, choices: Choices) -> None:
+    inline_cheap_stages(sch)
+    placed = []
+    for stage in [stage for stage in stages(sch) if stage.reduced]:
+        separate_groups(stage)
+        if (contraction := match(stage)) and suits(contraction):
+            placed += schedule_matmul(contraction, target, choices)
+    # With a matmul in the function, the family varies that alone.
+    _stream(sch, Machine.of(target), Choices(0) if placed else choices, placed)
+
+
+def streamed(sch: Schedule, target: Target, choices: Choices) -> None:
+    inline_cheap_stages(sch)
+    _stream(sch, Machine.of(target), choices, [])
+
+
+def outer_parallel(sch: Schedule, target: Target, choices: Choices) -> None:
+    """Needs no static shape: runs each nest's leading loops in parallel, where TVM can prove that safe."""
+    for stage in stages(sch):
+        if is_plain(stage) and stage.spatial[:1] == [0]:
+            leading = 2 if stage.spatial[:3] == [0, 1, 2] else 1
+            with suppress(ScheduleError):
+                sch.parallel(sch.fuse(*sch.get_loops(stage.rv)[:leading]))
+
+
+def _stream(sch: Schedule, machine: Machine, choices: Choices, placed: list[Stage]) -> None:
+    def pending() -> list[Stage]:
+        return [stage for stage in stages(sch) if not any(stage.block.same_as(done.block) for done in placed)]
+
+    style = pick_style(sum(stage.points for stage in pending()), machine, choices)
+    for stage in [stage for stage in pending() if stage.reduced and stage.spatial]:
+        if is_plain(stage) and len(stage.block.writes) == 1 and not reduces_contiguously(stage):
+            placed += schedule_window(stage, machine, style)
+    rest = stages(sch)
+    while rest:
+        group = row_group(rest)
+        if group:
+            schedule_rows(group, machine, style)
+        elif is_plain(rest[0]) and rest[0].is_elementwise:
+            schedule_map(rest[0], machine, style)
+        rest = rest[len(group) or 1 :]
+
+
+RULES: tuple[Rule, ...] = (tiled, streamed, outer_parallel)

@@ -1,0 +1,32 @@
+"""What the schedules need to know about a CPU target."""
+
+from dataclasses import dataclass
+
+from tvm.target import Target
+from tvm.target.codegen import target_has_features
+
+# Below this many simple operations, waking the thread pool costs more than it saves.
+MIN_PARALLEL_WORK = 16384
+
+
+@dataclass(frozen=True)
+class Machine:
+    vector_bytes: int
+    registers: int
+    cores: int
+    vnni: bool
+
+    @classmethod
+    def of(cls, target: Target) -> "Machine":
+        if target_has_features("avx512f", target):
+            vector_bytes, registers = 64, 32
+        elif target_has_features("avx", target):
+            vector_bytes, registers = 32, 16
+        else:
+            vector_bytes, registers = 16, 32 if target_has_features("neon", target) else 16
+        cores = max(1, int(target.attrs.get("num-cores", 1)))
+        return cls(vector_bytes, registers, cores, bool(target_has_features("avx512vnni", target)))
+
+    def lanes(self, item_bytes: int) -> int:
+        """Narrow types are computed in 32 bits."""
+        return self.vector_bytes // max(4, item_bytes)

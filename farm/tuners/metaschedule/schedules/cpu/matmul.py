@@ -1,0 +1,139 @@
+"""Matmuls and convolutions: register tiles of broadcast rows times a packed panel of columns."""
+
+from typing import Any
+
+from tvm.s_tir import Schedule
+from tvm.s_tir.schedule import LoopRV
+from tvm.target import Target
+
+from ..choices import Choices, ceil_div, largest_divisor
+from ..contraction import Contraction, Matmul, as_matmul, index_map, inline_producers, is_weight, prepack
+from ..stages import Stage, item_bytes, size
+from .loops import peel_tail, vectorize
+from .machine import MIN_PARALLEL_WORK, Machine
+from .tiles import Problem, Tiling, tilings
+
+VNNI_INTRINSIC, VNNI_DEPTH = "dot_16x4_vnni", 4
+
+
+def suits(c: Contraction) -> bool:
+    """Too few columns fill no vector, and too few rows do not repay transposing the right operand at run time."""
+    if c.extent(c.columns) < 4:
+        return False
+    return c.extent(c.rows) > 3 or is_weight(c.stage, c.right.source) or c.runs_along(c.right, c.columns)
+
+
+def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> list[Stage]:
+    """Returns the blocks that it has placed."""
+    sch, machine = c.stage.sch, Machine.of(target)
+    batch, rows, columns, depth = (c.extent(axes) for axes in (c.batch, c.rows, c.columns, c.depth))
+    lanes = machine.lanes(item_bytes(c.stage.output))
+    left_bytes = size(c.left.source) * item_bytes(c.left.source) // batch
+    problem = Problem(batch, rows, columns, depth, left_bytes, item_bytes(c.right.source), lanes)
+    tiling = choices.pick(tilings(problem, machine))
+    width = tiling.vectors * lanes
+    dtypes = [str(buffer.dtype) for buffer in (c.left.source, c.right.source, c.stage.output)]
+    vnni = machine.vnni and dtypes == ["uint8", "int8", "int32"]
+    in_place = (
+        not vnni
+        and not is_weight(c.stage, c.right.source)
+        and len(c.columns) == 1
+        and c.runs_along(c.right, c.columns)
+        and columns % width == 0
+        and (rows <= 2 * tiling.rows or columns <= 128)
+    )
+
+    matmul = as_matmul(c, flat_depth=False, multiples=(1, width, VNNI_DEPTH if vnni else 1))
+    placed = [matmul.product, matmul.result]
+    inline_producers(matmul.left, only=lambda producer: producer.is_copy and _keeps_dtype(producer))
+    if matmul.left.is_copy:
+        sch.compute_inline(matmul.left.rv)
+    packs_per_task = False
+    if in_place:
+        sch.compute_inline(matmul.right.rv)
+    else:
+        inline_producers(matmul.right)
+        _lay_out_panels(matmul, batched=batch > 1, width=width, vnni=vnni)
+        packs_per_task = not prepack(matmul.right) and tiling.rows * tiling.tiles >= rows
+
+    task, tile, reduction, inner = _tile(matmul, tiling, lanes, vnni)
+    blocked = reduction[0] is not reduction[1]
+    sch.reverse_compute_at(matmul.result.rv, task if blocked else tile, preserve_unit_loops=True)
+    vectorize(sch, sch.get_loops(matmul.result.rv)[-1], lanes, ragged=columns % width != 0)
+    if packs_per_task:
+        sch.compute_at(matmul.right.rv, task, preserve_unit_loops=True)
+        if not vnni:
+            vectorize(sch, sch.get_loops(matmul.right.rv)[-1], lanes)
+        placed.append(matmul.right)
+    if machine.cores > 1 and batch * rows * columns * depth >= MIN_PARALLEL_WORK * lanes:
+        sch.parallel(task)
+    if not vnni:
+        sch.vectorize(inner)
+    init = Stage(sch, sch.decompose_reduction(matmul.product.rv, reduction[0]))
+    if vnni:
+        from ...intrinsics import register_intrinsics
+
+        register_intrinsics(target)
+        sch.vectorize(sch.get_loops(init.rv)[-1])
+        placed[0] = Stage(sch, sch.blockize(inner))
+        sch.tensorize(placed[0].rv, VNNI_INTRINSIC)
+    if rows % (tiling.rows * tiling.tiles):
+        peel_tail(sch, tile)
+    return [*placed, init]
+
+
+def _keeps_dtype(copy: Stage) -> bool:
+    return copy.output.dtype == copy.loads[0].source.dtype
+
+
+def _lay_out_panels(matmul: Matmul, *, batched: bool, width: int, vnni: bool) -> None:
+    """Stores the right operand in the order that the tiles read it, and writes it in that order too."""
+
+    def panels(*axes: Any) -> list[Any]:
+        batch, (column, *depth) = axes[:batched], axes[batched:]
+        if vnni:
+            return [
+                *batch,
+                column // width,
+                *depth[:-1],
+                depth[-1] // VNNI_DEPTH,
+                column % width,
+                depth[-1] % VNNI_DEPTH,
+            ]
+        return [*batch, column // width, *depth, column % width]
+
+    right = matmul.right
+    layout = index_map(right, panels, len(right.extents))
+    right.sch.transform_layout(right.rv, ("write", 0), layout)
+    right.sch.transform_block_layout(right.rv, layout)
+
+
+def _tile(
+    matmul: Matmul, tiling: Tiling, lanes: int, vnni: bool
+) -> tuple[LoopRV, LoopRV, tuple[LoopRV, LoopRV], LoopRV]:
+    """Returns the loops over tasks, over a task's tiles, over the reduction, and over one vector's lanes."""
+    sch: Schedule = matmul.product.sch
+    batch, row, column, *depth = sch.get_loops(matmul.product.rv)
+    extents = matmul.product.extents
+    chunk, tile, tile_row = sch.split(
+        row, [ceil_div(extents[1], tiling.tiles * tiling.rows), tiling.tiles, tiling.rows]
+    )
+    panel, vector, lane = sch.split(column, [None, tiling.vectors, lanes])
+    within_lane, innermost = [], extents[-1]
+    if vnni:
+        depth[-1], quad = sch.split(depth[-1], [None, VNNI_DEPTH])
+        within_lane, innermost = [quad], innermost // VNNI_DEPTH
+    depth[-1], step = sch.split(depth[-1], [None, largest_divisor(innermost, tiling.unroll)])
+    outer = []
+    if tiling.depth_block and tiling.tiles > 1:
+        leading = int(sch.get(depth[0]).extent)
+        below = matmul.product.points // (extents[0] * extents[1] * extents[2] * leading)
+        block = largest_divisor(leading, tiling.depth_block // below)
+        if block < leading and block * below >= 32:
+            blocks, depth[0] = sch.split(depth[0], [None, block])
+            outer = [blocks]
+    tasks = [batch, panel, chunk] if tiling.panel_major else [batch, chunk, panel]
+    sch.reorder(*tasks, *outer, tile, *depth, step, tile_row, vector, lane, *within_lane)
+    for loop in (step, tile_row, vector):
+        sch.unroll(loop)
+    return sch.fuse(*tasks), tile, ([*outer, *depth][0], depth[0]), lane

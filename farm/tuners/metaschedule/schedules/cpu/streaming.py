@@ -1,0 +1,176 @@
+"""Blocks bound by memory rather than arithmetic: element-wise maps, windows, and reductions along rows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm import ir, tirx
+from tvm.s_tir.schedule import LoopRV
+
+from ..choices import Choices, largest_divisor
+from ..contraction import inline_producers
+from ..rows import reduces_contiguously, row_rank
+from ..stages import Stage, absorb_epilogue, find, item_bytes
+from .loops import peel_tail, vectorize
+from .machine import MIN_PARALLEL_WORK, Machine
+
+
+@dataclass(frozen=True)
+class Style:
+    vectors: int  # independent accumulators, which hide the latency of a reduction
+    parallel: bool
+    inline_padding: bool = True
+
+
+def pick_style(work: int, machine: Machine, choices: Choices) -> Style:
+    parallel = machine.cores > 1 and work >= MIN_PARALLEL_WORK
+    styles = [Style(4, parallel), Style(2, parallel), Style(8, parallel), Style(4, parallel, False), Style(1, parallel)]
+    if machine.cores > 1 and work < 64 * MIN_PARALLEL_WORK:
+        styles.insert(1, Style(4, not parallel))
+    return choices.pick(styles)
+
+
+def schedule_map(stage: Stage, machine: Machine, style: Style) -> None:
+    sch, extents = stage.sch, stage.extents
+    loops = sch.get_loops(stage.rv)
+    lanes = _lanes(stage, machine)
+    inner = _output_axis(stage)
+    outer = [loop for axis, loop in enumerate(loops) if axis != inner]
+    across = _transposed_axis(stage, inner)
+    if across is not None:
+        # Square blocks use every element of the cache lines that they touch, on both sides.
+        block, within = sch.split(loops[across], [None, largest_divisor(extents[across], 16)])
+        outer = [block if axis == across else loop for axis, loop in enumerate(loops) if axis != inner]
+        strip, column = sch.split(loops[inner], [None, largest_divisor(extents[inner], 16)])
+        sch.reorder(*outer, strip, within, column)
+        vectorize(sch, column, lanes)
+        outer.append(strip)
+    else:
+        column = loops[inner]
+        if math.prod(extents) // extents[inner] < 4 * machine.cores and extents[inner] > 1024:
+            strip, column = sch.split(column, [None, 32 * lanes])
+            outer.append(strip)
+        sch.reorder(*outer, column)
+        vectorize(sch, column, lanes, ragged=extents[inner] % int(sch.get(column).extent) != 0)
+    if style.parallel and outer and stage.points >= MIN_PARALLEL_WORK // 4:
+        sch.parallel(sch.fuse(*_enough_tasks(stage, outer, machine)))
+
+
+def schedule_window(stage: Stage, machine: Machine, style: Style) -> list[Stage]:
+    """Pooling, depthwise convolution and sums over outer axes: each lane reduces an output of its own."""
+    sch, extents, inner = stage.sch, stage.extents, _output_axis(stage)
+    lanes = _lanes(stage, machine)
+    while lanes > extents[inner]:
+        lanes //= 2
+    if style.inline_padding:
+        inline_producers(stage, only=_is_padding_of_whole_vectors)
+    result = Stage(sch, sch.cache_write(stage.rv, 0, "global"))
+    absorb_epilogue(result)
+    loops = sch.get_loops(stage.rv)
+    ragged = extents[inner] % lanes != 0
+    vectors = 1 if ragged else largest_divisor(extents[inner] // lanes, style.vectors)
+    strip, vector, lane = sch.split(loops[inner], [None, vectors, lanes])
+    outer = [loops[axis] for axis in stage.spatial if axis != inner]
+    window = [loops[axis] for axis in stage.reduced]
+    sch.reorder(*outer, strip, *window, vector, lane)
+    sch.reverse_compute_at(result.rv, strip)
+    if vectors * lanes > 1:
+        vectorize(sch, sch.get_loops(result.rv)[-1], lanes)
+    tasks = outer if ragged else [*outer, strip]
+    if style.parallel and tasks:
+        sch.parallel(sch.fuse(*_enough_tasks(stage, tasks, machine)))
+    sch.unroll(vector)
+    sch.vectorize(lane)
+    if math.prod(extents[axis] for axis in stage.reduced) <= 9:
+        for loop in window:
+            sch.unroll(loop)
+    init = Stage(sch, sch.decompose_reduction(stage.rv, window[0]))
+    if ragged:
+        peel_tail(sch, strip)
+    return [stage, result, init]
+
+
+def schedule_rows(group: Sequence[Stage], machine: Machine, style: Style) -> None:
+    """Softmax, norms and the like: every block finishes a row, while it is in cache, before the next row starts."""
+    sch, rank = group[0].sch, row_rank(group)
+    nests: list[Stage] = []
+    partials = []
+    for stage in group:
+        if stage.reduced and (partial := _split_across_lanes(stage, machine, style)):
+            partials.append(partial)
+            nests.append(partial[0])
+        elif not stage.reduced and len(stage.extents) > rank:
+            vectorize(sch, sch.get_loops(stage.rv)[-1], _lanes(stage, machine))
+        nests.append(stage)
+    if rank:
+        rows = [sch.fuse(*sch.get_loops(stage.rv)[:rank]) for stage in nests]
+        row = sch.merge(*rows) if len(rows) > 1 else rows[0]
+        if style.parallel:
+            sch.parallel(row)
+    for stage, depth, ragged in partials:
+        loops = sch.get_loops(stage.rv)
+        if ragged:
+            peel_tail(sch, loops[-3])
+        else:
+            sch.decompose_reduction(stage.rv, loops[-2 - depth])
+
+
+def _split_across_lanes(stage: Stage, machine: Machine, style: Style) -> tuple[Stage, int, bool] | None:
+    """Gives each lane a partial result. Returns their block, its count of reduction loops, and if it has a tail."""
+    sch, lanes = stage.sch, _lanes(stage, machine)
+    extent, depth = stage.extents[stage.reduced[-1]], len(stage.reduced)
+    # Lanes would change which of several equal elements an argmax finds.
+    if extent < 2 * lanes or len(stage.block.writes) > 1 or not reduces_contiguously(stage):
+        return None
+    total = math.prod(stage.extents[axis] for axis in stage.reduced)
+    vectors = largest_divisor(extent // lanes, min(style.vectors, total // (16 * lanes))) if extent % lanes == 0 else 1
+    loops = sch.get_loops(stage.rv)
+    sch.reorder(*(loops[axis] for axis in stage.spatial + stage.reduced))
+    _, slot = sch.split(loops[stage.reduced[-1]], [None, vectors * lanes])
+    partial = Stage(sch, sch.rfactor(slot, len(stage.output.shape)))
+    vector, lane = sch.split(sch.get_loops(partial.rv)[-1], [vectors, lanes])
+    sch.unroll(vector)
+    sch.vectorize(lane)
+    return partial, depth, extent % lanes != 0
+
+
+def _lanes(stage: Stage, machine: Machine) -> int:
+    return machine.lanes(item_bytes(stage.output))
+
+
+def _output_axis(stage: Stage) -> int:
+    """The axis along which the output is contiguous."""
+    extents = stage.extents
+    axes = [axis for axis in stage.axes_in([r.min for r in stage.block.writes[0].region]) if extents[axis] > 1]
+    return axes[-1] if axes else stage.spatial[-1]
+
+
+def _transposed_axis(stage: Stage, inner: int) -> int | None:
+    """The axis along which an input is contiguous, if the output's own axis strides through that input."""
+    extents = stage.extents
+    for load in stage.loads:
+        axes = [axis for axis in stage.axes_in(load.indices) if extents[axis] > 1]
+        if inner in axes and inner not in stage.axes_in(load.indices[-1]) and axes[-1] != inner:
+            return axes[-1] if extents[inner] % 4 == 0 and extents[axes[-1]] % 4 == 0 else None
+    return None
+
+
+def _is_padding_of_whole_vectors(stage: Stage) -> bool:
+    value = stage.block.body.value
+    if stage.is_copy:
+        return True
+    if not isinstance(value, ir.Call) or len(find(value, ir.Call)) > 1 or len(value.args) != 3:
+        return False
+    condition, inside, outside = value.args
+    padding = isinstance(inside, ir.TensorLoad) and isinstance(outside, tirx.FloatImm | tirx.IntImm)
+    return padding and _output_axis(stage) not in stage.axes_in(condition)
+
+
+def _enough_tasks(stage: Stage, loops: Sequence[LoopRV], machine: Machine) -> Sequence[LoopRV]:
+    """The fewest leading loops that share out evenly, since fusing more only adds index arithmetic."""
+    tasks = 1
+    for count, loop in enumerate(loops, 1):
+        tasks *= int(stage.sch.get(loop).extent)
+        if tasks >= 16 * machine.cores:
+            return loops[:count]
+    return loops

@@ -1,0 +1,58 @@
+"""Finds runs of blocks that work row by row, such as the four steps of a softmax."""
+
+from collections.abc import Sequence
+
+from .stages import Stage, is_plain, position
+
+
+def reduces_contiguously(stage: Stage) -> bool:
+    """Whether the innermost reduction walks along memory while the output's own axis does not."""
+    extents = stage.extents
+    if not stage.reduced or not stage.loads:
+        return False
+    widest = max(stage.loads, key=lambda load: len(stage.axes_in(load.indices)))
+    moving = ([axis for axis in stage.axes_in(index) if extents[axis] > 1] for index in reversed(widest.indices))
+    last = next((axes for axes in moving if axes), [])
+    return stage.reduced[-1] in last and set(last) <= set(stage.reduced)
+
+
+def row_rank(group: Sequence[Stage]) -> int:
+    """How many leading axes all the blocks share, such that a row of each needs only that row of the others."""
+    written = [region.source for stage in group for region in stage.block.writes]
+    rank = 0
+    while all(_is_row_axis(stage, rank, written) and stage.extents[rank] == group[0].extents[rank] for stage in group):
+        rank += 1
+    return rank
+
+
+def row_group(pending: Sequence[Stage]) -> list[Stage]:
+    """The longest run of blocks, from the first on, that shares its rows and reduces along them; maybe none."""
+    best: list[Stage] = []
+    for count, stage in enumerate(pending, 1):
+        if not is_plain(stage) or not (stage.is_elementwise or reduces_contiguously(stage)):
+            break
+        group = list(pending[:count])
+        if count > 1 and not any(position(p.block, [s.block for s in group]) is not None for p in stage.producers()):
+            first_inputs = [region.source for region in group[0].block.reads]
+            if all(position(region.source, first_inputs) is None for region in stage.block.reads):
+                break
+        reductions = [member for member in group if member.reduced]
+        if reductions:
+            rank = row_rank(group)
+            if any(member.extents[axis] > 1 for member in reductions for axis in member.spatial if axis >= rank):
+                break
+            best = group
+    return best
+
+
+def _is_row_axis(stage: Stage, axis: int, written: Sequence[object]) -> bool:
+    if axis not in stage.spatial:
+        return False
+    block, iterator = stage.block, stage.block.iter_vars[axis]
+    shared = [region for region in (*block.reads, *block.writes) if position(region.source, written) is not None]
+    return all(
+        axis < len(region.region)
+        and (region.region[axis].min.same_as(iterator.var) or int(region.source.shape[axis]) == 1)
+        and int(region.region[axis].extent) == 1
+        for region in shared
+    )

@@ -1,0 +1,174 @@
+"""The blocks of a function, what they access, and which of them are worth inlining."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+from tvm.s_tir import Schedule, ScheduleError
+from tvm.s_tir.schedule import SBlockRV
+
+# Inlining copies an expression into each use, and polynomial approximations use their argument dozens of times.
+MAX_INLINED_OPERATIONS = 4000
+ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, tirx.Cast, tirx.Select)
+
+
+def find(node: Any, kind: type | tuple[type, ...]) -> list[Any]:
+    """Every occurrence of a kind of IR node."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(node, (kind, found.append))
+    return found
+
+
+def position(item: Any, items: Sequence[Any]) -> int | None:
+    """`list.index` by identity, since == on IR nodes builds an expression."""
+    return next((n for n, other in enumerate(items) if other.same_as(item)), None)
+
+
+def item_bytes(buffer: ir.Var) -> int:
+    return max(1, buffer.dtype.bits // 8)
+
+
+def size(buffer: ir.Var) -> int:
+    return math.prod(int(extent) for extent in buffer.shape)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A block of a schedule. An axis is the position of one of its iterators; properties follow the schedule."""
+
+    sch: Schedule
+    rv: SBlockRV
+
+    @property
+    def block(self) -> s_tir.SBlock:
+        return self.sch.get(self.rv)
+
+    @property
+    def extents(self) -> list[int]:
+        return [int(iterator.dom.extent) for iterator in self.block.iter_vars]
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.extents)
+
+    @property
+    def spatial(self) -> list[int]:
+        return [n for n, it in enumerate(self.block.iter_vars) if it.iter_type == tirx.IterVar.DataPar]
+
+    @property
+    def reduced(self) -> list[int]:
+        return [n for n, it in enumerate(self.block.iter_vars) if it.iter_type == tirx.IterVar.CommReduce]
+
+    @property
+    def output(self) -> ir.Var:
+        return self.block.writes[0].source
+
+    @property
+    def loads(self) -> list[ir.TensorLoad]:
+        """The loads of buffers other than the block's own accumulators."""
+        written = [region.source for region in self.block.writes]
+        return [load for load in find(self.block.body, ir.TensorLoad) if position(load.source, written) is None]
+
+    @property
+    def is_elementwise(self) -> bool:
+        return isinstance(self.block.body, tirx.BufferStore) and len(self.spatial) == len(self.block.iter_vars)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it only moves or converts elements."""
+        return self.is_elementwise and isinstance(without_casts(self.block.body.value), ir.TensorLoad)
+
+    def axes_in(self, node: Any) -> list[int]:
+        """The axes that an expression mentions, in order of appearance."""
+        variables = [iterator.var for iterator in self.block.iter_vars]
+        axes = (position(variable, variables) for variable in find(node, ir.Var))
+        return list(dict.fromkeys(axis for axis in axes if axis is not None))
+
+    def producers(self) -> list["Stage"]:
+        return [Stage(self.sch, rv) for rv in self.sch.get_producers(self.rv)]
+
+    def consumers(self) -> list["Stage"]:
+        return [Stage(self.sch, rv) for rv in self.sch.get_consumers(self.rv)]
+
+
+def without_casts(value: Any) -> Any:
+    while isinstance(value, tirx.Cast):
+        value = value.value
+    return value
+
+
+def function(sch: Schedule) -> tirx.PrimFunc:
+    return sch.mod["main"]
+
+
+def stages(sch: Schedule) -> list[Stage]:
+    root = sch.get_sblock(function(sch).body.block.name_hint)
+    return [Stage(sch, rv) for rv in sch.get_child_blocks(root)]
+
+
+def is_plain(stage: Stage) -> bool:
+    """Whether the block is alone in a nest of serial loops, one for each iterator, as TE writes them."""
+    loops = [stage.sch.get(loop) for loop in stage.sch.get_loops(stage.rv)]
+    if not loops or any(loop.kind != tirx.ForKind.SERIAL for loop in loops):
+        return False
+    realize = loops[0]
+    while isinstance(realize, tirx.For):
+        realize = realize.body
+    return (
+        isinstance(realize, s_tir.SBlockRealize)
+        and isinstance(realize.predicate, tirx.IntImm)
+        and len(loops) == len(realize.iter_values) == len(stage.spatial) + len(stage.reduced)
+        and all(loop.loop_var.same_as(value) for loop, value in zip(loops, realize.iter_values, strict=True))
+        and not find(stage.block.body, (tirx.For, s_tir.SBlock))
+    )
+
+
+def try_inline(stage: Stage) -> bool:
+    with suppress(ScheduleError):
+        stage.sch.compute_inline(stage.rv)
+        return True
+    return False
+
+
+def inline_cheap_stages(sch: Schedule) -> None:
+    """Merges element-wise blocks into their consumers, unless that would repeat real work."""
+    for stage in reversed(stages(sch)):
+        if stage.is_elementwise and is_plain(stage) and _worth_inlining(stage):
+            try_inline(stage)
+
+
+def absorb_epilogue(stage: Stage) -> None:
+    """Merges the element-wise consumers of an element-wise block into it."""
+    while len(consumers := stage.consumers()) == 1:
+        (consumer,) = consumers
+        if not (consumer.is_elementwise and is_plain(consumer) and consumer.points == size(stage.output)):
+            return
+        # The merged block runs in this one's place, where another producer may not have run yet.
+        order = [other.block for other in stages(stage.sch)]
+        if max(position(p.block, order) or 0 for p in consumer.producers()) != position(stage.block, order):
+            return
+        try:
+            stage.sch.reverse_compute_inline(consumer.rv)
+        except ScheduleError:
+            return
+
+
+def _worth_inlining(stage: Stage) -> bool:
+    consumers = stage.consumers()
+    if not consumers or not all(is_plain(consumer) for consumer in consumers):
+        return False
+    value = stage.block.body.value
+    operations, costly = len(find(value, ARITHMETIC)), bool(find(value, (ir.Call, tirx.Div)))
+    evaluations = 0
+    for consumer in consumers:
+        uses = [load for load in consumer.loads if load.source.same_as(stage.output)]
+        if len(uses) * operations > MAX_INLINED_OPERATIONS:
+            return False
+        if consumer.reduced and consumer.points > stage.points:
+            return False  # an operand of a product or a window, which the consumer's own rule places
+        evaluations += consumer.points * len({tvm_ffi.structural_hash(use.indices) for use in uses})
+    return evaluations <= stage.points or stage.is_copy or (operations <= 2 and not costly)
