@@ -1,0 +1,41 @@
+"""A candidate is a stock MetaSchedule trace, in the JSON that its database uses."""
+
+import json
+from typing import Any
+
+from tvm.s_tir import Schedule, Trace
+from tvm.target import Target
+from tvm.tirx import FloatImm, IntImm, PrimFunc
+
+from farm.database.records import Candidate
+from farm.tuners.metaschedule.functions import compact_json, normalized, require_inert
+from farm.tuners.metaschedule.intrinsics import register_intrinsics
+
+
+def candidate_of(sch: Schedule) -> Candidate:
+    return {"trace": _plain(sch.trace.as_json())}
+
+
+def replay(func: PrimFunc, candidate: Candidate, target: Target) -> Schedule:
+    """Raises whatever TVM does where the trace does not apply."""
+    instructions, decisions = candidate["trace"]
+    require_inert(json.dumps(instructions))
+    if not all(0 <= index < len(instructions) for index, _ in decisions):
+        raise ValueError("the trace has a decision for no instruction")  # TVM would write out of bounds
+    if any(instruction[0] == "Tensorize" for instruction in instructions):
+        register_intrinsics(target)
+    sch = Schedule(normalized(func), error_render_level="fast")
+    Trace.apply_json_to_schedule([instructions, decisions], sch)
+    return sch
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, IntImm | FloatImm):
+        return value.value
+    if isinstance(value, str):
+        return compact_json(value) if value.startswith("{") else str(value)
+    return value

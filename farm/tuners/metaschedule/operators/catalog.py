@@ -1,0 +1,155 @@
+"""Which operators exist, and which shapes and options each takes. Imports no framework."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from farm.canonical import Json
+from farm.errors import InputError
+from farm.tuners.sources import suggestion
+
+_WINDOW = {"kernel_size": None, "stride": 1, "padding": 0, "dilation": 1}
+# Each key of a shape, and its default if it has one.
+SHAPE_KEYS: dict[str, dict[str, Any]] = {
+    "dense": dict.fromkeys(("m", "n", "k")),
+    "batch_matmul": dict.fromkeys(("batch", "m", "n", "k")),
+    "conv2d": dict.fromkeys(("batch", "in_channels", "out_channels", "height", "width")) | _WINDOW,
+    "depthwise_conv2d": dict.fromkeys(("batch", "channels", "height", "width")) | _WINDOW,
+    "softmax": dict.fromkeys(("m", "n")),
+    "layer_norm": {"m": None, "n": None, "eps": 1e-5},
+}
+ACTIVATIONS = ("relu", "relu6", "gelu", "silu", "sigmoid", "tanh")
+_SPELLINGS = {
+    "float32": ("fp32", "f32", "float"),
+    "float16": ("fp16", "f16", "half"),
+    "int8": ("i8", "s8"),
+    "uint8": ("u8",),
+}
+_LARGEST_TENSOR = 2**34  # elements
+
+
+@dataclass(frozen=True)
+class Operator:
+    op: str
+    shape: Json  # with every key, and a pair for each key of the window
+    dtype: str
+    bias: bool
+    activation: str | None
+    # VNNI multiplies unsigned by signed bytes, so the kernel adds 128 to x and takes 128 * sum(weight) to subtract.
+    unsigned: bool = False
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in self.dtype
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.op.endswith("conv2d")
+
+    @property
+    def has_constant_weight(self) -> bool:
+        return self.op == "dense" or self.is_convolution
+
+    @property
+    def output_dtype(self) -> str:
+        return "int32" if self.is_integer else self.dtype
+
+    def arguments(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and dtype of each tensor that PyTorch's own function takes, in its order."""
+        s = self.shape
+        if self.is_convolution:
+            channels = s.get("in_channels") or s["channels"]
+            x = (s["batch"], channels, s["height"], s["width"])
+            weight = (self.features, channels if self.op == "conv2d" else 1, *s["kernel_size"])
+            shapes = {"x": x, "weight": weight}
+        elif self.op == "batch_matmul":
+            shapes = {"x": (s["batch"], s["m"], s["k"]), "y": (s["batch"], s["k"], s["n"])}
+        elif self.op == "dense":
+            shapes = {"x": (s["m"], s["k"]), "weight": (s["n"], s["k"])}
+        else:
+            shapes = {"x": (s["m"], s["n"])} | ({"weight": (s["n"],)} if self.op == "layer_norm" else {})
+        arguments = {
+            name: (shape, self.dtype if name == "x" else self.dtype.removeprefix("u")) for name, shape in shapes.items()
+        }
+        return arguments | ({"bias": ((self.features,), self.output_dtype)} if self.bias else {})
+
+    @property
+    def features(self) -> int:
+        return int(self.shape.get("n") or self.shape.get("out_channels") or self.shape["channels"])
+
+    @property
+    def output_size(self) -> tuple[int, ...]:
+        """A convolution's height and width."""
+        axes = zip((self.shape["height"], self.shape["width"]), *(self.shape[key] for key in _WINDOW), strict=True)
+        return tuple((size + 2 * pad - gap * (kernel - 1) - 1) // step + 1 for size, kernel, step, pad, gap in axes)
+
+
+def operator(
+    op: str, shape: Json, dtype: Any = "float32", bias: bool | None = None, activation: Any = None
+) -> Operator:
+    """Checks what a user wrote. Raises InputError."""
+    if op not in SHAPE_KEYS:
+        raise InputError(f"unknown op {op!r}{suggestion(op, SHAPE_KEYS)} (there are {', '.join(SHAPE_KEYS)})")
+    bias = op == "layer_norm" if bias is None else bias
+    result = Operator(op, _full_shape(op, shape), dtype_named(dtype), bias, activation_named(activation))
+    if op == "softmax" and (result.bias or result.activation):
+        raise InputError("softmax takes no bias and no activation")
+    if result.is_integer and op in ("softmax", "layer_norm"):
+        raise InputError(f"{op} needs dtype float32 or float16, not {result.dtype}")
+    if result.is_integer and result.activation not in (None, "relu"):
+        raise InputError(f"the only activation for dtype {result.dtype} is relu, not {result.activation}")
+    if result.is_convolution and min(result.output_size) < 1:
+        raise InputError(f"shape {shape}: the kernel is larger than the padded input")
+    if any(math.prod(extents) > _LARGEST_TENSOR for extents, _ in result.arguments().values()):
+        raise InputError(f"shape {shape}: a tensor would have over {_LARGEST_TENSOR:,} elements")
+    return result
+
+
+def dtype_named(spelling: Any) -> str:
+    name = str(spelling).strip().lower().removeprefix("torch.")
+    for dtype, others in _SPELLINGS.items():
+        if name in (dtype, *others):
+            return dtype
+    raise InputError(f"unknown dtype {str(spelling)!r} (there are {', '.join(_SPELLINGS)})")
+
+
+def activation_named(spelling: Any) -> str | None:
+    name = str(spelling).strip().lower()
+    if name in ("none", "identity"):
+        return None
+    if name not in ACTIVATIONS:
+        raise InputError(f"unknown activation {spelling!r} (there are {', '.join(ACTIVATIONS)})")
+    return name
+
+
+def _full_shape(op: str, shape: Json) -> Json:
+    keys = SHAPE_KEYS[op]
+    problems = [f"unknown key {key!r}" for key in shape if key not in keys]
+    problems += [f"{key} is missing" for key, default in keys.items() if default is None and key not in shape]
+    if problems:
+        expected = ", ".join(key if default is None else f"{key} (default {default})" for key, default in keys.items())
+        raise InputError(f"shape {shape}: {', '.join(problems)}; {op} takes {expected}")
+    try:
+        return {key: _value(key, shape.get(key, default)) for key, default in keys.items()}
+    except ValueError as error:
+        raise InputError(f"shape {shape}: {error}") from None
+
+
+def _value(key: str, value: Any) -> Any:
+    if key == "eps":
+        try:
+            eps = float(str(value))  # YAML reads 1e-6 as text
+        except ValueError:
+            eps = math.nan
+        if not 0 < eps < 1:
+            raise ValueError(f"eps should be a number between 0 and 1, not {value!r}")
+        return eps
+    is_pair = key in _WINDOW and isinstance(value, list | tuple) and len(value) == 2
+    numbers = list(value) if is_pair else [value, value]
+    if not all(type(number) is int and number >= (key != "padding") for number in numbers):
+        wanted = "a non-negative integer" if key == "padding" else "a positive integer"
+        raise ValueError(f"{key} should be {wanted}{' or two' if key in _WINDOW else ''}, not {value!r}")
+    return numbers if key in _WINDOW else value

@@ -1,0 +1,38 @@
+"""The settings that tuning and deployment must share for a trace to become the same kernel."""
+
+import os
+from functools import cache
+
+import torch
+import tvm
+from tvm.target import Target
+
+from farm.errors import InputError
+from farm.hardware.classes import HardwareClass
+from farm.runtime.openmp import share_torch_threads
+from farm.tuners.metaschedule.toolchain import target_config
+
+
+@cache
+def target_for(hardware: HardwareClass) -> Target:
+    return Target(target_config(hardware))
+
+
+def pass_context() -> tvm.transform.PassContext:
+    # Unless shared tiles are merged, StorageRewrite reuses one for another dtype and tensor-core kernels do not build.
+    return tvm.transform.PassContext(config={"tirx.merge_static_smem": True, "tirx.use_async_copy": True})
+
+
+def runtime_threads() -> int:
+    """The threads that this process runs CPU kernels on, which are part of its class."""
+    chosen = os.environ.get("TVM_NUM_THREADS")
+    if not chosen:
+        return int(torch.get_num_threads())
+    if not chosen.isdigit() or int(chosen) == 0:
+        raise InputError(f"TVM_NUM_THREADS should be a positive integer, not {chosen!r}")
+    return int(chosen)
+
+
+def use_threads(threads: int) -> None:
+    """Call it before loading a kernel."""
+    share_torch_threads(threads)
