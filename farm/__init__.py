@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any
 from farm.errors import FarmError, InputError, MissError, MissWarning
 
 if TYPE_CHECKING:
+    from farm.api import tune
+    from farm.results.pulling import pull
     from farm.runtime.activation import apply
     from farm.runtime.kernels import load
 
-__all__ = ["FarmError", "InputError", "MissError", "MissWarning", "apply", "load"]
+__version__ = "0.1.0"
+__all__ = ["FarmError", "InputError", "MissError", "MissWarning", "apply", "load", "pull"]
 
-_HOMES = {"apply": "farm.runtime.activation", "load": "farm.runtime.kernels"}
+_HOMES = {"pull": "farm.results.pulling", "apply": "farm.runtime.activation", "load": "farm.runtime.kernels"}
 
 
 def __getattr__(name: str) -> Any:

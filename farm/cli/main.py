@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from farm.cli import changes, results
 from farm.errors import FarmError, InputError
 
 app = typer.Typer(
@@ -12,6 +13,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # they print locals, and so passwords
 )
+app.command("show")(results.show)
+app.command("ui")(results.ui)
+app.command("merge")(changes.merge)
+app.command("pull-database")(results.pull_database)
+app.command("diff")(results.diff)
+app.command("revoke")(changes.revoke)
 
 
 def main() -> None:

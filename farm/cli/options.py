@@ -1,8 +1,13 @@
 """Options that several commands take."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from farm.errors import InputError
+
+if TYPE_CHECKING:
+    from farm.database.standings import Selection
 
 Database = Annotated[
     str | None,
@@ -23,3 +28,28 @@ TrackingUri = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="One JSON value on stdout; everything else on stderr.")]
+Workloads = Annotated[
+    list[str] | None, typer.Option("--workload", metavar="NAME", help="A name, a glob of names, or the start of a key.")
+]
+Shape = Annotated[list[str] | None, typer.Option("--shape", metavar="NAME=VALUE", help="As m=128; may be repeated.")]
+Hardware = Annotated[
+    list[str] | None,
+    typer.Option("--hardware", metavar="CLASS", help="A class, or cpu, avx2, avx512, cuda, interpreter."),
+]
+
+
+def selection(
+    workloads: list[str] | None,
+    shape: list[str] | None,
+    hardware: list[str] | None,
+    campaigns: list[str] | None = None,
+    tuners: list[str] | None = None,
+) -> "Selection":
+    from farm.database.standings import Selection
+    from farm.hardware.classes import parse_selector
+
+    selectors = [parse_selector(selector) for selector in hardware or ()]
+    sizes = [size for text in shape or () for size in text.split()]
+    if malformed := [size for size in sizes if "=" not in size]:
+        raise InputError(f"--shape {malformed[0]}: write NAME=VALUE")
+    return Selection(workloads or (), selectors, campaigns or (), tuners or (), sizes)

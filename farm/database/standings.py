@@ -9,10 +9,10 @@ from typing import Any
 
 from sqlalchemy import Connection, func, select
 
-from farm.canonical import digest
+from farm.canonical import Json, digest
 from farm.database.history import History, Winner
 from farm.database.queries import Revoked, batched, bodies
-from farm.database.records import Final, TaskId, Toolchain, Trial, task_id
+from farm.database.records import Final, Measured, TaskId, Toolchain, Trial, task_id
 from farm.database.rows import TaskRow, candidate_key, label, task_key
 from farm.database.schema import labels, records, tasks
 from farm.errors import InputError
@@ -27,6 +27,10 @@ class Selection:
     hardware: Sequence[str] = ()  # a selector or an exact class
     campaigns: Sequence[str] = ()
     tuners: Sequence[str] = ()
+    shape: Sequence[str] = ()  # NAME=VALUE, all of which must hold
+
+    def has_shape(self, shape: Json) -> bool:
+        return not self.shape or set(self.shape) <= {f"{name}={_describe_size(value)}" for name, value in shape.items()}
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,18 @@ class Standing:
     def best(self) -> Any:
         """The finalist or the trial: either has `candidate`, `microseconds` and `samples`."""
         return self.winner.ranking[0] if self.winner else self.record
+
+
+def describe_task(record: Measured) -> str:
+    return " ".join(filter(None, [record["name"], describe_shape(record["shape"]), "on", record["hardware"]]))
+
+
+def describe_shape(shape: Json) -> str:
+    return " ".join(f"{name}={_describe_size(value)}" for name, value in sorted(shape.items()))
+
+
+def _describe_size(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 def known_class(name: str) -> HardwareClass | None:

@@ -83,7 +83,7 @@ class Store:
 
         def work(connection: Connection) -> list[Standing]:
             keys = [row.task for row in standings.selected_tasks(connection, selection)]
-            return list(standings.standings(connection, keys))
+            return [each for each in standings.standings(connection, keys) if selection.has_shape(each.record["shape"])]
 
         return sorted(self.database.read(work), key=_reading_order)
 
@@ -117,13 +117,13 @@ class Store:
         batches = queries.batched(ids, 5000)
         return {key: body for batch in batches for key, body in self._rows(query.where(schema.records.c.id.in_(batch)))}
 
-    def start_run(self, name: str, details: Json, kind: RunKind = "campaign") -> str:
+    def start_run(self, name: str, details: Json, kind: RunKind = "campaign", run: str | None = None) -> str:
         """`details` become the MLflow run's params."""
-        start = stamp()
-        row = {"id": start["id"], "kind": kind, "name": name, "status": "running", "started": start["time"]}
+        run = run or stamp()["id"]
+        row = {"id": run, "kind": kind, "name": redact(name), "status": "running", "started": time.time()}
         insert = self.database.insert(schema.runs).values(**row, details=_public(details), summary="{}")
         self.database.write(lambda connection: connection.execute(insert.on_conflict_do_nothing()))
-        return start["id"]
+        return run
 
     def end_run(self, run: str, status: RunStatus, summary: Json, patience: float | None = None) -> None:
         """The numbers in `summary` become the MLflow run's metrics. The first ending stands."""

@@ -83,3 +83,10 @@ def selector_kind(selector: str) -> Kind:
     if selector in ("cpu", "avx2", "avx512"):
         return "cpu"
     return "cuda" if selector == "cuda" else parse_class(selector).kind
+
+
+def parse_selector(text: str) -> str:
+    """A selector or a class name as people write it. Raises InputError for anything else."""
+    selector = text.strip().lower().replace("avx-", "avx")
+    selector_kind(selector)
+    return selector

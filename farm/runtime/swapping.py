@@ -20,6 +20,8 @@ def swap_in(path: Path, files: Mapping[str, bytes], replaceable: Callable[[Path]
     staging, aside = (path.with_name(f".{path.name}.farm-{role}") for role in ("new", "old"))
     if os.path.ismount(path):
         raise InputError(f"{path} is a mount point, which cannot be replaced in one step: name a folder inside it")
+    if Path.cwd().is_relative_to(path):
+        raise InputError(f"{path} holds the working directory, which would vanish with it: run this from outside")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with _locked(path.parent, fcntl.LOCK_EX):

@@ -12,7 +12,7 @@ from farm.database.outbox import Outbox
 from farm.database.store import Store
 from farm.database.urls import shown
 from farm.errors import FarmError
-from farm.tracking.uris import checked_uri, store_file
+from farm.tracking.uris import checked_uri, mlflow_environment, store_file
 
 _LOWEST_PRIORITY = 19
 _INTERRUPTED_PATIENCE = 5.0
@@ -24,8 +24,10 @@ class Publisher:
     End the run before leaving. Afterwards, `problem` says why something is left for a later run, if anything is.
     """
 
-    def __init__(self, store: Store, tracking_uri: str | None = None, patience: float | None = None) -> None:
-        self._store = store
+    def __init__(
+        self, store: Store, tracking_uri: str | None = None, *, patience: float | None = None, background: bool = True
+    ) -> None:
+        self._store, self._background = store, background
         self._uri = checked_uri(tracking_uri)
         self.patience = patience if patience is not None else 90 if store_file(self._uri) else 30
         self.name = shown(self._uri)
@@ -44,11 +46,14 @@ class Publisher:
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"},
+            env=os.environ
+            | mlflow_environment()
+            | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"},
             bufsize=0,
             process_group=0,  # Ctrl-C is for the parent, which then lets the child finish
         )
-        os.setpriority(os.PRIO_PROCESS, self._child.pid, _LOWEST_PRIORITY)
+        if self._background:
+            os.setpriority(os.PRIO_PROCESS, self._child.pid, _LOWEST_PRIORITY)
         # Arguments would show the passwords to every user of the machine.
         self._tell([self._store.database.url.render_as_string(hide_password=False), self._uri])
         return self

@@ -1,4 +1,4 @@
-"""Tracking URIs, checked without importing MLflow."""
+"""Where things are in MLflow. Nothing here imports it."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,16 @@ from farm.database.urls import parse_url, shown
 from farm.errors import InputError
 from farm.home import farm_home
 
-QUIET = {
+EXPERIMENT = "farm"
+RUN_TAG, TASK_TAG, RECORDS_TAG = "farm.run", "farm.task", "farm.has_records"
+RECORDS_FOLDER = "records"
+
+_IMPATIENT = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+}
+_QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "1",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -64,9 +73,6 @@ def link_to(uri: str, experiment: str, run: str | None = None, local_ui: str = "
     return f"{base}/#/experiments/{experiment}/runs{f'/{run}' if run else ''}?workflowType=machine_learning"
 
 
-def quieten() -> None:
-    """Call before importing MLflow. Left alone, its client would retry a dead server for four minutes."""
-    os.environ.update(QUIET)
-    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+def mlflow_environment() -> dict[str, str]:
+    """Variables to set before MLflow is imported. Left alone, its client would retry a dead server for four minutes."""
+    return {name: os.environ.get(name, value) for name, value in _IMPATIENT.items()} | _QUIET

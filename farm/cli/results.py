@@ -1,0 +1,158 @@
+"""The commands that read results: show, diff, pull-database and ui."""
+
+import json
+import os
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from farm.cli.options import AsJson, Database, Hardware, Shape, TrackingUri, Workloads, selection
+
+
+def show(
+    workload: Workloads = None,
+    shape: Shape = None,
+    hardware: Hardware = None,
+    campaign: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Tasks that it measured.")] = None,
+    tuner: Annotated[list[str] | None, typer.Option(metavar="NAME", help="That tuner's tasks.")] = None,
+    explain: Annotated[bool, typer.Option("--explain", help="When, where, how sure, and the runners-up.")] = False,
+    database: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the winners in the database."""
+    from farm.cli import tables
+    from farm.database.connection import NoDatabaseError
+    from farm.database.store import open_store
+    from farm.results.explaining import explanation, summary
+
+    wanted = selection(workload, shape, hardware, campaign, tuner)
+    try:
+        store = open_store(database)
+        standings = store.winners(wanted)
+        nothing = f"No winners in {store.name}{' match' * any(vars(wanted).values())}."
+    except NoDatabaseError as error:
+        if database:
+            raise
+        standings, nothing = [], f"No winners: {error}."
+    if not standings:
+        print(nothing, file=sys.stderr)
+    if as_json:
+        print(json.dumps([explanation(store, each) if explain else summary(each) for each in standings]))
+    elif explain:
+        for standing in standings:
+            tables.print_explanation(explanation(store, standing))
+    elif standings:
+        tables.print_winners(standings)
+
+
+def diff(
+    old: Annotated[str, typer.Argument(help="A pulled folder, or a toolchain in the database, as triton=3.6.0.")],
+    new: Annotated[str, typer.Argument(help="Another.")],
+    threshold: Annotated[float, typer.Option(min=0, metavar="PERCENT", help="The least change that counts.")] = 5,
+    database: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare two pulls or toolchains. Exits 1 if a winner is slower or lost."""
+    from farm.cli import tables
+    from farm.results.comparing import compare, read_side
+
+    changes = compare(read_side(old, database), read_side(new, database), threshold / 100)
+    different = [change for change in changes if change.verdict != "same"]
+    regressions = sum(change.is_regression for change in changes)
+    if as_json:
+        print(json.dumps([asdict(change) for change in changes]))
+    elif different:
+        tables.console().print(tables.changes_table(different))
+    counts = f"{len(changes)} compared, {len(different)} different, {regressions} slower or lost."
+    print(counts, file=sys.stderr if as_json else sys.stdout)
+    raise typer.Exit(1 if regressions else 0)
+
+
+def pull_database(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write, or an earlier pull to replace.")],
+    source: Annotated[
+        str | None,
+        typer.Option(
+            "--from",
+            "--database",
+            envvar="FARM_DATABASE",
+            metavar="URL",
+            help="A database URL or an MLflow URI. Default: SQLite under FARM_HOME.",
+        ),
+    ] = None,
+    hardware: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CLASS", help="A class, or cpu, avx2, avx512, cuda, interpreter. Default: this machine."),
+    ] = None,
+    toolchain: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VERSION", help="Or `newest`, the last tuned with. Default: what is installed."),
+    ] = None,
+    accept_class: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CLASS", help="Serve this class's winners to devices that have none of their own."),
+    ] = None,
+    stock_only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TUNER", help="Leave out its widened winners, and serve the best of the kernel's own."),
+    ] = None,
+    formats: Annotated[
+        list[str] | None, typer.Option("--format", metavar="NAME", help="Also write files for vllm or torchao.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a machine's winners to a folder."""
+    from farm.cli.tables import printable
+    from farm.results.pulling import pull
+    from farm.runtime.folder import describe_toolchain
+
+    pulled = pull(
+        out,
+        source=source,
+        hardware=hardware or (),
+        toolchain=toolchain or (),
+        accept_class=accept_class or (),
+        stock_only=stock_only or (),
+        formats=formats or (),
+    )
+    for note in pulled.notes:
+        print(f"farm: {printable(note)}", file=sys.stderr)
+    sections = [
+        {"hardware": each.hardware.name, "tuner": each.tuner, "toolchain": each.toolchain, "winners": len(each.winners)}
+        for each in pulled.folder.sections()
+    ]
+    if as_json:
+        print(json.dumps({"path": str(pulled.folder.path), "digest": pulled.folder.digest, "sections": sections}))
+        return
+    print(f"Pulled into {out}:")
+    for each in pulled.folder.sections():
+        print(f"{len(each.winners):6}  {each.hardware}/{each.tuner}  ({printable(describe_toolchain(each.toolchain))})")
+
+
+def ui(
+    tracking_uri: TrackingUri = None,
+    host: Annotated[str, typer.Option(help="The address to listen on. The UI asks for no password.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+    browser: Annotated[bool, typer.Option(help="Open it, where there is a desktop.")] = True,
+) -> None:
+    """Serve MLflow's pages of the campaigns, or give the link to them on a shared server."""
+    from farm.tracking.ui import campaigns_link, serve
+    from farm.tracking.uris import checked_uri, is_http
+
+    uri = checked_uri(tracking_uri)
+    link = campaigns_link(uri, host, port)
+
+    def announce() -> None:
+        print(f"Campaigns: {link}", flush=True)
+        if browser and sys.stdout.isatty() and {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
+            typer.launch(link)
+
+    if is_http(uri):
+        return announce()
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda *_: sys.exit(0))
+    serve(uri, host, port, announce)

@@ -1,0 +1,92 @@
+"""Union by id, from any stream of records, in batches that leave room for other writers."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from farm.database import schema
+from farm.database.rows import RecordRow, WorkloadRow, record_row, workload_row
+from farm.database.store import Store
+from farm.errors import InputError
+
+_BATCH_RECORDS, _BATCH_BYTES = 10_000, 32 << 20
+
+
+class Problem(NamedTuple):
+    place: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.cause}"
+
+
+Item = RecordRow | WorkloadRow | Problem
+
+
+@dataclass
+class Merged:
+    added: int = 0
+    known: int = 0
+    skipped: int = 0
+
+
+def checked(to_row: Callable[[Any], Item], value: Any, place: str) -> Item:
+    try:
+        return to_row(value)
+    except InputError as error:
+        return Problem(place, str(error))
+
+
+def read_store(store: Store) -> Iterator[Item]:
+    """Workloads come first, so that an interrupted merge leaves no record without one, and last, for a live source."""
+    yield from _read_table(store, schema.workloads, workload_row)
+    yield from _read_table(store, schema.records, record_row)
+    yield from (item for item in _read_table(store, schema.workloads, workload_row) if not isinstance(item, Problem))
+
+
+def merge(
+    store: Store, items: Iterable[Item], report: Callable[[Problem], None], run: str | None = None, publish: bool = True
+) -> Merged:
+    merged = Merged()
+    for batch in _batches(items):
+        records = [item for item in batch if isinstance(item, RecordRow)]
+        workloads = [item for item in batch if isinstance(item, WorkloadRow)]
+        added = store.add_rows(records, workloads, run, publish=publish)
+        conflicts = _conflicts(store, records) if added < len(records) else []
+        merged.added += added
+        merged.known += len(records) - added - len(conflicts)
+        for problem in [item for item in batch if isinstance(item, Problem)] + conflicts:
+            merged.skipped += 1
+            report(problem)
+    return merged
+
+
+def _read_table(store: Store, table: Any, to_row: Callable[[Any], Item]) -> Iterator[Item]:
+    for key, body in store.scan(table):
+        place = f"{store.name}: row {key} of {table.name}"
+        try:
+            value = json.loads(body)
+        except (ValueError, RecursionError):
+            yield Problem(place, "torn, or not JSON")
+        else:
+            yield checked(to_row, value, place)
+
+
+def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
+    batch: list[Item] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += 0 if isinstance(item, Problem) else len(item.body)
+        if len(batch) >= _BATCH_RECORDS or size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _conflicts(store: Store, records: list[RecordRow]) -> list[Problem]:
+    stored = store.stored_bodies([row.id for row in records])
+    cause = "differs from the stored record with that id, which stays"
+    return [Problem(f"record {row.id}", cause) for row in records if stored[row.id] != row.body]

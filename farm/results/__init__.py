@@ -1,0 +1,1 @@
+"""What users do with results: merge, pull, explain, compare and revoke them."""

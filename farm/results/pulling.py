@@ -1,0 +1,212 @@
+"""`farm pull-database`: the winners that a machine needs, as a folder."""
+
+import os
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from farm.database.connection import NoDatabaseError
+from farm.database.records import Workload
+from farm.database.standings import Selection, Standing, describe_task
+from farm.database.store import Store
+from farm.errors import FarmError, InputError
+from farm.hardware.classes import INTERPRETER, SELECTORS, HardwareClass, parse_class, parse_selector
+from farm.hardware.cpu import cpu_class, usable_cores
+from farm.hardware.gpus import visible_gpus
+from farm.results.sources import as_store
+from farm.results.toolchains import WantedToolchain
+from farm.runtime.folder import PulledFolder, PulledWinner, Section, describe_toolchain, replaceable_files, write_folder
+from farm.tuners.protocol import Tuner
+from farm.tuners.registry import tuners
+
+Names = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Pulled:
+    folder: PulledFolder
+    notes: list[str] = field(default_factory=list)  # what was left out, and why
+
+
+def pull(
+    out: str | os.PathLike[str],
+    *,
+    source: str | os.PathLike[str] | None = None,
+    hardware: Names = (),
+    toolchain: Names | Mapping[str, str] = (),
+    accept_class: Names = (),
+    stock_only: Names = (),
+    formats: Names = (),
+) -> Pulled:
+    """Writes the folder `out` in one step. The arguments are the options of `farm pull-database`.
+
+    Raises InputError for bad arguments and FarmError if there is nothing to pull; either way `out` stays as it was.
+    """
+    path = Path(out).expanduser()
+    replaceable_files(path)
+    selectors = [parse_selector(selector) for selector in _listed(hardware)]
+    accepted = _accepted(_listed(accept_class), selectors)
+    wanted = WantedToolchain(toolchain) if isinstance(toolchain, Mapping) else WantedToolchain.parse(_listed(toolchain))
+    formats, stock_only = _listed(formats), _listed(stock_only)
+    _check_names("format", formats, [name for tuner in tuners().values() for name in tuner.formats])
+    _check_names("tuner", stock_only, list(tuners()))
+    classes = (selectors or [each.name for each in machine_classes()]) + [each.name for each in accepted]
+    place = os.fspath(source) if source else os.environ.get("FARM_DATABASE")
+    notes: list[str] = []
+    try:
+        with as_store(place, notes) as store:
+            found = store.winners(Selection(hardware=classes))
+            sections = _sections(store, found, wanted, stock_only, notes)
+            if not sections:
+                raise FarmError(_nothing_to_pull(store, selectors + [each.name for each in accepted], notes))
+    except NoDatabaseError as error:
+        raise (error if place else FarmError(f"nothing to pull: {error}")) from None
+    if unknown := [name for name in wanted.versions if not any(name in each.toolchain for each in found)]:
+        names = sorted({name for each in found for name in each.toolchain})
+        raise InputError(f"no toolchain here has a part called {unknown[0]!r}; they have {', '.join(names)}")
+    pulled = {section.hardware for section in sections}
+    for selector in selectors + [each.name for each in accepted]:
+        if not any(each.matches(selector) for each in pulled):
+            notes.append(f"nothing was pulled for {selector}")
+    sections, files = _exported(sections, formats)
+    return Pulled(
+        write_folder(path, sections, accepted=[each for each in accepted if each in pulled], files=files), notes
+    )
+
+
+def machine_classes() -> list[HardwareClass]:
+    """This machine's GPUs, and its CPU at every thread count that fits."""
+    cpus = [cpu_class(threads) for threads in range(1, len(usable_cores()) + 1)]
+    interpreter = [INTERPRETER] if os.environ.get("TRITON_INTERPRET") == "1" else []
+    return [*dict.fromkeys(gpu.hardware for gpu in visible_gpus()), *cpus, *interpreter]
+
+
+def pulled_winner(standing: Standing, workload: Workload, stock_only: bool = False) -> PulledWinner | None:
+    assert standing.winner
+    final, ranking = standing.winner.final, standing.winner.ranking
+    best_stock = next((finalist for finalist in ranking if finalist["stock"]), None)
+    if (served := best_stock if stock_only else ranking[0]) is None:
+        return None
+    named = workload.copy()
+    named.update({"name": final["name"], "shape": final["shape"]})
+    baseline = final["baseline"]
+    return PulledWinner(
+        workload=named,
+        candidate=served["candidate"],
+        microseconds=served["microseconds"],
+        baseline=(baseline["name"], baseline["microseconds"]) if baseline else None,
+        check=final["check"],
+        stock=served["stock"],
+        best_stock=best_stock["candidate"] if best_stock else None,
+        samples=served["samples"],
+        final=final["id"],
+    )
+
+
+def _accepted(names: list[str], selectors: list[str]) -> list[HardwareClass]:
+    """Each must run on a class that --hardware names exactly, or else on this machine."""
+    accepted = []
+    for name in dict.fromkeys(map(parse_selector, names)):
+        if name in SELECTORS:
+            raise InputError(f"--accept-class takes the exact class of a real device, not {name!r}")
+        hosts = [parse_class(selector) for selector in selectors if selector not in SELECTORS] or machine_classes()
+        if not any(host.can_run(parse_class(name)) for host in hosts):
+            described = ", ".join(dict.fromkeys(host.with_threads(hosts[-1].threads).name for host in hosts))
+            raise InputError(f"cannot accept {name}: its code needs instructions that {described} lacks")
+        accepted.append(parse_class(name))
+    return accepted
+
+
+def _sections(
+    store: Store, found: list[Standing], wanted: WantedToolchain, stock_only: list[str], notes: list[str]
+) -> list[Section]:
+    groups = defaultdict(list)
+    for standing in found:
+        if standing.winner:
+            groups[standing.record["hardware"], standing.record["tuner"]].append(standing)
+    if provisional := sum(not standing.winner for standing in found):
+        notes.append(f"left out {provisional} provisional: `farm tune` holds the finals that they lack")
+    sections = []
+    for (name, tuner), won in sorted(groups.items()):
+        hardware = parse_class(name)
+        if tuner not in tuners():
+            notes.append(f"left out {name}/{tuner}: this version of farm has no such tuner")
+            continue
+        installed = tuners()[tuner].toolchain(hardware)
+        chosen = wanted.choose(won, installed)
+        keys = {standing.record["workload"] for standing in chosen}
+        missed = Counter(describe_toolchain(each.toolchain) for each in won if each.record["workload"] not in keys)
+        for other, count in missed.items():
+            notes.append(
+                f"left out {count} of {name}/{tuner}, tuned with {other}; "
+                f"this machine has {describe_toolchain(installed)} (see --toolchain)"
+            )
+        if winners := list(_winners(chosen, store.workloads(keys), tuner in stock_only, notes)):
+            sections.append(Section(hardware, tuner, chosen[0].toolchain, winners))
+    return sections
+
+
+def _winners(
+    chosen: list[Standing], workloads: dict[str, Workload], stock_only: bool, notes: list[str]
+) -> Iterable[PulledWinner]:
+    for standing in chosen:
+        workload = workloads.get(standing.record["workload"])
+        if workload and (winner := pulled_winner(standing, workload, stock_only)):
+            yield winner
+        else:
+            cause = "no stock candidate passed its final" if workload else "the database lacks its definition"
+            notes.append(f"left out {describe_task(standing.record)}: {cause}")
+
+
+def _exported(sections: list[Section], formats: list[str]) -> tuple[list[Section], dict[str, bytes]]:
+    with tempfile.TemporaryDirectory(prefix="farm-export-") as scratch:
+        root = Path(scratch)
+        exported = [_export(tuners()[section.tuner], section, formats, root) for section in sections]
+        files = {str(file.relative_to(root)): file.read_bytes() for file in root.rglob("*") if file.is_file()}
+    if empty := [name for name in formats if not any(file.split("/")[1] == name for file in files)]:
+        raise FarmError(f"nothing to pull: no winner can be written in the format {empty[0]}")
+    return exported, files
+
+
+def _export(tuner: Tuner, section: Section, formats: list[str], root: Path) -> Section:
+    def folder(name: str) -> Path:
+        (made := root / section.hardware.name / name).mkdir(parents=True, exist_ok=True)
+        return made
+
+    winners = [(winner.workload, winner.candidate, winner.microseconds) for winner in section.winners]
+    try:
+        fields = tuner.export(winners, section.hardware, folder(tuner.name))
+        for name in formats:
+            if name in tuner.formats:
+                tuner.export_as(name, winners, section.hardware, section.toolchain, folder(name))
+    except FarmError:
+        raise
+    except Exception as error:  # definitions and candidates are opaque, so a damaged one shows only here
+        raise FarmError(f"cannot export {section.hardware}/{tuner.name}: {error!r}") from error
+    return Section(section.hardware, section.tuner, section.toolchain, section.winners, fields)
+
+
+def _nothing_to_pull(store: Store, selectors: list[str], notes: list[str]) -> str:
+    machine = [*(gpu.hardware.name for gpu in visible_gpus()), f"{cpu_class(len(usable_cores()))} or fewer threads"]
+    counts: dict[str, Counter[bool]] = defaultdict(Counter)
+    for each in store.winners():
+        where = f"{each.record['hardware']}/{each.record['tuner']} ({describe_toolchain(each.toolchain)})"
+        counts[where][each.winner is not None] += 1
+    held = [f"{where}: {count[True]} won, {count[False]} provisional" for where, count in sorted(counts.items())]
+    lines = [f"nothing to pull for {', '.join(selectors or machine)}", *(f"  {note}" for note in notes)]
+    if not held:
+        return "\n".join([*lines, f"{store.name} holds no winners."])
+    advice = "Choose among them with --hardware, --toolchain or --accept-class."
+    return "\n".join([*lines, f"{store.name} holds:", *(f"  {line}" for line in held), advice])
+
+
+def _check_names(what: str, names: list[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f"unknown {what} {name!r}: choose from {', '.join(sorted(known))}")
+
+
+def _listed(names: Names) -> list[str]:
+    return list(dict.fromkeys([names] if isinstance(names, str) else names))

@@ -1,0 +1,116 @@
+"""Tells what a source of records is by its content, and reads it."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from farm.database.archive import read_archive
+from farm.database.connection import Database, is_mlflow_store
+from farm.database.merge import Item, Problem, checked, merge, read_store
+from farm.database.rows import record_row, workload_row
+from farm.database.store import Store, open_store
+from farm.database.urls import parse_url, shown
+from farm.errors import InputError
+from farm.tracking.reader import read_mlflow
+from farm.tracking.uris import checked_uri
+from farm.tuners.registry import tuners
+
+_SQLITE_MAGIC = b"SQLite format 3\0"
+_PROBLEMS_QUOTED = 5
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    items: Iterator[Item]
+    store: Store | None = None  # if it is a farm database
+    tracking_uri: str | None = None  # if it is MLflow
+
+
+def open_source(text: str) -> Source:
+    """Raises InputError if it cannot be read, or holds nothing but damage."""
+    if not text:
+        raise InputError("a source cannot be empty")
+    if "://" in text and not text.startswith(("sqlite", "postgres")):
+        return _mlflow(text)
+    if "://" in text:
+        return _database(text)
+    path = Path(text).expanduser()
+    if not os.path.exists(path):
+        raise InputError(f"{shown(text)} does not exist, and is not a URL")
+    try:
+        return _path(path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+@contextmanager
+def as_store(text: str | None, problems: list[str]) -> Iterator[Store]:
+    """A farm database itself, which is only read; anything else, merged into a temporary one."""
+    source = open_source(text) if text else None
+    if source is None or source.store:
+        with closing(source.store if source and source.store else open_store()) as store:
+            yield store
+        return
+    with (
+        tempfile.TemporaryDirectory(prefix="farm-") as scratch,
+        closing(open_store(f"{scratch}/farm.db", True)) as store,
+    ):
+        merge(store, source.items, lambda problem: problems.append(f"skipped {problem}"), publish=False)
+        store.name = source.name
+        yield store
+
+
+def _path(path: Path) -> Source:
+    for tuner in tuners().values():
+        if imported := tuner.read_foreign(path):
+            items = chain(
+                (Problem(*problem.partition(": ")[::2]) for problem in imported.problems),
+                (checked(workload_row, workload, str(path)) for workload in imported.workloads),
+                (checked(record_row, trial, str(path)) for trial in imported.trials),
+            )
+            return _begun(str(path), items)
+    if (path / "farm.db").is_file():
+        return _database(str(path.absolute() / "farm.db"))
+    if (path / "manifest.json").is_file():
+        raise InputError(f"{path} is a pulled folder, which holds no records: name the database that it came from")
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(len(_SQLITE_MAGIC))
+        if start == _SQLITE_MAGIC:
+            return _database(str(path.absolute()))
+        if start.startswith(b"{") or path.suffix == ".jsonl":
+            return _begun(str(path), read_archive(path, str(path)))
+    raise InputError(f"{path} is not a farm database, an MLflow store, a file of records or a tuner's work directory")
+
+
+def _database(url: str) -> Source:
+    database = Database(parse_url(url))
+    if is_mlflow_store(database.table_names()):
+        database.close()
+        return _mlflow(f"sqlite:///{database.file}" if database.file else database.url.render_as_string(False))
+    database.prepare(create=False)
+    store = Store(database)
+    return Source(store.name, read_store(store), store=store)
+
+
+def _mlflow(text: str) -> Source:
+    uri = checked_uri(text)
+    return _begun(shown(uri), read_mlflow(uri), uri)
+
+
+def _begun(name: str, items: Iterator[Item], tracking_uri: str | None = None) -> Source:
+    """Reads as far as the first good item, so that a useless source is refused before anything is changed."""
+    read: list[Item] = []
+    for item in items:
+        read.append(item)
+        if not isinstance(item, Problem):
+            break
+    else:
+        if read:
+            raise InputError("\n  ".join([f"{name} holds no usable record", *map(str, read[:_PROBLEMS_QUOTED])]))
+    return Source(name, chain(read, items), tracking_uri=tracking_uri)

@@ -1,0 +1,53 @@
+"""Connects to MLflow, and follows its paging."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mlflow import MlflowClient
+
+from farm.tracking.uris import EXPERIMENT, artifact_folder, is_http, store_file
+
+PAGE = 1000
+
+
+def pages(search: Callable[..., Any], **arguments: Any) -> Iterator[Any]:
+    token = None
+    while True:
+        page = search(max_results=PAGE, page_token=token, **arguments)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def writing_client(uri: str) -> MlflowClient:
+    if (file := store_file(uri)) and not file.exists():
+        _create_store(file)
+    return MlflowClient(uri)
+
+
+def experiment_id(client: MlflowClient, uri: str) -> str:
+    experiment = client.get_experiment_by_name(EXPERIMENT)
+    if experiment is None:
+        served = is_http(uri) or uri.startswith("databricks")
+        location = None if served else artifact_folder(uri).as_uri()  # MLflow's default is the working directory
+        return client.create_experiment(EXPERIMENT, location, {"mlflow.experimentKind": "custom_model_development"})
+    if experiment.lifecycle_stage != "active":  # a deleted experiment keeps its name taken
+        client.restore_experiment(experiment.experiment_id)
+    return experiment.experiment_id
+
+
+def _create_store(file: Path) -> None:
+    """Aside, since MLflow cannot open a store whose set-up was interrupted."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="farm-mlflow-") as scratch:
+        MlflowClient(f"sqlite:///{scratch}/mlflow.db")
+        with tempfile.NamedTemporaryFile(dir=file.parent, prefix=f".{file.name}.") as draft:
+            shutil.copy(Path(scratch, "mlflow.db"), draft.name)
+            os.fsync(draft.fileno())
+            with suppress(FileExistsError):
+                os.link(draft.name, file)

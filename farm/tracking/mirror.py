@@ -1,0 +1,153 @@
+"""Brings MLflow up to date with the outbox. It keeps no state and any step may be repeated, so it may die anywhere."""
+
+import json
+import tempfile
+import time
+from collections import defaultdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import Metric, Param, RunTag
+
+from farm.canonical import Json, digest
+from farm.database.archive import write_archive
+from farm.database.outbox import Outbox, Run
+from farm.database.records import TaskId, task_id
+from farm.database.store import Store
+from farm.tracking import contents
+from farm.tracking.client import experiment_id, pages, writing_client
+from farm.tracking.uris import RECORDS_FOLDER, RECORDS_TAG, RUN_TAG, TASK_TAG, link_to
+
+_STATUS = {"finished": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
+
+
+class Mirror:
+    def __init__(self, store: Store, uri: str) -> None:
+        self._store, self._uri = store, uri
+        self._outbox = Outbox(store)
+        self._client = writing_client(uri)
+
+    def catch_up(self) -> None:
+        """A run that MLflow refuses holds up no other. Raises the first error."""
+        experiment = experiment_id(self._client, self._uri)
+        errors = []
+        for run in self._outbox.due():
+            try:
+                self._publish(run, experiment)
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def _publish(self, run: Run, experiment: str) -> None:
+        parent, children = self._family(run, experiment)
+        while parcel := self._outbox.next_parcel(run):
+            by_task: dict[TaskId | None, list[Any]] = defaultdict(list)
+            for record in parcel.records:
+                of_a_task = run.kind == "campaign" and record["kind"] in ("trial", "final")
+                by_task[task_id(record) if of_a_task else None].append(record)  # type: ignore[arg-type]
+            for task, records in by_task.items():
+                if task and task not in children:
+                    children[task] = self._create_child(run, parent, records[0])
+                self._upload(children[task] if task else parent, records)
+                if task:
+                    self._extend_curve(children[task], task)
+            self._outbox.delivered(run, parcel)
+        if run.status != "running":
+            self._complete(run, parent, children)
+        self._outbox.published(run)
+
+    def _family(self, run: Run, experiment: str) -> tuple[Any, dict[TaskId, Any]]:
+        condition = f"tags.`{RUN_TAG}` = '{_run_tag(run)}'"
+        found = list(pages(self._client.search_runs, experiment_ids=[experiment], filter_string=condition))
+        children = {TaskId(*each.data.tags[TASK_TAG].split()): each for each in found if TASK_TAG in each.data.tags}
+        parent = next((each for each in found if TASK_TAG not in each.data.tags), None)
+        if parent is None:
+            tags = {RUN_TAG: _run_tag(run), "farm.kind": run.kind}
+            parent = self._client.create_run(experiment, _milliseconds(run.started), tags, contents.text(run.name))
+        if not parent.data.params:
+            self._log(parent, params=contents.flattened(run.details))
+        if (link := link_to(self._uri, experiment, parent.info.run_id)) != self._outbox.link(run.id):
+            self._outbox.set_link(run, link)
+        return parent, children
+
+    def _create_child(self, run: Run, parent: Any, record: Any) -> Any:
+        tags = {
+            "mlflow.parentRunId": parent.info.run_id,
+            RUN_TAG: _run_tag(run),
+            TASK_TAG: " ".join(task_id(record)),
+            "farm.kind": "task",
+            **contents.task_tags(record),
+        }
+        name = contents.task_name(record)
+        return self._client.create_run(parent.info.experiment_id, _milliseconds(record["time"]), tags, name)
+
+    def _upload(self, target: Any, records: list[Any]) -> None:
+        workloads = self._store.workloads(each["workload"] for each in records if each["kind"] in ("trial", "final"))
+        with tempfile.TemporaryDirectory(prefix="farm-records-") as scratch:
+            # Named by its first record, so that a second attempt replaces a half-written file.
+            file = Path(scratch, f"{digest(records[0]['id'])[:24]}.jsonl")
+            write_archive(file, records, workloads.values())
+            self._client.log_artifact(target.info.run_id, str(file), RECORDS_FOLDER)
+        if RECORDS_TAG not in target.data.tags:
+            params = contents.task_params(records[0]) if TASK_TAG in target.data.tags else {}
+            self._log(target, params=params, tags={RECORDS_TAG: "true"})
+            target.data.tags[RECORDS_TAG] = "true"
+
+    def _extend_curve(self, child: Any, task: TaskId) -> None:
+        trials = self._outbox.timeline(task)
+        logged = child.data.metrics.get("trials", 0)
+        points = [
+            Metric("best_microseconds", best, _milliseconds(trials[number - 1].time), number)
+            for number, best in contents.best_so_far([(each.status, each.microseconds) for each in trials])
+            if number > logged
+        ]
+        count = Metric("trials", len(trials), _milliseconds(None), len(trials))
+        self._client.log_batch(child.info.run_id, [*points, count])
+        child.data.metrics["trials"] = len(trials)
+
+    def _complete(self, run: Run, parent: Any, children: dict[TaskId, Any]) -> None:
+        status, ended = _STATUS.get(run.status, "FAILED"), _milliseconds(run.ended)
+        reports = []
+        for task, child in children.items():
+            report = contents.task_report(child.info.run_name, self._store.history(task), run)
+            self._log(child, metrics=report.metrics, tags=report.tags)
+            self._attach(child, report.files)
+            outcome = "FINISHED" if report.has_winner else "KILLED" if status == "KILLED" else "FAILED"
+            self._client.set_terminated(child.info.run_id, outcome, _milliseconds(report.ended))
+            reports.append(report.without_files())
+        self._log(parent, metrics=contents.campaign_metrics(run.summary, reports))
+        self._attach(parent, {"summary.json": run.summary} if run.summary else {})
+        self._client.set_terminated(parent.info.run_id, status, ended)
+        if reports and find_spec("matplotlib"):  # mlflow-skinny comes without it
+            from farm.tracking.pictures import pictures
+
+            for name, figure in pictures(reports):
+                self._client.log_figure(parent.info.run_id, figure, name)
+
+    def _attach(self, target: Any, files: Json) -> None:
+        for name, value in files.items():
+            self._client.log_text(target.info.run_id, json.dumps(value, indent=1), name)
+
+    def _log(
+        self, target: Any, *, metrics: Json | None = None, params: Json | None = None, tags: Json | None = None
+    ) -> None:
+        self._client.log_batch(
+            target.info.run_id,
+            [Metric(key, value, _milliseconds(None), 0) for key, value in (metrics or {}).items()],
+            [
+                Param(key, contents.text(value))
+                for key, value in (params or {}).items()
+                if key not in target.data.params
+            ],
+            [RunTag(key, value) for key, value in (tags or {}).items()],
+        )
+
+
+def _run_tag(run: Run) -> str:
+    return run.id or "none"
+
+
+def _milliseconds(seconds: float | None) -> int:
+    return int(1000 * (time.time() if seconds is None else seconds))

@@ -1,0 +1,104 @@
+"""Reads the records back out of MLflow."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from farm.database.archive import read_archive
+from farm.database.merge import Item, Problem
+from farm.database.queries import batched
+from farm.database.urls import shown
+from farm.errors import InputError
+from farm.tracking.uris import (
+    EXPERIMENT,
+    RECORDS_FOLDER,
+    RECORDS_TAG,
+    RUN_TAG,
+    artifact_folder,
+    mlflow_environment,
+    store_file,
+)
+
+
+def read_mlflow(uri: str) -> Iterator[Item]:
+    """Deleted runs count too: only a revocation withdraws a record."""
+    with _connected(uri) as client:
+        runs = list(_farm_runs(client))
+    for run, has_records in runs:
+        place = f"{shown(uri)}: run {run}: {RECORDS_FOLDER}"
+        with tempfile.TemporaryDirectory(prefix="farm-records-") as scratch:
+            try:
+                files = _archives(client, uri, run, scratch)
+            except Exception as error:
+                yield Problem(place, f"cannot be fetched: {_cause(error)}")
+                continue
+            if has_records and not files:
+                yield Problem(place, "the artifacts are not there; they may be on the disk of the host that wrote them")
+            for file in files:
+                yield from read_archive(file, f"{place}/{file.name}")
+
+
+def find_experiment(uri: str) -> str | None:
+    with _connected(uri) as client:
+        experiment = client.get_experiment_by_name(EXPERIMENT)
+    return experiment.experiment_id if experiment else None
+
+
+@contextmanager
+def _connected(uri: str) -> Iterator[Any]:
+    with _quietly():
+        from mlflow import MlflowClient
+
+        try:
+            yield MlflowClient(uri)
+        except Exception as error:
+            raise InputError(f"cannot read MLflow at {shown(uri)}: {_cause(error)}") from None
+
+
+def _farm_runs(client: Any) -> Iterator[tuple[str, bool]]:
+    from mlflow.entities import ViewType
+
+    from farm.tracking.client import pages
+
+    experiments = (each.experiment_id for each in pages(client.search_experiments, view_type=ViewType.ALL))
+    for batch in batched(experiments, 100):
+        found = pages(
+            client.search_runs,
+            experiment_ids=batch,
+            filter_string=f"tags.`{RUN_TAG}` LIKE '%'",
+            run_view_type=ViewType.ALL,
+            order_by=["attributes.start_time ASC"],  # so that runs begun meanwhile shift no page
+        )
+        yield from ((run.info.run_id, RECORDS_TAG in run.data.tags) for run in found)
+
+
+def _archives(client: Any, uri: str, run: str, scratch: str) -> list[Path]:
+    # A store keeps absolute paths, which are wrong once it has been copied with its artifacts to another place.
+    folder = artifact_folder(uri) / run / "artifacts" / RECORDS_FOLDER
+    if not (store_file(uri) and folder.is_dir()):
+        with _quietly():
+            if not client.list_artifacts(run, RECORDS_FOLDER):
+                return []
+            folder = Path(client.download_artifacts(run, RECORDS_FOLDER, scratch))
+    return sorted(folder.glob("*.jsonl"))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Only for a while, since the caller may use MLflow with settings of its own."""
+    settings = mlflow_environment()
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _cause(error: Exception) -> str:
+    return shown(" ".join(str(error).split()))[:300]

@@ -1,0 +1,58 @@
+"""MLflow's web pages for a store that has no server."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import find_spec
+
+import psutil
+
+from farm.database.urls import shown
+from farm.errors import FarmError, InputError
+from farm.tracking.reader import find_experiment
+from farm.tracking.uris import link_to, mlflow_environment, store_file
+
+
+def campaigns_link(uri: str, host: str = "127.0.0.1", port: int = 5000) -> str:
+    if (file := store_file(uri)) and not file.exists():
+        raise InputError(f"there is no MLflow store at {file}: `farm tune` makes one")
+    if (experiment := find_experiment(uri)) is None:
+        raise FarmError(f"no campaign has reached MLflow at {shown(uri)} yet")
+    return link_to(uri, experiment, local_ui=f"http://{f'[{host}]' if ':' in host else host}:{port}")
+
+
+def serve(uri: str, host: str, port: int, on_ready: Callable[[], object]) -> None:
+    """Until interrupted."""
+    if not find_spec("flask"):
+        raise InputError("the UI needs the whole of MLflow, not mlflow-skinny: pip install mlflow")
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}:{port} ({error.strerror}): choose another --port") from None
+    command = [sys.executable, "-m", "mlflow", "server", "--host", host, "--port", str(port), "--workers", "1"]
+    settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    server = psutil.Popen(
+        [*command, "--no-serve-artifacts", "--uvicorn-opts", "--log-level warning"],
+        env=os.environ | mlflow_environment() | settings,
+        stdout=subprocess.DEVNULL,
+    )
+    try:
+        while server.poll() is None and not _listening(host, port):
+            time.sleep(0.2)
+        if server.poll() is None:
+            on_ready()
+        raise FarmError(f"MLflow's server ended with status {server.wait()}")
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for process in [*server.children(recursive=True), server]:
+                process.kill()
+
+
+def _listening(host: str, port: int) -> bool:
+    with suppress(OSError), socket.create_connection((host, port), timeout=1):
+        return True
+    return False
