@@ -18,15 +18,27 @@ def candidate_of(sch: Schedule) -> Candidate:
 
 def replay(func: PrimFunc, candidate: Candidate, target: Target) -> Schedule:
     """Raises whatever TVM does where the trace does not apply."""
-    instructions, decisions = candidate["trace"]
-    require_inert(json.dumps(instructions))
-    if not all(0 <= index < len(instructions) for index, _ in decisions):
-        raise ValueError("the trace has a decision for no instruction")  # TVM would write out of bounds
+    instructions, decisions = checked_trace(candidate["trace"])
     if any(instruction[0] == "Tensorize" for instruction in instructions):
         register_intrinsics(target)
     sch = Schedule(normalized(func), error_render_level="fast")
     Trace.apply_json_to_schedule([instructions, decisions], sch)
     return sch
+
+
+def checked_trace(trace: Any) -> list:
+    """Checks what TVM takes on trust."""
+    match trace:
+        case [list(instructions), list(decisions)] if all(_is_row(row, 4, str) for row in instructions):
+            if not all(_is_row(row, 2, int) and 0 <= row[0] < len(instructions) for row in decisions):
+                raise ValueError("the trace has a decision for no instruction")
+            require_inert(json.dumps(instructions))
+            return [instructions, decisions]
+    raise ValueError("the trace is not [instructions, decisions]")
+
+
+def _is_row(row: Any, length: int, first: type) -> bool:
+    return isinstance(row, list) and len(row) == length and isinstance(row[0], first)
 
 
 def _plain(value: Any) -> Any:

@@ -1,11 +1,12 @@
 """Which operators exist, and which shapes and options each takes. Imports no framework."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from farm.canonical import Json
 from farm.errors import InputError
+from farm.hardware.classes import HardwareClass
 from farm.tuners.sources import suggestion
 
 _WINDOW = {"kernel_size": None, "stride": 1, "padding": 0, "dilation": 1}
@@ -40,6 +41,10 @@ class Operator:
 
     def to_json(self) -> Json:
         return asdict(self)
+
+    def suited_to(self, hardware: HardwareClass) -> "Operator":
+        uses_vnni = "vnni" in hardware.features and self.op in ("dense", "conv2d")
+        return replace(self, unsigned=uses_vnni and self.dtype == "int8")
 
     @property
     def is_integer(self) -> bool:

@@ -1,0 +1,57 @@
+"""The `op:` and `tir:` entries of a campaign."""
+
+import ast
+from typing import Any
+
+from pydantic import Field
+
+from farm.errors import InputError
+from farm.tuners.entry import Entry, OneOrMore, Shape
+from farm.tuners.metaschedule.operators.catalog import SHAPE_KEYS, operator
+from farm.tuners.protocol import Request
+from farm.tuners.sources import Sources
+
+
+class OpEntry(Entry):
+    op: str = Field(description=f"A built-in operator: {', '.join(SHAPE_KEYS)}.")
+    shapes: OneOrMore[Shape]
+    dtype: str = Field("float32", description="float32, float16, int8, or uint8 (with int8 weights).")
+    bias: bool | None = Field(None, description="Whether a bias is added; by default, only in layer_norm.")
+    activation: str | None = None
+
+    def requests(self, sources: Sources) -> list[Request]:
+        return [
+            Request(self.name or self.op, shape, {"operator": checked.to_json()})
+            for shape in self.shapes
+            for checked in [operator(self.op, shape, self.dtype, self.bias, self.activation)]
+        ]
+
+
+class TirEntry(Entry):
+    tir: str = Field(description="file.py:name of a PrimFunc, or of a function of the shape that returns one.")
+    shapes: OneOrMore[Shape] = Field([{}])
+    reference: str | None = Field(None, description="file.py:name of a function from input tensors to the outputs.")
+    inputs: str | None = Field(None, description="file.py:name of a function of the shape that returns the inputs.")
+
+    def requests(self, sources: Sources) -> list[Request]:
+        if self.reference:
+            sources.function(self.reference)
+        for place in filter(None, (self.tir, self.inputs)):
+            definition = sources.function(place)
+            for shape in self.shapes:
+                _require_callable_with(definition, place, shape)
+        spec = {"tir": self.tir, "reference": self.reference, "inputs": self.inputs}
+        return [Request(self.name or self.tir.rpartition(":")[2], shape, spec) for shape in self.shapes]
+
+
+def _require_callable_with(definition: Any, place: str, shape: Shape) -> None:
+    if not isinstance(definition, ast.FunctionDef) or definition.decorator_list:
+        return  # only running it can tell
+    arguments = definition.args
+    names = [argument.arg for argument in arguments.args + arguments.kwonlyargs]
+    required = names[: len(arguments.args) - len(arguments.defaults)]
+    required += [a.arg for a, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if not default]
+    problems = [f"unknown key {key!r}" for key in shape if key not in names and not arguments.kwarg]
+    problems += [f"{name} is missing" for name in required if name not in shape]
+    if problems:
+        raise InputError(f"shape {shape}: {', '.join(problems)}; {place} takes {', '.join(names) or 'no keys'}")

@@ -1,0 +1,173 @@
+"""Inputs for a function, and the outputs that they must give."""
+
+import base64
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import tvm
+from tvm.tirx import PrimFunc
+
+from farm.canonical import Json
+from farm.errors import InputError
+from farm.hardware.cpu import cpu_class
+from farm.measure.outcomes import UncheckableError
+from farm.measure.outputs import poison, require_checkable, tolerance
+from farm.tuners.metaschedule.dataflow import Dataflow
+from farm.tuners.metaschedule.operators import pytorch
+from farm.tuners.metaschedule.operators.catalog import Operator
+from farm.tuners.metaschedule.programs import Layout, usable
+from farm.tuners.metaschedule.targets import pass_context, target_for
+from farm.tuners.protocol import Site
+from farm.tuners.sources import load_object
+
+Tensors = dict[int, torch.Tensor]  # by the index of the parameter
+
+_POSITIVE = (0.25, 1.0)
+_FALLBACK_RANGES = (_POSITIVE, (-0.05, 0.05), (0.001, 0.01), (1.5, 4.0))
+_MOST_HOST_POINTS = 2e9
+_FLOAT_MARK = -7.65625  # exact in every float dtype of 16 bits or more
+
+
+@dataclass(frozen=True)
+class Sample:
+    inputs: Tensors
+    expected: Tensors
+    untouched: Tensors = field(default_factory=dict)  # masks of the output elements that the function never writes
+
+
+def make_sample(func: PrimFunc, flow: Dataflow, spec: Json, site: Site) -> Sample:
+    """Takes the first inputs whose right outputs are finite and not all zero."""
+    device = site.hardware.device
+    if "operator" in spec:
+        operator = Operator(**spec["operator"])
+        arguments = [argument.to(device) for argument in pytorch.sample_arguments(operator)]
+        inputs = dict(enumerate(pytorch.kernel_inputs(operator, arguments)))
+        return Sample(inputs, {len(inputs): pytorch.expected_output(operator, arguments)})
+    oracle = _Reference(spec["reference"], flow, site) if "reference" in spec else _Unscheduled(func, flow, site)
+    attempts = [_given_inputs(spec, flow, site)] if "inputs" in spec else _random_inputs(flow, spec["hints"])
+    for inputs in attempts:
+        sample = oracle(inputs)
+        try:
+            require_checkable(sample.expected.values())
+        except UncheckableError as error:
+            problem = error
+        else:
+            parts = sample.inputs, sample.expected, sample.untouched
+            return Sample(*({index: usable(tensor.to(device)) for index, tensor in part.items()} for part in parts))
+    raise problem
+
+
+def relative_tolerance(flow: Dataflow, dtype: torch.dtype) -> float:
+    """An output is only as exact as the coarsest dtype that the function rounds to, or sums in."""
+    epsilon = 0.0
+    for name, terms in flow.stored_dtypes().items():
+        stored = getattr(torch, name, torch.int32)
+        if stored.is_floating_point:
+            epsilon = max(epsilon, torch.finfo(stored).eps * (max(1.0, terms**0.5 / 4) if stored.itemsize < 4 else 1))
+    return tolerance(dtype, flow.reduction, epsilon)
+
+
+def _random_inputs(flow: Dataflow, hints: Json) -> Iterator[Tensors]:
+    limits, positive, factors = flow.index_limits(), flow.needing_positive(), flow.summed_factors()
+    for fallback in (None, *_FALLBACK_RANGES):
+        generator, inputs = torch.Generator().manual_seed(0), {}
+        for index in flow.inputs:
+            layout = flow.layouts[index]
+            # A hint gives way only where it leaves nothing to check, such as a mask that hides nothing.
+            hint = hints.get(str(index), {}) if fallback in (None, _POSITIVE) or index in limits else {}
+            if "bytes" in hint:
+                raw = torch.frombuffer(bytearray(base64.b64decode(hint["bytes"])), dtype=torch.uint8)
+                inputs[index] = usable(raw.view(layout.dtype).reshape(layout.shape))
+            elif layout.dtype.is_floating_point:
+                bounds = hint.get("range") or fallback or (_POSITIVE if index in positive else None)
+                scale = 1.0 if hint else factors.get(index, 1) ** -0.5
+                inputs[index] = (_floats(layout.shape, bounds, generator) * scale).to(layout.dtype)
+            else:
+                low, high = hint.get("range") or _integer_range(layout.dtype, limits.get(index), index in positive)
+                inputs[index] = torch.randint(int(low), int(high), layout.shape, generator=generator).to(layout.dtype)
+        yield inputs
+
+
+def _floats(shape: tuple[int, ...], bounds: Any, generator: torch.Generator) -> torch.Tensor:
+    if bounds is None:
+        return torch.randn(shape, generator=generator)
+    return torch.rand(shape, generator=generator, dtype=torch.float64) * (bounds[1] - bounds[0]) + bounds[0]
+
+
+def _integer_range(dtype: torch.dtype, limit: int | None, positive: bool) -> tuple[int, int]:
+    if dtype == torch.bool:
+        return 0, 2
+    if limit is not None:
+        return int(positive and limit > 1), min(limit, torch.iinfo(dtype).max)
+    if dtype.itemsize == 1 and not positive:
+        return torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1
+    return int(positive), 16
+
+
+def _given_inputs(spec: Json, flow: Dataflow, site: Site) -> Tensors:
+    torch.manual_seed(0)
+    return _call(spec["inputs"], site, [], spec["shape"], {index: flow.layouts[index] for index in flow.inputs})
+
+
+def _call(place: str, site: Site, arguments: list, keywords: Json, layouts: dict[int, Layout]) -> Tensors:
+    """Calls a user's function that returns one tensor or array for each of `layouts`."""
+    function = load_object(site.root, place)
+    try:
+        result = function(*arguments, **keywords)
+        tensors = [torch.as_tensor(item) for item in (result if isinstance(result, tuple | list) else [result])]
+    except Exception as error:
+        raise InputError(f"{place} failed: {type(error).__name__}: {error}") from error
+    got, wanted = [list(tensor.shape) for tensor in tensors], [list(layout.shape) for layout in layouts.values()]
+    if got != wanted:
+        raise InputError(f"{place} returned tensors of shapes {got}, not {wanted}")
+    pairs = zip(layouts.items(), tensors, strict=True)
+    return {index: usable(tensor.detach().to("cpu", layout.dtype)) for (index, layout), tensor in pairs}
+
+
+@dataclass(frozen=True)
+class _Reference:
+    place: str
+    flow: Dataflow
+    site: Site
+
+    def __call__(self, inputs: Tensors) -> Sample:
+        outputs = {index: self.flow.layouts[index] for index in self.flow.outputs}
+        return Sample(inputs, _call(self.place, self.site, [tensor.clone() for tensor in inputs.values()], {}, outputs))
+
+
+class _Unscheduled:
+    """The function as it was written: on the host, or if that would take minutes, one GPU thread per element."""
+
+    def __init__(self, func: PrimFunc, flow: Dataflow, site: Site) -> None:
+        on_gpu = site.hardware.kind == "cuda" and flow.points > _MOST_HOST_POINTS
+        self._flow, self._device = flow, "cuda" if on_gpu else "cpu"
+        target, module = target_for(site.hardware if on_gpu else cpu_class(1)), tvm.IRModule({"main": func})
+        with target, pass_context():
+            self._module = tvm.tirx.build(
+                tvm.s_tir.transform.DefaultGPUSchedule()(module) if on_gpu else module, target
+            )
+
+    def __call__(self, inputs: Tensors) -> Sample:
+        expected, untouched = self._run(inputs, again=False)
+        if any(mask.any() for mask in untouched.values()):  # or the right value happens to be the mark
+            _, twice = self._run(inputs, again=True)
+            untouched = {index: mask & twice[index] for index, mask in untouched.items()}
+        untouched = {index: mask for index, mask in untouched.items() if mask.any()}
+        for index, mask in untouched.items():
+            expected[index].masked_fill_(mask, 0)
+        return Sample(inputs, expected, untouched)
+
+    def _run(self, inputs: Tensors, again: bool) -> tuple[Tensors, Tensors]:
+        """The outputs, and where they still hold the mark that they were filled with."""
+        tensors, marks = {index: tensor.to(self._device, copy=True) for index, tensor in inputs.items()}, {}
+        for index in set(self._flow.outputs) - set(inputs):
+            output = self._flow.layouts[index].empty(self._device)
+            is_float = output.is_floating_point()
+            tensors[index] = output.fill_(math.ldexp(_FLOAT_MARK, again)) if is_float else poison(output, again)
+            marks[index] = output.clone()
+        self._module["main"](*(tensors[index] for index in sorted(tensors)))
+        outputs = {index: tensors[index] for index in self._flow.outputs}
+        return outputs, {index: outputs[index] == mark for index, mark in marks.items()}

@@ -1,0 +1,53 @@
+"""Ranks schedules that have not been built, from MetaSchedule's features of those that have."""
+
+from typing import Any
+
+import numpy as np
+from tvm.s_tir import Schedule
+from tvm.s_tir import meta_schedule as ms
+
+_FEWEST_SAMPLES = 16
+_GROWTH = 1.25  # of the samples, between trainings
+_ROUNDS = 30
+_BOOSTER = {"max_depth": 4, "eta": 0.25, "colsample_bynode": 0.3, "max_bin": 16, "min_child_weight": 0.2, "nthread": 1}
+
+
+class CostModel:
+    """Stock XGBModel trains for up to 10,000 rounds on every batch, which takes longer than building the batch."""
+
+    def __init__(self, context: ms.TuneContext) -> None:
+        self._context, self._extractor = context, ms.feature_extractor.PerStoreFeature()
+        self._features: list[np.ndarray] = []
+        self._speeds: list[float] = []
+        self._booster: Any = None
+        self._trained_on = 0
+
+    @property
+    def is_ready(self) -> bool:
+        return self._booster is not None
+
+    def features(self, sch: Schedule) -> np.ndarray | None:
+        """TVM gives a row of logarithms for each store: this is the row with most arithmetic, then the largest of each."""
+        try:
+            (rows,) = self._extractor.extract_from(self._context, [ms.MeasureCandidate(sch, [])])
+            rows = rows.numpy()
+            return np.concatenate([rows[rows[:, :7].sum(1).argmax()], rows.max(0)])
+        except Exception:  # it lowers the schedule, and a function may have no store
+            return None
+
+    def add(self, features: np.ndarray, microseconds: float | None) -> None:
+        self._features.append(features)
+        self._speeds.append(1 / microseconds if microseconds else 0.0)
+
+    def train_if_due(self) -> None:
+        if len(self._speeds) < max(_FEWEST_SAMPLES, _GROWTH * self._trained_on) or not any(self._speeds):
+            return
+        import xgboost  # a second, which a small budget never needs to pay
+
+        speeds = np.array(self._speeds) / max(self._speeds)
+        samples = xgboost.DMatrix(np.stack(self._features), speeds, weight=speeds + 0.2, nthread=1)
+        self._booster, self._trained_on = xgboost.train(_BOOSTER, samples, _ROUNDS), len(speeds)
+
+    def predict(self, features: list[np.ndarray]) -> np.ndarray:
+        """Speed, as a share of the best so far."""
+        return np.asarray(self._booster.inplace_predict(np.stack(features)))

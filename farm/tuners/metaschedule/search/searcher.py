@@ -1,0 +1,148 @@
+"""The order in which a task's candidates are tried."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from itertools import islice
+
+import tvm
+import tvm_ffi
+from tvm.s_tir import Schedule
+
+from farm.canonical import Json, digest
+from farm.database.records import Candidate, Trial
+from farm.hardware.classes import parse_class
+from farm.tuners.metaschedule.candidates import candidate_of, replay
+from farm.tuners.metaschedule.dataflow import Dataflow
+from farm.tuners.metaschedule.functions import from_definition
+from farm.tuners.metaschedule.schedules import expert_schedules
+from farm.tuners.metaschedule.search.evolution import Evolution
+from farm.tuners.metaschedule.search.space import DesignSpace, is_sampled
+from farm.tuners.metaschedule.targets import pass_context, target_for
+from farm.tuners.protocol import Knowledge, Site, Task
+
+logger = logging.getLogger(__name__)
+
+_EXPERTS_BEFORE_RELATED = 16
+_MOST_RELATED = 8
+_SMALL_FUNCTION_POINTS = 4096
+
+
+class TraceSearcher:
+    def __init__(self, task: Task, knowledge: Knowledge, site: Site) -> None:
+        self._task, self._hardware, self._target = task, site.hardware, target_for(site.hardware)
+        self._func = from_definition(task.workload["definition"])
+        flow = Dataflow(self._func)
+        # In their small spaces most schedules are the same code, which only lowering shows. It is quick for them.
+        self._lowers = flow.points <= _SMALL_FUNCTION_POINTS or flow.reduction == 1
+        self._seed = int(digest([task.workload["key"], len(knowledge.trials)])[:7], 16)
+        self._proposed: set[str] = set()
+        self._fingerprints: set[int] = set()
+        self._pending: dict[str, Schedule] = {}
+        self._measured: list[tuple[Schedule, float | None]] = []
+        self._opening = self._known_candidates(knowledge)
+        self.observe(knowledge.trials)
+
+    def propose(self, count: int) -> list[Candidate] | None:
+        if batch := list(islice(self._opening, count)):
+            return batch
+        self._evolution.learn(self._measured)
+        self._measured = []
+        schedules = self._evolution.breed(count)
+        return None if schedules is None else [new for sch in schedules if (new := self._record(sch))]
+
+    def observe(self, trials: list[Trial]) -> None:
+        for trial in trials:
+            key = digest(trial["candidate"])
+            sch = self._pending.pop(key, None)
+            if key not in self._proposed:
+                self._proposed.add(key)
+                # What took a child down with it may take this one too.
+                if trial["outcome"] not in ("crash", "timeout") and (sch := self._replayed(trial["candidate"])):
+                    self._is_new(sch)
+            if sch is not None and is_sampled(trial["candidate"]):
+                self._measured.append((sch, trial["microseconds"] if trial["outcome"] == "ok" else None))
+
+    @cached_property
+    def _space(self) -> DesignSpace:
+        return DesignSpace(self._func, self._hardware, self._seed)
+
+    @cached_property
+    def _evolution(self) -> Evolution:
+        return Evolution(self._space, self._is_new, self._seed)
+
+    def _known_candidates(self, knowledge: Knowledge) -> Iterator[Candidate]:
+        for candidate in self._task.stock:
+            if digest(candidate) not in self._proposed:
+                self._proposed.add(digest(candidate))
+                yield candidate
+        for candidate in self._task.stock:
+            if sch := self._replayed(candidate):
+                self._is_new(sch)
+        for seed in knowledge.seeds:
+            if (sch := self._replayed(seed)) and self._is_new(sch) and self._record(sch, seed):
+                yield seed
+        for sch in self._guesses(knowledge):
+            if sch is not None and self._is_new(sch) and (candidate := self._record(sch)):
+                yield candidate
+
+    def _guesses(self, knowledge: Knowledge) -> Iterator[Schedule | None]:
+        experts = expert_schedules(self._func, self._target)
+        yield from islice(experts, _EXPERTS_BEFORE_RELATED)  # so that a small budget reaches the related too
+        for candidate in self._related_winners(knowledge.related):
+            if is_sampled(candidate):
+                yield _attempt(partial(self._space.adapt, candidate))
+            else:
+                yield self._replayed(candidate)
+        yield from experts
+
+    def _related_winners(self, trials: list[Trial]) -> list[Candidate]:
+        """The best of each other task that this class can run, nearest first."""
+        best: dict[tuple[str, str], Trial] = {}
+        for trial in sorted((t for t in trials if t["outcome"] == "ok"), key=lambda t: t["microseconds"] or math.inf):
+            if parse_class(trial["hardware"]).kind == self._hardware.kind:
+                best.setdefault((trial["workload"], trial["hardware"]), trial)
+
+        def remoteness(trial: Trial) -> float:
+            return _distance(trial["shape"], self._task.workload["shape"]) + (trial["hardware"] != self._hardware.name)
+
+        return [trial["candidate"] for trial in sorted(best.values(), key=remoteness)[:_MOST_RELATED]]
+
+    def _replayed(self, candidate: Candidate) -> Schedule | None:
+        return _attempt(partial(replay, self._func, candidate, self._target))
+
+    def _record(self, sch: Schedule, candidate: Candidate | None = None) -> Candidate | None:
+        """The schedule's candidate, unless it has been proposed."""
+        candidate = candidate or candidate_of(sch)
+        if (key := digest(candidate)) in self._proposed:
+            return None
+        self._proposed.add(key)
+        self._pending[key] = sch
+        return candidate
+
+    def _is_new(self, sch: Schedule) -> bool:
+        """Whether no schedule so far was the same code. One that cannot be lowered is not worth a build."""
+        module = _attempt(partial(self._lowered, sch)) if self._lowers else sch.mod
+        if module is None or (fingerprint := tvm_ffi.structural_hash(module)) in self._fingerprints:
+            return False
+        self._fingerprints.add(fingerprint)
+        return True
+
+    def _lowered(self, sch: Schedule) -> tvm.IRModule:
+        target = self._target if self._target.host else self._target.with_host(self._target)
+        with self._target, pass_context():
+            return tvm.tirx.get_tir_pipeline("default")[0](tvm.tirx.transform.BindTarget(target)(sch.mod))
+
+
+def _attempt(step: Callable) -> Schedule | None:
+    try:
+        return step()
+    except Exception:  # TVM refuses with any of several unrelated types
+        logger.debug("a schedule was skipped", exc_info=True)
+        return None
+
+
+def _distance(a: Json, b: Json) -> float:
+    pairs = [(a[key], b[key]) for key in a.keys() & b.keys()]
+    return sum(abs(math.log(x / y)) for x, y in pairs if all(isinstance(n, int) and n > 0 for n in (x, y)))

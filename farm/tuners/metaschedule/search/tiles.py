@@ -1,0 +1,79 @@
+"""Which of MetaSchedule's tilings can be fast. Most spill registers or idle lanes, and are slow to build too."""
+
+import math
+import random
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
+
+from farm.hardware.classes import HardwareClass
+
+Key = TypeVar("Key")
+Tile = list[int]  # the factors of one loop, outermost first
+
+_DRAWS = 400
+_LARGEST_INNERMOST = 64
+_VECTORS = {"avx512": (16, 32), "avx2": (8, 16), "neon": (4, 32), "base": (4, 16)}  # lanes, registers
+
+
+@dataclass(frozen=True)
+class TilePrior:
+    hardware: HardwareClass
+    is_tensorized: bool = False
+
+    def draw(self, tiles: dict[Key, Tile], generator: random.Random) -> dict[Key, Tile]:
+        """Other factorings of the same loops. None at all, which leaves them to TVM, if no good one turns up."""
+        for _ in range(_DRAWS if tiles else 0):
+            drawn = {key: _factoring(math.prod(tile), len(tile), generator) for key, tile in tiles.items()}
+            if self.allows(list(drawn.values())):
+                return drawn
+        return {}
+
+    def allows(self, tiles: list[Tile]) -> bool:
+        if any(tile[-1] > _LARGEST_INNERMOST for tile in tiles):
+            return False
+        return self._suits_gpu(tiles) if self.hardware.kind == "cuda" else self._suits_cpu(tiles)
+
+    def _suits_cpu(self, tiles: list[Tile]) -> bool:
+        """A spatial loop has four factors, and the last ones make the tile of accumulators."""
+        spatial = [tile for tile in tiles if len(tile) == 4 and math.prod(tile) > 1]
+        if not spatial:
+            return True
+        lanes, registers = _VECTORS[self.hardware.features[0]]
+        lanes = 1 if self.is_tensorized else lanes
+        fills_lanes = math.prod(spatial[-1]) % lanes != 0 or spatial[-1][-1] % lanes == 0
+        smallest = min(4 * lanes, _level(spatial, 0, 4) // 16)
+        return fills_lanes and smallest <= _level(spatial, 3, 4) <= lanes * registers
+
+    def _suits_gpu(self, tiles: list[Tile]) -> bool:
+        """A spatial loop has five factors: blocks, virtual threads (or blocks again), threads (or warps), and two
+        for the work of each. A reduction has three, and the last two are staged in shared memory."""
+        spatial, reduced = ([tile for tile in tiles if len(tile) == parts] for parts in (5, 3))
+        if not spatial:
+            return True
+        workers, each, staged = _level(spatial, 2, 3), _level(spatial, 3, 5), _level(reduced, 1, 3)
+        if self.is_tensorized:
+            return min(4, _level(spatial, 0, 5) // 16) <= workers <= 16 and each <= 16 and staged <= 4
+        virtual = _level(spatial, 1, 2)
+        return 32 <= workers <= 512 and virtual <= 8 and virtual * each <= 64 and staged <= 64
+
+
+def _level(tiles: list[Tile], start: int, end: int) -> int:
+    return math.prod(factor for tile in tiles for factor in tile[start:end])
+
+
+def _factoring(extent: int, parts: int, generator: random.Random) -> Tile:
+    # Uneven odds reach lopsided factorings, which large extents need.
+    factors, odds = [1] * parts, [generator.random() ** 2 + 1e-9 for _ in range(parts)]
+    primes = _primes(extent)
+    for prime, part in zip(primes, generator.choices(range(parts), odds, k=len(primes)), strict=True):
+        factors[part] *= prime
+    return factors
+
+
+@cache
+def _primes(number: int) -> tuple[int, ...]:
+    if number < 2:
+        return ()
+    prime = next((divisor for divisor in range(2, math.isqrt(number) + 1) if number % divisor == 0), number)
+    return (prime, *_primes(number // prime))

@@ -1,0 +1,98 @@
+"""Turns a PrimFunc into a task."""
+
+import base64
+from collections.abc import Mapping
+
+import torch
+from tvm import tirx
+from tvm.tirx import PrimFunc
+
+from farm.canonical import Json, digest
+from farm.database.records import Workload
+from farm.errors import InputError
+from farm.tuners.metaschedule.candidates import candidate_of
+from farm.tuners.metaschedule.dataflow import Dataflow
+from farm.tuners.metaschedule.functions import normalized, workload_of
+from farm.tuners.metaschedule.operators.catalog import Operator
+from farm.tuners.metaschedule.operators.tir import operator_function
+from farm.tuners.metaschedule.schedules import default_schedule
+from farm.tuners.metaschedule.targets import target_for
+from farm.tuners.protocol import Case, Site, Task
+
+Hint = tuple[float, float] | torch.Tensor
+
+_DEFAULT_TRIALS = 64
+_LARGEST_HINT_BYTES = 64 * 1024
+_CHECK_VERSION = 1  # raise it when sample inputs or tolerances change
+
+
+def task_for(
+    func: PrimFunc,
+    site: Site,
+    *,
+    name: str,
+    shape: Json,
+    weight: float = 1.0,
+    cold: bool = False,
+    hints: Mapping[int, Hint] | None = None,
+    baseline: tuple[str, Json] | None = None,
+) -> Task:
+    """A task that is checked against the unscheduled function.
+
+    `hints` give a parameter, by its index, a half-open range of values or the values themselves. With `cold`,
+    layout-free weights are flushed from the CPU's caches before each timed call. `baseline` names a
+    `module:function` that takes its JSON and the input tensors, and returns the PyTorch call to beat.
+    """
+    stored = {str(index): _stored_hint(hint) for index, hint in (hints or {}).items()}
+    case = make_case({"hints": stored}, weight=weight, extras={"cold": cold, "baseline": baseline})
+    task = make_task(func, workload_of(func, name, shape), case, site)
+    task.workload["definition"] |= {"hints": stored, "cold": cold}
+    return task
+
+
+def operator_task(operator: Operator, site: Site, *, name: str, shape: Json) -> Task:
+    func = operator_function(operator)
+    workload = workload_of(func, name, shape)
+    workload["definition"]["operator"] = operator.to_json()
+    return make_task(func, workload, make_case({"operator": operator.to_json()}), site)
+
+
+def make_case(inputs: Json, *, weight: float = 1.0, extras: Json | None = None, code: str = "") -> Case:
+    """`inputs` say what the kernel is given, and `code` is a digest of the user's functions that `extras` name."""
+    return Case(
+        inputs=digest(inputs)[:16],
+        check="reference",
+        digest=digest([_CHECK_VERSION, inputs, code]),
+        spec=inputs | (extras or {}),
+        weight=weight,
+    )
+
+
+def make_task(func: PrimFunc, workload: Workload, case: Case, site: Site) -> Task:
+    require_tunable(func)
+    default = default_schedule(normalized(func), target_for(site.hardware))
+    return Task(workload, (case,), stock=(candidate_of(default),), default_trials=_DEFAULT_TRIALS)
+
+
+def require_tunable(func: PrimFunc) -> None:
+    for param in func.params:
+        if not isinstance(param.ty, tirx.BufferType):
+            raise InputError(f"parameter {param.name} is not a buffer; give it a value in `shapes`")
+        if unknown := [str(extent) for extent in param.shape if not isinstance(extent, tirx.IntImm)]:
+            raise InputError(f"the shape of {param.name} depends on {', '.join(unknown)}; give it a value in `shapes`")
+        if not isinstance(getattr(torch, str(param.dtype), None), torch.dtype):
+            raise InputError(f"parameter {param.name} has dtype {param.dtype}, which PyTorch lacks")
+    if not Dataflow(func).outputs:
+        raise InputError("the function writes none of its parameters")
+
+
+def _stored_hint(hint: Hint) -> Json:
+    if not isinstance(hint, torch.Tensor):
+        return {"range": list(hint)}
+    values = hint.detach().cpu().contiguous().flatten()
+    if values.nbytes <= _LARGEST_HINT_BYTES:
+        return {"bytes": base64.b64encode(values.view(torch.uint8).numpy().tobytes()).decode()}
+    if not values.is_floating_point():
+        return {"range": [int(values.min()), int(values.max()) + 1]}
+    finite = values.double().nan_to_num(0, 0, 0)
+    return {"range": [float(finite.min()), float(finite.max())]}

@@ -1,0 +1,94 @@
+"""The MetaSchedule tuner."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from farm.canonical import Json
+from farm.database.records import Candidate, Toolchain, Workload
+from farm.hardware.classes import HardwareClass
+from farm.tuners.metaschedule import export, toolchain, workdir
+from farm.tuners.metaschedule.entries import OpEntry, TirEntry
+from farm.tuners.metaschedule.operators.catalog import Operator
+from farm.tuners.protocol import Bench, Imported, Knowledge, Request, Searcher, Site, Task, Tuner
+from farm.tuners.sources import Sources
+
+
+class MetaScheduleTuner(Tuner):
+    name = toolchain.TUNER_NAME
+    entries = {"op": OpEntry, "tir": TirEntry}  # noqa: RUF012
+    kinds = ("cpu", "cuda")
+
+    def plan(self, entry: OpEntry | TirEntry, sources: Sources) -> list[Request]:
+        return entry.requests(sources)
+
+    def toolchain(self, hardware: HardwareClass) -> Toolchain:
+        return toolchain.toolchain(hardware)
+
+    def environment(self, hardware: HardwareClass) -> dict[str, str]:
+        # Or importing TVM asks torch whether there is a GPU, which starts CUDA before the fork.
+        return {"TVM_FFI_DISABLE_TORCH_C_DLPACK": "1"}
+
+    def preload(self, hardware: HardwareClass) -> None:
+        for module in ("bench", "search.searcher", "user_functions"):
+            import_module(f"{__package__}.{module}")
+        from farm.tuners.metaschedule.intrinsics import register_intrinsics
+        from farm.tuners.metaschedule.targets import target_for
+
+        register_intrinsics(target_for(hardware))
+
+    def discover(self, request: Request, site: Site) -> list[Task]:
+        from farm.tuners.metaschedule.tasks import operator_task
+        from farm.tuners.metaschedule.user_functions import user_task
+
+        if "tir" in request.spec:
+            return [user_task(request, site)]
+        operator = Operator(**request.spec["operator"]).suited_to(site.hardware)
+        return [operator_task(operator, site, name=request.name, shape=request.shape)]
+
+    def searcher(self, task: Task, knowledge: Knowledge, site: Site) -> Searcher:
+        from farm.tuners.metaschedule.search.searcher import TraceSearcher
+
+        return TraceSearcher(task, knowledge, site)
+
+    def build(self, task: Task, candidate: Candidate, site: Site) -> Json:
+        from farm.tuners.metaschedule.programs import Program
+        from farm.tuners.metaschedule.targets import target_for
+
+        func = _function(task.workload["definition"]["module"])
+        return Program.build(func, candidate, target_for(site.hardware)).to_artifact(site.scratch)
+
+    def bench(self, task: Task, site: Site) -> Bench:
+        from farm.tuners.metaschedule.bench import ProgramBench
+
+        return ProgramBench(task, site)
+
+    def revive(self, workload: Workload, winner: Candidate, site: Site) -> Task | None:
+        from farm.tuners.metaschedule.tasks import make_case, make_task
+
+        definition = workload["definition"]
+        if definition.get("needs_inputs"):
+            return None
+        inputs = (
+            {"operator": definition["operator"]} if "operator" in definition else {"hints": definition.get("hints", {})}
+        )
+        case = make_case(inputs, extras={"cold": definition.get("cold", False)})
+        return make_task(_function(definition["module"]), workload, case, site)
+
+    def export(self, winners: Sequence[tuple[Workload, Candidate, float]], hardware: HardwareClass, to: Path) -> Json:
+        return export.write_database(winners, hardware, to)
+
+    def read_foreign(self, path: Path) -> Imported | None:
+        return workdir.read_workdir(path) if workdir.is_workdir(path) else None
+
+
+@lru_cache(maxsize=16)
+def _function(module_json: str) -> Any:
+    from farm.tuners.metaschedule.functions import from_definition
+
+    return from_definition({"module": module_json})
+
+
+TUNER = MetaScheduleTuner()
