@@ -4,9 +4,21 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 
 
+def can_peel(sch: Schedule, loop: LoopRV) -> bool:
+    """TVM loses the hint of `peel_tail` when it narrows a 64-bit loop."""
+    return str(sch.get(loop).loop_var.ty.dtype) == "int32"
+
+
 def peel_tail(sch: Schedule, loop: LoopRV) -> None:
     """Has lowering split off the iterations that need a bounds check, so that the others run without one."""
     sch.annotate(loop, "pragma_loop_partition_hint", 1)
+
+
+def fitting_lanes(sch: Schedule, loop: LoopRV, lanes: int) -> int:
+    extent = int(sch.get(loop).extent)
+    while lanes > extent or (extent % lanes and not can_peel(sch, loop)):
+        lanes //= 2
+    return lanes
 
 
 def vectorize(sch: Schedule, loop: LoopRV, lanes: int, *, ragged: bool = False) -> LoopRV:
@@ -15,8 +27,7 @@ def vectorize(sch: Schedule, loop: LoopRV, lanes: int, *, ragged: bool = False) 
     `ragged` says that the body is already under a bounds check on this loop.
     """
     extent = int(sch.get(loop).extent)
-    while lanes > extent:
-        lanes //= 2
+    lanes = fitting_lanes(sch, loop, lanes)
     outer, lane = sch.split(loop, [None, lanes])
     if lanes > 1:
         sch.vectorize(lane)

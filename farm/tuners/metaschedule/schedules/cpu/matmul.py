@@ -9,7 +9,7 @@ from tvm.target import Target
 from ..choices import Choices, ceil_div, largest_divisor
 from ..contraction import Contraction, Matmul, as_matmul, index_map, inline_producers, is_weight, prepack
 from ..stages import Stage, item_bytes, size
-from .loops import peel_tail, vectorize
+from .loops import can_peel, peel_tail, vectorize
 from .machine import MIN_PARALLEL_WORK, Machine
 from .tiles import Problem, Tiling, tilings
 
@@ -43,7 +43,8 @@ def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> list[St
         and (rows <= 2 * tiling.rows or columns <= 128)
     )
 
-    matmul = as_matmul(c, flat_depth=False, multiples=(1, width, VNNI_DEPTH if vnni else 1))
+    row_multiple = 1 if can_peel(sch, sch.get_loops(c.stage.rv)[0]) else tiling.rows * tiling.tiles
+    matmul = as_matmul(c, flat_depth=False, multiples=(row_multiple, width, VNNI_DEPTH if vnni else 1))
     placed = [matmul.product, matmul.result]
     inline_producers(matmul.left, only=lambda producer: producer.is_copy and _keeps_dtype(producer))
     if matmul.left.is_copy:

@@ -11,7 +11,7 @@ from ..choices import Choices, largest_divisor
 from ..contraction import inline_producers
 from ..rows import reduces_contiguously, row_rank
 from ..stages import Stage, absorb_epilogue, find, item_bytes
-from .loops import peel_tail, vectorize
+from .loops import fitting_lanes, peel_tail, vectorize
 from .machine import MIN_PARALLEL_WORK, Machine
 
 
@@ -59,9 +59,7 @@ def schedule_map(stage: Stage, machine: Machine, style: Style) -> None:
 def schedule_window(stage: Stage, machine: Machine, style: Style) -> list[Stage]:
     """Pooling, depthwise convolution and sums over outer axes: each lane reduces an output of its own."""
     sch, extents, inner = stage.sch, stage.extents, _output_axis(stage)
-    lanes = _lanes(stage, machine)
-    while lanes > extents[inner]:
-        lanes //= 2
+    lanes = fitting_lanes(sch, sch.get_loops(stage.rv)[inner], _lanes(stage, machine))
     if style.inline_padding:
         inline_producers(stage, only=_is_padding_of_whole_vectors)
     result = Stage(sch, sch.cache_write(stage.rv, 0, "global"))
