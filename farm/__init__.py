@@ -12,9 +12,14 @@ if TYPE_CHECKING:
     from farm.runtime.kernels import load
 
 __version__ = "0.1.0"
-__all__ = ["FarmError", "InputError", "MissError", "MissWarning", "apply", "load", "pull"]
+__all__ = ["FarmError", "InputError", "MissError", "MissWarning", "apply", "load", "pull", "tune"]
 
-_HOMES = {"pull": "farm.results.pulling", "apply": "farm.runtime.activation", "load": "farm.runtime.kernels"}
+_HOMES = {
+    "tune": "farm.api",
+    "pull": "farm.results.pulling",
+    "apply": "farm.runtime.activation",
+    "load": "farm.runtime.kernels",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from farm.cli import changes, results
+from farm.cli import campaigns, changes, results
 from farm.errors import FarmError, InputError
 
 app = typer.Typer(
@@ -13,6 +13,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # they print locals, and so passwords
 )
+app.command("tune")(campaigns.tune)
+app.command("plan")(campaigns.plan)
+app.command("nodes")(campaigns.nodes)
+app.command("schema")(campaigns.schema)
 app.command("show")(results.show)
 app.command("ui")(results.ui)
 app.command("merge")(changes.merge)

@@ -65,7 +65,7 @@ def changes_table(changes: Iterable["Change"]) -> Table:
     rows = []
     for change in changes:
         old, new = change.old_microseconds, change.new_microseconds
-        times = [_microseconds(old), _microseconds(new), f"{new / old - 1:+.1%}" if old and new else "-"]
+        times = [format_microseconds(old), format_microseconds(new), f"{new / old - 1:+.1%}" if old and new else "-"]
         rows.append([change.workload, describe_shape(change.shape), change.hardware, *times, change.verdict])
     return table(["workload", "shape", "hardware", *numbers, "verdict"], rows, numbers)
 
@@ -87,7 +87,12 @@ def print_explanation(found: Json) -> None:
     timed = [(each["key"][:12] + " (stock)" * bool(each["stock"]), each) for each in found["ranking"]]
     timed += [(f"baseline: {found['baseline']['name']}", found["baseline"])] if found["baseline"] else []
     rows = [
-        [name, _microseconds(each["microseconds"]), f"{each['microseconds'] / best - 1:+.1%}", _spread(each["samples"])]
+        [
+            name,
+            format_microseconds(each["microseconds"]),
+            f"{each['microseconds'] / best - 1:+.1%}",
+            _spread(each["samples"]),
+        ]
         for name, each in timed
     ]
     out.print(Text(), table(["candidate", "µs", "behind", "samples"], rows, ["µs", "behind"]), Text())
@@ -104,8 +109,8 @@ def _winner_row(standing: Standing) -> list[str]:
         describe_shape(record["shape"]),
         record["tuner"],
         record["hardware"],
-        _microseconds(microseconds),
-        _microseconds(baseline),
+        format_microseconds(microseconds),
+        format_microseconds(baseline),
         f"{baseline / microseconds:.2f}x" if baseline else "-",
         str(standing.trials),
         record["check"]["kind"] + ("" if standing.winner else ", provisional"),
@@ -113,9 +118,13 @@ def _winner_row(standing: Standing) -> list[str]:
     ]
 
 
-def _microseconds(value: float | None) -> str:
+def format_microseconds(value: float | None) -> str:
     return "-" if value is None else f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2}f}"
 
 
 def _spread(samples: list[float]) -> str:
-    return f"{len(samples)}, from {_microseconds(min(samples))} to {_microseconds(max(samples))}" if samples else "-"
+    return (
+        f"{len(samples)}, from {format_microseconds(min(samples))} to {format_microseconds(max(samples))}"
+        if samples
+        else "-"
+    )

@@ -1,8 +1,9 @@
 """The keys that every entry of a campaign has. Tuners subclass `Entry` with their own."""
 
+from collections import Counter
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 from farm.errors import InputError
 from farm.hardware.classes import selector_kind
@@ -38,6 +39,17 @@ Shape = dict[str, JsonValue]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_any_case(cls, value: Any) -> Any:
+        """Our own keys only: those inside shapes and spaces are the user's."""
+        if not isinstance(value, dict):
+            return value
+        keys = [str(key).lower() if str(key).lower() in cls.model_fields else key for key in value]
+        if repeated := [key for key, count in Counter(keys).items() if count > 1]:
+            raise ValueError(f"{repeated[0]!r} is repeated")
+        return dict(zip(keys, value.values(), strict=True))
 
 
 class Budget(Section):

@@ -19,8 +19,8 @@ class Sources:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.code: set[Path] = set()  # these travel with the small files around them
-        self.attachments: set[Path] = set()
+        self.code: set[Path] = set()  # these travel with the Python files around them
+        self.attachments: dict[str, Path] = {}  # by their place under Site.root
 
     def function(self, reference: str) -> ast.AST | None:
         """Checks `file.py:name` or `installed.module:name`. Returns its definition where the file plainly has one."""
@@ -38,10 +38,10 @@ class Sources:
             raise InputError(f"{place} defines no {first!r}{suggestion(first, names)}")
         return next((node for node in reversed(module.body) if getattr(node, "name", None) == name), None)
 
-    def attach(self, relative: str) -> Path:
-        """A data file of any size, which a worker will find at `Site.root / relative`."""
-        path = self._existing(relative)
-        self.attachments.add(path)
+    def attach(self, relative: str, *elsewhere: Path) -> Path:
+        """A data file of any size, here or else at one of `elsewhere`. Workers find it at `Site.root / relative`."""
+        places = (path for path in (self.root / relative, *elsewhere) if path.is_file())
+        path = self.attachments[relative] = next(places, None) or self._existing(relative)
         return path
 
     def _existing(self, relative: str) -> Path:

@@ -1,0 +1,94 @@
+"""The work that a campaign asks for, found with no cluster, GPU or user code."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from farm.campaign.document import Document, read_document
+from farm.campaign.schema import Campaign, parse_campaign, parse_entry
+from farm.canonical import Json
+from farm.errors import InputError
+from farm.hardware.classes import selector_kind
+from farm.tuners.entry import Budget, Entry, Section, Timeouts
+from farm.tuners.protocol import Request, Tuner
+from farm.tuners.sources import Sources
+
+MOST_REQUESTS = 10_000
+
+S = TypeVar("S", bound=Section)
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    """One request, with the settings that hold for it."""
+
+    place: str
+    tuner: Tuner
+    request: Request
+    hardware: tuple[str, ...]  # selectors; none means every real class that the tuner supports
+    threads: tuple[int, ...]
+    budget: Budget
+    timeouts: Timeouts
+    weight: float
+
+    def is_origin_of(self, tuner: str, name: str, shape: Json) -> bool:
+        """Whether a workload looks like one of this request's, which are named NAME or NAME/KERNEL."""
+        has_our_name = name == self.request.name or name.startswith(f"{self.request.name}/")
+        return (
+            tuner == self.tuner.name
+            and has_our_name
+            and all(shape.get(key) == value for key, value in self.request.shape.items())
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    items: list[Item]
+    sources: Sources
+
+
+def plan_campaign(campaign: str | os.PathLike[str] | Mapping[str, Any]) -> Plan:
+    """From a file, or from the same keys as a mapping, whose files are relative to the working directory."""
+    if isinstance(campaign, Mapping):
+        document, folder = Document("campaign", dict(campaign)), Path()
+    else:
+        document, folder = read_document(Path(campaign)), Path(campaign).parent
+    whole, sources = parse_campaign(document), Sources(folder.resolve())
+    for index, pattern in enumerate(whole.files or ()):
+        matches = [] if Path(pattern).is_absolute() else [path for path in sources.root.glob(pattern) if path.is_file()]
+        if not matches:
+            raise InputError(f"{document.place(('files', index))}: no file in {sources.root} matches {pattern!r}")
+        for path in matches:
+            sources.attach(str(path.relative_to(sources.root)))
+    items: list[Item] = []
+    for index, value in enumerate(whole.workloads):
+        tuner, entry = parse_entry(value, document, ("workloads", index))
+        place = document.place(("workloads", index))
+        try:
+            items += _items(whole, tuner, entry, sources, place)
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        if len(items) > MOST_REQUESTS:
+            raise InputError(f"{place}: a campaign may have at most {MOST_REQUESTS:,} shapes in all")
+    return Plan(whole.name or Path(document.name).stem, items, sources)
+
+
+def _items(whole: Campaign, tuner: Tuner, entry: Entry, sources: Sources, place: str) -> list[Item]:
+    asked = entry.hardware or whole.hardware or []
+    usable = tuple(dict.fromkeys(selector for selector in asked if selector_kind(selector) in tuner.kinds))
+    unusable = [selector for selector in asked if selector not in usable]
+    if unusable and (entry.hardware or not usable):
+        raise InputError(f"this entry runs on {' or '.join(tuner.kinds)}, not on {', '.join(unusable)}")
+    threads = tuple(dict.fromkeys(entry.threads or whole.threads or ()))
+    budget, timeouts = _overlaid(whole.budget, entry.budget), _overlaid(whole.timeouts, entry.timeouts)
+    return [
+        Item(place, tuner, request, usable, threads, budget, timeouts, entry.weight)
+        for request in tuner.plan(entry, sources)
+    ]
+
+
+def _overlaid(general: S, specific: S) -> S:
+    return general.model_copy(update=specific.model_dump(exclude_none=True))

@@ -1,0 +1,91 @@
+"""Commands about campaigns and the cluster that runs them."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from farm.cli.options import AsJson, Database, TrackingUri
+
+CampaignFile = Annotated[Path, typer.Argument(metavar="CAMPAIGN", help="A campaign's YAML file.")]
+Address = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="A Ray cluster to join. Default: the one this job runs on, if any."),
+]
+
+
+def tune(
+    campaign: CampaignFile,
+    database: Database = None,
+    tracking_uri: TrackingUri = None,
+    address: Address = None,
+    wait: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            metavar="MINUTES",
+            help="How long to wait for hardware that a joined cluster lacks. Default: 0.5, or 30 once it is lost.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run or resume a campaign, on a private local cluster unless there is one to join."""
+    from farm import api
+    from farm.cli.progress import print_summary, progress_display
+
+    with progress_display(on_signals=(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)) as display:
+        summary = api.tune(
+            campaign, database=database, tracking_uri=tracking_uri, address=address, wait=wait, on_progress=display
+        )
+    print_summary(summary, database, stderr=as_json)
+    if as_json:
+        print(json.dumps(summary.as_json()))
+    raise typer.Exit(1 if summary.failures else 0)
+
+
+def plan(campaign: CampaignFile, database: Database = None, as_json: AsJson = False) -> None:
+    """Validate a campaign and list its work, with no cluster, GPU or network."""
+    from farm.campaign.overview import overview
+    from farm.campaign.plan import plan_campaign
+    from farm.cli.tables import console, table
+    from farm.database.standings import describe_shape
+
+    work = overview(plan_campaign(campaign), database)
+    if as_json:
+        return print(json.dumps(work))
+    rows = [
+        [
+            each["workload"],
+            describe_shape(each["shape"]),
+            each["tuner"],
+            ", ".join(each["hardware"]) or "all present",
+            ", ".join(map(str, each["threads"])) or "default",
+            ", ".join(f"{amount:g} {unit}" for unit, amount in each["budget"].items()) or "default",
+            ", ".join(each["tuned_on"]) or "-",
+        ]
+        for each in work
+    ]
+    console().print(table(["workload", "shape", "tuner", "hardware", "threads", "budget", "tuned on"], rows))
+
+
+def nodes(address: Address = None, as_json: AsJson = False) -> None:
+    """List the cluster's hardware classes, or with no cluster this machine's, and say why a node is unusable."""
+    from farm.cli.tables import console, table
+    from farm.cluster.census import census
+
+    found = census(address)
+    if as_json:
+        return print(json.dumps(found))
+    rows = [[each["node"], each["hardware"] or "-", str(each["slots"]), each["problem"] or ""] for each in found]
+    console().print(table(["node", "hardware", "slots", ""], rows, ["slots"]))
+
+
+def schema() -> None:
+    """Print the campaign file's JSON Schema, for editors."""
+    from farm.campaign.schema import json_schema
+
+    json.dump(json_schema(), sys.stdout, indent=2)
+    print()

@@ -1,0 +1,29 @@
+"""Which classes each node offers."""
+
+from farm.canonical import Json
+from farm.cluster.session import cluster_address, ray_session, require_cluster
+from farm.cluster.slots import Inventory, take_inventory
+
+
+def census(address: str | None) -> list[Json]:
+    if not (address := cluster_address(address)):
+        return _rows(take_inventory())
+    require_cluster(address)
+    with ray_session(address):
+        from farm.cluster.fleet import survey
+
+        fleet = survey()
+    inventories = sorted((member.inventory for member in fleet.members.values()), key=lambda each: each.name)
+    return [row for inventory in inventories for row in _rows(inventory)] + [
+        {"node": fleet.hosts[node], "hardware": None, "slots": 0, "problem": f"unusable: {why}"}
+        for node, why in fleet.unusable.items()
+    ]
+
+
+def _rows(inventory: Inventory) -> list[Json]:
+    classes = inventory.classes() + inventory.classes("interpreter")
+    problem = f"unusable: it has none of FARM_HARDWARE={','.join(inventory.offers)}"
+    return [
+        {"node": inventory.name, "hardware": hardware.name, "slots": len(inventory.slots(hardware)), "problem": None}
+        for hardware in classes
+    ] or [{"node": inventory.name, "hardware": None, "slots": 0, "problem": problem}]

@@ -1,0 +1,289 @@
+"""One machine's part in one campaign. It knows no Ray, so `farm verify` uses it directly."""
+
+import math
+import statistics
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, cast
+
+from farm.canonical import digest
+from farm.cluster.background import Background
+from farm.cluster.children import Child, Nursery, ZygoteLostError
+from farm.cluster.locks import WAITS
+from farm.cluster.runner import RETRIED, Built, Failure, TaskError
+from farm.cluster.service import BASELINE
+from farm.cluster.slots import Inventory, Slot
+from farm.cluster.station import Heat, Station
+from farm.cluster.zygote import ChildError
+from farm.database.history import Winner
+from farm.database.records import Candidate, Final, Toolchain, Trial, Workload, stamp
+from farm.errors import InputError
+from farm.hardware.classes import HardwareClass
+from farm.measure.ranking import rank
+from farm.tuners.protocol import Knowledge, Request, Site, Task
+from farm.tuners.registry import tuner_named
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_ARTIFACTS_KEPT = 12  # of each task's fastest, for its final
+_SEARCHERS_KEPT = 48
+
+
+class SearcherLostError(Exception):
+    """Propose again, with knowledge to rebuild it from."""
+
+
+@dataclass
+class Results:
+    records: list[Trial | Final]
+    waited: float  # seconds that this node has waited for other campaigns, in all
+
+
+@dataclass
+class _TaskState:
+    builds: dict[str, Future[Built | Failure]] = field(default_factory=dict)
+    times: dict[str, float] = field(default_factory=dict)
+    struck: set[str] = field(default_factory=set)
+    witnesses_heard: int = 0
+    is_settled: bool = False
+    hearing: threading.Lock = field(default_factory=threading.Lock)
+
+
+def _reporting(method: Callable[P, T]) -> Callable[P, T]:
+    """Survives a killed zygote, and turns a child's error into the task's."""
+
+    @wraps(method)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        for _ in range(5):
+            try:
+                return method(*arguments, **keywords)
+            except ZygoteLostError:
+                continue
+            except ChildError as error:
+                raise (InputError if error.bad_input else TaskError)(error.message) from None
+        raise TaskError("the worker cannot keep a child process alive")
+
+    return call
+
+
+class Node:
+    """Safe to call from many threads. Raises TaskError, or InputError where the campaign is at fault."""
+
+    def __init__(self, inventory: Inventory, root: Path, scratch: Path, campaign: str) -> None:
+        self._inventory, self._root, self._scratch, self._campaign = inventory, root, scratch, campaign
+        cores = inventory.background_cores()
+        self._background = Background(cores)
+        self._builders = ThreadPoolExecutor(len(cores))
+        self._mutex = threading.Lock()
+        self._nurseries: dict[tuple[str, HardwareClass], Nursery] = {}
+        self._stations: dict[Slot, Station] = {}
+        self._tasks: dict[tuple[str, HardwareClass], _TaskState] = {}
+        self._idle_searchers: dict[tuple[str, HardwareClass], Child] = {}
+
+    @_reporting
+    def warm_up(self, tuner: str, hardware: HardwareClass) -> None:
+        self._nursery(tuner, hardware).warm_up()
+
+    @_reporting
+    def discover(self, tuner: str, hardware: HardwareClass, request: Request) -> list[Task]:
+        return self._inspect(tuner, hardware, "discover", request)
+
+    @_reporting
+    def resolve(self, task: Task, hardware: HardwareClass, winners: Mapping[str, Winner]) -> Task:
+        return self._inspect(task.workload["tuner"], hardware, "resolve", task, winners)
+
+    @_reporting
+    def revive(self, workload: Workload, hardware: HardwareClass, winner: Candidate) -> Task | None:
+        return self._inspect(workload["tuner"], hardware, "revive", workload, winner)
+
+    @_reporting
+    def propose(
+        self, task: Task, hardware: HardwareClass, knowledge: Knowledge | None, results: list[Trial], count: int
+    ) -> list[Candidate] | None:
+        """With `knowledge`, starts the search afresh."""
+        key = (task.workload["key"], hardware)
+        with self._mutex:
+            searcher = self._idle_searchers.pop(key, None)
+        try:
+            if knowledge is not None:
+                if searcher:
+                    searcher.end()
+                nursery = self._nursery(task.workload["tuner"], hardware)
+                nursery.warm_up()
+                searcher = nursery.spawn()
+                self._background.run_in(searcher, "start_search", task, knowledge)
+            if searcher is None:
+                raise SearcherLostError("it was dropped to save memory")
+            proposals = self._background.run_in(searcher, "propose", results, count)
+        except ChildError as error:
+            if searcher:
+                searcher.end()
+            if error.outcome == "crash":
+                raise SearcherLostError(error.message) from None
+            raise TaskError(f"the search failed: {error}") from None
+        with self._mutex:
+            self._idle_searchers[key] = searcher
+            if len(self._idle_searchers) > _SEARCHERS_KEPT:
+                self._idle_searchers.pop(next(iter(self._idle_searchers))).end()
+        return proposals
+
+    @_reporting
+    def measure(self, task: Task, slot: Slot, candidates: Sequence[Candidate], best: float = math.inf) -> Results:
+        """One trial for each candidate."""
+        state, station, nursery = self._workplace(task, slot)
+        built, failures = self._prepare(task, slot, candidates)
+        heat = station.screen(nursery, task, built, best, state.struck) if built else Heat()
+        heat.failures |= failures
+        trials = [self._trial(task, slot, heat, candidate) for candidate in candidates]
+        with self._mutex:
+            state.times |= {digest(trial["candidate"]): trial["microseconds"] or math.inf for trial in trials}
+            for key in sorted(state.times, key=state.times.__getitem__)[_ARTIFACTS_KEPT:]:
+                del state.times[key]
+                state.builds.pop(key, None)
+        return Results(list(trials), WAITS.update())
+
+    @_reporting
+    def final(self, task: Task, slot: Slot, finalists: Sequence[Candidate], holders: Sequence[str]) -> Results:
+        """A trial for each finalist that fails now, and a final unless all do. `holders` must be clearly beaten."""
+        _, station, nursery = self._workplace(task, slot)
+        built, failures = self._prepare(task, slot, finalists)
+        heat = station.final(nursery, task, built) if built else Heat()
+        heat.failures |= failures
+        by_key = {digest(candidate): candidate for candidate in finalists}
+        records: list[Trial | Final] = [self._trial(task, slot, heat, by_key[key]) for key in heat.failures]
+        if samples := {key: times for key, times in heat.samples.items() if key != BASELINE}:
+            stock = set(map(digest, task.stock))
+            ranked = [
+                {"candidate": by_key[key], "stock": key in stock, **_timing(samples[key])}
+                for key in rank(samples, holders)
+            ]
+            if heat.baseline_name:
+                baseline = {"name": heat.baseline_name, **_timing(heat.samples[BASELINE])}
+            else:
+                best_stock = min((samples[key] for key in stock & set(samples)), key=statistics.median, default=None)
+                baseline = {"name": "stock", **_timing(best_stock)} if best_stock else {}
+            final = {"kind": "final", "finalists": ranked, "baseline": baseline or None, "rivals": sorted(by_key)}
+            records.append(cast(Final, self._context(task, slot, heat) | final))
+        return Results(records, WAITS.update())
+
+    def release(self, workload: str, hardware: HardwareClass) -> None:
+        with self._mutex:
+            self._tasks.pop((workload, hardware), None)
+            searcher = self._idle_searchers.pop((workload, hardware), None)
+        if searcher:
+            searcher.end()
+
+    def close(self) -> None:
+        self._builders.shutdown(wait=False, cancel_futures=True)
+        for nursery in list(self._nurseries.values()):
+            nursery.close()
+
+    def _inspect(self, tuner: str, hardware: HardwareClass, method: str, *arguments: Any) -> Any:
+        """Runs user code, which may use the GPU."""
+        nursery, gpu = self._nursery(tuner, hardware), self._inventory.slots(hardware)[0].gpu
+        try:
+            return self._background.run(nursery, method, *arguments, urgent=True, gpu=gpu)
+        except ChildError as error:
+            if error.outcome != "crash":
+                raise
+        return self._background.run(nursery, method, *arguments, urgent=True, gpu=gpu, fresh=True)
+
+    def _prepare(
+        self, task: Task, slot: Slot, candidates: Sequence[Candidate]
+    ) -> tuple[list[Built], dict[str, Failure]]:
+        """Builds the candidates, and makes sure that the bench can judge them."""
+        prepared = self._build_all(task, slot, candidates)
+        state, station, nursery = self._workplace(task, slot)
+        with state.hearing:
+            while prepared[0] and not state.is_settled:
+                next_up = task.stock[state.witnesses_heard :][: max(4, len(self._inventory.cores))]
+                if next_up and station.needs_witnesses(nursery, task):
+                    abstained = station.hear(nursery, task, self._build_all(task, slot, next_up)[0])
+                    state.struck |= {key for key, failure in abstained.items() if failure.outcome in RETRIED}
+                    state.witnesses_heard += len(next_up)
+                else:
+                    state.is_settled = True
+        return prepared
+
+    def _build_all(
+        self, task: Task, slot: Slot, candidates: Sequence[Candidate]
+    ) -> tuple[list[Built], dict[str, Failure]]:
+        state, _, nursery = self._workplace(task, slot)
+        builds = {}
+        with self._mutex:
+            for candidate in candidates:
+                key = digest(candidate)
+                if key not in state.builds or (state.builds[key].done() and state.builds[key].exception()):
+                    state.builds[key] = self._builders.submit(self._build, nursery, task, candidate)
+                builds[key] = state.builds[key]
+        results = {key: build.result() for key, build in builds.items()}
+        built = [result for result in results.values() if isinstance(result, Built)]
+        return built, {key: result for key, result in results.items() if isinstance(result, Failure)}
+
+    def _build(self, nursery: Nursery, task: Task, candidate: Candidate, is_retry: bool = False) -> Built | Failure:
+        nursery.warm_up()  # a failed import is not the candidate's fault
+        try:
+            artifact = self._background.run(
+                nursery, "build", task, candidate, seconds=task.build_seconds, fresh=is_retry
+            )
+        except ChildError as error:
+            if error.outcome in RETRIED and not is_retry:
+                return self._build(nursery, task, candidate, is_retry=True)
+            return Failure(error.outcome or "build_error", error.message)
+        return Built(candidate, artifact)
+
+    def _trial(self, task: Task, slot: Slot, heat: Heat, candidate: Candidate) -> Trial:
+        key = digest(candidate)
+        if failure := heat.failures.get(key):
+            result = {"outcome": failure.outcome, "error": failure.error, "samples": [], "microseconds": None}
+        else:
+            result = {"outcome": "ok", **_timing(heat.samples[key])}
+        return cast(Trial, self._context(task, slot, heat) | {"kind": "trial", "candidate": candidate} | result)
+
+    def _context(self, task: Task, slot: Slot, heat: Heat) -> dict[str, Any]:
+        workload = task.workload
+        return {
+            **stamp(),
+            "workload": workload["key"],
+            "tuner": workload["tuner"],
+            "name": workload["name"],
+            "shape": workload["shape"],
+            "hardware": slot.hardware.name,
+            "toolchain": installed_toolchain(workload["tuner"], slot.hardware),
+            "check": task.check,
+            "cache": heat.cache,
+            "node": self._inventory.name,
+            "device": slot.device,
+            "campaign": self._campaign,
+            **({"slowdown": round(heat.slowdown, 2)} if heat.slowdown > 1 else {}),
+            **({"repeats": heat.repeats} if heat.repeats else {}),
+        }
+
+    def _workplace(self, task: Task, slot: Slot) -> tuple[_TaskState, Station, Nursery]:
+        nursery = self._nursery(task.workload["tuner"], slot.hardware)
+        with self._mutex:
+            state = self._tasks.setdefault((task.workload["key"], slot.hardware), _TaskState())
+            return state, self._stations.setdefault(slot, Station(slot, self._background)), nursery
+
+    def _nursery(self, tuner: str, hardware: HardwareClass) -> Nursery:
+        with self._mutex:
+            if (tuner, hardware) not in self._nurseries:
+                site = Site(hardware, self._root, self._scratch / hardware.name)
+                site.scratch.mkdir(exist_ok=True)
+                first_slot = self._inventory.slots(hardware)[0]
+                self._nurseries[tuner, hardware] = Nursery(tuner_named(tuner), site, first_slot)
+            return self._nurseries[tuner, hardware]
+
+
+@cache
+def installed_toolchain(tuner: str, hardware: HardwareClass) -> Toolchain:
+    return tuner_named(tuner).toolchain(hardware)
+
+
+def _timing(samples: list[float]) -> dict[str, Any]:
+    return {"samples": samples, "microseconds": statistics.median_low(samples)}

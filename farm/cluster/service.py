@@ -1,0 +1,110 @@
+"""What a child does for its parent. User code and candidates run here and nowhere else."""
+
+import gc
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import psutil
+from threadpoolctl import threadpool_limits
+
+from farm.database.history import Winner
+from farm.database.records import Candidate, Trial
+from farm.measure.noise import reference_seconds, wait_for_idle_threads
+from farm.tuners.protocol import Bench, Knowledge, Request, Site, Task, Tuner
+
+BASELINE = "baseline"
+_BENCHES_KEPT = 3
+
+
+class Service:
+    def __init__(self, tuner: Tuner, site: Site, threads: int) -> None:
+        self._tuner, self._site = tuner, site
+        self._benches: dict[tuple[str, str], Bench] = {}
+        self._timers: dict[str, Callable[[], float]] = {}
+        os.environ.update(thread_variables(threads))
+        threadpool_limits(threads)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(threads)
+
+    def pin(self, cpus: list[int]) -> None:
+        for thread in os.listdir("/proc/self/task"):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), cpus)
+
+    def memory(self) -> int:
+        """Bytes in use on the host and the GPU."""
+        torch = sys.modules.get("torch")
+        on_gpu = torch.cuda.memory_allocated() if torch and torch.cuda.is_initialized() else 0
+        return psutil.Process().memory_info().rss + on_gpu
+
+    def discover(self, request: Request) -> list[Task]:
+        return self._tuner.discover(request, self._site)
+
+    def resolve(self, task: Task, winners: Mapping[str, Winner]) -> Task:
+        return self._tuner.resolve(task, winners, self._site)
+
+    def revive(self, workload: Any, winner: Candidate) -> Task | None:
+        return self._tuner.revive(workload, winner, self._site)
+
+    def start_search(self, task: Task, knowledge: Knowledge) -> None:
+        self._searcher = self._tuner.searcher(task, knowledge, self._site)
+
+    def propose(self, results: list[Trial], count: int) -> list[Candidate] | None:
+        if results:
+            self._searcher.observe(results)
+        return self._searcher.propose(count)
+
+    def build(self, task: Task, candidate: Candidate) -> Any:
+        return self._tuner.build(task, candidate, self._site)
+
+    def open_bench(self, task: Task) -> str:
+        key = (task.workload["key"], task.check["digest"])
+        self._timers.clear()
+        self._bench = self._benches[key] = self._benches.pop(key, None) or self._tuner.bench(task, self._site)
+        if len(self._benches) > _BENCHES_KEPT:
+            del self._benches[next(iter(self._benches))]
+        return self._bench.cache
+
+    def drop_benches(self) -> None:
+        self._benches.clear()
+        self._timers.clear()
+        del self._bench
+        gc.collect()
+
+    def needs_witnesses(self) -> bool:
+        return self._bench.needs_witnesses()
+
+    def witness(self, candidate: Candidate, artifact: Any) -> None:
+        self._bench.witness(candidate, artifact)
+
+    def check(self, key: str, candidate: Candidate, artifact: Any) -> None:
+        """Only a kernel that has passed can be timed."""
+        kernel = self._bench.load(candidate, artifact)
+        kernel.check()
+        self._timers[key] = kernel.time
+
+    def load_baseline(self) -> str | None:
+        baseline = self._bench.baseline()
+        if baseline is None:
+            return None
+        name, self._timers[BASELINE] = baseline
+        return name
+
+    def time(self, key: str, after_another: bool) -> float:
+        if after_another:
+            wait_for_idle_threads()
+        return float(self._timers[key]())
+
+    def unload(self, key: str) -> int:
+        self._timers.pop(key, None)
+        return self.memory()
+
+    def reference_seconds(self) -> float:
+        return reference_seconds(self._site.hardware.device)
+
+
+def thread_variables(threads: int) -> dict[str, str]:
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TVM_NUM_THREADS"), str(threads))

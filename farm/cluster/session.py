@@ -1,0 +1,127 @@
+"""Joining a Ray cluster, or starting a private one that stays on this machine."""
+
+import logging
+import os
+import secrets
+import shutil
+import site
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from farm.errors import FarmError, InputError
+
+REAL_HOME = "FARM_REAL_HOME"
+
+
+def cluster_address(address: str | None) -> str | None:
+    """The cluster to join: the one named, the one that this job was submitted to, or this process's own."""
+    if address is None and "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return "auto"
+    if address and address.startswith("http"):
+        raise InputError(f"{address} is a dashboard: use `ray job submit`, or give the head's address as HOST:6379")
+    inherited = os.environ.get("RAY_ADDRESS", "")
+    address = address or (None if inherited.startswith("http") else inherited)
+    return None if address in ("", "local") else address
+
+
+def quiet_environment(home: Path) -> dict[str, str]:
+    """Variables under which Ray stays on loopback and reports nothing. `home` becomes its processes' HOME."""
+    # Ray asks the clouds' metadata addresses where it is, unless it finds this file.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(home),
+        REAL_HOME: os.environ.get(REAL_HOME) or str(Path.home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": _token(),
+    }
+
+
+@contextmanager
+def ray_session(address: str | None) -> Iterator[None]:
+    with _joined(address) if address else _private():
+        yield
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:
+        raise FarmError(f"cannot join the Ray cluster at {address}: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private() -> Iterator[None]:
+    # Not under TMPDIR: Ray's sockets live here, and their paths may have 107 bytes.
+    folder = Path(tempfile.mkdtemp(prefix="farm-ray-", dir="/tmp"))
+    try:
+        with _variables(quiet_environment(folder)):
+            import ray
+
+            ray.init(
+                address="local",
+                num_cpus=len(os.sched_getaffinity(0)),
+                include_dashboard=False,
+                object_store_memory=256 << 20,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=str(folder),
+                _system_config={"enable_metrics_collection": False, "enable_worker_prestart": False},
+            )
+        yield
+    finally:
+        if "ray" in sys.modules:
+            sys.modules["ray"].shutdown(wait_for_processes=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@cache
+def _token() -> str:
+    """One for the life of the process, since Ray reads it only once."""
+    return secrets.token_hex(32)
+
+
+def require_cluster(address: str) -> None:
+    """Ray would retry a mistyped address for minutes."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        socket.create_connection((parts.hostname, parts.port or 6379), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise InputError(f"no Ray cluster answers at {address}: {error}") from None

@@ -1,0 +1,97 @@
+"""Getting a campaign's files to nodes that do not share the driver's disk."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from farm.errors import InputError
+from farm.tuners.sources import Sources
+
+_CHUNK_BYTES = 32 << 20
+_MOST_CODE_FILES = 20_000
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The campaign's folder on the driver."""
+
+    root: Path
+    identity: tuple[str, int, int] | None
+    within_job: Path | None  # relative to the job's working directory, of which Ray gives each node a copy
+
+    def is_visible(self) -> bool:
+        return self.identity is not None and self.identity == _identity(self.root)
+
+
+def origin_of(sources: Sources, job_has_working_directory: bool) -> Origin:
+    here = Path.cwd().resolve()
+    inside = job_has_working_directory and sources.root.is_relative_to(here)
+    is_whole = all(path == sources.root / relative for relative, path in sources.attachments.items())
+    identity = _identity(sources.root) if is_whole else None
+    return Origin(sources.root, identity, sources.root.relative_to(here) if inside else None)
+
+
+def chunks(sources: Sources) -> Iterator[tuple[Path, int, bytes]]:
+    """The attachments, the code that the campaign names, and the Python files around it, as (path, offset, bytes)."""
+    folders = {_package_parent(path) for path in sources.code}
+    neighbours = {path for folder in folders for path in _python_files(folder)}
+    files = {path: path for path in sources.code | neighbours}
+    files |= {sources.root / relative: path for relative, path in sources.attachments.items()}
+    for place, path in files.items():
+        with path.open("rb") as file:
+            for offset in range(0, max(1, path.stat().st_size), _CHUNK_BYTES):
+                yield Path(os.path.normpath(place)), offset, file.read(_CHUNK_BYTES)
+
+
+class Mirror:
+    """The driver's paths under a folder of this node, so that relative references keep their meaning."""
+
+    def __init__(self, origin: Origin, folder: Path) -> None:
+        self._folder = folder
+        self.root = self._local(origin.root)
+        if origin.within_job is not None:
+            job = origin.root.parents[len(origin.within_job.parts) - 1] if origin.within_job.parts else origin.root
+            shutil.copytree(Path.cwd(), self._local(job), copy_function=os.symlink)
+        self.root.mkdir(parents=True, exist_ok=True)
+
+    def write(self, path: Path, offset: int, data: bytes) -> None:
+        local = self._local(path)
+        if not local.is_symlink():
+            local.parent.mkdir(parents=True, exist_ok=True)
+            with open(os.open(local, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                file.seek(offset)
+                file.write(data)
+
+    def _local(self, path: Path) -> Path:
+        return self._folder / path.relative_to(path.anchor)
+
+
+def _identity(folder: Path) -> tuple[str, int, int] | None:
+    try:
+        status = folder.stat()
+        return Path("/proc/sys/kernel/random/boot_id").read_text(), status.st_dev, status.st_ino
+    except OSError:
+        return None
+
+
+def _package_parent(path: Path) -> Path:
+    """The file's folder, or the outermost package that holds it."""
+    folder = Path(os.path.normpath(path.parent))
+    while (folder / "__init__.py").is_file() and (folder.parent / "__init__.py").is_file():
+        folder = folder.parent
+    return folder
+
+
+def _python_files(top: Path) -> list[Path]:
+    found: list[Path] = []
+    for folder, subfolders, names in os.walk(top):
+        if "pyvenv.cfg" in names or "conda-meta" in subfolders:
+            subfolders.clear()
+            continue
+        subfolders[:] = [name for name in subfolders if not name.startswith(".") and name != "site-packages"]
+        found += [path for name in names if name.endswith(".py") and (path := Path(folder, name)).is_file()]
+        if len(found) > _MOST_CODE_FILES:
+            raise InputError(f"{top} holds over {_MOST_CODE_FILES:,} Python files: give the campaign's code a folder")
+    return found

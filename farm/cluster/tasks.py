@@ -1,0 +1,95 @@
+"""A task as the driver follows it, from discovery to its winner."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar
+
+from farm.campaign.plan import Item
+from farm.canonical import canonical, digest
+from farm.cluster.budget import more_generous
+from farm.cluster.ledger import Ledger
+from farm.database.history import History
+from farm.database.records import Candidate, TaskId, Trial
+from farm.tuners.entry import Budget
+from farm.tuners.protocol import Case, Task
+
+T = TypeVar("T")
+
+Stage = Literal["waiting", "resolving", "searching", "final", "done", "failed"]
+
+
+@dataclass(eq=False)
+class TaskRun:
+    id: TaskId
+    task: Task
+    budget: Budget
+    stage: Stage = "waiting"
+    error: str | None = None
+    reused: int = 0
+    outcomes: Counter[str] = field(default_factory=Counter)  # of this run's trials
+
+    proposed: deque[Candidate] = field(default_factory=deque)
+    in_flight: int = 0  # candidates with a worker
+    seen: set[str] = field(default_factory=set)  # keys that are tried, proposed, in flight or barred
+    is_busy: bool = False  # proposing, resolving or holding its final
+    searcher: Any = None  # the member that hosts it
+    unobserved: list[Trial] = field(default_factory=list)
+    empty_proposals: int = 0
+    is_exhausted: bool = False
+    setbacks: int = 0  # workers and searchers lost since its last result
+    has_held_final: bool = False
+
+    def __post_init__(self) -> None:
+        self.ledger = Ledger(self.task, History())
+
+    @property
+    def has_ended(self) -> bool:
+        return self.stage in ("done", "failed")
+
+    def join(self, other: "TaskRun") -> None:
+        """Takes on another entry's task with the same key."""
+        ours, theirs = self.task, other.task
+        cases: dict[str, Case] = {}
+        for case in ours.cases + theirs.cases:
+            same = cases.get(case.digest)
+            cases[case.digest] = replace(same, weight=same.weight + case.weight) if same else case
+        defaults = (ours.default_trials, theirs.default_trials)
+        self.budget = more_generous(self.budget, other.budget)
+        self.task = replace(
+            ours,
+            cases=tuple(cases.values()),
+            stock=_union(ours.stock, theirs.stock),
+            spaces=_union(ours.spaces, theirs.spaces),
+            after=_union(ours.after, theirs.after),
+            default_trials=None if None in defaults else max(filter(None, defaults)),
+            build_seconds=max(ours.build_seconds, theirs.build_seconds),
+            run_seconds=max(ours.run_seconds, theirs.run_seconds),
+        )
+
+    def begin(self, history: History) -> None:
+        self.ledger = Ledger(self.task, history)
+        self.reused = len(self.ledger.trials)
+        self.seen = set(self.ledger.trials) | history.barred(self.task.check)
+        self.stage = "searching"
+
+    def accept(self, proposals: list[Candidate] | None) -> None:
+        self.is_exhausted = proposals is None
+        self.empty_proposals += 1
+        for candidate in proposals or ():
+            if (key := digest(candidate)) not in self.seen:
+                self.seen.add(key)
+                self.proposed.append(candidate)
+                self.empty_proposals = 0
+
+
+def with_settings(task: Task, item: Item) -> Task:
+    return replace(
+        task,
+        cases=tuple(replace(case, weight=case.weight * item.weight) for case in task.cases),
+        build_seconds=item.timeouts.build or task.build_seconds,
+        run_seconds=item.timeouts.run or task.run_seconds,
+    )
+
+
+def _union(first: tuple[T, ...], second: tuple[T, ...]) -> tuple[T, ...]:
+    return tuple({canonical(value): value for value in first + second}.values())

@@ -1,0 +1,58 @@
+"""Seeing what else is using a device."""
+
+import hashlib
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+_LONGEST_SPIN_SECONDS = 0.25
+
+
+def wait_for_idle_threads() -> None:
+    """Thread pools spin after their last kernel, and would slow another library's next one."""
+    deadline = time.monotonic() + _LONGEST_SPIN_SECONDS
+    while time.monotonic() < deadline:
+        used = time.process_time()
+        time.sleep(0.005)  # other threads' time is counted only at the scheduler's ticks
+        if time.process_time() - used < 0.001:
+            return
+
+
+def reference_seconds(device: str) -> float:
+    """Times a fixed piece of work, long enough for a competing process to get its turn."""
+    if device == "cuda":
+        return _gpu_reference()
+    wait_for_idle_threads()
+    cpus = os.sched_getaffinity(0)
+    with ThreadPoolExecutor(len(cpus)) as threads:
+        return max(threads.map(_core_reference, cpus))
+
+
+def _core_reference(cpu: int) -> float:
+    os.sched_setaffinity(0, [cpu])
+    start = time.perf_counter()
+    hashlib.pbkdf2_hmac("sha256", b"", b"", 30_000)  # one call, outside the interpreter's lock
+    return time.perf_counter() - start
+
+
+def _gpu_reference() -> float:
+    import torch
+
+    buffer = _gpu_buffer()
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(2_000_000)
+    start.record()
+    for _ in range(40):
+        buffer.add_(1)
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+@cache
+def _gpu_buffer() -> Any:
+    import torch
+
+    return torch.zeros(32 << 20, device="cuda").add_(1)
