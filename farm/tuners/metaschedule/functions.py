@@ -25,7 +25,8 @@ def normalized(func: PrimFunc) -> PrimFunc:
     attributes = {"global_symbol": "main", "tirx.noalias": True, "s_tir": True}
     if indices := layout_free(func):
         attributes["layout_free_buffers"] = indices
-    return PrimFunc(func.params, func.body, func.ret_type).with_attrs(attributes)
+    # A deep copy: a Schedule rewrites a body in place when the function is its own, even if the body is shared.
+    return tvm.s_tir.renew_defs(PrimFunc(func.params, func.body, func.ret_type).with_attrs(attributes))
 
 
 def layout_free(func: PrimFunc) -> list[int]:

@@ -26,7 +26,7 @@ _SPELLINGS = {
     "int8": ("i8", "s8"),
     "uint8": ("u8",),
 }
-_LARGEST_TENSOR = 2**34  # elements
+_LARGEST_TENSOR = 2**31 - 1  # elements, since schedules index with int32
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,12 @@ class Operator:
         return int(self.shape.get("n") or self.shape.get("out_channels") or self.shape["channels"])
 
     @property
+    def output_shape(self) -> tuple[int, ...]:
+        """As the kernel writes it: an image is NHWC."""
+        batch = (self.shape["batch"],) if "batch" in self.shape else ()
+        return (*batch, *(self.output_size if self.is_convolution else (self.shape["m"],)), self.features)
+
+    @property
     def output_size(self) -> tuple[int, ...]:
         """A convolution's height and width."""
         axes = zip((self.shape["height"], self.shape["width"]), *(self.shape[key] for key in _WINDOW), strict=True)
@@ -108,7 +114,8 @@ def operator(
         raise InputError(f"the only activation for dtype {result.dtype} is relu, not {result.activation}")
     if result.is_convolution and min(result.output_size) < 1:
         raise InputError(f"shape {shape}: the kernel is larger than the padded input")
-    if any(math.prod(extents) > _LARGEST_TENSOR for extents, _ in result.arguments().values()):
+    tensors = [extents for extents, _ in result.arguments().values()] + [result.output_shape]
+    if any(math.prod(extents) > _LARGEST_TENSOR for extents in tensors):
         raise InputError(f"shape {shape}: a tensor would have over {_LARGEST_TENSOR:,} elements")
     return result
 

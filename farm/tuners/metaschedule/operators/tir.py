@@ -14,9 +14,9 @@ def operator_function(operator: Operator) -> PrimFunc:
     tensors = {}
     for name, (shape, dtype) in operator.arguments().items():
         shape = (shape[0], *shape[2:], shape[1]) if name == "x" and operator.is_convolution else shape
-        tensors[name] = te.placeholder(_int64(shape), dtype, name)
+        tensors[name] = te.placeholder(shape, dtype, name)
     if operator.unsigned:
-        tensors["offsets"] = te.placeholder(_int64((operator.features,)), "int32", "offsets")
+        tensors["offsets"] = te.placeholder((operator.features,), "int32", "offsets")
     result = _BODIES[operator.op](operator, tensors)
     for name in ("offsets", "bias"):
         if name in tensors:
@@ -25,7 +25,7 @@ def operator_function(operator: Operator) -> PrimFunc:
         result = _ACTIVATIONS[operator.activation](result)
     if str(result.dtype) != operator.output_dtype:
         result = _map(result, lambda value: value.astype(operator.output_dtype), "narrow")
-    return te.create_prim_func([*tensors.values(), result], index_dtype_override="int64")
+    return te.create_prim_func([*tensors.values(), result], index_dtype_override="int32")
 
 
 def _dense(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
@@ -59,8 +59,7 @@ def _convolution(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor
             return te.sum(_wide(x[n, row, column, f]) * _wide(weight[f, 0, r, s]), [r, s])
         return te.sum(_wide(x[n, row, column, c]) * _wide(weight[f, c, r, s]), [r, s, c])
 
-    shape = _int64((operator.shape["batch"], *operator.output_size, operator.features))
-    return te.compute(shape, element, operator.op, attrs={"layout_free_placeholders": [weight]})
+    return te.compute(operator.output_shape, element, operator.op, attrs={"layout_free_placeholders": [weight]})
 
 
 def _padded(operator: Operator, x: te.Tensor) -> te.Tensor:
@@ -150,10 +149,6 @@ def _wide(value: Any) -> Any:
 
 def _to_unsigned(value: Any) -> Any:
     return value.astype("uint8") ^ tirx.const(128, "uint8")
-
-
-def _int64(shape: tuple[int, ...]) -> list[tirx.IntImm]:
-    return [tirx.IntImm("int64", extent) for extent in shape]
 
 
 _BODIES = {

@@ -27,7 +27,7 @@ class CostModel:
         return self._booster is not None
 
     def features(self, sch: Schedule) -> np.ndarray | None:
-        """TVM gives a row of logarithms for each store: this is the row with most arithmetic, then the largest of each."""
+        """TVM describes each store. This is the one with the most arithmetic, then the maximum over all."""
         try:
             (rows,) = self._extractor.extract_from(self._context, [ms.MeasureCandidate(sch, [])])
             rows = rows.numpy()

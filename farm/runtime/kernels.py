@@ -1,0 +1,142 @@
+"""`farm.load`: the winner of an `op:` or `tir:` entry, as a callable on torch tensors."""
+
+import json
+import os
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from farm.canonical import Json
+from farm.errors import InputError, MissError
+from farm.hardware.classes import HardwareClass, cuda_class
+from farm.hardware.cpu import cpu_class
+from farm.runtime.folder import PulledFolder, PulledWinner, Served
+from farm.runtime.launching import FunctionKernel, OperatorKernel
+from farm.tuners.metaschedule.functions import from_definition, workload_key
+from farm.tuners.metaschedule.operators import catalog
+from farm.tuners.metaschedule.operators.catalog import Operator
+from farm.tuners.metaschedule.operators.tir import operator_function
+from farm.tuners.metaschedule.programs import Program
+from farm.tuners.metaschedule.targets import runtime_threads, target_for, use_threads
+from farm.tuners.metaschedule.toolchain import TUNER_NAME, toolchain
+
+_OPTIONS = ("dtype", "bias", "activation")
+_MOST_LISTED = 20
+
+
+def load(
+    directory: str | os.PathLike[str], workload: str, /, *, device: str | torch.device | None = None, **shape: Any
+) -> FunctionKernel:
+    """Builds the winner that a pulled folder holds for this machine. Raises MissError if it holds none.
+
+    `workload` is the entry's name: by default that of its op or function. `shape` needs as many keys as tell its
+    shapes apart, and for an op may include dtype, bias and activation. Without a `device`, the winner is the
+    current GPU's where the folder has one, and otherwise the CPU's.
+    """
+    folder, reasons = PulledFolder(directory), []
+    for place in _devices(folder, device):
+        hardware = _class_of(place)
+        served = folder.winners(TUNER_NAME, hardware, toolchain(hardware))
+        if found := _find(served, workload, shape):
+            return _kernel(*found, served.hardware, place)
+        reasons.append(served.why_empty or f"For {served.hardware}, {folder.path} holds {_listing(served, workload)}")
+    raise MissError(f"no winner for {_describe(workload, shape)}. " + "\n".join(reasons))
+
+
+def _devices(folder: PulledFolder, device: str | torch.device | None) -> list[torch.device]:
+    if device is not None:
+        chosen = [torch.device(device)]
+        if chosen[0].type != "cpu" and not (chosen[0].type == "cuda" and torch.cuda.is_available()):
+            raise InputError(f"this process has no device {str(device)!r} that farm can use")
+    elif any(hardware.kind == "cuda" for hardware in folder.classes) and torch.cuda.is_available():
+        chosen = [torch.device("cuda"), torch.device("cpu")]
+    else:
+        chosen = [torch.device("cpu")]
+    return [torch.empty(0, device=place).device for place in chosen]  # with the index that its tensors have
+
+
+def _class_of(device: torch.device) -> HardwareClass:
+    if device.type == "cuda":
+        return cuda_class(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
+    return cpu_class(runtime_threads())
+
+
+def _find(served: Served, name: str, shape: Json) -> tuple[PulledWinner, Operator | None] | None:
+    named = [winner for winner in served.by_key.values() if winner.workload["name"] == name]
+    matches = [winner for winner in named if _matches(winner, shape)]
+    if len(matches) == 1:
+        return matches[0], _operator_of(matches[0])
+    # Equal functions are tuned once, under one name, so an op is also looked up by what it computes.
+    with suppress(InputError):
+        extents = {key: value for key, value in shape.items() if key not in _OPTIONS}
+        options = {key: shape[key] for key in _OPTIONS if key in shape}
+        stored = _operator_of(matches[0]) if matches else None
+        operator = catalog.operator(stored.op if stored else name, extents, **options).suited_to(served.hardware)
+        winner = served.by_key.get(workload_key(operator_function(operator)))
+        if winner and (not matches or winner in matches):
+            return winner, operator
+    if matches:
+        raise InputError(f"{_describe(name, shape)} could be any of:" + _lines(matches))
+    return None
+
+
+def _matches(winner: PulledWinner, shape: Json) -> bool:
+    if operator := _operator_of(winner):
+        known = operator.shape | {key: getattr(operator, key) for key in _OPTIONS}
+        readers = {"dtype": catalog.dtype_named, "activation": catalog.activation_named}
+        shape = shape | {key: read(shape[key]) for key, read in readers.items() if key in shape}
+    else:
+        known = {}
+    written = winner.workload["shape"]
+    return all(
+        any(key in stored and _plain(value) in _spellings(stored[key]) for stored in (written, known))
+        for key, value in shape.items()
+    )
+
+
+def _spellings(value: Any) -> list[Any]:
+    """A square window may be one number."""
+    return [value, value[0]] if isinstance(value, list) and len(value) == 2 and value[0] == value[1] else [value]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _operator_of(winner: PulledWinner) -> Operator | None:
+    stored = winner.workload["definition"].get("operator")
+    return Operator(**stored) if stored else None
+
+
+def _kernel(
+    winner: PulledWinner, operator: Operator | None, hardware: HardwareClass, device: torch.device
+) -> FunctionKernel:
+    if device.type == "cpu":
+        use_threads(runtime_threads())
+    func = from_definition(winner.workload["definition"])
+    program = Program.build(func, winner.candidate, target_for(hardware))
+    if operator:
+        return OperatorKernel(winner, func, program, device, operator)
+    return FunctionKernel(winner, func, program, device)
+
+
+def _listing(served: Served, name: str) -> str:
+    winners = sorted(served.by_key.values(), key=lambda w: (w.workload["name"] != name, w.workload["name"]))
+    return f"{len(winners)}:{_lines(winners)}"
+
+
+def _lines(winners: list[PulledWinner]) -> str:
+    lines = []
+    for winner in winners[:_MOST_LISTED]:
+        operator = _operator_of(winner)
+        options = {key: getattr(operator, key) for key in _OPTIONS if getattr(operator, key, None)}
+        lines.append(_describe(winner.workload["name"], winner.workload["shape"] | options))
+    lines += [f"and {len(winners) - _MOST_LISTED} more"] * (len(winners) > _MOST_LISTED)
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _describe(name: str, shape: Json) -> str:
+    return f"{name}({', '.join(f'{key}={json.dumps(value, default=str)}' for key, value in shape.items())})"

@@ -1,0 +1,160 @@
+"""What `farm.load` returns: a built kernel that takes tensors as PyTorch users pass them."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from tvm.tirx import PrimFunc
+
+from farm.errors import InputError
+from farm.runtime.folder import PulledWinner
+from farm.tuners.metaschedule.dataflow import Dataflow
+from farm.tuners.metaschedule.functions import layout_free
+from farm.tuners.metaschedule.operators.catalog import Operator
+from farm.tuners.metaschedule.operators.pytorch import weight_offsets
+from farm.tuners.metaschedule.programs import Layout, Program, is_usable, usable
+
+_SAMPLED_ELEMENTS = 64
+
+
+class FunctionKernel:
+    """Takes a function's inputs in order and returns its outputs, or takes every parameter and fills the outputs.
+
+    It is for inference: outputs carry no gradient.
+    """
+
+    def __init__(self, winner: PulledWinner, func: PrimFunc, program: Program, device: torch.device) -> None:
+        self.name: str = winner.workload["name"]
+        self.device, self.microseconds = device, winner.microseconds
+        self._program, self._main = program, program.module["main"]
+        flow = Dataflow(func)
+        self._layouts, self._inputs, self._outputs = flow.layouts, flow.inputs, flow.outputs
+        self._names = [param.name for param in func.params]
+        self._weights = {index: _Prepared(usable) for index in layout_free(func) if index not in flow.outputs}
+        self._weights |= {index: _Prepared(partial(_pack, program, index)) for index in program.packed}
+
+    def __call__(self, *tensors: torch.Tensor) -> Any:
+        indices = range(len(self._layouts)) if len(tensors) == len(self._layouts) else self._inputs
+        if len(tensors) != len(indices):
+            raise self._wrong_count([self._names[index] for index in self._inputs], tensors)
+        for index, tensor in zip(indices, tensors, strict=True):
+            self._require(self._names[index], tensor, self._layouts[index])
+        outputs = self._run(dict(zip(indices, tensors, strict=True)))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def refresh(self) -> None:
+        """Packs the weights again at the next call, after a change that PyTorch does not count, as through `.data`."""
+        for prepared in self._weights.values():
+            prepared.clear()
+
+    def _run(self, given: dict[int, torch.Tensor]) -> list[torch.Tensor]:
+        # A kernel makes its own device the current one, and leaves it so.
+        is_elsewhere = self.device.type == "cuda" and torch.cuda.current_device() != self.device.index
+        with torch.cuda.device(self.device) if is_elsewhere else nullcontext():
+            arguments = [self._argument(index, given) for index in range(len(self._layouts))]
+            self._main(*arguments)
+        return [_written(given[n], arguments[n]) if n in given else arguments[n] for n in self._outputs]
+
+    def _argument(self, index: int, given: dict[int, torch.Tensor]) -> torch.Tensor:
+        if index not in given:
+            return self._layouts[index].empty(self.device)
+        tensor = given[index]
+        if index in self._program.packed or not is_usable(tensor):
+            return self._weights.get(index, usable)(tensor)
+        if index not in self._outputs:  # generated code assumes that no input is an output too
+            for output in self._outputs:
+                if output in given and given[output].untyped_storage() is tensor.untyped_storage():
+                    return tensor.clone()
+        return tensor
+
+    def _require(self, name: str, tensor: Any, layout: Layout) -> None:
+        if not isinstance(tensor, torch.Tensor):
+            raise InputError(f"{self.name}: {name} should be a torch tensor, not {type(tensor).__name__}")
+        if tensor.shape != layout.shape or tensor.dtype != layout.dtype or tensor.device != self.device:
+            raise InputError(
+                f"{self.name}: {name} should be {layout.dtype} {list(layout.shape)} on {self.device}, "
+                f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+            )
+
+    def _wrong_count(self, names: list[str], tensors: tuple) -> InputError:
+        return InputError(f"{self.name} takes {len(names)} tensors ({', '.join(names)}), not {len(tensors)}")
+
+
+class OperatorKernel(FunctionKernel):
+    """Takes the tensors of PyTorch's own function, in its order and its shapes."""
+
+    def __init__(
+        self, winner: PulledWinner, func: PrimFunc, program: Program, device: torch.device, operator: Operator
+    ) -> None:
+        super().__init__(winner, func, program, device)
+        self._is_convolution, self._has_rows = operator.is_convolution, "batch" not in operator.shape
+        self._arguments = {
+            name: Layout(shape, getattr(torch, dtype)) for name, (shape, dtype) in operator.arguments().items()
+        }
+        self._offsets = _Prepared(weight_offsets) if operator.unsigned else None
+
+    def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
+        if len(tensors) != len(self._arguments):
+            raise self._wrong_count(list(self._arguments), tensors)
+        x, *others = tensors
+        rows = self._arguments["x"].shape
+        if self._has_rows and isinstance(x, torch.Tensor) and x.dim() != 2 and x.shape[-1:] == rows[1:]:
+            return self(x.reshape(-1, rows[1]), *others).view(*x.shape[:-1], -1)
+        for (name, layout), tensor in zip(self._arguments.items(), tensors, strict=True):
+            self._require(name, tensor, layout)
+        if self._offsets:
+            others.append(self._offsets(others[0]))
+        (output,) = self._run(dict(enumerate([x.permute(0, 2, 3, 1) if self._is_convolution else x, *others])))
+        return output.permute(0, 3, 1, 2) if self._is_convolution else output
+
+    def refresh(self) -> None:
+        super().refresh()
+        if self._offsets:
+            self._offsets.clear()
+
+
+class _Prepared:
+    """Remembers a function of each weight until that weight changes or is freed, so layers can share a kernel."""
+
+    def __init__(self, prepare: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._prepare = prepare
+        self._by_storage: WeakKeyDictionary[torch.UntypedStorage, dict] = WeakKeyDictionary()
+
+    def __call__(self, weight: torch.Tensor) -> torch.Tensor:
+        views = self._by_storage.setdefault(weight.untyped_storage(), {})
+        view, version = (weight.storage_offset(), weight.stride()), _version(weight)
+        if view not in views or views[view][0] != version:
+            views[view] = version, self._prepare(weight.detach())
+            if weight.is_cuda and not torch.cuda.is_current_stream_capturing():
+                torch.cuda.current_stream(weight.device).synchronize()  # another stream may use it next
+        return views[view][1]
+
+    def clear(self) -> None:
+        self._by_storage.clear()
+
+
+def _version(weight: torch.Tensor) -> Any:
+    if not weight.is_inference():
+        return weight._version
+    if weight.is_cuda:
+        return None
+    # PyTorch counts no changes to a tensor that was made under inference_mode. A sample shows all but local ones.
+    span = sum((extent - 1) * stride for extent, stride in zip(weight.shape, weight.stride(), strict=True))
+    step = span // _SAMPLED_ELEMENTS | 1
+    return weight.as_strided((span // step + 1,), (step,)).tolist()
+
+
+def _pack(program: Program, index: int, weight: torch.Tensor) -> torch.Tensor:
+    return program.pack(index, usable(weight))
+
+
+def _written(given: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """The caller's own output, up to date and marked as changed."""
+    if result is not given:
+        given.detach().copy_(result)
+    elif not given.is_inference():
+        torch.autograd.graph.increment_version(given)
+    return given
