@@ -5,10 +5,13 @@ from hypothesis import settings
 
 from farm.hardware.cpu import cpu_class
 from farm.hardware.gpus import visible_gpus
+from tests.support.commands import Farm
 
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_DISABLE_AGENT_HINT": "1"}
 for variable in ("FARM_DATABASE", "MLFLOW_TRACKING_URI", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
     os.environ.pop(variable, None)
+
+pytest_plugins = ["tests.support.commands", "tests.support.servers"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -25,3 +28,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _private_farm_home(tmp_path_factory):
     os.environ["FARM_HOME"] = str(tmp_path_factory.mktemp("farm-home"))
+
+
+@pytest.fixture(scope="session")
+def tracking_uri(tmp_path_factory):
+    """One store for all campaigns, since making one takes seconds."""
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow') / 'mlflow.db'}"
+
+
+@pytest.fixture
+def farm(tmp_path, tracking_uri):
+    return Farm(tmp_path, tracking_uri)

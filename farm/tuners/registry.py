@@ -1,7 +1,8 @@
-"""Finds the tuners: every folder here with a tuner.py."""
+"""Finds the tuners: every folder here with a tuner.py, and other packages' `farm.tuners` entry points."""
 
 from functools import cache
 from importlib import import_module
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from farm.errors import FarmError
@@ -11,7 +12,8 @@ from farm.tuners.protocol import Tuner
 @cache
 def tuners() -> dict[str, Tuner]:
     folders = sorted(path.parent.name for path in Path(__file__).parent.glob("*/tuner.py"))
-    found = (import_module(f"{__package__}.{folder}.tuner").TUNER for folder in folders)
+    found = [import_module(f"{__package__}.{folder}.tuner").TUNER for folder in folders]
+    found += [entry_point.load() for entry_point in entry_points(group="farm.tuners")]
     return {tuner.name: tuner for tuner in found}
 
 

@@ -1,0 +1,138 @@
+"""A tuner that starts at once, whose candidates misbehave on request. Candidate n of `count` takes 100 + n µs."""
+
+import ctypes
+import os
+import subprocess
+import time
+from pathlib import Path
+
+from farm.canonical import digest
+from farm.errors import InputError
+from farm.measure.outcomes import OutOfResourcesError, UncheckableError, WrongResultError
+from farm.tuners.entry import Entry
+from farm.tuners.protocol import Bench, Case, Request, Task, Tuner
+
+_leaked = []
+
+
+class ToyEntry(Entry):
+    toy: str
+    count: int = 8
+    fastest: int = 0
+    faults: dict[int, str] = {}  # noqa: RUF012
+    task_fault: str | None = None
+    seconds: float = 0  # that each check takes
+    diary: str | None = None  # a file that gets a line for each check
+    reference: str = ""
+    data: str | None = None
+    after: str | None = None
+
+
+def misbehave(fault):
+    if fault == "hang":
+        subprocess.run(["sleep", "600"])
+    elif fault == "segfault":
+        ctypes.string_at(0)
+    elif fault == "exit":
+        raise SystemExit(3)
+    elif fault == "raise":
+        raise RuntimeError("no such luck")
+    elif fault == "leak":
+        _leaked.append(b"x" * (600 << 20))
+    elif fault == "wrong":
+        raise WrongResultError("off by one")
+    elif fault == "too_big":
+        raise OutOfResourcesError("too much shared memory")
+
+
+class ToySearcher:
+    def __init__(self, space, knowledge):
+        self._fault = space["task_fault"]
+        tried = {trial["candidate"]["n"] for trial in knowledge.trials}
+        order = dict.fromkeys([seed["n"] for seed in knowledge.seeds] + list(range(space["count"])))
+        self._left = [n for n in reversed(order) if n not in tried]
+
+    def propose(self, count):
+        if self._fault in ("raise", "segfault"):
+            misbehave(self._fault)
+        if self._fault == "barren":
+            return []
+        return [{"n": self._left.pop()} for _ in range(min(count, len(self._left)))] or None
+
+    def observe(self, trials):
+        pass
+
+
+class ToyKernel:
+    def __init__(self, space, n):
+        self._space, self._n = space, n
+
+    def check(self):
+        start = time.time()
+        time.sleep(self._space["seconds"])
+        if diary := self._space["diary"]:
+            with open(diary, "a") as file:
+                cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+                file.write(f"{self._space['toy']} {self._n} {os.getpid()} {cpus} {start} {time.time()}\n")
+        misbehave(self._space["faults"].get(str(self._n)))
+
+    def time(self):
+        return 100.0 + abs(self._n - self._space["fastest"])
+
+
+class ToyBench(Bench):
+    def __init__(self, space):
+        if space["task_fault"] == "uncheckable":
+            raise UncheckableError("uncheckable: the expected output is all zero")
+        self._space = space
+
+    def load(self, candidate, artifact):
+        return ToyKernel(self._space, artifact)
+
+
+class ToyTuner(Tuner):
+    name = "toy"
+    entries = {"toy": ToyEntry}  # noqa: RUF012
+    kinds = ("cpu", "interpreter")
+
+    def plan(self, entry, sources):
+        if entry.data:
+            sources.attach(entry.data)
+        return [Request(entry.name or entry.toy, {}, entry.model_dump(mode="json"))]
+
+    def toolchain(self, hardware):
+        return {"toy": os.environ.get("TOY_VERSION", "1")}
+
+    def preload(self, hardware):
+        pass
+
+    def discover(self, request, site):
+        space = request.spec
+        if space["task_fault"] == "bad_input":
+            raise InputError("it launches nothing")
+        definition = {"home": str(Path.home()), "greeting": os.environ.get("TOY_GREETING")}
+        if space["data"]:
+            definition["data"] = (site.root / space["data"]).read_text()
+        key = digest(space["toy"])
+        workload = dict(key=key, tuner="toy", name=request.name, shape={}, family="toy", definition=definition)
+        case = Case("only", "reference", digest(space["reference"]), {})
+        after = (digest(space["after"]),) if space["after"] else ()
+        return [Task(workload, (case,), stock=({"n": 0},), spaces=(space,), after=after)]
+
+    def resolve(self, task, winners, site):
+        (leader,) = winners.values()
+        return Task(task.workload, task.cases, task.stock, (task.spaces[0] | {"fastest": leader.candidate["n"]},))
+
+    def searcher(self, task, knowledge, site):
+        return ToySearcher(task.spaces[-1], knowledge)
+
+    def build(self, task, candidate, site):
+        fault = task.spaces[-1]["faults"].get(str(candidate["n"]), "")
+        misbehave(fault.startswith("build_") and fault.removeprefix("build_"))
+        return candidate["n"]
+
+    def bench(self, task, site):
+        return ToyBench(task.spaces[-1])
+
+
+TUNER = ToyTuner()
