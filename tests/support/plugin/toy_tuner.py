@@ -114,7 +114,14 @@ class ToyTuner(Tuner):
         if space["data"]:
             definition["data"] = (site.root / space["data"]).read_text()
         key = digest(space["toy"])
-        workload = dict(key=key, tuner="toy", name=request.name, shape={}, family="toy", definition=definition)
+        workload = {
+            "key": key,
+            "tuner": "toy",
+            "name": request.name,
+            "shape": {},
+            "family": "toy",
+            "definition": definition,
+        }
         case = Case("only", "reference", digest(space["reference"]), {})
         after = (digest(space["after"]),) if space["after"] else ()
         return [Task(workload, (case,), stock=({"n": 0},), spaces=(space,), after=after)]
