@@ -19,8 +19,12 @@ def target_for(hardware: HardwareClass) -> Target:
 
 
 def pass_context() -> tvm.transform.PassContext:
-    # Unless shared tiles are merged, StorageRewrite reuses one for another dtype and tensor-core kernels do not build.
-    return tvm.transform.PassContext(config={"tirx.merge_static_smem": True, "tirx.use_async_copy": True})
+    """For the current target: `with target, pass_context():`."""
+    if Target.current(allow_none=False).kind.name != "cuda":
+        return tvm.transform.PassContext()
+    # StorageRewrite reuses a shared tile for another dtype, so that tensor-core kernels do not build. The other way
+    # to stop it, tirx.merge_static_smem, breaks every reduction across warps.
+    return tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True, "tirx.use_async_copy": True})
 
 
 def runtime_threads() -> int:

@@ -59,10 +59,7 @@ def match(stage: Stage) -> Contraction | None:
     if operands is None:
         return None
     extents = stage.extents
-    left, right, out = (
-        [axis for axis in stage.axes_in(access.indices) if extents[axis] > 1]
-        for access in (*operands, stage.block.body)
-    )
+    left, right, out = (stage.moving_axes(access.indices) for access in (*operands, stage.block.body))
     depth = [axis for axis in stage.reduced if extents[axis] > 1]
     if not depth or set(out) | set(depth) != set(left) | set(right) or not set(depth) <= set(left) & set(right):
         return None
@@ -78,12 +75,12 @@ def match(stage: Stage) -> Contraction | None:
         return None
 
     def fitness(c: Contraction) -> tuple[bool, ...]:
-        plain = all(len(stage.axes_in(index)) <= 1 for index in c.right.indices)
+        plain = all(len(set(stage.axes_in(index)) - set(c.batch)) <= 1 for index in c.right.indices)
         return c.extent(c.columns) >= 4, is_weight(stage, c.right.source), plain, out[-1] in c.columns
 
     found = max(found, found.transposed(), key=fitness)
     # Reducing in the left operand's memory order keeps its reads sequential; the right one can be repacked.
-    return replace(found, depth=[axis for axis in stage.axes_in(found.left.indices) if axis in depth])
+    return replace(found, depth=[axis for axis in stage.moving_axes(found.left.indices) if axis in depth])
 
 
 def separate_groups(stage: Stage) -> None:

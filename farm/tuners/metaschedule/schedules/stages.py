@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.s_tir import Schedule, ScheduleError
 from tvm.s_tir.schedule import SBlockRV
+from tvm.sym import Analyzer
 
 # Inlining copies an expression into each use, and polynomial approximations use their argument dozens of times.
 MAX_INLINED_OPERATIONS = 4000
@@ -82,11 +83,28 @@ class Stage:
         """Whether it only moves or converts elements."""
         return self.is_elementwise and isinstance(without_casts(self.block.body.value), ir.TensorLoad)
 
+    @property
+    def is_padding(self) -> bool:
+        """Whether it copies under a condition, and otherwise writes a constant."""
+        value = self.block.body.value if self.is_elementwise else None
+        while isinstance(value, ir.Call) and value.op.name.endswith("if_then_else"):
+            if not isinstance(value.args[2], tirx.FloatImm | tirx.IntImm):
+                return False
+            value = value.args[1]
+        return isinstance(value, ir.TensorLoad) and not self.is_copy
+
     def axes_in(self, node: Any) -> list[int]:
         """The axes that an expression mentions, in order of appearance."""
         variables = [iterator.var for iterator in self.block.iter_vars]
         axes = (position(variable, variables) for variable in find(node, ir.Var))
         return list(dict.fromkeys(axis for axis in axes if axis is not None))
+
+    def moving_axes(self, indices: Sequence[Any]) -> list[int]:
+        """The axes that really change these indices, outermost first."""
+        analyzer = Analyzer()
+        for iterator in self.block.iter_vars:
+            analyzer.bind(iterator.var, iterator.dom)
+        return self.axes_in([analyzer.simplify(index) for index in indices])
 
     def producers(self) -> list["Stage"]:
         return [Stage(self.sch, rv) for rv in self.sch.get_producers(self.rv)]
@@ -134,10 +152,10 @@ def try_inline(stage: Stage) -> bool:
     return False
 
 
-def inline_cheap_stages(sch: Schedule) -> None:
-    """Merges element-wise blocks into their consumers, unless that would repeat real work."""
+def inline_cheap_stages(sch: Schedule, *, recompute: bool = False) -> None:
+    """Merges element-wise blocks into their consumers; only with `recompute` if that repeats real work."""
     for stage in reversed(stages(sch)):
-        if stage.is_elementwise and is_plain(stage) and _worth_inlining(stage):
+        if stage.is_elementwise and is_plain(stage) and _worth_inlining(stage, recompute):
             try_inline(stage)
 
 
@@ -157,7 +175,7 @@ def absorb_epilogue(stage: Stage) -> None:
             return
 
 
-def _worth_inlining(stage: Stage) -> bool:
+def _worth_inlining(stage: Stage, recompute: bool) -> bool:
     consumers = stage.consumers()
     if not consumers or not all(is_plain(consumer) for consumer in consumers):
         return False
@@ -168,7 +186,8 @@ def _worth_inlining(stage: Stage) -> bool:
         uses = [load for load in consumer.loads if load.source.same_as(stage.output)]
         if len(uses) * operations > MAX_INLINED_OPERATIONS:
             return False
-        if consumer.reduced and consumer.points > stage.points:
+        widens = stage.is_copy and item_bytes(stage.output) > item_bytes(stage.loads[0].source)
+        if consumer.reduced and consumer.points > stage.points and not (widens or (recompute and stage.is_padding)):
             return False  # an operand of a product or a window, which the consumer's own rule places
         evaluations += consumer.points * len({tvm_ffi.structural_hash(use.indices) for use in uses})
-    return evaluations <= stage.points or stage.is_copy or (operations <= 2 and not costly)
+    return recompute or evaluations <= stage.points or stage.is_copy or (operations <= 2 and not costly)

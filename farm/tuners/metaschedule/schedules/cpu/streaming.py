@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tvm import ir, tirx
 from tvm.s_tir.schedule import LoopRV
 
 from ..choices import Choices, largest_divisor
 from ..contraction import inline_producers
 from ..rows import reduces_contiguously, row_rank
-from ..stages import Stage, absorb_epilogue, find, item_bytes
+from ..stages import Stage, absorb_epilogue, item_bytes
 from .loops import fitting_lanes, peel_tail, vectorize
 from .machine import MIN_PARALLEL_WORK, Machine
 
@@ -154,14 +153,9 @@ def _transposed_axis(stage: Stage, inner: int) -> int | None:
 
 
 def _is_padding_of_whole_vectors(stage: Stage) -> bool:
-    value = stage.block.body.value
-    if stage.is_copy:
-        return True
-    if not isinstance(value, ir.Call) or len(find(value, ir.Call)) > 1 or len(value.args) != 3:
-        return False
-    condition, inside, outside = value.args
-    padding = isinstance(inside, ir.TensorLoad) and isinstance(outside, tirx.FloatImm | tirx.IntImm)
-    return padding and _output_axis(stage) not in stage.axes_in(condition)
+    return stage.is_copy or (
+        stage.is_padding and _output_axis(stage) not in stage.axes_in(stage.block.body.value.args[0])
+    )
 
 
 def _enough_tasks(stage: Stage, loops: Sequence[LoopRV], machine: Machine) -> Sequence[LoopRV]:

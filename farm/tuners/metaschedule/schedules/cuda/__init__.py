@@ -1,19 +1,92 @@
 """Rules for CUDA targets, from the most ambitious to the one that fits anything."""
 
+from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from ..choices import Choices, Rule
-from ..stages import stages
+from ..contraction import match, separate_groups
+from ..rows import row_group
+from ..stages import Stage, find, inline_cheap_stages, is_plain, stages
+from . import matmul, staging, tensor_core
+from .streaming import depth, fits_one_block, schedule_map, schedule_rows, schedule_window
+from .threads import WARP, bind_grid
+
+
+def on_tensor_cores(sch: Schedule, target: Target, choices: Choices) -> None:
+    _tile(sch, target, choices, tensor_cores=True)
+
+
+def on_cuda_cores(sch: Schedule, target: Target, choices: Choices) -> None:
+    _tile(sch, target, choices, tensor_cores=False)
+
+
+def streamed(sch: Schedule, target: Target, choices: Choices) -> None:
+    inline_cheap_stages(sch, recompute=True)
+    threads = choices.pick([None, 128, 256, 64, 512, 32, 1024])
+    rest = _unbound(sch)
+    while rest:
+        stage, group = rest[0], row_group(rest)
+        while group and not fits_one_block(group):
+            group = row_group(group[:-1])
+        if not is_plain(stage):
+            _bind_any(stage)
+        elif group and max(map(depth, group)) >= WARP // 2:
+            schedule_rows(group, threads)
+        elif stage.is_elementwise:
+            schedule_map(stage, threads)
+        elif stage.spatial and len(stage.block.writes) == 1:
+            schedule_window(stage, threads)
+        else:
+            _bind_any(stage)
+        rest = _unbound(sch)
 
 
 def thread_per_output(sch: Schedule, target: Target, choices: Choices) -> None:
-    for stage in stages(sch):
-        loops = sch.get_loops(stage.rv)
-        spatial = [loops[axis] for axis in stage.spatial] or [sch.add_unit_loop(loops[0] if loops else stage.rv)]
-        block, thread = sch.split(sch.fuse(*spatial), [None, 256])
-        sch.bind(block, "blockIdx.x")
-        sch.bind(thread, "threadIdx.x")
+    """Needs no static shape."""
+    while rest := _unbound(sch):
+        _bind_any(rest[0])
 
 
-RULES: tuple[Rule, ...] = (thread_per_output,)
+def one_thread(sch: Schedule, target: Target, choices: Choices) -> None:
+    while rest := _unbound(sch):
+        _bind_one_thread(rest[0])
+
+
+def _tile(sch: Schedule, target: Target, choices: Choices, *, tensor_cores: bool) -> None:
+    inline_cheap_stages(sch)
+    tiled = False
+    for stage in [stage for stage in stages(sch) if stage.reduced]:
+        separate_groups(stage)
+        if (contraction := match(stage)) and staging.suits(contraction):
+            kind = tensor_core if tensor_cores and tensor_core.suits(contraction, target) else matmul
+            kind.schedule_matmul(contraction, target, choices)
+            tiled = True
+    # With a matmul in the function, the family varies that alone.
+    streamed(sch, target, Choices(0) if tiled else choices)
+
+
+def _unbound(sch: Schedule) -> list[Stage]:
+    def is_bound(stage: Stage) -> bool:
+        loops = [*map(sch.get, sch.get_loops(stage.rv)), *find(stage.block.body, tirx.For)]
+        threads = [a for a in find(stage.block.body, tirx.AttrStmt) if a.attr_key == "thread_extent"]
+        return bool(threads) or any(loop.kind == tirx.ForKind.THREAD_BINDING for loop in loops)
+
+    return [stage for stage in stages(sch) if not is_bound(stage)]
+
+
+def _bind_any(stage: Stage) -> None:
+    if not (is_plain(stage) and stage.spatial):
+        _bind_one_thread(stage)
+        return
+    loops = stage.sch.get_loops(stage.rv)
+    stage.sch.reorder(*(loops[axis] for axis in stage.spatial + stage.reduced))
+    bind_grid(stage.sch, [loops[axis] for axis in stage.spatial])
+
+
+def _bind_one_thread(stage: Stage) -> None:
+    outermost = next(iter(stage.sch.get_loops(stage.rv)), stage.rv)
+    stage.sch.bind(stage.sch.add_unit_loop(outermost), "threadIdx.x")
+
+
+RULES: tuple[Rule, ...] = (on_tensor_cores, on_cuda_cores, streamed, thread_per_output, one_thread)

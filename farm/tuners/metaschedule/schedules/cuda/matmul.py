@@ -1,0 +1,76 @@
+"""Matmuls and convolutions on ordinary CUDA cores: tiles in shared memory, and a strip of rows in each thread."""
+
+from tvm.target import Target
+
+from ..choices import Choices
+from ..contraction import Contraction, as_matmul, inline_producers, is_weight, read_index
+from ..stages import Stage, item_bytes
+from .staging import fetch, packed_ahead, pipeline, transpose
+from .threads import VECTOR_BYTES, vector_width
+from .tiles import Tile, ranked
+
+# Each thread has four adjacent columns: a warp reads the right tile without conflicts and the left one by broadcast.
+STRIP = 4
+SHAPES = (
+    Tile(128, 128, 8, 32, 1.0),
+    Tile(64, 128, 4, 32, 0.97),
+    Tile(128, 64, 8, 16, 0.95),
+    Tile(64, 128, 8, 32, 0.88),
+    Tile(64, 64, 8, 16, 0.82),
+    Tile(32, 64, 8, 16, 0.62),
+    Tile(64, 32, 16, 8, 0.6),
+    Tile(32, 32, 16, 8, 0.42),
+    Tile(16, 32, 16, 8, 0.25),
+    Tile(16, 16, 16, 4, 0.14),
+)
+
+
+def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
+    sch = c.stage.sch
+    tile = choices.pick(ranked(c, target, SHAPES, depths=(16, 32), staged_bytes=0))
+    left_along_depth = c.runs_along(c.left, c.depth)
+    right_along_columns = c.runs_along(c.right, c.columns) or is_weight(c.stage, c.right.source)
+
+    matmul = as_matmul(c, flat_depth=True, multiples=(tile.rows, tile.columns, tile.depth))
+    product, result = matmul.product, matmul.result
+    inline_producers(matmul.left)
+    transpose(matmul.right)
+    left, right = matmul.left, packed_ahead(matmul.right, product)
+
+    batch, row, column, depth = sch.get_loops(product.rv)
+    block_row, y, i = sch.split(row, [None, tile.down, tile.rows // tile.down])
+    block_column, x, j = sch.split(column, [None, tile.across, STRIP])
+    slab, step, k = sch.split(depth, [None, tile.depth // STRIP, STRIP])
+    sch.reorder(block_row, block_column, y, x, slab, step, i, k, j)
+    sch.bind(sch.fuse(batch, block_row, block_column), "blockIdx.x")
+    sch.bind(y, "threadIdx.y")
+    sch.bind(x, "threadIdx.x")
+
+    width = min(STRIP, vector_width(result))
+    sch.set_scope(product.rv, 0, "local")
+    sch.reverse_compute_at(result.rv, x, preserve_unit_loops=True)
+    _unroll_strip(result, width)
+    for staging, loop in ((left, i), (right, step)):
+        registers = Stage(sch, sch.cache_read(product.rv, read_index(product, staging.output), "local"))
+        width = min(STRIP, vector_width(registers))
+        sch.compute_at(registers.rv, loop, preserve_unit_loops=True)
+        _unroll_strip(registers, width)
+    for staging, along_rows in ((left, left_along_depth), (right, right_along_columns)):
+        skew = VECTOR_BYTES // item_bytes(staging.output)
+        fetch(staging, slab, (tile.down, tile.across), skew=skew, along_rows=along_rows)
+
+    for loop in (step, i, k, j):
+        sch.unroll(loop)
+    sch.decompose_reduction(product.rv, slab)
+    pipeline(sch, slab, tile.buffers)
+
+
+def _unroll_strip(stage: Stage, width: int) -> None:
+    """Constant indices keep a local array in registers."""
+    sch = stage.sch
+    rows, columns = sch.get_loops(stage.rv)[-2:]
+    columns, lane = sch.split(columns, [None, width])
+    sch.unroll(rows)
+    sch.unroll(columns)
+    if width > 1:
+        sch.vectorize(lane)

@@ -1,0 +1,67 @@
+"""How both kinds of CUDA matmul bring their operands into shared memory."""
+
+from tvm.s_tir import Schedule
+from tvm.s_tir.schedule import LoopRV
+from tvm.target import Target
+
+from ..contraction import Contraction, index_map, inline_producers, prepack, read_index
+from ..stages import Stage
+from .threads import bind_grid, cooperate, vector_width
+
+SHARED = "shared.dyn"
+
+
+def shared_bytes(target: Target) -> int:
+    return int(target.attrs.get("max_shared_memory_per_block", 48 * 1024))
+
+
+def generation(target: Target) -> int:
+    """90 for sm_90a."""
+    return int("".join(filter(str.isdigit, str(target.attrs.get("arch", "sm_50")))))
+
+
+def suits(c: Contraction) -> bool:
+    """A product with a vector has no reuse for shared memory to capture."""
+    return min(c.extent(c.rows), c.extent(c.columns)) > 4
+
+
+def transpose(staging: Stage) -> None:
+    """Swaps the last two axes of a staged operand."""
+    swap = index_map(staging, lambda *axes: [*axes[:-2], axes[-1], axes[-2]], len(staging.extents))
+    staging.sch.transform_layout(staging.rv, ("write", 0), swap)
+    staging.sch.transform_block_layout(staging.rv, swap)
+
+
+def packed_ahead(staging: Stage, product: Stage) -> Stage:
+    """The block that will fill shared memory. A weight that it could not copy as it lies gets packed first."""
+    sch = staging.sch
+    inline_producers(staging)
+    if (staging.is_copy and vector_width(staging) * staging.output.dtype.bits == 128) or not prepack(staging):
+        return staging
+    copy = Stage(sch, sch.cache_read(product.rv, read_index(product, staging.output), "global"))
+    bind_grid(sch, sch.get_loops(staging.rv))
+    return copy
+
+
+def fetch(staging: Stage, at: LoopRV, threads: tuple[int, int], *, skew: int, along_rows: bool = True) -> None:
+    """Has the whole block copy a tile. `skew` elements of padding on each row avoid bank conflicts."""
+    sch = staging.sch
+    width = vector_width(staging) if along_rows else 1
+    sch.set_scope(staging.rv, 0, SHARED)
+    sch.compute_at(staging.rv, at, preserve_unit_loops=True)
+    rows, columns = sch.get_loops(staging.rv)[-2:]
+    if skew:
+        sch.storage_align(staging.rv, 0, -2, 2 * skew, skew)
+    if not along_rows:
+        sch.reorder(columns, rows)
+        rows, columns = columns, rows
+    cooperate(sch, [rows, columns], threads, width)
+
+
+def pipeline(sch: Schedule, loop: LoopRV, buffers: int) -> None:
+    """Fetches later tiles with cp.async while this one is multiplied. The loop holds two copies, then the product."""
+    buffers = min(buffers, int(sch.get(loop).extent))
+    if buffers > 1:
+        sch.annotate(loop, "software_pipeline_stage", [0, 0, buffers - 1])
+        sch.annotate(loop, "software_pipeline_order", [0, 1, 2])
+        sch.annotate(loop, "software_pipeline_async_stages", [0])

@@ -1,0 +1,76 @@
+"""Blocks bound by memory rather than arithmetic: element-wise maps, windows, and reductions along rows."""
+
+import math
+from collections.abc import Sequence
+
+from ..rows import row_rank
+from ..stages import Stage, absorb_epilogue, function, item_bytes, position, size
+from .threads import MULTIPROCESSORS, WARP, bind_grid, vector_width
+
+MAX_SHARED_ROW_BYTES = 8192
+
+
+def schedule_map(stage: Stage, threads: int | None) -> None:
+    # Vectors pay only once there are threads to spare.
+    width = vector_width(stage) if stage.points >= MULTIPROCESSORS * 1024 else 1
+    bind_grid(stage.sch, stage.sch.get_loops(stage.rv), threads or 256, width)
+
+
+def schedule_window(stage: Stage, threads: int | None) -> None:
+    """Each thread reduces an output of its own, in a register."""
+    sch = stage.sch
+    result = Stage(sch, sch.cache_write(stage.rv, 0, "local"))
+    absorb_epilogue(result)
+    window = [stage.extents[axis] for axis in stage.reduced]
+    sch.compute_at(stage.rv, bind_grid(sch, sch.get_loops(result.rv), threads or 128), preserve_unit_loops=True)
+    if math.prod(window) <= 49:
+        loops = sch.get_loops(stage.rv)[-len(stage.extents) :]
+        for axis in stage.reduced:
+            sch.unroll(loops[axis])
+
+
+def depth(stage: Stage) -> int:
+    return math.prod(stage.extents[axis] for axis in stage.reduced)
+
+
+def fits_one_block(group: Sequence[Stage]) -> bool:
+    """Whether all that the blocks pass to each other can go through shared memory."""
+    if len(group) == 1:
+        return True
+    rank, members = row_rank(group), [stage.block for stage in group]
+    rows, params = math.prod(group[0].extents[:rank]), function(group[0].sch).params
+    for stage in group:
+        inside = [position(consumer.block, members) is not None for consumer in stage.consumers()]
+        for buffer in (region.source for region in stage.block.writes):
+            too_large = size(buffer) // rows * item_bytes(buffer) > MAX_SHARED_ROW_BYTES
+            if any(inside) and (not all(inside) or too_large or position(buffer, params) is not None):
+                return False
+    return rows > 1 or max(stage.points for stage in group) <= 1 << 16
+
+
+def schedule_rows(group: Sequence[Stage], threads: int | None) -> None:
+    """Softmax, norms and the like: a thread block takes one row through every step."""
+    sch, members = group[0].sch, [stage.block for stage in group]
+    rank = row_rank(group) if len(group) > 1 else len(group[0].spatial)
+    if threads is None:
+        longest = max(depth(stage) for stage in group)
+        rows = math.prod(group[0].extents[:rank])
+        wanted = longest // (8 if rows >= 4 * MULTIPROCESSORS else 4)
+        threads = min(256 if rows >= MULTIPROCESSORS else 1024, max(WARP, 1 << max(wanted - 1, 0).bit_length()))
+    passed_on = [s for s in group if any(position(c.block, members) is not None for c in s.consumers())]
+    row_loops = []
+    for stage in group:
+        loops = sch.get_loops(stage.rv)
+        loops = [loops[axis] for axis in stage.spatial + stage.reduced]
+        sch.reorder(*loops)
+        inner = sch.fuse(*loops[rank:]) if loops[rank:] else sch.add_unit_loop(stage.rv)
+        row_loops.append(sch.fuse(*loops[:rank]) if rank else sch.add_unit_loop(inner))
+    sch.bind(sch.merge(*row_loops) if len(group) > 1 else row_loops[0], "blockIdx.x")
+    for stage in passed_on:
+        for index in range(len(stage.block.writes)):
+            sch.set_scope(stage.rv, index, "shared")
+    for stage in group:
+        turn, thread = sch.split(sch.get_loops(stage.rv)[-1], [None, threads])
+        sch.bind(thread, "threadIdx.x")
+        if int(sch.get(turn).extent) <= 16:
+            sch.unroll(turn)

@@ -1,0 +1,82 @@
+"""Ways of spreading a block's loops over threads, shared by the CUDA rules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import ir, tirx
+from tvm.s_tir import Schedule
+from tvm.s_tir.schedule import LoopRV
+from tvm.sym import Analyzer
+
+from ..stages import Stage, find, item_bytes, position
+
+WARP = 32
+# Targets do not state this. It only steers the default between large and small tiles.
+MULTIPROCESSORS = 128
+VECTOR_BYTES = 16
+_VECTOR_DTYPES = {"float16", "float32", "int8", "int32"}
+
+
+def bind_grid(sch: Schedule, loops: Sequence[LoopRV], threads: int = 256, width: int = 1) -> LoopRV:
+    """Gives each thread `width` consecutive iterations of the loops, and returns the loop over threads."""
+    fused = sch.fuse(*loops)
+    if width > 1:
+        block, thread, lane = sch.split(fused, [None, threads, width])
+        sch.vectorize(lane)
+    else:
+        block, thread = sch.split(fused, [None, threads])
+    sch.bind(block, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
+    return thread
+
+
+def cooperate(
+    sch: Schedule, loops: Sequence[LoopRV], threads: tuple[int, int], width: int, *, unroll: bool = True
+) -> None:
+    """Shares the loops among all the (y, x) threads of a block."""
+    turn, y, x, lane = sch.split(sch.fuse(*loops), [None, *threads, width])
+    if unroll:
+        sch.unroll(turn)
+    sch.bind(y, "threadIdx.y")
+    sch.bind(x, "threadIdx.x")
+    if width > 1:
+        sch.vectorize(lane)
+
+
+def vector_width(stage: Stage, axis: int = -1) -> int:
+    """The most elements along an axis that every access of an element-wise block can move as one aligned vector.
+
+    Nothing later checks this, and a misaligned vector is a fault on the device.
+    """
+    store = stage.block.body
+    accesses = [(load.source, load.indices) for load in stage.loads] + [(store.buffer, store.indices)]
+    dtypes = {str(buffer.dtype) for buffer, _ in accesses}
+    if not dtypes <= _VECTOR_DTYPES or (len(dtypes) > 1 and "int8" in dtypes):
+        return 1
+    width = VECTOR_BYTES // max(item_bytes(buffer) for buffer, _ in accesses)
+    if not (stage.is_copy or stage.is_padding):
+        width = min(width, 4)
+    while width > 1 and not (stage.extents[axis] % width == 0 and _aligned(stage, axis, width, accesses)):
+        width //= 2
+    return width
+
+
+def _aligned(stage: Stage, axis: int, width: int, accesses: list[tuple[ir.Var, Any]]) -> bool:
+    iterators, analyzer = stage.block.iter_vars, Analyzer()
+    moving = iterators[axis].var
+    vector, lane = (tirx.Var(name, moving.ty.dtype) for name in ("vector", "lane"))
+    for variable, extent in ((vector, stage.extents[axis] // width), (lane, width)):
+        analyzer.bind(variable, ir.Range(tirx.const(0, moving.ty.dtype), tirx.const(extent, moving.ty.dtype)))
+    for iterator in iterators:
+        analyzer.bind(iterator.var, vector * width + lane if iterator.var.same_as(moving) else iterator.dom)
+
+    def varies(expression: Any) -> bool:
+        return position(lane, find(analyzer.simplify(expression), ir.Var)) is not None
+
+    for buffer, indices in accesses:
+        offset = tirx.const(0, moving.ty.dtype)
+        for index, extent in zip(indices, buffer.shape, strict=True):
+            offset = offset * extent + index
+        if varies(offset) and (varies(offset - lane) or not analyzer.can_prove((offset - lane) % width == 0)):
+            return False
+    return True
