@@ -4,7 +4,8 @@
 
 Regret is the best time found over the shape's minimum, as a geometric mean over shapes and seeds. `cold_96` is after
 96 evaluations with nothing known, `warm_32` after 32 with the file's other shapes known. A failed config costs an
-evaluation. The last line of output is JSON.
+evaluation. As on a worker with one device, a batch is proposed while the one before it is still being measured.
+The last line of output is JSON.
 """
 
 import argparse
@@ -78,7 +79,7 @@ def main():
     parser.add_argument("--shape-columns", type=int, default=3, help="leading columns that are the shape (3)")
     parser.add_argument("--seeds", type=int, default=5, help="searches per shape (5)")
     parser.add_argument("--batch", type=int, default=8, help="configs per proposal (8)")
-    parser.add_argument("--in-flight", type=int, default=1, help="batches proposed before one is observed (1)")
+    parser.add_argument("--in-flight", type=int, default=2, help="batches proposed before one is observed (2)")
     arguments = parser.parse_args()
     if min(arguments.seeds, arguments.batch, arguments.in_flight) < 1:
         parser.error("--seeds, --batch and --in-flight must be at least 1")

@@ -132,3 +132,9 @@ def test_related_groups_may_be_empty_failed_or_have_other_knobs():
 def test_an_impossible_time_is_refused(microseconds):
     with pytest.raises(ValueError, match="positive and finite"):
         Search(Space(SMALL)).observe({"a": 1}, microseconds)
+
+
+def test_a_warm_search_goes_on_when_everything_fails():
+    search = Search(Space(SMALL), related=[Group({}, [({"a": 4, "flag": True, "order": None}, 1.0)])])
+    assert len(run(search, lambda config: None, 100)) == 32
+    assert search.best is None
