@@ -19,8 +19,8 @@ def candidate_of(sch: Schedule) -> Candidate:
 def replay(func: PrimFunc, candidate: Candidate, target: Target) -> Schedule:
     """Raises whatever TVM does where the trace does not apply."""
     instructions, decisions = checked_trace(candidate["trace"])
-    if any(instruction[0] == "Tensorize" for instruction in instructions):
-        register_intrinsics(target)
+    if intrinsics := [attributes[0] for kind, _, attributes, _ in instructions if kind == "Tensorize"]:
+        register_intrinsics(target, intrinsics)
     sch = Schedule(normalized(func), error_render_level="fast")
     Trace.apply_json_to_schedule([instructions, decisions], sch)
     return sch

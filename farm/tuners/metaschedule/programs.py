@@ -11,6 +11,7 @@ import tvm_ffi
 from tvm.target import Target
 from tvm.tirx import PrimFunc
 
+from farm.canonical import Json
 from farm.database.records import Candidate
 from farm.tuners.metaschedule.candidates import replay
 from farm.tuners.metaschedule.packing import split
@@ -39,10 +40,10 @@ class Program:
     packed: dict[int, Layout]  # by the index of the parameter
 
     @classmethod
-    def build(cls, func: PrimFunc, candidate: Candidate, target: Target) -> "Program":
+    def build(cls, func: PrimFunc, candidate: Candidate, target: Target, checks_arguments: bool = True) -> "Program":
         kernel, packs = split(replay(func, candidate, target).mod["main"])
         functions = {"main": kernel} | {f"pack_{index}": pack for index, pack in packs.items()}
-        with target, pass_context():
+        with target, pass_context(checks_arguments):
             module = tvm.tirx.build(tvm.IRModule(functions), target)
         return cls(module, {index: Layout.of(pack.params[1]) for index, pack in packs.items()})
 
@@ -51,18 +52,19 @@ class Program:
         self.module[f"pack_{index}"](weight, packed)
         return packed
 
-    def to_artifact(self, scratch: Path) -> dict:
+    def to_artifact(self, scratch: Path) -> Json:
         """A linked library, cubin included, so that whoever loads it compiles nothing."""
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             library = Path(folder) / "kernel.so"
-            self.module.export_library(library, workspace_dir=folder)
+            # Reading the standard libraries would be most of the linker's work.
+            self.module.export_library(library, workspace_dir=folder, options=["-nostdlib", "-lm", "-lgcc"])
             layouts = {
                 index: (shape, str(dtype).removeprefix("torch.")) for index, (shape, dtype) in self.packed.items()
             }
             return {"library": library.read_bytes(), "packed": layouts}
 
     @classmethod
-    def from_artifact(cls, artifact: dict, scratch: Path) -> "Program":
+    def from_artifact(cls, artifact: Json, scratch: Path) -> "Program":
         with tempfile.NamedTemporaryFile(dir=scratch, suffix=".so") as library:
             library.write(artifact["library"])
             library.flush()

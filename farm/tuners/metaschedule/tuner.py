@@ -58,7 +58,8 @@ class MetaScheduleTuner(Tuner):
         from farm.tuners.metaschedule.targets import target_for
 
         func = _function(task.workload["definition"]["module"])
-        return Program.build(func, candidate, target_for(site.hardware)).to_artifact(site.scratch)
+        program = Program.build(func, candidate, target_for(site.hardware), checks_arguments=False)
+        return program.to_artifact(site.scratch)
 
     def bench(self, task: Task, site: Site) -> Bench:
         from farm.tuners.metaschedule.bench import ProgramBench

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 _POSTPROCESSING = "EnterPostproc"
 # Stock also offers 512 and 1024, whose code takes seconds to compile and overflows the instruction cache.
 _UNROLL_STEPS = [0, 16, 64, 128]
+_WMMA = {"float16": [("f16", "f32"), ("f16", "f16")], "int8": [("s8", "s32")]}  # operands and accumulator
 
 
 def is_sampled(candidate: Candidate) -> bool:
@@ -43,10 +44,12 @@ class DesignSpace:
         self._postprocessors = list(generator.postprocs)
         self._mutators = {mutator: float(share) for mutator, share in generator.mutator_probs.items()}
         try:
-            self.sketches = [sch.trace.simplified(True) for sch in self.context.generate_design_space()]
+            sketches = [sch.trace.simplified(True) for sch in self.context.generate_design_space()]
         except Exception:  # the rules refuse some valid functions, which keep their expert family
             logger.debug("no design space", exc_info=True)
-            self.sketches = []
+            sketches = []
+        # Stock's pipelined sketches do not compile; the expert family has its own.
+        self.sketches = [sketch for sketch in sketches if "software_pipeline" not in str(sketch)]
         self._prior = TilePrior(hardware)
 
     def sample(self, plausible: bool) -> Trace:
@@ -116,16 +119,36 @@ def _cpu_generator(func: PrimFunc, hardware: HardwareClass, target: Target) -> m
 
 
 def _cuda_generator(func: PrimFunc, hardware: HardwareClass, target: Target) -> ms.SpaceGenerator:
-    is_narrow = any(str(param.dtype) in ("float16", "int8") for param in func.params)
-    kind = "cuda-tensorcore" if is_narrow and hardware.capability >= (7, 5) else "cuda"
+    """Tensor cores are used through wmma only: most candidates of the stock mma rule do not compile."""
     # NVRTC unrolls a marked loop far sooner than it parses an unrolled one.
     loops = rules.ParallelizeVectorizeUnroll(-1, -1, _UNROLL_STEPS, unroll_explicit=False)
-    chosen = _with_loop_rule(ms.ScheduleRule.create(kind), loops)
-    if kind == "cuda-tensorcore":
-        register_intrinsics(target)
-        _wmma, mma = (n for n, rule in enumerate(chosen) if isinstance(rule, rules.MultiLevelTilingTensorCore))
-        del chosen[mma]  # most of its candidates do not compile
+    chosen, kind = _with_loop_rule(ms.ScheduleRule.create("cuda"), loops), "cuda"
+    dtypes = {str(param.dtype) for param in func.params} if hardware.capability >= (7, 5) else set()
+    pairs = [pair for dtype in sorted(dtypes) for pair in _WMMA.get(dtype, ())]
+    if groups := [_wmma_group(*pair, layout) for pair in pairs for layout in ("", "_trans")]:
+        register_intrinsics(target, [name for group in groups for name in group.values()])
+        tiling = rules.MultiLevelTilingTensorCore(
+            groups,
+            "SSSRRSRS",
+            tile_binds=["blockIdx.y", "blockIdx.x", "threadIdx.y"],
+            max_innermost_factor=4,
+            vector_load_lens=[4, 8, 16],
+            reuse_read=rules.ReuseType("must", [4], "shared.dyn"),
+            reuse_write=rules.ReuseType("must", [2], "shared.dyn"),
+        )
+        chosen.insert(1, tiling)
+        kind = "cuda-tensorcore"
     return ms.space_generator.PostOrderApply(None, chosen, ms.Postproc.create(kind), ms.Mutator.create(kind))
+
+
+def _wmma_group(operand: str, accumulator: str, layout: str) -> dict[str, str]:
+    return {
+        "init": f"wmma_fill_16x16x16_{accumulator}",
+        "load_a": f"wmma_load_16x16x16_{operand}_a_shared_dyn",
+        "load_b": f"wmma_load_16x16x16_{operand}_b{layout}_shared_dyn",
+        "compute": f"wmma_sync_16x16x16_{operand}{operand}{accumulator}{layout}",
+        "store": f"wmma_store_16x16x16_{accumulator}_shared_dyn",
+    }
 
 
 def _with_loop_rule(stock: list[ms.ScheduleRule], loops: ms.ScheduleRule) -> list[ms.ScheduleRule]:

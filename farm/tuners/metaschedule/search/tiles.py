@@ -12,7 +12,7 @@ Key = TypeVar("Key")
 Tile = list[int]  # the factors of one loop, outermost first
 
 _DRAWS = 400
-_LARGEST_INNERMOST = 64
+_LARGEST_INNERMOST, _MOST_FRAGMENTS = 64, 4
 _VECTORS = {"avx512": (16, 32), "avx2": (8, 16), "neon": (4, 32), "base": (4, 16)}  # lanes, registers
 
 
@@ -30,7 +30,8 @@ class TilePrior:
         return {}
 
     def allows(self, tiles: list[Tile]) -> bool:
-        if any(tile[-1] > _LARGEST_INNERMOST for tile in tiles):
+        largest = _MOST_FRAGMENTS if self.is_tensorized and self.hardware.kind == "cuda" else _LARGEST_INNERMOST
+        if any(tile[-1] > largest for tile in tiles):
             return False
         return self._suits_gpu(tiles) if self.hardware.kind == "cuda" else self._suits_cpu(tiles)
 
