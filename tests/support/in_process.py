@@ -1,0 +1,75 @@
+"""Runs `farm` in the test's own process, which saves its start-up, with a home of its own and a tuner that exports."""
+
+import json
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from farm.database.store import open_store
+from farm.tuners.registry import tuners
+from tests.support.records import TOOLCHAIN
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+class ExportingTuner:
+    """The part of a tuner that merging and pulling use."""
+
+    name = "toy"
+    formats = ("lines",)
+
+    def toolchain(self, hardware):
+        return TOOLCHAIN
+
+    def export(self, winners, hardware, to):
+        (to / "sources.json").write_text(json.dumps([workload["definition"]["source"] for workload, _, _ in winners]))
+        return {"exported": len(winners)}
+
+    def export_as(self, format, winners, hardware, toolchain, to):
+        for workload, candidate, _ in winners:
+            if workload["name"] == "dense":
+                (to / "M=128,shape=[1,2].txt").write_text(str(candidate["BLOCK"]))
+
+    def read_foreign(self, path):
+        return None
+
+
+@pytest.fixture
+def own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("FARM_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def home_store(own_home):
+    """The database that commands use by default."""
+    store = open_store(create=True)
+    yield store
+    store.close()
+
+
+@pytest.fixture
+def command(own_home, monkeypatch, capsys):
+    from farm.cli.main import main
+
+    monkeypatch.setitem(tuners(), "toy", ExportingTuner())
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["farm", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return Result(ending.value.code, *capsys.readouterr())
+
+    return run

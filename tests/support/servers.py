@@ -1,0 +1,212 @@
+"""Throw-away PostgreSQL and MLflow servers on loopback, which a test may kill, pause and start again."""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from farm.database.store import open_store
+from farm.tracking.uris import mlflow_environment
+
+POSTGRES_BIN = max(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda path: float(path.parent.name), default=None)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+def answers(url):
+    with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5):
+        return True
+    return False
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+class Server:
+    """Its port and its data outlive `kill`, and end with the `with` block."""
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="farm-server-"))
+        self.port = free_port()
+        self._process = None
+
+    def start(self):
+        """Returns once it answers. Does nothing if it is running."""
+        if self._process is None:
+            with (self.folder / "log").open("a") as log:
+                self._process = self._launch(stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=self.folder)
+            wait_until(lambda: self._process.poll() is not None or self._is_ready(), 240)
+            assert self._process.poll() is None, (self.folder / "log").read_text()
+
+    def kill(self):
+        """SIGKILL, for all its processes."""
+        if self._process is not None:
+            processes = self._suspend()
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self._process.wait()
+            wait_until(lambda: all(map(is_gone, processes)))
+            self._process = None
+
+    @contextmanager
+    def down(self):
+        self.kill()
+        try:
+            yield
+        finally:
+            self.start()
+
+    @contextmanager
+    def paused(self):
+        """It accepts connections and never answers."""
+        processes = self._suspend()
+        try:
+            yield
+        finally:
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.resume()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        shutil.rmtree(self.folder)
+
+    def _suspend(self):
+        self._process.suspend()  # first, so that it starts no more children
+        children = self._process.children(recursive=True)
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.suspend()
+        return [self._process, *children]
+
+
+class Postgres(Server):
+    def __init__(self):
+        super().__init__()
+        self.password = secrets.token_hex(8)
+        self._account = {"user": "nobody"} if os.geteuid() == 0 else {}  # it refuses to run as root
+        (self.folder / "password").write_text(self.password)
+        if self._account:
+            shutil.chown(self.folder, **self._account)
+        options = ["-D", "data", "-U", "farm", "-A", "password", "--pwfile=password", "-E", "UTF8", "--no-locale", "-N"]
+        subprocess.run(
+            [POSTGRES_BIN / "initdb", *options], check=True, capture_output=True, cwd=self.folder, **self._account
+        )
+
+    def url(self, database, user="farm"):
+        return f"postgresql://{user}:{self.password}@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self):
+        """The URL of an empty one. It is a schema, which costs a thousandth of the files."""
+        name = f"farm_{secrets.token_hex(4)}"
+        self.execute(self.url("postgres"), f"CREATE SCHEMA {name}")
+        return f"{self.url('postgres')}?options=-csearch_path%3D{name}"
+
+    def execute(self, url, statements):
+        import psycopg
+
+        with psycopg.connect(url, autocommit=True) as connection:
+            connection.execute(statements)
+
+    def _launch(self, **options):
+        # Killing the server loses nothing that it has written, so it need not wait for the disk.
+        settings = ["-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-c", "fsync=off"]
+        return psutil.Popen([POSTGRES_BIN / "postgres", "-D", "data", *settings], **options, **self._account)
+
+    def _is_ready(self):
+        probe = [POSTGRES_BIN / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(self.port), "-U", "farm"]
+        return subprocess.run(probe).returncode == 0
+
+
+class Mlflow(Server):
+    """With proxied artifacts. A copy of an empty `store` file saves it the set-up."""
+
+    def __init__(self, store=None):
+        super().__init__()
+        self.uri = f"http://127.0.0.1:{self.port}"
+        if store:
+            shutil.copy(store, self.folder / "mlflow.db")
+
+    def _launch(self, **options):
+        where = ["--host", "127.0.0.1", "--port", str(self.port), "--workers", "1"]
+        data = ["--backend-store-uri", "sqlite:///mlflow.db", "--artifacts-destination", "artifacts"]
+        environment = os.environ | mlflow_environment() | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        return psutil.Popen([sys.executable, "-m", "mlflow", "server", *where, *data], env=environment, **options)
+
+    def _is_ready(self):
+        return answers(f"{self.uri}/health")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if POSTGRES_BIN is None:
+        pytest.skip("PostgreSQL is not installed")
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def empty_mlflow_store(tmp_path_factory):
+    """A file to copy, since MLflow takes seconds to make one."""
+    from farm.tracking.client import writing_client
+
+    file = tmp_path_factory.mktemp("mlflow") / "mlflow.db"
+    writing_client(f"sqlite:///{file}")
+    return file
+
+
+@pytest.fixture
+def tracking_uri(empty_mlflow_store, tmp_path_factory):
+    """An empty MLflow store of the test's own, with no server."""
+    return f"sqlite:///{shutil.copy(empty_mlflow_store, tmp_path_factory.mktemp('mlflow'))}"
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(empty_mlflow_store):
+    pytest.importorskip("flask", reason="mlflow-skinny has no server")
+    with Mlflow(empty_mlflow_store) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request, tmp_path_factory):
+    """Of each kind in turn, with nothing there yet."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres").new_database()
+    return f"sqlite:///{tmp_path_factory.mktemp('database')}/farm.db"
+
+
+@pytest.fixture
+def store(database_url):
+    opened = open_store(database_url, create=True)
+    yield opened
+    opened.close()
