@@ -83,6 +83,22 @@ def nodes(address: Address = None, as_json: AsJson = False) -> None:
     console().print(table(["node", "hardware", "slots", ""], rows, ["slots"]))
 
 
+def verify(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A pulled folder.")],
+    offline: Annotated[bool, typer.Option("--offline", help="Build and run nothing.")] = False,
+    campaign: Annotated[Path | None, typer.Option(metavar="FILE", help="A campaign that it must cover.")] = None,
+) -> None:
+    """Check a pulled folder's integrity, versions and coverage; then rebuild, check and re-time its winners here."""
+    from farm.cli.tables import printable
+    from farm.results import verifying
+
+    has_failed = False
+    for finding in verifying.verify(directory, campaign, offline):
+        has_failed |= finding.verdict == "failed"
+        print(printable(f"{finding.verdict:8} {finding.subject}: {finding.detail}"), flush=True)
+    raise typer.Exit(1 if has_failed else 0)
+
+
 def schema() -> None:
     """Print the campaign file's JSON Schema, for editors."""
     from farm.campaign.schema import json_schema

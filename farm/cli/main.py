@@ -21,6 +21,7 @@ app.command("show")(results.show)
 app.command("ui")(results.ui)
 app.command("merge")(changes.merge)
 app.command("pull-database")(results.pull_database)
+app.command("verify")(campaigns.verify)
 app.command("diff")(results.diff)
 app.command("revoke")(changes.revoke)
 

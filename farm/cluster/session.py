@@ -9,11 +9,14 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
+
+from farm.cluster.janitor import janitor
 from farm.errors import FarmError, InputError
 
 REAL_HOME = "FARM_REAL_HOME"
@@ -74,10 +77,13 @@ def _joined(address: str) -> Iterator[None]:
 def _private() -> Iterator[None]:
     # Not under TMPDIR: Ray's sockets live here, and their paths may have 107 bytes.
     folder = Path(tempfile.mkdtemp(prefix="farm-ray-", dir="/tmp"))
-    try:
+    with ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         with _variables(quiet_environment(folder)):
             import ray
 
+            cleanup.callback(ray.shutdown)
+            older = set(psutil.Process().children())
             ray.init(
                 address="local",
                 num_cpus=len(os.sched_getaffinity(0)),
@@ -89,11 +95,10 @@ def _private() -> Iterator[None]:
                 _temp_dir=str(folder),
                 _system_config={"enable_metrics_collection": False, "enable_worker_prestart": False},
             )
+        started = [child for child in psutil.Process().children() if child not in older]
+        cleanup.enter_context(janitor(folder, started + [each for one in started for each in one.children()]))
+        cleanup.callback(ray.shutdown)
         yield
-    finally:
-        if "ray" in sys.modules:
-            sys.modules["ray"].shutdown(wait_for_processes=True)
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from farm.canonical import canonical, digest
 from farm.cluster.budget import more_generous
 from farm.cluster.ledger import Ledger
 from farm.database.history import History
-from farm.database.records import Candidate, TaskId, Trial
+from farm.database.records import Candidate, TaskId
 from farm.tuners.entry import Budget
 from farm.tuners.protocol import Case, Task
 
@@ -30,10 +30,10 @@ class TaskRun:
 
     proposed: deque[Candidate] = field(default_factory=deque)
     in_flight: int = 0  # candidates with a worker
-    seen: set[str] = field(default_factory=set)  # keys that are tried, proposed, in flight or barred
+    seen: set[str] = field(default_factory=set)  # keys that are proposed, in flight or barred
     is_busy: bool = False  # proposing, resolving or holding its final
     searcher: Any = None  # the member that hosts it
-    unobserved: list[Trial] = field(default_factory=list)
+    unobserved: list[str] = field(default_factory=list)  # keys of trials that its searcher has not heard of
     empty_proposals: int = 0
     is_exhausted: bool = False
     setbacks: int = 0  # workers and searchers lost since its last result
@@ -48,38 +48,40 @@ class TaskRun:
 
     def join(self, other: "TaskRun") -> None:
         """Takes on another entry's task with the same key."""
-        ours, theirs = self.task, other.task
-        cases: dict[str, Case] = {}
-        for case in ours.cases + theirs.cases:
-            same = cases.get(case.digest)
-            cases[case.digest] = replace(same, weight=same.weight + case.weight) if same else case
-        defaults = (ours.default_trials, theirs.default_trials)
-        self.budget = more_generous(self.budget, other.budget)
-        self.task = replace(
-            ours,
-            cases=tuple(cases.values()),
-            stock=_union(ours.stock, theirs.stock),
-            spaces=_union(ours.spaces, theirs.spaces),
-            after=_union(ours.after, theirs.after),
-            default_trials=None if None in defaults else max(filter(None, defaults)),
-            build_seconds=max(ours.build_seconds, theirs.build_seconds),
-            run_seconds=max(ours.run_seconds, theirs.run_seconds),
-        )
+        self.task, self.budget = joined(self.task, other.task), more_generous(self.budget, other.budget)
 
     def begin(self, history: History) -> None:
         self.ledger = Ledger(self.task, history)
         self.reused = len(self.ledger.trials)
-        self.seen = set(self.ledger.trials) | history.barred(self.task.check)
+        self.seen = history.barred(self.task.check)
         self.stage = "searching"
 
     def accept(self, proposals: list[Candidate] | None) -> None:
         self.is_exhausted = proposals is None
         self.empty_proposals += 1
         for candidate in proposals or ():
-            if (key := digest(candidate)) not in self.seen:
+            if (key := digest(candidate)) not in self.seen and key not in self.ledger.trials:
                 self.seen.add(key)
                 self.proposed.append(candidate)
                 self.empty_proposals = 0
+
+
+def joined(ours: Task, theirs: Task) -> Task:
+    cases: dict[str, Case] = {}
+    for case in ours.cases + theirs.cases:
+        same = cases.get(case.digest)
+        cases[case.digest] = replace(same, weight=same.weight + case.weight) if same else case
+    defaults = (ours.default_trials, theirs.default_trials)
+    return replace(
+        ours,
+        cases=tuple(cases.values()),
+        stock=_union(ours.stock, theirs.stock),
+        spaces=_union(ours.spaces, theirs.spaces),
+        after=_union(ours.after, theirs.after),
+        default_trials=None if None in defaults else max(filter(None, defaults)),
+        build_seconds=max(ours.build_seconds, theirs.build_seconds),
+        run_seconds=max(ours.run_seconds, theirs.run_seconds),
+    )
 
 
 def with_settings(task: Task, item: Item) -> Task:

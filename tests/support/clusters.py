@@ -1,4 +1,4 @@
-"""Real Ray clusters, started as an operator would with `ray start`, but quietly and on loopback."""
+"""Real Ray clusters, quiet and on loopback."""
 
 import os
 import shutil
@@ -22,7 +22,8 @@ TOY_TUNER = Path(__file__).parent / "plugin"
 
 def with_toy_tuner(environment):
     paths = [str(TOY_TUNER), str(REPOSITORY), *filter(None, [environment.get("PYTHONPATH")])]
-    return environment | {"PYTHONPATH": os.pathsep.join(paths)}
+    # Without SPT_NOENV, Ray's process titles overwrite the variables that `marked_processes` reads.
+    return environment | {"PYTHONPATH": os.pathsep.join(paths), "SPT_NOENV": "1"}
 
 
 def free_port():
@@ -60,10 +61,12 @@ class Cluster:
         self.nodes = {}
         head = ["--head", f"--port={self.address.split(':')[1]}", f"--temp-dir={self.folder}", "--num-cpus=0"]
         head += [f"--include-dashboard={dashboard}", f"--dashboard-port={self.dashboard.split(':')[2]}"]
-        self._start("head", [*head, f"--ray-client-server-port={free_port()}", "--num-gpus=0"], {})
+        head += [f"--ray-client-server-port={free_port()}", f"--dashboard-agent-listen-port={free_port()}"]
+        head += ["--num-gpus=0", f"--object-store-memory={128 << 20}", "--min-worker-port=0", "--max-worker-port=0"]
+        self._start("head", [*RAY, "start", "--block", *head], {})
 
     def add_node(self, name, cpus=1, **variables):
-        self._start(name, [f"--address={self.address}", f"--num-cpus={cpus}"], variables)
+        self._start(name, [sys.executable, "-m", "tests.support.ray_node", self.address, str(cpus)], variables)
 
     def processes(self, name):
         return marked_processes("FARM_TEST_NODE", f"{self.folder}/{name}")
@@ -81,21 +84,18 @@ class Cluster:
 
     def close(self):
         for name in reversed(list(self.nodes)):
-            stragglers = self.processes(name)
             self.kill_node(name)
-            for process in stragglers:
-                with suppress(psutil.Error):
-                    process.kill()
+        for process in marked_processes("HOME", str(self.folder)):
+            with suppress(psutil.Error):
+                process.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _start(self, name, arguments, variables):
+    def _start(self, name, command, variables):
         log = self.folder / f"{name}.log"
-        common = ["--block", "--node-ip-address=127.0.0.1", f"--object-store-memory={128 << 20}"]
-        common += [f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"]
         marks = {"FARM_NODE": name, "FARM_TEST_NODE": f"{self.folder}/{name}", "PYTHONUNBUFFERED": "1"}
         with log.open("w") as output:
             node = self.nodes[name] = subprocess.Popen(
-                [*RAY, "start", *common, *arguments],
+                command,
                 env=self.environment | marks | variables,
                 stdout=output,
                 stderr=output,

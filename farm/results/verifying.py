@@ -1,0 +1,160 @@
+"""`farm verify`: is a pulled folder whole, made for these versions, complete, and still right on this machine?"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, cast
+
+from farm.campaign.plan import Item, Plan, plan_campaign
+from farm.canonical import digest
+from farm.cluster.node import Node
+from farm.cluster.reports import label
+from farm.cluster.runner import TaskError
+from farm.cluster.scratch import Scratch
+from farm.cluster.slots import Inventory, Slot, take_inventory
+from farm.cluster.tasks import joined, with_settings
+from farm.database.history import Winner
+from farm.database.records import Final, Finalist
+from farm.errors import InputError
+from farm.hardware.classes import HardwareClass
+from farm.runtime.folder import MANIFEST, PulledFolder, PulledWinner, Section, describe_toolchain
+from farm.tuners.protocol import Task
+from farm.tuners.registry import tuners
+from farm.tuners.sources import Sources
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Literal["ok", "skipped", "failed"]
+    subject: str
+    detail: str
+
+
+def verify(
+    directory: str | os.PathLike[str], campaign: str | os.PathLike[str] | None = None, offline: bool = False
+) -> Iterator[Finding]:
+    """Offline, it runs neither a kernel nor the campaign's code."""
+    plan = plan_campaign(campaign) if campaign else Plan("verify", [], Sources(Path.cwd()))
+    try:
+        folder = PulledFolder(directory)
+        sections = folder.sections()
+    except InputError as error:
+        if not (Path(directory) / MANIFEST).exists():
+            raise
+        yield Finding("failed", "integrity", str(error))
+        return
+    yield Finding("ok", "integrity", f"{len(folder.files)} files match their checksums")
+    inventory = take_inventory(gpus=None if any(each.kind == "cuda" for each in folder.classes) else 0)
+    slots = {each: slot for each in folder.classes if (slot := _slot_for(each, folder, inventory))}
+    runnable = []
+    for section in sections:
+        finding = _versions(section, matters=section.hardware in slots or not slots)
+        yield finding
+        runnable += [section] if finding.verdict == "ok" and section.hardware in slots else []
+    for item in plan.items:
+        yield from _coverage(item, folder.classes, sections, known=[] if offline else list(slots))
+    if offline:
+        return
+    if not slots:
+        here = ", ".join(each.name for each in inventory.classes())
+        yield Finding("failed", "hardware", f"none of its classes is served on this machine, which is {here}")
+    scratch = Scratch()
+    node = Node(inventory, plan.sources.root, scratch.path, plan.name)
+    try:
+        for hardware, slot in slots.items():
+            yield from _on_device(node, slot, plan, hardware, [each for each in runnable if each.hardware == hardware])
+    finally:
+        node.close()
+        scratch.close()
+
+
+def _slot_for(hardware: HardwareClass, folder: PulledFolder, inventory: Inventory) -> Slot | None:
+    stand_ins = [each for each in inventory.classes() if hardware in folder.accepted and each.can_run(hardware)]
+    return next((slot for each in (hardware, *stand_ins) for slot in inventory.slots(each)), None)
+
+
+def _versions(section: Section, matters: bool) -> Finding:
+    subject, pulled = f"{section.hardware}/{section.tuner}", describe_toolchain(section.toolchain)
+    if section.tuner not in tuners():
+        return Finding("skipped", subject, "this version of farm has no such tuner")
+    installed = tuners()[section.tuner].toolchain(section.hardware)
+    if installed == section.toolchain:
+        return Finding("ok", subject, f"{len(section.winners)} winners for {pulled}")
+    detail = f"tuned with {pulled}, but this machine has {describe_toolchain(installed)}"
+    return Finding("failed" if matters else "skipped", subject, detail)
+
+
+def _is_for(item: Item, hardware: HardwareClass) -> bool:
+    named = any(map(hardware.matches, item.hardware)) if item.hardware else True
+    with_its_threads = hardware.kind != "cpu" or not item.threads or hardware.threads in item.threads
+    return named and hardware.kind in item.tuner.kinds and (with_its_threads or hardware.name in item.hardware)
+
+
+def _coverage(
+    item: Item, classes: list[HardwareClass], sections: list[Section], known: list[HardwareClass]
+) -> Iterator[Finding]:
+    """By name and shape. On the `known` classes, discovery will give the exact keys instead."""
+    subject = label(item.request.name, item.request.shape)
+    if not any(_is_for(item, hardware) for hardware in classes):
+        yield Finding("failed" if item.hardware else "skipped", subject, "the folder has no class that it is tuned for")
+    for hardware in classes:
+        if _is_for(item, hardware) and hardware not in known:
+            workloads = [each.workload for one in sections if one.hardware == hardware for each in one.winners]
+            if not any(item.is_origin_of(each["tuner"], each["name"], each["shape"]) for each in workloads):
+                yield Finding("failed", subject, f"no winner for {hardware}")
+
+
+def _on_device(
+    node: Node, slot: Slot, plan: Plan, hardware: HardwareClass, sections: list[Section]
+) -> Iterator[Finding]:
+    winners = {winner.workload["key"]: winner for section in sections for winner in section.winners}
+    tasks: dict[str, Task] = {}
+    for item in plan.items:
+        try:
+            found = node.discover(item.tuner.name, slot.hardware, item.request) if _is_for(item, hardware) else []
+        except TaskError as error:
+            yield Finding("failed", label(item.request.name, item.request.shape), str(error))
+            continue
+        for task in (with_settings(each, item) for each in found):
+            key = task.workload["key"]
+            tasks[key] = joined(tasks[key], task) if key in tasks else task
+    for key, task in tasks.items():
+        if key not in winners:
+            yield Finding("failed", label(task.workload["name"], task.workload["shape"]), f"no winner for {hardware}")
+    for key, winner in winners.items():
+        subject = f"{label(winner.workload['name'], winner.workload['shape'])} on {hardware}"
+        try:
+            yield _rerun(node, slot, subject, tasks.get(key), winner, winners)
+        except (TaskError, InputError) as error:
+            yield Finding("failed", subject, str(error))
+
+
+def _rerun(
+    node: Node, slot: Slot, subject: str, task: Task | None, winner: PulledWinner, winners: dict[str, PulledWinner]
+) -> Finding:
+    task = task or node.revive(winner.workload, slot.hardware, winner.candidate)
+    if task is None:
+        return Finding("skipped", subject, "running it needs its code: name its campaign with --campaign")
+    if task.after:
+        earlier = {key: _as_winner(winners[key], slot.hardware) for key in task.after if key in winners}
+        task = node.resolve(task, slot.hardware, earlier)
+    record = node.final(task, slot, [winner.candidate], [digest(winner.candidate)]).records[-1]
+    node.release(winner.workload["key"], slot.hardware)
+    if record["kind"] == "trial":
+        return Finding("failed", subject, f"{record['outcome']}: {record.get('error')}")
+    detail = f"right; {record['finalists'][0]['microseconds']:,.1f} µs now, {winner.microseconds:,.1f} µs when tuned"
+    if (baseline := record["baseline"]) and baseline["name"] != "stock":
+        detail += f"; {baseline['name']} takes {baseline['microseconds']:,.1f} µs"
+    return Finding("ok", subject, detail)
+
+
+def _as_winner(pulled: PulledWinner, hardware: HardwareClass) -> Winner:
+    """As much of its final as the folder keeps."""
+    finalist = Finalist(
+        candidate=pulled.candidate, stock=pulled.stock, samples=pulled.samples, microseconds=pulled.microseconds
+    )
+    baseline = pulled.baseline and {"name": pulled.baseline[0], "microseconds": pulled.baseline[1], "samples": []}
+    final = {"id": pulled.final, "hardware": hardware.name, "check": pulled.check, "baseline": baseline}
+    named = {"workload": pulled.workload["key"], "name": pulled.workload["name"], "shape": pulled.workload["shape"]}
+    return Winner(cast(Final, final | named | {"finalists": [finalist]}), [finalist])

@@ -1,0 +1,14 @@
+"""A worker node, made as `ray.cluster_utils` makes them: `ray start` adds none to a cluster that is on loopback."""
+
+import signal
+import sys
+
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+if __name__ == "__main__":
+    address, cpus = sys.argv[1:]
+    any_ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+    node = Node(RayParams(gcs_address=address, num_cpus=int(cpus), object_store_memory=128 << 20, **any_ports))
+    print("Ray runtime started")
+    signal.pause()
