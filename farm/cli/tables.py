@@ -72,9 +72,10 @@ def changes_table(changes: Iterable["Change"]) -> Table:
 
 def print_explanation(found: Json) -> None:
     out, best = console(), found["microseconds"]
-    verdict = "provisional: its best trial, with no final" if found["provisional"] else f"won final {found['finals']}"
+    verdict = "provisional: its best trial, with no final" if found["provisional"] else "won the newest final"
+    key = found["workload_key"][:12]
     facts = {
-        "workload": f"{found['workload']} {describe_shape(found['shape'])} ({found['tuner']}, {found['workload_key'][:12]})",
+        "workload": f"{found['workload']} {describe_shape(found['shape'])} ({found['tuner']}, key {key})",
         "hardware": f"{found['hardware']}, with {describe_toolchain(found['toolchain'])}",
         "standing": f"{verdict}; record {found['record']}",
         "when": f"{found['time']}, in the campaign {found['campaign']}",

@@ -85,11 +85,11 @@ class Outbox:
         return self._database.read(lambda connection: connection.scalar(query), patience=0)
 
     def timeline(self, task: TaskId) -> Sequence[Any]:
-        """A task's trials by time, each with `time`, `status`, `microseconds` and `candidate`."""
+        """A task's trials as they arrived, each with `time`, `status`, `microseconds` and `candidate`."""
         query = (
             select(records.c.time, records.c.status, records.c.microseconds, records.c.candidate)
             .where(records.c.task == task_key(task), records.c.kind == "trial")
-            .order_by(records.c.time, records.c.serial)
+            .order_by(records.c.serial)
         )
         return self._database.read(lambda connection: connection.execute(query).all(), patience=0)
 

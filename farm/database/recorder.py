@@ -38,7 +38,11 @@ class Recorder:
     def __init__(self, store: Store, run: str) -> None:
         self._store, self._run = store, run
         url = store.database.url
-        spools = farm_home() / "spool" / digest([url.host, url.port, url.database, url.query.get("host")])[:16]
+        spools = (
+            farm_home()
+            / "spool"
+            / digest([url.host, url.port, url.database, *map(url.query.get, ("host", "options"))])[:16]
+        )
         self.spool = spools / run
         try:
             self._lock = _claim(self.spool)

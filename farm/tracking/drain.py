@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from farm.database.outbox import Outbox
 from farm.database.store import Store, open_store
-from farm.database.urls import shown
+from farm.tracking.uris import cause_of
 
 if TYPE_CHECKING:
     from farm.tracking.mirror import Mirror
@@ -33,7 +33,7 @@ def main() -> None:
     try:
         _drain(database, uri)
     except Exception as error:
-        print(shown(" ".join(str(error).split())) or repr(error), flush=True)
+        print(cause_of(error), flush=True)
         os._exit(1)
     os._exit(0)  # unloading MLflow takes time, and the parent is waiting
 

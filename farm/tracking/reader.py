@@ -18,6 +18,7 @@ from farm.tracking.uris import (
     RECORDS_TAG,
     RUN_TAG,
     artifact_folder,
+    cause_of,
     mlflow_environment,
     store_file,
 )
@@ -33,7 +34,7 @@ def read_mlflow(uri: str) -> Iterator[Item]:
             try:
                 files = _archives(client, uri, run, scratch)
             except Exception as error:
-                yield Problem(place, f"cannot be fetched: {_cause(error)}")
+                yield Problem(place, f"cannot be fetched: {cause_of(error)}")
                 continue
             if has_records and not files:
                 yield Problem(place, "the artifacts are not there; they may be on the disk of the host that wrote them")
@@ -55,7 +56,7 @@ def _connected(uri: str) -> Iterator[Any]:
         try:
             yield MlflowClient(uri)
         except Exception as error:
-            raise InputError(f"cannot read MLflow at {shown(uri)}: {_cause(error)}") from None
+            raise InputError(f"cannot read MLflow at {shown(uri)}: {cause_of(error)}") from None
 
 
 def _farm_runs(client: Any) -> Iterator[tuple[str, bool]]:
@@ -98,7 +99,3 @@ def _quietly() -> Iterator[None]:
         for name in settings:
             del os.environ[name]
         os.environ.update(before)
-
-
-def _cause(error: Exception) -> str:
-    return shown(" ".join(str(error).split()))[:300]

@@ -5,7 +5,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from farm.database.connection import Database, is_mlflow_store
-from farm.database.urls import parse_url, shown
+from farm.database.urls import parse_url, redact, shown
 from farm.errors import InputError
 from farm.home import farm_home
 
@@ -71,6 +71,15 @@ def link_to(uri: str, experiment: str, run: str | None = None, local_ui: str = "
     parts = urlsplit(uri)
     base = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl() if is_http(uri) else local_ui
     return f"{base}/#/experiments/{experiment}/runs{f'/{run}' if run else ''}?workflowType=machine_learning"
+
+
+def cause_of(error: BaseException) -> str:
+    """In one line. MLflow wraps a refused connection in three other errors, each quoting the last."""
+    root = error
+    while inner := root.__cause__ or root.__context__:
+        root = inner
+    words = str(root if isinstance(root, OSError) else error).split()
+    return redact(" ".join(words))[:300] or type(error).__name__
 
 
 def mlflow_environment() -> dict[str, str]:

@@ -185,7 +185,7 @@ def empty_mlflow_store(tmp_path_factory):
 
 
 @pytest.fixture
-def tracking_uri(empty_mlflow_store, tmp_path_factory):
+def mlflow_uri(empty_mlflow_store, tmp_path_factory):
     """An empty MLflow store of the test's own, with no server."""
     return f"sqlite:///{shutil.copy(empty_mlflow_store, tmp_path_factory.mktemp('mlflow'))}"
 

@@ -1,0 +1,156 @@
+import json
+import shutil
+import tempfile
+from contextlib import ExitStack, closing, contextmanager
+from itertools import count
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from farm.canonical import digest
+from farm.database.archive import read_archive, write_archive
+from farm.database.history import History
+from farm.database.merge import merge, read_store
+from farm.database.records import task_id
+from farm.database.store import open_store
+from tests.support.records import CHECK, CPU, GPU, UNCHECKED, final, revocation, trial, workload
+
+names, blocks, times = st.sampled_from(["a", "b"]), st.integers(1, 3), st.sampled_from([1.0, 2.0, 3.0])
+nodes, classes = st.sampled_from(["node-a", "node-b"]), st.sampled_from([CPU, GPU])
+checks = st.sampled_from([CHECK, CHECK | {"digest": "corrected"}])
+measured = {"name": names, "time": times, "node": nodes, "hardware": classes, "check": checks}
+records = st.one_of(
+    st.builds(trial, blocks, st.none() | times, **measured),
+    st.builds(final, st.dictionaries(blocks, times, min_size=1), **measured),
+    st.builds(revocation, node=nodes, since=times, until=times)
+    | st.builds(revocation, records=st.lists(st.integers(0, 20).map(str), max_size=3))
+    | st.builds(revocation, workload=names.map(digest), candidate=blocks.map(lambda block: digest({"BLOCK": block})))
+    | st.builds(dict, kind=st.just("omen"), says=st.text()),
+)
+workloads = st.lists(st.builds(workload, names, definition=st.fixed_dictionaries({"source": st.text(max_size=2)})))
+
+
+@st.composite
+def three_sites(draw):
+    """Three overlapping sets of the same facts."""
+    facts = [
+        record | {"id": str(number)} for number, record in enumerate(draw(st.lists(records, min_size=8, max_size=30)))
+    ]
+    return [(draw(st.lists(st.sampled_from(facts), min_size=4, max_size=30)), draw(workloads)) for _ in range(3)]
+
+
+@pytest.fixture(scope="module")
+def empty_database(tmp_path_factory):
+    file = tmp_path_factory.mktemp("database") / "farm.db"
+    open_store(str(file), create=True).close()
+    return file
+
+
+@contextmanager
+def store_maker(empty_database):
+    """Its stores lie in memory, since a disk would make hundreds of commits slow."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, ExitStack() as stack:
+        files = (shutil.copy(empty_database, f"{folder}/{number}.db") for number in count())
+        yield lambda: stack.enter_context(closing(open_store(next(files))))
+
+
+def content(store):
+    return sorted(store.records(), key=lambda each: each["id"]), store.workloads(map(digest, "ab")), store.winners()
+
+
+@given(three_sites())
+def test_merge_is_commutative_associative_and_idempotent(empty_database, sites):
+    with store_maker(empty_database) as new_store:
+        check_the_laws(new_store, sites)
+
+
+def check_the_laws(new_store, sites):
+    def union(*sources):
+        result = new_store()
+        for source in sources:
+            merge(result, read_store(source), pytest.fail)
+        return result
+
+    a, b, c = stores = [new_store() for _ in sites]
+    for store, site in zip(stores, sites, strict=True):
+        store.add(*site)
+    ab = union(a, b)
+    assert content(ab) == content(union(b, a))
+    everything = union(ab, c)
+    expected = content(everything)
+    assert content(union(a, union(b, c))) == expected
+    assert merge(everything, read_store(everything), pytest.fail).added == 0
+    assert content(everything) == expected
+
+
+@given(three_sites())
+def test_the_index_finds_the_winners_that_whole_histories_give(empty_database, sites):
+    with store_maker(empty_database) as new_store:
+        store = new_store()
+        for site in sites:
+            store.add(*site)
+        facts, tasks, standings = list(store.records()), store.tasks(), {each.task: each for each in store.winners()}
+    revocations = [each for each in facts if each["kind"] == "revocation"]
+    for task in tasks:
+        history = History([each for each in facts if "check" in each and task_id(each) == task], revocations)
+        assert history.winner() == (standings[task].winner if task in standings else None)
+        if task in standings:
+            assert standings[task].trials == len({digest(each["candidate"]) for each in history.trials})
+
+
+def test_the_order_of_workloads_does_not_matter_on_either_database(store):
+    versions = [workload(definition={"source": source}) for source in ("a", "B", "_", "")]
+    for version in versions + versions[::-1]:
+        store.add([], [version])
+    assert list(store.workloads([digest("dense")]).values()) == versions[:1]
+
+
+BAD = [
+    [1, 2],
+    {"kind": "trial"},
+    trial(1, 5.0, id="a\0"),
+    trial(1, 5.0, node="a\0"),
+    trial(1, 5.0, name="\ud800"),
+    trial(1, -5.0),
+    trial(1, float("inf")),
+    trial(1, 5.0, samples=[float("nan")]),
+    trial(1, "5"),
+    trial(1, True),
+    trial(1, 10**400),
+    trial(1, outcome="ok"),
+    trial(1, 5.0, toolchain={"compiler": 1}),
+    trial(1, 5.0, time=1e300),
+    trial(1, 5.0, check=None),
+    final({1: 0}),
+    final({1: 1.0}, check=UNCHECKED),
+    final({1: 1.0}, finalists=[{}]),
+    final({1: 1.0}, baseline={"name": "torch"}),
+    revocation(records="everything"),
+    revocation(node="node-a", since="yesterday"),
+    {"farm_workload": {"key": "k"}},
+]
+
+
+def test_bad_lines_are_named_and_the_good_are_kept(store, tmp_path):
+    file = tmp_path / "records.jsonl"
+    write_archive(file, [final({2: 5.0}, time=1)], [workload()])
+    lines = [json.dumps(bad).encode() for bad in BAD] + [b'{"id": "torn', b"\xff\xfe\xfd", b"[" * 100_000]
+    newer = [b'{"farm_format": 2}', json.dumps(final({3: 1.0})).encode(), b'{"farm_format": 1}']
+    file.write_bytes(file.read_bytes() + b"\n".join([*lines, *newer, json.dumps(trial(4, 6.0)).encode()]))
+    problems = []
+    merged = merge(store, read_archive(file, "file"), problems.append)
+    assert [problem.place for problem in problems] == [f"file:{4 + line}" for line in range(len(lines) + 1)]
+    assert "upgrade farm" in problems[-1].cause
+    assert (merged.added, merged.skipped) == (2, len(problems))
+    assert store.winners()[0].best["candidate"] == {"BLOCK": 2}
+
+
+def test_a_changed_record_never_replaces_the_stored_one(store):
+    original, problems = final({1: 5.0}), []
+    store.add([original])
+    with tempfile.TemporaryDirectory() as folder, closing(open_store(f"{folder}/other.db", create=True)) as other:
+        other.add([final({2: 1.0}, id=original["id"])])
+        merge(store, read_store(other), problems.append)
+    assert [problem.place for problem in problems] == [f"record {original['id']}"]
+    assert list(store.records()) == [original]

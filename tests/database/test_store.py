@@ -1,0 +1,113 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from farm.canonical import digest
+from farm.database.outbox import Outbox
+from farm.database.standings import Selection
+from farm.database.store import open_store
+from farm.errors import InputError
+from tests.support.records import CHECK, CPU, GPU, UNCHECKED, final, revocation, task, trial, workload
+
+OTHER_CPU = "cpu-skylake-avx2-4t"
+
+
+def served(store, **selection):
+    return [(each.best["candidate"]["BLOCK"], bool(each.winner)) for each in store.winners(Selection(**selection))]
+
+
+def test_adding_is_a_union_that_keeps_what_it_does_not_know(store):
+    records = [trial(1, 5.0, power_watts=3), {"id": "x", "kind": "omen", "says": "\0 \ud800 é"}]
+    assert store.add(records + records, [workload()]) == 2
+    assert store.add([*records, trial(2, 4.0)]) == 1
+    assert all(record in list(store.records()) for record in records)
+    assert store.records_of_kind("omen") == records[1:]
+    outbox = Outbox(store)
+    assert len(outbox.next_parcel(*outbox.due()).records) == 3
+
+
+def test_a_batch_with_a_bad_record_stores_nothing(store):
+    with pytest.raises(InputError, match="microseconds"):
+        store.add([trial(1, 5.0), trial(2, float("nan"))], [workload()])
+    assert not list(store.records())
+    assert not Outbox(store).due()
+
+
+def test_the_newest_final_wins_even_if_an_older_one_was_faster(store):
+    older, newer = final({1: 5.0}), final({2: 9.0, 1: 9.5})
+    store.add([newer, trial(3, 1.0), trial(3, 1.1), trial(4), older])
+    (standing,) = store.winners()
+    assert (standing.best["candidate"], standing.best["microseconds"], standing.trials) == ({"BLOCK": 2}, 9.0, 2)
+    assert standing.winner == store.history(task()).winner()
+
+
+def test_each_kind_of_revocation_unseats_a_winner(store):
+    finals = [final({1: 5.0, 2: 6.0}), final({3: 5.0}, node="bad"), final({4: 5.0})]
+    store.add([trial(1, 4.0), trial(5, 7.0), trial(6, 1.0, node="bad"), *finals])
+    assert served(store) == [(4, True)]
+    store.add([revocation(records=[finals[2]["id"]]), revocation(node="bad", until=1.0)])
+    assert served(store) == [(3, True)]
+    store.add([revocation(node="bad", since=1.0)])
+    assert served(store) == [(1, True)]
+    bar = {"workload": task().workload, "candidate": digest({"BLOCK": 1})}
+    store.add([revocation(**bar, hardware=GPU)])
+    assert served(store) == [(1, True)]
+    store.add([revocation(**bar)])
+    assert served(store) == [(2, True)]
+    store.add([trial(2)])
+    assert served(store) == [(5, False)]
+    assert store.winners()[0].trials == 3
+
+
+def test_a_provisional_best_is_checked_if_any_is_and_never_one_found_wrong(store):
+    store.add([trial(1, 1.0, check=UNCHECKED)])
+    assert store.winners()[0].record["check"] == UNCHECKED
+    store.add([trial(2, 2.0), trial(2), trial(3, 3.0), trial(4, name="hopeless")])
+    assert served(store) == [(3, False)]
+    assert store.winners()[0].record["check"] == CHECK
+    assert len(store.tasks()) == 2
+
+
+def test_selections(store):
+    store.add(
+        [final({1: 5.0}), final({2: 5.0}, hardware=GPU, campaign="gpu"), final({3: 5.0}, "conv[0]", shape={"n": 7})]
+    )
+    store.add([final({4: 5.0}, hardware="rocm-future", tuner="future")])
+    blocks = lambda **selection: sorted(block for block, _ in served(store, **selection))  # noqa: E731
+    assert blocks(hardware=["avx2"]) == blocks(hardware=[CPU]) == [1, 3]
+    assert blocks(campaigns=["gpu"]) == blocks(hardware=["cuda"], workloads=["de*"]) == [2]
+    assert blocks(workloads=["conv[0]"]) == blocks(workloads=[digest("conv[0]")[:8]]) == blocks(shape=["n=7"]) == [3]
+    assert blocks(tuners=["future"]) == [4]
+
+
+def test_seeds_come_from_older_toolchains_then_imports_then_other_classes(store):
+    imported = {"check": UNCHECKED, "hardware": OTHER_CPU, "toolchain": {"compiler": "imported"}}
+    store.add([final({4: 1.0}, hardware=OTHER_CPU), trial(3, 3.0, **imported), trial(2, 2.0, **imported)])
+    store.add([final({1: 9.0}, toolchain={"compiler": "0.9"}), final({7: 1.0}), final({8: 1.0}, hardware=GPU)])
+    store.add([trial(5, 1.0, **imported), revocation(workload=task().workload, candidate=digest({"BLOCK": 5}))])
+    assert [seed["BLOCK"] for seed in store.seeds(task(), 10)] == [1, 2, 3, 4]
+    assert len(store.seeds(task(), 2)) == 2
+
+
+def test_related_trials_share_the_limit_and_include_each_best(store):
+    store.add([], [workload(), workload("few"), workload("many"), workload("stranger", family="other")])
+    store.add(
+        [trial(block, 100.0 - block, "many") for block in range(50)] + [trial(1, 5.0, "few"), trial(2, name="few")]
+    )
+    store.add([trial(1, 5.0), trial(1, 5.0, "stranger"), trial(1, 5.0, "few", hardware="interpreter")])
+    related = store.related("family", task(), 16)
+    assert sorted(each["name"] for each in related) == ["few"] * 2 + ["many"] * 14
+    blocks = {each["candidate"]["BLOCK"] for each in related if each["name"] == "many"}
+    assert 49 in blocks and min(blocks) < 10
+
+
+def test_writers_that_race_to_create_and_to_add_lose_and_double_nothing(database_url):
+    names = [f"w{number}" for number in range(20)]
+    records = [trial(block, 1.0, name) for name in names for block in range(10)]
+
+    def add(step):
+        return open_store(database_url, create=True).add(records[::step], list(map(workload, names))[::step])
+
+    with ThreadPoolExecutor(4) as threads:
+        assert sum(threads.map(add, [1, -1, 2, -3])) == len(records)
+    assert sorted(open_store(database_url).records(), key=lambda record: record["id"]) == records

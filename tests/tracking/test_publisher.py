@@ -1,0 +1,175 @@
+"""Against real MLflow stores and a real server."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from mlflow import MlflowClient
+
+from farm.canonical import digest
+from farm.database.outbox import Outbox
+from farm.database.store import open_store
+from farm.errors import InputError
+from farm.runtime.folder import PulledFolder
+from farm.tracking.mirror import Mirror
+from farm.tracking.publisher import Publisher
+from farm.tracking.uris import artifact_folder, checked_uri, store_file
+from tests.support.records import CPU, final, revocation, task, trial, workload
+from tests.support.servers import answers, free_port, is_gone, wait_until
+
+PATIENCE = 240
+
+
+def campaign(store, name="dense"):
+    run = store.start_run(f"tune {name}", {"budget": {"trials": 5}, "odd key[0]": "x" * 9000})
+    failures = [trial(block, name=name, outcome="build_error", error=f"needs {block} bytes") for block in (7, 8)]
+    records = [*failures, trial(1, 9.0, name), trial(2, 4.0, name), trial(3, 6.0, name), final({2: 5.0, 3: 6.0}, name)]
+    store.add(records, [workload(name)], run)
+    store.end_run(run, "finished", {"measured": 5, "outcomes": {"ok": 3}})
+    return run
+
+
+def runs(uri, condition=""):
+    client = MlflowClient(uri)
+    return client.search_runs([client.get_experiment_by_name("farm").experiment_id], condition)
+
+
+def by_id(store):
+    return {record["id"]: record for record in store.records()}
+
+
+def test_a_campaign_becomes_a_parent_run_with_a_child_for_each_task(home_store, own_home, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Publisher(home_store, patience=PATIENCE) as publisher:
+        run = campaign(home_store, r"dense $\x$")
+    assert publisher.problem is None and not Outbox(home_store).due()
+    assert list(tmp_path.iterdir()) == [own_home]
+
+    uri = checked_uri(None)
+    client = MlflowClient(uri)
+    (parent,) = runs(uri, "params.`budget.trials` = '5'")
+    (child,) = runs(uri, f"params.hardware = '{CPU}' AND params.`shape.m` = '128' AND tags.toolchain = 'compiler 1.0'")
+    assert f"/runs/{parent.info.run_id}?" in publisher.link(run)
+    assert child.data.tags["mlflow.parentRunId"] == parent.info.run_id
+    assert child.info.run_name == rf"dense $\x$ m=128 on {CPU}"
+    assert (parent.info.status, child.info.status) == ("FINISHED", "FINISHED")
+    assert parent.data.metrics == {"measured": 5, "outcomes.ok": 3, "speedup": pytest.approx(20)}
+    curve = client.get_metric_history(child.info.run_id, "best_microseconds")
+    assert sorted((point.step, point.value) for point in curve) == [(3, 9.0), (4, 4.0), (5, 4.0)]
+    files = artifact_folder(uri) / child.info.run_id / "artifacts"
+    assert json.loads((files / "winner.json").read_text())["candidate"] == {"BLOCK": 2}
+    assert [(each["cause"], each["count"]) for each in json.loads((files / "failures.json").read_text())] == [
+        ("needs N bytes", 2)
+    ]
+    pictures = {each.path for each in client.list_artifacts(parent.info.run_id)}
+    assert pictures >= {"speedups.png", "convergence.png", "timeline.png"}
+
+
+def test_mlflow_alone_rebuilds_every_record_also_after_it_was_moved(command, store, mlflow_uri, tmp_path, monkeypatch):
+    monkeypatch.setattr("farm.tracking.client.PAGE", 2)
+    monkeypatch.setattr("farm.tracking.mirror.find_spec", lambda _: None)  # as with mlflow-skinny
+    mirror = Mirror(store, mlflow_uri)
+    run = store.start_run("long", {})
+    for name in ("a", "b", "c", "a"):
+        store.add([trial(1, 5.0, name), final({1: 5.0, 2: 6.0}, name)], [workload(name)], run)
+        mirror.catch_up()
+    store.add([revocation(workload=task("a").workload, candidate=digest({"BLOCK": 1})), {"id": "x", "kind": "omen"}])
+    store.end_run(run, "killed", {})
+    mirror.catch_up()
+    published = runs(mlflow_uri)
+    assert sorted(each.info.status for each in published) == ["FINISHED"] * 4 + ["KILLED"]
+    MlflowClient(mlflow_uri).delete_run(published[0].info.run_id)
+
+    moved = shutil.copytree(store_file(mlflow_uri).parent, tmp_path / "moved") / "mlflow.db"
+    shutil.rmtree(artifact_folder(mlflow_uri))
+    assert "artifacts are not there" in command("merge", mlflow_uri).err
+    monkeypatch.setattr("farm.cli.changes._publish", lambda *_: None)
+    assert [command("merge", moved, "--json", "--tracking-uri", moved).json["added"] for _ in range(2)] == [10, 0]
+    assert by_id(open_store()) == by_id(store) and open_store().winners() == store.winners()
+    assert not Outbox(open_store()).due()  # they came from there
+
+
+def test_a_publisher_that_dies_after_uploading_doubles_nothing(home_store, mlflow_uri, monkeypatch):
+    run = home_store.start_run("nightly", {})
+    home_store.add([trial(1, 5.0)], [workload()], run)
+    with monkeypatch.context() as dying, pytest.raises(SystemExit):
+        dying.setattr(Outbox, "delivered", lambda *_: sys.exit())
+        Mirror(home_store, mlflow_uri).catch_up()
+    home_store.add([trial(2, 4.0)], run=run)
+    Mirror(home_store, mlflow_uri).catch_up()
+    assert len(runs(mlflow_uri)) == 2
+    (archive,) = artifact_folder(mlflow_uri).rglob("*.jsonl")
+    assert archive.read_text().count('"kind":"trial"') == 2
+
+
+def test_a_server_that_is_down_or_hangs_stops_nothing_and_is_caught_up_later(
+    command, home_store, mlflow_server, tmp_path
+):
+    with_password = mlflow_server.uri.replace("//", "//user:hunter2@")
+    with mlflow_server.down(), Publisher(home_store, with_password, patience=PATIENCE) as publisher:
+        campaign(home_store, "outage")
+    assert "refused" in publisher.problem and "hunter2" not in publisher.problem
+    with mlflow_server.paused(), Publisher(home_store, mlflow_server.uri, patience=1) as publisher:
+        pass
+    assert "took over 1 s" in publisher.problem
+
+    revoked = command("revoke", "--workload", "outage", "--tracking-uri", mlflow_server.uri)
+    assert (revoked.status, revoked.err) == (0, "")
+    (child,) = runs(mlflow_server.uri, "params.workload = 'outage'")
+    assert child.info.status == "FINISHED" and child.info.artifact_uri.startswith("mlflow-artifacts:")
+    command("pull-database", "--from", mlflow_server.uri, "--hardware", CPU, "--out", tmp_path / "pulled")
+    (section,) = PulledFolder(tmp_path / "pulled").sections()
+    assert [each.candidate for each in section.winners if each.workload["name"] == "outage"] == [{"BLOCK": 3}]
+    assert f"{mlflow_server.uri}/#/experiments/" in command("ui", "--tracking-uri", mlflow_server.uri).out
+
+
+def test_the_child_has_the_lowest_priority_and_dies_with_its_parent(home_store):
+    script = """
+from farm.database.store import open_store
+from farm.tracking.publisher import Publisher
+with Publisher(open_store()):
+    input("ready\\n")
+"""
+    with psutil.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        (child,) = parent.children()
+        assert child.nice() == 19
+        parent.kill()
+    wait_until(lambda: is_gone(child))
+
+
+@pytest.mark.parametrize(
+    "uri", ["localhost:5000", "htp://host", "http://", "http://host:port", "./mlruns", "sqlite://"]
+)
+def test_a_malformed_uri_is_bad_input(home_store, uri):
+    with pytest.raises(InputError):
+        Publisher(home_store, uri)
+
+
+def test_the_two_kinds_of_database_are_not_taken_for_each_other(home_store, mlflow_uri):
+    with pytest.raises(InputError, match="not MLflow's"):
+        Publisher(home_store, f"sqlite:///{home_store.name}")
+    with pytest.raises(InputError, match="an MLflow store"):
+        open_store(mlflow_uri, create=True)
+
+
+def test_the_ui_serves_a_local_store_and_leaves_no_process(command, home_store, mlflow_uri):
+    pytest.importorskip("flask", reason="mlflow-skinny has no server")
+    assert command("ui").status == 2
+    home_store.start_run("nightly", {})
+    Mirror(home_store, mlflow_uri).catch_up()
+    arguments = [sys.executable, "-m", "farm", "ui", "--tracking-uri", mlflow_uri, "--port", str(free_port())]
+    with psutil.Popen(arguments, stdout=subprocess.PIPE, text=True) as ui:
+        try:
+            base, _, page = ui.stdout.readline().removeprefix("Campaigns: ").partition("/#")
+            assert page == "/experiments/1/runs?workflowType=machine_learning\n"
+            assert answers(f"{base}/api/2.0/mlflow/experiments/get-by-name?experiment_name=farm")
+            children = ui.children(recursive=True)
+        finally:
+            ui.send_signal(signal.SIGTERM)
+    wait_until(lambda: all(map(is_gone, children)))
+    assert ui.returncode == 0
