@@ -39,12 +39,12 @@ class TirEntry(Entry):
         for place in filter(None, (self.tir, self.inputs)):
             definition = sources.function(place)
             for shape in self.shapes:
-                _require_callable_with(definition, place, shape)
+                require_callable_with(definition, place, shape)
         spec = {"tir": self.tir, "reference": self.reference, "inputs": self.inputs}
         return [Request(self.name or self.tir.rpartition(":")[2], shape, spec) for shape in self.shapes]
 
 
-def _require_callable_with(definition: Any, place: str, shape: Shape) -> None:
+def require_callable_with(definition: Any, place: str, shape: Shape) -> None:
     if not isinstance(definition, ast.FunctionDef) or definition.decorator_list:
         return  # only running it can tell
     arguments = definition.args
