@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from farm.results.pulling import pull
     from farm.runtime.activation import apply
     from farm.runtime.kernels import load
+    from farm.runtime.models.weights import refresh
 
 __version__ = "0.1.0"
-__all__ = ["FarmError", "InputError", "MissError", "MissWarning", "apply", "load", "pull", "tune"]
+__all__ = ["FarmError", "InputError", "MissError", "MissWarning", "apply", "load", "pull", "refresh", "tune"]
 
 _HOMES = {
+    "refresh": "farm.runtime.models.weights",
     "tune": "farm.api",
     "pull": "farm.results.pulling",
     "apply": "farm.runtime.activation",

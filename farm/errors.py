@@ -13,5 +13,9 @@ class MissError(FarmError, LookupError):
     """A pulled folder has no winner for what was asked, and the user wants no fallback."""
 
 
+class FallbackWarning(UserWarning):
+    """A model, or a part of one, runs in PyTorch because it could not be compiled."""
+
+
 class MissWarning(UserWarning):
     """A pulled folder has no winner for what was asked, so something untuned runs."""

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from farm.cli import campaigns, changes, results
+from farm.cli import build, campaigns, changes, programs, results
 from farm.errors import FarmError, InputError
 
 app = typer.Typer(
@@ -22,6 +22,9 @@ app.command("ui")(results.ui)
 app.command("merge")(changes.merge)
 app.command("pull-database")(results.pull_database)
 app.command("verify")(campaigns.verify)
+app.command("capture", context_settings=programs.WRAPS_A_PROGRAM)(programs.capture)
+app.command("run", context_settings=programs.WRAPS_A_PROGRAM)(programs.run)
+app.command("build")(build.build)
 app.command("diff")(results.diff)
 app.command("revoke")(changes.revoke)
 

@@ -1,0 +1,78 @@
+"""`farm build`."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from farm.canonical import Json
+from farm.errors import InputError
+
+
+class ExecMode(StrEnum):
+    bytecode = "bytecode"
+    compiled = "compiled"
+
+
+class Params(StrEnum):
+    embedded = "embedded"
+    separate = "separate"
+
+
+def build(
+    model: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="Returns (module, example inputs).")],
+    database: Annotated[Path, typer.Option(metavar="DIR", help="A pulled folder.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .so, or a .tar of objects to link yourself.")],
+    shape: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="An argument of the function.")] = None,
+    hardware: Annotated[str | None, typer.Option(metavar="CLASS", help="Which of the folder's classes.")] = None,
+    exec_mode: Annotated[ExecMode, typer.Option(help="How the VM runs the graph.")] = ExecMode.bytecode,
+    relax_pipeline: Annotated[str, typer.Option(metavar="NAME", help="default, zero or target.")] = "default",
+    tir_pipeline: Annotated[str, typer.Option(metavar="NAME", help="default or s_tir.")] = "default",
+    params: Annotated[Params, typer.Option(help="Weights inside the file, or beside it.")] = Params.embedded,
+    system_lib: Annotated[bool, typer.Option("--system-lib", help="Register with TVM's system library.")] = False,
+    library: Annotated[
+        str | None, typer.Option(metavar="NAME", help="An external library for dense layers: cblas, mkl, dnnl, cublas.")
+    ] = None,
+    opt_level: Annotated[int | None, typer.Option(min=0, max=3, help="LLVM's.")] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail if a kernel has no winner.")] = False,
+) -> None:
+    """Build a tuned model into a Relax VM executable that TVM alone can run."""
+    arguments = _arguments(shape or [])
+    from farm.tuners.relax.executable.building import Choices, build_model
+
+    choices = Choices(
+        shape=arguments,
+        hardware=hardware,
+        exec_mode=exec_mode.value,
+        relax_pipeline=relax_pipeline,
+        tir_pipeline=tir_pipeline,
+        embeds_parameters=params is Params.embedded,
+        system_lib=system_lib,
+        library=library,
+        opt_level=opt_level,
+        strict=strict,
+    )
+    built = build_model(model, database, out, choices)
+    if built.misses:
+        print(f"farm: {built.misses}. They are built untuned.", file=sys.stderr)
+    print(
+        f"Wrote {' and '.join(map(str, built.files))} for {built.hardware}, with {built.tuned_kernels} tuned kernels."
+    )
+
+
+def _arguments(pairs: list[str]) -> Json:
+    """Values read as they do in a campaign."""
+    import yaml
+
+    arguments = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (key.isidentifier() and equals):
+            raise InputError(f"--shape takes KEY=VALUE, not {pair!r}")
+        try:
+            arguments[key] = yaml.safe_load(value)
+        except yaml.YAMLError:
+            raise InputError(f"--shape {pair}: cannot read {value!r}") from None
+    return arguments

@@ -1,0 +1,1 @@
+"""What the `farm` backend of torch.compile is made of."""

@@ -1,0 +1,47 @@
+"""A graph that no campaign has checked as a whole is compared with PyTorch on its first input."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from farm.tuners.relax.lowering.trace import Runner
+
+_MOST_ROUNDS, _ENOUGH_SECONDS = 7, 0.5
+
+
+def disagreement(actual: Sequence[Any], expected: Sequence[Any]) -> str | None:
+    """Loose enough for a deep model's rounding: it is there to catch a kernel that is plainly wrong."""
+    pairs = [(a, b) for a, b in zip(actual, expected, strict=True) if isinstance(b, torch.Tensor) and b.numel()]
+    coarse = any(b.is_cuda or (b.is_floating_point() and b.element_size() < 4) for _, b in pairs)  # TF32, or half
+    for number, (a, b) in enumerate(pairs):
+        if a.shape != b.shape or a.dtype != b.dtype:
+            return f"output {number} is {a.dtype} {list(a.shape)}, not {b.dtype} {list(b.shape)}"
+        if b.is_floating_point():
+            scale = b.nan_to_num(0, 0, 0).abs().float().mean().item()
+            tolerance = 0.05 if coarse else 2e-3
+            right = torch.isclose(a, b, rtol=tolerance, atol=tolerance * scale + 1e-6, equal_nan=True)
+            # Rounding may tip a few elements over a threshold.
+            if (share := 1 - right.sum().item() / b.numel()) > 0.01:
+                return f"{share:.0%} of output {number} differs"
+    return None
+
+
+def race(runners: Sequence[Runner], inputs: Sequence[torch.Tensor], device: torch.device) -> list[float]:
+    """Each one's best of a few interleaved calls, in seconds."""
+    best, start = [float("inf")] * len(runners), time.perf_counter()
+    for done in range(_MOST_ROUNDS):
+        if done >= 3 and time.perf_counter() - start > _ENOUGH_SECONDS:
+            break
+        for number, runner in enumerate(runners):
+            before = _now(device)
+            runner(inputs)
+            best[number] = min(best[number], _now(device) - before)
+    return best
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()

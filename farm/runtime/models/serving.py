@@ -1,0 +1,117 @@
+"""Decides what runs each kernel of a traced graph: its winner, the default schedule, or PyTorch."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from farm.errors import FallbackWarning, MissError, MissWarning
+from farm.hardware.classes import HardwareClass, cuda_class
+from farm.hardware.cpu import cpu_class
+from farm.home import farm_home
+from farm.runtime.folder import MANIFEST, PulledFolder
+from farm.runtime.models.audition import disagreement, race
+from farm.runtime.models.compiling import compile_kernel
+from farm.runtime.models.dispatch import PyTorchWinsError
+from farm.runtime.models.executor import Executor
+from farm.runtime.models.options import Options
+from farm.runtime.models.winners import Tuned, Winners, describe_misses
+from farm.tuners.metaschedule.targets import runtime_threads, use_threads
+from farm.tuners.relax.lowering.importer import UntraceableError
+from farm.tuners.relax.lowering.program import Program, lower
+from farm.tuners.relax.lowering.trace import Runner, Traced
+
+# A race at start-up is short, so PyTorch must win it clearly.
+_CLEAR_RATIO, _CLEAR_SECONDS = 1.05, 50e-6
+
+
+class Server:
+    """For one of Dynamo's graphs, whatever its input shapes."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._named: set[str] = set()
+
+    def __call__(self, traced: Traced) -> Runner:
+        program = lower(traced.module, traced.weights)
+        hardware = _hardware_of(program.graph.device)
+        winners = self._winners(hardware)
+        if whole := winners.models.get(program.key):
+            program = lower(traced.module, traced.weights, attention=whole.candidate["attention"])
+        hits = self._hits(program, winners, hardware)
+        if new := [name for name in program.unsupported if name not in self._named]:
+            self._named.update(new)
+            warnings.warn(f"TVM cannot import {', '.join(new)}; PyTorch runs that part", FallbackWarning, stacklevel=2)
+        if whole and whole.pytorch_wins and self._options.keep_pytorch:
+            raise PyTorchWinsError(f"tuning timed {whole.pytorch_microseconds:.0f} µs against {whole.microseconds:.0f}")
+        executor = assemble(program, hits, hardware, self._options)
+        if not whole and traced.can_repeat:
+            self._audition(executor, traced, program.graph.device)
+        return executor
+
+    def _winners(self, hardware: HardwareClass) -> Winners:
+        folder = self._folder()
+        if folder is None or (self._options.scheduler == "meta_schedule" and not (folder / MANIFEST).exists()):
+            return Winners(why_empty="no database was given")
+        return Winners.pulled(PulledFolder(folder), hardware)
+
+    def _folder(self) -> Path | None:
+        if self._options.database:
+            return Path(self._options.database)
+        return farm_home() / "compiled" if self._options.scheduler == "meta_schedule" else None
+
+    def _hits(self, program: Program, winners: Winners, hardware: HardwareClass) -> dict[str, Tuned]:
+        folder = self._folder()
+        if folder is None and not self._options.strict:
+            return {}
+        hits, misses = winners.look_up(program)
+        if misses and folder and self._options.scheduler == "meta_schedule":
+            from farm.tuners.relax.on_demand import tune_into  # which needs the whole installation
+
+            tune_into(folder, program, misses, hardware, self._options.trials)
+            winners = self._winners(hardware)
+            hits, misses = winners.look_up(program)
+        if misses:
+            message = describe_misses(misses, hardware, winners.why_empty)
+            if self._options.strict:
+                raise MissError(message)
+            warnings.warn(f"{message}. They run untuned.", MissWarning, stacklevel=2)
+        return hits
+
+    def _audition(self, executor: Executor, traced: Traced, device: torch.device) -> None:
+        expected = traced.eager(traced.inputs)
+        if problem := disagreement(executor(traced.inputs), expected):
+            raise UntraceableError(f"its compiled form disagrees with PyTorch ({problem})")
+        if self._options.keep_pytorch:
+            ours, theirs = race([executor, traced.eager], traced.inputs, device)
+            if ours > theirs * _CLEAR_RATIO + _CLEAR_SECONDS:
+                raise PyTorchWinsError(f"it took {theirs * 1e6:.0f} µs against {ours * 1e6:.0f} compiled")
+
+
+def assemble(program: Program, hits: Mapping[str, Tuned], hardware: HardwareClass, options: Options) -> Executor:
+    """Lookups stay with PyTorch, which reads a table where it lies, and raises on an index out of range."""
+    if hardware.kind == "cpu":
+        use_threads(hardware.threads)
+    compiled = {}
+    for key, kernel in {kernel.key: kernel for kernel in program.kernels if not kernel.is_lookup}.items():
+        tuned = hits.get(key)
+        pytorch_wins = tuned.pytorch_wins if tuned else hardware.kind == "cuda" and kernel.is_product
+        if pytorch_wins and options.keep_pytorch:
+            continue
+        try:
+            compiled[key] = compile_kernel(kernel, tuned.candidate if tuned else None, hardware, options.opt_level)
+        except Exception as error:  # TVM has no one type for what it cannot schedule or build
+            message = f"TVM cannot build {kernel.name} {list(kernel.output.shape)} ({str(error).strip()[-300:]})"
+            if options.strict:
+                raise MissError(message) from error
+            warnings.warn(f"{message}; PyTorch runs it", FallbackWarning, stacklevel=2)
+    return Executor(program, compiled, hardware.threads, options.cuda_graphs)
+
+
+def _hardware_of(device: torch.device) -> HardwareClass:
+    if device.type == "cuda":
+        return cuda_class(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
+    if device.type != "cpu":
+        raise UntraceableError(f"it is on {device}, and only CPU and CUDA are compiled")
+    return cpu_class(runtime_threads())

@@ -1,0 +1,123 @@
+"""A model's tasks: one for each distinct kernel, and one for the whole, which waits for those."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, get_args
+
+import torch
+
+from farm.canonical import Json, digest
+from farm.database.history import Winner
+from farm.database.records import Workload
+from farm.errors import FallbackWarning, InputError
+from farm.runtime.models.winners import is_checkable
+from farm.tuners.metaschedule.tasks import task_for
+from farm.tuners.protocol import Case, Request, Site, Task
+from farm.tuners.relax.lowering.kernel import Kernel
+from farm.tuners.relax.lowering.operators import Attention
+from farm.tuners.relax.lowering.primfunc import prim_func
+from farm.tuners.relax.lowering.program import Program, lower
+from farm.tuners.relax.lowering.trace import Runner, Traced
+from farm.tuners.relax.models import load_example
+from farm.tuners.relax.toolchain import TUNER_NAME
+
+_COMPILE_SECONDS = 1800
+
+
+def model_tasks(request: Request, site: Site) -> list[Task]:
+    runs = _programs_run(request, site)
+    kernels = {kernel.key: kernel for way in runs.values() for program in way for kernel in program.kernels}
+    calls: Counter[str] = Counter()
+    for way in runs.values():
+        calls |= Counter(kernel.key for program in way for kernel in program.kernels)
+    tunable = [kernel for kernel in kernels.values() if kernel.is_tunable and is_checkable(kernel)]
+    tasks = [_kernel_task(kernel, calls[kernel.key], request, site) for kernel in tunable]
+    return [*tasks, _whole_task(request, runs, [task.workload["key"] for task in tasks])]
+
+
+def described_tasks(request: Request, site: Site) -> list[Task]:
+    try:
+        kernels = [(Kernel.from_description(x["kernel"]), x["calls"]) for x in request.spec["kernels"]]
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
+        raise InputError(f"that is not a file of fused kernels: {error!r}") from error
+    return [_kernel_task(kernel, calls, request, site) for kernel, calls in kernels]
+
+
+def pytorch_kernel(description: Json, inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
+    """The baseline of a kernel: what the backend runs if it keeps PyTorch's."""
+    kernel = Kernel.from_description(description)
+    buffers = {view.node: tensor for view, tensor in zip(kernel.inputs, inputs, strict=True)}
+    return lambda: kernel.evaluate(buffers.__getitem__)
+
+
+def with_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
+    """The check's digest follows the winners, so the model is measured again exactly when one has changed."""
+    tuned = {key: [x.candidate, x.microseconds, x.baseline_microseconds] for key, x in winners.items()}
+    finals = sorted(winner.final["id"] for winner in winners.values())
+    case = replace(task.cases[0], weight=task.weight)
+    case = replace(case, digest=digest([case.digest, finals]), spec=case.spec | {"winners": tuned})
+    return replace(task, cases=(case,))
+
+
+def _programs_run(request: Request, site: Site) -> dict[Attention | None, list[Program]]:
+    """The program of each graph that one call runs, for each way of running attention."""
+    runs: dict[Attention | None, list[Program]] = {way: [] for way in (None, *get_args(Attention))}
+
+    def record(traced: Traced) -> Runner:
+        programs = {way: lower(traced.module, traced.weights, attention=way) for way in runs}
+
+        def run(inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
+            for way, program in programs.items():
+                runs[way].append(program)
+            return traced.eager(inputs)
+
+        return run
+
+    example = load_example(site.root, request.spec["model"], request.shape, site.hardware.device)
+    torch._dynamo.reset()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FallbackWarning)
+        example.outputs(example.compiled(record))
+    if not runs[None]:
+        causes = "".join(f"; {x.message}" for x in caught if x.category is FallbackWarning)
+        raise InputError(f"torch.compile finds no graph to tune in {request.spec['model']}{causes}")
+    return runs
+
+
+def _kernel_task(kernel: Kernel, calls: int, request: Request, site: Site) -> Task:
+    description = kernel.describe()
+    return task_for(
+        prim_func(kernel, site.hardware.kind),
+        site,
+        name=f"{request.name}/{kernel.name}",
+        shape=request.shape | kernel.dimensions,
+        weight=calls,
+        cold=bool(kernel.weights),
+        baseline=(f"{__name__}:{pytorch_kernel.__name__}", description),
+    )
+
+
+def _whole_task(request: Request, runs: Mapping[Attention | None, list[Program]], after: list[str]) -> Task:
+    keys = {way: [program.key for program in programs] for way, programs in runs.items()}
+    ways = sorted(get_args(Attention), key=lambda way: keys[way] != keys[None])
+    candidates = [{"attention": way} for way in (ways if keys[ways[0]] != keys[ways[1]] else ["tvm"])]
+    workload = Workload(
+        key=digest([TUNER_NAME, keys[None]]),
+        tuner=TUNER_NAME,
+        name=request.name,
+        shape=request.shape,
+        family=digest([TUNER_NAME, request.spec["model"]]),
+        definition={"programs": list(dict.fromkeys(keys[None])), "kernels": after},
+    )
+    spec = {"model": request.spec["model"], "shape": request.shape}
+    case = Case(inputs=digest(spec)[:16], check="reference", digest=workload["key"], spec=spec)
+    return Task(
+        workload,
+        (case,),
+        stock=(candidates[0],),
+        spaces=({"candidates": candidates},),
+        after=tuple(after),
+        run_seconds=_COMPILE_SECONDS,
+    )

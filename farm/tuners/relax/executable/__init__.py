@@ -1,0 +1,1 @@
+"""`farm build`: a model as a Relax VM executable that needs TVM alone."""

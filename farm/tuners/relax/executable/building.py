@@ -1,0 +1,169 @@
+"""Traces a model on this machine's CPU, and builds it for a pulled folder's class."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import tvm
+from tvm import relax
+
+from farm.canonical import Json
+from farm.errors import FallbackWarning, InputError, MissError
+from farm.hardware.classes import HardwareClass, parse_selector
+from farm.hardware.cpu import cpu_class
+from farm.runtime.folder import PulledFolder
+from farm.runtime.models.compiling import build_target, scheduled
+from farm.runtime.models.winners import Winners, describe_misses
+from farm.tuners.metaschedule.targets import pass_context, runtime_threads
+from farm.tuners.metaschedule.toolchain import TUNER_NAME as KERNEL_TUNER
+from farm.tuners.relax.executable import libraries
+from farm.tuners.relax.executable.module import Interface, Scheduled, relax_module
+from farm.tuners.relax.lowering.kernel import Kernel
+from farm.tuners.relax.lowering.program import Program, lower
+from farm.tuners.relax.lowering.trace import Runner, Traced
+from farm.tuners.relax.models import Example, load_example, tensors_in
+
+_RELAX_PIPELINES = ("default", "default_build", "zero", "target")
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The options of `farm build`."""
+
+    shape: Json = field(default_factory=dict)
+    hardware: str | None = None
+    exec_mode: str = "bytecode"
+    relax_pipeline: str = "default"
+    tir_pipeline: str = "default"
+    embeds_parameters: bool = True
+    system_lib: bool = False
+    library: str | None = None
+    opt_level: int | None = None
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Built:
+    hardware: HardwareClass
+    files: list[Path]
+    tuned_kernels: int
+    misses: str | None
+
+
+def build_model(place: str, database: Path, out: Path, choices: Choices) -> Built:
+    """Writes nothing unless all of it succeeds."""
+    folder = PulledFolder(database)
+    hardware = _chosen_class(folder, choices.hardware)
+    _check(choices, hardware, out)
+    program, interface = _trace(load_example(Path.cwd(), place, choices.shape, "cpu"), hardware)
+    winners = Winners.pulled(folder, hardware)
+    hits, missed = winners.look_up(program)
+    misses = describe_misses(missed, hardware, winners.why_empty) if missed else None
+    if misses and choices.strict:
+        raise MissError(misses)
+
+    def schedule(kernel: Kernel) -> Scheduled:
+        if choices.library and kernel.name == libraries.EXTERNAL:
+            return libraries.library_call(kernel, choices.library), {}
+        return scheduled(kernel, hits[kernel.key].candidate if kernel.key in hits else None, hardware)
+
+    program = libraries.with_products_apart(program) if choices.library else program
+    module, parameters = relax_module(program, interface, schedule, choices.embeds_parameters)
+    files = _write(_compile(module, hardware, choices), None if choices.embeds_parameters else parameters, out)
+    return Built(hardware, files, len(hits.keys() & {kernel.key for kernel in program.kernels}), misses)
+
+
+def _chosen_class(folder: PulledFolder, selector: str | None) -> HardwareClass:
+    """The only one that fits; of several, this machine's CPU."""
+    held = [section.hardware for section in folder.sections() if section.tuner == KERNEL_TUNER] or folder.classes
+    fitting = [x for x in held if x.kind != "interpreter" and (not selector or x.matches(parse_selector(selector)))]
+    if len(fitting) == 1:
+        return fitting[0]
+    if (here := cpu_class(runtime_threads())) in fitting:
+        return here
+    problem = "several classes" if fitting else f"no class for {selector or 'a CPU or a GPU'}"
+    raise InputError(f"{folder.path} holds {problem}; choose with --hardware among: {', '.join(map(str, held))}")
+
+
+def _check(choices: Choices, hardware: HardwareClass, out: Path) -> None:
+    if choices.relax_pipeline not in _RELAX_PIPELINES:
+        raise InputError(f"--relax-pipeline takes {', '.join(_RELAX_PIPELINES)}, not {choices.relax_pipeline!r}")
+    if choices.tir_pipeline not in ("default", "s_tir"):
+        raise InputError(f"--tir-pipeline takes default or s_tir, which lower schedules, not {choices.tir_pipeline!r}")
+    if out.suffix not in (".so", ".tar") or out.is_dir():
+        raise InputError(f"--out should name a .so file, or a .tar of objects to link yourself, not {out}")
+    if choices.library:
+        libraries.require_library(choices.library, hardware)
+
+
+def _trace(example: Example, hardware: HardwareClass) -> tuple[Program, Interface]:
+    """Dynamo orders a graph's arguments and results as it likes, so they are recognised by their addresses."""
+    calls: list[tuple[Traced, Sequence[Any]]] = []
+
+    def record(traced: Traced) -> Runner:
+        def run(inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
+            calls.append((traced, traced.eager(inputs)))
+            return calls[-1][1]
+
+        return run
+
+    def own_memory(value: Any) -> Any:
+        return value.clone(memory_format=torch.contiguous_format) if isinstance(value, torch.Tensor) else value
+
+    inputs = torch.utils._pytree.tree_map(own_memory, example.inputs)
+    flat = Example(lambda *args: [tensor.clone() for tensor in tensors_in(example.module(*args))], inputs)
+    torch._dynamo.reset()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", FallbackWarning)
+            outputs = flat.run(flat.compiled(record, whole=True))
+    except (FallbackWarning, torch._dynamo.exc.TorchDynamoException) as error:
+        raise InputError(f"an executable needs the model as one graph: {str(error).strip().splitlines()[0]}") from error
+    if len(calls) != 1 or calls[0][0].changes_arguments:
+        raise InputError("an executable needs a model that returns tensors, and changes no input, weight or buffer")
+    ((traced, results),) = calls
+    program = lower(traced.module, traced.weights, attention="tvm", device=hardware.kind, standalone=True)
+    if program.unsupported:
+        raise InputError(f"TVM cannot import {', '.join(program.unsupported)}, so the model cannot run without PyTorch")
+    fixed = dict(zip(program.graph.inputs, (*traced.inputs, *program.graph.constants), strict=True))
+    node_at = {tensor.data_ptr(): node for node, tensor in fixed.items()}
+    view_at = {x.data_ptr(): view for x, view in zip(results, program.graph.outputs, strict=True) if torch.is_tensor(x)}
+    given = [(node_at.get(tensor.data_ptr()), tensor) for tensor in tensors_in(inputs)]
+    return program, Interface(given, fixed, [view_at[output.data_ptr()] for output in outputs])
+
+
+def _compile(module: tvm.IRModule, hardware: HardwareClass, choices: Choices) -> Any:
+    target = build_target(hardware, choices.opt_level)
+    with target, pass_context():
+        # "zero" only optimises, so the default follows it.
+        module = relax.get_pipeline("zero")(module) if choices.relax_pipeline == "zero" else module
+        pipeline = relax.get_default_pipeline(target) if choices.relax_pipeline == "target" else "default_build"
+        return relax.build(
+            module,
+            target,
+            relax_pipeline=pipeline,
+            tir_pipeline=choices.tir_pipeline,
+            exec_mode=choices.exec_mode,
+            system_lib=choices.system_lib or None,
+        )
+
+
+def _write(executable: Any, parameters: list[Any] | None, out: Path) -> list[Path]:
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
+            made = [Path(scratch) / out.name]
+            executable.export_library(str(made[0]))
+            if parameters is not None:
+                made.append(made[0].with_suffix(".params"))
+                tvm.runtime.save_param_dict_to_file({str(n): x for n, x in enumerate(parameters)}, str(made[1]))
+            for file in made:
+                os.replace(file, out.with_name(file.name))
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror or error}") from None
+    return [out.with_name(file.name) for file in made]

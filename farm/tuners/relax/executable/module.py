@@ -1,0 +1,105 @@
+"""A program as a Relax function that calls its kernels."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+from farm.errors import InputError
+from farm.runtime.models.compiling import Packer
+from farm.runtime.models.weights import Weight
+from farm.tuners.metaschedule.programs import Layout
+from farm.tuners.relax.lowering.graph import Node, Shape, View
+from farm.tuners.relax.lowering.kernel import Kernel, parameter_shape
+from farm.tuners.relax.lowering.program import Program
+from farm.tuners.relax.lowering.scalars import dtype_name
+
+Scheduled = tuple[tirx.PrimFunc, dict[int, tirx.PrimFunc]]
+
+_OPAQUE = 8  # to Relax's fusion
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: Sequence[tuple[Node | None, torch.Tensor]]  # each with its example; no node where it is unused
+    fixed: Mapping[Node, torch.Tensor]  # all the graph's other inputs
+    outputs: Sequence[View]
+
+
+@dataclass
+class _Writer:
+    interface: Interface
+    embeds: bool
+    builder: relax.BlockBuilder = field(default_factory=relax.BlockBuilder)
+    values: dict[Node, Any] = field(default_factory=dict)
+    weights: dict[Weight, Any] = field(default_factory=dict)
+    parameters: dict[relax.Var, Any] = field(default_factory=dict)
+
+    def argument(self, view: View, packer: Packer | None) -> Any:
+        node, shape = view.node, parameter_shape(view)
+        if node in self.values:
+            return self.shaped(self.values[node], shape)
+        weight = Weight(node, shape, packer)
+        if weight not in self.weights:
+            tensor = tvm.runtime.from_dlpack(weight.compute(self.interface.fixed))
+            if self.embeds:
+                self.weights[weight] = relax.const(tensor)
+            else:
+                self.weights[weight] = _variable(f"{len(self.parameters)}", tensor.shape, str(tensor.dtype))
+                self.parameters[self.weights[weight]] = tensor
+        return self.weights[weight]
+
+    def shaped(self, value: Any, shape: Shape) -> Any:
+        same = tuple(int(extent) for extent in value.ty.shape) == shape
+        return value if same else self.builder.emit(relax.op.reshape(value, shape))
+
+
+def relax_module(
+    program: Program, interface: Interface, schedule: Callable[[Kernel], Scheduled], embeds: bool
+) -> tuple[tvm.IRModule, list[Any]]:
+    """Also returns the parameters that `main` takes after its inputs, packed, unless it embeds them."""
+    writer = _Writer(interface, embeds)
+    builder = writer.builder
+    inputs = [_variable(f"input{n}", x.shape, dtype_name(x.dtype)) for n, (_, x) in enumerate(interface.inputs)]
+    given = {node: variable for (node, _), variable in zip(interface.inputs, inputs, strict=True)}
+    functions: dict[str, tuple[Any, dict[int, Packer]]] = {}
+    with builder.function("main"):
+        with builder.dataflow():
+            for step in program.steps:
+                if isinstance(step, Node):
+                    if step.name != "input":
+                        raise InputError(f"{step.name} has no TVM form, so the model cannot run without PyTorch")
+                    if step.args[0].node in given:
+                        writer.values[step] = given[step.args[0].node]
+                    continue
+                if step.key not in functions:
+                    func, packs = schedule(step)
+                    func = func.without_attr("global_symbol").without_attr("layout_free_buffers")
+                    func = func.with_attrs({"tirx.is_scheduled": True, "op_pattern": _OPAQUE})
+                    functions[step.key] = builder.add_func(func, step.name), {n: _on_host(x) for n, x in packs.items()}
+                function, packers = functions[step.key]
+                arguments = [writer.argument(view, packers.get(n)) for n, view in enumerate(step.inputs)]
+                result = relax.TensorType(step.output.shape or (1,), dtype_name(step.output.dtype))
+                writer.values[step.output] = builder.emit(relax.call_tir(function, arguments, result))
+            outputs = [writer.shaped(writer.values[view.node], view.shape) for view in interface.outputs]
+            returned = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
+        builder.emit_func_output(returned, [*inputs, *writer.parameters])
+    return builder.get(), list(writer.parameters.values())
+
+
+def _variable(name: str, shape: Sequence[int], dtype: str) -> relax.Var:
+    return relax.Var(name, relax.TensorType(list(shape), dtype))
+
+
+def _on_host(pack: tirx.PrimFunc) -> Packer:
+    """This machine may lack the device, or the instructions, that the model is built for."""
+
+    def serial(loop: tirx.For) -> tirx.For:
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+    plain = tvm_ffi.structural_map(pack, (tirx.For, serial), order="post").with_attr("global_symbol", "main")
+    return Packer(tvm_ffi.structural_hash(pack), Layout.of(pack.params[1]), tirx.build(plain, "llvm")["main"])

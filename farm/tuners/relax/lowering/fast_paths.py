@@ -1,0 +1,64 @@
+"""In eval mode nn.MultiheadAttention and nn.TransformerEncoderLayer are one operator each. These take them apart."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_KEY_PADDING = 1  # a mask type
+
+
+def _multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_attn_weights: bool = True,
+    mask_type: int | None = None,
+) -> Any:
+    """As in the fused operator, any mask counts as boolean, and a fully masked row gives NaN."""
+    q, k, v = (
+        functional.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for x, weight, bias in zip((query, key, value), qkv_weight.split(width), qkv_bias.split(width), strict=True)
+    )
+    scores = q @ k.transpose(-1, -2) * (width // heads) ** -0.5
+    if mask is not None:
+        mask = mask[:, None, None] if mask_type == _KEY_PADDING and mask.dim() == 2 else mask
+        scores = scores.masked_fill(mask.bool(), -math.inf)
+    weights = scores.softmax(-1)
+    out = functional.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return out, (weights.mean(1) if average_attn_weights else weights) if need_weights else None
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any, mask: Any = None, mask_type: Any = None) -> Tensor:
+    projections, (use_gelu, norm_first, epsilon), norms, dense = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    mask, mask_type = (*rest[15:], *(mask, mask_type)[len(rest[15:]) :])
+
+    def attend(x: Tensor) -> Tensor:
+        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]  # type: ignore
+
+    def feed_forward(x: Tensor) -> Tensor:
+        activation = functional.gelu if use_gelu else functional.relu
+        return functional.linear(activation(functional.linear(x, *dense[:2])), *dense[2:])
+
+    for layer, affine in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        if norm_first:
+            x = x + layer(functional.layer_norm(x, [width], *affine, epsilon))
+        else:
+            x = functional.layer_norm(x + layer(x), [width], *affine, epsilon)
+    return x
+
+
+DECOMPOSITIONS = {
+    torch.ops.aten._native_multi_head_attention.default: _multi_head_attention,
+    torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+}

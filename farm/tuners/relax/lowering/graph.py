@@ -1,0 +1,170 @@
+"""A graph in which every result is a contiguous buffer, and every operand a strided view of one.
+
+Reshapes, transposes, slices and broadcasts therefore cost nothing, and a layout such as NHWC is only a view.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+
+Shape = tuple[int, ...]
+
+Kind = Literal[
+    "input",
+    "pointwise",
+    "shift",  # reads its operands at other positions, each element once: concatenation, padding
+    "row",  # reduces along the last axis
+    "anchor",  # a product, a window or another reduction, which takes its pointwise consumers in
+    "lookup",  # reads at positions that the data give
+    "pytorch",  # has no TVM form, or runs once, ahead of time
+]
+
+
+@dataclass(eq=False)
+class Node:
+    kind: Kind
+    name: str
+    args: tuple[Any, ...]  # views and plain values, perhaps in lists
+    shape: Shape
+    dtype: torch.dtype | None  # None where PyTorch returns something other than one tensor
+    function: Callable[..., Any] | None = None  # computes it from `args` in PyTorch
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    order: Shape | None = None  # how to permute what `function` returns, or an input, into `shape`
+    static: bool = False  # depends on weights and constants alone
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def whole(self) -> "View":
+        return View.of(self, self.shape, contiguous_strides(self.shape))
+
+    def operands(self) -> list["View"]:
+        return list(_views((self.args, tuple(self.kwargs.values()))))
+
+    def evaluate(self, value_of: Callable[["Node"], Any]) -> Any:
+        assert self.function
+        args, values = map_views((self.args, tuple(self.kwargs.values())), lambda view: view.on(value_of(view.node)))
+        return self.stored(self.function(*args, **dict(zip(self.kwargs, values, strict=True))))
+
+    def stored(self, result: Any) -> Any:
+        """A PyTorch result, as this node's buffer."""
+        if self.dtype is None:
+            return result
+        return (result.permute(self.order) if self.order else result).contiguous()
+
+
+@dataclass(frozen=True)
+class View:
+    node: Node
+    shape: Shape
+    strides: Shape  # 0 on every axis of extent 1, so that equal views compare equal
+    offset: int = 0
+
+    @staticmethod
+    def of(node: Node, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "View":
+        moving = tuple(stride if extent != 1 else 0 for extent, stride in zip(shape, strides, strict=True))
+        return View(node, tuple(shape), moving, offset)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.node.dtype
+
+    @property
+    def axes(self) -> list[int] | None:
+        """The axes that move through the buffer, outermost first, if they cover it exactly."""
+        axes = sorted((axis for axis, stride in enumerate(self.strides) if stride), key=lambda a: -self.strides[a])
+        extents = [self.shape[axis] for axis in axes]
+        nested = tuple(self.strides[axis] for axis in axes) == contiguous_strides(extents)
+        return axes if nested and not self.offset and math.prod(extents) == self.node.size else None
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is a rearrangement of the whole buffer."""
+        return self.axes is not None and math.prod(self.shape) == self.node.size
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.is_dense and self.axes == sorted(self.axes or ())
+
+    @property
+    def is_whole(self) -> bool:
+        return self == self.node.whole
+
+    def permute(self, order: Sequence[int]) -> "View":
+        return replace(self, shape=tuple(self.shape[a] for a in order), strides=tuple(self.strides[a] for a in order))
+
+    def expand(self, shape: Sequence[int]) -> "View":
+        return View(self.node, tuple(shape), (0,) * (len(shape) - len(self.shape)) + self.strides, self.offset)
+
+    def reshaped(self, shape: Sequence[int]) -> "View | None":
+        """None where that takes a copy."""
+        try:
+            return self.through(lambda tensor: tensor.view(shape))
+        except RuntimeError:
+            return None
+
+    def through(self, view_operator: Callable[[torch.Tensor], Any]) -> Any:
+        """What one of PyTorch's view operators makes of it: a view, or a list of them."""
+
+        def as_view(tensor: torch.Tensor) -> View:
+            return View.of(self.node, tensor.shape, tensor.stride(), tensor.storage_offset())
+
+        result = view_operator(self.on(torch.empty(self.node.size, device="meta")))
+        return as_view(result) if isinstance(result, torch.Tensor) else [as_view(part) for part in result]
+
+    def on(self, buffer: Any) -> Any:
+        if self.node.dtype is None:
+            return buffer
+        # Libraries read the stride of an axis of extent 1 as a leading dimension, and copy if it is too small.
+        strides, inner = list(self.strides), 1
+        for axis in reversed(range(len(strides))):
+            if self.shape[axis] == 1:
+                strides[axis] = inner
+            inner = max(inner, strides[axis] * self.shape[axis])
+        return buffer.as_strided(self.shape, strides, buffer.storage_offset() + self.offset)
+
+
+def contiguous_strides(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Shape:
+    """Axes from the outermost in memory to the innermost. Those that do not move keep their places."""
+    moving = [axis for axis, stride in enumerate(strides) if stride and shape[axis] > 1]
+    by_stride = iter(sorted(moving, key=lambda axis: -strides[axis]))
+    return tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape)))
+
+
+def inverse(order: Sequence[int]) -> Shape:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def map_views(value: Any, function: Callable[[View], Any]) -> Any:
+    if isinstance(value, list | tuple):
+        return (tuple if isinstance(value, tuple) else list)(map_views(item, function) for item in value)
+    return function(value) if isinstance(value, View) else value
+
+
+def ancestry(roots: Sequence[Node]) -> list[Node]:
+    """The roots and all that they depend on, each after its operands."""
+    done: dict[Node, None] = {}
+    pending = list(reversed(roots))
+    while pending:
+        if waiting := [view.node for view in pending[-1].operands() if view.node not in done]:
+            pending += reversed(waiting)
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
+def _views(value: Any) -> Iterator[View]:
+    if isinstance(value, View):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _views(item)

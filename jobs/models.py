@@ -1,0 +1,55 @@
+"""Models by their Hugging Face names. With `pretrained: false` they have random weights and need no network.
+
+Winners depend on shapes and not on weights, so those tuned either way serve both.
+"""
+
+import torch
+import transformers
+
+
+class LastHiddenState(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs):
+        return self.model(*inputs).last_hidden_state
+
+
+class Logits(LastHiddenState):
+    def forward(self, *inputs):
+        return self.model(*inputs).logits
+
+
+def distilbert(batch=1, length=128, pretrained=True):
+    if pretrained:
+        model = transformers.AutoModel.from_pretrained("distilbert/distilbert-base-uncased")
+    else:
+        model = transformers.DistilBertModel(transformers.DistilBertConfig())
+    ids = torch.randint(1000, 20000, (batch, length))
+    mask = (torch.arange(length) < length * 4 // 5 + 1).long().repeat(batch, 1)
+    return LastHiddenState(model).eval(), (ids, mask)
+
+
+def resnet18(batch=1, size=224, pretrained=True):
+    if pretrained:
+        model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-18")
+    else:
+        widths = [64, 128, 256, 512]
+        config = transformers.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=widths, num_labels=1000)
+        model = transformers.ResNetForImageClassification(config)
+    return Logits(model).eval(), (torch.randn(batch, 3, size, size),)
+
+
+def decoder(batch=1, length=128, layers=4):
+    """A small Llama, with random weights: RMS norm, rotary embeddings and grouped causal attention."""
+    config = transformers.LlamaConfig(
+        vocab_size=8000,
+        hidden_size=768,
+        intermediate_size=2048,
+        num_hidden_layers=layers,
+        num_attention_heads=12,
+        num_key_value_heads=4,
+        use_cache=False,
+    )
+    return LastHiddenState(transformers.LlamaModel(config)).eval(), (torch.randint(0, 8000, (batch, length)),)

@@ -1,0 +1,6 @@
+# microsoft/resnet-18, which the workers download from Hugging Face.
+name: resnet18
+budget: {minutes: 10}
+workloads:
+  - model: models.py:resnet18
+    shapes: [{batch: 1, size: 224}]
