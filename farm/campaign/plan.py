@@ -39,7 +39,7 @@ class Item:
         return (
             tuner == self.tuner.name
             and has_our_name
-            and all(shape.get(key) == value for key, value in self.request.shape.items())
+            and all(_covers(shape.get(key), value) for key, value in self.request.shape.items())
         )
 
 
@@ -48,6 +48,13 @@ class Plan:
     name: str
     items: list[Item]
     sources: Sources
+
+
+def _covers(tuned: Any, asked: Any) -> bool:
+    """A workload's shape may give a size as a bucket."""
+    if isinstance(tuned, dict) and tuned.keys() == {"from", "to"} and isinstance(asked, int):
+        return tuned["from"] <= asked <= tuned["to"]
+    return tuned == asked
 
 
 def plan_campaign(campaign: str | os.PathLike[str] | Mapping[str, Any]) -> Plan:

@@ -1,0 +1,61 @@
+"""Commands that wrap an unchanged program."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from farm.errors import FarmError
+from farm.runtime.capture.session import DEFAULT_MEGABYTES, CaptureSession
+from farm.runtime.programs import become, require_program, wait_for
+
+WRAPS_A_PROGRAM = {"allow_interspersed_args": False}
+
+Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="For example: -- python app.py")]
+
+
+def capture(
+    command: Command,
+    out: Annotated[Path, typer.Option(metavar="FILE.yaml", help="The campaign; its data goes to FILE.capture/.")],
+    jit: Annotated[bool, typer.Option("--jit", help="Also capture plain @triton.jit launches.")] = False,
+    max_megabytes: Annotated[float, typer.Option(min=0, help="Cap on the saved tensors.")] = DEFAULT_MEGABYTES,
+) -> None:
+    """Write a campaign from the Triton launches of an unchanged program."""
+    from farm.runtime.activation import reach_subprocesses
+
+    require_program(command)
+    session = CaptureSession(out, megabytes=max_megabytes, jit=jit)
+    reach_subprocesses()
+    try:
+        status = wait_for(command)
+    finally:
+        written = session.finish()
+    if not written and status == 0:
+        raise FarmError(f"the program launched no Triton kernel, so {out} was not written")
+    raise typer.Exit(status)
+
+
+def run(
+    command: Command,
+    database: Annotated[Path, typer.Option(metavar="DIR", help="A folder that `farm pull-database` wrote.")],
+    on_miss: Annotated[
+        Literal["stock", "nearest", "error"],
+        typer.Option(help="With no winner: stock autotuning, the nearest tuned shape's winner, or an error."),
+    ] = "stock",
+    save_misses: Annotated[
+        Path | None, typer.Option(metavar="FILE.yaml", help="Write a campaign of the launches that had no winner.")
+    ] = None,
+) -> None:
+    """Run an unchanged program, and its subprocesses, on the pulled winners."""
+    from farm.runtime.activation import activate
+
+    activate(database, on_miss)
+    require_program(command)
+    if save_misses is None:
+        become(command)
+    session = CaptureSession(save_misses, misses_only=True)
+    try:
+        status = wait_for(command)
+    finally:
+        session.finish()
+    raise typer.Exit(status)

@@ -1,0 +1,110 @@
+"""`farm.apply`: switches a process, and those that it starts, to a pulled folder's winners.
+
+The environment carries the choice to subprocesses, where startup/sitecustomize.py calls `start`.
+"""
+
+import atexit
+import json
+import os
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal, get_args
+
+from farm.errors import InputError
+from farm.runtime.imports import when_imported
+
+if TYPE_CHECKING:
+    from farm.runtime.folder import PulledFolder
+
+OnMiss = Literal["stock", "nearest", "error"]
+
+APPLY_VARIABLE = "FARM_APPLY"
+
+# Once the program imports the module on the left, the function on the right is called.
+_ADAPTERS = [
+    ("triton", "farm.runtime.triton.hooks:install"),
+]
+
+
+class Activation:
+    def __init__(self, database: str, on_miss: OnMiss) -> None:
+        self.database, self.on_miss = database, on_miss
+
+    @cached_property
+    def folder(self) -> "PulledFolder":
+        """Read on first use, so that a subprocess which launches no kernel pays nothing."""
+        from farm.runtime.folder import PulledFolder
+
+        return PulledFolder(self.database)
+
+
+_active: Activation | None = None
+_listeners: list[Callable[[], None]] = []
+
+
+def apply(
+    database: str | os.PathLike[str],
+    *,
+    on_miss: OnMiss = "stock",
+    save_misses: str | os.PathLike[str] | None = None,
+) -> None:
+    """Runs this program's kernels, and those of its subprocesses, on the winners in the pulled folder `database`.
+
+    A launch with no winner is reported once. It then runs stock autotuning, runs the winner of the nearest tuned
+    shape, or raises MissError, as `on_miss` says. `save_misses` names a campaign of those launches to write at exit.
+    """
+    activate(database, on_miss)
+    if save_misses is not None:
+        from farm.runtime.capture.session import CaptureSession
+
+        atexit.register(CaptureSession(Path(save_misses), misses_only=True).finish)
+    start()
+
+
+def activate(database: str | os.PathLike[str], on_miss: OnMiss) -> None:
+    """Checks the folder, and makes it the one for subprocesses."""
+    global _active
+    if on_miss not in get_args(OnMiss):
+        raise InputError(f"on_miss is {on_miss!r}: use {', '.join(get_args(OnMiss))}")
+    activation = Activation(os.fspath(database), on_miss)
+    os.environ[APPLY_VARIABLE] = json.dumps({"database": str(activation.folder.path), "on_miss": on_miss})
+    _active = activation
+    reach_subprocesses()
+
+
+def active() -> Activation | None:
+    return _active
+
+
+def reach_subprocesses() -> None:
+    startup = str(Path(__file__).with_name("startup"))
+    others = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder not in ("", startup)]
+    os.environ["PYTHONPATH"] = os.pathsep.join([startup, *others])
+
+
+def start() -> None:
+    global _active
+    if _active is None and APPLY_VARIABLE in os.environ:
+        _active = Activation(**json.loads(os.environ[APPLY_VARIABLE]))
+    for listener in _listeners:
+        listener()
+    _await_frameworks()
+
+
+def on_change(listener: Callable[[], None]) -> None:
+    """Calls back whenever `apply` is called from now on."""
+    _listeners.append(listener)
+
+
+@cache
+def _await_frameworks() -> None:
+    for trigger, adapter in _ADAPTERS:
+        when_imported(trigger, partial(_call, adapter))
+
+
+def _call(adapter: str, _trigger: ModuleType) -> None:
+    module, _, function = adapter.partition(":")
+    getattr(import_module(module), function)()

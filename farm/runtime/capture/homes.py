@@ -1,0 +1,88 @@
+"""Where another process finds a kernel: they cannot be pickled, so it imports the module that holds one."""
+
+import sys
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+import farm
+from farm.canonical import Json
+from farm.runtime.capture.arguments import UnreplayableError
+from farm.runtime.triton.fingerprint import is_installed, is_triton_function, python_function
+
+SCRIPTS = ("__main__", "__mp_main__")
+
+_DEEPEST, _LONGEST = 5, 64
+
+
+def home_of(kernel: Any) -> Json:
+    """A module-level name that leads to the kernel. Raises UnreplayableError where there is none."""
+    function = python_function(kernel)
+    package = function.__module__.partition(".")[0]
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package]
+    scopes = [function.__globals__, *map(vars, [*modules, *user_modules().values(), sys.modules["__main__"]])]
+    for scope in scopes:
+        names = sorted(scope, key=lambda name: name != function.__name__)
+        for name in (name for name in names if not name.startswith("__")):
+            if any(found is kernel for found in kernels_in(scope[name])):
+                file, spec = scope.get("__file__"), scope.get("__spec__")
+                if file is None or not Path(file).is_file():
+                    raise UnreplayableError("it is not defined in a file")
+                is_script = scope["__name__"] in SCRIPTS
+                return {
+                    "module": spec.name if spec else scope["__name__"],
+                    "file": str(Path(file).resolve()) if is_script or _is_users(scope) else None,
+                    "name": name,
+                    "script": is_script,
+                }
+    raise UnreplayableError("it is created while the program runs, and no module-level name holds it")
+
+
+def kernels_in(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
+    """Triton functions among `value` and whatever wraps or holds them."""
+    if is_triton_function(value):
+        yield value
+        inner = [value.fn]
+    elif isinstance(value, FunctionType):
+        cells = [cell for cell in value.__closure__ or () if "empty" not in repr(cell)[:32]]
+        inner = [*vars(value).values(), *(cell.cell_contents for cell in cells)]
+    elif isinstance(value, partial | staticmethod):
+        inner = [value.__func__] if isinstance(value, staticmethod) else [value.func, *value.args]
+    elif isinstance(value, dict | list | tuple):
+        inner = [*(value.values() if isinstance(value, dict) else value)] if len(value) <= _LONGEST else []
+    elif isinstance(value, ModuleType) or type(value).__module__.startswith(("torch", "logging")):
+        inner = []
+    else:
+        inner = [*getattr(value, "__dict__", {}).values()]
+    for item in inner if depth else ():
+        yield from kernels_in(item, depth - 1)
+
+
+def user_modules() -> dict[str, ModuleType]:
+    """The imported modules that a worker cannot be expected to have installed."""
+    modules = {name: module for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)}
+    return {
+        name: module
+        for name, module in modules.items()
+        if name.partition(".")[0] not in (*SCRIPTS, farm.__name__, "sitecustomize") and _is_users(vars(module))
+    }
+
+
+def import_root(module: str, file: str) -> Path:
+    """The folder on sys.path that a module was found in."""
+    path = Path(file)
+    return path.parents[min(module.count(".") + (path.stem == "__init__"), len(path.parents) - 1)]
+
+
+def _is_users(scope: dict[str, Any]) -> bool:
+    file = scope.get("__file__")
+    if not isinstance(file, str) or is_installed(file) or not Path(file).is_file():
+        return False
+    return not _holds_distributions(import_root(scope["__name__"], str(Path(file).resolve())))
+
+
+@cache
+def _holds_distributions(folder: Path) -> bool:
+    return any(folder.glob("*.dist-info"))

@@ -1,0 +1,109 @@
+"""One launch, saved so that a worker can repeat it."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from farm.canonical import Json
+from farm.runtime.capture.arguments import ALIGNMENT, Encoder, UnreplayableError, bytes_of, tensors_in
+from farm.runtime.capture.grids import encode_grid
+from farm.runtime.capture.homes import home_of, import_root, user_modules
+from farm.runtime.triton.fingerprint import describe, is_triton_function, kernel_fingerprint, python_function
+from farm.runtime.triton.launch import Launch
+
+SAMPLE_FORMAT = 1
+
+_LOWEST_ADDRESS = 1 << 40
+
+
+def signature(launch: Launch) -> Any:
+    """Equal for launches that differ only in their tensors' contents, or in floats such as a learning rate."""
+    tensors = list(tensors_in([*launch.named.values()]))
+    storages = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    layouts = [
+        [[*tensor.shape], tensor.stride(), tensor.data_ptr() % ALIGNMENT, storages.index(storage)]
+        for tensor, storage in zip(tensors, storages, strict=True)
+    ]
+    integers = {name: describe(value) for name, value in launch.named.items() if isinstance(value, int | tuple)}
+    grid = launch.kwargs["grid"]
+    return [layouts, integers, None if callable(grid) else describe(grid)]
+
+
+def size_of(launch: Launch) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in([*launch.named.values()]))
+
+
+def shape_of(launch: Launch) -> Json:
+    """The autotune key, the other constexprs and the first dtype: what tells a kernel's tasks apart to a reader."""
+    arguments = launch.task_arguments()
+    shape = {name: value for name, value in arguments.items() if launch.decides_task(name) and value is not None}
+    first = next(tensors_in([*launch.named.values()]), None)
+    return shape if first is None else {"dtype": str(first.dtype).removeprefix("torch.")} | shape
+
+
+def is_capturing_graph(launch: Launch) -> bool:
+    """Copying inputs to the host would break a CUDA graph that is being recorded."""
+    return not launch.interpreted and torch.cuda.is_current_stream_capturing()
+
+
+def outline_launch(launch: Launch) -> tuple[Json, Encoder]:
+    """All but the tensors' contents and the grid, which is enough to prune and to compile."""
+    globals_used: list[str] = []
+
+    def encode_function(value: Any) -> Json:
+        if is_triton_function(value):
+            for name in (name for name, item in launch.function.__globals__.items() if item is value):
+                globals_used.append(name)
+                return {"global": name}
+            function = python_function(value)
+            module = sys.modules.get(function.__module__)
+            if getattr(module, function.__name__, None) is value and function.__module__ != "__main__":
+                return {"module": function.__module__, "attribute": function.__name__}
+        raise UnreplayableError(f"an argument of type {type(value).__name__} cannot be saved")
+
+    encoder = Encoder(encode_function)
+    outline = {
+        "format": SAMPLE_FORMAT,
+        "home": home_of(launch.kernel),
+        "function": launch.function.__name__,
+        "kernel": kernel_fingerprint(launch.kernel),
+        "autotuned": launch.autotuned,
+        "args": encoder.encode([*launch.args]),
+        "kwargs": [[name, encoder.encode(v)] for name, v in launch.kwargs.items() if name not in ("grid", "warmup")],
+        "globals": globals_used,
+    }
+    return outline, encoder
+
+
+def save_launch(launch: Launch, store: Callable[[memoryview], str], room: int) -> Json:
+    """`store` keeps a buffer's bytes and names them. Raises UnreplayableError."""
+    if launch.mentions("pointer_type") and any(map(_holds_addresses, launch.named.values())):
+        raise UnreplayableError("it is passed addresses as integers, which mean nothing in another process")
+    sample, encoder = outline_launch(launch)
+    sample["grid"] = encode_grid(launch)
+    needed = sum(buffer.end - buffer.start for buffer in encoder.buffers)
+    if needed > room:
+        raise UnreplayableError("its tensors do not fit under the size cap; raise --max-megabytes")
+    # Kernels may reach beyond the views that they are passed, so whole storages are kept unless they are far larger.
+    whole = sum(buffer.storage.nbytes() for buffer in encoder.buffers) <= min(room, 8 * needed + (16 << 20))
+    sample["buffers"] = []
+    for buffer, (start, end) in zip(encoder.buffers, encoder.layout(whole), strict=True):
+        content = torch.zeros(end - start, dtype=torch.uint8, device="cpu")
+        content[max(-start, 0) :] = bytes_of(buffer.storage)[max(start, 0) : end]
+        view = memoryview((ctypes.c_char * len(content)).from_address(content.data_ptr()) if len(content) else b"")
+        sample["buffers"].append({"bytes": end - start, "file": store(view)})
+    files = {name: str(Path(module.__file__ or "").resolve()) for name, module in user_modules().items()}
+    if home := sample["home"]["file"]:
+        files[sample["home"]["module"]] = home
+    sample["modules"] = {file: str(import_root(name, file)) for name, file in files.items()}
+    return sample | {"shape": shape_of(launch)}
+
+
+def _holds_addresses(value: Any) -> bool:
+    if isinstance(value, torch.Tensor) and value.dtype in (torch.int64, torch.uint64):
+        return bool((value.view(torch.int64) >= _LOWEST_ADDRESS).any())
+    return type(value) is int and value >= _LOWEST_ADDRESS

@@ -1,0 +1,63 @@
+"""A capture from start to finish, in the process that asked for it."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from farm.errors import InputError
+
+CAPTURE_VARIABLE = "FARM_CAPTURE"
+DEFAULT_MEGABYTES = 2048
+MOST_SAMPLES = 4  # launches kept for each task
+
+
+@dataclass(frozen=True)
+class CaptureSettings:
+    folder: str  # where every process logs, until the campaign is written
+    most_bytes: int
+    jit: bool
+    misses_only: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "CaptureSettings":
+        return cls(**json.loads(text))
+
+
+class CaptureSession:
+    """Making one tells the processes that start from now on to record their launches."""
+
+    def __init__(
+        self, out: Path, *, megabytes: float = DEFAULT_MEGABYTES, jit: bool = False, misses_only: bool = False
+    ) -> None:
+        self._out, self._owner = out.expanduser().resolve(), os.getpid()
+        if self._out.is_dir() or self._out.suffix not in (".yaml", ".yml"):
+            raise InputError(f"cannot write a campaign to {out}: name a .yaml file")
+        try:
+            self._out.parent.mkdir(parents=True, exist_ok=True)
+            self._folder = Path(tempfile.mkdtemp(prefix=f".{self._out.stem}.capturing-", dir=self._out.parent))
+        except OSError as error:
+            raise InputError(f"cannot write {out}: {error.strerror}") from None
+        (self._folder / "tensors").mkdir()
+        settings = CaptureSettings(str(self._folder), int(megabytes * 2**20), jit, misses_only)
+        os.environ[CAPTURE_VARIABLE] = json.dumps(asdict(settings))
+
+    def finish(self) -> bool:
+        """Writes the campaign and says what is in it. Returns False, and writes nothing, if there was no launch."""
+        from farm.runtime.capture.campaign import write_campaign
+        from farm.runtime.capture.logs import read_logs
+
+        if os.getpid() != self._owner:
+            return False
+        try:
+            launches = read_logs(self._folder)
+            if launches.is_empty:
+                return False
+            for line in write_campaign(launches, self._folder / "tensors", self._out):
+                print(f"farm: {line}", file=sys.stderr)
+            return True
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)

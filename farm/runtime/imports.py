@@ -1,0 +1,56 @@
+"""Acting on a framework once the program has imported it, and never before."""
+
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Callback = Callable[[ModuleType], object]
+
+_waiting: dict[str, list[Callback]] = {}
+
+
+def when_imported(name: str, callback: Callback) -> None:
+    """Calls back as soon as the module's own code has run, or at once if it is already imported."""
+    if name in sys.modules:
+        callback(sys.modules[name])
+        return
+    _waiting.setdefault(name, []).append(callback)
+    if _WATCHER not in sys.meta_path:
+        sys.meta_path.insert(0, _WATCHER)
+
+
+class _Watcher(threading.local):
+    searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _waiting or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec and spec.loader:
+            spec.loader = _NotifyingLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _NotifyingLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for callback in _waiting.pop(module.__spec__.name, []):
+            callback(module)
+
+
+_WATCHER = _Watcher()

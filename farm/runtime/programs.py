@@ -1,0 +1,35 @@
+"""Starting the user's program, for `farm run` and `farm capture`."""
+
+import os
+import shutil
+import signal
+import subprocess
+from typing import NoReturn
+
+from farm.errors import InputError
+
+
+def require_program(command: list[str]) -> None:
+    if shutil.which(command[0]) is None:
+        raise InputError(f"cannot run {command[0]!r}: no such program. Give the whole command, as in: -- python app.py")
+
+
+def become(command: list[str]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the program would inherit that
+        signal.signal(number, signal.SIG_DFL)
+    os.execvp(command[0], command)
+
+
+def wait_for(command: list[str]) -> int:
+    """Its exit status as a shell gives it. This process outlives a signal that ends the program."""
+    program = subprocess.Popen(command, close_fds=False)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: program.send_signal(received))
+    # A terminal sends Ctrl-C to the program too, and a second one could cut its clean-up short.
+    signal.signal(signal.SIGINT, lambda received, _: _in_foreground() or program.send_signal(received))
+    status = program.wait()
+    return status if status >= 0 else 128 - status
+
+
+def _in_foreground() -> bool:
+    return any(os.isatty(stream) and os.tcgetpgrp(stream) == os.getpgrp() for stream in (0, 1, 2))

@@ -1,0 +1,28 @@
+"""Python runs this at start-up in every subprocess of `farm run`, `farm capture` and `farm.apply`."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _execute(spec: importlib.machinery.ModuleSpec | None) -> None:
+    if spec and spec.loader:
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+def _start() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
+    _execute(importlib.machinery.PathFinder.find_spec("sitecustomize"))  # the one that this file hides
+    if sys.version_info[:2] < (3, 11):  # noqa: UP036 - a program may start any interpreter
+        return
+    if "farm" not in sys.modules:  # by its path, since the program may live in another environment
+        package = os.path.dirname(os.path.dirname(here))
+        _execute(importlib.util.spec_from_file_location("farm", os.path.join(package, "__init__.py")))
+    importlib.import_module("farm.runtime.activation").start()
+
+
+if __name__ == "sitecustomize":
+    _start()

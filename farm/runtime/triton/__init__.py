@@ -1,0 +1,1 @@
+"""Serves pulled winners to Triton kernels."""

@@ -1,0 +1,202 @@
+"""What a function computes, whatever its module, path, line, layout, comments and config list."""
+
+import ast
+import inspect
+import linecache
+import math
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from enum import Enum
+from functools import cache, partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from farm.canonical import canonical, digest
+
+Definition = ast.FunctionDef | ast.Lambda
+
+_UNRESOLVED = object()
+
+
+def layers(kernel: Any) -> Iterator[Any]:
+    """A kernel and what it wraps, from the outside in, ending with the jit function."""
+    while not isinstance(kernel, FunctionType):
+        yield kernel
+        kernel = kernel.fn
+
+
+def python_function(kernel: Any) -> FunctionType:
+    return list(layers(kernel))[-1].fn
+
+
+def is_triton_function(value: Any) -> bool:
+    names = {base.__name__ for base in type(value).__mro__ if base.__module__.startswith("triton.")}
+    return not names.isdisjoint({"KernelInterface", "JITCallable"})
+
+
+@cache
+def kernel_outline(function: FunctionType) -> str:
+    """The body of a jit function, with its jit callees and its constant globals written out in place."""
+    return canonical(_Outliner(host=False).function(function))
+
+
+def kernel_fingerprint(kernel: Any) -> str:
+    return digest(kernel_outline(python_function(kernel)))
+
+
+def host_fingerprint(value: Any) -> str:
+    """Of a Python function or a wrapped kernel, and of the user's functions, constants and kernels that it names."""
+    outliner = _Outliner(host=True)
+    is_function = not is_triton_function(value) and isinstance(inspect.unwrap(value), FunctionType)
+    return digest(outliner.function(inspect.unwrap(value)) if is_function else outliner.value(value))
+
+
+def describe(value: Any) -> Any:
+    """JSON for a constexpr or key value, equal across processes."""
+    if type(value).__name__ == "constexpr" or isinstance(value, Enum):
+        return describe(value.value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, tuple | list):
+        return [describe(item) for item in value]
+    if hasattr(value, "data_ptr"):
+        return str(value.dtype)
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return describe(value.tolist())
+    if is_triton_function(value):
+        return f"{python_function(value).__name__}#{kernel_fingerprint(value)[:16]}"
+    return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", str(value))
+
+
+def definition_of(function: FunctionType) -> Definition | None:
+    """Its syntax tree, or None where there is no source."""
+    code = function.__code__
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    found = _definitions(source).get((code.co_firstlineno, code.co_name), [])
+    # Lambdas can share a line; the right one spans most of this code's instructions, and the least else.
+    return max(found, key=lambda node: (_instructions_within(code, node), node.col_offset), default=None)
+
+
+def visible_names(function: FunctionType) -> dict[str, Any]:
+    scope = dict(function.__globals__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            scope[name] = cell.cell_contents
+        except ValueError:  # not assigned yet
+            scope.pop(name, None)
+    return scope
+
+
+def is_installed(file: str | None) -> bool:
+    if file is None or "site-packages" in file or "dist-packages" in file:
+        return True
+    return file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+
+
+@cache
+def _definitions(source: str) -> dict[tuple[int, str], list[Definition]]:
+    found: dict[tuple[int, str], list[Definition]] = {}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef):
+            found.setdefault(((node.decorator_list or [node])[0].lineno, node.name), []).append(node)
+        elif isinstance(node, ast.Lambda):
+            found.setdefault((node.lineno, "<lambda>"), []).append(node)
+    return found
+
+
+def _instructions_within(code: CodeType, node: Definition) -> int:
+    start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
+    return sum(start <= (line or 0, column or 0) < end for line, _, column, _ in code.co_positions())
+
+
+class _Outliner:
+    """Syntax trees as JSON. Unlike `ast.dump`, it is the same in every version of Python."""
+
+    def __init__(self, host: bool) -> None:
+        self._host = host
+        self._seen: dict[Any, int] = {}
+
+    def function(self, function: FunctionType) -> Any:
+        if function in self._seen:
+            return ["again", self._seen[function]]
+        self._seen[function] = len(self._seen)
+        node = definition_of(function)
+        if node is None:
+            return [function.__code__.co_code.hex(), describe(function.__code__.co_consts)]
+        scope = visible_names(function)
+        for inner in ast.walk(node):
+            if isinstance(inner, ast.arg):
+                scope.pop(inner.arg, None)
+            elif isinstance(inner, ast.Name) and isinstance(inner.ctx, ast.Store):
+                scope.pop(inner.id, None)
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        return [self._tree(node, scope), [self.value(default) for default in defaults]]
+
+    def value(self, value: Any) -> Any:
+        if is_triton_function(value):
+            return self._kernel(value)
+        if isinstance(value, tuple) or (isinstance(value, list) and not self._host):
+            return [self.value(item) for item in value]
+        if type(value).__name__ in ("constexpr", "dtype") or isinstance(value, bool | int | float | str | Enum | None):
+            inner = getattr(value, "value", None)
+            return self.value(inner) if is_triton_function(inner) else describe(value)
+        if isinstance(value, partial):
+            return self.value((value.func, value.args, tuple(value.keywords.items())))
+        if callable(value):
+            value = inspect.unwrap(value)
+        if self._host and isinstance(value, FunctionType) and not is_installed(value.__code__.co_filename):
+            return self.function(value)
+        if isinstance(value, type) and not is_installed(getattr(sys.modules.get(value.__module__), "__file__", None)):
+            members = (getattr(member, "__func__", member) for name, member in vars(value).items() if name[0] != "_")
+            return [self.value(member) for member in (vars(value).get("__init__"), *members)]
+        # Caches and counters change as a program runs, so only their kind counts.
+        return value.__name__ if isinstance(value, FunctionType | type) else type(value).__name__
+
+    def _kernel(self, kernel: Any) -> Any:
+        function = python_function(kernel)
+        if function.__module__.startswith("triton."):
+            return function.__name__
+        if not self._host:
+            return self.function(function)
+        outline = [kernel_outline(function)]
+        for layer in layers(kernel):
+            outline += [[name, self.value(rule)] for name, rule in getattr(layer, "values", {}).items()]
+            outline += getattr(layer, "reset_to_zero", [])
+        return outline
+
+    def _tree(self, node: Any, scope: dict[str, Any]) -> Any:
+        if isinstance(node, list):
+            return [self._tree(item, scope) for item in node if not _is_docstring(item)]
+        if isinstance(node, ast.Constant):
+            return repr(node.value)
+        if not isinstance(node, ast.AST):
+            return node
+        if (value := _resolve(node, scope)) is not _UNRESOLVED and not isinstance(value, ModuleType):
+            return {"=": self.value(value)}
+        fields = {
+            name: self._tree(field, scope)
+            for name, field in ast.iter_fields(node)
+            if field not in (None, []) and name not in ("ctx", "decorator_list")
+        }
+        return {type(node).__name__: fields}
+
+
+def _resolve(node: ast.AST, scope: dict[str, Any]) -> Any:
+    if isinstance(node, ast.Name):
+        return _UNRESOLVED if node.id.startswith("__") else scope.get(node.id, _UNRESOLVED)
+    # The frameworks' own names stay names: the toolchain covers them, and the interpreter swaps them as it runs.
+    if (
+        isinstance(node, ast.Attribute)
+        and isinstance(module := _resolve(node.value, scope), ModuleType)
+        and module.__name__.partition(".")[0] not in ("triton", "torch")
+    ):
+        return vars(module).get(node.attr, _UNRESOLVED)
+    return _UNRESOLVED
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

@@ -1,0 +1,213 @@
+"""One call of an autotuned or a plain jit kernel: which task it belongs to, and how to run it on a given config."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from types import FunctionType
+from typing import Any
+
+import triton
+from triton.runtime.autotuner import Heuristics
+
+from farm.canonical import Json, canonical, digest
+from farm.database.records import Candidate
+from farm.runtime.triton.fingerprint import describe, kernel_fingerprint, kernel_outline, layers, python_function
+from farm.runtime.triton.intercept import Arguments, Keywords
+
+OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "ir_override")
+JIT_KNOBS = {"num_warps": 4, "num_stages": 3}  # with Triton's defaults
+
+_SKIPS_LONE_SURVIVOR = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
+
+
+def flatten(config: triton.Config) -> Candidate:
+    described = {name: describe(value) for name, value in config.all_kwargs().items()}
+    return {name: canonical(value) if isinstance(value, list) else value for name, value in described.items()}
+
+
+def workload_key(kernel: str, arguments: Json, autotuned: bool) -> str:
+    return digest(["triton" if autotuned else "triton.jit", kernel, arguments])
+
+
+@cache
+def constexprs(function: FunctionType) -> dict[str, Any]:
+    """Their defaults, by name."""
+    parameters = inspect.signature(function).parameters.values()
+    return {item.name: item.default for item in parameters if "constexpr" in str(item.annotation)}
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any  # an Autotuner, or a jit function
+    args: Arguments
+    kwargs: Keywords  # with `grid` and `warmup`
+
+    @property
+    def autotuned(self) -> bool:
+        return hasattr(self.kernel, "configs")
+
+    @property
+    def interpreted(self) -> bool:
+        return type(list(layers(self.kernel))[-1]).__name__ == "InterpretedFunction"
+
+    @cached_property
+    def function(self) -> FunctionType:
+        return python_function(self.kernel)
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self.kernel.keys) if self.autotuned else []
+
+    @property
+    def named(self) -> Keywords:
+        passed = dict(zip(self.kernel.arg_names, self.args, strict=False)) | self.kwargs
+        return {name: value for name, value in passed.items() if name not in ("grid", "warmup")}
+
+    def mentions(self, word: str) -> bool:
+        """Whether the kernel or a callee names something that starts with `word`."""
+        return f'"{word}' in kernel_outline(self.function)
+
+    def decides_task(self, name: str) -> bool:
+        """Whether an argument's value picks the task. Of the others only the dtype counts, or being None."""
+        if name in ("grid", "warmup") or (name in JIT_KNOBS and not self.autotuned):
+            return False
+        return name in self.keys or name in constexprs(self.function) or name not in self.kernel.arg_names
+
+    def task_arguments(self) -> Json:
+        arguments, defaults = {}, constexprs(self.function)
+        for name, value in self.named.items():
+            if self.decides_task(name) or value is None or hasattr(value, "data_ptr"):
+                arguments[name] = describe(value)
+                if name in defaults and name not in self.keys and arguments[name] == describe(defaults[name]):
+                    del arguments[name]
+        return arguments
+
+    def key(self, arguments: Json | None = None) -> str:
+        arguments = self.task_arguments() if arguments is None else arguments
+        return workload_key(kernel_fingerprint(self.kernel), arguments, self.autotuned)
+
+    def knobs(self) -> set[str]:
+        """The names that a config may set."""
+        if not self.autotuned:
+            return set(JIT_KNOBS)
+        derived = {name for layer in layers(self.kernel) if isinstance(layer, Heuristics) for name in layer.values}
+        listed = {name for config in self.kernel.configs for name in config.kwargs}
+        return listed | ({*self.kernel.arg_names, *OPTIONS} - derived - self.named.keys())
+
+    @cached_property
+    def own_configs(self) -> list[triton.Config]:
+        """Those that stock autotuning would choose from."""
+        if not self.autotuned:
+            return [triton.Config({}, **{name: self.kwargs.get(name) or usual for name, usual in JIT_KNOBS.items()})]
+        if len(self.kernel.configs) == 1:
+            return list(self.kernel.configs)
+        pruning = self._copy([_copied(config) for config in self.kernel.configs])
+        pruning.nargs = dict(zip(self.kernel.arg_names, self.args, strict=False))
+        return list(pruning.prune_configs(dict(self.kwargs)))
+
+    def stock(self) -> list[Candidate]:
+        return list({canonical(flat): flat for flat in map(flatten, self.own_configs)}.values())
+
+    def admitted(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """Those that the kernel's own pruning lets through, which often encodes what is valid."""
+        candidates = list(candidates)
+        if not self.autotuned or not self.kernel.early_config_prune:
+            return candidates
+        kept = {canonical(flat) for flat in self.stock()}
+        if others := [self.config(flat) for flat in candidates if canonical(flat) not in kept]:
+            offered = [_copied(config) for config in (*self.kernel.configs, *others)]
+            positional = dict(zip(self.kernel.arg_names, self.args, strict=False))
+            survivors = self.kernel.early_config_prune(offered, positional, **self.kwargs)
+            kept |= {canonical(flatten(config)) for config in survivors}
+        return [flat for flat in candidates if canonical(flatten(self.config(flat))) in kept]
+
+    def config(self, candidate: Candidate) -> triton.Config:
+        """The kernel's own, so that its pre_hook survives. A widened one borrows that of the most similar."""
+        own = self._flat_configs
+        flat, similar = max(own, key=lambda pair: (pair[0] == candidate, _likeness(pair[0], candidate)))
+        if flat == candidate:
+            return similar
+        originals = {(n, flat[n]): value for flat, config in own for n, value in config.kwargs.items()}
+        values = {
+            name: originals.get((name, value), value) if isinstance(value, str) else value
+            for name, value in candidate.items()
+        }
+        options = {name: values.pop(name) for name in OPTIONS if name in values and name not in similar.kwargs}
+        # A config may leave out a knob that has a default, which None then stands for.
+        values = {name: value for name, value in values.items() if value is not None or (name, None) in originals}
+        return triton.Config(values, **options, pre_hook=similar.pre_hook)
+
+    def pinned(self, config: triton.Config) -> Any:
+        """A copy of the autotuner that has only `config`, and so neither looks up nor benchmarks."""
+        pinned = self._copy([config])
+        pinned.cache, pinned.cache_results = {}, False
+        pinned.early_config_prune = pinned.perf_model = None
+        pinned._bench = lambda *args, **kwargs: [0.0] * 3  # for a subclass that benchmarks even one config
+        return pinned
+
+    def runner(self, config: triton.Config) -> Callable[..., Any]:
+        """Takes the arguments of any launch of this task."""
+        stock_run = self.kernel.farm_run
+        kernel = self.kernel
+        if not self.autotuned:
+            options = {name: getattr(config, name) for name in JIT_KNOBS}
+            return lambda *args, **kwargs: stock_run(kernel, *args, **kwargs | options)
+        pinned = self.pinned(config)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            kernel.best_config = config
+            return stock_run(pinned, *args, **kwargs)
+
+        return run
+
+    def run(self, config: triton.Config) -> Any:
+        return self.runner(config)(*self.args, **self.kwargs)
+
+    @property
+    def resets(self) -> bool:
+        """Whether stock autotuning prepares the arguments of its first call, as it never does on a later one."""
+        if not self.autotuned or not (self.kernel.reset_to_zero or self.kernel.user_defined_pre_hook):
+            return False
+        return len(self.own_configs if _SKIPS_LONE_SURVIVOR else self.kernel.configs) > 1
+
+    def reset(self, config: triton.Config) -> None:
+        if self.resets:
+            self.kernel.pre_hook(self.named | self.kwargs | config.all_kwargs(), reset_only=True)
+
+    def stock_key(self) -> tuple[Any, ...]:
+        """Its key in `Autotuner.cache`."""
+        named = {name: value for name, value in self.named.items() if name in self.kernel.arg_names}
+        dtypes = (str(value.dtype) for value in named.values() if hasattr(value, "dtype"))
+        return (*(named[name] for name in self.keys if name in named), *dtypes)
+
+    def meta(self, config: triton.Config) -> Keywords:
+        """What a grid function receives."""
+        meta = self.named | (config.all_kwargs() if self.autotuned else {})
+        for layer in layers(self.kernel):
+            for name, rule in layer.values.items() if isinstance(layer, Heuristics) else ():
+                meta[name] = rule(meta)
+        return constexprs(self.function) | meta
+
+    @cached_property
+    def _flat_configs(self) -> list[tuple[Candidate, triton.Config]]:
+        return [(flatten(config), config) for config in (*self.own_configs, *getattr(self.kernel, "configs", ()))]
+
+    def _copy(self, configs: list[triton.Config]) -> Any:
+        kernel = object.__new__(type(self.kernel))  # copy.copy would loop in a subclass that defines __getattr__
+        vars(kernel).update(vars(self.kernel), configs=configs)
+        return kernel
+
+
+def _copied(config: triton.Config) -> triton.Config:
+    """Pruning functions may edit the configs that they are given."""
+    duplicate = copy.copy(config)
+    vars(duplicate).update(vars(config), kwargs=dict(config.kwargs))
+    return duplicate
+
+
+def _likeness(own: Candidate, candidate: Candidate) -> tuple[int, int]:
+    """A hook most often depends on whether a knob, such as a split, is 1."""
+    pairs = [(value, candidate.get(name)) for name, value in own.items() if name not in OPTIONS]
+    return sum((ours == 1) == (theirs == 1) for ours, theirs in pairs), sum(ours == theirs for ours, theirs in pairs)

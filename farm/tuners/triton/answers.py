@@ -1,0 +1,104 @@
+"""What a run produced, and whether two runs produced the same."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import torch
+
+from farm.canonical import Json
+from farm.measure.outcomes import UncheckableError, WrongResultError
+from farm.measure.outputs import TF32_EPSILON, Expected, require_checkable, tolerance
+from farm.runtime.capture.arguments import tensors_in
+from farm.runtime.triton.launch import Launch
+
+Outputs = dict[str, torch.Tensor]
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_OPAQUE = (torch.uint16, torch.uint32, torch.uint64, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
+
+
+@dataclass
+class Testimony:
+    """What one config gives for one case."""
+
+    outputs: Outputs
+    flaw: str | None = None  # why no config could be checked against it
+    poisoned: list[str] = field(default_factory=list)  # arguments that it only writes
+    needs_reset: bool = False  # it is right only when the autotuner prepares its arguments, as on a first call
+
+
+class Answer:
+    """Outputs to hold others to. `precision` is what `precision_of` returned."""
+
+    def __init__(self, outputs: Outputs, precision: Json) -> None:
+        self._outputs, self._precision = outputs, precision
+        self._expected: dict[tuple[str, torch.dtype], Expected] = {}
+
+    def mismatch(self, actual: Outputs) -> str | None:
+        if missing := self._outputs.keys() - actual.keys():
+            return f"it does not produce {min(missing)}"
+        if extra := actual.keys() - self._outputs.keys():
+            return f"it also produces {min(extra)}"
+        problems = (self._expectation(name, tensor.dtype).mismatch(tensor) for name, tensor in actual.items())
+        return next(filter(None, problems), None)
+
+    def require(self, actual: Outputs, when: str = "") -> None:
+        if problem := self.mismatch(actual):
+            raise WrongResultError(f"{when}{problem}")
+
+    def _expectation(self, name: str, dtype: torch.dtype) -> Expected:
+        if (name, dtype) not in self._expected:
+            value, precision = self._outputs[name], self._precision
+            usual = max(tolerance(kind, precision["reduction"], precision["epsilon"]) for kind in (dtype, value.dtype))
+            if dtype.is_floating_point and torch.finfo(dtype).tiny > 1e-30:  # where the format underflows, so may it
+                value = value.to(dtype) if value.is_floating_point() and dtype.itemsize > 1 else value
+            self._expected[name, dtype] = Expected(value, precision["tolerance"] or usual, name)
+        return self._expected[name, dtype]
+
+
+def precision_of(launches: Iterable[Launch], device: str, chosen: float | None) -> Json:
+    """An output is only as exact as the narrowest floats that went into it, and its longest possible sum."""
+    epsilon, reduction = 0.0, 1
+    for launch in launches:
+        if device == "cuda" and launch.mentions("dot"):
+            epsilon = max(epsilon, TF32_EPSILON)
+        for tensor in tensors_in([*launch.named.values()]):
+            reduction = max((reduction, *tensor.shape))
+            if tensor.is_floating_point():  # products of 8-bit floats are exact, and tensor cores sum them in 14 bits
+                epsilon = max(epsilon, torch.finfo(tensor.dtype if tensor.element_size() > 1 else torch.float16).eps)
+    return {"epsilon": epsilon, "reduction": reduction, "tolerance": chosen}
+
+
+def outputs_of(returned: Any, name: str = "the result") -> Outputs:
+    """Copies of the tensors and numbers in a function's return value."""
+    if isinstance(returned, torch.Tensor):
+        return {name: comparable(returned.detach()).clone()}
+    if isinstance(returned, bool | int | float | numpy.ndarray | numpy.generic):
+        return {name: comparable(torch.tensor(returned))}
+    if dataclasses.is_dataclass(returned):
+        returned = vars(returned)
+    if isinstance(returned, tuple | list) and len(returned) == 1:
+        return outputs_of(returned[0], name)
+    items = enumerate(returned) if isinstance(returned, tuple | list) else ()
+    items = returned.items() if isinstance(returned, Mapping) else items  # type: ignore[assignment]
+    return {key: tensor for index, item in items for key, tensor in outputs_of(item, f"{name}[{index!r}]").items()}
+
+
+def flaw_of(tensors: Iterable[torch.Tensor]) -> str | None:
+    try:
+        require_checkable(tensors)
+    except UncheckableError as error:
+        return str(error)
+    return None
+
+
+def comparable(tensor: torch.Tensor) -> torch.Tensor:
+    """torch can do no arithmetic on some dtypes, so those must be equal bit for bit."""
+    return bits(tensor) if tensor.dtype in _OPAQUE else tensor
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_INTEGERS[tensor.element_size()])

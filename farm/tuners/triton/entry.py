@@ -1,0 +1,108 @@
+"""A campaign's `triton:` entry."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from farm.tuners.entry import Amount, Count, Entry, OneOrMore, Section, Shape
+from farm.tuners.space import Constraint, Space
+
+_SPACE_KEYS = ("auto", "configs", "constraints")
+
+
+class SpaceSpec(Section):
+    auto: bool = False
+    knobs: dict[str, OneOrMore[Any]] = Field(default_factory=dict)
+    configs: list[dict[str, Any]] = Field(default_factory=list)
+    constraints: list[str] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _is_a_space(self) -> "SpaceSpec":
+        if not (self.auto or self.knobs or self.configs):
+            raise ValueError("names no knob; give values such as {BLOCK: [64, 128]}, or `auto`")
+        Space(self.knobs, self.configs)
+        for text in self.constraints:
+            Constraint(text)
+        return self
+
+
+def _space_fields(value: Any) -> Any:
+    if value == "auto":
+        return {"auto": True}
+    if isinstance(value, list):
+        return {"configs": value}
+    if not isinstance(value, dict):
+        raise ValueError("should be `auto`, knobs with their values, or a list of configs")
+    fields = {name: value[name] for name in _SPACE_KEYS if name in value}
+    if isinstance(fields.get("constraints"), str):
+        fields["constraints"] = [fields["constraints"]]
+    return fields | {"knobs": {name: values for name, values in value.items() if name not in _SPACE_KEYS}}
+
+
+def _bounds(value: Any) -> Any:
+    if value == "pow2":
+        return [1 << bits for bits in range(41)]
+    if not isinstance(value, list):
+        raise ValueError("should be `pow2` or a list of upper bounds")
+    return value
+
+
+def _comparison(value: Any) -> Any:
+    axes = value.get("sum") if isinstance(value, dict) and len(value) == 1 else None
+    axes = axes if isinstance(axes, list) else [axes]
+    if value in ("ignore", "sum"):
+        return value
+    if not axes or any(type(axis) is not int for axis in axes):
+        raise ValueError("should be `ignore`, `sum` or {sum: AXES}")
+    return {"sum": axes}
+
+
+class CapturedLaunch(Section):
+    file: str
+    count: Amount = 1
+    shape: Shape = Field(default_factory=dict)
+
+
+class Export(Section):
+    """E, N and M are numbers, or keys of the entry's shapes."""
+
+    format: Literal["vllm", "torchao"]
+    E: Count | str | None = None
+    N: Count | str | None = None
+    M: Count | str | None = None
+    dtype: str | None = Field(None, pattern=r"^\w+$")
+    block_shape: tuple[Count, Count] | None = None
+    device_name: str | None = Field(None, pattern=r"^[\w .-]+$")
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> "Export":
+        if self.format == "vllm" and None in (self.E, self.N, self.M):
+            raise ValueError("vllm needs E, N and M")
+        if self.format == "torchao" and self.model_fields_set != {"format"}:
+            raise ValueError("torchao takes no other key")
+        return self
+
+
+Bounds = Annotated[list[Count], BeforeValidator(_bounds), Field(min_length=1), AfterValidator(lambda v: sorted(set(v)))]
+
+
+class TritonEntry(Entry):
+    triton: str
+    shapes: OneOrMore[Shape] | None = None
+    launches: OneOrMore[CapturedLaunch] | None = None
+    reference: str | None = None
+    space: Annotated[SpaceSpec, BeforeValidator(_space_fields)] | None = None
+    buckets: dict[str, Bounds] = Field(default_factory=dict)
+    tie: OneOrMore[str] | None = None
+    tolerance: Amount | None = Field(None, description="Relative error to allow, instead of the dtype's.")
+    compare: dict[str, Annotated[Any, AfterValidator(_comparison)]] = Field(default_factory=dict)
+    jit: bool = Field(False, description="Also tune num_warps and num_stages of plain @triton.jit launches.")
+    export: Export | None = None
+
+    @model_validator(mode="after")
+    def _keys_fit_the_kind(self) -> "TritonEntry":
+        if self.launches and (misplaced := self.model_fields_set & {"shapes", "reference", "jit", "export"}):
+            raise ValueError(f"captured launches take no `{min(misplaced)}`")
+        if self.compare and not self.launches:
+            raise ValueError("`compare` is for captured launches; a function is judged by what it returns")
+        return self

@@ -1,0 +1,107 @@
+"""Winners of host-side configs, in the files that vLLM and torchao read."""
+
+import json
+import pickle
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from farm.canonical import Json, canonical
+from farm.database.records import Candidate, Toolchain, Workload
+from farm.errors import InputError
+from farm.hardware.classes import HardwareClass
+from farm.tuners.triton.entry import Export
+
+Winners = Sequence[tuple[Workload, Candidate, float]]
+
+TORCHAO_KERNELS = ("matmul_kernel_with_block_pointers", "scaled_matmul_kernel_with_block_pointers")
+KNOBS = {
+    "vllm": ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M"),
+    "torchao": ("BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP_M"),
+}
+
+_UNNAMED_DTYPES = (None, "float16", "bfloat16", "fp16", "bf16")
+_SPELLINGS = {"pcie": "PCIe", "geforce": "GeForce", "ada": "Ada", "generation": "Generation", "tesla": "Tesla"}
+
+
+def export_targets(export: Export | None, shapes: list[Json]) -> list[Json | None]:
+    """Where each shape's winner goes. Raises InputError where two would go to one place."""
+    if export is None or export.format == "torchao":
+        return [{"format": "torchao"} if export else None for _ in shapes]
+    targets = [_vllm_target(export, shape) for shape in shapes]
+    _vllm_files([(str(shape), target, {}) for shape, target in zip(shapes, targets, strict=True)], "DEVICE")
+    return [*targets]
+
+
+def write_vllm(winners: Winners, hardware: HardwareClass, toolchain: Toolchain, to: Path) -> None:
+    rows = [(_label(workload), target, config) for workload, config, _, target in _exported(winners, "vllm")]
+    for name, configs in _vllm_files(rows, _device_name(hardware)).items():
+        body = {"triton_version": toolchain["triton"]} | {str(size): configs[size] for size in sorted(configs)}
+        (to / name).write_text(json.dumps(body, indent=4) + "\n")
+
+
+def write_torchao(winners: Winners, to: Path) -> None:
+    if not (rows := _exported(winners, "torchao")):
+        return
+    import torch
+    import triton
+
+    table, owners = {}, {}
+    for workload, candidate, microseconds, target in rows:
+        layouts = (
+            (getattr(torch, dtype), torch.Size(sizes), tuple(steps)) for dtype, sizes, steps in target["tensors"]
+        )
+        key = sum(layouts, ())
+        if key in owners:
+            raise InputError(f"{owners[key]} and {_label(workload)} collide: torchao has one key for both")
+        options = {name: candidate[name] for name in ("num_warps", "num_stages", "num_ctas") if name in candidate}
+        config = triton.Config({name: candidate[name] for name in KNOBS["torchao"]}, **options)
+        table[key], owners[key] = (config, microseconds / 1000), _label(workload)
+    (to / "data.pkl").write_bytes(pickle.dumps(table))
+
+
+def _exported(winners: Winners, format: str) -> list[tuple[Workload, Candidate, float, Json]]:
+    rows = [(*winner, winner[0]["definition"].get("export") or {}) for winner in winners]
+    return sorted((row for row in rows if row[3].get("format") == format), key=lambda row: row[0]["key"])
+
+
+def _label(workload: Workload) -> str:
+    return f"{workload['name']} {workload['shape']}"
+
+
+def _vllm_target(export: Export, shape: Json) -> Json:
+    target = export.model_dump(mode="json")
+    for name in "ENM":
+        if isinstance(key := target[name], str):
+            if type(shape.get(key)) is not int:
+                raise InputError(f"export.{name} names {key!r}, which is no integer of the shape {shape}")
+            target[name] = shape[key]
+    return target | {"layer": {key: value for key, value in shape.items() if key != export.M}}
+
+
+def _vllm_files(rows: list[tuple[str, Json, Candidate]], device: str) -> dict[str, dict[int, Candidate]]:
+    """A file's name omits the hidden size and top-k, so different layers can claim the same one."""
+    files: dict[str, dict[int, Candidate]] = defaultdict(dict)
+    owners: dict[str, tuple[str, str]] = {}
+    for label, target, candidate in rows:
+        name = f"E={target['E']},N={target['N']},device_name={(target['device_name'] or device).replace(' ', '_')}"
+        name += "" if target["dtype"] in _UNNAMED_DTYPES else f",dtype={target['dtype']}"
+        name += ",block_shape=[{},{}].json".format(*target["block_shape"]) if target["block_shape"] else ".json"
+        owner, layer = owners.setdefault(name, (label, canonical(target["layer"])))
+        if layer != canonical(target["layer"]) or target["M"] in files[name]:
+            raise InputError(f"{owner} and {label} collide: vLLM would read both from {name}")
+        files[name][target["M"]] = candidate
+    return files
+
+
+def _device_name(hardware: HardwareClass) -> str:
+    """As CUDA spells it, which a class's name does not keep; `device_name` overrides it."""
+    if hardware.kind != "cuda":
+        return hardware.name
+    if "h200" in hardware.product.split("-"):
+        return "NVIDIA_H200"
+    if re.match(r"a[18]00-(sxm4|pcie)|h20-", hardware.product):
+        return f"NVIDIA_{hardware.product.upper()}".replace("-3E", "-3e")
+    words = [_SPELLINGS.get(word, word.upper()) for word in hardware.product.split("-")]
+    return "_".join(words if words[0] == "Tesla" else ["NVIDIA", *words])

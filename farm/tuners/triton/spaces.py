@@ -1,0 +1,126 @@
+"""An entry's `space`, fitted to one kernel, and the search over it."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import product
+from math import prod
+
+from farm.canonical import Json, canonical, digest
+from farm.database.records import Candidate, Trial
+from farm.tuners.protocol import Knowledge, Task
+from farm.tuners.space import Config, Constraint, Group, Search, Space, widen
+
+Prune = Callable[[list[Config]], list[Config]]
+
+JIT_SPACE = {"num_warps": [1, 2, 4, 8, 16, 32], "num_stages": [1, 2, 3, 4]}
+
+_MOST_LISTED = 4096
+_MOST_EXHAUSTIVE, _GUIDED_TRIALS = 512, 96
+
+
+def fit_space(asked: Json, own: list[Candidate], knobs: set[str] | None, context: Json) -> Json | None:
+    """Keeps what applies to a kernel with these `knobs`. Those left out take the values of its own configs."""
+
+    def applicable(values: Json) -> Json:
+        return {name: value for name, value in values.items() if knobs is None or name in knobs}
+
+    named = (widen(own) if asked["auto"] and own else {}) | applicable(asked["knobs"])
+    choices = [config for config in map(applicable, asked["configs"]) if config]
+    if not named and not choices:
+        return None
+    configs = _distinct([base | config for config in choices for base in own or [{}]])
+    rests = _distinct([{name: value for name, value in base.items() if name not in named} for base in own or [{}]])
+    if named and 1 < len(rests) <= _MOST_LISTED / prod(map(len, named.values())):
+        configs += [rest | dict(zip(named, row, strict=True)) for row in product(*named.values()) for rest in rests]
+        named = {}
+    elif named:
+        shared = [name for name in rests[0] if all(name in rest for rest in rests)]
+        named |= {name: list(dict.fromkeys(rest[name] for rest in rests)) for name in shared}
+    known = {*named, *context, *(name for config in configs for name in config)}
+    constraints = [text for text in asked["constraints"] if Constraint(text).names <= known]
+    return {"knobs": named, "configs": configs, "constraints": constraints, "context": context, "auto": asked["auto"]}
+
+
+def default_trials(space: Json | None, own: list[Candidate]) -> int | None:
+    if space is None or (not space["auto"] and _space(space).size <= _MOST_EXHAUSTIVE):
+        return None
+    return len(own) + _GUIDED_TRIALS
+
+
+class TritonSearcher:
+    """The kernel's own configs come first, all of them, so that tuning never makes it slower."""
+
+    def __init__(self, task: Task, knowledge: Knowledge, place: Json, admit: Prune) -> None:
+        tied = {name: value for case in task.cases for name, value in case.spec.get("tied", {}).items()}
+        own = [config for config in task.stock if tied.items() <= config.items()]
+        own = own or _distinct([config | tied for config in task.stock])
+        fits_budget = knowledge.budget is None or len(own) <= knowledge.budget
+        space = _union([_tie(part, tied) for part in task.spaces if fits_budget], own, admit)
+        self._search = Search(
+            space,
+            budget=knowledge.budget,
+            first=_distinct([*(own if fits_budget else own[:1]), *space.members(knowledge.seeds)]),
+            context=_context(task.workload["shape"]) | place,
+            related=_groups(knowledge.related),
+        )
+        self.observe(knowledge.trials)
+
+    def propose(self, count: int) -> list[Candidate] | None:
+        return self._search.propose(count) or (None if count else [])
+
+    def observe(self, trials: list[Trial]) -> None:
+        for trial in trials:
+            self._search.observe(trial["candidate"], trial["microseconds"])
+
+
+def _space(part: Json, prune: Prune | None = None) -> Space:
+    return Space(part["knobs"], part["configs"], constraints=part["constraints"], context=part["context"], prune=prune)
+
+
+def _tie(part: Json, tied: Json) -> Json:
+    knobs = part["knobs"] and part["knobs"] | {name: [value] for name, value in tied.items()}
+    return part | {"knobs": knobs, "configs": [config | tied for config in part["configs"]]}
+
+
+def _union(parts: list[Json], own: list[Config], admit: Prune) -> Space:
+    """Each part keeps its own constraints, and the kernel's own configs are subject to none."""
+    spaces = [_space(part, admit) for part in parts]
+    listings = [space.listing() for space in spaces]
+    listed = [*own, *(config for listing in listings for config in listing or ())]
+    large = [(part, space) for part, space, listing in zip(parts, spaces, listings, strict=True) if listing is None]
+    if len(large) == 1 and listed == own:
+        return _space(large[0][0] | {"configs": [*own, *large[0][0]["configs"]]}, admit)
+    knobs: Json = defaultdict(list)
+    for part, _ in large:
+        listed += part["configs"]
+        for name, values in part["knobs"].items():
+            knobs[name] += values
+    always = set(map(canonical, own)) | {canonical(config) for listing in listings for config in listing or ()}
+
+    def members(configs: list[Config]) -> list[Config]:
+        inside = [config for _, space in large for config in space.members(configs)]
+        return inside + [config for config in configs if canonical(config) in always]
+
+    return Space(knobs, listed, prune=members if large else None)
+
+
+def _context(shape: Json) -> Json:
+    flat = {name: value["to"] if isinstance(value, dict) and "to" in value else value for name, value in shape.items()}
+    return {name: value for name, value in flat.items() if isinstance(value, int | float | str)}
+
+
+def _groups(trials: list[Trial]) -> list[Group]:
+    by_task = defaultdict(list)
+    for trial in trials:
+        by_task[trial["workload"], trial["hardware"], digest(trial["toolchain"])].append(trial)
+    return [
+        Group(
+            _context(group[0]["shape"]) | {"hardware": hardware, "toolchain": toolchain},
+            [(trial["candidate"], trial["microseconds"]) for trial in group],
+        )
+        for (_, hardware, toolchain), group in by_task.items()
+    ]
+
+
+def _distinct(configs: list[Config]) -> list[Config]:
+    return list({canonical(config): config for config in configs}.values())

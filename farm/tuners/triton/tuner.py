@@ -1,0 +1,97 @@
+"""The Triton tuner. Its parts import Triton and torch, so they are imported only where they run."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+
+from farm.canonical import digest
+from farm.database.history import Winner
+from farm.database.records import Candidate, Toolchain, Workload
+from farm.hardware.classes import HardwareClass
+from farm.runtime.triton.toolchain import toolchain
+from farm.tuners.protocol import Bench, Knowledge, Request, Searcher, Site, Task, Tuner
+from farm.tuners.sources import Sources
+from farm.tuners.triton import exports, planning
+from farm.tuners.triton.entry import TritonEntry
+from farm.tuners.triton.scratch import share_compile_cache
+
+
+class TritonTuner(Tuner):
+    name = "triton"
+    entries = {"triton": TritonEntry}  # noqa: RUF012
+    kinds = ("cuda", "interpreter")
+    formats = ("vllm", "torchao")
+
+    def plan(self, entry: TritonEntry, sources: Sources) -> list[Request]:
+        return planning.plan(entry, sources)
+
+    def toolchain(self, hardware: HardwareClass) -> Toolchain:
+        return toolchain(hardware)
+
+    def environment(self, hardware: HardwareClass) -> dict[str, str]:
+        return {"TRITON_INTERPRET": "1" if hardware.kind == "interpreter" else "0"}
+
+    def preload(self, hardware: HardwareClass) -> None:
+        from triton.runtime.cache import triton_key
+
+        from farm.runtime.triton.intercept import intercept_autotuners, intercept_jit
+
+        for part in ("bench", "building", "discovery"):
+            import_module(f"{__package__}.{part}")
+        intercept_autotuners()
+        intercept_jit()
+        if hardware.kind == "cuda":
+            triton_key()  # hashes the compiler, once for all children
+
+    def discover(self, request: Request, site: Site) -> list[Task]:
+        from farm.tuners.triton.discovery import discover
+
+        share_compile_cache(site)
+        return discover(request, site)
+
+    def resolve(self, task: Task, winners: Mapping[str, Winner], site: Site) -> Task:
+        from farm.tuners.triton.discovery import resolve
+
+        return resolve(task, winners)
+
+    def searcher(self, task: Task, knowledge: Knowledge, site: Site) -> Searcher:
+        from farm.tuners.triton.samples import stand_in_launch
+        from farm.tuners.triton.spaces import TritonSearcher
+
+        def admit(configs: list[Candidate]) -> list[Candidate]:
+            for spec in (case.spec for case in task.cases if case.spec.get("sample")):
+                with suppress(Exception):  # pruning may need real tensors; the bench applies it in any case
+                    configs = stand_in_launch(spec, site.root).admitted(configs)
+            return configs
+
+        place = {"hardware": site.hardware.name, "toolchain": digest(toolchain(site.hardware))}
+        return TritonSearcher(task, knowledge, place, admit)
+
+    def build(self, task: Task, candidate: Candidate, site: Site) -> None:
+        from farm.tuners.triton.building import build
+
+        share_compile_cache(site)
+        build(task, candidate, site)
+
+    def bench(self, task: Task, site: Site) -> Bench:
+        from farm.tuners.triton.bench import TritonBench
+
+        share_compile_cache(site)
+        return TritonBench(task, site)
+
+    def export_as(
+        self,
+        format: str,
+        winners: Sequence[tuple[Workload, Candidate, float]],
+        hardware: HardwareClass,
+        toolchain: Toolchain,
+        to: Path,
+    ) -> None:
+        if format == "vllm":
+            exports.write_vllm(winners, hardware, toolchain, to)
+        else:
+            exports.write_torchao(winners, to)
+
+
+TUNER = TritonTuner()
