@@ -66,7 +66,7 @@ class _Fixture:
         self._weights = [index for index in layout_free(func) if index not in flow.outputs]
         self._flushed = self._weights if is_cold and self.device == "cpu" else []
         self._expected = {
-            index: Expected(value, relative_tolerance(flow, value.dtype), f"output {self._names[index]}")
+            index: Expected(value, relative_tolerance(flow, value.dtype, self.device), f"output {self._names[index]}")
             for index, value in sample.expected.items()
         }
         self._outputs = {index: Fenced(flow.layouts[index], self.device) for index in flow.outputs}

@@ -47,6 +47,9 @@ class Dataflow:
         """How often block bodies run."""
         return sum(math.prod(_constant(axis.dom.extent) for axis in block.iter_vars) for block in self._blocks)
 
+    def calls(self, names: set[str]) -> list[ir.Call]:
+        return [call for call in find(self._body, ir.Call) if getattr(call.op, "name", "").rpartition(".")[2] in names]
+
     def stored_dtypes(self) -> dict[str, int]:
         """Each dtype that something is rounded to, and the longest sum that is accumulated in it."""
         dtypes = {str(store.buffer.dtype): 1 for store in self._stores}
@@ -82,9 +85,7 @@ class Dataflow:
         """Parameters whose sign reaches a logarithm, a root or a divisor."""
         origins = self._origins(through_everything=False)
         operands = [division.b for division in find(self._body, _DIVISIONS)]
-        for call in find(self._body, ir.Call):
-            if getattr(call.op, "name", "").rpartition(".")[2] in _NEEDS_POSITIVE:
-                operands.append(call.args[0])
+        operands += [call.args[0] for call in self.calls(_NEEDS_POSITIVE)]
         return set().union(*(self._reaching(operand, origins, through_everything=False) for operand in operands))
 
     def _parameters(self, buffers: list[ir.Var]) -> set[int]:

@@ -28,6 +28,7 @@ Tensors = dict[int, torch.Tensor]  # by the index of the parameter
 _POSITIVE = (0.25, 1.0)
 _FALLBACK_RANGES = (_POSITIVE, (-0.05, 0.05), (0.001, 0.01), (1.5, 4.0))
 _MOST_HOST_POINTS = 2e9
+_GPU_TANH_EPSILON = 2.0**-11  # TVM always compiles with --use_fast_math
 _FLOAT_MARK = -7.65625  # exact in every float dtype of 16 bits or more
 
 
@@ -60,9 +61,9 @@ def make_sample(func: PrimFunc, flow: Dataflow, spec: Json, site: Site) -> Sampl
     raise problem
 
 
-def relative_tolerance(flow: Dataflow, dtype: torch.dtype) -> float:
+def relative_tolerance(flow: Dataflow, dtype: torch.dtype, device: str) -> float:
     """An output is only as exact as the coarsest dtype that the function rounds to, or sums in."""
-    epsilon = 0.0
+    epsilon = _GPU_TANH_EPSILON if device == "cuda" and flow.calls({"tanh"}) else 0.0
     for name, terms in flow.stored_dtypes().items():
         stored = getattr(torch, name, torch.int32)
         if stored.is_floating_point:

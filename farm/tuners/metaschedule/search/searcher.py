@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import islice
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -124,7 +125,11 @@ class TraceSearcher:
     def _is_new(self, sch: Schedule) -> bool:
         """Whether no schedule so far was the same code. One that cannot be lowered is not worth a build."""
         module = _attempt(partial(self._lowered, sch)) if self._lowers else sch.mod
-        if module is None or (fingerprint := tvm_ffi.structural_hash(module)) in self._fingerprints:
+        if module is None:
+            return False
+        # Bodies only: the target among a function's attributes is hashed by its address.
+        fingerprint = tvm_ffi.structural_hash([func.body for _, func in module.functions_items()], map_free_vars=True)
+        if fingerprint in self._fingerprints:
             return False
         self._fingerprints.add(fingerprint)
         return True
@@ -135,7 +140,7 @@ class TraceSearcher:
             return tvm.tirx.get_tir_pipeline("default")[0](tvm.tirx.transform.BindTarget(target)(sch.mod))
 
 
-def _attempt(step: Callable) -> Schedule | None:
+def _attempt(step: Callable[[], Any]) -> Any:
     try:
         return step()
     except Exception:  # TVM refuses with any of several unrelated types

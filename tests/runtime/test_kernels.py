@@ -1,0 +1,172 @@
+import gc
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+import farm
+from farm.runtime import launching
+from farm.tuners.metaschedule.operators.catalog import operator
+from farm.tuners.metaschedule.tasks import operator_task
+from tests.support.metaschedule import CONV, cpu_site, discover, gpu_site, pull
+
+DENSE = {"m": 6, "n": 64, "k": 32}
+ENTRIES = [
+    {"op": "dense", "shapes": DENSE},
+    {"op": "dense", "shapes": DENSE, "dtype": "float16", "bias": True, "activation": "relu"},
+    {"op": "dense", "shapes": DENSE, "dtype": "int8", "name": "quantised"},
+    {"op": "conv2d", "shapes": CONV, "bias": True},
+    {"op": "softmax", "shapes": {"m": 3, "n": 40}},
+    {"tir": "tir_kernels.py:axpy"},
+    {"tir": "tir_kernels.py:two_outputs"},
+]
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def folder(device, tmp_path_factory):
+    site = (cpu_site if device == "cpu" else gpu_site)(tmp_path_factory.mktemp("scratch"))
+    return pull(tmp_path_factory.mktemp("pulled"), site, [discover(site, **entry) for entry in ENTRIES])
+
+
+@pytest.fixture(scope="module")
+def dense(folder):
+    return farm.load(folder, "dense", **DENSE)
+
+
+@pytest.fixture
+def randn(device):
+    torch.manual_seed(0)
+    return lambda *shape: torch.randn(shape, device=device)
+
+
+def misaligned(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def assert_linear(dense, x, weight):
+    torch.testing.assert_close(dense(x, weight), functional.linear(x, weight).detach(), atol=1e-4, rtol=1e-4)
+
+
+def test_tensors_may_be_strided_misaligned_or_batched(dense, randn):
+    x, weight = randn(6, 32), randn(64, 32)
+    assert_linear(dense, randn(32, 6).t(), randn(32, 64).t())
+    assert_linear(dense, misaligned(x), misaligned(weight))
+    assert_linear(dense, x.view(2, 3, 32), torch.nn.Parameter(weight))
+    assert_linear(dense, x[:1].expand(6, 32), weight)
+    first = dense(x, weight)
+    dense(-x, weight)
+    torch.testing.assert_close(first, dense(x, weight))
+
+
+def test_weights_are_prepared_once_and_again_when_they_change(dense, randn, monkeypatch):
+    x, weights = randn(6, 32), [misaligned(randn(64, 32)) for _ in range(2)]
+    (prepared,), calls = dense._weights.values(), []
+    prepare = prepared._prepare
+    monkeypatch.setattr(prepared, "_prepare", lambda weight: calls.append(1) or prepare(weight))
+    for weight in weights * 2:
+        assert_linear(dense, x, weight)
+    assert len(calls) == 2
+    assert_linear(dense, x, weights[0].mul_(2))
+    weights[1].data.mul_(2)
+    dense.refresh()
+    assert_linear(dense, x, weights[1])
+    del weight, weights
+    gc.collect()
+    assert not prepared._by_storage
+
+
+def test_a_change_to_an_inference_tensor_is_noticed():
+    with torch.inference_mode():
+        weight, doubled = torch.randn(40, 30).t(), launching._Prepared(lambda tensor: tensor * 2)
+        assert doubled(weight) is doubled(weight)
+        assert torch.equal(doubled(weight.add_(1)), weight * 2)
+
+
+def test_options_choose_between_entries(folder, randn):
+    x, weight, bias = randn(6, 32).half(), randn(64, 32).half(), randn(64).half()
+    output = farm.load(folder, "dense", m=6, dtype=torch.float16)(x, weight, bias)
+    torch.testing.assert_close(output, functional.linear(x.float(), weight.float(), bias.float()).relu().half())
+    with pytest.raises(farm.InputError, match="could be any of"):
+        farm.load(folder, "dense", m=6)
+
+
+def test_an_op_is_found_by_its_entrys_name_or_its_own(folder, randn):
+    x, weight = (randn(*shape).mul(60).clamp(-128, 127).to(torch.int8) for shape in ((6, 32), (64, 32)))
+    for kernel in (farm.load(folder, "quantised"), farm.load(folder, "dense", **DENSE, dtype="int8")):
+        assert torch.equal(kernel(x, weight), (x.double() @ weight.double().t()).int())
+
+
+def test_the_unsigned_form_takes_signed_tensors(tmp_path):
+    site, op = cpu_site(tmp_path), operator("dense", DENSE, "int8")
+    task = operator_task(type(op)(**op.to_json() | {"unsigned": True}), site, name="dense", shape=DENSE)
+    kernel = farm.load(pull(tmp_path / "pulled", site, [task]), "dense")
+    x, weight = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in ((6, 32), (64, 32)))
+    for _ in range(2):
+        assert torch.equal(kernel(x, weight.bitwise_not_()), x.int() @ weight.int().t())
+
+
+def test_a_convolution_takes_either_memory_format(folder, randn, monkeypatch):
+    conv = farm.load(folder, "conv2d", kernel_size=(3, 3), stride=1)
+    x, weight, bias = randn(2, 4, 9, 7), randn(16, 4, 3, 3), randn(16)
+    expected = functional.conv2d(x.double(), weight.double(), bias.double(), padding=1).float()
+    torch.testing.assert_close(conv(x, weight, bias), expected)
+    x = x.contiguous(memory_format=torch.channels_last)
+    monkeypatch.setattr(launching, "usable", None)  # so a copy fails
+    output = conv(x, weight, bias)
+    torch.testing.assert_close(output, expected)
+    assert output.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_softmax_follows_pytorch_on_masks_and_nan(folder, randn):
+    x = randn(3, 40) * 50
+    x[0, :9], x[1], x[2, 5] = -math.inf, -math.inf, math.nan
+    torch.testing.assert_close(farm.load(folder, "softmax")(x), x.softmax(-1), equal_nan=True)
+
+
+def test_functions_return_their_outputs_and_update_in_place(folder, randn):
+    x = randn(8, 33)
+    low, signs = farm.load(folder, "two_outputs")(x)
+    assert torch.equal(low, x.amin(1)) and torch.equal(signs, x > 0)
+    axpy = farm.load(folder, "axpy")
+    for y in (randn(100), randn(200)[::2]):
+        x, before = randn(100), y.clone()
+        assert axpy(x, y) is y and y._version > 0
+        torch.testing.assert_close(y, before + 2 * x)
+
+
+def test_wrong_tensors_are_refused(dense, randn):
+    x, weight = randn(6, 32), randn(64, 32)
+    for arguments, message in [
+        ((x,), r"takes 2 tensors \(x, weight\), not 1"),
+        ((x[:5], weight), r"x should be torch.float32 \[6, 32\]"),
+        ((x, weight.double()), "not torch.float64"),
+        ((x, None), "weight should be a torch tensor"),
+    ]:
+        with pytest.raises(farm.InputError, match=message):
+            dense(*arguments)
+
+
+def test_a_miss_says_what_the_folder_has(folder, monkeypatch):
+    with pytest.raises(farm.MissError, match=r"(?s)no winner for dense\(m=7\).*dense\(k=32, m=6, n=64.*axpy\(\)"):
+        farm.load(folder, "dense", m=7)
+    monkeypatch.setenv("TVM_NUM_THREADS", "999")
+    with pytest.raises(farm.MissError, match=r"but this device is cpu-.*-999t"):
+        farm.load(folder, "dense", device="cpu", **DENSE)
+
+
+@pytest.mark.gpu
+def test_gpu_work_is_ordered_on_the_current_stream(tmp_path):
+    site = gpu_site(tmp_path)
+    dense = farm.load(pull(tmp_path / "pulled", site, [discover(site, **ENTRIES[0])]), "dense")
+    x, weight = torch.zeros(6, 32, device="cuda"), torch.ones(64, 32, device="cuda")
+    dense(x, weight)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        assert dense(x.fill_(1), weight).eq(32).all()
