@@ -1,0 +1,1 @@
+"""Learns, from the records, which config suits a shape that nobody tuned."""
