@@ -61,6 +61,7 @@ class Driver:
         try:
             while True:
                 self._fleet.attend(0.25)
+                self._commons.save()
                 self._advance()
                 on_progress(self.progress)
                 deserted = self._deserted_queues()
@@ -73,7 +74,10 @@ class Driver:
             self.problems += self._wants.problems([member.inventory for member in self._fleet.members.values()])
             demand.update(set())
         finally:
-            self._fleet.close()
+            try:
+                self._commons.save()
+            finally:
+                self._fleet.close()
 
     def notes(self) -> list[str]:
         failed = {node: why for node, why in self._fleet.unusable.items() if why != NO_CPUS}

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from farm.canonical import digest
+from farm.cluster.shelf import Shelf
 from farm.database.history import History, Winner
 from farm.database.records import Candidate, Final, Trial
 from farm.tuners.protocol import Task
@@ -14,18 +15,23 @@ _GAIN = 0.01  # less is noise
 
 
 class Ledger:
+    """Takes `history` over, and leaves in it only what a winner is derived from."""
+
     def __init__(self, task: Task, history: History) -> None:
         self.history, self._check = history, task.check
         self._stock = set(map(digest, task.stock))
-        self.trials: dict[str, Trial] = {}  # the latest of each candidate
-        self.best = math.inf
+        self.trials = Shelf()
+        self.best = self._best_at_gain = math.inf
         self.since_gain = 0
-        self._count(history.trials)
+        earlier = sorted((trial for trial in history.trials if trial["outcome"] == "ok"), key=_steady_time)
+        self._earlier_best = [trial["candidate"] for trial in earlier[:FINALISTS]]
+        self._shelve(0)
 
-    def add(self, records: Iterable[Trial | Final]) -> None:
+    def add(self, records: Iterable[Trial | Final]) -> list[str]:
+        """Returns the keys of the trials that count."""
         known = len(self.history.trials)
         self.history.add(records)
-        self._count(self.history.trials[known:])
+        return self._shelve(known)
 
     def winner(self) -> Winner | None:
         winner = self.history.winner()
@@ -33,23 +39,22 @@ class Ledger:
 
     def seeds(self) -> list[Candidate]:
         """What did well under other checks, and must be checked again."""
-        earlier = [trial for trial in self.history.trials if trial["outcome"] == "ok"]
         ranked = [final["finalists"][0]["candidate"] for final in self.history.finals[-1:]]
-        ranked += [trial["candidate"] for trial in sorted(earlier, key=_steady_time)[:FINALISTS]]
-        return [candidate for candidate in ranked if digest(candidate) not in self.trials]
+        return [candidate for candidate in ranked + self._earlier_best if digest(candidate) not in self.trials]
 
     def finalists(self) -> tuple[list[Candidate], list[str]]:
         """Whom to invite, and the keys of those that keep the title unless clearly beaten, in that order."""
         barred = self.history.barred(self._check)
-        fit = {key: trial for key, trial in self.trials.items() if trial["outcome"] == "ok" and key not in barred}
-        ranked = sorted(fit, key=lambda key: _steady_time(fit[key]))
-        undisturbed = [key for key in ranked if "slowdown" not in fit[key]]
+        passed = ((key, trial) for key, trial in self.trials.items() if trial["outcome"] == "ok" and key not in barred)
+        fit = {key: (_steady_time(trial), "slowdown" in trial) for key, trial in passed}
+        ranked = sorted(fit, key=fit.__getitem__)
+        undisturbed = [key for key in ranked if not fit[key][1]]
         incumbent = [digest(winner.candidate)] if (winner := self.history.winner()) else []
         stock = [key for key in ranked if key in self._stock]
         holders = [key for key in incumbent + stock[:1] if key in fit]
         rivals = [key for key in self._unmet_rivals() if key in fit]
         invited = dict.fromkeys(holders + stock[:2] + rivals + ranked[:FINALISTS] + undisturbed[:FINALISTS])
-        return [fit[key]["candidate"] for key in invited], holders
+        return [self.trials[key]["candidate"] for key in invited], holders
 
     def needs_final(self) -> bool:
         invited, winner = set(map(digest, self.finalists()[0])), self.winner()
@@ -69,13 +74,18 @@ class Ledger:
             return f"every candidate is revoked, or was wrong before ({counts})"
         return f"no valid candidate ({counts}): {Counter(errors).most_common(1)[0][0]}"
 
-    def _count(self, trials: Iterable[Trial]) -> None:
+    def _shelve(self, start: int) -> list[str]:
+        keys, trials = [], self.history.trials[start:]
+        self.history.trials[start:] = [trial for trial in trials if trial["outcome"] == "wrong"]
         for trial in trials:
             if trial["check"]["digest"] == self._check["digest"]:
-                self.trials[digest(trial["candidate"])] = trial
-                microseconds = trial["microseconds"] or math.inf
-                self.since_gain = 0 if microseconds < self.best * (1 - _GAIN) else self.since_gain + 1
-                self.best = min(self.best, microseconds)
+                keys.append(digest(trial["candidate"]))
+                self.trials[keys[-1]] = trial
+                self.best = min(self.best, trial["microseconds"] or math.inf)
+                self.since_gain += 1
+                if self.best < self._best_at_gain * (1 - _GAIN):  # small steps add up
+                    self._best_at_gain, self.since_gain = self.best, 0
+        return keys
 
     def _unmet_rivals(self) -> list[str]:
         """Winners of finals, merged in from elsewhere, that no later final has invited."""

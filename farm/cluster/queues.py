@@ -1,7 +1,7 @@
 """The tasks of one tuner on one class and toolchain, and handing them to that class's workers."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,7 @@ from farm.cluster.slots import Slot
 from farm.cluster.tasks import TaskRun
 from farm.database.connection import UnavailableError
 from farm.database.recorder import Recorder
-from farm.database.records import Candidate, Toolchain
+from farm.database.records import Candidate, Final, Toolchain, Trial, Workload
 from farm.database.store import Store
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
@@ -37,6 +37,15 @@ class Commons:
     store: Store
     recorder: Recorder
     load: Counter[Place] = field(default_factory=Counter)  # batches at each slot
+    records: list[Trial | Final] = field(default_factory=list)  # that have arrived since the last `save`
+    workloads: dict[str, Workload] = field(default_factory=dict)
+
+    def save(self) -> None:
+        """All that arrived together shares a transaction, so a busier driver pays less for each record."""
+        records, workloads = self.records, self.workloads
+        self.records, self.workloads = [], {}
+        if records:
+            self.recorder.add(records, workloads.values())
 
 
 class Queue:
@@ -45,10 +54,11 @@ class Queue:
     ) -> None:
         self.tuner, self.hardware, self.toolchain, self.clock = tuner, hardware, toolchain, clock
         self._fleet, self._store, self._recorder = commons.fleet, commons.store, commons.recorder
-        self._load = commons.load
+        self._commons, self._load = commons, commons.load
         self.runs: dict[str, TaskRun] = {}
         self.active: list[TaskRun] = []
         self.places: list[Place] = []
+        self._batch_size = _SMALLEST_BATCH
 
     def refresh_places(self) -> None:
         self.places = [
@@ -57,6 +67,9 @@ class Queue:
             if member.toolchains.get((self.tuner, self.hardware)) == self.toolchain
             for slot in member.inventory.slots(self.hardware)
         ]
+        for member, _ in self.places[:1]:  # a batch gives every core a build
+            cores_per_slot = len(member.inventory.cores) // len(member.inventory.slots(self.hardware))
+            self._batch_size = max(_SMALLEST_BATCH, cores_per_slot)
 
     def begin(self, run: TaskRun) -> None:
         run.begin(self._store.history(run.id))
@@ -69,11 +82,13 @@ class Queue:
             self._conclude(run)
         if not self.places:
             return
+        openings = self._openings()
+        share = math.ceil(sum(run.in_flight + len(run.proposed) for run in runs) / len(self.places))
         for run in runs:
-            self._dispatch(run)
+            self._dispatch(run, openings, share)
         # Proposing takes one core, so a big machine is fed by the searchers of several tasks at once.
-        room = BATCHES_PER_SLOT * len(self.places) + self._batch_size() // 4
-        room -= sum(run.is_busy + math.ceil((run.in_flight + len(run.proposed)) / self._batch_size()) for run in runs)
+        room = BATCHES_PER_SLOT * len(self.places) + self._batch_size // 4
+        room -= sum(run.is_busy + math.ceil((run.in_flight + len(run.proposed)) / self._batch_size) for run in runs)
         for run in runs:
             if room > 0 and self._propose(run):
                 room -= 1
@@ -91,6 +106,8 @@ class Queue:
             return
         run.stage, run.error = ("failed" if error else "done"), error
         run.proposed.clear()
+        run.unobserved.clear()
+        run.ledger.trials.clear()
         if run in self.active:
             self.active.remove(run)
             for member in {member for member, _ in self.places}:
@@ -104,17 +121,13 @@ class Queue:
         limit = budget.most_trials(run.budget, run.task.default_trials)
         return budget.allowance(limit, run.ledger, run.in_flight, self.seconds_left(run))
 
-    def _batch_size(self) -> int:
-        """Enough to give every core a build."""
-        member = self.places[0][0]
-        return max(_SMALLEST_BATCH, len(member.inventory.cores) // len(member.inventory.slots(self.hardware)))
-
-    def _free_place(self) -> Place | None:
-        place = min(self.places, key=self._load.__getitem__)
-        return place if self._load[place] < BATCHES_PER_SLOT else None
+    def _openings(self) -> deque[Place]:
+        """A place for each batch that could be sent now, the idle ones first."""
+        loads = [(place, self._load[place]) for place in self.places]
+        return deque(place for level in range(BATCHES_PER_SLOT) for place, load in loads if load <= level)
 
     def _propose(self, run: TaskRun) -> bool:
-        room = BATCHES_PER_SLOT * len(self.places) * self._batch_size() - run.in_flight
+        room = BATCHES_PER_SLOT * len(self.places) * self._batch_size - run.in_flight
         count = int(min(room, self._allowance(run), _LARGEST_PROPOSAL))
         awaits_results = run.empty_proposals and run.in_flight and not run.unobserved
         if run.stage != "searching" or run.is_busy or run.proposed or run.is_exhausted or awaits_results or count < 1:
@@ -122,8 +135,8 @@ class Queue:
         knowledge = None
         if run.searcher is None or not run.searcher.alive:
             run.searcher, run.unobserved, knowledge = self.least_busy_member(), [], self._knowledge(run)
-        results, run.unobserved, run.is_busy = run.unobserved, [], True
-        count = min(count, self._batch_size() * len(self.places))
+        results, run.unobserved, run.is_busy = [run.ledger.trials[key] for key in run.unobserved], [], True
+        count = min(count, self._batch_size * len(self.places))
         arguments = (run.task, self.hardware, knowledge, results, count)
         self._fleet.call(run.searcher, "propose", *arguments, then=partial(self._proposed, run))
         return True
@@ -148,18 +161,18 @@ class Queue:
             run.accept(reply.value)
             run.is_exhausted |= run.empty_proposals >= _MOST_EMPTY_PROPOSALS and not run.in_flight
 
-    def _dispatch(self, run: TaskRun) -> None:
-        if run.stage == "final" and not run.is_busy and (place := self._free_place()):
+    def _dispatch(self, run: TaskRun, openings: deque[Place], share: int) -> None:
+        """Batches are smaller where a slot's `share` of all work is, so that little work still uses every slot."""
+        if run.stage == "final" and not run.is_busy and openings:
             run.is_busy = True
-            self._send(run, place, "final", *run.ledger.finalists(), batch=[])
-        share = math.ceil(len(run.proposed) / len(self.places))
-        while run.stage == "searching" and run.proposed and (place := self._free_place()):
-            size = int(min(self._batch_size(), share, len(run.proposed), self._allowance(run)))
+            self._send(run, openings.popleft(), "final", *run.ledger.finalists(), batch=[])
+        while run.stage == "searching" and run.proposed and openings:
+            size = int(min(self._batch_size, share, len(run.proposed), self._allowance(run)))
             if size < 1:
                 return
             batch = [run.proposed.popleft() for _ in range(size)]
             run.in_flight += size
-            self._send(run, place, "measure", batch, run.ledger.best, batch=batch)
+            self._send(run, openings.popleft(), "measure", batch, run.ledger.best, batch=batch)
 
     def _send(self, run: TaskRun, place: Place, method: str, *arguments: Any, batch: list[Candidate]) -> None:
         self._load[place] += 1
@@ -188,14 +201,16 @@ class Queue:
             if record["kind"] == "final" and run.ledger.history.finals:
                 # The newest final names the winner, and this node's clock may be behind another's.
                 record["time"] = max(record["time"], run.ledger.history.finals[-1]["time"] + 0.001)
-        self._recorder.add(records, [run.task.workload])
-        run.ledger.add(records)
+        self._commons.records += records
+        self._commons.workloads[run.id.workload] = run.task.workload
+        keys = run.ledger.add(records)
+        run.seen.difference_update(keys)
         run.setbacks = 0
         if is_final:
             run.has_held_final = any(record["kind"] == "final" for record in records)
         else:
             run.outcomes.update(record["outcome"] for record in records)
-            run.unobserved += records
+            run.unobserved += keys
 
     def _conclude(self, run: TaskRun) -> None:
         if run.stage != "searching" or run.is_busy or run.in_flight:
@@ -215,7 +230,9 @@ class Queue:
         """Another campaign, a merge or a revocation may have touched this task meanwhile."""
         if run.outcomes and not self._recorder.backlog:
             with suppress(UnavailableError):
-                run.ledger = Ledger(run.task, self._store.history(run.id))
+                history = self._store.history(run.id)
+                run.ledger.trials.clear()
+                run.ledger = Ledger(run.task, history)
 
     def _setback(self, run: TaskRun, reason: str) -> None:
         run.setbacks += 1

@@ -1,0 +1,53 @@
+"""A task's trials, kept out of the driver's memory."""
+
+import itertools
+import pickle
+import sqlite3
+from collections.abc import Iterator
+from functools import cache
+
+from farm.database.records import Trial
+
+_numbers = itertools.count()
+
+
+class Shelf:
+    """The latest trial of each candidate, by its key. Shelves share a nameless file that ends with the process."""
+
+    def __init__(self) -> None:
+        self._number, self._count = next(_numbers), 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __contains__(self, key: str) -> bool:
+        return self._select("1", "AND key = ?", key).fetchone() is not None
+
+    def __getitem__(self, key: str) -> Trial:
+        return pickle.loads(self._select("trial", "AND key = ?", key).fetchone()[0])
+
+    def __setitem__(self, key: str, trial: Trial) -> None:
+        self._count += key not in self
+        _file().execute("REPLACE INTO trials VALUES (?, ?, ?)", (self._number, key, pickle.dumps(trial)))
+
+    def items(self) -> Iterator[tuple[str, Trial]]:
+        """Oldest first."""
+        keys = [key for key, _ in sorted(self._select("key, rowid"), key=lambda row: row[1])]
+        return ((key, self[key]) for key in keys)
+
+    def values(self) -> Iterator[Trial]:
+        return (trial for _, trial in self.items())
+
+    def clear(self) -> None:
+        _file().execute("DELETE FROM trials WHERE shelf = ?", (self._number,))
+        self._count = 0
+
+    def _select(self, columns: str, condition: str = "", *values: str) -> sqlite3.Cursor:
+        return _file().execute(f"SELECT {columns} FROM trials WHERE shelf = ? {condition}", (self._number, *values))
+
+
+@cache
+def _file() -> sqlite3.Connection:
+    connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+    connection.executescript("PRAGMA journal_mode=OFF; CREATE TABLE trials (shelf, key, trial, UNIQUE (shelf, key))")
+    return connection

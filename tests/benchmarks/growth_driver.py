@@ -1,0 +1,177 @@
+"""Records a second that the driver sustains, and its memory, with workers that replay timings and run nothing.
+
+    python tests/benchmarks/growth_driver.py [--trials 100000] [--tasks 200] [--slots 32] [--traces] [--database URL]
+
+The driver, Ray, the database and the publishing to MLflow are the real ones. All tasks stay open until the end, as
+under a `minutes` budget where none converges, the worst case for memory. Prints one JSON line.
+"""
+
+import argparse
+import json
+import math
+import os
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from farm.api import tune
+from farm.canonical import digest
+from farm.cluster import budget
+from farm.cluster.node import Results
+from farm.cluster.session import ray_session
+from farm.cluster.slots import Inventory
+from farm.cluster.worker import Worker
+from farm.database.records import stamp
+from farm.database.store import open_store
+from farm.hardware.cpu import Core, cpu_class
+from farm.tuners.protocol import Site
+from farm.tuners.registry import tuner_named
+
+TOY_TUNER = str(Path(__file__).parents[1] / "support" / "plugin")
+
+
+def candidate_number(number, is_trace):
+    if not is_trace:
+        return {"n": number, "BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 32, "num_warps": 4, "num_stages": 3}
+    steps = [
+        ["Split", [f"l{step}", f"v{step}", number], [1, 0], [f"l{step + 1}", f"l{step + 2}"]] for step in range(40)
+    ]
+    return {"n": number, "trace": [steps, []]}
+
+
+def timing(candidate):
+    microseconds = round(random.Random(candidate["n"]).lognormvariate(5, 0.5), 4)
+    return {"samples": [microseconds] * 3, "microseconds": microseconds}
+
+
+def measured(task, slot, kind):
+    return {
+        **stamp(),
+        **{key: task.workload[key] for key in ("tuner", "name", "shape")},
+        "kind": kind,
+        "workload": task.workload["key"],
+        "hardware": slot.hardware.name,
+        "toolchain": tuner_named("toy").toolchain(slot.hardware),
+        "check": task.check,
+        "cache": "warm",
+        "node": "replay",
+        "device": slot.device,
+        "campaign": "growth",
+    }
+
+
+class ReplayNode:
+    def __init__(self, is_trace):
+        self._is_trace, self._proposed = is_trace, {}
+
+    def discover(self, tuner, hardware, request):
+        return tuner_named(tuner).discover(request, Site(hardware, Path(), Path()))
+
+    def propose(self, task, hardware, knowledge, results, count):
+        key = task.workload["key"]
+        first = len(knowledge.trials) if knowledge else self._proposed[key]
+        self._proposed[key] = first + count
+        return [candidate_number(number, self._is_trace) for number in range(first, first + count)]
+
+    def measure(self, task, slot, candidates, best):
+        trials = [{"candidate": each, "outcome": "ok", **timing(each)} for each in candidates]
+        return Results([measured(task, slot, "trial") | trial for trial in trials], 0)
+
+    def final(self, task, slot, finalists, holders):
+        ranked = [{"candidate": each, "stock": False, **timing(each)} for each in finalists]
+        final = {"finalists": ranked, "baseline": None, "rivals": sorted(map(digest, finalists))}
+        return Results([measured(task, slot, "final") | final], 0)
+
+    def warm_up(self, *_):
+        pass
+
+    release = close = warm_up
+
+
+def replay_worker(slots, is_trace):
+    class ReplayWorker(Worker):
+        def probe(self, *_):
+            return Inventory("replay", cpu_class(1), tuple(Core(cpu, cpu, 0) for cpu in range(slots)), ())
+
+        def enlist(self, *_):
+            self._node = ReplayNode(is_trace)
+            return False
+
+    return ReplayWorker
+
+
+class Gauge:
+    """Reads the clocks and the driver's memory, twice a second as the live display would."""
+
+    def __init__(self):
+        self.readings, self._next = [], 0
+
+    def __call__(self, describe):
+        if time.monotonic() >= self._next:
+            self._next = time.monotonic() + 0.5
+            self.read(sum(task.trials for task in describe().tasks))
+
+    def read(self, trials):
+        megabytes = psutil.Process().memory_info().rss / 2**20
+        self.readings.append({"trials": trials, "wall": time.monotonic(), "cpu": time.process_time(), "mb": megabytes})
+
+    def at(self, trials):
+        return next(reading for reading in self.readings if reading["trials"] >= trials)
+
+
+def run(options, folder):
+    each = options.trials // options.tasks
+    campaign = {
+        "name": "growth",
+        "budget": {"trials": each, "minutes": 1e6},
+        "workloads": [{"toy": f"task-{number}"} for number in range(options.tasks)],
+    }
+    os.environ["FARM_HOME"] = folder
+    budget._CONVERGED_AFTER = math.inf
+    database, gauge = options.database or f"sqlite:///{folder}/farm.db", Gauge()
+    with ray_session(None):
+        import ray
+
+        from farm.cluster import fleet
+
+        worker = replay_worker(options.slots, options.traces)
+        fleet._WorkerActor = ray.remote(num_cpus=0, max_concurrency=2000)(worker)
+        summary = tune(campaign, database=database, tracking_uri=f"sqlite:///{folder}/mlflow.db", on_progress=gauge)
+    stored = sum(record["kind"] == "trial" for record in open_store(database).records())
+    assert not summary.failures and stored == summary.measured == each * options.tasks, (stored, summary.failures)
+    first, tenth, last = gauge.at(1), gauge.at(stored / 10), gauge.readings[-1]
+    assert last["trials"] > first["trials"], "too few trials to take a rate from"
+    return {
+        "trials": stored,
+        "tasks": options.tasks,
+        "slots": options.slots,
+        "candidates": "traces" if options.traces else "configs",
+        "database": database.partition(":")[0],
+        "records_per_second": round((last["trials"] - first["trials"]) / (last["wall"] - first["wall"])),
+        "records_per_driver_cpu_second": round((last["trials"] - first["trials"]) / (last["cpu"] - first["cpu"])),
+        "megabytes_at_a_tenth": round(tenth["mb"]),
+        "megabytes_at_most": round(max(reading["mb"] for reading in gauge.readings)),
+        "notes": [note for note in summary.notes if "MLflow at" in note],
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--trials", type=int, default=100_000)
+    parser.add_argument("--tasks", type=int, default=200)
+    parser.add_argument("--slots", type=int, default=32)
+    parser.add_argument("--traces", action="store_true", help="candidates the size of TVM traces, not Triton configs")
+    parser.add_argument("--database", help="an empty one; default: a temporary SQLite file")
+    options = parser.parse_args()
+    sys.path.append(TOY_TUNER)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [TOY_TUNER, os.environ.get("PYTHONPATH")]))
+    with tempfile.TemporaryDirectory(prefix="farm-growth-") as folder:
+        print(json.dumps(run(options, folder)))
+
+
+if __name__ == "__main__":
+    main()
