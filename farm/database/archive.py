@@ -1,21 +1,22 @@
 """Records as JSON Lines, with the workloads that they name: the form in which they travel through MLflow."""
 
-import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from farm.canonical import canonical
 from farm.database.merge import Item, Problem, checked
 from farm.database.records import FORMAT_VERSION, Workload
-from farm.database.rows import record_row, workload_row
+from farm.database.rows import parse, record_row, workload_row
+from farm.errors import InputError
 
 _HEADER, _WORKLOAD = "farm_format", "farm_workload"
 
 
-def write_archive(path: Path, records: Iterable[Mapping[str, Any]], workloads: Iterable[Workload]) -> None:
-    lines = [{_HEADER: FORMAT_VERSION}, *({_WORKLOAD: workload} for workload in workloads), *records]
-    path.write_text("".join(f"{canonical(line)}\n" for line in lines))
+def write_archive(path: Path, records: Iterable[str], workloads: Iterable[Workload]) -> None:
+    """Each of `records` is a line of JSON."""
+    head = [{_HEADER: FORMAT_VERSION}, *({_WORKLOAD: workload} for workload in workloads)]
+    path.write_text("\n".join([*map(canonical, head), *records, ""]))
 
 
 def read_archive(path: Path, name: str) -> Iterator[Item]:
@@ -27,9 +28,9 @@ def read_archive(path: Path, name: str) -> Iterator[Item]:
                 continue
             place = f"{name}:{number}"
             try:
-                value = json.loads(line)
-            except (ValueError, RecursionError):
-                yield Problem(place, "torn, or not JSON")
+                value, body = parse(line.strip())
+            except InputError as error:
+                yield Problem(place, str(error))
                 continue
             marks = value if isinstance(value, dict) and "id" not in value else {}
             if _HEADER in marks:
@@ -39,4 +40,4 @@ def read_archive(path: Path, name: str) -> Iterator[Item]:
             elif readable and _WORKLOAD in marks:
                 yield checked(workload_row, marks[_WORKLOAD], place)
             elif readable:
-                yield checked(record_row, value, place)
+                yield checked(partial(record_row, body=body), value, place)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from farm.database import schema
-from farm.database.rows import RecordRow, WorkloadRow, record_row, workload_row
+from farm.database.rows import RecordRow, WorkloadRow, parse, record_row, workload_row
 from farm.database.store import Store
-from farm.errors import InputError
+from farm.errors import FarmError, InputError
 
 _BATCH_RECORDS, _BATCH_BYTES = 10_000, 32 << 20
 
@@ -40,9 +40,9 @@ def checked(to_row: Callable[[Any], Item], value: Any, place: str) -> Item:
 
 def read_store(store: Store) -> Iterator[Item]:
     """Workloads come first, so that an interrupted merge leaves no record without one, and last, for a live source."""
-    yield from _read_table(store, schema.workloads, workload_row)
-    yield from _read_table(store, schema.records, record_row)
-    yield from (item for item in _read_table(store, schema.workloads, workload_row) if not isinstance(item, Problem))
+    yield from _read_table(store, schema.workloads, _workload)
+    yield from _read_table(store, schema.records, _record)
+    yield from (item for item in _read_table(store, schema.workloads, _workload) if not isinstance(item, Problem))
 
 
 def merge(
@@ -64,24 +64,30 @@ def merge(
 
 def _read_table(store: Store, table: Any, to_row: Callable[[Any], Item]) -> Iterator[Item]:
     for key, body in store.scan(table):
-        place = f"{store.name}: row {key} of {table.name}"
-        try:
-            value = json.loads(body)
-        except (ValueError, RecursionError):
-            yield Problem(place, "torn, or not JSON")
-        else:
-            yield checked(to_row, value, place)
+        yield checked(to_row, body, f"{store.name}: row {key} of {table.name}")
+
+
+def _record(body: str) -> RecordRow:
+    return record_row(*parse(body.encode()))
+
+
+def _workload(body: str) -> WorkloadRow:
+    return workload_row(parse(body.encode())[0])
 
 
 def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
     batch: list[Item] = []
     size = 0
-    for item in items:
-        batch.append(item)
-        size += 0 if isinstance(item, Problem) else len(item.body)
-        if len(batch) >= _BATCH_RECORDS or size >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
+    try:
+        for item in items:
+            batch.append(item)
+            size += 0 if isinstance(item, Problem) else len(item.body)
+            if len(batch) >= _BATCH_RECORDS or size >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+    except FarmError:
+        yield batch  # what a failing source did give is kept
+        raise
     if batch:
         yield batch
 
@@ -89,4 +95,5 @@ def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
 def _conflicts(store: Store, records: list[RecordRow]) -> list[Problem]:
     stored = store.stored_bodies([row.id for row in records])
     cause = "differs from the stored record with that id, which stays"
-    return [Problem(f"record {row.id}", cause) for row in records if stored[row.id] != row.body]
+    unlike = (row for row in records if stored[row.id] != row.body)
+    return [Problem(f"record {row.id}", cause) for row in unlike if json.loads(stored[row.id]) != json.loads(row.body)]

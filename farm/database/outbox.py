@@ -1,20 +1,21 @@
 """What MLflow has not been told yet. A parcel leaves the outbox only after MLflow has it, so it may go twice."""
 
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Connection, delete, or_, select, update
+from sqlalchemy import Connection, delete, func, or_, select, update
 
 from farm.canonical import Json
-from farm.database.queries import bodies
+from farm.database.queries import batched
 from farm.database.records import TaskId
-from farm.database.rows import task_key
-from farm.database.schema import outbox, records, runs
+from farm.database.rows import TaskRow, task_key
+from farm.database.schema import outbox, records, runs, tasks
 from farm.database.store import Store
 
-_PARCEL_RECORDS, _PARCEL_BYTES = 20_000, 16 << 20
+_PARCEL_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,13 @@ class Run:
     ended: float | None = None
     details: Json = field(default_factory=dict)
     summary: Json = field(default_factory=dict)
+    link: str | None = None  # set once an MLflow has it
 
 
 @dataclass(frozen=True)
 class Parcel:
     serials: list[int]  # of the outbox's rows
-    records: list[Json]
+    records: dict[TaskId | None, list[str]]  # as JSON, by their task if they have one
 
 
 class Outbox:
@@ -52,20 +54,28 @@ class Outbox:
 
         return self._database.read(work, patience=0)
 
-    def next_parcel(self, run: Run) -> Parcel | None:
-        def work(connection: Connection) -> Parcel | None:
-            query = select(outbox.c.serial, outbox.c.records).where(outbox.c.run == run.id).order_by(outbox.c.serial)
-            parcel, size = Parcel([], []), 0
-            for serial, listed in connection.execute(query.limit(500)).all():
-                found = list(bodies(connection, json.loads(listed)))
-                parcel.serials.append(serial)
-                parcel.records.extend(map(json.loads, found))
-                size += sum(map(len, found))
-                if len(parcel.records) >= _PARCEL_RECORDS or size >= _PARCEL_BYTES:
-                    break
-            return parcel if parcel.serials else None
+    def parcels(self, run: Run) -> Iterator[Parcel]:
+        """What waits now, so that a busy run cannot keep its reader for ever. Each repeats until it is `delivered`."""
+        waiting = outbox.c.run == run.id
+        newest = select(func.coalesce(func.max(outbox.c.serial), 0)).where(waiting)
+        last = self._database.read(lambda connection: connection.scalar(newest), patience=0)
+        query = select(outbox.c.serial, outbox.c.records).where(waiting, outbox.c.serial <= last)
 
-        return self._database.read(work, patience=0)
+        def work(connection: Connection) -> Parcel | None:
+            serials, by_task, size = [], defaultdict(list), 0
+            for serial, listed in connection.execute(query.order_by(outbox.c.serial).limit(500)).all():
+                serials.append(serial)
+                listing = select(records.c.task, records.c.body).where(records.c.serial.in_(json.loads(listed)))
+                for task, body in connection.execute(listing.order_by(records.c.serial)).all():
+                    by_task[task].append(body)
+                    size += len(body)
+                if size >= _PARCEL_BYTES:
+                    break
+            ids = _task_ids(connection, by_task)
+            return Parcel(serials, {ids.get(task): found for task, found in by_task.items()}) if serials else None
+
+        while parcel := self._database.read(work, patience=0):
+            yield parcel
 
     def delivered(self, run: Run, parcel: Parcel) -> None:
         def work(connection: Connection) -> None:
@@ -98,6 +108,11 @@ class Outbox:
         self._database.write(lambda connection: connection.execute(statement), patience=5)
 
 
+def _task_ids(connection: Connection, keys: Iterable[str]) -> dict[str, TaskId]:
+    queries = (select(tasks).where(tasks.c.task.in_(batch)) for batch in batched(keys, 5000))
+    return {row.task: TaskRow(*row).id for query in queries for row in connection.execute(query)}
+
+
 def _run(row: Any) -> Run:
     details, summary = json.loads(row.details), json.loads(row.summary)
-    return Run(row.id, row.kind, row.name, row.status, row.started, row.ended, details, summary)
+    return Run(row.id, row.kind, row.name, row.status, row.started, row.ended, details, summary, row.link)

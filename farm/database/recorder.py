@@ -62,8 +62,7 @@ class Recorder:
     def add(self, records: Iterable[Mapping[str, Any]], workloads: Iterable[Workload] = ()) -> None:
         """On return they are in the database or in the spool. Raises FarmError if neither can be written."""
         rows = list(map(record_row, records)), list(map(workload_row, workloads))
-        behind = any(self.spool.glob("*.json"))
-        if behind:
+        if self._is_behind():
             with suppress(OSError):
                 return self._spool(rows)
         stored: Future[int] = Future()
@@ -96,6 +95,11 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _is_behind(self) -> bool:
+        with suppress(OSError), os.scandir(self.spool) as entries:  # which, unlike a glob, stops at the first
+            return any(entry.name.endswith(".json") for entry in entries)
+        return False
+
     def _spool(self, rows: _Rows) -> None:
         records, workloads = (",".join(row.body for row in part) for part in rows)
         draft = self.spool / f"{stamp()['id']}.draft"
@@ -123,7 +127,8 @@ class Recorder:
 
     def _catch_up(self, patience: float) -> None:
         with suppress(FarmError, OSError):
-            self._replay(self.spool, patience)
+            while self._is_behind():
+                self._replay(self.spool, patience)
 
     def _replay(self, spool: Path, patience: float | None = None) -> None:
         for file in _batches(spool):

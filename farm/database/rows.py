@@ -1,10 +1,12 @@
 """Checks records and workloads on their way in, so that nothing stored can break a reader, and turns them to rows."""
 
 import json
+from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, NamedTuple, NotRequired
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
+from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
 from farm.canonical import Json, digest
@@ -15,6 +17,7 @@ _Word = Annotated[str, Field(pattern=r"^[^\x00-\x20\x7f]+$", max_length=200)]
 _Label = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 _Time = Annotated[float, Field(ge=0, lt=1e11)]
 _Duration = Annotated[float, Field(gt=0, lt=1e30)]
+_DEEPEST = 100  # readers recurse
 _LABEL_LENGTH = 250  # two of them fit PostgreSQL's largest index entry
 
 
@@ -165,13 +168,25 @@ def label(text: str) -> str:
     return text[:_LABEL_LENGTH]
 
 
-def record_row(record: Any) -> RecordRow:
-    """Raises InputError, naming the field."""
+def parse(text: bytes) -> tuple[Any, str | None]:
+    """Its value, and the text itself if that is fit to store, which saves a third of a merge. Raises InputError."""
+    with suppress(ValueError):
+        value = from_json(text, allow_inf_nan=False)
+        if text.isascii() and to_json(value) == text:
+            return value, text.decode()
+    try:
+        return json.loads(text), None
+    except (ValueError, RecursionError):
+        raise InputError("torn, or not JSON") from None
+
+
+def record_row(record: Any, body: str | None = None) -> RecordRow:
+    """`body` is what `parse` gave with it. Raises InputError, naming the field."""
     _validate(_ANY_KIND, record, "record")
     identity, kind = record["id"], record["kind"]
     if kind in _KINDS:
         _validate(_KINDS[kind], record, kind)
-    body = _body(record)
+    body = _body(record, body)
     if kind not in ("trial", "final"):
         return RecordRow(identity, kind, 0, body)
     task = _task_row(record["workload"], record["tuner"], record["hardware"], tuple(record["toolchain"].items()))
@@ -207,8 +222,20 @@ def _validate(adapter: TypeAdapter[Any], value: Any, what: str) -> None:
         raise InputError(f"malformed {what}: {place}{first['msg'].removeprefix('Value error, ')}") from None
 
 
-def _body(value: Json) -> str:
+def _body(value: Json, body: str | None = None) -> str:
     try:
-        return _canonical(value)
+        body = body or _canonical(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"not plain JSON: {error}") from None
+    if body.count("[") + body.count("{") > _DEEPEST and _is_too_deep(value):
+        raise InputError(f"nested more than {_DEEPEST} deep")
+    return body
+
+
+def _is_too_deep(value: Json) -> bool:
+    level: list[Any] = [value]
+    for _ in range(_DEEPEST):
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [item for item in inner if isinstance(item, dict | list | tuple)]):
+            return False
+    return True

@@ -9,13 +9,13 @@ from sqlalchemy.exc import ArgumentError
 from farm.errors import InputError
 from farm.home import farm_home
 
-_USER_PASSWORD = re.compile(r"([^\s/:@]*):(?!//)\S*@")
+_USER_PASSWORD = re.compile(r":(?!//)\S*@")
 _QUERY_SECRET = re.compile(r"(password|passwd|pwd|token|secret)=[^&\s]*", re.IGNORECASE)
 
 
 def redact(text: str) -> str:
     """`text` without the passwords of any URLs in it, well formed or not."""
-    return _QUERY_SECRET.sub(r"\1=***", _USER_PASSWORD.sub(r"\1:***@", text))
+    return _QUERY_SECRET.sub(r"\1=***", _USER_PASSWORD.sub(":***@", text))
 
 
 def shown(url: str) -> str:

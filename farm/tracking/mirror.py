@@ -3,7 +3,7 @@
 import json
 import tempfile
 import time
-from collections import defaultdict
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from farm.tracking import contents
 from farm.tracking.client import experiment_id, pages, writing_client
 from farm.tracking.uris import RECORDS_FOLDER, RECORDS_TAG, RUN_TAG, TASK_TAG, link_to
 
+_CAN_DRAW = find_spec("matplotlib") is not None  # mlflow-skinny comes without it
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
 
 
@@ -42,35 +43,43 @@ class Mirror:
 
     def _publish(self, run: Run, experiment: str) -> None:
         parent, children = self._family(run, experiment)
-        while parcel := self._outbox.next_parcel(run):
-            by_task: dict[TaskId | None, list[Any]] = defaultdict(list)
-            for record in parcel.records:
-                of_a_task = run.kind == "campaign" and record["kind"] in ("trial", "final")
-                by_task[task_id(record) if of_a_task else None].append(record)  # type: ignore[arg-type]
-            for task, records in by_task.items():
-                if task and task not in children:
-                    children[task] = self._create_child(run, parent, records[0])
-                self._upload(children[task] if task else parent, records)
-                if task:
-                    self._extend_curve(children[task], task)
+        if parent is None and run.status == "running" and run.link:
+            return  # someone who shares the database is publishing it to another MLflow
+        parent = self._prepare_parent(run, parent, experiment)
+        for parcel in self._outbox.parcels(run):
+            for_parent = {}
+            for task, records in parcel.records.items():
+                if task is None or run.kind != "campaign":
+                    for_parent[task] = records
+                    continue
+                if task not in children:
+                    children[task] = self._create_child(run, parent, json.loads(records[0]))
+                self._upload(children[task], {task: records})
+                self._extend_curve(children[task], task)
+            if for_parent:
+                self._upload(parent, for_parent)
             self._outbox.delivered(run, parcel)
         if run.status != "running":
             self._complete(run, parent, children)
         self._outbox.published(run)
+        if children and _CAN_DRAW:
+            import_module("farm.tracking.pictures")  # now, while nobody waits for the campaign's end
 
     def _family(self, run: Run, experiment: str) -> tuple[Any, dict[TaskId, Any]]:
         condition = f"tags.`{RUN_TAG}` = '{_run_tag(run)}'"
         found = list(pages(self._client.search_runs, experiment_ids=[experiment], filter_string=condition))
         children = {TaskId(*each.data.tags[TASK_TAG].split()): each for each in found if TASK_TAG in each.data.tags}
-        parent = next((each for each in found if TASK_TAG not in each.data.tags), None)
+        return next((each for each in found if TASK_TAG not in each.data.tags), None), children
+
+    def _prepare_parent(self, run: Run, parent: Any, experiment: str) -> Any:
         if parent is None:
             tags = {RUN_TAG: _run_tag(run), "farm.kind": run.kind}
             parent = self._client.create_run(experiment, _milliseconds(run.started), tags, contents.text(run.name))
         if not parent.data.params:
             self._log(parent, params=contents.flattened(run.details))
-        if (link := link_to(self._uri, experiment, parent.info.run_id)) != self._outbox.link(run.id):
+        if (link := link_to(self._uri, experiment, parent.info.run_id)) != run.link:
             self._outbox.set_link(run, link)
-        return parent, children
+        return parent
 
     def _create_child(self, run: Run, parent: Any, record: Any) -> Any:
         tags = {
@@ -83,15 +92,16 @@ class Mirror:
         name = contents.task_name(record)
         return self._client.create_run(parent.info.experiment_id, _milliseconds(record["time"]), tags, name)
 
-    def _upload(self, target: Any, records: list[Any]) -> None:
-        workloads = self._store.workloads(each["workload"] for each in records if each["kind"] in ("trial", "final"))
+    def _upload(self, target: Any, by_task: dict[TaskId | None, list[str]]) -> None:
+        workloads = self._store.workloads(task.workload for task in by_task if task)
+        records = [record for group in by_task.values() for record in group]
         with tempfile.TemporaryDirectory(prefix="farm-records-") as scratch:
             # Named by its first record, so that a second attempt replaces a half-written file.
-            file = Path(scratch, f"{digest(records[0]['id'])[:24]}.jsonl")
+            file = Path(scratch, f"{digest(records[0])[:24]}.jsonl")
             write_archive(file, records, workloads.values())
             self._client.log_artifact(target.info.run_id, str(file), RECORDS_FOLDER)
         if RECORDS_TAG not in target.data.tags:
-            params = contents.task_params(records[0]) if TASK_TAG in target.data.tags else {}
+            params = contents.task_params(json.loads(records[0])) if TASK_TAG in target.data.tags else {}
             self._log(target, params=params, tags={RECORDS_TAG: "true"})
             target.data.tags[RECORDS_TAG] = "true"
 
@@ -120,7 +130,7 @@ class Mirror:
         self._log(parent, metrics=contents.campaign_metrics(run.summary, reports))
         self._attach(parent, {"summary.json": run.summary} if run.summary else {})
         self._client.set_terminated(parent.info.run_id, status, ended)
-        if reports and find_spec("matplotlib"):  # mlflow-skinny comes without it
+        if reports and _CAN_DRAW:
             from farm.tracking.pictures import pictures
 
             for name, figure in pictures(reports):

@@ -11,7 +11,7 @@ from farm.database.archive import read_archive
 from farm.database.merge import Item, Problem
 from farm.database.queries import batched
 from farm.database.urls import shown
-from farm.errors import InputError
+from farm.errors import FarmError, InputError
 from farm.tracking.uris import (
     EXPERIMENT,
     RECORDS_FOLDER,
@@ -23,23 +23,33 @@ from farm.tracking.uris import (
     store_file,
 )
 
+_MOST_FAILURES = 5
+
 
 def read_mlflow(uri: str) -> Iterator[Item]:
-    """Deleted runs count too: only a revocation withdraws a record."""
+    """Deleted runs count too: only a revocation withdraws a record.
+
+    Ends with FarmError if a download failed, since what is missing may be a revocation.
+    """
     with _connected(uri) as client:
         runs = list(_farm_runs(client))
+    failures = []
     for run, has_records in runs:
         place = f"{shown(uri)}: run {run}: {RECORDS_FOLDER}"
         with tempfile.TemporaryDirectory(prefix="farm-records-") as scratch:
             try:
                 files = _archives(client, uri, run, scratch)
             except Exception as error:
-                yield Problem(place, f"cannot be fetched: {cause_of(error)}")
+                failures.append(f"cannot fetch {place}: {cause_of(error)}")
+                if len(failures) == _MOST_FAILURES:
+                    break
                 continue
             if has_records and not files:
                 yield Problem(place, "the artifacts are not there; they may be on the disk of the host that wrote them")
             for file in files:
                 yield from read_archive(file, f"{place}/{file.name}")
+    if failures:
+        raise FarmError("\n".join(failures))
 
 
 def find_experiment(uri: str) -> str | None:

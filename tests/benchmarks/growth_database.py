@@ -2,8 +2,9 @@
 
     python tests/benchmarks/growth_database.py [--records 1000000] [--postgres]
 
-Each figure is a whole `farm` command, start-up included. The baseline is SQLite itself, copying the same JSON
-into a table with the same unique key. Ends with one JSON line for each size.
+Each figure is a whole `farm` command, start-up included; a merge also makes an MLflow store and sends it every
+record. The baseline is SQLite itself, copying the same JSON into a table with the same unique key.
+Ends with one JSON line for each size.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -23,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from farm.database.queries import batched
 from farm.database.store import open_store
 from tests.support.records import GPU, final, revocation, trial, workload
-from tests.support.servers import Postgres, free_port
+from tests.support.servers import Postgres
 
 RECORDS_PER_TASK = 200
 TASKS_AT_ONCE = 50
@@ -72,20 +74,21 @@ def run(arguments, environment):
     command = [sys.executable, "-m", "farm", *map(str, arguments), "--json"]
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log)
-        line = process.stdout.readline()
-        seconds = time.perf_counter() - start  # a merge goes on to tell MLflow, which is down
+        line = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
         log.seek(0)
-        assert status == 0, log.read()
+        messages = log.read()
+        assert status == 0 and "not up to date" not in messages, messages
     return json.loads(line), {"seconds": round(seconds, 2), "peak_mib": usage.ru_maxrss // 1024}
 
 
 def measure(count, folder, database):
     source = folder / "source.db"
-    tasks = fill(source, count)
-    settings = {"FARM_HOME": str(folder), "FARM_DATABASE": database}
-    environment = os.environ | settings | {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}"}
-    bare = bare_copy(source, folder / "bare.db")
+    with ProcessPoolExecutor(1) as other:  # a child's peak memory starts at its parent's, so this one stays small
+        tasks = other.submit(fill, source, count).result()
+        bare = other.submit(bare_copy, source, folder / "bare.db").result()
+    environment = os.environ | {"FARM_HOME": str(folder), "FARM_DATABASE": database, "MLFLOW_TRACKING_URI": ""}
     merged, merge = run(["merge", source], environment)
     again, merge_again = run(["merge", source], environment)
     shown, show = run(["show"], environment)

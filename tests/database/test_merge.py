@@ -122,6 +122,7 @@ BAD = [
     trial(1, 5.0, toolchain={"compiler": 1}),
     trial(1, 5.0, time=1e300),
     trial(1, 5.0, check=None),
+    trial(1, 5.0, candidate={"deep": json.loads("[" * 500 + "]" * 500)}),
     final({1: 0}),
     final({1: 1.0}, check=UNCHECKED),
     final({1: 1.0}, finalists=[{}]),
@@ -134,8 +135,9 @@ BAD = [
 
 def test_bad_lines_are_named_and_the_good_are_kept(store, tmp_path):
     file = tmp_path / "records.jsonl"
-    write_archive(file, [final({2: 5.0}, time=1)], [workload()])
-    lines = [json.dumps(bad).encode() for bad in BAD] + [b'{"id": "torn', b"\xff\xfe\xfd", b"[" * 100_000]
+    write_archive(file, [json.dumps(final({2: 5.0}, time=1))], [workload()])
+    lines = [json.dumps(bad, separators=(",", ":")).encode() for bad in BAD]
+    lines += [b'{"id":"huge","kind":"omen","says":1e999}', b'{"id": "torn', b"\xff\xfe\xfd", b"[" * 100_000]
     newer = [b'{"farm_format": 2}', json.dumps(final({3: 1.0})).encode(), b'{"farm_format": 1}']
     file.write_bytes(file.read_bytes() + b"\n".join([*lines, *newer, json.dumps(trial(4, 6.0)).encode()]))
     problems = []

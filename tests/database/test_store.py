@@ -23,7 +23,7 @@ def test_adding_is_a_union_that_keeps_what_it_does_not_know(store):
     assert all(record in list(store.records()) for record in records)
     assert store.records_of_kind("omen") == records[1:]
     outbox = Outbox(store)
-    assert len(outbox.next_parcel(*outbox.due()).records) == 3
+    assert sum(map(len, next(outbox.parcels(*outbox.due())).records.values())) == 3
 
 
 def test_a_batch_with_a_bad_record_stores_nothing(store):

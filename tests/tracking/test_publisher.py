@@ -71,7 +71,7 @@ def test_a_campaign_becomes_a_parent_run_with_a_child_for_each_task(home_store, 
 
 def test_mlflow_alone_rebuilds_every_record_also_after_it_was_moved(command, store, mlflow_uri, tmp_path, monkeypatch):
     monkeypatch.setattr("farm.tracking.client.PAGE", 2)
-    monkeypatch.setattr("farm.tracking.mirror.find_spec", lambda _: None)  # as with mlflow-skinny
+    monkeypatch.setattr("farm.tracking.mirror._CAN_DRAW", False)  # as with mlflow-skinny
     mirror = Mirror(store, mlflow_uri)
     run = store.start_run("long", {})
     for name in ("a", "b", "c", "a"):
@@ -104,6 +104,29 @@ def test_a_publisher_that_dies_after_uploading_doubles_nothing(home_store, mlflo
     assert len(runs(mlflow_uri)) == 2
     (archive,) = artifact_folder(mlflow_uri).rglob("*.jsonl")
     assert archive.read_text().count('"kind":"trial"') == 2
+
+
+def test_a_live_campaign_keeps_its_records_from_another_users_mlflow(
+    home_store, mlflow_uri, empty_mlflow_store, tmp_path
+):
+    elsewhere = f"sqlite:///{shutil.copy(empty_mlflow_store, tmp_path)}"
+    run = home_store.start_run("nightly", {})
+    Mirror(home_store, mlflow_uri).catch_up()
+    home_store.add([trial(1, 5.0)], [workload()], run)
+    for uri in (elsewhere, mlflow_uri):
+        Mirror(home_store, uri).catch_up()
+    assert (len(runs(elsewhere)), len(runs(mlflow_uri))) == (0, 2)
+
+
+def test_a_failed_download_fails_a_pull_and_a_merge_keeps_the_rest(command, home_store, mlflow_uri, tmp_path):
+    home_store.add([final({1: 5.0})], [workload()])
+    Mirror(home_store, mlflow_uri).catch_up()
+    client = MlflowClient(mlflow_uri)
+    client.create_run(client.create_experiment("lost", "nowhere://bucket"), tags={"farm.run": "x"})
+    pull = command("pull-database", "--from", mlflow_uri, "--hardware", CPU, "--out", tmp_path / "pulled")
+    assert pull.status == 1 and "cannot fetch" in pull.err and not (tmp_path / "pulled").exists()
+    assert command("merge", mlflow_uri, "--database", tmp_path / "other.db").status == 1
+    assert open_store(str(tmp_path / "other.db")).winners() == home_store.winners()
 
 
 def test_a_server_that_is_down_or_hangs_stops_nothing_and_is_caught_up_later(
