@@ -21,7 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 def default_schedule(func: PrimFunc, target: Target) -> Schedule:
-    """The best guess without a measurement. Any valid function gets one."""
+    """The best guess without a measurement.
+
+    Any valid function gets one on a CPU. On CUDA, it must bind its own threads or consist of blocks that
+    TVM can bind, which rules out recurrences; otherwise this raises ValueError.
+    """
     return next(expert_schedules(func, target))
 
 
@@ -33,7 +37,7 @@ def expert_schedules(func: PrimFunc, target: Target) -> Iterator[Schedule]:
             yield default
             yield from family
             return
-    yield Schedule(func)
+    raise ValueError("the function binds no CUDA threads, and its blocks are not ones that TVM can bind to any")
 
 
 def _family(rule: Rule, func: PrimFunc, target: Target) -> Iterator[Schedule]:

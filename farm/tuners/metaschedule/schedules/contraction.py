@@ -179,7 +179,7 @@ def _operands(stage: Stage) -> tuple[ir.TensorLoad, ir.TensorLoad] | None:
         if isinstance(total, ir.TensorLoad) and total.source.same_as(store.buffer) and isinstance(term, tirx.Mul):
             a, b = without_casts(term.a), without_casts(term.b)
             both_loads = isinstance(a, ir.TensorLoad) and isinstance(b, ir.TensorLoad)
-            if both_loads and len(stage.block.reads) == len(stage.loads) == 2 and not a.source.same_as(b.source):
+            if both_loads and len(stage.loads) == 2 and not a.source.same_as(b.source):
                 return a, b
     return None
 

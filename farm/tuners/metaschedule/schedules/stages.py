@@ -125,7 +125,9 @@ def function(sch: Schedule) -> tirx.PrimFunc:
 
 def stages(sch: Schedule) -> list[Stage]:
     root = sch.get_sblock(function(sch).body.block.name_hint)
-    return [Stage(sch, rv) for rv in sch.get_child_blocks(root)]
+    if not (blocks := sch.get_child_blocks(root)):
+        raise ScheduleError("the function has no blocks")
+    return [Stage(sch, rv) for rv in blocks]
 
 
 def is_plain(stage: Stage) -> bool:
@@ -143,6 +145,16 @@ def is_plain(stage: Stage) -> bool:
         and all(loop.loop_var.same_as(value) for loop, value in zip(loops, realize.iter_values, strict=True))
         and not find(stage.block.body, (tirx.For, s_tir.SBlock))
     )
+
+
+def allow_in_place(stage: Stage) -> None:
+    """TVM will not run a block in parallel if it reads what it writes, even where each element reads only itself."""
+    block = stage.block
+    own = [n for n, region in enumerate(block.reads) if region.source.same_as(stage.output)]
+    loads = [load for load in find(block.body, ir.TensorLoad) if load.source.same_as(stage.output)]
+    variables = [iterator.var for iterator in block.iter_vars]
+    if own and all(tvm_ffi.structural_equal(access.indices, variables) for access in (block.body, *loads)):
+        stage.sch.unsafe_hide_buffer_access(stage.rv, "read", own)
 
 
 def try_inline(stage: Stage) -> bool:

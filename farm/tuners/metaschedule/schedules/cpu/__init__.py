@@ -39,6 +39,10 @@ def outer_parallel(sch: Schedule, target: Target, choices: Choices) -> None:
                 sch.parallel(sch.fuse(*sch.get_loops(stage.rv)[:leading]))
 
 
+def as_written(sch: Schedule, target: Target, choices: Choices) -> None:
+    pass
+
+
 def _stream(sch: Schedule, machine: Machine, choices: Choices, placed: list[Stage]) -> None:
     def pending() -> list[Stage]:
         return [stage for stage in stages(sch) if not any(stage.block.same_as(done.block) for done in placed)]
@@ -57,4 +61,4 @@ def _stream(sch: Schedule, machine: Machine, choices: Choices, placed: list[Stag
         rest = rest[len(group) or 1 :]
 
 
-RULES: tuple[Rule, ...] = (tiled, streamed, outer_parallel)
+RULES: tuple[Rule, ...] = (tiled, streamed, outer_parallel, as_written)

@@ -77,7 +77,9 @@ def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> list[St
         register_intrinsics(target)
         sch.vectorize(sch.get_loops(init.rv)[-1])
         placed[0] = Stage(sch, sch.blockize(inner))
-        sch.tensorize(placed[0].rv, VNNI_INTRINSIC)
+        # The block keeps the bounds check on rows, which no intrinsic would match, apart from the loops inside it.
+        (dot,) = sch.get_child_blocks(placed[0].rv)
+        sch.tensorize(sch.get_loops(dot)[0], VNNI_INTRINSIC)
     if rows % (tiling.rows * tiling.tiles):
         peel_tail(sch, tile)
     return [*placed, init]
@@ -130,7 +132,7 @@ def _tile(
         leading = int(sch.get(depth[0]).extent)
         below = matmul.product.points // (extents[0] * extents[1] * extents[2] * leading)
         block = largest_divisor(leading, tiling.depth_block // below)
-        if block < leading and block * below >= 32:
+        if block < leading and block * below >= 8:
             blocks, depth[0] = sch.split(depth[0], [None, block])
             outer = [blocks]
     tasks = [batch, panel, chunk] if tiling.panel_major else [batch, chunk, panel]

@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tvm import ir
 from tvm.s_tir.schedule import LoopRV
 
 from ..choices import Choices, largest_divisor
-from ..contraction import inline_producers
+from ..contraction import index_map, inline_producers, prepack, read_index
 from ..rows import reduces_contiguously, row_rank
-from ..stages import Stage, absorb_epilogue, item_bytes
+from ..stages import Stage, absorb_epilogue, allow_in_place, item_bytes, position, size
 from .loops import fitting_lanes, peel_tail, vectorize
 from .machine import MIN_PARALLEL_WORK, Machine
 
@@ -31,6 +32,7 @@ def pick_style(work: int, machine: Machine, choices: Choices) -> Style:
 
 def schedule_map(stage: Stage, machine: Machine, style: Style) -> None:
     sch, extents = stage.sch, stage.extents
+    allow_in_place(stage)
     loops = sch.get_loops(stage.rv)
     lanes = _lanes(stage, machine)
     inner = _output_axis(stage)
@@ -61,6 +63,8 @@ def schedule_window(stage: Stage, machine: Machine, style: Style) -> list[Stage]
     lanes = fitting_lanes(sch, sch.get_loops(stage.rv)[inner], _lanes(stage, machine))
     if style.inline_padding:
         inline_producers(stage, only=_is_padding_of_whole_vectors)
+    for load in stage.loads:
+        _gather_once(stage, load, inner)
     result = Stage(sch, sch.cache_write(stage.rv, 0, "global"))
     absorb_epilogue(result)
     loops = sch.get_loops(stage.rv)
@@ -110,6 +114,22 @@ def schedule_rows(group: Sequence[Stage], machine: Machine, style: Style) -> Non
             peel_tail(sch, loops[-3])
         else:
             sch.decompose_reduction(stage.rv, loops[-2 - depth])
+
+
+def _gather_once(stage: Stage, load: ir.TensorLoad, inner: int) -> None:
+    """Makes a much-reused operand, such as a depthwise filter, contiguous across the lanes."""
+    dimension = position(stage.block.iter_vars[inner].var, load.indices)
+    if (
+        dimension is None
+        or stage.moving_axes(load.indices)[-1:] in ([], [inner])
+        or 8 * size(load.source) > stage.points
+    ):
+        return
+    if sum(other.source.same_as(load.source) for other in stage.loads) == 1:
+        copy = Stage(stage.sch, stage.sch.cache_read(stage.rv, read_index(stage, load.source), "global"))
+        rotate = index_map(copy, lambda *i: [*i[:dimension], *i[dimension + 1 :], i[dimension]], len(load.indices))
+        stage.sch.transform_layout(copy.rv, ("write", 0), rotate)
+        prepack(copy)
 
 
 def _split_across_lanes(stage: Stage, machine: Machine, style: Style) -> tuple[Stage, int, bool] | None:

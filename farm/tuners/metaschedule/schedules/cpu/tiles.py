@@ -9,6 +9,8 @@ FMA_LATENCY = 4
 FMAS_PER_CYCLE = LOADS_PER_CYCLE = 2
 L2_SHARE_BYTES = 256 * 1024
 L3_SHARE_BYTES = 2 * 1024 * 1024
+# With few rows and a weight in DRAM, short turns let the hardware prefetcher work while the later tiles compute.
+STREAMING_DEPTH = 16
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def tilings(problem: Problem, machine: Machine) -> list[Tiling]:
     plans = (_tasks(problem, machine, rows, vectors) for rows, vectors in shapes)
     ranked = sorted(plans, key=lambda tiling: _cycles(problem, machine, tiling))[:8]
     variants = [variant for tiling in ranked[:3] for variant in _variants(problem, tiling)]
-    return list(dict.fromkeys([*ranked[:4], *variants[:7], *ranked[4:], *variants[7:]]))
+    return list(dict.fromkeys([*ranked[:4], *variants[:8], *ranked[4:], *variants[8:]]))
 
 
 def _variants(problem: Problem, tiling: Tiling) -> list[Tiling]:
@@ -58,7 +60,8 @@ def _variants(problem: Problem, tiling: Tiling) -> list[Tiling]:
         replace(tiling, tiles=min(all_tiles, tiling.tiles * 4), panel_major=True),
         replace(tiling, unroll=8),
         replace(tiling, tiles=ceil_div(tiling.tiles, 8), panel_major=False),
-        replace(tiling, depth_block=4 * l1_depth, unroll=2),
+        replace(tiling, depth_block=None if tiling.depth_block else 4 * l1_depth, unroll=2),
+        replace(tiling, depth_block=STREAMING_DEPTH),
     ]
 
 
@@ -70,7 +73,11 @@ def _tasks(problem: Problem, machine: Machine, rows: int, vectors: int) -> Tilin
     fewest = min(all_tiles, ceil_div(problem.left_bytes, budget))
     panel_major = fewest == 1 and right_bytes > problem.left_bytes
     chunkings = range(fewest, min(all_tiles, fewest + 2 * machine.cores) + 1)
-    options = (Tiling(rows, vectors, ceil_div(all_tiles, chunks), panel_major) for chunks in chunkings)
+    step_bytes = vectors * problem.lanes * problem.right_item_bytes
+    depth_block = L2_SHARE_BYTES // 4 // step_bytes if problem.depth * step_bytes > 2 * L2_SHARE_BYTES else None
+    if all_tiles <= 4 and problem.batch * right_bytes > 2 * L3_SHARE_BYTES:
+        depth_block = STREAMING_DEPTH
+    options = (Tiling(rows, vectors, ceil_div(all_tiles, n), panel_major, depth_block=depth_block) for n in chunkings)
     return min(options, key=lambda tiling: _cycles(problem, machine, tiling))
 
 
@@ -79,11 +86,17 @@ def _cycles(problem: Problem, machine: Machine, tiling: Tiling) -> float:
 
     def tile(rows: int) -> float:
         fmas, loads = rows * tiling.vectors, rows + tiling.vectors
-        # Even loads that fit beside the FMAs cost a little, as does a tile with no slack over the FMA latency.
-        return max(fmas / FMAS_PER_CYCLE, loads / LOADS_PER_CYCLE, FMA_LATENCY + 0.5) + 0.06 * loads if rows else 0
+        # A tile with no slack over the FMA latency stalls. Loads cost a little even where they fit beside the FMAs,
+        # and the panel's more so, since they come from L2.
+        busy = max(fmas / FMAS_PER_CYCLE, loads / LOADS_PER_CYCLE, FMA_LATENCY + 0.5)
+        return busy + 0.06 * loads + 0.005 * tiling.vectors * machine.vector_bytes if rows else 0
 
     chunk_rows = min(problem.rows, tiling.rows * tiling.tiles)
     panel_fetch = 0.5 * tiling.vectors
     task = chunk_rows // tiling.rows * tile(tiling.rows) + tile(chunk_rows % tiling.rows) + panel_fetch
+    # Each row needs an address register, and rows a multiple of 4 KiB apart compete for one set of L1.
+    aliased = problem.left_bytes // problem.rows % 4096 == 0
+    if tiling.rows > (machine.registers // 4 + 1 if aliased else 9):
+        task *= 1.06
     panels = ceil_div(problem.columns, tiling.vectors * problem.lanes)
     return ceil_div(problem.batch * panels * ceil_div(problem.rows, chunk_rows), machine.cores) * task

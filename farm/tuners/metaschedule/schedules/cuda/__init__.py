@@ -1,13 +1,14 @@
 """Rules for CUDA targets, from the most ambitious to the one that fits anything."""
 
 from tvm import tirx
-from tvm.s_tir import Schedule
+from tvm.s_tir import Schedule, ScheduleError
+from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.target import Target
 
 from ..choices import Choices, Rule
 from ..contraction import match, separate_groups
 from ..rows import row_group
-from ..stages import Stage, find, inline_cheap_stages, is_plain, stages
+from ..stages import Stage, find, function, inline_cheap_stages, is_plain, stages
 from . import matmul, staging, tensor_core
 from .streaming import depth, fits_one_block, schedule_map, schedule_rows, schedule_window
 from .threads import WARP, bind_grid
@@ -48,9 +49,10 @@ def thread_per_output(sch: Schedule, target: Target, choices: Choices) -> None:
         _bind_any(rest[0])
 
 
-def one_thread(sch: Schedule, target: Target, choices: Choices) -> None:
-    while rest := _unbound(sch):
-        _bind_one_thread(rest[0])
+def as_written(sch: Schedule, target: Target, choices: Choices) -> None:
+    # Without this, TVM may build host code that dereferences device pointers.
+    if not _binds_threads(function(sch).body):
+        raise ScheduleError("the function binds no threads")
 
 
 def _tile(sch: Schedule, target: Target, choices: Choices, *, tensor_cores: bool) -> None:
@@ -67,12 +69,16 @@ def _tile(sch: Schedule, target: Target, choices: Choices, *, tensor_cores: bool
 
 
 def _unbound(sch: Schedule) -> list[Stage]:
-    def is_bound(stage: Stage) -> bool:
-        loops = [*map(sch.get, sch.get_loops(stage.rv)), *find(stage.block.body, tirx.For)]
-        threads = [a for a in find(stage.block.body, tirx.AttrStmt) if a.attr_key == "thread_extent"]
-        return bool(threads) or any(loop.kind == tirx.ForKind.THREAD_BINDING for loop in loops)
+    return [stage for stage in stages(sch) if not _binds_threads(sch.get(_outermost(stage)))]
 
-    return [stage for stage in stages(sch) if not is_bound(stage)]
+
+def _binds_threads(statement: tirx.Stmt) -> bool:
+    loops = (loop.kind == tirx.ForKind.THREAD_BINDING for loop in find(statement, tirx.For))
+    return any(loops) or any(attribute.attr_key == "thread_extent" for attribute in find(statement, tirx.AttrStmt))
+
+
+def _outermost(stage: Stage) -> LoopRV | SBlockRV:
+    return next(iter(stage.sch.get_loops(stage.rv)), stage.rv)
 
 
 def _bind_any(stage: Stage) -> None:
@@ -85,8 +91,7 @@ def _bind_any(stage: Stage) -> None:
 
 
 def _bind_one_thread(stage: Stage) -> None:
-    outermost = next(iter(stage.sch.get_loops(stage.rv)), stage.rv)
-    stage.sch.bind(stage.sch.add_unit_loop(outermost), "threadIdx.x")
+    stage.sch.bind(stage.sch.add_unit_loop(_outermost(stage)), "threadIdx.x")
 
 
-RULES: tuple[Rule, ...] = (on_tensor_cores, on_cuda_cores, streamed, thread_per_output, one_thread)
+RULES: tuple[Rule, ...] = (on_tensor_cores, on_cuda_cores, streamed, thread_per_output, as_written)

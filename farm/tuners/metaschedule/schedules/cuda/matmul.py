@@ -12,8 +12,8 @@ from .tiles import Tile, ranked
 # Each thread has four adjacent columns: a warp reads the right tile without conflicts and the left one by broadcast.
 STRIP = 4
 SHAPES = (
-    Tile(128, 128, 8, 32, 1.0),
-    Tile(64, 128, 4, 32, 0.97),
+    Tile(64, 128, 4, 32, 1.0),
+    Tile(128, 128, 8, 32, 0.97),
     Tile(128, 64, 8, 16, 0.95),
     Tile(64, 128, 8, 32, 0.88),
     Tile(64, 64, 8, 16, 0.82),
@@ -59,7 +59,7 @@ def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
         skew = VECTOR_BYTES // item_bytes(staging.output)
         fetch(staging, slab, (tile.down, tile.across), skew=skew, along_rows=along_rows)
 
-    for loop in (step, i, k, j):
+    for loop in (i, k, j):
         sch.unroll(loop)
     sch.decompose_reduction(product.rv, slab)
     pipeline(sch, slab, tile.buffers)

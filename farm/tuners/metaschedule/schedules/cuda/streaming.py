@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 
 from ..rows import row_rank
-from ..stages import Stage, absorb_epilogue, function, item_bytes, position, size
+from ..stages import Stage, absorb_epilogue, allow_in_place, function, item_bytes, position, size
 from .threads import MULTIPROCESSORS, WARP, bind_grid, vector_width
 
 MAX_SHARED_ROW_BYTES = 8192
 
 
 def schedule_map(stage: Stage, threads: int | None) -> None:
+    allow_in_place(stage)
     # Vectors pay only once there are threads to spare.
     width = vector_width(stage) if stage.points >= MULTIPROCESSORS * 1024 else 1
     bind_grid(stage.sch, stage.sch.get_loops(stage.rv), threads or 256, width)
