@@ -12,6 +12,7 @@ from rich.text import Text
 
 from farm.canonical import Json
 from farm.database.standings import Standing, describe_shape
+from farm.hardware.roofline import share_of_roofline
 from farm.runtime.folder import describe_toolchain
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 _UNLIMITED_WIDTH = 10_000
 _CANDIDATE_LINES = 200
 _MOST_TABLE_ROWS = 300  # Rich takes a millisecond for each
-_WINNER_NUMBERS = ["µs", "baseline µs", "speed-up", "trials"]
+_WINNER_NUMBERS = ["µs", "baseline µs", "speed-up", "roofline", "trials"]
 _WINNER_HEADINGS = ["workload", "shape", "tuner", "hardware", *_WINNER_NUMBERS, "check", "toolchain"]
 
 
@@ -113,6 +114,7 @@ def _winner_row(standing: Standing) -> list[str]:
         format_microseconds(microseconds),
         format_microseconds(baseline),
         f"{baseline / microseconds:.2f}x" if baseline else "-",
+        f"{share:.0%}" if (share := share_of_roofline(record, microseconds)) else "-",
         str(standing.trials),
         record["check"]["kind"] + ("" if standing.winner else ", provisional"),
         describe_toolchain(standing.toolchain),

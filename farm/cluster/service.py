@@ -11,7 +11,7 @@ import psutil
 from threadpoolctl import threadpool_limits
 
 from farm.database.history import Winner
-from farm.database.records import Candidate, Trial
+from farm.database.records import Candidate, Peak, Trial
 from farm.measure.noise import reference_seconds, wait_for_idle_threads
 from farm.tuners.protocol import Bench, Knowledge, Request, Site, Task, Tuner
 
@@ -63,6 +63,7 @@ class Service:
     def open_bench(self, task: Task) -> str:
         key = (task.workload["key"], task.check["digest"])
         self._timers.clear()
+        self._workload = task.workload
         self._bench = self._benches[key] = self._benches.pop(key, None) or self._tuner.bench(task, self._site)
         if len(self._benches) > _BENCHES_KEPT:
             del self._benches[next(iter(self._benches))]
@@ -101,6 +102,13 @@ class Service:
     def unload(self, key: str) -> int:
         self._timers.pop(key, None)
         return self.memory()
+
+    def peak(self) -> Peak | None:
+        from farm.measure.peaks import measure_peak
+
+        with suppress(RuntimeError):  # such as a full device: a winner matters more than its roofline
+            return measure_peak(self._site.hardware.device, self._workload["work"]["dtype"])
+        return None
 
     def reference_seconds(self) -> float:
         return reference_seconds(self._site.hardware.device)

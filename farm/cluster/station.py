@@ -16,6 +16,7 @@ from farm.cluster.runner import RETRIED, Built, Failure, Runner, TaskError
 from farm.cluster.service import BASELINE
 from farm.cluster.slots import Slot, lock_names
 from farm.cluster.zygote import ChildError
+from farm.database.records import Peak
 from farm.tuners.protocol import Task
 
 HOPELESS = {1: 3.0, 2: 1.4}  # after this many samples, this many times the best so far
@@ -35,6 +36,7 @@ class Heat:
     cache: str = "warm"
     slowdown: float = 1.0  # of the reference kernel, where the device never calmed down
     repeats: int = 0
+    peak: Peak | None = None
 
 
 class Station:
@@ -83,6 +85,7 @@ class Station:
                 heat.baseline_name = runner.ask(task, "load_baseline")
                 fallen = _interleave(runner, task, standing, heat)
                 if fallen is None:
+                    heat.peak = runner.ask(task, "peak") if "work" in task.workload else None
                     return
                 key, failure = fallen
                 heat.samples.clear()

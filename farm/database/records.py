@@ -14,6 +14,21 @@ Outcome = Literal["ok", "wrong", "build_error", "out_of_resources", "run_error",
 CheckKind = Literal["reference", "agreement", "unchecked"]
 
 
+class Work(TypedDict):
+    """What one call must do at the least."""
+
+    flops: int
+    bytes: int
+    dtype: str  # of its arithmetic
+
+
+class Peak(TypedDict):
+    """What a device was measured to do in a second."""
+
+    flops: float  # in the work's dtype
+    bandwidth: float
+
+
 class Workload(TypedDict):
     """What is tuned, whatever the hardware."""
 
@@ -23,6 +38,7 @@ class Workload(TypedDict):
     shape: Json
     family: str  # shared by workloads that differ only in shape: their records warm-start each other
     definition: Json  # the tuner's own: enough to export and to serve a winner
+    work: NotRequired[Work]
 
 
 class Check(TypedDict):
@@ -82,6 +98,8 @@ class Final(Measured):
     finalists: list[Finalist]  # in rank order: the first is the winner
     baseline: Baseline | None
     rivals: list[str]  # keys of all candidates that were invited, whether or not they passed
+    work: NotRequired[Work]
+    peak: NotRequired[Peak]  # with the work, the winner's roofline
 
 
 class Revocation(Stamp):

@@ -7,6 +7,7 @@ from typing import Any
 from farm.canonical import Json, digest
 from farm.database.standings import Standing
 from farm.database.store import Store
+from farm.hardware.roofline import share_of_roofline
 
 _RUNNERS_UP = 5
 
@@ -24,6 +25,7 @@ def summary(standing: Standing) -> Json:
         "trials": standing.trials,
         "check": record["check"]["kind"],
         "provisional": standing.winner is None,
+        "roofline": share_of_roofline(record, standing.best["microseconds"]),
     }
 
 
@@ -40,6 +42,8 @@ def explanation(store: Store, standing: Standing) -> Json:
         "node": record["node"],
         "device": record["device"],
         "cache": record["cache"],
+        "work": record.get("work"),
+        "peak": record.get("peak"),
         "checked_inputs": len(record["check"]["inputs"]),
         "outcomes": dict(Counter(trial["outcome"] for trial in history.trials).most_common()),
         "finals": len(history.finals),

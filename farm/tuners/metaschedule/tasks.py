@@ -17,6 +17,7 @@ from farm.tuners.metaschedule.operators.catalog import Operator
 from farm.tuners.metaschedule.operators.tir import operator_function
 from farm.tuners.metaschedule.schedules import default_schedule
 from farm.tuners.metaschedule.targets import target_for
+from farm.tuners.metaschedule.work import work_of
 from farm.tuners.protocol import Case, Site, Task
 
 Hint = tuple[float, float] | torch.Tensor
@@ -70,6 +71,7 @@ def make_case(inputs: Json, *, weight: float = 1.0, extras: Json | None = None, 
 
 def make_task(func: PrimFunc, workload: Workload, case: Case, site: Site) -> Task:
     require_tunable(func)
+    workload["work"] = work_of(func)
     default = default_schedule(normalized(func), target_for(site.hardware))
     return Task(workload, (case,), stock=(candidate_of(default),), default_trials=_DEFAULT_TRIALS)
 

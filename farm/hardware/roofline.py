@@ -1,0 +1,17 @@
+"""The least time that a kernel can take, from its arithmetic and its memory traffic."""
+
+from farm.database.records import Final, Peak, Trial, Work
+
+
+def estimated_microseconds(work: Work, peak: Peak) -> float:
+    return 1e6 * max(work["flops"] / peak["flops"], work["bytes"] / peak["bandwidth"])
+
+
+def share_of_roofline(record: Final | Trial, microseconds: float) -> float | None:
+    """1 is the roofline. None unless the record is a final of a kernel whose work is known."""
+    if record["kind"] != "final" or "work" not in record or "peak" not in record:
+        return None
+    try:
+        return estimated_microseconds(record["work"], record["peak"]) / microseconds
+    except (KeyError, TypeError, ZeroDivisionError):  # merging keeps optional fields unread
+        return None

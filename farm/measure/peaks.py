@@ -1,0 +1,58 @@
+"""Measuring a device's roofline: the best that the vendor's own kernels reach on it."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from farm.database.records import Peak
+from farm.measure.timers import timer
+
+_SAMPLES = 3
+_STREAMED_BYTES = {"cpu": 256 << 20, "cuda": 1 << 30}  # several times the last cache
+_LARGEST_SIDE = {"cpu": 2048, "cuda": 8192}
+_LONG_ENOUGH_MICROSECONDS = 4000
+
+
+def measure_peak(device: str, dtype: str) -> Peak:
+    """`dtype` is a torch name, or tfloat32. A type with no arithmetic of its own runs at float32's rate."""
+    flops = max(_matmul_flops(device, name) for name in (dtype, "float32"))
+    return {"flops": float(f"{flops:.4g}"), "bandwidth": float(f"{_bandwidth(device):.4g}")}
+
+
+@cache
+def _bandwidth(device: str) -> float:
+    size = _STREAMED_BYTES[device]
+    if device == "cuda":
+        size = min(size, torch.cuda.mem_get_info()[0] // 4)
+    buffer = torch.zeros(size // 4, device=device)
+    return 2e6 * buffer.nbytes / _best_microseconds(device, lambda: buffer.add_(1))
+
+
+@cache
+def _matmul_flops(device: str, dtype: str) -> float:
+    precision = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if dtype == "tfloat32" else "ieee"
+    try:
+        best, side, microseconds = 0.0, 128, 0.0
+        while side <= _LARGEST_SIDE[device] and microseconds < _LONG_ENOUGH_MICROSECONDS:
+            microseconds = _best_microseconds(device, _matmul(device, dtype, side))
+            best, side = max(best, 2e6 * side**3 / microseconds), side * 2
+        return best
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = precision
+
+
+def _matmul(device: str, dtype: str, side: int) -> Callable[[], object]:
+    # Ones: a GPU throttles on random bits, and a ceiling should be what no kernel passes.
+    if dtype in ("int8", "uint8"):
+        integers = torch.ones(side, side, dtype=torch.int8, device=device)
+        return lambda: torch._int_mm(integers, integers.T)
+    kind = getattr(torch, dtype) if dtype in ("float16", "bfloat16", "float64") else torch.float32
+    matrix, out = torch.ones(2, side, side, dtype=kind, device=device)
+    return lambda: torch.mm(matrix, matrix.T, out=out)
+
+
+def _best_microseconds(device: str, call: Callable[[], object]) -> float:
+    sample = timer(device, call)
+    return min(sample() for _ in range(_SAMPLES))
