@@ -45,11 +45,14 @@ def run(
     save_misses: Annotated[
         Path | None, typer.Option(metavar="FILE.yaml", help="Write a campaign of the launches that had no winner.")
     ] = None,
+    load_artifacts: Annotated[
+        bool, typer.Option("--load-artifacts", help="Load the folder's compiled Inductor caches. They are code.")
+    ] = False,
 ) -> None:
     """Run an unchanged program, and its subprocesses, on the pulled winners."""
     from farm.runtime.activation import activate
 
-    activate(database, on_miss)
+    activate(database, on_miss, load_artifacts)
     require_program(command)
     if save_misses is None:
         become(command)

@@ -103,6 +103,10 @@ def pull_database(
     formats: Annotated[
         list[str] | None, typer.Option("--format", metavar="NAME", help="Also write files for vllm or torchao.")
     ] = None,
+    artifacts_from: Annotated[
+        str | None,
+        typer.Option(metavar="COMMAND", help="Run this program on the pull, and add the code that Inductor compiles."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a machine's winners to a folder."""
@@ -118,6 +122,7 @@ def pull_database(
         accept_class=accept_class or (),
         stock_only=stock_only or (),
         formats=formats or (),
+        artifacts_from=artifacts_from,
     )
     for note in pulled.notes:
         print(f"farm: {printable(note)}", file=sys.stderr)

@@ -15,6 +15,7 @@ from farm.errors import FarmError, InputError
 from farm.hardware.classes import INTERPRETER, SELECTORS, HardwareClass, parse_class, parse_selector
 from farm.hardware.cpu import cpu_class, usable_cores
 from farm.hardware.gpus import visible_gpus
+from farm.results.artifacts import compiled_artifacts, parse_command
 from farm.results.sources import as_store
 from farm.results.toolchains import WantedToolchain
 from farm.runtime.folder import PulledFolder, PulledWinner, Section, describe_toolchain, replaceable_files, write_folder
@@ -39,6 +40,7 @@ def pull(
     accept_class: Names = (),
     stock_only: Names = (),
     formats: Names = (),
+    artifacts_from: str | Sequence[str] | None = None,
 ) -> Pulled:
     """Writes the folder `out` in one step. The arguments are the options of `farm pull-database`.
 
@@ -46,6 +48,7 @@ def pull(
     """
     path = Path(out).expanduser()
     replaceable_files(path)
+    command = None if artifacts_from is None else parse_command(artifacts_from)
     selectors = [parse_selector(selector) for selector in _listed(hardware)]
     accepted = _accepted(_listed(accept_class), selectors)
     wanted = WantedToolchain(toolchain) if isinstance(toolchain, Mapping) else WantedToolchain.parse(_listed(toolchain))
@@ -71,6 +74,8 @@ def pull(
         if not any(each.matches(selector) for each in pulled):
             notes.append(f"nothing was pulled for {selector}")
     sections, files = _exported(sections, formats)
+    if command:
+        files |= compiled_artifacts(command, sections)
     return Pulled(
         write_folder(path, sections, accepted=[each for each in accepted if each in pulled], files=files), notes
     )

@@ -22,16 +22,18 @@ if TYPE_CHECKING:
 OnMiss = Literal["stock", "nearest", "error"]
 
 APPLY_VARIABLE = "FARM_APPLY"
+SAVE_ARTIFACTS_VARIABLE = "FARM_SAVE_ARTIFACTS"
 
 # Once the program imports the module on the left, the function on the right is called.
 _ADAPTERS = [
     ("triton", "farm.runtime.triton.hooks:install"),
+    ("torch._inductor.compile_fx", "farm.runtime.inductor.serving:install"),
 ]
 
 
 class Activation:
-    def __init__(self, database: str, on_miss: OnMiss) -> None:
-        self.database, self.on_miss = database, on_miss
+    def __init__(self, database: str, on_miss: OnMiss, load_artifacts: bool = False) -> None:
+        self.database, self.on_miss, self.load_artifacts = database, on_miss, load_artifacts
 
     @cached_property
     def folder(self) -> "PulledFolder":
@@ -50,13 +52,15 @@ def apply(
     *,
     on_miss: OnMiss = "stock",
     save_misses: str | os.PathLike[str] | None = None,
+    load_artifacts: bool = False,
 ) -> None:
     """Runs this program's kernels, and those of its subprocesses, on the winners in the pulled folder `database`.
 
     A launch with no winner is reported once. It then runs stock autotuning, runs the winner of the nearest tuned
     shape, or raises MissError, as `on_miss` says. `save_misses` names a campaign of those launches to write at exit.
+    `load_artifacts` loads Inductor's compiled caches from the folder: they are code, so trust it as you would code.
     """
-    activate(database, on_miss)
+    activate(database, on_miss, load_artifacts)
     if save_misses is not None:
         from farm.runtime.capture.session import CaptureSession
 
@@ -64,13 +68,14 @@ def apply(
     start()
 
 
-def activate(database: str | os.PathLike[str], on_miss: OnMiss) -> None:
+def activate(database: str | os.PathLike[str], on_miss: OnMiss, load_artifacts: bool = False) -> None:
     """Checks the folder, and makes it the one for subprocesses."""
     global _active
     if on_miss not in get_args(OnMiss):
         raise InputError(f"on_miss is {on_miss!r}: use {', '.join(get_args(OnMiss))}")
-    activation = Activation(os.fspath(database), on_miss)
-    os.environ[APPLY_VARIABLE] = json.dumps({"database": str(activation.folder.path), "on_miss": on_miss})
+    activation = Activation(os.fspath(database), on_miss, load_artifacts)
+    choice = {"database": str(activation.folder.path), "on_miss": on_miss, "load_artifacts": load_artifacts}
+    os.environ[APPLY_VARIABLE] = json.dumps(choice)
     _active = activation
     reach_subprocesses()
 

@@ -1,0 +1,1 @@
+"""Pulled GEMM choices and fusion settings for torch.compile."""

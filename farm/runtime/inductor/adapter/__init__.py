@@ -1,0 +1,42 @@
+"""Every use of Inductor's and Dynamo's private API. Importing it under an unsupported PyTorch raises InputError."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from farm.errors import InputError
+
+SUPPORTED = ("2.11", "2.12", "2.13")
+
+if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED:
+    raise InputError(f"farm supports Inductor in PyTorch {SUPPORTED[0]} to {SUPPORTED[-1]}, not {torch.__version__}")
+
+Compiler = Callable[..., Any]
+
+_ENTRY = "torch._inductor.compile_fx"
+_is_compiling = ContextVar("is_compiling", default=False)
+
+
+def intercept(handler: Compiler) -> None:
+    """Sends each graph that Inductor is given to `handler(graph, inputs, **keywords)` instead."""
+    entry: Any = import_module(_ENTRY)
+    stock = entry.compile_fx
+
+    def compile_fx(model_: Any, example_inputs_: Any, *arguments: Any, **keywords: Any) -> Any:
+        if _is_compiling.get():  # Inductor also calls itself by this name
+            return stock(model_, example_inputs_, *arguments, **keywords)
+        names = ("inner_compile", "config_patches", "decompositions", "ignore_shape_env", "compile_region_name")
+        return handler(model_, example_inputs_, **dict(zip(names, arguments, strict=False)), **keywords)
+
+    entry.compile_fx = compile_fx
+
+
+def compile_as_usual(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
+    token = _is_compiling.set(True)
+    try:
+        return import_module(_ENTRY).compile_fx(graph, inputs, **keywords)
+    finally:
+        _is_compiling.reset(token)

@@ -1,0 +1,61 @@
+"""Inductor's compiled caches, shipped in a pulled folder. They hold pickles and code, so nothing here is a default.
+
+CLASS/inductor-artifacts/NAME.bin is what one process compiled, and NAME.json the environment that it is for.
+"""
+
+import atexit
+import hashlib
+import json
+import os
+import sys
+import warnings
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from farm.canonical import Json, canonical
+from farm.errors import MissWarning
+from farm.hardware.classes import HardwareClass
+from farm.hardware.cpu import cpu_class
+from farm.runtime.activation import SAVE_ARTIFACTS_VARIABLE, Activation
+from farm.runtime.inductor.toolchain import toolchain
+
+_FOLDER = "inductor-artifacts"
+
+_compiled_for: set[HardwareClass] = set()
+
+
+@cache
+def before_compiling(activation: Activation, hardware: HardwareClass) -> None:
+    if SAVE_ARTIFACTS_VARIABLE in os.environ:
+        if not _compiled_for:
+            atexit.register(_save, Path(os.environ[SAVE_ARTIFACTS_VARIABLE]))
+        _compiled_for.add(hardware)
+    if activation.load_artifacts:
+        _load(activation, hardware)
+
+
+def _environment(classes: set[HardwareClass]) -> Json:
+    return {"python": sys.implementation.cache_tag, "classes": {each.name: toolchain(each) for each in classes}}
+
+
+def _load(activation: Activation, hardware: HardwareClass) -> None:
+    """Only for this very class, whichever others the folder accepts."""
+    files = activation.folder.files
+    fitting = [_environment({hardware}), _environment({hardware, cpu_class(torch.get_num_threads())})]
+    described = [name for name in files if name.startswith(f"{hardware}/{_FOLDER}/") and name.endswith(".json")]
+    names = [name.removesuffix(".json") for name in described if json.loads(files[name]) in fitting]
+    loaded = [torch.compiler.load_cache_artifacts(files[f"{name}.bin"]) for name in names]
+    if not any(loaded):
+        why = f"{activation.folder.path} holds no compiled artifacts for {canonical(fitting[0])}"
+        warnings.warn(f"farm: torch.compile: {why}; compiling afresh", MissWarning, stacklevel=1)
+
+
+def _save(root: Path) -> None:
+    if saved := torch.compiler.save_cache_artifacts():
+        home = max(_compiled_for, key=lambda each: (each.kind == "cuda", each.name))
+        path = root / home.name / _FOLDER / hashlib.sha256(saved[0]).hexdigest()[:16]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".bin").write_bytes(saved[0])
+        path.with_suffix(".json").write_text(canonical(_environment(_compiled_for)))

@@ -1,0 +1,67 @@
+"""A matrix product as Inductor lowers it, and the ways of running one."""
+
+import math
+from dataclasses import asdict, dataclass
+
+from farm.canonical import Json, digest
+from farm.database.records import Candidate, Work
+
+OPERATORS = ("mm", "addmm", "bmm")
+ATEN: Candidate = {"template": "aten"}
+TILE_PARAMETERS = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP_M", "num_stages", "num_warps")
+PARAMETERS = {"aten": (), "triton": TILE_PARAMETERS, "persistent_tma": TILE_PARAMETERS, "decompose_k": ("k_split",)}
+
+
+@dataclass(frozen=True)
+class Gemm:
+    op: str
+    dtype: str
+    itemsize: int
+    batch: int  # 1, unless it is a bmm
+    m: int
+    n: int
+    k: int
+    strides: list[list[int]]  # of the operands, in the operator's order: addmm's bias, broadcast, comes first
+    alpha: float = 1.0
+    beta: float = 1.0
+    tf32: bool = False
+
+    @property
+    def key(self) -> str:
+        return digest(["inductor gemm", asdict(self)])
+
+    @property
+    def shape(self) -> Json:
+        return ({"b": self.batch} if self.op == "bmm" else {}) | {"m": self.m, "n": self.n, "k": self.k}
+
+    @property
+    def sizes(self) -> list[list[int]]:
+        batch = [self.batch] if self.op == "bmm" else []
+        bias = [[self.m, self.n]] if self.op == "addmm" else []
+        return [*bias, [*batch, self.m, self.k], [*batch, self.k, self.n]]
+
+    @property
+    def work(self) -> Work:
+        read = sum(
+            math.prod(size for size, stride in zip(sizes, strides, strict=True) if stride)
+            for sizes, strides in zip(self.sizes, self.strides, strict=True)
+        )
+        written = self.batch * self.m * self.n
+        dtype = "tfloat32" if self.tf32 else self.dtype
+        return {"flops": 2 * written * self.k, "bytes": (read + written) * self.itemsize, "dtype": dtype}
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.op}({', '.join(f'{name}={size}' for name, size in self.shape.items())})"
+
+
+def check_choice(choice: Candidate) -> None:
+    """Raises ValueError. A choice's values are written into generated code, so only integers may pass."""
+    template = choice.get("template") if isinstance(choice, dict) else None
+    if not isinstance(template, str) or template not in PARAMETERS:
+        raise ValueError(f"unknown GEMM template {template!r}")
+    parameters = {name: value for name, value in choice.items() if name != "template"}
+    if set(parameters) != set(PARAMETERS[template]):
+        raise ValueError(f"the {template} template takes {list(PARAMETERS[template])}, not {list(parameters)}")
+    for name, value in parameters.items():
+        if type(value) is not int or value < 1:
+            raise ValueError(f"{name} should be a positive integer, not {value!r}")

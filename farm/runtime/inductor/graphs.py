@@ -1,0 +1,63 @@
+"""Naming a graph that torch.compile traced, equally in every process."""
+
+import re
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate
+
+from farm.canonical import digest
+
+
+def graph_key(graph: GraphModule, inputs: Sequence[Any]) -> str:
+    """Covers operations, shapes, strides, dtypes and precision; not names, weights or the device's number."""
+    device = graph_device(graph, inputs).type
+    state = {
+        "gradients": needs_gradients(inputs),
+        "autocast": torch.is_autocast_enabled(device) and str(torch.get_autocast_dtype(device)),
+        "tf32": any(uses_tf32(value) for value in inputs if isinstance(value, torch.Tensor)),
+    }
+    return digest([_structure(graph), [_described(value) for value in inputs], state])
+
+
+def graph_device(graph: GraphModule, inputs: Sequence[Any]) -> torch.device:
+    """Its first accelerator, or else the CPU."""
+    values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
+    devices = (value.device for value in values if isinstance(value, torch.Tensor))
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def needs_gradients(inputs: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)
+
+
+def uses_tf32(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and tensor.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _structure(graph: GraphModule) -> list[str]:
+    numbers = {node: number for number, node in enumerate(graph.graph.nodes)}
+
+    def argument(value: Any) -> Any:
+        return f"%{numbers[value]}" if isinstance(value, Node) else _described(value)
+
+    def target(node: Node) -> Any:
+        if node.op in ("get_attr", "call_module"):
+            return _described(attrgetter(node.target)(graph))
+        return "" if node.op == "placeholder" else _described(node.target)
+
+    return [f"{node.op} {target(node)} {map_aggregate((node.args, node.kwargs), argument)}" for node in numbers]
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, GraphModule):
+        return _structure(value)
+    if isinstance(value, torch.Tensor):
+        strides = value.stride() if value.layout == torch.strided else value.layout
+        return f"{value.dtype} {list(value.shape)} {strides}"
+    if isinstance(value, torch.device):
+        return value.type
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))

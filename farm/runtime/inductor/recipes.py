@@ -1,0 +1,66 @@
+"""How one graph is compiled: fusion settings, and a choice for each of its matrix products."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from farm.canonical import Json
+from farm.database.records import Candidate
+from farm.runtime.inductor.gemms import check_choice
+
+# Options of torch._inductor.config, with their types. A folder can set no other: some name programs to run.
+OPTIONS: dict[str, type] = {
+    "max_fusion_size": int,
+    "aggressive_fusion": bool,
+    "score_fusion_memory_threshold": int,
+    "realize_opcount_threshold": int,
+    "realize_reads_threshold": int,
+    "epilogue_fusion": bool,
+    "epilogue_fusion_first": bool,
+    "prologue_fusion": bool,
+    "combo_kernels": bool,
+    "split_reductions": bool,
+    "triton.persistent_reductions": bool,
+    "loop_ordering_after_fusion": bool,
+    "pick_loop_orders": bool,
+    "comprehensive_padding": bool,
+    "force_shape_pad": bool,
+    "layout_optimization": bool,
+    "conv_1x1_as_mm": bool,
+}
+FUSION_KINDS = ("pointwise", "into_reduction", "after_reduction", "horizontal")
+FUSION_ORDERS = ("roofline", "nearest")
+SETTINGS = OPTIONS | {f"fuse_{kind}": bool for kind in FUSION_KINDS} | {"fusion_order": str, "flops_per_byte": int}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Raises ValueError for what this version cannot apply."""
+
+    settings: Json = field(default_factory=dict)  # only those that differ from Inductor's own
+    gemms: Mapping[str, Candidate] = field(default_factory=dict)  # by workload key
+    whole: bool = True  # checked on this very graph, where a product that is not listed runs on ATen
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.settings, dict) or not isinstance(self.gemms, dict):
+            raise ValueError("settings and gemms should be mappings")
+        for name, value in self.settings.items():
+            check_setting(name, value)
+        for choice in self.gemms.values():
+            check_choice(choice)
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> "Recipe":
+        return cls(candidate.get("settings", {}), candidate.get("gemms", {}))
+
+
+def check_setting(name: str, value: Any) -> None:
+    if name not in SETTINGS:
+        raise ValueError(f"unknown setting {name!r}")
+    kind = SETTINGS[name]
+    if kind is bool and type(value) is not bool:
+        raise ValueError(f"{name} should be true or false, not {value!r}")
+    if kind is int and (type(value) is not int or value < 1):
+        raise ValueError(f"{name} should be a positive integer, not {value!r}")
+    if kind is str and value not in FUSION_ORDERS:
+        raise ValueError(f"{name} should be {' or '.join(FUSION_ORDERS)}, not {value!r}")

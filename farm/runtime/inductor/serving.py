@@ -1,0 +1,98 @@
+"""Compiles each graph of a torch.compile program with its pulled recipe."""
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from farm.errors import InputError, MissError, MissWarning
+from farm.hardware.classes import HardwareClass, cuda_class
+from farm.hardware.cpu import cpu_class
+from farm.runtime.activation import Activation, active
+from farm.runtime.inductor import artifacts
+from farm.runtime.inductor.graphs import graph_device, graph_key, needs_gradients
+from farm.runtime.inductor.recipes import Recipe
+from farm.runtime.inductor.toolchain import TUNER_NAME, toolchain
+
+
+class Catalogue:
+    """A folder's Inductor winners for one class."""
+
+    def __init__(self, activation: Activation, hardware: HardwareClass) -> None:
+        served = activation.folder.winners(TUNER_NAME, hardware, toolchain(hardware))
+        self.why_empty = served.why_empty
+        self.graphs: dict[str, tuple[Recipe, bool]] = {}  # and whether Inductor's own search has more to tune
+        gemms = {}
+        try:
+            # Where two models share a graph, the one that takes longer has more to lose.
+            for key, winner in sorted(served.by_key.items(), key=lambda item: item[1].microseconds):
+                definition = winner.workload["definition"]
+                if "gemm" in definition:
+                    gemms[key] = winner.candidate
+                for graph in definition.get("graphs", ()):
+                    self.graphs[graph] = (Recipe.of(winner.candidate), bool(definition["other_templates"]))
+            self.for_other_graphs = Recipe(gemms=gemms, whole=False)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{served.path} holds a winner that this farm cannot apply: {error}") from None
+
+
+_catalogue = cache(Catalogue)
+
+
+def install() -> None:
+    try:
+        from farm.runtime.inductor import adapter
+    except InputError as unsupported:
+        if activation := active():
+            _miss(activation, str(unsupported))
+        return
+    adapter.intercept(_compile)
+
+
+def _compile(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
+    from farm.runtime.inductor.adapter import compile_as_usual
+    from farm.runtime.inductor.adapter.compiling import compile_with, has_foreign_choices
+
+    activation = active()
+    hardware = activation and _hardware(graph_device(graph, inputs))
+    if not activation or not hardware:
+        return compile_as_usual(graph, inputs, **keywords)
+    catalogue = _catalogue(activation, hardware)
+    artifacts.before_compiling(activation, hardware)
+    if catalogue.why_empty or has_foreign_choices():
+        _miss(activation, catalogue.why_empty or "the program has its own InductorChoices")
+        return compile_as_usual(graph, inputs, **keywords)
+
+    key = graph_key(graph, inputs)
+    if key in catalogue.graphs:
+        recipe, may_search = catalogue.graphs[key]
+    else:
+        recipe, may_search = catalogue.for_other_graphs, True
+        _miss(activation, f"no fusion settings for graph {key[:12]}: {_why_missing(inputs)}")
+    compiled, findings = compile_with(recipe, hardware.name, graph, inputs, may_search=may_search, **keywords)
+    if findings.missed:
+        _miss(activation, f"no GEMM choice for {', '.join(dict.fromkeys(findings.missed))}")
+    return compiled
+
+
+def _hardware(device: torch.device) -> HardwareClass | None:
+    if device.type == "cuda":
+        return cuda_class(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
+    return cpu_class(torch.get_num_threads()) if device.type == "cpu" else None
+
+
+def _why_missing(inputs: Sequence[Any]) -> str:
+    if needs_gradients(inputs):
+        return "it records gradients, and models are tuned for inference, as under torch.no_grad()"
+    if any(isinstance(value, torch.SymInt) for value in inputs):
+        return "its shapes are dynamic, and models are tuned for fixed ones, as with dynamic=False"
+    return "no tuned model has these operations, shapes and dtypes"
+
+
+def _miss(activation: Activation, why: str) -> None:
+    # A folder that was pulled for Triton kernels alone promises nothing about Inductor.
+    if activation.on_miss == "error" and any(each.tuner == TUNER_NAME for each in activation.folder.sections()):
+        raise MissError(f"torch.compile: {why}")
+    warnings.warn(f"farm: torch.compile: {why}; Inductor decides as usual", MissWarning, stacklevel=1)

@@ -1,0 +1,144 @@
+"""Finding a model's tasks, by lowering it with Inductor on the class that they are for."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from farm.canonical import Json, digest
+from farm.database.records import Work, Workload
+from farm.errors import InputError
+from farm.hardware.roofline import estimated_microseconds
+from farm.measure.peaks import measure_peak
+from farm.runtime.inductor.adapter.choices import Findings
+from farm.runtime.inductor.adapter.compiling import survey, tensors_in, unlimited_recompiles
+from farm.runtime.inductor.graphs import graph_key
+from farm.runtime.inductor.recipes import Recipe
+from farm.runtime.inductor.toolchain import TUNER_NAME
+from farm.tuners.inductor.models import Model
+from farm.tuners.inductor.tasks import CHECK_VERSION, gemm_task, gemm_workload, model_task
+from farm.tuners.protocol import Case, Request, Site, Task
+
+_ALIGNMENT_BYTES = 16
+_FINGERPRINTED_ELEMENTS = 4096
+
+
+@dataclass
+class _Survey:
+    settings: Json
+    findings: Findings = field(default_factory=Findings)
+    graphs: list[str] = field(default_factory=list)
+
+    def __call__(self, graph: Any, inputs: Sequence[Any]) -> Any:
+        self.graphs.append(graph_key(graph, inputs))
+        return survey(Recipe(self.settings), graph, inputs, self.findings)
+
+    @property
+    def calls(self) -> Counter[str]:
+        return Counter(gemm.key for gemm in self.findings.gemms if gemm.work["flops"])
+
+
+def model_tasks(request: Request, site: Site) -> list[Task]:
+    """Its GEMMs, the longest by the roofline first, and then the model itself."""
+    device, spec = site.hardware.device, {"inductor": request.spec["inductor"], "shape": request.shape}
+    model = Model.load(site.root, spec).to(device)
+    try:
+        model.run(model.module)
+    except Exception as error:
+        raise InputError(f"the model fails on its example inputs: {type(error).__name__}: {error}") from error
+    surveys = _surveys(model, device)
+    default = surveys[0]
+    if not default.findings.kernels:
+        raise InputError("torch.compile finds nothing to compile in the model")
+
+    gemms = {gemm.key: gemm for each in surveys for gemm in each.findings.gemms}
+    calls = {key: count for each in reversed(surveys) for key, count in each.calls.items()}
+    work = _work(model, default.findings, device)
+    peak = measure_peak(device, work["dtype"])
+    times = {key: count * estimated_microseconds(gemms[key].work, peak) for key, count in calls.items()}
+    stock = {key: choices for each in surveys for key, choices in each.findings.stock.items()}
+    limits = {"peak": peak, "trials": request.spec["gemm_trials"]} | _device_limits(device)
+    tasks = [
+        gemm_task(gemm_workload(gemms[key], request), stock[key], limits, calls[key], times[key] / max(times.values()))
+        for key in sorted(times, key=lambda key: (-times[key], key))
+    ]
+
+    found = default.findings
+    workload: Workload = {
+        "key": digest(["inductor model", default.graphs]),
+        "tuner": TUNER_NAME,
+        "name": request.name,
+        "shape": request.shape,
+        "family": f"inductor model {request.name}",
+        "definition": {"graphs": default.graphs, "other_templates": sorted(found.other_templates)},
+        "work": work,
+    }
+    space = {
+        "device": device,
+        "peak": peak,
+        "trials": request.spec["fusion_trials"],
+        "settings": request.spec["space"],
+        "gemms": {key: [n * gemms[key].work["flops"], n * gemms[key].work["bytes"]] for key, n in calls.items()},
+        "variants": [{"settings": each.settings, "gemms": sorted(each.calls)} for each in surveys],
+        "generated": found.generated,
+        "fusions": {kind: [found.operations[name] for name in sorted(names)] for kind, names in found.fusions.items()},
+        "convolutions": found.has_convolutions,
+    }
+    inputs = _fingerprint([*tensors_in(model.inputs), *model.module.parameters()])
+    case = Case(inputs[:16], "reference", digest([CHECK_VERSION, workload["key"], inputs]), spec)
+    return [*tasks, model_task(workload, case, space)]
+
+
+def _surveys(model: Model, device: str) -> list[_Survey]:
+    """Under the defaults, and under each setting that gives the model other GEMMs."""
+    default = _surveyed(model, {})
+    variants = [{"conv_1x1_as_mm": True}] if default.findings.has_convolutions else []
+    sizes = (size * gemm.itemsize for gemm in default.findings.gemms for size in (gemm.m, gemm.n, gemm.k) if size > 1)
+    if device == "cuda" and any(size % _ALIGNMENT_BYTES for size in sizes):
+        variants.append({"force_shape_pad": True})
+    others = (_surveyed(model, settings) for settings in variants)
+    return [default, *(other for other in others if other.calls != default.calls)]
+
+
+def _surveyed(model: Model, settings: Json) -> _Survey:
+    backend = _Survey(settings)
+    torch.compiler.reset()
+    with unlimited_recompiles():
+        model.run(model.compiled(backend.__call__))
+    torch.compiler.reset()
+    return backend
+
+
+def _work(model: Model, findings: Findings, device: str) -> Work:
+    """The model's arithmetic, and the traffic that no fusion can spare it: reading weights and inputs once."""
+    tensors = [*model.module.parameters(), *tensors_in(model.inputs)]
+    sizes: Counter[str] = Counter()
+    for tensor in tensors:
+        if tensor.is_floating_point():
+            sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
+    dtype = max(sizes, key=sizes.__getitem__, default="float32")
+    if dtype == "float32" and device == "cuda" and (model.tf32 or findings.has_convolutions):
+        dtype = "tfloat32"  # cuDNN uses it unasked
+    moved = sum(size for _, size in findings.kernels)
+    flops = sum(flops for flops, _ in findings.operations.values())
+    return {"flops": flops, "bytes": min(moved, sum(tensor.nbytes for tensor in tensors)), "dtype": dtype}
+
+
+def _device_limits(device: str) -> Json:
+    if device != "cuda":
+        return {}
+    properties = torch.cuda.get_device_properties(device)
+    return {
+        "multiprocessors": properties.multi_processor_count,
+        "shared_memory": properties.shared_memory_per_block_optin,
+    }
+
+
+def _fingerprint(tensors: Sequence[torch.Tensor]) -> str:
+    hashed = hashlib.sha256()
+    for tensor in tensors:
+        hashed.update(repr(tensor.detach().flatten()[:_FINGERPRINTED_ELEMENTS].tolist()).encode())
+    return hashed.hexdigest()

@@ -1,0 +1,92 @@
+"""A greedy search of a model's recipes, in generations: each trial compiles the whole model, so there are few."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from itertools import accumulate, chain, islice
+
+from farm.canonical import canonical, digest
+from farm.database.records import Candidate, Trial
+from farm.runtime.inductor.gemms import ATEN
+from farm.runtime.inductor.recipes import Recipe
+from farm.tuners.inductor.moves import Move, applied, ranked_moves
+from farm.tuners.inductor.tasks import most_trials
+from farm.tuners.protocol import Knowledge, Task
+
+_GAIN = 0.995  # of the time; a move that leaves more is not combined with others
+_FIRST_GENERATION = 2 / 3  # of the trials; the rest build on its results
+_SMALLEST_GENERATION = 4
+
+
+class FusionSearcher:
+    """Tries single moves on the defaults, then all that gained at once, then further moves on the leaders."""
+
+    def __init__(self, task: Task, knowledge: Knowledge) -> None:
+        self._limit = most_trials(task, knowledge.budget)
+        moves = chain.from_iterable(map(ranked_moves, task.spaces))
+        self._moves = list({canonical(move): move for move in moves}.values())
+        self._stock = list(task.stock)
+        self._seeds = [seed for seed in knowledge.seeds if self._is_usable(seed)]
+        self._results: dict[str, tuple[Candidate, float]] = {}
+        self._pending: set[str] = set()
+        self._generation: list[Candidate] = []
+        self.observe(knowledge.trials)
+
+    def propose(self, count: int) -> list[Candidate] | None:
+        if not self._generation and not self._pending:
+            left = self._limit - len(self._results)
+            size = min(left, max(_SMALLEST_GENERATION, math.ceil(left * _FIRST_GENERATION)))
+            self._generation = list(islice(self._untried(), max(0, size)))
+            if not self._generation:
+                return None
+        batch, self._generation = self._generation[:count], self._generation[count:]
+        self._pending.update(map(digest, batch))
+        return batch
+
+    def observe(self, trials: list[Trial]) -> None:
+        for trial in trials:
+            key = digest(trial["candidate"])
+            self._pending.discard(key)
+            self._results[key] = (trial["candidate"], min(trial["samples"], default=math.inf))
+
+    def _untried(self) -> Iterator[Candidate]:
+        seen = set(self._results)
+        for candidate in self._promising():
+            if (key := digest(candidate)) not in seen and _is_distinct(candidate):
+                seen.add(key)
+                yield candidate
+
+    def _promising(self) -> Iterator[Candidate]:
+        yield from self._stock
+        yield from self._seeds
+        ranked = sorted(self._results.values(), key=lambda result: result[1])
+        leaders = [candidate for candidate, time in ranked if time < math.inf] or self._stock
+        effects = sorted(((self._effect(move), move) for move in self._moves), key=lambda pair: pair[0])
+        gains = [move for effect, move in effects if effect < _GAIN]
+        yield from reversed(list(accumulate(gains, applied, initial=leaders[0])))
+        for leader in leaders:
+            yield from (applied(leader, move) for _, move in effects)
+
+    def _effect(self, move: Move) -> float:
+        """The time with it over the time without. An unmeasured move ranks behind those that gained."""
+        ratios = []
+        for key, (candidate, time) in self._results.items():
+            moved = digest(applied(candidate, move))
+            if moved != key and moved in self._results and time < math.inf:
+                ratios.append(self._results[moved][1] / time)
+        return statistics.median(ratios) if ratios else _GAIN
+
+    def _is_usable(self, seed: Candidate) -> bool:
+        """Its GEMM choices must still stand: one may have been revoked, or belong to another toolchain."""
+        try:
+            gemms = Recipe.of(seed).gemms
+        except ValueError:
+            return False
+        offered = [each.get("gemms", {}) for each in (*self._stock, *self._moves)]
+        return all(any(each.get(key, ATEN) == choice for each in offered) for key, choice in gemms.items())
+
+
+def _is_distinct(candidate: Candidate) -> bool:
+    """With no template, the settings for templates give the same code again."""
+    about_templates = ("epilogue_fusion", "prologue_fusion")
+    return "gemms" in candidate or not any(name.startswith(about_templates) for name in candidate.get("settings", ()))

@@ -1,0 +1,97 @@
+"""Building, checking and timing one GEMM, in the code that Inductor generates for it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from farm.database.records import Candidate
+from farm.measure.outcomes import BuildError, OutOfResourcesError
+from farm.measure.outputs import TF32_EPSILON, Expected, poison, require_checkable, tolerance
+from farm.measure.timers import timer
+from farm.runtime.inductor.adapter.compiling import gemm_source, load_source
+from farm.runtime.inductor.gemms import Gemm
+from farm.tuners.protocol import Bench, Site
+
+
+def use_tf32(allowed: bool) -> None:
+    """One child serves many tasks, so each sets it before every use."""
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+
+
+@contextmanager
+def naming_resource_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if any(sign in str(error).lower() for sign in ("out of resource", "outofresources")):
+            raise OutOfResourcesError(str(error)) from error
+        raise
+
+
+def poison_next(like: Sequence[torch.Tensor]) -> None:
+    """Generated code allocates its own outputs, and the allocator hands out what was freed last."""
+    held = [poison(torch.empty_like(tensor)) for tensor in like]
+    del held
+
+
+def build(gemm: Gemm, choice: Candidate, site: Site) -> str:
+    """Its source. The binaries stay in Triton's cache on this node."""
+    use_tf32(gemm.tf32)
+    operands = _operands(gemm, partial(torch.empty, dtype=getattr(torch, gemm.dtype), device=site.hardware.device))
+    try:
+        with naming_resource_errors(), torch.no_grad():
+            return gemm_source(gemm, choice, operands)
+    except ValueError as error:
+        raise BuildError(str(error)) from None
+
+
+class GemmBench(Bench):
+    def __init__(self, gemm: Gemm, site: Site) -> None:
+        self.gemm, self.device, dtype = gemm, site.hardware.device, getattr(torch, gemm.dtype)
+        self.cache = "cold" if self.device == "cuda" else "warm"
+        generator = torch.Generator(self.device).manual_seed(0)
+
+        def random(count: int) -> torch.Tensor:
+            # Scaled so that a long sum stays within float16's range.
+            return (torch.randn(count, generator=generator, device=self.device) * gemm.k**-0.25).to(dtype)
+
+        self.operands = _operands(gemm, random)
+        scalars = {"alpha": gemm.alpha, "beta": gemm.beta} if gemm.op == "addmm" else {}
+        use_tf32(False)
+        wide = torch.float64 if gemm.itemsize >= 4 else torch.float32
+        self.answer = getattr(torch, gemm.op)(*(each.to(wide) for each in self.operands), **scalars).to(dtype)
+        require_checkable([self.answer])
+        self.expected = Expected(self.answer, tolerance(dtype, gemm.k, TF32_EPSILON * gemm.tf32))
+
+    def load(self, candidate: Candidate, artifact: str) -> "GemmKernel":
+        with naming_resource_errors():
+            return GemmKernel(self, load_source(artifact))
+
+
+class GemmKernel:
+    def __init__(self, bench: GemmBench, call: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]) -> None:
+        self._bench = bench
+        self._run = lambda: call(list(bench.operands))[0]
+        self._timer = timer(bench.device, self._run)
+
+    def check(self) -> None:
+        use_tf32(self._bench.gemm.tf32)
+        poison_next([self._bench.answer])
+        with naming_resource_errors():
+            self._bench.expected.require(self._run())
+
+    def time(self) -> float:
+        use_tf32(self._bench.gemm.tf32)
+        return self._timer()
+
+
+def _operands(gemm: Gemm, storage: Callable[[int], torch.Tensor]) -> list[torch.Tensor]:
+    operands = []
+    for sizes, strides in zip(gemm.sizes, gemm.strides, strict=True):
+        span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+        operands.append(storage(span).as_strided(sizes, strides).detach())
+    if gemm.op == "addmm" and gemm.strides[0][0] == 0:
+        operands[0] = operands[0][0].detach()  # as a layer passes it: cuBLAS has a faster kernel for one row
+    return operands

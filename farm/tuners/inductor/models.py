@@ -1,0 +1,109 @@
+"""The user's model, and what it returns in eager mode."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from farm.canonical import Json
+from farm.errors import InputError
+from farm.measure.outcomes import UncheckableError, WrongResultError
+from farm.measure.outputs import Expected, require_checkable, tolerance
+from farm.runtime.inductor.adapter.compiling import map_tensors, tensors_in
+from farm.tuners.inductor.gemm_bench import use_tf32
+from farm.tuners.sources import load_object
+
+_REDUCTION = 1024
+_MARGIN = 3  # times eager mode's own error: the compiled model has as much again
+_LOOSEST = 0.25
+
+
+@dataclass
+class Model:
+    module: torch.nn.Module
+    inputs: tuple[Any, ...]
+    tf32: bool  # as the user's function left it
+
+    @classmethod
+    def load(cls, root: Path, spec: Json) -> "Model":
+        """With the same weights and inputs in every process."""
+        place, function = spec["inductor"], load_object(root, spec["inductor"])
+        use_tf32(False)
+        torch.manual_seed(0)
+        try:
+            made = function(**spec["shape"])
+        except Exception as error:
+            raise InputError(f"{place} failed: {type(error).__name__}: {error}") from error
+        is_pair = isinstance(made, tuple | list) and len(made) == 2
+        if not (is_pair and isinstance(made[0], torch.nn.Module) and isinstance(made[1], tuple | list)):
+            raise InputError(f"{place} should return (a torch.nn.Module, a tuple of example inputs)")
+        return cls(made[0].eval(), tuple(made[1]), torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+    def to(self, device: str, weights: bool = True) -> "Model":
+        module = self.module.to(device) if weights or device == "cpu" else self.module.to_empty(device=device)
+        return Model(module, map_tensors(lambda tensor: tensor.detach().to(device), self.inputs), self.tf32)
+
+    def compiled(self, backend: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(self.module, backend=backend, dynamic=False)
+
+    def copy_of_inputs(self) -> tuple[Any, ...]:
+        """With their strides, which are part of the graph's key."""
+        return copy.deepcopy(self.inputs)
+
+    @contextmanager
+    def inferring(self) -> Iterator[None]:
+        """Puts back any buffers that the model changes."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.module.buffers()]
+        use_tf32(self.tf32)
+        with torch.no_grad():
+            try:
+                yield
+            finally:
+                for buffer, before in buffers:
+                    buffer.copy_(before)
+
+    def run(self, function: Callable[..., Any]) -> list[torch.Tensor]:
+        """The tensors that it returns."""
+        with self.inferring():
+            output = function(*self.copy_of_inputs())
+            return [tensor.clone() for tensor in tensors_in(output)]
+
+    def widened(self, dtype: torch.dtype) -> "Model":
+        inputs = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, self.inputs)
+        return Model(copy.deepcopy(self.module).to(dtype), inputs, False)
+
+
+class EagerOutputs:
+    """Rounding errors grow with a model's depth, so the tolerance follows eager mode's own, against a wider type."""
+
+    def __init__(self, model: Model) -> None:
+        self.tensors = model.run(model.module)
+        if not self.tensors:
+            raise UncheckableError("uncheckable: the model returns no tensor")
+        require_checkable(self.tensors)
+        floats = [each for each in (*self.tensors, *model.module.parameters()) if each.is_floating_point()]
+        coarsest = min((each.dtype for each in floats), key=lambda dtype: dtype.itemsize, default=torch.float32)
+        relative = tolerance(coarsest, _REDUCTION)
+        try:
+            wide = model.widened(torch.float32 if coarsest.itemsize < 4 else torch.float64)
+            pairs = list(zip(self.tensors, wide.run(wide.module), strict=True))
+        except (RuntimeError, TypeError, ValueError):  # it fixes its own types, or a copy does not fit
+            pairs = []
+        else:
+            relative /= _MARGIN
+        pairs = [(eager, exact) for eager, exact in pairs if eager.is_floating_point()]
+        while any(Expected(eager, relative).mismatch(exact) for eager, exact in pairs):
+            relative *= 1.5
+            if _MARGIN * relative > _LOOSEST:
+                raise UncheckableError(f"uncheckable: rounding to {coarsest} alone changes the model's output")
+        self._expected = [Expected(each, _MARGIN * relative, f"output {n}") for n, each in enumerate(self.tensors)]
+
+    def require(self, actual: list[torch.Tensor]) -> None:
+        if len(actual) != len(self._expected):
+            raise WrongResultError(f"it returns {len(actual)} tensors, not {len(self._expected)}")
+        for expected, tensor in zip(self._expected, actual, strict=True):
+            expected.require(tensor)

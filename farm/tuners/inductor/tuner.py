@@ -1,0 +1,84 @@
+"""The Inductor tuner. Its tasks are a model's GEMMs, and then the model itself."""
+
+import os
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from farm.database.history import Winner
+from farm.database.records import Candidate, Toolchain, Workload
+from farm.hardware.classes import HardwareClass
+from farm.runtime.inductor import toolchain
+from farm.tuners.inductor.entries import InductorEntry
+from farm.tuners.inductor.fusion_search import FusionSearcher
+from farm.tuners.inductor.gemm_search import GemmSearcher
+from farm.tuners.inductor.tasks import gemm_of, gemm_task, with_gemm_winners
+from farm.tuners.protocol import Bench, Knowledge, Request, Searcher, Site, Task, Tuner
+from farm.tuners.sources import Sources
+
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+_USERS_CACHE = os.environ.get(_CACHE_VARIABLE)  # read now, because importing Inductor sets it
+
+
+class InductorTuner(Tuner):
+    name = toolchain.TUNER_NAME
+    entries = {"inductor": InductorEntry}  # noqa: RUF012
+    kinds = ("cpu", "cuda")
+
+    def plan(self, entry: InductorEntry, sources: Sources) -> list[Request]:
+        return entry.requests(sources)
+
+    def toolchain(self, hardware: HardwareClass) -> Toolchain:
+        return toolchain.toolchain(hardware)
+
+    def environment(self, hardware: HardwareClass) -> dict[str, str]:
+        # Builders already fill the cores; and Inductor's imports ask for a GPU, which must not start CUDA.
+        return {"TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+
+    def preload(self, hardware: HardwareClass) -> None:
+        for module in ("discovery", "gemm_bench", "model_bench"):
+            import_module(f"{__package__}.{module}")
+        import_module("farm.runtime.inductor.adapter.compiling").warm_up(hardware.device)
+        if hardware.kind == "cuda":
+            import_module("farm.tuners.space.surrogate")
+
+    def discover(self, request: Request, site: Site) -> list[Task]:
+        from farm.tuners.inductor.discovery import model_tasks
+
+        _share_cache(site)
+        return model_tasks(request, site)
+
+    def resolve(self, task: Task, winners: Mapping[str, Winner], site: Site) -> Task:
+        return with_gemm_winners(task, winners)
+
+    def searcher(self, task: Task, knowledge: Knowledge, site: Site) -> Searcher:
+        if gemm := gemm_of(task.workload):
+            return GemmSearcher(gemm, task, knowledge, site.hardware)
+        return FusionSearcher(task, knowledge)
+
+    def build(self, task: Task, candidate: Candidate, site: Site) -> Any:
+        from farm.tuners.inductor import gemm_bench, model_bench
+
+        _share_cache(site)
+        if gemm := gemm_of(task.workload):
+            return gemm_bench.build(gemm, candidate, site)
+        return model_bench.fill_cache(task, candidate, site)
+
+    def bench(self, task: Task, site: Site) -> Bench:
+        from farm.tuners.inductor.gemm_bench import GemmBench
+        from farm.tuners.inductor.model_bench import ModelBench
+
+        _share_cache(site)
+        gemm = gemm_of(task.workload)
+        return GemmBench(gemm, site) if gemm else ModelBench(task, site)
+
+    def revive(self, workload: Workload, winner: Candidate, site: Site) -> Task | None:
+        return gemm_task(workload) if gemm_of(workload) else None
+
+
+def _share_cache(site: Site) -> None:
+    """Builders leave their code in Inductor's cache, where the bench finds it."""
+    os.environ[_CACHE_VARIABLE] = _USERS_CACHE or str(site.scratch / "inductor")
+
+
+TUNER = InductorTuner()
