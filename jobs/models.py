@@ -3,8 +3,12 @@
 Winners depend on shapes and not on weights, so those tuned either way serve both.
 """
 
+import re
+
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
 
 
 class LastHiddenState(torch.nn.Module):
@@ -31,13 +35,27 @@ def distilbert(batch=1, length=128, pretrained=True):
     return LastHiddenState(model).eval(), (ids, mask)
 
 
+# timm's names for ResNet's weights, and those of transformers, which unlike timm needs no torchvision.
+_RESNET_NAMES = [
+    (r"^(conv|bn)1", r"resnet.embedder.embedder.\1"),
+    (r"^layer(\d)\.", lambda match: f"resnet.encoder.stages.{int(match[1]) - 1}.layers."),
+    (r"\.(conv|bn)(\d)", lambda match: f".layer.{int(match[2]) - 1}.{match[1]}"),
+    (r"downsample\.(\d)", lambda match: f"shortcut.{('conv', 'bn')[int(match[1])]}"),
+    (r"\.conv\.", ".convolution."),
+    (r"\.bn\.", ".normalization."),
+    (r"^fc", "classifier.1"),
+]
+
+
 def resnet18(batch=1, size=224, pretrained=True):
+    widths = [64, 128, 256, 512]
+    config = transformers.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=widths, num_labels=1000)
+    model = transformers.ResNetForImageClassification(config)
     if pretrained:
-        model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-18")
-    else:
-        widths = [64, 128, 256, 512]
-        config = transformers.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=widths, num_labels=1000)
-        model = transformers.ResNetForImageClassification(config)
+        weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+        for pattern, replacement in _RESNET_NAMES:
+            weights = {re.sub(pattern, replacement, name): tensor for name, tensor in weights.items()}
+        model.load_state_dict(weights)
     return Logits(model).eval(), (torch.randn(batch, 3, size, size),)
 
 

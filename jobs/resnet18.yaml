@@ -1,4 +1,4 @@
-# microsoft/resnet-18, which the workers download from Hugging Face.
+# timm/resnet18.a1_in1k, which the workers download from Hugging Face.
 name: resnet18
 budget: {minutes: 10}
 workloads:

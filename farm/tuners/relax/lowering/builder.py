@@ -34,6 +34,9 @@ class Builder:
         node.static = all(view.node.static for view in node.operands())
         return self.add(node)
 
+    def zero(self, dtype: torch.dtype, device: torch.device) -> View:
+        return self.in_pytorch(_zero, [dtype, device], (), dtype)
+
     def copy(self, x: View) -> View:
         return self.native("pointwise", "copy", [x], x.shape, x.dtype)
 
@@ -125,3 +128,7 @@ class Builder:
         if x.is_contiguous and x.node.shape[-1:] == (length,):
             return x.node.whole
         return x.reshaped((*x.shape[:first], length))
+
+
+def _zero(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.zeros((), dtype=dtype, device=device)

@@ -163,9 +163,9 @@ class Computer:
         product = self._reduced("matmul", node.shape, a.shape[-1:], term)
         return (lambda index: product(index) + self._read(bias)(logical(index))) if bias else product
 
-    def conv(
-        self, node: Node, x: View, weight: View, bias: View | None, stride: Pair, pad: Pair, dilation: Pair, groups: int
-    ) -> Value:
+    def conv(self, node: Node, x: View, weight: View, bias: View | None, *geometry: Any) -> Value:
+        stride, widths, dilation, groups = geometry
+        pad = [before for before, _ in widths]
         filters, channels, *window = weight.shape
         zero = constant(0, working_dtype(x.dtype))
         pixel = self._window(node, x.shape, self._read(x), window, stride, pad, dilation, zero)

@@ -20,8 +20,11 @@ def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, order: Sequence[int]) -> 
     return (torch.matmul(a, b) if bias is None else torch.addmm(bias, a, b)).permute(order)
 
 
-def _conv(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
-    return _channels_last(functional.conv2d, x, weight, bias, *geometry)
+def _conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, widths: Sequence[Pair], *rest: Any) -> Tensor:
+    (top, bottom), (left, right) = widths
+    if (top, left) != (bottom, right):
+        x, top, left = functional.pad(x, (0, 0, left, right, top, bottom)), 0, 0
+    return _channels_last(functional.conv2d, x, weight, bias, stride, (top, left), *rest)
 
 
 def _max_pool(x: Tensor, window: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil: bool) -> Tensor:

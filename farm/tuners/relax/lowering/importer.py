@@ -20,6 +20,7 @@ _VIEWS = ("alias", "detach", "diagonal", "expand", "lift_fresh", "permute", "sel
 _VIEWS += ("split_with_sizes", "transpose", "unbind", "unfold", "unsqueeze")
 _LOOKUPS = ("embedding", "gather", "index", "index_select", "_unsafe_index")
 _READS_NO_VALUES = ("_like", "new_empty", "new_full", "new_ones", "new_zeros", "new_empty_strided")
+_OVERWRITES = ("fill.Scalar", "zero.default")
 
 
 class UntraceableError(Exception):
@@ -97,9 +98,9 @@ class _Importer:
             return None
         if node.target.namespace == "aten" and (view := self._view(node, name, args, kwargs)) is not None:
             return view
-        if node.target.overloadpacket.__name__.endswith(_READS_NO_VALUES) and _is_pure(node):
+        if (name in _OVERWRITES or name.split(".")[0].endswith(_READS_NO_VALUES)) and _is_pure(node):
             example = _example(node.args[0])
-            blank = self._build.in_pytorch(_blank, [example.dtype, example.device], (), example.dtype)
+            blank = self._build.zero(example.dtype, example.device)
             return self._in_pytorch(node, name, node.target, [blank.expand(example.shape), *args[1:]], kwargs, True)
         if _is_pure(node) and all(view.node.static for view in operands):
             return self._foreign(node, static=True)
@@ -253,10 +254,6 @@ def _copied(view_operator: Any) -> Any:
 
 def _same(value: Any) -> Any:
     return value
-
-
-def _blank(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.zeros((), dtype=dtype, device=device)
 
 
 def _alias(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:

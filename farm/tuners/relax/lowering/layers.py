@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from farm.tuners.relax.lowering import winograd
-from farm.tuners.relax.lowering.graph import View
+from farm.tuners.relax.lowering.graph import View, inverse, memory_order
 from farm.tuners.relax.lowering.operators import BetterInPyTorchError, Call, require, rule
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -31,23 +31,34 @@ def _windowed(call: Call, name: str, x: View, *args: Any, shape: Sequence[int] |
 @rule("convolution")
 def _convolution(call: Call, x: View, weight: View, bias: View | None, *geometry: Any) -> View:
     stride, padding, dilation, transposed, _, groups = geometry
-    require(not transposed)
+    require(not transposed and len(x.shape) in (3, 4))
+    x, widths = _unpadded(x)
+    shape = call.shape
     if len(x.shape) == 3:
         x, weight = (view.through(lambda tensor: tensor.unsqueeze(2)) for view in (x, weight))
-        geometry = (1, *stride), (0, *padding), (1, *dilation), groups
-        shape = (*call.shape[:2], 1, call.shape[2])
-        return call.build.reshape(
-            _windowed(call, "conv", x, call.build.covering(weight), bias, *geometry, shape=shape), call.shape
-        )
-    require(len(x.shape) == 4)
-    stride, padding, dilation = _pair(stride), _pair(padding), _pair(dilation)
+        stride, padding, dilation, widths = (1, *stride), (0, *padding), (1, *dilation), [(0, 0), *widths]
+        shape = (*shape[:2], 1, shape[2])
+    stride, dilation = _pair(stride), _pair(dilation)
+    widths = [(before + own, after + own) for (before, after), own in zip(widths, _pair(padding), strict=True)]
     suits_winograd = (weight.shape[2:], stride, dilation, groups) == ((3, 3), (1, 1), (1, 1), 1)
     if suits_winograd and weight.node.static and (call.device, call.dtype) == ("cpu", torch.float32):
-        shape = tuple(call.shape[axis] for axis in _TO_NHWC)
-        if m := winograd.tile_size(shape, x.shape[1]):
-            out = _winograd(call, x, weight, m, padding, shape)
+        stored = tuple(shape[axis] for axis in _TO_NHWC)
+        if m := winograd.tile_size(stored, x.shape[1]):
+            out = _winograd(call, x, weight, m, [before for before, _ in widths], stored)
             return (call.pointwise("add", out, bias) if bias else out).permute(_TO_NCHW)
-    return _windowed(call, "conv", x, call.build.covering(weight), bias, stride, padding, dilation, groups)
+    out = _windowed(call, "conv", x, call.build.covering(weight), bias, stride, widths, dilation, groups, shape=shape)
+    return call.build.reshape(out, call.shape)
+
+
+def _unpadded(x: View) -> tuple[View, list[tuple[int, int]]]:
+    """An image without the zeros that were just put around it, and their widths: a convolution can add them."""
+    order = memory_order(x.shape, x.strides)
+    if x.node.name == "pad" and x.permute(order).is_whole:
+        source, stored_widths, fill = x.node.args
+        widths = [stored_widths[axis] for axis in inverse(order)]
+        if fill == 0 and not any(map(any, widths[:2])) and min(map(min, widths)) >= 0:
+            return source.permute(inverse(order)), widths[2:]
+    return x, [(0, 0)] * (len(x.shape) - 2)
 
 
 def _winograd(call: Call, x: View, weight: View, m: int, padding: Sequence[int], shape: Sequence[int]) -> View:

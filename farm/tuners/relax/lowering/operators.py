@@ -60,6 +60,13 @@ def _plain(call: Call, *operands: Any) -> View:
     return call.pointwise(call.name, *operands)
 
 
+@rule("mul")
+def _multiply(call: Call, a: View, b: View | float) -> View:
+    if not isinstance(b, View) and b == 0:  # TVM would fold the product to zero, and lose a NaN
+        b = call.build.zero(call.dtype, call.examples[0].device)
+    return call.pointwise("mul", a, b)
+
+
 @rule("add", "sub", "rsub")
 def _add(call: Call, a: View, b: View | float, alpha: float = 1) -> View:
     if call.name == "rsub":
@@ -121,7 +128,7 @@ def _convert(call: Call, x: View, *_: Any) -> View:
     return call.build.cast(x, call.dtype)
 
 
-@rule("copy")
+@rule("copy", "fill.Tensor")
 def _overwrite(call: Call, _: View, source: View, *__: Any) -> View:
     return call.build.cast(source, call.dtype).expand(call.shape)
 
@@ -135,7 +142,7 @@ def _concatenate(call: Call, parts: Sequence[View], axis: int) -> View:
 @rule("constant_pad_nd")
 def _pad(call: Call, x: View, widths: Sequence[int], value: float) -> View:
     pairs = [widths[n : n + 2] or (0, 0) for n in range(0, 2 * len(x.shape), 2)]
-    return call.build.pad(x, pairs[::-1], value)
+    return call.build.pad(x, pairs[::-1], value) if any(widths) else x
 
 
 @rule("slice_scatter")

@@ -166,7 +166,7 @@ def _logical(on_booleans: Callable[..., Expr], on_integers: Callable[..., Expr])
     return lambda *operands: (on_booleans if dtype_of(operands[0]) == "bool" else on_integers)(*operands)
 
 
-# By ATen's names. The node classes, unlike Python's operators, do not fold x * 0 to 0.
+# By ATen's names.
 _OPERATORS: dict[str, Callable[..., Expr]] = {
     "add": _logical(tirx.Or, tirx.Add),
     "sub": tirx.Sub,

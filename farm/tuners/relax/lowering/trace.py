@@ -19,7 +19,8 @@ Runner = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
 # Operators that are compositions of those that have rules.
 _DECOMPOSED = """
     _log_softmax _fused_rms_norm addcdiv addcmul celu elu flip glu hardsigmoid hardswish isinf lerp linalg_vector_norm
-    mish mv dot nan_to_num native_group_norm pixel_shuffle pixel_unshuffle repeat roll softplus stack threshold tril triu
+    mish mv dot nan_to_num native_group_norm pixel_shuffle pixel_unshuffle repeat roll softplus stack threshold
+    tril triu
 """
 
 

@@ -1,0 +1,135 @@
+"""Whole models in float32: eager, Inductor with and without freezing, and the farm untuned and tuned.
+
+    python tests/benchmarks/models.py                                   # tunes each model for up to 10 minutes
+    python tests/benchmarks/models.py --model resnet18 --minutes 0      # default schedules alone
+    python tests/benchmarks/models.py --device cuda --random-weights --database pulled
+
+Each contender lives in a process of its own, so that its peak memory is its own. They are timed in turns.
+"""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+JOBS = Path(__file__).resolve().parents[2] / "jobs"
+PEERS = ("eager", "inductor", "inductor, freezing")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", action="append", choices=["distilbert", "resnet18", "decoder"])
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--threads", type=int, help="default: the usable physical cores")
+    parser.add_argument("--minutes", type=float, default=10, help="of tuning for each model; 0 for none")
+    parser.add_argument("--database", type=Path, help="a pulled folder to use instead of tuning")
+    parser.add_argument("--keep", type=Path, help="where to keep the records and pulled folders of the tuning")
+    parser.add_argument("--random-weights", action="store_true", help="needs no network")
+    parser.add_argument("--rounds", type=int, default=12)
+    args = parser.parse_args()
+
+    from farm.hardware.cpu import cpu_class
+
+    args.threads = cpu_class(args.threads).threads
+    os.environ.pop("TVM_NUM_THREADS", None)
+    for name in args.model or ["distilbert", "resnet18"]:
+        shape = {"pretrained": False} if args.random_weights and name != "decoder" else {}
+        with tempfile.TemporaryDirectory(prefix="farm-benchmark-") as scratch:
+            folder = args.database or (args.minutes and tune(name, shape, args, args.keep or Path(scratch)))
+            contenders = [*PEERS, "farm, defaults", *(["farm, tuned"] if folder else [])]
+            report(name, args, race(contenders, name, shape, folder, args))
+
+
+def tune(name, shape, args, home):
+    import farm
+
+    home.mkdir(parents=True, exist_ok=True)
+    database = f"sqlite:///{home.resolve() / 'farm.db'}"
+    campaign = {
+        "name": name,
+        "hardware": args.device,
+        "threads": args.threads,
+        "budget": {"minutes": args.minutes},
+        "workloads": [{"model": f"{JOBS / 'models.py'}:{name}", "shapes": [shape]}],
+    }
+    summary = farm.tune(campaign, database=database, tracking_uri=f"sqlite:///{home.resolve() / 'mlflow.db'}")
+    print(f"{name}: tuning gave {summary.as_json()}", *summary.failures, sep="\n", flush=True)
+    return farm.pull(home / "pulled", source=database).folder.path
+
+
+def race(contenders, name, shape, folder, args):
+    context, pipes, results = multiprocessing.get_context("spawn"), {}, {}
+    for contender in contenders:
+        pipes[contender], theirs = context.Pipe()
+        context.Process(target=serve, args=(theirs, contender, name, shape, folder, args), daemon=True).start()
+        theirs.close()
+        # A GPU host has the cores to compile side by side.
+        results[contender] = None if args.device == "cuda" else pipes[contender].recv()
+    results = {
+        contender: (result or pipes[contender].recv()) | {"samples": []} for contender, result in results.items()
+    }
+    for _ in range(args.rounds):
+        for contender, pipe in pipes.items():
+            time.sleep(0.05)  # until the last one's threads stop spinning
+            pipe.send(True)
+            results[contender]["samples"] += pipe.recv()
+    for contender, pipe in pipes.items():
+        pipe.send(False)
+        results[contender] |= pipe.recv()
+    return results
+
+
+def serve(pipe, contender, name, shape, folder, args):
+    import torch
+
+    from farm.tuners.sources import load_object
+
+    torch.set_num_threads(args.threads)
+    torch.set_grad_enabled(False)
+    torch.manual_seed(0)
+    model, inputs = load_object(JOBS, f"models.py:{name}")(**shape)
+    model, inputs = model.to(args.device), [x.to(args.device) for x in inputs]
+    expected, wait = model(*inputs), torch.cuda.synchronize if args.device == "cuda" else lambda: None
+    if contender == "inductor, freezing":
+        torch._inductor.config.freezing = True
+    if contender.startswith("farm"):
+        options = {"database": folder, "strict": True} if contender == "farm, tuned" else {}
+        model = torch.compile(model, backend="farm", options=options)
+    elif contender != "eager":
+        model = torch.compile(model)
+
+    def seconds():
+        start = time.perf_counter()
+        model(*inputs)
+        wait()
+        return time.perf_counter() - start
+
+    first, *_, warm = (seconds() for _ in range(5))
+    pipe.send({"first": first, "error": float((model(*inputs) - expected).abs().max() / expected.abs().max())})
+    while pipe.recv():
+        pipe.send([seconds() for _ in range(1 + max(4, int(0.1 / warm)))][1:])
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    pipe.send({"memory": torch.cuda.max_memory_allocated() if args.device == "cuda" else on_host})
+
+
+def report(name, args, results):
+    medians = {contender: statistics.median(result["samples"]) for contender, result in results.items()}
+    best_peer = min(medians[peer] for peer in PEERS)
+    print(f"\n{name} on {args.device}, {args.threads} threads\n")
+    print("| | Median ms | Best ms | Against the best peer | First call s | Peak MB | Of Inductor's | Error |")
+    print("|---|---:|---:|---:|---:|---:|---:|---:|")
+    for contender, result in results.items():
+        print(
+            f"| {contender} | {medians[contender] * 1e3:.2f} | {min(result['samples']) * 1e3:.2f} "
+            f"| {best_peer / medians[contender]:.2f}x | {result['first']:.1f} | {result['memory'] / 1e6:.0f} "
+            f"| {result['memory'] / results['inductor']['memory']:.2f}x | {result['error']:.0e} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
