@@ -122,6 +122,8 @@ class _Zygote(Process):
                 stderr=output,
                 process_group=0,
             )
+        with suppress(OSError):  # undoes Ray's niceness, where permitted
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, 0)
         super().__init__(self._process.pid, ours, log)
         self._mutex = threading.RLock()
         self.is_warm = False

@@ -45,6 +45,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_worker_niceness": "0",  # at Ray's 15, any other process would push a timing off its cores
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": _token(),
     }
