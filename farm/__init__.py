@@ -9,11 +9,23 @@ if TYPE_CHECKING:
     from farm.api import tune
     from farm.results.pulling import pull
     from farm.runtime.activation import apply
+    from farm.runtime.heuristics.pulled import load_heuristic
     from farm.runtime.kernels import load
     from farm.runtime.models.weights import refresh
 
 __version__ = "0.1.0"
-__all__ = ["FarmError", "InputError", "MissError", "MissWarning", "apply", "load", "pull", "refresh", "tune"]
+__all__ = [
+    "FarmError",
+    "InputError",
+    "MissError",
+    "MissWarning",
+    "apply",
+    "load",
+    "load_heuristic",
+    "pull",
+    "refresh",
+    "tune",
+]
 
 _HOMES = {
     "refresh": "farm.runtime.models.weights",
@@ -21,6 +33,7 @@ _HOMES = {
     "pull": "farm.results.pulling",
     "apply": "farm.runtime.activation",
     "load": "farm.runtime.kernels",
+    "load_heuristic": "farm.runtime.heuristics.pulled",
 }
 
 

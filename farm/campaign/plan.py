@@ -32,6 +32,7 @@ class Item:
     budget: Budget
     timeouts: Timeouts
     weight: float
+    common: int = 0
 
     def is_origin_of(self, tuner: str, name: str, shape: Json) -> bool:
         """Whether a workload looks like one of this request's, which are named NAME or NAME/KERNEL."""
@@ -92,7 +93,7 @@ def _items(whole: Campaign, tuner: Tuner, entry: Entry, sources: Sources, place:
     threads = tuple(dict.fromkeys(entry.threads or whole.threads or ()))
     budget, timeouts = _overlaid(whole.budget, entry.budget), _overlaid(whole.timeouts, entry.timeouts)
     return [
-        Item(place, tuner, request, usable, threads, budget, timeouts, entry.weight)
+        Item(place, tuner, request, usable, threads, budget, timeouts, entry.weight, entry.common or 0)
         for request in tuner.plan(entry, sources)
     ]
 

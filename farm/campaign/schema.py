@@ -7,9 +7,10 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, Field, ValidationError, create_model
 
 from farm.campaign.document import Document, Location
+from farm.campaign.sampling import draw_shapes
 from farm.canonical import Json
 from farm.errors import InputError
-from farm.tuners.entry import Entry, OneOrMore, Settings
+from farm.tuners.entry import Entry, OneOrMore, Sample, Settings
 from farm.tuners.protocol import Tuner
 from farm.tuners.registry import tuners
 from farm.tuners.sources import suggestion
@@ -39,13 +40,31 @@ def parse_entry(value: Any, document: Document, location: Location) -> tuple[Tun
         guesses = [] if marks else [f"; it has {key!r}{guess}" for key in keys if (guess := suggestion(key, kinds))]
         raise InputError(f"{document.place(location)}: needs exactly one of {', '.join(kinds)}{''.join(guesses[:1])}")
     tuner = kinds[marks[0]]
-    return tuner, _validated(tuner.entries[marks[0]], value, document, location)
+    model = tuner.entries[marks[0]]
+    return tuner, _validated(model, _with_sampled_shapes(model, value, document, location), document, location)
 
 
 def json_schema() -> Json:
     entry = reduce(or_, (model for tuner in tuners().values() for model in tuner.entries.values()))
     whole = create_model("Campaign", __base__=Campaign, workloads=(list[entry], ...))  # type: ignore[valid-type]
     return whole.model_json_schema() | {"patternProperties": {"^x-": {}}}
+
+
+def _with_sampled_shapes(model: type[Entry], value: Json, document: Document, location: Location) -> Json:
+    spelled = {str(key).lower(): key for key in value}
+    if value.get(spelled.get("sample", "")) is None:
+        return value
+    location = (*location, spelled["sample"])
+    sample = _validated(Sample, value[spelled["sample"]], document, location)
+    try:
+        if "shapes" not in model.model_fields:
+            raise InputError("this kind of entry has no shapes")
+        drawn = draw_shapes(sample)
+    except InputError as error:
+        raise InputError(f"{document.place(location)}: {error}") from None
+    listed = value.get(key := spelled.get("shapes", "shapes")) or []
+    listed = listed if isinstance(listed, list) else [listed]
+    return value | {key: listed + [shape for shape in drawn if shape not in listed]}
 
 
 def _validated(model: type[Model], value: Any, document: Document, location: Location) -> Model:

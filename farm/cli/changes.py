@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -20,7 +21,8 @@ def merge(
         list[str],
         typer.Argument(
             metavar="SOURCE...",
-            help="An MLflow URI, a farm database, a file of records or a MetaSchedule work directory.",
+            help="An MLflow URI, a farm database, a file of records, a MetaSchedule work directory or "
+            "AutoHeuristic logs.",
         ),
     ],
     database: Database = None,
@@ -31,6 +33,7 @@ def merge(
     from farm.cli.tables import printable
     from farm.database.merge import Problem
     from farm.database.store import open_store
+    from farm.heuristics.logs import require_consistent
     from farm.results.merging import merge_source
     from farm.results.sources import open_source
     from farm.tracking.uris import checked_uri
@@ -41,6 +44,7 @@ def merge(
     uri = checked_uri(tracking_uri)
     opened = [open_source(source) for source in sources]
     store = open_store(database, create=True)
+    require_consistent((Path(source).expanduser() for source in sources if "://" not in source), store)
     totals = {"added": 0, "known": 0, "skipped": 0}
     for source in opened:
         merged = vars(merge_source(store, source, uri, report))

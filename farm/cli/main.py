@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from farm.cli import build, campaigns, changes, programs, results
+from farm.cli import build, campaigns, changes, heuristics, programs, results
 from farm.errors import FarmError, InputError
 
 app = typer.Typer(
@@ -25,6 +25,8 @@ app.command("verify")(campaigns.verify)
 app.command("capture", context_settings=programs.WRAPS_A_PROGRAM)(programs.capture)
 app.command("run", context_settings=programs.WRAPS_A_PROGRAM)(programs.run)
 app.command("build")(build.build)
+app.command("learn")(heuristics.learn)
+app.command("export-autoheuristic")(heuristics.export_autoheuristic)
 app.command("diff")(results.diff)
 app.command("revoke")(changes.revoke)
 

@@ -48,11 +48,14 @@ def run(
     load_artifacts: Annotated[
         bool, typer.Option("--load-artifacts", help="Load the folder's compiled Inductor caches. They are code.")
     ] = False,
+    top_k: Annotated[
+        int, typer.Option(min=0, help="How many of a heuristic's configs to time for an untuned shape; 0 uses none.")
+    ] = 1,
 ) -> None:
     """Run an unchanged program, and its subprocesses, on the pulled winners."""
     from farm.runtime.activation import activate
 
-    activate(database, on_miss, load_artifacts)
+    activate(database, on_miss, load_artifacts, top_k)
     require_program(command)
     if save_misses is None:
         become(command)

@@ -156,7 +156,9 @@ class Driver:
         for task in reply.value or ():
             queue = self._queue(task.workload["tuner"], hardware, member)
             task_id = TaskId(task.workload["key"], hardware.name, digest(queue.toolchain))
-            self._found.setdefault(item, []).append((queue, TaskRun(task_id, with_settings(task, item), item.budget)))
+            self._found.setdefault(item, []).append(
+                (queue, TaskRun(task_id, with_settings(task, item), item.budget, common=item.common))
+            )
         if not any(other.queue.hardware == hardware for other in self._discoveries):
             self._enqueue_found(hardware)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from farm.cluster import budget
+from farm.cluster import budget, sharing
 from farm.cluster.fleet import Fleet, Member, Reply
 from farm.cluster.ledger import Ledger
 from farm.cluster.node import SearcherLostError
@@ -80,6 +80,8 @@ class Queue:
         runs = sorted(self.active, key=self._priority)
         for run in runs:
             self._conclude(run)
+        for run, common in sharing.due(self.runs, self.active):
+            run.owe(common)
         if not self.places:
             return
         openings = self._openings()
@@ -118,6 +120,8 @@ class Queue:
         return -budget.expected_gain(run.task.weight, run.ledger, run.in_flight) if run.budget.minutes else 0
 
     def _allowance(self, run: TaskRun) -> float:
+        if run.owed is not None:  # on top of the budget
+            return len(run.proposed) or max(run.offers_left, 1)
         limit = budget.most_trials(run.budget, run.task.default_trials)
         return budget.allowance(limit, run.ledger, run.in_flight, self.seconds_left(run))
 
@@ -148,6 +152,7 @@ class Queue:
                 seeds += self._store.seeds(run.id, _SEEDS)
                 related = self._store.related(run.task.workload["family"], run.id, _RELATED_TRIALS)
         limit = budget.most_trials(run.budget, run.task.default_trials)
+        seeds = list(run.owed.values()) if run.owed else seeds
         return Knowledge(list(run.ledger.trials.values()), seeds, related, limit)
 
     def _proposed(self, run: TaskRun, reply: Reply) -> None:
@@ -219,6 +224,11 @@ class Queue:
             return
         run.is_exhausted = True
         run.proposed.clear()
+        if run.common and run.shortlist is None:
+            searched = budget.most_trials(run.budget, run.task.default_trials)
+            run.shortlist = sharing.shortlist(run.ledger.trials.values(), searched, run.common)
+        if run.common and run.owed is None:
+            return  # until its family's other shapes are searched
         if not run.has_held_final:
             self._catch_up(run)
         if not run.has_held_final and run.ledger.needs_final():

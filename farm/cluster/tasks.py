@@ -15,6 +15,7 @@ from farm.tuners.protocol import Case, Task
 
 T = TypeVar("T")
 
+Shortlist = dict[str, tuple[float, Candidate]]  # the logarithm of each one's slowdown, by its key
 Stage = Literal["waiting", "resolving", "searching", "final", "done", "failed"]
 
 
@@ -39,6 +40,11 @@ class TaskRun:
     setbacks: int = 0  # workers and searchers lost since its last result
     has_held_final: bool = False
 
+    common: int = 0  # candidates to measure on every shape of its family
+    shortlist: Shortlist | None = None  # its best, once its own search has ended
+    owed: dict[str, Candidate] | None = None  # the common ones that its searcher has yet to propose
+    offers_left: int = 0  # proposals after which those that are still owed must be outside its space
+
     def __post_init__(self) -> None:
         self.ledger = Ledger(self.task, History())
 
@@ -49,6 +55,7 @@ class TaskRun:
     def join(self, other: "TaskRun") -> None:
         """Takes on another entry's task with the same key."""
         self.task, self.budget = joined(self.task, other.task), more_generous(self.budget, other.budget)
+        self.common = max(self.common, other.common)
 
     def begin(self, history: History) -> None:
         self.ledger = Ledger(self.task, history)
@@ -56,8 +63,20 @@ class TaskRun:
         self.seen = history.barred(self.task.check)
         self.stage = "searching"
 
+    def owe(self, common: list[Candidate]) -> None:
+        """A new searcher gets them as seeds, since it alone knows which are valid for this shape."""
+        keyed = {digest(candidate): candidate for candidate in common}
+        self.owed = {key: each for key, each in keyed.items() if key not in self.seen and key not in self.ledger.trials}
+        self.offers_left = len(self.owed) + sum(digest(each) not in self.ledger.trials for each in self.task.stock)
+        self.searcher, self.is_exhausted, self.empty_proposals = None, not self.owed, 0
+
     def accept(self, proposals: list[Candidate] | None) -> None:
         self.is_exhausted = proposals is None
+        if self.owed is not None and proposals:
+            self.offers_left -= len(proposals)
+            self.proposed.extend(self.owed.pop(key) for key in map(digest, proposals) if key in self.owed)
+            self.is_exhausted = not self.owed or self.offers_left <= 0
+            return
         self.empty_proposals += 1
         for candidate in proposals or ():
             if (key := digest(candidate)) not in self.seen and key not in self.ledger.trials:

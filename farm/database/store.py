@@ -16,7 +16,7 @@ from farm.database.rows import RecordRow, WorkloadRow, record_row, task_key, wor
 from farm.database.standings import Selection, Standing
 from farm.database.urls import parse_url, redact
 
-RunKind = Literal["campaign", "merge", "revocation"]
+RunKind = Literal["campaign", "merge", "revocation", "heuristic"]
 RunStatus = Literal["finished", "failed", "killed"]
 
 NO_RUN = ""

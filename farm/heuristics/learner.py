@@ -62,7 +62,7 @@ def _imagined(contexts: list[Json], sizes: list[str]) -> list[Json]:
             step = _common_power_of_two([rng.choice(values)], most=128)
             anywhere = step * round(math.exp(rng.uniform(math.log(values[0]), math.log(values[-1]))) / step)
             drawn = min(max(anywhere, values[0]), values[-1]) if number % 2 else rng.choice(values)
-            context |= {name: drawn for name in _twins(contexts, size)}
+            context |= dict.fromkeys(_twins(contexts, size), drawn)
         imagined.append(context)
     return imagined
 

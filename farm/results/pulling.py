@@ -15,10 +15,12 @@ from farm.errors import FarmError, InputError
 from farm.hardware.classes import INTERPRETER, SELECTORS, HardwareClass, parse_class, parse_selector
 from farm.hardware.cpu import cpu_class, usable_cores
 from farm.hardware.gpus import visible_gpus
+from farm.heuristics.shipping import heuristic_files
 from farm.results.artifacts import compiled_artifacts, parse_command
 from farm.results.sources import as_store
 from farm.results.toolchains import WantedToolchain
 from farm.runtime.folder import PulledFolder, PulledWinner, Section, describe_toolchain, replaceable_files, write_folder
+from farm.runtime.heuristics.subjects import AUTOHEURISTIC
 from farm.tuners.protocol import Tuner
 from farm.tuners.registry import tuners
 
@@ -62,7 +64,8 @@ def pull(
         with as_store(place, notes) as store:
             found = store.winners(Selection(hardware=classes))
             sections = _sections(store, found, wanted, stock_only, notes)
-            if not sections:
+            heuristics = heuristic_files(store, sections, classes, stock_only, notes)
+            if not sections and not heuristics:
                 raise FarmError(_nothing_to_pull(store, selectors + [each.name for each in accepted], notes))
     except NoDatabaseError as error:
         raise (error if place else FarmError(f"nothing to pull: {error}")) from None
@@ -71,9 +74,10 @@ def pull(
         raise InputError(f"no toolchain here has a part called {unknown[0]!r}; they have {', '.join(names)}")
     pulled = {section.hardware for section in sections}
     for selector in selectors + [each.name for each in accepted]:
-        if not any(each.matches(selector) for each in pulled):
+        if not any(each.matches(selector) for each in pulled) and (sections or not heuristics):
             notes.append(f"nothing was pulled for {selector}")
     sections, files = _exported(sections, formats)
+    files |= heuristics
     if command:
         files |= compiled_artifacts(command, sections)
     return Pulled(
@@ -131,7 +135,7 @@ def _sections(
     for standing in found:
         if standing.winner:
             groups[standing.record["hardware"], standing.record["tuner"]].append(standing)
-    if provisional := sum(not standing.winner for standing in found):
+    if provisional := sum(not each.winner and each.record["tuner"] != AUTOHEURISTIC for each in found):
         notes.append(f"left out {provisional} provisional: `farm tune` holds the finals that they lack")
     sections = []
     for (name, tuner), won in sorted(groups.items()):

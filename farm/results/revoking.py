@@ -18,7 +18,7 @@ _TASKS_QUOTED = 10
 
 def of_records(store: Store, ids: list[str], reason: str) -> tuple[Revocation, str]:
     """The revocation, not yet stored, and what it names in words; so too the others."""
-    query = select(records.c.id).where(records.c.id.in_(ids), records.c.kind.in_(["trial", "final"]))
+    query = select(records.c.id).where(records.c.id.in_(ids), records.c.kind.in_(["trial", "final", "heuristic"]))
     known = store.database.read(lambda connection: set(connection.scalars(query)))
     if unknown := [identity for identity in ids if identity not in known]:
         raise InputError(f"{store.name} has no trial or final with the id {unknown[0]}")

@@ -15,6 +15,7 @@ from farm.database.rows import record_row, workload_row
 from farm.database.store import Store, open_store
 from farm.database.urls import parse_url, shown
 from farm.errors import InputError
+from farm.heuristics.logs import read_logs
 from farm.tracking.reader import read_mlflow
 from farm.tracking.uris import checked_uri
 from farm.tuners.registry import tuners
@@ -66,8 +67,8 @@ def as_store(text: str | None, problems: list[str]) -> Iterator[Store]:
 
 
 def _path(path: Path) -> Source:
-    for tuner in tuners().values():
-        if imported := tuner.read_foreign(path):
+    for read in (*(tuner.read_foreign for tuner in tuners().values()), read_logs):
+        if imported := read(path):
             items = chain(
                 (Problem(*problem.partition(": ")[::2]) for problem in imported.problems),
                 (checked(workload_row, workload, str(path)) for workload in imported.workloads),
@@ -85,7 +86,10 @@ def _path(path: Path) -> Source:
             return _database(str(path.absolute()))
         if start.startswith(b"{") or path.suffix == ".jsonl":
             return _begun(str(path), read_archive(path, str(path)))
-    raise InputError(f"{path} is not a farm database, an MLflow store, a file of records or a tuner's work directory")
+    raise InputError(
+        f"{path} is not a farm database, an MLflow store, a file of records, an AutoHeuristic log "
+        "or a tuner's work directory"
+    )
 
 
 def _database(url: str) -> Source:

@@ -32,8 +32,8 @@ _ADAPTERS = [
 
 
 class Activation:
-    def __init__(self, database: str, on_miss: OnMiss, load_artifacts: bool = False) -> None:
-        self.database, self.on_miss, self.load_artifacts = database, on_miss, load_artifacts
+    def __init__(self, database: str, on_miss: OnMiss, load_artifacts: bool = False, top_k: int = 1) -> None:
+        self.database, self.on_miss, self.load_artifacts, self.top_k = database, on_miss, load_artifacts, top_k
 
     @cached_property
     def folder(self) -> "PulledFolder":
@@ -53,14 +53,16 @@ def apply(
     on_miss: OnMiss = "stock",
     save_misses: str | os.PathLike[str] | None = None,
     load_artifacts: bool = False,
+    top_k: int = 1,
 ) -> None:
     """Runs this program's kernels, and those of its subprocesses, on the winners in the pulled folder `database`.
 
     A launch with no winner is reported once. It then runs stock autotuning, runs the winner of the nearest tuned
     shape, or raises MissError, as `on_miss` says. `save_misses` names a campaign of those launches to write at exit.
+    Before that, a learned heuristic may answer: the fastest of its `top_k` configs runs, and 0 turns it off.
     `load_artifacts` loads Inductor's compiled caches from the folder: they are code, so trust it as you would code.
     """
-    activate(database, on_miss, load_artifacts)
+    activate(database, on_miss, load_artifacts, top_k)
     if save_misses is not None:
         from farm.runtime.capture.session import CaptureSession
 
@@ -68,14 +70,16 @@ def apply(
     start()
 
 
-def activate(database: str | os.PathLike[str], on_miss: OnMiss, load_artifacts: bool = False) -> None:
+def activate(database: str | os.PathLike[str], on_miss: OnMiss, load_artifacts: bool = False, top_k: int = 1) -> None:
     """Checks the folder, and makes it the one for subprocesses."""
     global _active
     if on_miss not in get_args(OnMiss):
         raise InputError(f"on_miss is {on_miss!r}: use {', '.join(get_args(OnMiss))}")
-    activation = Activation(os.fspath(database), on_miss, load_artifacts)
+    if type(top_k) is not int or top_k < 0:
+        raise InputError(f"top_k is {top_k!r}: use a whole number, 0 or more")
+    activation = Activation(os.fspath(database), on_miss, load_artifacts, top_k)
     choice = {"database": str(activation.folder.path), "on_miss": on_miss, "load_artifacts": load_artifacts}
-    os.environ[APPLY_VARIABLE] = json.dumps(choice)
+    os.environ[APPLY_VARIABLE] = json.dumps(choice | {"top_k": top_k})
     _active = activation
     reach_subprocesses()
 

@@ -15,6 +15,7 @@ from farm.database.archive import write_archive
 from farm.database.outbox import Outbox, Run
 from farm.database.records import TaskId, task_id
 from farm.database.store import Store
+from farm.heuristics.emitting import picture, python_source
 from farm.tracking import contents
 from farm.tracking.client import experiment_id, pages, writing_client
 from farm.tracking.uris import RECORDS_FOLDER, RECORDS_TAG, RUN_TAG, TASK_TAG, link_to
@@ -58,6 +59,8 @@ class Mirror:
                 self._extend_curve(children[task], task)
             if for_parent:
                 self._upload(parent, for_parent)
+            if run.kind == "heuristic":
+                self._show_model(parent, json.loads(for_parent[None][0]))
             self._outbox.delivered(run, parcel)
         if run.status != "running":
             self._complete(run, parent, children)
@@ -135,6 +138,10 @@ class Mirror:
 
             for name, figure in pictures(reports):
                 self._client.log_figure(parent.info.run_id, figure, name)
+
+    def _show_model(self, target: Any, record: Json) -> None:
+        self._client.log_text(target.info.run_id, picture(record), "tree.svg")
+        self._client.log_text(target.info.run_id, python_source([record]), "heuristic.py")
 
     def _attach(self, target: Any, files: Json) -> None:
         for name, value in files.items():

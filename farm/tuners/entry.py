@@ -3,7 +3,17 @@
 from collections import Counter
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    JsonValue,
+    Tag,
+    model_validator,
+)
 
 from farm.errors import InputError
 from farm.hardware.classes import selector_kind
@@ -71,6 +81,47 @@ class Settings(Section):
     timeouts: Timeouts = Timeouts()
 
 
+class Range(Section):
+    """Log-uniform, both ends included."""
+
+    least: Count = Field(alias="from")
+    most: Count = Field(alias="to", le=1 << 53)
+    multiple_of: Count = 1
+
+    @property
+    def multiples(self) -> tuple[int, int]:
+        return -(-self.least // self.multiple_of), self.most // self.multiple_of
+
+    @model_validator(mode="after")
+    def _is_not_empty(self) -> "Range":
+        if self.multiples[0] > self.multiples[1]:
+            raise ValueError(f"there is no multiple of {self.multiple_of} from {self.least} to {self.most}")
+        return self
+
+
+Values = Annotated[
+    Annotated[Range, Tag("range")] | Annotated[OneOrMore[JsonValue], Tag("values")],
+    Discriminator(lambda value: "range" if isinstance(value, dict | Range) else "values"),
+]
+
+
+class Sample(Section):
+    count: Count = Field(le=10_000)
+    ranges: dict[str, Values] = Field(min_length=1, description="For each key of a shape: a range, or values.")
+    constraints: OneOrMore[str] | None = None
+    seed: int = 0
+
+
+def _shapes_may_be_sampled(schema: dict[str, Any]) -> None:
+    if "shapes" in schema.get("required", ()):
+        schema["required"].remove("shapes")
+        schema["anyOf"] = [{"required": ["shapes"]}, {"required": ["sample"]}]
+
+
 class Entry(Settings):
+    model_config = ConfigDict(json_schema_extra=_shapes_may_be_sampled)
+
     name: str | None = Field(None, min_length=1)
     weight: Amount = 1.0
+    sample: Sample | None = Field(None, description="Draws shapes, which follow those that are listed.")
+    common: Count | None = Field(None, description="How many of the best candidates to measure on every shape.")

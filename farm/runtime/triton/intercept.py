@@ -19,7 +19,7 @@ class Handler:
 
     def autotuned(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Any:
         if "farm_has_benchmark" not in kernel.__dict__:
-            kernel.farm_has_benchmark = _supply_benchmark(kernel)
+            kernel.farm_has_benchmark = supply_benchmark(kernel)
         return kernel.farm_run(kernel, *args, **kwargs)
 
     def jit(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -83,7 +83,7 @@ def _intercept_autotuner(kind: type[Any]) -> None:
             return stock(self, *args, **kwargs)
         return _handler.autotuned(self, args, kwargs)
 
-    kind.run, kind.farm_run = run, staticmethod(stock)
+    kind.run, kind.farm_run = _untraced(run), staticmethod(stock)
 
 
 def _intercept_jit(kind: type[Any]) -> None:
@@ -91,10 +91,25 @@ def _intercept_jit(kind: type[Any]) -> None:
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         return _handler.jit(self, args, kwargs)
 
-    kind.run, kind.farm_run = run, staticmethod(kind.run)
+    kind.run, kind.farm_run = _untraced(run), staticmethod(kind.run)
 
 
-def _supply_benchmark(kernel: Any) -> bool:
+def _untraced(run: Any) -> Any:
+    """Where torch.compile falls back on running a launch, it must not trace the handler.
+
+    This is `torch.compiler.disable` without its import, and without its cost at each call.
+    """
+
+    def skip(dynamo: Any) -> None:
+        never = dynamo.types.FrameAction.SKIP
+        dynamo.eval_frame.set_code_exec_strategy(run.__code__, dynamo.types.FrameExecStrategy(never, never))
+
+    run._torchdynamo_disable = True
+    when_imported("torch._dynamo", skip)
+    return run
+
+
+def supply_benchmark(kernel: Any) -> bool:
     """With no GPU Triton cannot autotune at all. Its times would mean nothing there, so the first config runs."""
     try:
         return bool(kernel.do_bench)

@@ -10,6 +10,8 @@ from farm.errors import MissError, MissWarning
 from farm.hardware.classes import INTERPRETER, HardwareClass, cuda_class
 from farm.runtime.activation import Activation
 from farm.runtime.folder import PulledWinner
+from farm.runtime.heuristics.launches import predict
+from farm.runtime.heuristics.pulled import Heuristics
 from farm.runtime.triton.catalogue import Catalogue
 from farm.runtime.triton.intercept import Arguments, Handler, Keywords
 from farm.runtime.triton.launch import Launch
@@ -59,6 +61,7 @@ class Server(Handler):
     def __init__(self, activation: Activation, on_miss: Callable[[Launch], None] | None = None) -> None:
         self._activation, self._tell_of_miss = activation, on_miss
         self._catalogues: dict[HardwareClass, Catalogue] = {}
+        self._heuristics = Heuristics(activation.folder)
         self._reported: set[tuple[str, HardwareClass]] = set()
         self._missing: set[Runner | None] = {None}
         definitions = (
@@ -80,7 +83,7 @@ class Server(Handler):
         candidate, winner = self._choose(launch)
         if dynamic and winner and winner.best_stock in launch.stock():
             return winner.best_stock  # the graph will also run on sizes that no widened config was checked on
-        return candidate
+        return None if dynamic and not winner and candidate not in launch.stock() else candidate
 
     def _choose(self, launch: Launch) -> tuple[Candidate | None, PulledWinner | None]:
         """What to launch, where None means stock behaviour; and the winner, unless this is a miss."""
@@ -101,12 +104,16 @@ class Server(Handler):
     def _fallback(self, launch: Launch, catalogue: Catalogue, why: str) -> Candidate | None:
         arguments = ", ".join(f"{name}={value}" for name, value in launch.task_arguments().items())
         message = f"no winner for {launch.function.__name__}({arguments}): {why}"
-        if self._activation.on_miss == "error":
+        candidate, unsure = predict(self._heuristics, launch, hardware_of(launch), self._activation.top_k)
+        message += f"; its heuristic is unsure: {unsure}" if unsure else ""
+        if candidate is None and self._activation.on_miss == "error":
             if self._tell_of_miss:
                 self._tell_of_miss(launch)
             raise MissError(message)
-        candidate, instead = None, "stock autotuning" if launch.autotuned else "its own launch options"
-        if self._activation.on_miss == "nearest":
+        instead = "stock autotuning" if launch.autotuned else "its own launch options"
+        if candidate is not None:
+            instead = f"{candidate}, which is predicted, not checked"
+        elif self._activation.on_miss == "nearest":
             for _, winner in catalogue.ranked(launch):
                 if launch.admitted([winner.candidate]):
                     candidate, instead = winner.candidate, f"the winner for {winner.workload['shape']}"

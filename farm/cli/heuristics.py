@@ -1,0 +1,112 @@
+"""The commands for shapes that nobody tuned: learn and export-autoheuristic."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from farm.canonical import Json
+from farm.cli.options import AsJson, Database, Hardware, TrackingUri, Workloads, selection
+from farm.errors import FarmError, InputError
+
+if TYPE_CHECKING:
+    from farm.heuristics.learning import Learned
+
+_NOTHING = "{} holds no trials of a Triton kernel or an Inductor operator{}"
+
+
+def learn(
+    workload: Workloads = None,
+    hardware: Hardware = None,
+    emit_python: Annotated[
+        Path | None, typer.Option(metavar="FILE.py", help="Also write the models as functions that need no import.")
+    ] = None,
+    max_leaves: Annotated[int, typer.Option(min=2, help="The size of a tree, at most.")] = 32,
+    max_slowdown: Annotated[
+        float, typer.Option(min=1, max=1000, help="A model is unsure where it expects to be slower than this.")
+    ] = 1.25,
+    database: Database = None,
+    tracking_uri: TrackingUri = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train heuristics for shapes that nobody tuned. The next pull takes those that beat every fixed config."""
+    from farm.cli.tables import printable
+    from farm.database.store import open_store
+    from farm.heuristics import learning
+    from farm.heuristics.emitting import python_source
+    from farm.tracking.publisher import Publisher
+
+    if emit_python and (emit_python.is_dir() or not emit_python.parent.is_dir()):
+        raise InputError(f"--emit-python {emit_python}: name a file in a folder that exists")
+    store, wanted = open_store(database), selection(workload, None, hardware)
+    results = []
+    with Publisher(store, tracking_uri, background=False) as publisher:
+        for result in learning.learn(store, wanted, most_leaves=max_leaves, max_slowdown=max_slowdown):
+            results.append(result)
+            print(printable(_sentence(result)), file=sys.stderr if as_json else sys.stdout, flush=True)
+    for note in filter(None, [publisher.problem, *(each.run and publisher.link(each.run) for each in results)]):
+        print(f"farm: {note}", file=sys.stderr)
+    if as_json:
+        print(json.dumps([_row(result) for result in results]))
+    if not results:
+        nothing = _NOTHING.format(store.name, " that match" if workload or hardware else "")
+        raise FarmError(
+            f"{nothing}. Collect {learning.FEWEST_SHAPES} or more shapes of one, with `sample` in a campaign"
+        )
+    if not any(result.record for result in results):
+        raise FarmError("there is too little data to learn from")
+    if emit_python:
+        if not (published := [result.record for result in results if result.record and not result.problem]):
+            raise FarmError(f"no model is published, so {emit_python} was not written")
+        try:
+            emit_python.write_text(python_source(published))
+        except OSError as error:
+            raise InputError(f"cannot write {emit_python}: {error.strerror}") from None
+
+
+def export_autoheuristic(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets CLASS/NAME.txt for each kernel or operator.")],
+    workload: Workloads = None,
+    hardware: Hardware = None,
+    database: Database = None,
+) -> None:
+    """Write trials as the logs of PyTorch's AutoHeuristic."""
+    from farm.database.store import open_store
+    from farm.heuristics.exporting import export_logs
+    from farm.heuristics.lessons import lessons
+
+    store = open_store(database)
+    try:
+        written = export_logs(lessons(store, selection(workload, None, hardware)), out)
+    except OSError as error:
+        raise InputError(f"cannot write in {out}: {error.strerror}") from None
+    if not written:
+        raise FarmError(_NOTHING.format(store.name, " that match" if workload or hardware else ""))
+    print(*written, sep="\n")
+
+
+def _sentence(result: "Learned") -> str:
+    subject = f"{result.lesson.subject.name} on {result.lesson.hardware}"
+    if not result.record:
+        return f"{subject}: {result.problem}"
+    figures = (
+        "regret {regret:.3f} (top 5 {regret_top_5:.3f}, worst {worst:.3f}; best fixed config {fixed_regret:.3f}), "
+        "coverage {coverage:.0%}, over {shapes} held-out shapes"
+    ).format(**result.record["validation"])
+    return f"{subject}: {figures}; " + (f"not published: {result.problem}" if result.problem else "published")
+
+
+def _row(result: "Learned") -> Json:
+    lesson, record = result.lesson, result.record or {}
+    return {
+        "name": lesson.subject.name,
+        "tuner": lesson.subject.tuner,
+        "hardware": lesson.hardware,
+        "toolchain": lesson.toolchain,
+        "published": result.problem is None,
+        "reason": result.problem,
+        "record": record.get("id"),
+        **record.get("validation", {}),
+    }

@@ -1,0 +1,73 @@
+"""Predicts the config of a Triton launch that has no winner."""
+
+from itertools import islice
+
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from farm.database.records import Candidate
+from farm.hardware.classes import HardwareClass
+from farm.runtime.heuristics.pulled import Heuristics
+from farm.runtime.heuristics.subjects import kernel_subject, plain_context
+from farm.runtime.triton.fingerprint import kernel_fingerprint
+from farm.runtime.triton.intercept import supply_benchmark
+from farm.runtime.triton.launch import Launch
+from farm.runtime.triton.toolchain import toolchain
+
+_CONSIDERED = 10  # further down, a ranking is no longer the leaf's own
+
+
+def predict(
+    heuristics: Heuristics, launch: Launch, hardware: HardwareClass, top_k: int
+) -> tuple[Candidate | None, str]:
+    """The config; or else why the heuristic is unsure, which is empty if the kernel has none."""
+    if not top_k or not heuristics.all:
+        return None, ""
+    subject = kernel_subject(launch.function.__name__, kernel_fingerprint(launch.kernel), launch.autotuned)
+    heuristic, why = heuristics.find(subject, hardware, toolchain(hardware))
+    if heuristic is None:
+        return None, why
+    prediction = heuristic.model.predict(plain_context(launch.task_arguments()), len(heuristic.model.configs))
+    if prediction.unsure:
+        return None, prediction.unsure
+    ranked = prediction.configs[: max(top_k, _CONSIDERED)]
+    if launch.autotuned and not prediction.aligned:
+        # A tile that the author never listed may have been right only because it divided every training size.
+        own = launch.stock()
+        ranked = [config for config in prediction.configs if config in own]
+    ranked = launch.admitted(ranked)
+    if launch.kwargs.get("grid") is None:  # torch.compile is tracing, so nothing can be tried
+        chosen = [config for config in ranked if config not in heuristic.oversized][:1]
+    else:
+        fitting = (config for config in ranked if _fits(launch, config))
+        chosen = list(islice(fitting, top_k if _may_benchmark(launch) else 1))
+    if not chosen:
+        return None, "none of its choices passes the kernel's pruning and fits the device"
+    return (chosen[0] if len(chosen) == 1 else min(chosen, key=lambda config: _time(launch, config))), ""
+
+
+def _fits(launch: Launch, candidate: Candidate) -> bool:
+    """Compiles and loads it, which the launch would do anyway."""
+    try:
+        binary = launch.runner(launch.config(candidate))(*launch.args, **launch.kwargs | {"warmup": True})
+        if not launch.interpreted:
+            binary._init_handles()
+    except (OutOfResources, CompilationError, PTXASError):
+        return False
+    return True
+
+
+def _may_benchmark(launch: Launch) -> bool:
+    """Only where stock autotuning would: elsewhere a kernel may not be safe to run twice."""
+    if not launch.autotuned or launch.kwargs.get("warmup"):
+        return False
+    return len(launch.own_configs) > 1 and launch.stock_key() not in launch.kernel.cache
+
+
+def _time(launch: Launch, candidate: Candidate) -> float:
+    """With the autotuner's own benchmark, which zeroes and restores what the kernel asks it to."""
+    config = launch.config(candidate)
+    autotuner = launch.pinned(config)
+    supply_benchmark(autotuner)
+    autotuner.nargs = dict(zip(autotuner.arg_names, launch.args, strict=False))
+    return float(type(autotuner)._bench(autotuner, *launch.args, config=config, **launch.kwargs)[0])

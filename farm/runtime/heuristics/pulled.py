@@ -1,0 +1,144 @@
+"""The heuristics in a pulled folder."""
+
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from farm.canonical import Json
+from farm.database.records import Candidate, Toolchain
+from farm.errors import InputError, MissError
+from farm.hardware.classes import INTERPRETER, HardwareClass, cuda_class, parse_class
+from farm.hardware.cpu import cpu_class
+from farm.runtime.folder import PulledFolder, describe_toolchain
+from farm.runtime.heuristics.model import MODEL_FORMAT, Model, Prediction
+from farm.runtime.heuristics.subjects import AUTOHEURISTIC, Subject
+from farm.runtime.inductor.toolchain import toolchain as inductor_toolchain
+from farm.runtime.triton.toolchain import toolchain as triton_toolchain
+
+FOLDER = "heuristics"
+
+
+@dataclass(frozen=True)
+class Heuristic:
+    """One kernel's model for one class and toolchain. Its choices are predicted: none was checked on the shape."""
+
+    subject: Subject
+    hardware: HardwareClass
+    toolchain: Toolchain
+    model: Model
+    oversized: list[Candidate]  # its configs that did not build, or did not fit the device, at some shape
+    metadata: Json  # that of the AutoHeuristic logs that it was learned from, if any
+    record: str
+
+    @classmethod
+    def of(cls, record: Json) -> "Heuristic":
+        subject = Subject(record["tuner"], record["subject"], record["name"])
+        return cls(
+            subject,
+            parse_class(record["hardware"]),
+            record["toolchain"],
+            Model(**record["model"]),
+            record["oversized"],
+            record["metadata"],
+            record["id"],
+        )
+
+    def why_foreign(self, hardware: HardwareClass, toolchain: Toolchain) -> str | None:
+        """AutoHeuristic's logs name no toolchain, and know a GPU by its capability and shared memory."""
+        if self.subject.tuner == AUTOHEURISTIC and hardware.capability == self.hardware.capability:
+            return None
+        if hardware != self.hardware:
+            return f"it was learned on {self.hardware}, not on {hardware}"
+        if toolchain != self.toolchain:
+            return f"it was learned with {describe_toolchain(self.toolchain)}, not {describe_toolchain(toolchain)}"
+        return None
+
+
+class Heuristics:
+    def __init__(self, folder: PulledFolder) -> None:
+        self._folder = folder
+
+    @cached_property
+    def all(self) -> list[Heuristic]:
+        """A model in a later format is passed over, so that the winners beside it still serve."""
+        found = []
+        for name in (name for name in self._folder.files if name.split("/")[1] == FOLDER):
+            try:
+                if (record := json.loads(self._folder.files[name]))["format"] == MODEL_FORMAT:
+                    found.append(Heuristic.of(record))
+            except (KeyError, TypeError, ValueError, RecursionError) as error:
+                raise InputError(f"{self._folder.path} is damaged: {name} is malformed ({error!r})") from None
+        return found
+
+    def find(self, subject: Subject, hardware: HardwareClass, toolchain: Toolchain) -> tuple[Heuristic | None, str]:
+        """The one that applies here; or else why none does, which is empty if the subject has none at all."""
+        why = ""
+        for heuristic in (each for each in self.all if each.subject[:2] == subject[:2]):
+            if not (why := heuristic.why_foreign(hardware, toolchain) or ""):
+                return heuristic, ""
+        return None, why
+
+
+class LoadedHeuristic:
+    def __init__(self, heuristic: Heuristic, why_foreign: str | None) -> None:
+        self._heuristic, self._why_foreign = heuristic, why_foreign
+        self._constants = constants(heuristic.model)
+        self._names = set(argument_names(heuristic.model))
+
+    def predict(self, *, top_k: int = 1, **shape: Any) -> Prediction:
+        """Up to `top_k` configs, best first, or none and why. What never varied in training may be left out."""
+        if type(top_k) is not int or top_k < 1:
+            raise InputError(f"top_k is {top_k!r}: use a whole number, 1 or more")
+        if unknown := shape.keys() - self._names:
+            raise InputError(f"the heuristic knows {', '.join(sorted(self._names))}, not {min(unknown)!r}")
+        if self._why_foreign:
+            return Prediction([], self._why_foreign)
+        given = {name: str(value) if type(value).__name__ == "dtype" else value for name, value in shape.items()}
+        configs, unsure, aligned = self._heuristic.model.predict(self._constants | given, top_k)
+        return Prediction([dict(config) for config in configs], unsure, aligned)
+
+    def register(self) -> Any:
+        """Makes it the first LearnedHeuristic that Inductor's AutoHeuristic consults under its name, and returns it."""
+        from farm.runtime.heuristics.learned import register
+
+        return register(self._heuristic)
+
+
+def load_heuristic(directory: str | os.PathLike[str], name: str, *, hardware: str | None = None) -> LoadedHeuristic:
+    """The heuristic of the kernel or operator `name`, for this process's device unless `hardware` names a class."""
+    pulled = Heuristics(PulledFolder(directory)).all
+    if not (named := [each for each in pulled if each.subject.name == name]):
+        names = ", ".join(sorted({each.subject.name for each in pulled})) or "none: see `farm learn`"
+        raise MissError(f"{directory} holds no heuristic for {name}; it has {names}")
+    here = parse_class(hardware) if hardware else current_class()
+    reasons = [(each, each.why_foreign(here, installed_toolchain(each.subject.tuner, here))) for each in named]
+    return LoadedHeuristic(*min(reversed(reasons), key=lambda pair: (pair[1] is not None, pair[0].hardware != here)))
+
+
+def current_class() -> HardwareClass:
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return INTERPRETER
+    import torch
+
+    if torch.cuda.is_available():
+        return cuda_class(torch.cuda.get_device_name(), torch.cuda.get_device_capability())
+    return cpu_class(torch.get_num_threads())
+
+
+def installed_toolchain(tuner: str, hardware: HardwareClass) -> Toolchain:
+    return triton_toolchain(hardware) if tuner == "triton" else inductor_toolchain(hardware)
+
+
+def argument_names(model: Model) -> list[str]:
+    return sorted({name for region in model.regions for name in (*region["when"], *region["ranges"])})
+
+
+def constants(model: Model) -> Json:
+    """The arguments that had one value throughout training."""
+    first, *others = (
+        region["when"] | {name: least for name, (least, most, _) in region["ranges"].items() if least == most}
+        for region in model.regions
+    )
+    return {name: value for name, value in first.items() if all((name, value) in other.items() for other in others)}
