@@ -6,6 +6,7 @@ from typing import Any
 
 from farm.canonical import Json
 from farm.database.records import Candidate
+from farm.runtime.heuristics.pulled import Heuristic
 from farm.runtime.inductor.gemms import check_choice
 
 # Options of torch._inductor.config, with their types. A folder can set no other: some name programs to run.
@@ -40,6 +41,8 @@ class Recipe:
     settings: Json = field(default_factory=dict)  # only those that differ from Inductor's own
     gemms: Mapping[str, Candidate] = field(default_factory=dict)  # by workload key
     whole: bool = True  # checked on this very graph, where a product that is not listed runs on ATen
+    heuristics: Mapping[str, Heuristic] = field(default_factory=dict)  # by operator, for the others
+    top_k: int = 1  # of their choices, which Inductor times if there are several
 
     def __post_init__(self) -> None:
         if not isinstance(self.settings, dict) or not isinstance(self.gemms, dict):

@@ -11,6 +11,8 @@ from farm.errors import InputError, MissError, MissWarning
 from farm.hardware.classes import HardwareClass, cuda_class
 from farm.hardware.cpu import cpu_class
 from farm.runtime.activation import Activation, active
+from farm.runtime.heuristics.products import heuristics_by_operator
+from farm.runtime.heuristics.pulled import Heuristics
 from farm.runtime.inductor import artifacts
 from farm.runtime.inductor.graphs import graph_device, graph_key, needs_gradients
 from farm.runtime.inductor.recipes import Recipe
@@ -33,7 +35,8 @@ class Catalogue:
                     gemms[key] = winner.candidate
                 for graph in definition.get("graphs", ()):
                     self.graphs[graph] = (Recipe.of(winner.candidate), bool(definition["other_templates"]))
-            self.for_other_graphs = Recipe(gemms=gemms, whole=False)
+            learned = heuristics_by_operator(Heuristics(activation.folder), hardware) if activation.top_k else {}
+            self.for_other_graphs = Recipe(gemms=gemms, whole=False, heuristics=learned, top_k=activation.top_k)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{served.path} holds a winner that this farm cannot apply: {error}") from None
 
@@ -72,6 +75,9 @@ def _compile(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
         recipe, may_search = catalogue.for_other_graphs, True
         _miss(activation, f"no fusion settings for graph {key[:12]}: {_why_missing(inputs)}")
     compiled, findings = compile_with(recipe, hardware.name, graph, inputs, may_search=may_search, **keywords)
+    if findings.predicted:
+        message = f"the choices for {', '.join(dict.fromkeys(findings.predicted))} are predicted, not checked"
+        warnings.warn(f"farm: torch.compile: {message}", MissWarning, stacklevel=1)
     if findings.missed:
         _miss(activation, f"no GEMM choice for {', '.join(dict.fromkeys(findings.missed))}")
     return compiled

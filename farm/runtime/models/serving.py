@@ -11,6 +11,7 @@ from farm.hardware.classes import HardwareClass, cuda_class
 from farm.hardware.cpu import cpu_class
 from farm.home import farm_home
 from farm.runtime.folder import MANIFEST, PulledFolder
+from farm.runtime.heuristics.traces import borrow_trace
 from farm.runtime.models.audition import disagreement, race
 from farm.runtime.models.compiling import compile_kernel
 from farm.runtime.models.dispatch import PyTorchWinsError
@@ -19,6 +20,8 @@ from farm.runtime.models.options import Options
 from farm.runtime.models.winners import Tuned, Winners, describe_misses
 from farm.tuners.metaschedule.targets import runtime_threads, use_threads
 from farm.tuners.relax.lowering.importer import UntraceableError
+from farm.tuners.relax.lowering.kernel import Kernel
+from farm.tuners.relax.lowering.primfunc import prim_func
 from farm.tuners.relax.lowering.program import Program, lower
 from farm.tuners.relax.lowering.trace import Runner, Traced
 
@@ -76,8 +79,22 @@ class Server:
             message = describe_misses(misses, hardware, winners.why_empty)
             if self._options.strict:
                 raise MissError(message)
-            warnings.warn(f"{message}. They run untuned.", MissWarning, stacklevel=2)
+            hits |= (borrowed := self._borrowed(misses, winners, hardware))
+            note = f", {len(borrowed)} on a near shape's schedule that beat the default here" if borrowed else ""
+            warnings.warn(f"{message}. They run untuned{note}.", MissWarning, stacklevel=2)
         return hits
+
+    def _borrowed(self, misses: list[Kernel], winners: Winners, hardware: HardwareClass) -> dict[str, Tuned]:
+        """On a GPU an untuned product stays with PyTorch, which the default schedule is no match for."""
+        if hardware.kind == "cpu":
+            use_threads(hardware.threads)
+        found = {}
+        for kernel in misses if winners.lenders else ():
+            if hardware.kind == "cuda" and kernel.is_product and self._options.keep_pytorch:
+                continue
+            if borrowed := borrow_trace(prim_func(kernel, hardware.kind), winners.lenders, hardware):
+                found[kernel.key] = Tuned(borrowed.candidate, borrowed.microseconds, None)
+        return found
 
     def _audition(self, executor: Executor, traced: Traced, device: torch.device) -> None:
         expected = traced.eager(traced.inputs)

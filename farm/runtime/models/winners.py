@@ -1,6 +1,6 @@
 """What tuning found for a program: a schedule for each kernel, and where PyTorch won."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -34,6 +34,7 @@ class Winners:
     kernels: Mapping[str, Tuned] = field(default_factory=dict)  # by workload key
     models: Mapping[str, Tuned] = field(default_factory=dict)  # by the key of each of their programs
     why_empty: str | None = None
+    lenders: Sequence[PulledWinner] = ()  # whose traces other shapes may try
 
     @staticmethod
     def pulled(folder: PulledFolder, hardware: HardwareClass) -> "Winners":
@@ -45,6 +46,7 @@ class Winners:
             {key: _tuned(winner) for key, winner in kernels.by_key.items()},
             {key: _tuned(x) for x in models.by_key.values() for key in x.workload["definition"]["programs"]},
             kernels.why_empty,
+            list(kernels.by_key.values()),
         )
 
     def look_up(self, program: Program) -> tuple[dict[str, Tuned], list[Kernel]]:

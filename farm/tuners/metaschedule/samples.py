@@ -1,10 +1,12 @@
 """Inputs for a function, and the outputs that they must give."""
 
+from __future__ import annotations
+
 import base64
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import tvm
@@ -20,8 +22,10 @@ from farm.tuners.metaschedule.operators import pytorch
 from farm.tuners.metaschedule.operators.catalog import Operator
 from farm.tuners.metaschedule.programs import Layout, usable
 from farm.tuners.metaschedule.targets import pass_context, target_for
-from farm.tuners.protocol import Site
 from farm.tuners.sources import load_object
+
+if TYPE_CHECKING:  # deployment draws inputs too, and lacks the protocol's dependencies
+    from farm.tuners.protocol import Site
 
 Tensors = dict[int, torch.Tensor]  # by the index of the parameter
 
@@ -48,7 +52,7 @@ def make_sample(func: PrimFunc, flow: Dataflow, spec: Json, site: Site) -> Sampl
         inputs = dict(enumerate(pytorch.kernel_inputs(operator, arguments)))
         return Sample(inputs, {len(inputs): pytorch.expected_output(operator, arguments)})
     oracle = _Reference(spec["reference"], flow, site) if "reference" in spec else _Unscheduled(func, flow, site)
-    attempts = [_given_inputs(spec, flow, site)] if "inputs" in spec else _random_inputs(flow, spec["hints"])
+    attempts = [_given_inputs(spec, flow, site)] if "inputs" in spec else random_inputs(flow, spec["hints"])
     for inputs in attempts:
         sample = oracle(inputs)
         try:
@@ -71,7 +75,7 @@ def relative_tolerance(flow: Dataflow, dtype: torch.dtype, device: str) -> float
     return tolerance(dtype, flow.reduction, epsilon)
 
 
-def _random_inputs(flow: Dataflow, hints: Json) -> Iterator[Tensors]:
+def random_inputs(flow: Dataflow, hints: Json) -> Iterator[Tensors]:
     limits, positive, factors = flow.index_limits(), flow.needing_positive(), flow.summed_factors()
     for fallback in (None, *_FALLBACK_RANGES):
         generator, inputs = torch.Generator().manual_seed(0), {}

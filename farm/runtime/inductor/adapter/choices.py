@@ -13,6 +13,7 @@ from torch._inductor.virtualized import V
 
 from farm.canonical import Json
 from farm.database.records import Candidate
+from farm.runtime.heuristics.products import predicted_choices
 from farm.runtime.inductor.gemms import ATEN, OPERATORS, PARAMETERS, Gemm
 from farm.runtime.inductor.recipes import Recipe
 
@@ -26,6 +27,7 @@ class Findings:
     gemms: list[Gemm] = field(default_factory=list)  # one for each call
     stock: dict[str, list[Candidate]] = field(default_factory=dict)  # what max-autotune would time, by key
     missed: list[str] = field(default_factory=list)
+    predicted: list[str] = field(default_factory=list)
     other_templates: set[str] = field(default_factory=set)  # operators that only Inductor's own search tunes
     fusions: dict[str, set[str]] = field(default_factory=dict)  # the operations that each kind of fusion would join
     operations: dict[str, tuple[int, int]] = field(default_factory=dict)  # FLOPs and bytes, unfused
@@ -57,11 +59,17 @@ class Choices(InductorChoices):
         if self._surveying and gemm.key not in self._findings.stock:
             self._findings.stock[gemm.key] = self._stock_choices(inputs, gemm)
         choice = self._recipe.gemms.get(gemm.key, ATEN if self._recipe.whole else None)
-        if choice == ATEN:
-            externs = [template for template in templates if isinstance(template, ExternKernelChoice)]
-            callers = super().get_template_configs(kernel_inputs, externs, op_name, kwarg_overrides)[:1]
-        else:
-            callers = self._template_callers(inputs, gemm, choice) if choice else []
+        callers: list[Any] = []
+        for each in [choice] if choice else predicted_choices(self._recipe.heuristics, gemm):
+            if each == ATEN:
+                externs = [template for template in templates if isinstance(template, ExternKernelChoice)]
+                callers += super().get_template_configs(kernel_inputs, externs, op_name, kwarg_overrides)[:1]
+            else:
+                callers += self._template_callers(inputs, gemm, each)
+            if len(callers) >= self._recipe.top_k:
+                break
+        if callers and not choice:
+            self._findings.predicted.append(str(gemm))
         if not callers:
             self._findings.missed.append(str(gemm))
             return super().get_template_configs(kernel_inputs, templates, op_name, kwarg_overrides)

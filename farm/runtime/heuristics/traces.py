@@ -1,0 +1,102 @@
+"""For a TVM function with no winner: the nearest tuned shape's trace, if it is right and beats the default schedule.
+
+A trace keeps its speed only while its tiles divide the new shape, so it is never served unmeasured.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterable
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from tvm.tirx import PrimFunc
+
+from farm.database.records import Candidate
+from farm.hardware.classes import HardwareClass
+from farm.measure.outputs import Expected, poison, require_checkable
+from farm.measure.timers import timer
+from farm.runtime.folder import PulledWinner
+from farm.tuners.metaschedule.candidates import candidate_of, replay
+from farm.tuners.metaschedule.dataflow import Dataflow
+from farm.tuners.metaschedule.functions import from_definition, normalized, workload_of
+from farm.tuners.metaschedule.programs import Layout, Program, usable
+from farm.tuners.metaschedule.samples import random_inputs, relative_tolerance
+from farm.tuners.metaschedule.schedules import default_schedule
+from farm.tuners.metaschedule.search.space import DesignSpace, is_sampled
+from farm.tuners.metaschedule.targets import target_for
+
+logger = logging.getLogger(__name__)
+
+_NEIGHBOURS = 3  # of which the first whose trace applies is measured
+_ROUNDS, _HOPELESS, _NOISE = 5, 2.0, 1.03
+
+
+class Borrowed(NamedTuple):
+    candidate: Candidate
+    microseconds: float
+    lender: PulledWinner
+
+
+def borrow_trace(func: PrimFunc, winners: Iterable[PulledWinner], hardware: HardwareClass) -> Borrowed | None:
+    """None means the default schedule. It runs on the current device, with the threads that are already set."""
+    family = workload_of(func, "", {})["family"]
+    relatives = [winner for winner in winners if winner.workload["family"] == family and not winner.stock]
+    for lender in sorted(relatives, key=lambda winner: _distance(func, winner))[:_NEIGHBOURS]:
+        try:
+            candidate = _adapted(func, lender.candidate, hardware)
+            microseconds = _time_if_faster(func, candidate, hardware)
+        except Exception:  # TVM refuses a trace with any of several unrelated types
+            logger.debug("the trace of %s does not carry over", lender.workload["shape"], exc_info=True)
+        else:
+            return Borrowed(candidate, microseconds, lender) if microseconds else None
+    return None
+
+
+def _distance(func: PrimFunc, winner: PulledWinner) -> float:
+    tuned = from_definition(winner.workload["definition"])
+    ours, theirs = ([size for param in each.params for size in Layout.of(param).shape] for each in (func, tuned))
+    return sum(abs(math.log(max(a, 1) / max(b, 1))) for a, b in zip(ours, theirs, strict=True))
+
+
+def _adapted(func: PrimFunc, candidate: Candidate, hardware: HardwareClass) -> Candidate:
+    if not is_sampled(candidate):
+        return candidate_of(replay(func, candidate, target_for(hardware)))
+    if (schedule := DesignSpace(normalized(func), hardware, seed=0).adapt(candidate)) is None:
+        raise ValueError("a postprocessor rejects it")
+    return candidate_of(schedule)
+
+
+def _time_if_faster(func: PrimFunc, candidate: Candidate, hardware: HardwareClass) -> float | None:
+    """Raises if its outputs differ from the default schedule's, or if those show nothing."""
+    flow, target, device = Dataflow(func), target_for(hardware), hardware.device
+    inputs = {index: usable(tensor.to(device)) for index, tensor in next(random_inputs(flow, {})).items()}
+    default = candidate_of(default_schedule(normalized(func), target))
+    (run, actual), (run_default, expected) = (
+        _first_run(Program.build(func, each, target), flow, inputs, device) for each in (candidate, default)
+    )
+    require_checkable(expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        Expected(theirs, 2 * relative_tolerance(flow, theirs.dtype, device)).require(ours)  # both are rounded
+    timers, rounds = [timer(device, run), timer(device, run_default)], []
+    for _ in range(_ROUNDS):
+        rounds.append([each() for each in timers])
+        if min(borrowed / stock for borrowed, stock in rounds) > _HOPELESS:
+            return None
+    borrowed, stock = map(median, zip(*rounds, strict=True))
+    return borrowed if borrowed * _NOISE < stock else None
+
+
+def _first_run(
+    program: Program, flow: Dataflow, inputs: dict[int, torch.Tensor], device: str
+) -> tuple[Callable[[], object], list[torch.Tensor]]:
+    def argument(index: int) -> torch.Tensor:
+        if index not in inputs:
+            return poison(flow.layouts[index].empty(device))
+        if index in program.packed:
+            return program.pack(index, inputs[index])
+        return inputs[index].clone() if index in flow.outputs else inputs[index]
+
+    main, arguments = program.module["main"], [argument(index) for index in range(len(flow.layouts))]
+    main(*arguments)
+    return lambda: main(*arguments), [arguments[index] for index in flow.outputs]
