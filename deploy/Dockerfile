@@ -19,11 +19,13 @@ WORKDIR /home/farm
 # Ray asks the clouds' metadata addresses where it is, unless it finds this file.
 RUN echo '{}' > ray_bootstrap_config.yaml
 
+# Ray would run workers, and so timings, at a low priority.
 ENV FARM_HOME=/srv/farm \
     MLFLOW_DISABLE_TELEMETRY=true \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0 \
-    RAY_USAGE_STATS_REPORT_URL=disabled://
+    RAY_USAGE_STATS_REPORT_URL=disabled:// \
+    RAY_worker_niceness=0
 
 CMD ["farm", "--help"]

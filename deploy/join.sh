@@ -34,4 +34,5 @@ from farm.hardware.cpu import cpu_class
 print(json.dumps({cpu_class().features[0]: 1}))')
 
 export PATH=$venv/bin:$PATH RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+export RAY_worker_niceness=0 # or timings would run at a low priority
 exec ray start --block --address="$head" --resources="$resources" "$@"

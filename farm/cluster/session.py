@@ -61,9 +61,14 @@ def ray_session(address: str | None) -> Iterator[None]:
 def _joined(address: str) -> Iterator[None]:
     import ray
 
+    from farm.database.urls import shown  # with SQLAlchemy, which workers need not import
+
     if ray.is_initialized():
         yield
         return
+    # Ray keeps each driver's command line, and lists it among the cluster's jobs.
+    if (without_passwords := list(map(shown, sys.orig_argv))) != sys.orig_argv:
+        ray._raylet.setproctitle(" ".join(without_passwords))
     try:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:

@@ -11,6 +11,7 @@ from farm.errors import InputError
 from farm.measure.outcomes import OutOfResourcesError, UncheckableError, WrongResultError
 from farm.tuners.entry import Entry
 from farm.tuners.protocol import Bench, Case, Request, Task, Tuner
+from farm.tuners.sources import load_object
 
 _leaked = []
 
@@ -25,6 +26,7 @@ class ToyEntry(Entry):
     diary: str | None = None  # a file that gets a line for each check
     reference: str = ""
     data: str | None = None
+    function: str | None = None  # the user's code; what it returns goes into the definition
     after: str | None = None
 
 
@@ -98,6 +100,8 @@ class ToyTuner(Tuner):
     def plan(self, entry, sources):
         if entry.data:
             sources.attach(entry.data)
+        if entry.function:
+            sources.function(entry.function)
         return [Request(entry.name or entry.toy, {}, entry.model_dump(mode="json"))]
 
     def toolchain(self, hardware):
@@ -113,6 +117,8 @@ class ToyTuner(Tuner):
         definition = {"home": str(Path.home()), "greeting": os.environ.get("TOY_GREETING")}
         if space["data"]:
             definition["data"] = (site.root / space["data"]).read_text()
+        if space["function"]:
+            definition["function"] = load_object(site.root, space["function"])()
         key = digest(space["toy"])
         workload = {
             "key": key,

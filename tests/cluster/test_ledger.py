@@ -1,0 +1,38 @@
+import tracemalloc
+
+from farm.canonical import digest
+from farm.cluster.ledger import Ledger
+from farm.database.history import History
+from farm.tuners.protocol import Case, Task
+from tests.support import records
+
+TASK = Task(records.workload(), (Case("input", "reference", "digest", {}),))
+
+
+def trial(block, microseconds=None, **fields):
+    return records.trial(block, microseconds, check=TASK.check, **fields)
+
+
+def test_trials_are_kept_out_of_memory():
+    ledger = Ledger(TASK, History())
+    tracemalloc.start()
+    for block in range(1000):
+        ledger.add([trial(block, 2000.0 - block, padding=str(block) * 3000)])
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 1 << 20
+    assert [each["candidate"]["BLOCK"] for each in ledger.trials.values()] == list(range(1000))
+    assert [each["BLOCK"] for each in ledger.finalists()[0]] == [999, 998, 997, 996]
+
+
+def test_a_later_trial_of_a_candidate_replaces_the_earlier_in_its_own_ledger_only():
+    ledger, other = (Ledger(TASK, History([trial(1, 5.0), trial(2, 6.0)])) for _ in range(2))
+    assert ledger.add([trial(1), records.trial(3, 1.0)]) == [digest({"BLOCK": 1})]  # 3 had another check
+    assert (len(ledger.trials), ledger.finalists()[0]) == (2, [{"BLOCK": 2}])
+    ledger.trials.clear()
+    assert other.finalists()[0] == [{"BLOCK": 1}, {"BLOCK": 2}]
+
+
+def test_small_gains_add_up():
+    ledger = Ledger(TASK, History(trial(block, 100 * 0.998**block) for block in range(200)))
+    assert ledger.since_gain < 6
