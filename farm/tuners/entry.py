@@ -10,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    GetJsonSchemaHandler,
     JsonValue,
     Tag,
     model_validator,
@@ -40,7 +41,13 @@ def _known_hardware(selector: str) -> str:
     return selector
 
 
-OneOrMore = Annotated[list[T], BeforeValidator(_listed), Field(min_length=1)]
+class _OrOneItem:
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        array = handler(schema)
+        return {"anyOf": [array, array["items"]]}
+
+
+OneOrMore = Annotated[list[T], Field(min_length=1), BeforeValidator(_listed), _OrOneItem()]
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
 Amount = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0, allow_inf_nan=False)]
 Selector = Annotated[str, AfterValidator(_known_hardware)]

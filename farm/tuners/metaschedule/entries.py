@@ -20,11 +20,26 @@ class OpEntry(Entry):
     activation: str | None = None
 
     def requests(self, sources: Sources) -> list[Request]:
+        op = self.op.strip().lower()
         return [
-            Request(self.name or self.op, shape, {"operator": checked.to_json()})
-            for shape in self.shapes
-            for checked in [operator(self.op, shape, self.dtype, self.bias, self.activation)]
+            Request(self.name or op, shape, {"operator": checked.to_json()})
+            for shape in map(_tidied, self.shapes)
+            for checked in [operator(op, shape, self.dtype, self.bias, self.activation)]
         ]
+
+
+def _tidied(shape: Shape) -> Shape:
+    """An op's keys are our own words, so they may come in any case, and its numbers may be quoted."""
+
+    def number(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(number, value))
+        return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+
+    tidy = {key.lower(): number(value) for key, value in shape.items()}
+    if len(tidy) < len(shape):
+        raise InputError(f"shape {shape}: a key is repeated")
+    return tidy
 
 
 class TirEntry(Entry):

@@ -1,0 +1,135 @@
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+import yaml
+
+from farm.campaign.plan import plan_campaign
+from farm.campaign.schema import json_schema
+from farm.errors import InputError
+from tests.support.clusters import REPOSITORY
+
+CLEAN = """\
+name: café
+hardware: [avx2]
+threads: [2]
+budget: {trials: 8, minutes: 1.5}
+workloads:
+  - op: dense
+    dtype: float16
+    shapes: [{m: 4, n: 8, k: 16}]
+  - triton: my kernels.py:run
+    hardware: [cuda]
+    shapes: [{N: 4, eps: 0.00001, mode: "on"}]
+"""
+JOBS = sorted((REPOSITORY / "jobs").glob("*.yaml"))
+
+
+@pytest.fixture
+def plan(tmp_path):
+    (tmp_path / "my kernels.py").write_text("def run(device, N, eps, mode): ...\n")
+
+    def plan(content):
+        (tmp_path / "c.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return plan_campaign(tmp_path / "c.yaml")
+
+    return plan
+
+
+def essence(plan):
+    return plan.name, [(each.request, each.hardware, each.threads, each.budget) for each in plan.items]
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("[avx2]", "avx2").replace("[2]", "2").replace("[{m: 4, n: 8, k: 16}]", "{m: 4, n: 8, k: 16}"),
+        CLEAN.replace("workloads", "Workloads").replace("op: dense", "OP: Dense").replace("trials", "Trials"),
+        CLEAN.replace("avx2", "AVX2").replace("cuda", "CUDA"),
+        CLEAN.replace("trials: 8", "trials: '8'").replace("1.5", '"1.5"').replace("k: 16", "k: '16'"),
+        "x-budget: &usual {trials: 8, minutes: 9}\n" + CLEAN.replace("{trials: 8,", "{<<: *usual,"),
+        *(CLEAN.replace("float16", spelling) for spelling in ("fp16", "half", "torch.float16")),
+        CLEAN.replace("0.00001", "1e-5").replace('"on"', "on"),
+    ],
+)
+def test_files_as_people_write_them_plan_as_clean_ones_do(plan, variant):
+    assert essence(plan(variant)) == essence(plan(CLEAN))
+
+
+def test_a_users_own_arguments_keep_their_case(plan):
+    assert plan(CLEAN).items[1].request.shape == {"N": 4, "eps": 1e-5, "mode": "on"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("budget:", "budgte:", r"c.yaml:4: budgte: unknown key; did you mean 'budget'"),
+        ("trials:", "trails:", r"c.yaml:4: budget.trails: unknown key; did you mean 'trials'"),
+        ("dtype:", "dtpye:", r"c.yaml:7: workloads\[0\].dtpye: unknown key; did you mean 'dtype'"),
+        ("threads: [2]", "hardware: cpu", r"c.yaml:3: 'hardware' is repeated.*line 2"),
+        ("threads: [2]", "Hardware: cpu", r"'hardware' is repeated"),
+        ("trials: 8", "trials: 0", r"c.yaml:4: budget.trials: should be greater than 0"),
+        ("trials: 8", "trials: true", r"budget.trials: should be a number"),
+        ("[avx2]", "[avx3]", r"c.yaml:2: hardware\[0\]: unknown hardware 'avx3'"),
+        ("[cuda]", "[cpu]", r"c.yaml:9: workloads\[1\]: this entry runs on cuda or interpreter, not on cpu"),
+        ("triton:", "tritn:", r"c.yaml:9: workloads\[1\]: needs exactly one of .*did you mean 'triton'"),
+        ("my kernels.py", "nothing.py", r"c.yaml:9: .*no file 'nothing.py'"),
+        (":run", ":rum", r"defines no 'rum'; did you mean 'run'"),
+        (", k: 16", "", r"c.yaml:6: workloads\[0\].*k"),
+        ("[2]", "[2", r"c.yaml:4: "),
+        ("name: café", "files: data/*.bin", r"c.yaml:1: files: no file .* matches"),
+        ("name: café", "name: !!python/object/apply:os.getcwd []", r"c.yaml:1: could not determine a constructor"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(plan, old, new, message):
+    with pytest.raises(InputError, match=message):
+        plan(CLEAN.replace(old, new))
+
+
+ALIAS_BOMB = "x-0: &a0 [1, 2]\n" + "".join(f"x-{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "empty"),
+        ("- 1", "a mapping"),
+        (b"name: caf\xe9", "not UTF-8"),
+        ("#" * (5 << 20), "at most 4 MiB"),
+        ("[" * 5000, "nested over"),
+        ("workloads: &self [*self]", "refers to itself"),
+        (ALIAS_BOMB, "once aliases are expanded"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_is_no_campaign_is_refused(plan, content, message):
+    with pytest.raises(InputError, match=message):
+        plan(content)
+
+
+def test_an_entry_overrides_the_campaigns_budget_key_by_key(plan):
+    item = plan(CLEAN.replace("    dtype:", "    budget: {trials: 3}\n    dtype:")).items[0]
+    assert (item.budget.trials, item.budget.minutes) == (3, 1.5)
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: job.name)
+def test_every_job_plans_and_fits_the_schema(job):
+    assert plan_campaign(job).items
+    jsonschema.validate(yaml.safe_load(job.read_text()), json_schema())
+
+
+def test_planning_imports_no_framework(tmp_path):
+    code = f"""
+import sys
+from farm.cli.main import app
+for job in {list(map(str, JOBS))}:
+    app(["plan", job], standalone_mode=False)
+sys.exit(", ".join({{"torch", "tvm", "triton", "ray", "mlflow"}} & set(sys.modules)) or None)
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=REPOSITORY)
+    assert result.returncode == 0, result.stderr
+    assert "dense" in result.stdout

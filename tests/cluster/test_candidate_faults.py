@@ -1,0 +1,101 @@
+"""One campaign on a private cluster, in which everything that a candidate or a search can do wrong is done."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from farm.database.store import open_store
+from tests.cluster.toys import diary, outcomes, toy
+from tests.support.clusters import marked_processes, wait_until
+from tests.support.commands import Farm
+
+IN_BUILD = {1: "build_hang", 2: "build_segfault", 3: "build_raise", 4: "build_too_big", 5: "build_exit"}
+IN_RUN = {1: "hang", 2: "segfault", 3: "raise", 4: "too_big", 5: "wrong"}
+
+
+@pytest.fixture(scope="module")
+def campaign(tmp_path_factory, tracking_uri):
+    farm = Farm(tmp_path_factory.mktemp("faults"), tracking_uri)
+    checks = farm.folder / "diary"
+    file = farm.campaign(
+        toy("builds", faults=IN_BUILD, fastest=2, timeouts={"build": 1.5}),
+        toy("runs", faults=IN_RUN, fastest=5, timeouts={"run": 1.5}, diary=str(checks)),
+        toy("leaks", faults=dict.fromkeys(range(5), "leak"), count=12, fastest=11, diary=str(checks)),
+        toy("search-raises", task_fault="raise"),
+        toy("search-crashes", task_fault="segfault"),
+        toy("search-is-barren", task_fault="barren"),
+        toy("uncheckable", task_fault="uncheckable"),
+        toy("all-wrong", count=2, faults={0: "wrong", 1: "wrong"}),
+        toy("follower", after="runs"),
+        toy("elsewhere", hardware="cpu-power9-vsx-4t"),
+    )
+    result = farm("tune", file, "--json", status=1)
+    winners = {each["workload"]: each for each in farm.json("show")}
+    return SimpleNamespace(farm=farm, result=result, records=farm.records(), checks=diary(checks), winners=winners)
+
+
+def test_build_faults_become_records(campaign):
+    failures = {1: "timeout", 2: "crash", 3: "build_error", 4: "out_of_resources", 5: "build_error"}
+    assert outcomes(campaign.records, "builds") == dict.fromkeys(range(8), "ok") | failures
+    assert campaign.winners["builds"]["candidate"] == {"n": 0}
+
+
+def test_run_faults_become_records_and_never_win(campaign):
+    failures = {1: "timeout", 2: "crash", 3: "run_error", 4: "out_of_resources", 5: "wrong"}
+    assert outcomes(campaign.records, "runs") == dict.fromkeys(range(8), "ok") | failures
+    assert campaign.winners["runs"]["candidate"] == {"n": 6}
+    assert any("SIGSEGV" in each.get("error", "") for each in campaign.records if each["name"] == "runs")
+
+
+def test_hangs_and_crashes_are_retried_once_in_a_new_child(campaign):
+    pids = {n: [each.pid for each in campaign.checks if (each.toy, each.n) == ("runs", n)] for n in IN_RUN}
+    assert [len(set(pids[n])) for n in IN_RUN] == [len(pids[n]) for n in IN_RUN] == [2, 2, 1, 1, 1]
+    assert pids[3] != pids[4], "an error may be sticky"
+
+
+def test_a_leaking_child_is_replaced(campaign):
+    first_pass = [each.pid for each in campaign.checks if each.toy == "leaks"][:5]
+    assert len(set(first_pass)) > 1
+    assert set(outcomes(campaign.records, "leaks").values()) == {"ok"}
+
+
+@pytest.mark.parametrize(
+    ("task", "reason"),
+    [
+        ("search-raises", "no such luck"),
+        ("search-crashes", "SIGSEGV"),
+        ("search-is-barren", "found no candidate"),
+        ("uncheckable", "all zero"),
+        ("all-wrong", "2 wrong"),
+    ],
+)
+def test_a_task_with_no_winner_says_why(campaign, task, reason):
+    (line,) = (line for line in campaign.result.stderr.splitlines() if line.startswith(f"farm: {task} on "))
+    assert reason in line
+    assert task not in campaign.winners
+
+
+def test_a_missing_class_is_reported_by_name(campaign):
+    assert "no worker for cpu-power9-vsx-4t" in campaign.result.stderr
+
+
+def test_a_task_gets_the_winners_that_it_waits_for(campaign):
+    assert campaign.winners["follower"]["candidate"] == {"n": 6}
+
+
+def test_stdout_is_one_json_value_that_counts_each_candidate_once(campaign):
+    summary = json.loads(campaign.result.stdout)
+    assert summary["measured"] == sum(summary["outcomes"].values()) == 8 + 8 + 12 + 2 + 8
+    assert summary["reused"] == 0
+
+
+def test_workers_of_a_private_cluster_have_the_real_home(campaign):
+    key = campaign.records[0]["workload"]
+    workload = open_store(campaign.farm.database, create=False).workloads([key])[key]
+    assert workload["definition"]["home"] == str(Path.home())
+
+
+def test_no_process_is_left(campaign):
+    assert wait_until(lambda: not marked_processes("FARM_DATABASE", campaign.farm.database), seconds=20)

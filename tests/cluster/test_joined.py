@@ -1,0 +1,202 @@
+"""Campaigns on a running cluster."""
+
+import json
+import signal
+import subprocess
+import sys
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+
+from farm.hardware.cpu import cpu_class
+from tests.cluster.toys import diary, outcomes, toy
+from tests.support.clusters import REPOSITORY, wait_until
+
+ONE_THREAD = cpu_class(1).name
+
+
+@pytest.fixture
+def farm(farm, cluster):
+    farm.environment = cluster.environment | {name: farm.environment[name] for name in STATE}
+    farm.environment["RAY_ADDRESS"] = cluster.address
+    return farm
+
+
+STATE = ("FARM_HOME", "FARM_DATABASE", "MLFLOW_TRACKING_URI")
+
+
+def submit(cluster, farm, *command, options=()):
+    runtime = json.dumps({"env_vars": {name: farm.environment[name] for name in STATE}})
+    job = ["--runtime-env-json", runtime, *options]
+    return cluster.ray("job", "submit", *job, "--", *command, cwd=farm.folder, timeout=400)
+
+
+def farm_children(cluster, node):
+    return [process for process in cluster.processes(node) if "farm.cluster.zygote" in " ".join(process.cmdline())]
+
+
+def test_ray_job_submit_measures_each_record_on_its_own_class(cluster, farm):
+    (farm.folder / "job").mkdir()
+    (farm.folder / "job" / "kernels.py").write_text((REPOSITORY / "jobs" / "kernels.py").read_text())
+    farm.campaign(
+        {"op": "dense", "shapes": [{"m": 8, "n": 48, "k": 16}]},
+        {"triton": "kernels.py:run_matmul", "shapes": [{"m": 16, "n": 32, "k": 32}]},
+        hardware=["cpu", "interpreter"],
+        budget={"trials": 3},
+        file="job/both.yaml",
+    )
+    job = submit(cluster, farm, "farm", "tune", "both.yaml", options=["--working-dir", "job"])
+    assert job.returncode == 0, job.stdout + job.stderr
+    assert "The results lie on" in job.stdout
+    places = Counter((each["kind"], each["tuner"], each["hardware"], each["node"]) for each in farm.records())
+    assert places == {
+        ("trial", "metaschedule", ONE_THREAD, "cpu-node"): 3,
+        ("final", "metaschedule", ONE_THREAD, "cpu-node"): 1,
+        ("trial", "triton", "interpreter", "interpreter-node"): 3,
+        ("final", "triton", "interpreter", "interpreter-node"): 1,
+    }
+    farm("pull-database", "--out", "winners", "--hardware", "cpu", "--hardware", "interpreter")
+    report = farm("verify", "winners", "--campaign", "job/both.yaml").stdout
+    assert report.count("right;") == 2, report
+
+
+def test_nodes_lists_classes_and_says_why_a_node_is_unusable(farm):
+    nodes = farm.json("nodes")
+    assert [(each["node"], each["hardware"]) for each in nodes if not each["problem"]] == [
+        ("cpu-node", ONE_THREAD),
+        ("interpreter-node", "interpreter"),
+    ]
+    assert ["none of its CPUs" in each["problem"] for each in nodes if each["problem"]] == [True]
+
+
+def test_running_again_measures_only_what_is_new(farm):
+    def tune(**keys):
+        summary = farm.json("tune", farm.campaign(toy("a", **keys), toy("b", budget={"trials": 3})))
+        return summary["measured"], summary["reused"], len(farm.records("final"))
+
+    assert tune(count=5, fastest=9) == (8, 0, 2)
+    assert tune(count=6, fastest=9) == (1, 8, 3)
+    assert tune(count=6, fastest=9) == (0, 9, 3)
+    assert tune(count=6, fastest=9, reference="edited", faults={5: "wrong"}) == (6, 3, 4)
+    assert {each["workload"]: each["candidate"] for each in farm.json("show")} == {"a": {"n": 4}, "b": {"n": 0}}
+
+
+def test_bad_input_that_only_a_worker_can_see_stores_nothing(farm):
+    result = farm("tune", farm.campaign(toy("fine"), toy("broken", task_fault="bad_input")), status=2)
+    assert "campaign.yaml:4: workloads[1]" in result.stderr
+    assert "it launches nothing" in result.stderr
+    assert farm.records() == []
+
+
+def test_minutes_go_to_the_task_that_takes_the_most_time(farm):
+    endless = {"count": 10_000, "fastest": 10_000, "seconds": 0.02}
+    file = farm.campaign(toy("light", **endless), toy("heavy", weight=50, **endless), budget={"minutes": 0.1})
+    farm("tune", file)
+    trials = {each["workload"]: each["trials"] for each in farm.json("show") if not each["provisional"]}
+    assert 1 <= trials["light"] <= trials["heavy"] < 1000
+
+
+def test_a_stopped_driver_resumes_without_measuring_anything_stored(cluster, farm):
+    checks = farm.folder / "diary"
+    file = farm.campaign(toy("long", count=120, fastest=119, seconds=0.03, diary=str(checks)))
+
+    def by_signal(number):
+        driver = farm.start("tune", file)
+        yield
+        driver.send_signal(number)
+        driver.communicate()
+        assert driver.returncode == (130 if number == signal.SIGINT else -number)
+
+    def by_ray_job_stop():
+        submit(cluster, farm, "farm", "tune", str(file), options=["--no-wait", "--submission-id", "stopped"])
+        yield
+        assert cluster.ray("job", "stop", "stopped").returncode == 0
+
+    stored = set()
+    for interruption in (by_signal(signal.SIGINT), by_signal(signal.SIGKILL), by_ray_job_stop()):
+        checks.unlink(missing_ok=True)
+        next(interruption)
+        wait_until(lambda stored=stored: len(farm.records("trial")) > len(stored))
+        next(interruption, None)
+        wait_until(lambda: not farm_children(cluster, "cpu-node"), seconds=60)
+        assert not stored & {each.n for each in diary(checks)} or len(farm.records("trial")) == 120
+        stored = set(outcomes(farm.records(), "long"))
+    summary = farm.json("tune", file)
+    assert (summary["reused"], summary["measured"]) == (len(stored), 120 - len(stored))
+    assert sorted(each["candidate"]["n"] for each in farm.records("trial")) == list(range(120))
+
+
+def test_work_moves_from_killed_workers_and_nodes_to_one_that_joins(cluster, farm):
+    checks = farm.folder / "diary"
+    entry = toy("long", count=100, seconds=0.1, diary=str(checks), hardware="interpreter")
+    driver = farm.start("tune", farm.campaign(entry), "--json")
+    wait_until(lambda: farm.records("trial"))
+    (worker,) = (each for each in cluster.processes("interpreter-node") if each.name().startswith("ray::Worker"))
+    orphans = farm_children(cluster, "interpreter-node")
+    worker.kill()
+    wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in orphans), seconds=30)
+    before = len(farm.records("trial"))
+    wait_until(lambda: len(farm.records("trial")) > before)
+    cluster.kill_node("interpreter-node")
+    wait_until(lambda: not farm_children(cluster, "interpreter-node"), seconds=60)
+    cluster.add_node("interpreter-node", FARM_HARDWARE="interpreter", FARM_NODE="newcomer")
+    stdout, stderr = driver.communicate()
+    assert driver.returncode == 0, stderr
+    assert json.loads(stdout)["outcomes"] == {"ok": 100}
+    trials = farm.records("trial")
+    assert sorted(each["candidate"]["n"] for each in trials) == list(range(100))
+    assert {each["node"] for each in trials} == {"interpreter-node", "newcomer"}
+
+
+def test_one_task_is_split_across_nodes_and_toolchains_stay_apart(cluster, farm):
+    cluster.add_node("twin", FARM_HARDWARE="cpu")
+    cluster.add_node("upgraded", FARM_HARDWARE="cpu", TOY_VERSION="2")
+    try:
+        farm("tune", farm.campaign(toy("split", count=80, seconds=0.03)))
+    finally:
+        cluster.kill_node("twin")
+        cluster.kill_node("upgraded")
+    trials = Counter((each["toolchain"]["toy"], each["node"]) for each in farm.records("trial"))
+    assert set(trials) == {("1", "cpu-node"), ("1", "twin"), ("2", "upgraded")}
+    assert trials["1", "cpu-node"] + trials["1", "twin"] == trials["2", "upgraded"] == 80
+
+
+def test_another_toolchains_winner_is_not_served_but_tried_first(farm):
+    file = farm.campaign(toy("old", count=20, fastest=17), threads=1)
+    farm("tune", file, "--address", "local", TOY_VERSION="0")
+    assert "toy 0" in farm("pull-database", "--out", "winners", status=1).stderr
+    farm("tune", farm.campaign(toy("old", count=20, fastest=17), budget={"trials": 1}))
+    assert [each["candidate"] for each in farm.records("trial") if each["toolchain"] == {"toy": "1"}] == [{"n": 17}]
+
+
+def test_two_campaigns_both_advance_and_never_time_on_one_core_at_once(farm):
+    checks = farm.folder / "diary"
+    files = [
+        farm.campaign(toy(name, count=64, seconds=0.05, diary=str(checks)), file=f"{name}.yaml") for name in ("a", "b")
+    ]
+    drivers = [farm.start("tune", file) for file in files]
+    assert [(driver.communicate(), driver.returncode)[1] for driver in drivers] == [0, 0]
+    in_order = sorted(diary(checks), key=lambda each: each.start)
+    assert len({each.cpus for each in in_order}) == 1
+    assert all(earlier.end <= later.start for earlier, later in pairwise(in_order))
+    assert sum(earlier.toy != later.toy for earlier, later in pairwise(in_order)) > 1
+    assert len(farm.records("trial")) == 128
+
+
+def test_timings_are_repeated_when_a_node_turns_slow(farm):
+    checks = farm.folder / "diary"
+    driver = farm.start("tune", farm.campaign(toy("noisy", count=40, seconds=0.06, diary=str(checks))))
+    wait_until(lambda: len(diary(checks)) >= 10)
+    command = ["taskset", "-c", diary(checks)[0].cpus, sys.executable, "-c", "while True: pass"]
+    hogs = [subprocess.Popen(command) for _ in range(4)]
+    wait_until(lambda: len(diary(checks)) >= 26)
+    for hog in hogs:
+        hog.kill()
+        hog.wait()
+    driver.communicate()
+    assert driver.returncode == 0
+    trials, disturbed = farm.records("trial"), {each.n for each in diary(checks)[17:26]}
+    assert len(trials) == 40
+    assert all("repeats" in each or "slowdown" in each for each in trials if each["candidate"]["n"] in disturbed)
+    assert any("repeats" in each for each in trials)

@@ -1,0 +1,22 @@
+import random
+
+from farm.measure.ranking import rank
+
+
+def timings(noise, **means):
+    generator = random.Random(0)
+    drift = [generator.uniform(1, 1.5) for _ in range(15)]
+    return {name: [mean * each * generator.gauss(1, noise) for each in drift] for name, mean in means.items()}
+
+
+def test_a_challenger_within_the_noise_does_not_take_the_title():
+    assert rank(timings(0.1, old=100, new=97), holders=["old"])[0] == "old"
+    assert rank(timings(0, old=100, new=99.5), holders=["old"]) == ["old", "new"]
+
+
+def test_a_clear_gain_wins_even_while_the_clock_speed_drifts():
+    assert rank(timings(0.005, old=100, new=97, worse=120), holders=["old"]) == ["new", "old", "worse"]
+
+
+def test_a_beaten_incumbent_passes_the_title_to_the_stock_unless_that_is_beaten_too():
+    assert rank(timings(0, old=110, stock=100, new=99.5), holders=["old", "stock"]) == ["stock", "new", "old"]

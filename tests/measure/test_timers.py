@@ -1,0 +1,23 @@
+import time
+
+import pytest
+import torch
+
+from farm.measure.timers import timer
+
+
+def test_every_call_is_prepared_for():
+    events = []
+    timer("cpu", lambda: events.append("call"), lambda: events.append("prepare"))()
+    assert events == ["prepare", "call"] * (len(events) // 2) != []
+
+
+@pytest.mark.gpu
+def test_a_slow_host_is_not_charged_to_the_kernel():
+    data = torch.zeros(1024, device="cuda")
+
+    def dawdling_launch():
+        time.sleep(0.002)
+        data.add_(1)
+
+    assert timer("cuda", dawdling_launch)() < 1000
