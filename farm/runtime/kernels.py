@@ -2,7 +2,6 @@
 
 import json
 import os
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -65,20 +64,29 @@ def _class_of(device: torch.device) -> HardwareClass:
 def _find(served: Served, name: str, shape: Json) -> tuple[PulledWinner, Operator | None] | None:
     named = [winner for winner in served.by_key.values() if winner.workload["name"] == name]
     matches = [winner for winner in named if _matches(winner, shape)]
-    if len(matches) == 1:
-        return matches[0], _operator_of(matches[0])
-    # Equal functions are tuned once, under one name, so an op is also looked up by what it computes.
-    with suppress(InputError):
-        extents = {key: value for key, value in shape.items() if key not in _OPTIONS}
-        options = {key: shape[key] for key in _OPTIONS if key in shape}
-        stored = _operator_of(matches[0]) if matches else None
-        operator = catalog.operator(stored.op if stored else name, extents, **options).suited_to(served.hardware)
-        winner = served.by_key.get(workload_key(operator_function(operator)))
-        if winner and (not matches or winner in matches):
-            return winner, operator
-    if matches:
+    operators = [_operator_of(winner) for winner in matches]
+    if len(matches) == 1 and operators[0]:
+        return matches[0], operators[0]
+    # Equal functions are tuned once, under one name, so an op is also looked up by what it computes. Options that
+    # were left out have their defaults then.
+    if len(matches) < 2 or all(operators):
+        found = _find_operator(served, next((operator.op for operator in operators if operator), name), shape)
+        if found and (not matches or found[0] in matches):
+            return found
+    if len(matches) > 1:
         raise InputError(f"{_describe(name, shape)} could be any of:" + _lines(matches))
-    return None
+    return (matches[0], None) if matches else None
+
+
+def _find_operator(served: Served, op: str, shape: Json) -> tuple[PulledWinner, Operator] | None:
+    extents = {key: value for key, value in shape.items() if key not in _OPTIONS}
+    options = {key: shape[key] for key in _OPTIONS if key in shape}
+    try:
+        operator = catalog.operator(op, extents, **options).suited_to(served.hardware)
+    except InputError:
+        return None
+    winner = served.by_key.get(workload_key(operator_function(operator)))
+    return (winner, operator) if winner else None
 
 
 def _matches(winner: PulledWinner, shape: Json) -> bool:

@@ -123,6 +123,14 @@ def test_a_convolution_takes_either_memory_format(folder, randn, monkeypatch):
     assert output.is_contiguous(memory_format=torch.channels_last)
 
 
+def test_axes_of_one_element_may_have_any_stride(device, randn, tmp_path):
+    site = (cpu_site if device == "cpu" else gpu_site)(tmp_path)
+    shape = CONV | {"batch": 1, "in_channels": 1, "height": 1, "kernel_size": 1, "padding": 0}
+    conv = farm.load(pull(tmp_path / "pulled", site, [discover(site, op="conv2d", shapes=shape)]), "conv2d")
+    x, weight = randn(1, 1, 1, 7), randn(16, 1, 1, 1)
+    torch.testing.assert_close(conv(x, weight), x * weight.view(1, 16, 1, 1))
+
+
 def test_softmax_follows_pytorch_on_masks_and_nan(folder, randn):
     x = randn(3, 40) * 50
     x[0, :9], x[1], x[2, 5] = -math.inf, -math.inf, math.nan

@@ -27,8 +27,8 @@ from farm.tuners.sources import load_object
 
 Timer = Callable[[], float]
 
-# A kernel that takes this many microseconds, and this many times the best, is timed by the run that checked it.
-_SLOW, _HOPELESS = (3_000, 3), (20_000, 10)
+# Microseconds, and a multiple of the best. Beyond both, the check's two runs are a kernel's timing, or its first run.
+_SLOW, _HOPELESS = (3_000, 3), (150_000, 10)
 _FENCE_BYTES, _FENCE = 4 * ALIGNMENT, 0xA5
 _RESOURCE_ERRORS = ("OUT_OF_RESOURCES", "dynamic shared memory size", "out of memory")
 

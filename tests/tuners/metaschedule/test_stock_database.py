@@ -5,6 +5,7 @@ import sys
 import pytest
 from tvm.s_tir import meta_schedule as ms
 
+from farm.database.store import open_store
 from farm.errors import InputError
 from farm.tuners.metaschedule.candidates import candidate_of
 from farm.tuners.metaschedule.export import RECORDS_FILE, WORKLOADS_FILE
@@ -110,3 +111,13 @@ def test_other_folders_are_told_from_incomplete_ones(tmp_path):
     (tmp_path / RECORDS_FILE).touch()
     with pytest.raises(InputError, match=f"has no {WORKLOADS_FILE}"):
         TUNER.read_foreign(tmp_path)
+
+
+def test_merging_a_work_directory_gives_seeds_and_no_winner(command, workdir, mlflow_uri, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_uri)
+    assert [command("merge", workdir, "--json").json["added"] for _ in range(2)] == [3, 0]
+    (shown,) = command("show", "--json").json
+    assert (shown["check"], shown["provisional"]) == ("unchecked", True)
+    assert command("pull-database", "--out", workdir / "pulled", "--toolchain", "newest").status == 1
+    (imported,) = open_store().tasks()
+    assert open_store().seeds(imported._replace(toolchain="installed"), 1) == [shown["candidate"]]

@@ -43,11 +43,11 @@ def expected_output(operator: Operator, arguments: list[torch.Tensor]) -> torch.
 
 
 def baselines(operator: Operator, arguments: list[torch.Tensor]) -> tuple[str, list[Callable[[], object]]]:
-    """A name, and the ways to ask PyTorch for the result. Those that it lacks on this device raise RuntimeError."""
+    """A name, and the ways to ask PyTorch for the result."""
     x, *others = arguments
     if operator.is_integer:
         if operator.op == "dense" and operator.dtype == "int8" and _has_integer_matmul(x, others[0]):
-            weights = (others[0].t(), others[0].t().contiguous())
+            weights = [others[0].t()] + ([] if x.is_cuda else [others[0].t().contiguous()])
             return "pytorch", [partial(_integer_dense, operator, x, weight, *others[1:]) for weight in weights]
         return "pytorch (float32)", _float_baselines(operator, [argument.float() for argument in arguments])
     return "pytorch", _float_baselines(operator, arguments)

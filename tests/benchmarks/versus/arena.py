@@ -1,0 +1,104 @@
+"""A running cluster to submit campaigns to, and the timing of what they find."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from farm.database.store import open_store
+from farm.measure.noise import wait_for_idle_threads
+from tests.support.clusters import Cluster
+
+ROUNDS = 25
+
+
+@dataclass
+class Campaign:
+    started: float
+    trials: list
+    finals: list
+
+    @property
+    def seconds(self):
+        """From submitting it until its last winner was decided."""
+        return max(final["time"] for final in self.finals) - self.started
+
+    @property
+    def winner(self):
+        return self.finals[-1]["finalists"][0]["candidate"]
+
+
+class Arena:
+    def __init__(self, cores, **variables):
+        self.folder = Path(tempfile.mkdtemp(prefix="farm-versus-"))
+        self._cores, self._variables = cores, variables | {"TRITON_CACHE_DIR": str(self.folder / "triton")}
+        self._cluster = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._stop_cluster()
+        shutil.rmtree(self.folder)
+
+    def stock(self, *command, **variables):
+        """Runs a stock tuner with the machine to itself. Returns its seconds and its output."""
+        self._stop_cluster()
+        self._empty_caches()
+        started = time.monotonic()
+        output = _run([sys.executable, *command], os.environ | self._variables | variables)
+        return time.monotonic() - started, output
+
+    def tune(self, *entries, files=(), **settings):
+        """Runs a campaign on an empty database."""
+        if self._cluster is None:
+            started = time.monotonic()
+            self._cluster = Cluster(dashboard=False)
+            self._cluster.add_node("worker", self._cores, **self._variables)
+            self.cluster_seconds = time.monotonic() - started
+        self._empty_caches()
+        home, job = (Path(tempfile.mkdtemp(dir=self.folder)) for _ in range(2))
+        for file in files:
+            shutil.copy(file, job)
+        (job / "campaign.yaml").write_text(json.dumps({"workloads": entries, **settings}))
+        database = f"sqlite:///{home / 'farm.db'}"
+        environment = self._cluster.environment | self._variables | {"FARM_HOME": str(home), "FARM_DATABASE": database}
+        environment.pop("MLFLOW_TRACKING_URI", None)
+        started = time.time()
+        _run(
+            [sys.executable, "-m", "farm", "tune", job / "campaign.yaml", "--address", self._cluster.address],
+            environment,
+        )
+        records = sorted(open_store(database).records(), key=lambda record: record["time"])
+        return Campaign(started, *([r for r in records if r["kind"] == kind] for kind in ("trial", "final")))
+
+    def _empty_caches(self):
+        shutil.rmtree(self.folder / "triton", ignore_errors=True)
+
+    def _stop_cluster(self):
+        if self._cluster:
+            self._cluster.close()
+        self._cluster = None
+
+
+def interleaved(timers):
+    """The median microseconds of each, taking turns."""
+    samples = {name: [] for name in timers}
+    for _ in range(ROUNDS):
+        for name, sample in timers.items():
+            wait_for_idle_threads()
+            samples[name].append(sample())
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def _run(command, environment):
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if process.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{process.stdout[-2000:]}{process.stderr[-4000:]}")
+    return process.stdout
