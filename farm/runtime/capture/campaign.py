@@ -60,7 +60,7 @@ class _DataFolder:
         home = launch["home"]
         by_file = home["file"] and (home["script"] or "." not in home["module"])
         stored = {name: value for name, value in launch.items() if name != "modules"} | {
-            "home": {"module": home["module"], "script": home["script"]},
+            "home": {key: home[key] for key in ("module", "index", "script")},
             "code": sorted(file for file, _ in placed.values()),
             "paths": list(dict.fromkeys(root for _, root in placed.values())),
             "tensors": self._relative(tensors),

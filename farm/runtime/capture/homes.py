@@ -10,7 +10,7 @@ from typing import Any
 import farm
 from farm.canonical import Json
 from farm.runtime.capture.arguments import UnreplayableError
-from farm.runtime.triton.fingerprint import is_installed, is_triton_function, python_function
+from farm.runtime.triton.fingerprint import enclosed, is_installed, is_triton_function, python_function
 
 SCRIPTS = ("__main__", "__mp_main__")
 
@@ -26,7 +26,8 @@ def home_of(kernel: Any) -> Json:
     for scope in scopes:
         names = sorted(scope, key=lambda name: name != function.__name__)
         for name in (name for name in names if not name.startswith("__")):
-            if any(found is kernel for found in kernels_in(scope[name])):
+            held = [id(found) for found in namesakes_in(scope[name], function.__name__, hasattr(kernel, "configs"))]
+            if id(kernel) in held:
                 file, spec = scope.get("__file__"), scope.get("__spec__")
                 if file is None or not Path(file).is_file():
                     raise UnreplayableError("it is not defined in a file")
@@ -35,29 +36,39 @@ def home_of(kernel: Any) -> Json:
                     "module": spec.name if spec else scope["__name__"],
                     "file": str(Path(file).resolve()) if is_script or _is_users(scope) else None,
                     "name": name,
+                    "index": held.index(id(kernel)),
                     "script": is_script,
                 }
     raise UnreplayableError("it is created while the program runs, and no module-level name holds it")
 
 
-def kernels_in(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
+def namesakes_in(holder: Any, name: str, autotuned: bool) -> list[Any]:
+    """One jit function may be wrapped by several autotuners, all in one table."""
+    return [
+        kernel
+        for kernel in _kernels_in(holder)
+        if python_function(kernel).__name__ == name
+        and (hasattr(kernel, "configs") if autotuned else isinstance(kernel.fn, FunctionType))
+    ]
+
+
+def _kernels_in(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
     """Triton functions among `value` and whatever wraps or holds them."""
-    if is_triton_function(value):
+    if is_triton_function(value) and hasattr(value, "fn"):
         yield value
         inner = [value.fn]
     elif isinstance(value, FunctionType):
-        cells = [cell for cell in value.__closure__ or () if "empty" not in repr(cell)[:32]]
-        inner = [*vars(value).values(), *(cell.cell_contents for cell in cells)]
+        inner = [*vars(value).values(), *enclosed(value).values()]
     elif isinstance(value, partial | staticmethod):
         inner = [value.__func__] if isinstance(value, staticmethod) else [value.func, *value.args]
-    elif isinstance(value, dict | list | tuple):
+    elif type(value) in (dict, list, tuple):
         inner = [*(value.values() if isinstance(value, dict) else value)] if len(value) <= _LONGEST else []
-    elif isinstance(value, ModuleType) or type(value).__module__.startswith(("torch", "logging")):
+    elif isinstance(value, ModuleType) or str(type(value).__module__).startswith(("torch.", "logging")):
         inner = []
     else:
         inner = [*getattr(value, "__dict__", {}).values()]
     for item in inner if depth else ():
-        yield from kernels_in(item, depth - 1)
+        yield from _kernels_in(item, depth - 1)
 
 
 def user_modules() -> dict[str, ModuleType]:

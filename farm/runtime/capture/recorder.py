@@ -11,7 +11,6 @@ from typing import Any
 
 from farm.canonical import Json, digest
 from farm.runtime.capture.session import MOST_SAMPLES, CaptureSettings
-from farm.runtime.triton.fingerprint import kernel_fingerprint
 from farm.runtime.triton.intercept import Arguments, Handler, Keywords
 from farm.runtime.triton.launch import Launch
 from farm.runtime.triton.serving import hardware_of
@@ -79,7 +78,7 @@ class Recorder:
         task, hardware = launch.key(arguments), hardware_of(launch).name
         identity = digest([task, hardware, signature(launch)])[:16]
         if identity not in self._counts:
-            kind = {"task": task, "hardware": hardware, "kernel": kernel_fingerprint(launch.kernel)}
+            kind = {"task": task, "hardware": hardware}
             self._log({"new": identity, "name": launch.function.__name__, "size": size_of(launch), **kind})
         self._counts[identity] += 1
         self._log(identity)

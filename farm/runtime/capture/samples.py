@@ -12,7 +12,7 @@ from farm.canonical import Json
 from farm.runtime.capture.arguments import ALIGNMENT, Encoder, UnreplayableError, bytes_of, tensors_in
 from farm.runtime.capture.grids import encode_grid
 from farm.runtime.capture.homes import home_of, import_root, user_modules
-from farm.runtime.triton.fingerprint import describe, is_triton_function, kernel_fingerprint, python_function
+from farm.runtime.triton.fingerprint import describe, is_triton_function, python_function
 from farm.runtime.triton.launch import Launch
 
 SAMPLE_FORMAT = 1
@@ -70,7 +70,6 @@ def outline_launch(launch: Launch) -> tuple[Json, Encoder]:
         "format": SAMPLE_FORMAT,
         "home": home_of(launch.kernel),
         "function": launch.function.__name__,
-        "kernel": kernel_fingerprint(launch.kernel),
         "autotuned": launch.autotuned,
         "args": encoder.encode([*launch.args]),
         "kwargs": [[name, encoder.encode(v)] for name, v in launch.kwargs.items() if name not in ("grid", "warmup")],

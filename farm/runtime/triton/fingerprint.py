@@ -8,6 +8,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
 from types import CodeType, FunctionType, ModuleType
@@ -32,7 +33,7 @@ def python_function(kernel: Any) -> FunctionType:
 
 
 def is_triton_function(value: Any) -> bool:
-    names = {base.__name__ for base in type(value).__mro__ if base.__module__.startswith("triton.")}
+    names = {base.__name__ for base in type(value).__mro__ if str(base.__module__).startswith("triton.")}
     return not names.isdisjoint({"KernelInterface", "JITCallable"})
 
 
@@ -81,14 +82,16 @@ def definition_of(function: FunctionType) -> Definition | None:
     return max(found, key=lambda node: (_instructions_within(code, node), node.col_offset), default=None)
 
 
-def visible_names(function: FunctionType) -> dict[str, Any]:
-    scope = dict(function.__globals__)
+def enclosed(function: FunctionType) -> dict[str, Any]:
+    values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            scope[name] = cell.cell_contents
-        except ValueError:  # not assigned yet
-            scope.pop(name, None)
-    return scope
+        with suppress(ValueError):  # not assigned yet
+            values[name] = cell.cell_contents
+    return values
+
+
+def visible_names(function: FunctionType) -> dict[str, Any]:
+    return function.__globals__ | enclosed(function)
 
 
 def is_installed(file: str | None) -> bool:

@@ -27,6 +27,7 @@ class Testimony:
     outputs: Outputs
     flaw: str | None = None  # why no config could be checked against it
     poisoned: list[str] = field(default_factory=list)  # arguments that it only writes
+    unfinished: list[str] = field(default_factory=list)  # those of them that it writes only in part
     needs_reset: bool = False  # it is right only when the autotuner prepares its arguments, as on a first call
 
 

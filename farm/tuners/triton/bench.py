@@ -20,6 +20,7 @@ from farm.tuners.triton.hosted import HostReplay
 from farm.tuners.triton.jury import Jury
 from farm.tuners.triton.replay import Replay, Timer, mean_timer
 from farm.tuners.triton.scratch import scratch_path
+from farm.tuners.triton.spaces import breaks_tie
 
 OWN_RUNS, WIDENED_RUNS = 3, 6  # a race shows only now and then, and nobody has run a widened config before
 
@@ -58,10 +59,8 @@ class TritonBench(Bench):
             raise errors[0]
 
     def load(self, candidate: Candidate, artifact: Any) -> "_Kernel":
-        for case in self._task.cases:
-            for name, value in case.spec.get("tied", {}).items():
-                if candidate.get(name) != value:
-                    raise CandidateError(f"{name} is tied to {value} across the entry's shapes")
+        if breaks_tie(self._task, candidate):
+            raise CandidateError("its tied knobs do not suit the entry's other shapes")
         return _Kernel(self, candidate)
 
     def baseline(self) -> tuple[str, Timer] | None:

@@ -51,7 +51,8 @@ class CapturedReplay(Replay):
         written = (
             comparable(view[bits(view) != bits(before[name])]) for name, view in after.items() if name in outputs
         )
-        return Testimony(outputs, flaw_of(written), poisoned, needs_reset)
+        unfinished = [name for name in poisoned if comparable(after[name]).isnan().any()]
+        return Testimony(outputs, flaw_of(written), poisoned, unfinished, needs_reset)
 
     def check(self, candidate: Candidate, answer: Answer, poisoned: list[str], resets: list[bool]) -> None:
         config, start = admitted_config(self._launch, candidate), self._poisoned(poisoned)

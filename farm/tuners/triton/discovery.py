@@ -1,4 +1,4 @@
-"""The tasks behind a request, and the order in which they must be tuned."""
+"""The tasks behind a request."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,9 +7,8 @@ from dataclasses import replace
 import torch
 
 from farm.canonical import Json, digest
-from farm.database.history import Winner
 from farm.database.records import Workload
-from farm.errors import FarmError, InputError
+from farm.errors import InputError
 from farm.runtime.capture.arguments import tensors_in
 from farm.runtime.capture.samples import shape_of, size_of
 from farm.runtime.triton.fingerprint import kernel_fingerprint
@@ -19,6 +18,7 @@ from farm.tuners.sources import load_object, suggestion
 from farm.tuners.space import Constraint
 from farm.tuners.triton.calls import bucketed, takes_config, task_key
 from farm.tuners.triton.exports import KNOBS, TORCHAO_KERNELS
+from farm.tuners.triton.ordering import Found, ordered
 from farm.tuners.triton.sightings import Sighting, sight_captured, sight_function, sight_host_function
 from farm.tuners.triton.spaces import JIT_SPACE, default_trials, fit_space
 
@@ -31,32 +31,10 @@ def discover(request: Request, site: Site) -> list[Task]:
         found = [_host_task(request, part, site) for part in parts]
     else:
         found = _kernel_tasks(request, site)
-    tasks = {task.workload["key"]: task for task, _ in found}
-    if entry["tie"]:
-        tasks = _tied(tasks, {task.workload["key"]: size for task, size in found}, entry["tie"])
-    return list(_chained(tasks).values())
+    return ordered(found, entry["tie"])
 
 
-def resolve(task: Task, winners: Mapping[str, Winner]) -> Task:
-    return replace(task, cases=tuple(_resolved(case, winners) for case in task.cases))
-
-
-def _resolved(case: Case, winners: Mapping[str, Winner]) -> Case:
-    spec = dict(case.spec)
-    if "companions" in spec:
-        spec["companions"] = {
-            key: [winners[key].candidate] if key in winners else own for key, own in spec["companions"].items()
-        }
-    if "tie" not in spec:
-        return replace(case, spec=spec)
-    if spec["tie"]["leader"] not in winners:
-        raise FarmError(f"the shape that decides {', '.join(spec['tie']['knobs'])} for this one has no winner")
-    decided = winners[spec["tie"]["leader"]].candidate
-    spec["tied"] = {name: decided[name] for name in spec["tie"]["knobs"] if name in decided}
-    return replace(case, spec=spec, digest=digest([case.digest, spec["tied"]]))
-
-
-def _kernel_tasks(request: Request, site: Site) -> list[tuple[Task, float]]:
+def _kernel_tasks(request: Request, site: Site) -> list[Found]:
     entry = request.spec
     by_key: dict[str, list[Sighting]] = defaultdict(list)
     for part in entry["parts"]:
@@ -73,9 +51,10 @@ def _kernel_tasks(request: Request, site: Site) -> list[tuple[Task, float]]:
         _require_known("buckets", name.lower(), {size.lower() for size in sizes}, "integer argument")
     several = len({launch.function for launch in launches}) > 1
     return [
-        (
+        Found(
             _kernel_task(key, sightings, request, site, several),
-            sum(size_of(s.launch) * s.case.weight for s in sightings),
+            sum(size_of(sighting.launch) * sighting.case.weight for sighting in sightings),
+            sightings[0].launch,
         )
         for key, sightings in by_key.items()
     ]
@@ -120,7 +99,7 @@ def _kernel_task(key: str, sightings: list[Sighting], request: Request, site: Si
     )
 
 
-def _host_task(request: Request, part: Json, site: Site) -> tuple[Task, float]:
+def _host_task(request: Request, part: Json, site: Site) -> Found:
     entry, asked = request.spec, request.spec["space"]
     if not asked or asked["auto"] or entry["buckets"]:
         raise InputError(f"{part['function']} takes a `config`: it needs a `space` with values, and has no `buckets`")
@@ -143,7 +122,7 @@ def _host_task(request: Request, part: Json, site: Site) -> tuple[Task, float]:
     space = fit_space(asked, [], None, _scalars(part["shape"]))
     assert space
     task = Task(workload, (_on_device(case, site),), spaces=(space,), default_trials=default_trials(space, []))
-    return task, sum(map(size_of, launches))
+    return Found(task, sum(map(size_of, launches)))
 
 
 def _torchao_layouts(launches: list[Launch]) -> list[list[object]]:
@@ -169,36 +148,6 @@ def _require_known(place: str, name: str, known: set[str], kind: str) -> None:
     if name not in known:
         hint = suggestion(name, known) or f"; there are {', '.join(sorted(known))}"
         raise InputError(f"{place}: no {kind} is called {name!r}{hint}")
-
-
-def _tied(tasks: dict[str, Task], sizes: dict[str, float], knobs: list[str]) -> dict[str, Task]:
-    """For each kernel, the shape that moves the most data chooses, and the others follow."""
-    tied = dict(tasks)
-    for key, task in tasks.items():
-        family = [other for other in tasks if tasks[other].workload["family"] == task.workload["family"]]
-        leader = max(family, key=lambda other: (sizes[other], other))
-        if leader != key:
-            tie = {"tie": {"leader": leader, "knobs": knobs}}
-            cases = tuple(replace(case, spec=case.spec | tie) for case in task.cases)
-            tied[key] = replace(task, cases=cases, after=(leader,))
-    return tied
-
-
-def _chained(tasks: dict[str, Task]) -> dict[str, Task]:
-    """A function's kernels are tuned last to first, so that the final check runs all of its winners together."""
-    after = {key: set(task.after) for key, task in tasks.items()}
-
-    def waits_for(key: str, other: str) -> bool:
-        reached, frontier = {key}, {key}
-        while frontier := {next_ for item in frontier for next_ in after[item]} - reached:
-            reached |= frontier
-        return other in reached
-
-    for key, task in tasks.items():
-        for other in (other for case in task.cases for other in case.spec.get("companions", ())):
-            if not waits_for(other, key):
-                after[key].add(other)
-    return {key: replace(task, after=tuple(sorted(after[key]))) for key, task in tasks.items()}
 
 
 def _on_device(case: Case, site: Site) -> Case:

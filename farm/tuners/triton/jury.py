@@ -30,14 +30,14 @@ class Jury:
         with self._votes() as votes:
             side = _largest(votes)
             is_majority = 2 * len(side["members"]) > self._size - len(votes["abstained"])
-            return (is_majority or self._reference is not None) and not side["needs_reset"]
+            return (is_majority or self._reference is not None) and not (side["needs_reset"] or side["unfinished"])
 
     def hear(self, witness: str, testimony: Testimony) -> None:
         with self._votes() as votes:
             sides = votes["sides"]
             side = next((side for side in sides if not self._answer(side).mismatch(testimony.outputs)), None)
             if side is None:
-                side = _empty_side(len(sides)) | {"flaw": testimony.flaw}
+                side = _empty_side(len(sides)) | {"flaw": testimony.flaw, "unfinished": testimony.unfinished}
                 torch.save(testimony.outputs, self._folder / f"{side['number']}.pt")
                 sides.append(side)
             side["members"] = sorted({*side["members"], witness})
@@ -60,6 +60,12 @@ class Jury:
                 raise UncheckableError(
                     f"uncheckable: no majority of the kernel's own configs agrees (they split {counts}); "
                     "give the entry a `reference`, or say with `compare` how its scratch buffers are compared"
+                )
+            finished = {name for s in votes["sides"] for name in s["poisoned"] if name not in s["unfinished"]}
+            if disputed := finished.intersection(side["unfinished"]):
+                raise UncheckableError(
+                    f"uncheckable: most of the kernel's own configs leave part of {min(disputed)} unwritten, "
+                    "but not all; tune it through a function with a `reference`"
                 )
             if side["flaw"]:
                 raise UncheckableError(side["flaw"])
@@ -86,7 +92,7 @@ class Jury:
 
 
 def _empty_side(number: int) -> Json:
-    return {"number": number, "members": [], "poisoned": [], "needs_reset": True, "flaw": None}
+    return {"number": number, "members": [], "poisoned": [], "unfinished": [], "needs_reset": True, "flaw": None}
 
 
 def _largest(votes: Json) -> Json:

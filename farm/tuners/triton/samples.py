@@ -13,8 +13,8 @@ from farm.canonical import Json
 from farm.errors import InputError
 from farm.runtime.capture.arguments import decode, stand_in_buffers
 from farm.runtime.capture.grids import decode_grid
-from farm.runtime.capture.homes import kernels_in
-from farm.runtime.triton.fingerprint import kernel_fingerprint, layers, python_function
+from farm.runtime.capture.homes import namesakes_in
+from farm.runtime.triton.fingerprint import python_function
 from farm.runtime.triton.launch import Launch
 from farm.tuners.sources import load_object
 from farm.tuners.triton.scripts import load_definitions
@@ -29,15 +29,10 @@ def load_kernel(spec: Json, root: Path) -> Any:
         holder = load_object(root, f"{home['file'] or home['module']}:{home['name']}")
     else:
         holder = _captured_holder(spec["kernel"], sample, root)
-    kernels = [
-        kernel
-        for kernel in kernels_in(holder)
-        if python_function(kernel).__name__ == sample["function"]
-        and (hasattr(kernel, "configs") if sample["autotuned"] else len([*layers(kernel)]) == 1)
-    ]
+    kernels = namesakes_in(holder, sample["function"], sample["autotuned"])
     if not kernels:
         raise InputError(f"{spec.get('kernel')} no longer holds the kernel {sample['function']}: capture again")
-    return max(kernels, key=lambda kernel: kernel_fingerprint(kernel) == sample["kernel"])
+    return kernels[min(sample["home"]["index"], len(kernels) - 1)]
 
 
 def launch_on(kernel: Any, sample: Json, buffers: Sequence[torch.Tensor]) -> Launch:

@@ -47,15 +47,25 @@ def default_trials(space: Json | None, own: list[Candidate]) -> int | None:
     return len(own) + _GUIDED_TRIALS
 
 
+def breaks_tie(task: Task, candidate: Candidate) -> bool:
+    """Whether it differs from what another shape decided, or decides on values that another shape cannot use."""
+    return any(
+        not case.spec.get("tied", {}).items() <= candidate.items()
+        or any(values.items() <= candidate.items() for values in case.spec.get("unusable", ()))
+        for case in task.cases
+    )
+
+
 class TritonSearcher:
     """The kernel's own configs come first, all of them, so that tuning never makes it slower."""
 
     def __init__(self, task: Task, knowledge: Knowledge, place: Json, admit: Prune) -> None:
         tied = {name: value for case in task.cases for name, value in case.spec.get("tied", {}).items()}
-        own = [config for config in task.stock if tied.items() <= config.items()]
+        own = [config for config in task.stock if not breaks_tie(task, config)]
         own = own or _distinct([config | tied for config in task.stock])
         fits_budget = knowledge.budget is None or len(own) <= knowledge.budget
-        space = _union([_tie(part, tied) for part in task.spaces if fits_budget], own, admit)
+        parts = [_tie(part, tied) for part in task.spaces if fits_budget]
+        space = _union(parts, own, lambda configs: [c for c in admit(configs) if not breaks_tie(task, c)])
         self._search = Search(
             space,
             budget=knowledge.budget,

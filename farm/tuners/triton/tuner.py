@@ -51,7 +51,7 @@ class TritonTuner(Tuner):
         return discover(request, site)
 
     def resolve(self, task: Task, winners: Mapping[str, Winner], site: Site) -> Task:
-        from farm.tuners.triton.discovery import resolve
+        from farm.tuners.triton.ordering import resolve
 
         return resolve(task, winners)
 

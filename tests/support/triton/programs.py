@@ -1,0 +1,120 @@
+"""Small programs that report what Triton did for them."""
+
+import pickle
+
+import torch
+import tricky
+import triton
+import triton.language as tl
+
+from farm.runtime.triton.intercept import Handler, handled_by
+
+
+def fresh(kernel):
+    """As in a new process. Returns a list that grows with each benchmark."""
+    benchmarks = []
+    kernel.cache.clear()
+    kernel.do_bench = lambda call, quantiles: benchmarks.append(call()) or [0.0] * 3
+    return benchmarks
+
+
+def bump(*sizes, device="cpu"):
+    """For each size: whether the result is right, and the block that ran. Then the number of benchmarks."""
+    benchmarks, runs = fresh(tricky.bump_tuner), []
+    for n in sizes:
+        torch.manual_seed(0)
+        result = tricky.run_bump(device, n)
+        torch.manual_seed(0)
+        runs.append((result.allclose(tricky.expected_bump(device, n)), tricky.bump_tuner.best_config.kwargs["BLOCK"]))
+    return runs, len(benchmarks)
+
+
+def accumulate_twice(stock):
+    kernel, x, out = tricky.TOTALS["atomic"], torch.ones(100), torch.full((1,), 7.0)
+    benchmarks, totals = fresh(kernel), []
+    for _ in range(2):
+        if stock:
+            with handled_by(Handler()):
+                kernel[tricky.blocks(100)](x, out, 100)
+        else:
+            kernel[tricky.blocks(100)](x, out, 100)
+        totals.append(out.item())
+    return totals, bool(benchmarks)
+
+
+def hooked_total():
+    out = torch.full((1,), 7.0)
+    tricky.TOTALS["hooked"][tricky.blocks(100)](torch.ones(100), out, 100)
+    return out.item()
+
+
+def plain_options():
+    seen, kind = [], type(tricky.plain_copy)
+    stock = kind.farm_run
+    kind.farm_run = staticmethod(lambda *args, **kwargs: seen.append(kwargs["num_warps"]) or stock(*args, **kwargs))
+    try:
+        tricky.run_plain("cpu")
+    finally:
+        kind.farm_run = staticmethod(stock)
+    return seen
+
+
+class OwnLoop(triton.runtime.Autotuner):
+    """Never calls its parent's `run`."""
+
+    def run(self, *args, **kwargs):
+        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        self.best_config = min(self.configs, key=lambda config: self._bench(*args, config=config, **kwargs))
+        return self.fn.run(*args, **kwargs, **self.best_config.all_kwargs())
+
+
+own_loop = OwnLoop(tricky.square.fn, tricky.square.arg_names, tricky.modes(0, 1, 2), ["N"], None, None)
+
+
+def run_own_loop(device):
+    x = torch.randn(100, device=device)
+    y = torch.empty_like(x)
+    own_loop[tricky.blocks(100)](x, y, 100)
+    return y
+
+
+def own_loop_choice():
+    benchmarks = fresh(own_loop)
+    run_own_loop("cpu")
+    return own_loop.best_config.kwargs["MODE"], len(benchmarks)
+
+
+@triton.jit
+def int_matmul(a, b, c):
+    at = tl.arange(0, 32)
+    square = at[:, None] * 32 + at[None, :]
+    tl.store(c + square, tl.dot(tl.load(a + square), tl.trans(tl.load(b + square))))
+
+
+def int_operands(device):
+    a, b = (torch.randint(-9, 9, (32, 32), dtype=torch.int8, device=device) for _ in range(2))
+    return a, b.t(), torch.empty(32, 32, dtype=torch.int32, device=device)
+
+
+def run_int_matmul(device, config):
+    operands = int_operands(device)
+    int_matmul[(1,)](*operands)
+    return operands[2]
+
+
+def torchao_choice(file):
+    """Looks a call up as torchao's autotuner does."""
+    key = sum(((tensor.dtype, tensor.size(), tensor.stride()) for tensor in int_operands("cpu")), ())
+    config, milliseconds = pickle.loads(file.read_bytes())[key]
+    return config.kwargs, config.num_warps, milliseconds
+
+
+def compiled_square():
+    def square(x):
+        y = torch.empty_like(x)
+        tricky.square[tricky.blocks(100)](x + 1, y, 100)
+        return y - 1
+
+    benchmarks = fresh(tricky.square)
+    result = torch.compile(square, backend="eager")(torch.ones(100))
+    return result.unique().tolist(), tricky.square.best_config.kwargs["MODE"], len(benchmarks)

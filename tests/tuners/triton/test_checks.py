@@ -1,0 +1,92 @@
+"""Function entries, on kernels written to fool a checker."""
+
+import pytest
+
+from farm.errors import InputError
+from tests.support.triton.worker import worker
+
+TRICKS = {0: "ok", 1: "ok", 2: "ok"} | dict.fromkeys(range(3, 9), "wrong")
+
+
+def tune(function, reference=False, shape=None, **entry):
+    checked = {"reference": f"tricky.py:expected_{function}"} if reference else {}
+    return worker().tune(f"tricky.py:run_{function}", shapes=[shape or {}], **checked, **entry)
+
+
+@pytest.mark.parametrize("reference", [False, True])
+def test_only_honest_configs_pass(reference):
+    (tuned,) = tune("double", reference, {"kernel": "tricks"})
+    assert tuned.outcomes("MODE") == TRICKS
+    assert tuned.task.check["kind"] == ("reference" if reference else "agreement")
+    errors = {candidate["MODE"]: error for candidate, error in tuned.errors()}
+    assert "past the end of y" in errors[5]
+    assert "on run 2" in errors[6]
+
+
+def test_no_majority_is_reported():
+    (tuned,) = tune("double", shape={"kernel": "split"})
+    assert "no majority" in tuned.uncheckable
+    assert not tuned.trials
+
+
+def test_a_reference_overrules_a_wrong_majority():
+    (tuned,) = tune("double", True, {"kernel": "wrong_majority"})
+    assert tuned.outcomes("MODE") == {0: "ok", 4: "wrong"}
+
+
+def test_an_answer_that_is_not_finite_is_uncheckable():
+    (tuned,) = tune("double", shape={"kernel": "honest", "scale": "inf"})
+    assert "not finite" in tuned.uncheckable
+
+
+@pytest.mark.parametrize(
+    ("shape", "outcomes"),
+    [
+        ({"kernel": "atomic", "zeroed": True}, {1: "ok", 2: "ok"}),
+        ({"kernel": "mixed", "zeroed": True}, {0: "ok", 1: "ok", 2: "ok"}),
+        ({"kernel": "atomic"}, {1: "ok", 2: "ok"}),  # the function relies on the reset whatever the config
+        ({"kernel": "mixed"}, {0: "ok", 1: "wrong", 2: "wrong"}),  # Triton resets on the first call only
+        ({"kernel": "hooked"}, {0: "ok", 1: "ok"}),
+    ],
+)
+def test_atomics(shape, outcomes):
+    (tuned,) = tune("total", shape=shape)
+    assert tuned.outcomes("MODE") == outcomes
+
+
+def test_a_widened_config_keeps_its_pre_hook():
+    (tuned,) = tune("total", shape={"kernel": "hooked"}, space={"MODE": [1], "BLOCK": [16, 32]})
+    assert [outcome for _, outcome, _ in tuned.trials] == ["ok"] * 4
+
+
+def test_layers_pruning_and_in_place_updates():
+    (tuned,) = tune("bump", True, {"n": 100}, space={"BLOCK": [16, 64, 128]})
+    assert [config["BLOCK"] for config in tuned.task.stock] == [16, 32]
+    assert tuned.outcomes("BLOCK") == {16: "ok", 32: "ok", 64: "ok"}
+
+
+@pytest.mark.parametrize("reference", [False, True])
+def test_a_kernel_is_not_blamed_for_its_companion(reference):
+    first, last = sorted(tune("pipeline", reference, {"kernel": "tricks"}), key=lambda t: len(t.task.after))
+    assert last.task.workload["name"] == "run_pipeline/double"
+    assert first.outcomes("MODE") == {0: "ok", 1: "ok", 2: "ok", 3: "wrong", 4: "wrong"}
+    assert last.outcomes("MODE") == TRICKS | {8: "ok"}  # the function does not return the index
+
+
+def test_launches_that_depend_on_results_are_found():
+    _, bump = worker().discover("tricky.py:run_data_dependent")
+    assert 30 < bump.workload["definition"]["arguments"]["N"] < 70
+
+
+def test_plain_kernels_are_tuned_on_request():
+    with pytest.raises(InputError, match="jit: true"):
+        tune("plain")
+    (tuned,) = tune("plain", jit=True, space={"num_warps": [1, 2, 8]})
+    assert tuned.task.stock == ({"num_warps": 2, "num_stages": 3},)
+    assert tuned.outcomes("num_warps") == {1: "ok", 2: "ok", 8: "ok"}
+
+
+def test_a_host_config_cannot_hide_behind_cached_tensors():
+    (tuned,) = tune("hosted", space={"MODE": [0, 3, 4, 5, 6, 1], "BLOCK_SIZE_M": [32]})
+    assert tuned.outcomes("MODE") == {0: "ok", 1: "ok", 3: "wrong", 4: "wrong", 5: "wrong", 6: "wrong"}
+    assert tuned.baseline > 0
