@@ -99,8 +99,8 @@ class Database:
 
     def _new_engine(self) -> Engine:
         if self.file:
-            return create_engine(self.url, creator=lambda file=self.file: _connect_sqlite(file))  # type: ignore[misc]
-        url = self.url.update_query_dict(_POSTGRES_TIMEOUTS | dict(self.url.query))  # type: ignore[operator]
+            return create_engine(self.url, creator=lambda file=self.file: _connect_sqlite(file))
+        url = self.url.update_query_dict(_POSTGRES_TIMEOUTS | dict(self.url.query))
         return create_engine(url, pool_pre_ping=True)
 
     def _transact(self, begin: str | None, work: Callable[[Connection], T], patience: float | None) -> T:

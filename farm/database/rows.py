@@ -16,7 +16,8 @@ from farm.errors import InputError
 _Word = Annotated[str, Field(pattern=r"^[^\x00-\x20\x7f]+$", max_length=200)]
 _Label = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 _Time = Annotated[float, Field(ge=0, lt=1e11)]
-_Duration = Annotated[float, Field(gt=0, lt=1e30)]
+_Amount = Annotated[float, Field(ge=0, lt=1e30)]
+_Positive = Annotated[float, Field(gt=1e-30, lt=1e30)]
 _DEEPEST = 100  # readers recurse
 _LABEL_LENGTH = 250  # two of them fit PostgreSQL's largest index entry
 
@@ -53,13 +54,13 @@ class _Trial(_Measured):
     candidate: dict[str, Any]
     outcome: _Word
     samples: list[float]
-    microseconds: _Duration | None
+    microseconds: _Positive | None
     error: NotRequired[str | None]
 
 
 class _Timing(TypedDict):
     samples: list[float]
-    microseconds: _Duration
+    microseconds: _Positive
 
 
 class _Finalist(_Timing):
@@ -71,7 +72,20 @@ class _Baseline(_Timing):
     name: str
 
 
+class _Work(TypedDict):
+    flops: _Amount
+    bytes: _Amount
+    dtype: str
+
+
+class _Peak(TypedDict):
+    flops: _Positive
+    bandwidth: _Positive
+
+
 class _Final(_Measured):
+    work: NotRequired[_Work]
+    peak: NotRequired[_Peak]
     finalists: list[_Finalist]
     baseline: _Baseline | None
     rivals: list[str]

@@ -179,8 +179,13 @@ class Store:
             }
             for row in sorted(records, key=lambda row: row.id)
         ]
-        insert = self.database.insert(schema.records).on_conflict_do_nothing().returning(schema.records.c.serial)
-        return list(connection.scalars(insert, rows))
+        insert, serial = self.database.insert(schema.records).on_conflict_do_nothing(), schema.records.c.serial
+        if not self.database.file:
+            return list(connection.scalars(insert.returning(serial), rows))
+        # SQLite has one writer at a time, and no RETURNING before 3.35, which RHEL 9 lacks.
+        last = connection.scalar(select(func.max(serial))) or 0
+        connection.execute(insert, rows)
+        return list(connection.scalars(select(serial).where(serial > last)))
 
 
 def _public(value: Json) -> str:

@@ -3,7 +3,7 @@
 import time
 from datetime import datetime
 
-from sqlalchemy import func, select
+from sqlalchemy import case, func, select
 
 from farm.canonical import digest
 from farm.database.records import Revocation, stamp
@@ -30,7 +30,8 @@ def of_records(store: Store, ids: list[str], reason: str) -> tuple[Revocation, s
 def of_node(store: Store, node: str, since: str | None, until: str | None, reason: str) -> tuple[Revocation, str]:
     """The span ends now unless `until` says otherwise, so that a repaired node counts again."""
     start, end = _moment(since) if since else 0.0, _moment(until) if until else time.time()
-    query = select(records.c.node, func.count().filter(records.c.time.between(start, end))).where(records.c.task != "")
+    in_span = func.count(case((records.c.time.between(start, end), 1)))
+    query = select(records.c.node, in_span).where(records.c.task != "")
     counts = store.database.read(lambda connection: dict(connection.execute(query.group_by(records.c.node)).all()))
     if node not in counts:
         raise InputError(f"{store.name} has no record from the node {node!r}; it has {', '.join(sorted(counts))}")

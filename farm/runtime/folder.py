@@ -228,4 +228,5 @@ def _decode(stored: Json) -> PulledWinner:
     known = {item.name: stored[item.name] for item in fields(PulledWinner)}
     if not isinstance(known["workload"]["key"], str) or not isinstance(known["candidate"], dict):
         raise TypeError("a winner needs a workload key and a candidate")
-    return PulledWinner(**known | {"baseline": tuple(known["baseline"]) if known["baseline"] else None})
+    known["baseline"] = tuple(known["baseline"]) if known["baseline"] else None
+    return PulledWinner(**known)

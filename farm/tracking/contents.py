@@ -16,6 +16,7 @@ from farm.database.history import History, Winner
 from farm.database.outbox import Run
 from farm.database.records import Measured, Trial
 from farm.database.standings import describe_shape, describe_task
+from farm.hardware.roofline import share_of_roofline
 from farm.runtime.folder import describe_toolchain
 
 _LONGEST_KEY, _LONGEST_TEXT, _LONGEST_NOTE = 200, 250, 4500
@@ -87,13 +88,19 @@ def task_report(label: str, history: History, run: Run) -> TaskReport:
         if (run.started or 0) <= record["time"] <= (run.ended or inf)
     ]
     metrics: Json = flattened({"outcomes": dict(Counter(trial["outcome"] for trial in history.trials))})
-    tags, files = {}, {}
+    tags: dict[str, str] = {}
+    files: Json = {}
     if failures := failures_by_cause(history.trials):
         files["failures.json"] = failures
     if winner := history.winner():
         metrics["microseconds"] = winner.microseconds
         if baseline := winner.baseline_microseconds:
             metrics |= {"baseline_microseconds": baseline, "speedup": baseline / winner.microseconds}
+        if share := share_of_roofline(winner.final, winner.microseconds):
+            work, peak = winner.final["work"], winner.final["peak"]
+            metrics |= {"roofline": share, "gflops": work["flops"] / winner.microseconds / 1e3}
+            if work["flops"] and work["bytes"]:
+                metrics["relative_intensity"] = work["flops"] / work["bytes"] * peak["bandwidth"] / peak["flops"]
         tags = {"check": winner.final["check"]["kind"], "winner": digest(winner.candidate)}
         files["winner.json"] = {
             "candidate": winner.candidate,
@@ -153,7 +160,9 @@ def _note(winner: Winner | None, failures: list[Json]) -> str:
     if winner:
         candidate = textwrap.indent(pprint.pformat(winner.candidate, width=110), "    ")
         shortened = candidate if len(candidate) <= 3000 else f"{candidate[:3000]}\n    ... (see winner.json)"
-        parts = [f"**Winner: {winner.microseconds:.4g} µs**", shortened]
+        baseline = winner.baseline_microseconds
+        against = f", {baseline / winner.microseconds:.2f}x the baseline's speed" if baseline else ""
+        parts = [f"**Winner: {winner.microseconds:,.2f} µs{against}**", shortened]
     if failures:
         lines = (f"    {group['count']:5} {group['outcome']}: {text(group['cause'], 120)}" for group in failures[:8])
         parts += ["**Failures**", "\n".join(lines)]

@@ -21,6 +21,8 @@ def pictures(reports: list[TaskReport]) -> Iterator[tuple[str, Figure]]:
         yield "speedups.png", _speedups(won)
     if timed := [report for report in reports if report.curve]:
         yield "convergence.png", _convergence(timed)
+    if placed := [report for report in reports if "relative_intensity" in report.metrics]:
+        yield "roofline.png", _roofline(placed)
     if any(report.events for report in reports):
         yield "timeline.png", _timeline(reports)
 
@@ -49,6 +51,25 @@ def _convergence(reports: list[TaskReport]) -> Figure:
     return figure
 
 
+def _roofline(reports: list[TaskReport]) -> Figure:
+    """Both axes are relative to a task's own device and dtype, so that all tasks lie under one roof."""
+    shown = sorted(reports, key=lambda report: -report.metrics["microseconds"])[:_MOST_CURVES]
+    figure, axes = _figure("Roofline" + _part(len(shown), len(reports), "longest tasks"), 10)
+    intensities = [report.metrics["relative_intensity"] for report in shown]
+    least, most = min(*intensities, 1) / 4, max(*intensities, 1) * 4
+    axes.loglog([least, 1, most], [least, 1, 1], color="black", linewidth=0.8)
+    for axis in (axes.xaxis, axes.yaxis):  # the default labels are written as maths
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter("")
+    points = []
+    for report, intensity in zip(shown, intensities, strict=True):
+        points += axes.plot(intensity, report.metrics["roofline"] * min(intensity, 1), "o")
+    axes.set(xlabel="operations per byte, over the device's own ratio", ylabel="share of peak arithmetic")
+    labels = [f"{report.label}: {report.metrics['roofline']:.0%} of the roof" for report in shown]
+    axes.legend(points, labels, loc="upper left", bbox_to_anchor=(0, -0.15), frameon=False)
+    return figure
+
+
 def _timeline(reports: list[TaskReport]) -> Figure:
     events = [event for report in reports for event in report.events]
     start = min(time for _, time, _ in events)
@@ -58,7 +79,7 @@ def _timeline(reports: list[TaskReport]) -> Figure:
     for worker, time, outcome in events:
         if worker in rows:
             marks[outcome if outcome in _COLOURS else "failed"].append((time - start, rows[worker]))
-    figure, axes = _figure("When each worker finished a trial" + _part(len(rows), len(workers), "first"), len(rows))
+    figure, axes = _figure("When each worker delivered results" + _part(len(rows), len(workers), "first"), len(rows))
     for outcome, colour in _COLOURS.items():
         if marks[outcome]:
             axes.plot(*zip(*marks[outcome], strict=True), "|", markersize=14, color=colour, label=outcome)

@@ -16,6 +16,12 @@ from farm.errors import FarmError, InputError
 from farm.tracking.reader import find_experiment
 from farm.tracking.uris import link_to, mlflow_environment, store_file
 
+_ONLY_PAGES = {
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    "PYTHONWARNINGS": "ignore",
+}
+
 
 def campaigns_link(uri: str, host: str = "127.0.0.1", port: int = 5000) -> str:
     if (file := store_file(uri)) and not file.exists():
@@ -34,10 +40,9 @@ def serve(uri: str, host: str, port: int, on_ready: Callable[[], object]) -> Non
     except OSError as error:
         raise InputError(f"cannot listen on {host}:{port} ({error.strerror}): choose another --port") from None
     command = [sys.executable, "-m", "mlflow", "server", "--host", host, "--port", str(port), "--workers", "1"]
-    settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     server = psutil.Popen(
-        [*command, "--no-serve-artifacts", "--uvicorn-opts", "--log-level warning"],
-        env=os.environ | mlflow_environment() | settings,
+        [*command, "--no-serve-artifacts", "--uvicorn-opts", "--log-level error"],
+        env=os.environ | mlflow_environment() | _ONLY_PAGES | {"MLFLOW_BACKEND_STORE_URI": uri},
         stdout=subprocess.DEVNULL,
     )
     try:

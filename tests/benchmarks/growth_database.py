@@ -74,13 +74,14 @@ def run(arguments, environment):
     command = [sys.executable, "-m", "farm", *map(str, arguments), "--json"]
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log)
-        line = process.stdout.read()
+        output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         log.seek(0)
         messages = log.read()
         assert status == 0 and "not up to date" not in messages, messages
-    return json.loads(line), {"seconds": round(seconds, 2), "peak_mib": usage.ru_maxrss // 1024}
+    cost = {"seconds": round(seconds, 2), "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 2)}
+    return json.loads(output), cost | {"peak_mib": usage.ru_maxrss // 1024}
 
 
 def measure(count, folder, database):

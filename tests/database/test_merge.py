@@ -124,6 +124,7 @@ BAD = [
     trial(1, 5.0, check=None),
     trial(1, 5.0, candidate={"deep": json.loads("[" * 500 + "]" * 500)}),
     final({1: 0}),
+    final({1: 1.0}, peak={"flops": 0, "bandwidth": 0}),
     final({1: 1.0}, check=UNCHECKED),
     final({1: 1.0}, finalists=[{}]),
     final({1: 1.0}, baseline={"name": "torch"}),

@@ -31,6 +31,7 @@ def test_show_gives_the_documented_fields(command, home_store):
         "trials": 2,
         "check": "reference",
         "provisional": False,
+        "roofline": None,
     }
     assert (provisional["provisional"], provisional["baseline_microseconds"]) == (True, None)
     assert command("show", "--json", "--workload", "d*", "--hardware", "avx2", "--shape", "m=128").json == [won]

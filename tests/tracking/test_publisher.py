@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -19,7 +18,7 @@ from farm.tracking.mirror import Mirror
 from farm.tracking.publisher import Publisher
 from farm.tracking.uris import artifact_folder, checked_uri, store_file
 from tests.support.records import CPU, final, revocation, task, trial, workload
-from tests.support.servers import answers, free_port, is_gone, wait_until
+from tests.support.servers import is_gone, wait_until
 
 PATIENCE = 240
 
@@ -27,7 +26,9 @@ PATIENCE = 240
 def campaign(store, name="dense"):
     run = store.start_run(f"tune {name}", {"budget": {"trials": 5}, "odd key[0]": "x" * 9000})
     failures = [trial(block, name=name, outcome="build_error", error=f"needs {block} bytes") for block in (7, 8)]
-    records = [*failures, trial(1, 9.0, name), trial(2, 4.0, name), trial(3, 6.0, name), final({2: 5.0, 3: 6.0}, name)]
+    records = [*failures, trial(1, 9.0, name), trial(2, 4.0, name), trial(3, 6.0, name)]
+    roof = {"work": {"flops": 1000, "bytes": 10, "dtype": "float32"}, "peak": {"flops": 1e9, "bandwidth": 1e9}}
+    records.append(final({2: 5.0, 3: 6.0}, name, **roof))
     store.add(records, [workload(name)], run)
     store.end_run(run, "finished", {"measured": 5, "outcomes": {"ok": 3}})
     return run
@@ -58,6 +59,7 @@ def test_a_campaign_becomes_a_parent_run_with_a_child_for_each_task(home_store, 
     assert child.info.run_name == rf"dense $\x$ m=128 on {CPU}"
     assert (parent.info.status, child.info.status) == ("FINISHED", "FINISHED")
     assert parent.data.metrics == {"measured": 5, "outcomes.ok": 3, "speedup": pytest.approx(20)}
+    assert child.data.metrics["roofline"] == pytest.approx(0.2)
     curve = client.get_metric_history(child.info.run_id, "best_microseconds")
     assert sorted((point.step, point.value) for point in curve) == [(3, 9.0), (4, 4.0), (5, 4.0)]
     files = artifact_folder(uri) / child.info.run_id / "artifacts"
@@ -66,7 +68,7 @@ def test_a_campaign_becomes_a_parent_run_with_a_child_for_each_task(home_store, 
         ("needs N bytes", 2)
     ]
     pictures = {each.path for each in client.list_artifacts(parent.info.run_id)}
-    assert pictures >= {"speedups.png", "convergence.png", "timeline.png"}
+    assert pictures >= {"speedups.png", "convergence.png", "roofline.png", "timeline.png"}
 
 
 def test_mlflow_alone_rebuilds_every_record_also_after_it_was_moved(command, store, mlflow_uri, tmp_path, monkeypatch):
@@ -178,21 +180,3 @@ def test_the_two_kinds_of_database_are_not_taken_for_each_other(home_store, mlfl
         Publisher(home_store, f"sqlite:///{home_store.name}")
     with pytest.raises(InputError, match="an MLflow store"):
         open_store(mlflow_uri, create=True)
-
-
-def test_the_ui_serves_a_local_store_and_leaves_no_process(command, home_store, mlflow_uri):
-    pytest.importorskip("flask", reason="mlflow-skinny has no server")
-    assert command("ui").status == 2
-    home_store.start_run("nightly", {})
-    Mirror(home_store, mlflow_uri).catch_up()
-    arguments = [sys.executable, "-m", "farm", "ui", "--tracking-uri", mlflow_uri, "--port", str(free_port())]
-    with psutil.Popen(arguments, stdout=subprocess.PIPE, text=True) as ui:
-        try:
-            base, _, page = ui.stdout.readline().removeprefix("Campaigns: ").partition("/#")
-            assert page == "/experiments/1/runs?workflowType=machine_learning\n"
-            assert answers(f"{base}/api/2.0/mlflow/experiments/get-by-name?experiment_name=farm")
-            children = ui.children(recursive=True)
-        finally:
-            ui.send_signal(signal.SIGTERM)
-    wait_until(lambda: all(map(is_gone, children)))
-    assert ui.returncode == 0

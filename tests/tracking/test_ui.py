@@ -1,0 +1,50 @@
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+
+import psutil
+import pytest
+
+from farm.database.store import open_store
+from farm.tracking.mirror import Mirror
+from tests.support.servers import answers, free_port, is_gone, wait_until
+
+CHROMIUM = shutil.which("chromium")
+
+
+@pytest.fixture(scope="module")
+def link(empty_mlflow_store, tmp_path_factory):
+    """What a running `farm ui` printed. It must end on SIGTERM, and leave no process."""
+    pytest.importorskip("flask", reason="mlflow-skinny has no server")
+    folder = tmp_path_factory.mktemp("ui")
+    uri = f"sqlite:///{shutil.copy(empty_mlflow_store, folder)}"
+    with closing(open_store(str(folder / "farm.db"), create=True)) as store:
+        store.start_run("<b>nightly</b>", {})
+        Mirror(store, uri).catch_up()
+    arguments = [sys.executable, "-m", "farm", "ui", "--tracking-uri", uri, "--port", str(free_port())]
+    with psutil.Popen(arguments, stdout=subprocess.PIPE, text=True) as ui:
+        yield ui.stdout.readline().removeprefix("Campaigns: ").strip()
+        children = ui.children(recursive=True)
+        ui.terminate()
+    wait_until(lambda: all(map(is_gone, children)))
+    assert ui.returncode == 0
+
+
+def test_the_link_is_printed_once_the_store_is_served(link):
+    base, _, page = link.partition("/#")
+    assert page == "/experiments/1/runs?workflowType=machine_learning"
+    assert answers(f"{base}/api/2.0/mlflow/experiments/get-by-name?experiment_name=farm")
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+def test_a_browser_opens_on_the_campaigns_and_shows_names_as_text(link, tmp_path):
+    offline = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    browser = [CHROMIUM, "--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={tmp_path}", *offline]
+    page = [*browser, "--window-size=1500,850", "--virtual-time-budget=20000", "--dump-dom", link]
+    assert "&lt;b&gt;nightly&lt;/b&gt;" in subprocess.run(page, capture_output=True, text=True, timeout=240).stdout
+
+
+def test_with_no_store_none_is_made(command, own_home):
+    assert command("ui").status == 2
+    assert not own_home.exists()
