@@ -196,6 +196,7 @@ FUNCTIONS = {
     "softmax over columns": lambda: unary(lambda x: topi.nn.softmax(x, 0), 19, 24),
     "layer norm": lambda: layer_norm(9, 768),
     "rms norm": lambda: rms_norm(9, 100),
+    "sums of long columns": lambda: unary(lambda x: topi.sum(x, 0), 700, 3),
     "total": lambda: unary(topi.sum, 30, 50),
     "centred on the total": lambda: unary(lambda x: topi.subtract(x, topi.max(x, keepdims=True)), 30, 50),
     "minus the row sums of others": lambda: unary(lambda x: topi.subtract(x, topi.sum(x, 1)), 40, 40),

@@ -8,7 +8,7 @@ from tvm.target import Target
 from ..choices import Choices, Rule
 from ..contraction import match, separate_groups
 from ..rows import row_group
-from ..stages import Stage, find, function, inline_cheap_stages, is_plain, stages
+from ..stages import Stage, find, function, inline_cheap_stages, is_plain, size, stages
 from . import matmul, staging, tensor_core
 from .streaming import depth, fits_one_block, schedule_map, schedule_rows, schedule_window
 from .threads import WARP, bind_grid
@@ -36,6 +36,8 @@ def streamed(sch: Schedule, target: Target, choices: Choices) -> None:
             schedule_rows(group, threads)
         elif stage.is_elementwise:
             schedule_map(stage, threads)
+        elif depth(stage) >= max(256, size(stage.output) // 2):
+            schedule_rows([stage], threads)  # strided, but too few outputs to give each just one thread
         elif stage.spatial and len(stage.block.writes) == 1:
             schedule_window(stage, threads)
         else:

@@ -54,7 +54,8 @@ def vector_width(stage: Stage, axis: int = -1) -> int:
     if not dtypes <= _VECTOR_DTYPES or (len(dtypes) > 1 and "int8" in dtypes):
         return 1
     width = VECTOR_BYTES // max(item_bytes(buffer) for buffer, _ in accesses)
-    if not (stage.is_copy or stage.is_padding):
+    # TVM's CUDA back end computes on four lanes at most; it can only move more, or fill them with a float.
+    if not (stage.is_copy or (stage.is_padding and "int8" not in dtypes)):
         width = min(width, 4)
     while width > 1 and not (stage.extents[axis] % width == 0 and _aligned(stage, axis, width, accesses)):
         width //= 2
