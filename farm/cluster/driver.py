@@ -104,8 +104,10 @@ class Driver:
                         self._planned.add((item, queue))
                         self._discoveries.append(_Discovery(item, queue))
         self._refresh_places()
+        unfinished = {(queue.tuner, queue.hardware) for queue in self._queues.values() if queue.active}
         for tuner, hardware in member.toolchains:
-            self._fleet.call(member, "warm_up", tuner, hardware)
+            if self._discoveries or (tuner, hardware) in unfinished:
+                self._fleet.call(member, "warm_up", tuner, hardware)
 
     def _queue(self, tuner: str, hardware: HardwareClass, member: Member) -> Queue:
         toolchain = member.toolchains[tuner, hardware]
