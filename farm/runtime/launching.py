@@ -1,7 +1,6 @@
 """What `farm.load` returns: a built kernel that takes tensors as PyTorch users pass them."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,12 +28,14 @@ class FunctionKernel:
     def __init__(self, winner: PulledWinner, func: PrimFunc, program: Program, device: torch.device) -> None:
         self.name: str = winner.workload["name"]
         self.device, self.microseconds = device, winner.microseconds
-        self._program, self._main = program, program.module["main"]
+        self._program, self._main = program, _on_device(device, program.module["main"])
         flow = Dataflow(func)
         self._layouts, self._inputs, self._outputs = flow.layouts, flow.inputs, flow.outputs
         self._names = [param.name for param in func.params]
         self._weights = {index: _Prepared(usable) for index in layout_free(func) if index not in flow.outputs}
-        self._weights |= {index: _Prepared(partial(_pack, program, index)) for index in program.packed}
+        self._weights |= {
+            index: _Prepared(_on_device(device, partial(_pack, program, index))) for index in program.packed
+        }
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         indices = range(len(self._layouts)) if len(tensors) == len(self._layouts) else self._inputs
@@ -42,7 +43,16 @@ class FunctionKernel:
             raise self._wrong_count([self._names[index] for index in self._inputs], tensors)
         for index, tensor in zip(indices, tensors, strict=True):
             self._require(self._names[index], tensor, self._layouts[index])
-        outputs = self._run(dict(zip(indices, tensors, strict=True)))
+        given = dict(zip(indices, tensors, strict=True))
+        written = [given[index].untyped_storage() for index in self._outputs if index in given]
+        arguments = []
+        for index, layout in enumerate(self._layouts):
+            tensor = self._input(index, given[index]) if index in given else layout.empty(self.device)
+            # Generated code assumes that no input is an output too.
+            is_shared = written and index not in self._outputs and tensor.untyped_storage() in written
+            arguments.append(tensor.clone() if is_shared else tensor)
+        self._main(*arguments)
+        outputs = [_written(given[n], arguments[n]) if n in given else arguments[n] for n in self._outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def refresh(self) -> None:
@@ -50,24 +60,9 @@ class FunctionKernel:
         for prepared in self._weights.values():
             prepared.clear()
 
-    def _run(self, given: dict[int, torch.Tensor]) -> list[torch.Tensor]:
-        # A kernel makes its own device the current one, and leaves it so.
-        is_elsewhere = self.device.type == "cuda" and torch.cuda.current_device() != self.device.index
-        with torch.cuda.device(self.device) if is_elsewhere else nullcontext():
-            arguments = [self._argument(index, given) for index in range(len(self._layouts))]
-            self._main(*arguments)
-        return [_written(given[n], arguments[n]) if n in given else arguments[n] for n in self._outputs]
-
-    def _argument(self, index: int, given: dict[int, torch.Tensor]) -> torch.Tensor:
-        if index not in given:
-            return self._layouts[index].empty(self.device)
-        tensor = given[index]
+    def _input(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
         if index in self._program.packed or not is_usable(tensor):
             return self._weights.get(index, usable)(tensor)
-        if index not in self._outputs:  # generated code assumes that no input is an output too
-            for output in self._outputs:
-                if output in given and given[output].untyped_storage() is tensor.untyped_storage():
-                    return tensor.clone()
         return tensor
 
     def _require(self, name: str, tensor: Any, layout: Layout) -> None:
@@ -107,7 +102,8 @@ class OperatorKernel(FunctionKernel):
             self._require(name, tensor, layout)
         if self._offsets:
             others.append(self._offsets(others[0]))
-        (output,) = self._run(dict(enumerate([x.permute(0, 2, 3, 1) if self._is_convolution else x, *others])))
+        x, output = usable(x.permute(0, 2, 3, 1) if self._is_convolution else x), self._layouts[-1].empty(self.device)
+        self._main(x, *[self._input(index, tensor) for index, tensor in enumerate(others, 1)], output)
         return output.permute(0, 3, 1, 2) if self._is_convolution else output
 
     def refresh(self) -> None:
@@ -145,6 +141,16 @@ def _version(weight: torch.Tensor) -> Any:
     span = sum((extent - 1) * stride for extent, stride in zip(weight.shape, weight.stride(), strict=True))
     step = span // _SAMPLED_ELEMENTS | 1
     return weight.as_strided((span // step + 1,), (step,)).tolist()
+
+
+def _on_device(device: torch.device, function: Callable) -> Callable:
+    """A GPU kernel makes its own device the current one, and would leave it so."""
+
+    def guarded(*tensors: torch.Tensor) -> Any:
+        with torch.cuda.device(device):
+            return function(*tensors)
+
+    return guarded if device.type == "cuda" and torch.cuda.device_count() > 1 else function
 
 
 def _pack(program: Program, index: int, weight: torch.Tensor) -> torch.Tensor:

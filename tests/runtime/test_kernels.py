@@ -1,5 +1,7 @@
 import gc
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -117,8 +119,10 @@ def test_a_convolution_takes_either_memory_format(folder, randn, monkeypatch):
     expected = functional.conv2d(x.double(), weight.double(), bias.double(), padding=1).float()
     torch.testing.assert_close(conv(x, weight, bias), expected)
     x = x.contiguous(memory_format=torch.channels_last)
-    monkeypatch.setattr(launching, "usable", None)  # so a copy fails
+    main, addresses = conv._main, []
+    monkeypatch.setattr(conv, "_main", lambda *tensors: addresses.append(tensors[0].data_ptr()) or main(*tensors))
     output = conv(x, weight, bias)
+    assert addresses == [x.data_ptr()]
     torch.testing.assert_close(output, expected)
     assert output.is_contiguous(memory_format=torch.channels_last)
 
@@ -146,6 +150,8 @@ def test_functions_return_their_outputs_and_update_in_place(folder, randn):
         x, before = randn(100), y.clone()
         assert axpy(x, y) is y and y._version > 0
         torch.testing.assert_close(y, before + 2 * x)
+    before = x.clone()
+    torch.testing.assert_close(axpy(x, x), 3 * before)
 
 
 def test_wrong_tensors_are_refused(dense, randn):
@@ -166,6 +172,14 @@ def test_a_miss_says_what_the_folder_has(folder, monkeypatch):
     monkeypatch.setenv("TVM_NUM_THREADS", "999")
     with pytest.raises(farm.MissError, match=r"but this device is cpu-.*-999t"):
         farm.load(folder, "dense", device="cpu", **DENSE)
+
+
+def test_loading_needs_only_torch_and_tvm(folder):
+    program = (
+        "import sys; sys.modules.update(dict.fromkeys('pydantic sqlalchemy yaml typer mlflow ray xgboost'.split()));"
+        f"import farm, torch; torch.set_num_threads({torch.get_num_threads()}); farm.load({str(folder)!r}, 'softmax')"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.gpu

@@ -60,7 +60,7 @@ class Dataflow:
 
     def summed_factors(self) -> dict[int, int]:
         """One factor of each sum of products, and the number of terms."""
-        factors = {}
+        factors: dict[int, int] = {}
         for block in self._blocks:
             if _terms(block) > 1 and len(block.reads) > 1:
                 read = self._parameters([region.source for region in block.reads]) - set(self.outputs)

@@ -17,7 +17,8 @@ _X86_INTRINSICS, _CUDA_INTRINSICS = "tvm.s_tir.tensor_intrin.x86", "tvm.s_tir.te
 
 
 def write_database(winners: Sequence[tuple[Workload, Candidate, float]], hardware: HardwareClass, to: Path) -> Json:
-    workloads, records, intrinsics = [], [], set()
+    workloads, records = [], []
+    intrinsics: set[str] = set()
     for line, (workload, candidate, microseconds) in enumerate(sorted(winners, key=lambda winner: winner[0]["key"])):
         module = workload["definition"]["module"].encode()
         # TVM computes the hash again on reading, since it depends on the platform.

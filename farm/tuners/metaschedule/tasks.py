@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Mapping
+from typing import TypeAlias
 
 import torch
 from tvm import tirx
@@ -20,7 +21,7 @@ from farm.tuners.metaschedule.targets import target_for
 from farm.tuners.metaschedule.work import work_of
 from farm.tuners.protocol import Case, Site, Task
 
-Hint = tuple[float, float] | torch.Tensor
+Hint: TypeAlias = tuple[float, float] | torch.Tensor
 
 _DEFAULT_TRIALS = 64
 _LARGEST_HINT_BYTES = 64 * 1024

@@ -19,7 +19,7 @@ def sample_arguments(operator: Operator) -> list[torch.Tensor]:
             limits = torch.iinfo(torch.int16 if name == "bias" else dtype)
             arguments.append(torch.randint(limits.min, limits.max + 1, shape, generator=generator, dtype=dtype))
         else:
-            terms = {"weight": math.prod(shape[1:]), "y": operator.shape.get("k")}.get(name, 1)
+            terms = {"weight": math.prod(shape[1:]), "y": operator.shape.get("k", 1)}.get(name, 1)
             arguments.append((torch.randn(shape, generator=generator) * terms**-0.5).to(dtype))
     return arguments
 

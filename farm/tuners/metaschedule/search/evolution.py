@@ -93,11 +93,11 @@ class Evolution:
         return is_first
 
     def _pick(self, count: int) -> list[Schedule]:
-        scored = [child for child in self._pool if child.features is not None]
+        scored = {child: child.features for child in self._pool if child.features is not None}
         if scored:
-            speeds = dict(zip(scored, self._model.predict([child.features for child in scored]), strict=True))
+            speeds = dict(zip(scored, self._model.predict(list(scored.values())), strict=True))
             self._pool.sort(key=lambda child: -speeds.get(child, 0.0))
-        picked = []
+        picked: list[_Offspring] = []
         while self._pool and len(picked) < count:
             explores = self._random.random() < _EXPLORATION_SHARE
             picked.append(self._pool.pop(self._random.randrange(len(self._pool)) if explores else 0))

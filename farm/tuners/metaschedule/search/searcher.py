@@ -85,8 +85,8 @@ class TraceSearcher:
             if (sch := self._replayed(seed)) and self._is_new(sch) and self._record(sch, seed):
                 yield seed
         for sch in self._guesses(knowledge):
-            if sch is not None and self._is_new(sch) and (candidate := self._record(sch)):
-                yield candidate
+            if sch is not None and self._is_new(sch) and (guess := self._record(sch)):
+                yield guess
 
     def _guesses(self, knowledge: Knowledge) -> Iterator[Schedule | None]:
         experts = expert_schedules(self._func, self._target)
