@@ -27,6 +27,7 @@ OPTIONS: dict[str, type] = {
     "comprehensive_padding": bool,
     "force_shape_pad": bool,
     "layout_optimization": bool,
+    "force_layout_optimization": bool,
     "conv_1x1_as_mm": bool,
 }
 FUSION_KINDS = ("pointwise", "into_reduction", "after_reduction", "horizontal")

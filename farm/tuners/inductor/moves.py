@@ -5,7 +5,9 @@ A move is part of a candidate: {"settings": {...}, "gemms": {...}}. A space is w
     gemms        {key: its work over all calls}
     variants     [{"settings", "gemms": keys}]: the defaults first, then settings under which other GEMMs appear
     fusions      {kind: the work of each operation that it would join}
-    winners      {key: choice} where a template won; templates: {key: the best template}
+    generated    the work of each kernel that calls no library
+    winners      {key: choice} where ATen lost
+    templates    {key: its best tiled choices, each with another tile}
 """
 
 import math
@@ -19,6 +21,7 @@ from farm.runtime.inductor.recipes import FUSION_KINDS
 
 Move = Json
 
+_REDUCTIONS = ("into_reduction", "after_reduction")
 # The kinds of fusion that a setting acts on; none means any.
 _SETTINGS: list[tuple[Json, tuple[str, ...]]] = [
     ({"realize_opcount_threshold": 4}, ()),
@@ -32,17 +35,18 @@ _SETTINGS: list[tuple[Json, tuple[str, ...]]] = [
     ({"fusion_order": "nearest"}, FUSION_KINDS),
     ({"max_fusion_size": 256}, FUSION_KINDS),
 ]
-_CUDA_SETTINGS: list[Json] = [
-    {"combo_kernels": True},
-    {"triton.persistent_reductions": False},
-    {"split_reductions": False},
+_CUDA_SETTINGS: list[tuple[Json, tuple[str, ...]]] = [
+    ({"combo_kernels": True}, ()),
+    ({"triton.persistent_reductions": False}, _REDUCTIONS),
+    ({"split_reductions": False}, _REDUCTIONS),
 ]
 _TEMPLATE_SETTINGS: list[Json] = [
     {"epilogue_fusion_first": True},
     {"prologue_fusion": False},
     {"epilogue_fusion": False},
 ]
-_LIKELY_GAIN_OF_A_GEMM = 0.2  # it is near its roofline already, and gains only its epilogue's traffic
+# While Inductor keeps loops apart to reorder them later, no epilogue fuses across a reshape, as after most layers.
+_FOR_EPILOGUES = {"loop_ordering_after_fusion": False}
 
 
 def applied(candidate: Candidate, move: Move) -> Candidate:
@@ -66,9 +70,9 @@ def ranked_moves(space: Json) -> list[Move]:
     """Most time at stake first."""
     if space.get("settings") is not None:
         chosen = [{"settings": {name: value}} for name, values in space["settings"].items() for value in values]
-        staked = [*((math.inf, move) for move in chosen), *_gemm_moves(space, space["variants"][:1])]
+        staked = [*((math.inf, move) for move in chosen), *_gemm_moves(space, space["variants"][:1], {})]
     else:
-        staked = [*_gemm_moves(space, space["variants"]), *_setting_moves(space)]
+        staked = [*_gemm_moves(space, space["variants"], _FOR_EPILOGUES), *_setting_moves(space)]
     balance = 2 ** max(0, round(math.log2(space["peak"]["flops"] / space["peak"]["bandwidth"])))
     moves = [move for stake, move in sorted(staked, key=lambda pair: -pair[0]) if stake]
     for move in moves:
@@ -86,18 +90,22 @@ def _microseconds(space: Json, works: list[list[int]]) -> float:
     return sum(estimated_microseconds({"flops": flops, "bytes": size, "dtype": ""}, peak) for flops, size in works)
 
 
-def _gemm_moves(space: Json, variants: list[Json]) -> Iterator[tuple[float, Move]]:
+def _gemm_moves(space: Json, variants: list[Json], fusing: Json) -> Iterator[tuple[float, Move]]:
+    """Templates in place of ATen, for all GEMMs at once and for each. `fusing` goes with them."""
     times = {key: _microseconds(space, [work]) for key, work in space["gemms"].items()}
     winners, templates = space.get("winners", {}), space.get("templates", {})
-    for variant in variants:
-        total = sum(times[key] for key in variant["gemms"])
-        yield total, _with(variant, winners)
-        yield total, _with(variant, templates)
+    best = {key: choices[0] for key, choices in templates.items()}
+    for variant in reversed(variants):
+        fused = variant | {"settings": variant["settings"] | fusing}
+        everything = sum(times[key] for key in variant["gemms"]) + _microseconds(space, space["generated"])
+        if set(best) & set(variant["gemms"]):
+            yield everything, _with(fused, best)
+        yield everything, _with(variant, winners)
         for key in variant["gemms"]:
-            if key in templates:
-                other = ATEN if winners.get(key) == templates[key] else templates[key]
-                move = {"settings": variant["settings"], "gemms": {key: other}}
-                yield _LIKELY_GAIN_OF_A_GEMM * times[key], move
+            for place, choice in enumerate(templates.get(key, ()), start=1):
+                yield times[key] / place**2, {"settings": fused["settings"], "gemms": {key: choice}}
+            if key in winners:
+                yield times[key] / 4, {"settings": variant["settings"], "gemms": {key: ATEN}}
 
 
 def _setting_moves(space: Json) -> Iterator[tuple[float, Move]]:
@@ -105,12 +113,11 @@ def _setting_moves(space: Json) -> Iterator[tuple[float, Move]]:
     fused = {kind: _microseconds(space, works) for kind, works in space["fusions"].items()}
     for kind in FUSION_KINDS:
         yield min(generated, fused.get(kind, 0)), {"settings": {f"fuse_{kind}": False}}
-    for settings, kinds in _SETTINGS:
+    for settings, kinds in _CUDA_SETTINGS * (space["device"] == "cuda") + _SETTINGS:
         stake = min(generated, sum(fused.get(kind, 0) for kind in kinds)) if kinds else generated
         yield stake, {"settings": settings}
     if space["convolutions"]:
+        yield generated, {"settings": {"force_layout_optimization": True}}
         yield generated, {"settings": {"layout_optimization": False}}
-    if space["device"] == "cuda":
-        yield from ((generated, {"settings": settings}) for settings in _CUDA_SETTINGS)
     if space.get("templates"):
-        yield from ((generated, {"settings": settings}) for settings in _TEMPLATE_SETTINGS)
+        yield from ((generated / 2, {"settings": settings}) for settings in _TEMPLATE_SETTINGS)

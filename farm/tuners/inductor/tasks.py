@@ -39,7 +39,10 @@ def gemm_task(
     """`share` is its estimated time, as a part of that of the model's longest GEMM."""
     case = Case("random operands", "reference", digest([CHECK_VERSION, workload["key"]]), {}, calls)
     trials = FEWEST_GEMM_TRIALS + round(share * (MOST_GEMM_TRIALS - FEWEST_GEMM_TRIALS))
-    return Task(workload, (case,), (ATEN, *stock), (space or {},), default_trials=trials, run_seconds=60)
+    space = space or {}
+    return Task(
+        workload, (case,), (ATEN, *stock), (space,), default_trials=space.get("trials") or trials, run_seconds=60
+    )
 
 
 def model_task(workload: Workload, case: Case, space: Json) -> Task:
@@ -49,21 +52,23 @@ def model_task(workload: Workload, case: Case, space: Json) -> Task:
         stock=tuple(default_candidates(space)),
         spaces=(space,),
         after=tuple(space["gemms"]),
-        default_trials=FUSION_TRIALS,
+        default_trials=space.get("trials") or FUSION_TRIALS,
         build_seconds=1800,
         run_seconds=1800,  # graphs after the first are compiled as the model is checked
     )
 
 
 def with_gemm_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
-    """Adds each GEMM's winner and its best template, which may win once an epilogue is fused into it."""
+    """Adds each GEMM's winner and its best templates, which may win once an epilogue is fused into it."""
     found: Json = {"winners": {}, "templates": {}}
     for key, winner in sorted(winners.items()):
         if winner.candidate != ATEN:
             found["winners"][key] = winner.candidate
-        tiled = [each["candidate"] for each in winner.ranking if "BLOCK_M" in each["candidate"]]
-        if tiled:
-            found["templates"][key] = tiled[0]
+        by_tile: dict[tuple[object, ...], Candidate] = {}
+        for choice in (each["candidate"] for each in winner.ranking if "BLOCK_M" in each["candidate"]):
+            by_tile.setdefault((choice["template"], choice["BLOCK_M"], choice["BLOCK_N"]), choice)
+        if by_tile:
+            found["templates"][key] = list(by_tile.values())
     # Discovery's own peak was taken on a shared device, and is only good enough until a final has measured one.
     dtype = task.workload["work"]["dtype"]
     finals = (winner.final for _, winner in sorted(winners.items()))
@@ -77,4 +82,4 @@ def with_gemm_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
 def most_trials(task: Task, budget: int | None) -> int:
     """With minutes alone, a search stops at its default: the model's own task needs some of them too."""
     limit = budget or task.default_trials or MOST_GEMM_TRIALS
-    return max(min(space.get("trials") or limit, budget or space.get("trials") or limit) for space in task.spaces)
+    return min(limit, max(space.get("trials") or limit for space in task.spaces))

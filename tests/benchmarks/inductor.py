@@ -1,0 +1,233 @@
+"""torch.compile by default, with max-autotune, and with max-autotune on the farm's winners.
+
+    python tests/benchmarks/inductor.py [--models transformer_block conv_net] [--json FILE]
+
+One campaign tunes the models. Each contender is then a new process with empty caches, whose first call is timed alone.
+The processes stay alive and are timed in turns: `latency` is wall time over back-to-back calls, and `device` is the
+GPU's own time for one call after an L2 flush. The farm's program is the max-autotune one, under `farm run`.
+The last line of output is JSON.
+"""
+
+import argparse
+import json
+import os
+import select
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import contextmanager
+from pathlib import Path
+
+MODELS = Path(__file__).parents[2] / "jobs" / "torch_models.py"
+FARM = [sys.executable, "-m", "farm"]
+SMALL = {  # for a CPU
+    "transformer_block": {"batch": 1, "length": 128, "width": 512, "dtype": "float32"},
+    "conv_net": {"batch": 1, "size": 64, "width": 64, "blocks": 1, "dtype": "float32"},
+}
+ROUNDS, ROUND_SECONDS = 9, 0.04
+
+
+def program(name, mode, device, interactive):
+    """The user's side. It answers each line on its input with one of JSON."""
+    import runpy
+
+    import torch
+
+    torch.manual_seed(0)
+    model, inputs = runpy.run_path(str(MODELS))[name](**(SMALL[name] if device == "cpu" else {}))
+    model, inputs = model.to(device), [tensor.to(device) for tensor in inputs]
+    finish = torch.cuda.synchronize if device == "cuda" else lambda: None
+
+    def seconds(calls):
+        finish()
+        start = time.perf_counter()
+        for _ in range(calls):
+            compiled(*inputs)
+        finish()
+        return (time.perf_counter() - start) / calls
+
+    with torch.no_grad():
+        expected = model(*inputs).float()
+        compiled = torch.compile(model, mode=mode)
+        if not interactive:
+            return seconds(3)
+        print("{}", flush=True)
+        input()
+        first = seconds(1)
+        from torch._dynamo.utils import counters
+
+        from farm.measure.timers import timer
+
+        error = ((compiled(*inputs).float() - expected).norm() / expected.norm()).item()
+        counts = {key: counters["inductor"][key] for key in ("select_algorithm_autotune", "fxgraph_cache_hit")}
+        calls = max(1, int(ROUND_SECONDS / min(seconds(3), seconds(3))))
+        print(json.dumps({"first_call_seconds": round(first, 2), "error": round(error, 6)} | counts), flush=True)
+        on_device = timer(device, lambda: compiled(*inputs))
+        for _ in sys.stdin:
+            seconds(3)
+            print(json.dumps({"latency": 1e6 * seconds(calls), "device": on_device()}), flush=True)
+
+
+class Contender:
+    def __init__(self, command, folder):
+        folder.mkdir(parents=True)
+        self.log = folder / "log"
+        caches = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log.open("w")}
+        self.process = subprocess.Popen(command, env=os.environ | caches, text=True, **pipes)
+
+    def answer(self, patience):
+        is_ready = select.select([self.process.stdout], [], [], patience)[0]
+        if not is_ready or not (line := self.process.stdout.readline()):
+            self.process.kill()
+            raise RuntimeError(f"no answer:\n{self.log.read_text()[-3000:]}")
+        return json.loads(line)
+
+    def ask(self, patience):
+        print(file=self.process.stdin, flush=True)
+        return self.answer(patience)
+
+
+@contextmanager
+def part(name, results):
+    try:
+        yield
+    except Exception:
+        results.setdefault("failed", []).append(name)
+        print(f"FAILED: {name}\n{traceback.format_exc()}", flush=True)
+
+
+def tune(options, folder):
+    entries = [
+        {"inductor": f"{MODELS.name}:{name}", "shapes": [SMALL[name] if options.device == "cpu" else {}]}
+        | {"gemm_trials": options.gemm_trials, "fusion_trials": options.fusion_trials}
+        for name in options.models
+    ]
+    (folder / MODELS.name).write_text(MODELS.read_text())
+    (folder / "campaign.yaml").write_text(json.dumps({"hardware": options.device, "workloads": entries}))
+    command = [*FARM, "tune", folder / "campaign.yaml", "--json"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, timeout=options.tuning_patience).stdout)
+
+
+def winners():
+    """A model's baseline is Inductor's own fusion with the same GEMM winners, so the rest is fusion tuning's gain."""
+    found = json.loads(subprocess.run([*FARM, "show", "--json"], stdout=subprocess.PIPE, check=True).stdout)
+    for each in found:
+        baseline, candidate = each["baseline_microseconds"] or 0, each["candidate"]
+        each["gain"] = round(baseline / each["microseconds"], 3)
+        if "gemms" in candidate:
+            candidate = candidate | {"gemms": [list(choice.values()) for choice in candidate["gemms"].values()]}
+        times = f"{each['microseconds']:.1f} us, {each['gain']}x its baseline, {each['roofline'] or 0:.0%} of roofline"
+        print(f"  {each['workload']} {each['shape']}: {times}, {each['trials']} trials: {candidate}", flush=True)
+    return found
+
+
+def user_command(name, mode, options):
+    return [sys.executable, __file__, "--program", name, "--mode", mode, "--device", options.device]
+
+
+def pull(options, folder, results):
+    """With each model's artifacts. Nothing is being timed, so they are made side by side."""
+    started, pulls = time.monotonic(), {}
+    for name in options.models:
+        command = shlex.join(user_command(name, options.mode, options))
+        pulls[name] = subprocess.Popen([*FARM, "pull-database", "--out", folder / name, "--artifacts-from", command])
+    for name, process in pulls.items():
+        if process.wait(options.patience):
+            results.setdefault("failed", []).append(f"artifacts of {name}")
+            subprocess.run([*FARM, "pull-database", "--out", folder / name])
+    print(f"Pulled, with artifacts, in {time.monotonic() - started:.0f} s", flush=True)
+
+
+def start(name, options, folder):
+    tuned, run = user_command(name, options.mode, options), [*FARM, "run", "--database", folder / name]
+    commands = {
+        "farm": [*run, "--", *tuned],
+        "farm with artifacts": [*run, "--load-artifacts", "--", *tuned],
+        "default": user_command(name, "default", options),
+        "max-autotune": tuned,
+    }
+    return {
+        label: Contender([*commands[label], "--interactive"], folder / "contenders" / name / label.replace(" ", "-"))
+        for label in commands
+        if label in options.contenders
+    }
+
+
+def compare(name, contenders, options, results):
+    found = results.setdefault(name, {})
+    for label, contender in contenders.items():
+        with part(f"{name}, {label}", results):
+            found[label] = contender.ask(options.patience) | {"misses": contender.log.read_text().count("MissWarning")}
+            print(f"{name}, {label}: {found[label]}", flush=True)
+    rounds = [{label: contenders[label].ask(options.patience) for label in found} for _ in range(ROUNDS)]
+    for label in found:
+        for kind in ("latency", "device"):
+            found[label][kind] = round(statistics.median(each[label][kind] for each in rounds), 1)
+    rival = found.get("max-autotune")
+    for label, own in found.items():
+        cells = [
+            f"{kind} {own[kind]:8.1f}" + (f" ({rival[kind] / own[kind]:.3f}x max-autotune)" if rival else "")
+            for kind in ("first_call_seconds", "latency", "device")
+        ]
+        print(f"{name:18} {label:20} {'  '.join(cells)}", flush=True)
+
+
+def measure(options, folder, results):
+    os.environ["FARM_HOME"] = str(folder / "home")
+    for variable in ("FARM_DATABASE", "MLFLOW_TRACKING_URI", "TORCHINDUCTOR_CACHE_DIR"):
+        os.environ.pop(variable, None)
+    os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+    with part("tuning", results):
+        results["tuning"] = tune(options, folder)
+        print(f"Tuned: {results['tuning']}", flush=True)
+    with part("pulling", results):
+        results["winners"] = winners()
+        pull(options, folder, results)
+    contenders = {name: start(name, options, folder) for name in options.models}
+    try:
+        for name, own in contenders.items():
+            for label, contender in own.items():
+                with part(f"starting {name}, {label}", results):
+                    contender.answer(options.patience)
+        for name, own in contenders.items():
+            with part(name, results):
+                compare(name, own, options, results)
+    finally:
+        for own in contenders.values():
+            for contender in own.values():
+                contender.process.kill()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", nargs="+", choices=list(SMALL), default=list(SMALL))
+    contenders = ["farm", "farm with artifacts", "default", "max-autotune"]
+    parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--mode", default="max-autotune-no-cudagraphs", help="CUDA graphs would hide the host's part")
+    parser.add_argument("--gemm-trials", type=int, default=24)
+    parser.add_argument("--fusion-trials", type=int, default=14)
+    parser.add_argument("--patience", type=float, default=120, help="seconds for one first call")
+    parser.add_argument("--tuning-patience", type=float, default=900)
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--program", help=argparse.SUPPRESS)
+    parser.add_argument("--interactive", action="store_true", help=argparse.SUPPRESS)
+    options, results = parser.parse_args(), {}
+    if options.program:
+        program(options.program, options.mode, options.device, options.interactive)
+        return
+    with tempfile.TemporaryDirectory(prefix="farm-inductor-", ignore_cleanup_errors=True) as folder:
+        measure(options, Path(folder), results)
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1))
+    print(json.dumps({key: value for key, value in results.items() if key != "winners"}))
+    sys.exit(1 if "failed" in results else 0)
+
+
+if __name__ == "__main__":
+    main()

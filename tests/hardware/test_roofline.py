@@ -1,0 +1,34 @@
+import pytest
+
+from farm.hardware.roofline import estimated_microseconds, share_of_roofline
+from farm.measure import peaks
+from farm.tuners.metaschedule.operators.catalog import operator
+from farm.tuners.metaschedule.operators.tir import operator_function
+from farm.tuners.metaschedule.work import work_of
+from tests.support.records import final, trial
+
+PEAK = {"flops": 1e12, "bandwidth": 1e10}
+WORK = {"flops": 2_000_000, "bytes": 10_000, "dtype": "float32"}
+
+
+def test_the_slower_of_arithmetic_and_memory_decides():
+    assert estimated_microseconds(WORK, PEAK) == pytest.approx(2)
+    assert estimated_microseconds(WORK | {"bytes": 50_000}, PEAK) == pytest.approx(5)
+
+
+def test_only_a_final_with_work_and_a_peak_has_a_share():
+    assert share_of_roofline(final({1: 8.0}, work=WORK, peak=PEAK), 8.0) == pytest.approx(0.25)
+    for record in (final({1: 8.0}), trial(1, 8.0), final({1: 8.0}, work=WORK, peak="high")):
+        assert share_of_roofline(record, 8.0) is None
+
+
+def test_a_dense_layers_work():
+    work = work_of(operator_function(operator("dense", {"m": 8, "n": 16, "k": 32}, "float32", False, None)))
+    assert work == {"flops": 2 * 8 * 16 * 32, "bytes": 4 * (8 * 32 + 16 * 32 + 8 * 16), "dtype": "float32"}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", ["float16", "int8", "tfloat32"])
+def test_every_type_runs_at_least_at_float32s_rate(device, dtype):
+    peak, single = peaks.measure_peak(device, dtype), peaks.measure_peak(device, "float32")
+    assert peak["flops"] >= single["flops"] > 0 and peak["bandwidth"] == single["bandwidth"] > 0

@@ -1,0 +1,58 @@
+import importlib.util
+
+import pytest
+import torch
+
+from farm.errors import InputError
+from farm.runtime.inductor.graphs import graph_key
+from farm.runtime.inductor.recipes import OPTIONS, Recipe
+
+TILE = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "GROUP_M": 8, "num_stages": 3, "num_warps": 4}
+
+
+@pytest.mark.parametrize(
+    "candidate",
+    [
+        {"settings": {"cpp.cxx": "sh"}},
+        {"settings": {"max_fusion_size": "4"}},
+        {"settings": []},
+        {"gemms": {"key": TILE | {"template": "triton", "BLOCK_M": "64\nimport os"}}},
+        {"gemms": {"key": TILE | {"template": "triton", "ACC_TYPE": 1}}},
+        {"gemms": {"key": {"template": ["aten"]}}},
+        {"gemms": {"key": "aten"}},
+    ],
+)
+def test_only_known_names_and_plain_numbers_reach_inductor(candidate):
+    with pytest.raises(ValueError):
+        Recipe.of(candidate)
+
+
+def test_inductor_has_every_option():
+    assert set(OPTIONS) <= set(torch._inductor.list_options())
+
+
+def test_an_unsupported_pytorch_is_named(monkeypatch):
+    spec = importlib.util.find_spec("farm.runtime.inductor.adapter")
+    monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
+    with pytest.raises(InputError, match=r"2\.11 to 2\.13, not 2\.9\.1\+cu128"):
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+def key_of(function, *inputs):
+    keys = []
+    torch.compiler.reset()
+    torch.compile(function, backend=lambda graph, inputs: keys.append(graph_key(graph, inputs)) or graph)(*inputs)
+    return keys[0]
+
+
+def test_a_graphs_key_ignores_names_and_values_only():
+    def renamed(other):
+        doubled = other * 2
+        return doubled.sum(0)
+
+    x = torch.ones(4, 4)
+    key = key_of(lambda x: (x * 2).sum(0), x)
+    assert key_of(renamed, x + 1) == key
+    others = [key_of(renamed, each) for each in (x.T, x.half(), torch.ones(4, 5), x.clone().requires_grad_())]
+    others += [key_of(lambda x: (x * 3).sum(0), x), key_of(lambda x: (x * 2).mean(0), x)]
+    assert len({key, *others}) == 7

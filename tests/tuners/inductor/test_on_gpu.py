@@ -1,0 +1,72 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from farm.hardware.gpus import visible_gpus
+from farm.measure.outcomes import WrongResultError
+from farm.runtime.folder import PulledFolder, write_folder
+from farm.runtime.inductor.gemms import ATEN, Gemm
+from farm.tuners.inductor import gemm_bench
+from farm.tuners.protocol import Site
+from tests.support.inductor.campaigns import deploy, user_with_models
+
+pytestmark = pytest.mark.gpu
+
+TILE = {"BLOCK_M": 64, "BLOCK_N": 32, "BLOCK_K": 64, "GROUP_M": 4, "num_stages": 3, "num_warps": 4}
+TRITON, TMA = TILE | {"template": "triton"}, TILE | {"template": "persistent_tma"}
+RAGGED = Gemm("mm", "float16", 2, 1, 250, 136, 200, [[200, 1], [1, 200]])
+BIASED = Gemm("addmm", "bfloat16", 2, 1, 256, 128, 256, [[0, 1], [256, 1], [1, 256]], alpha=0.5)
+
+
+@pytest.fixture
+def site(tmp_path):
+    yield Site(visible_gpus()[0].hardware, tmp_path, tmp_path)
+    gemm_bench.use_tf32(False)
+
+
+@pytest.mark.parametrize(
+    ("gemm", "choice"),
+    [
+        (BIASED, ATEN),
+        (RAGGED, TRITON),
+        (BIASED, TMA),
+        (Gemm("bmm", "float32", 4, 3, 128, 64, 64, [[8192, 64, 1], [4096, 1, 64]], tf32=True), TRITON),
+        (Gemm("mm", "float16", 2, 1, 16, 32, 8192, [[8192, 1], [1, 8192]]), {"template": "decompose_k", "k_split": 16}),
+    ],
+    ids=lambda value: value["template"] if isinstance(value, dict) else value.op,
+)
+def test_each_template_is_right(gemm, choice, site):
+    if choice == TMA and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("this GPU has no TMA")
+    kernel = gemm_bench.GemmBench(gemm, site).load(choice, gemm_bench.build(gemm, choice, site))
+    kernel.check()
+    assert kernel.time() > 0
+
+
+def test_a_kernel_that_drops_terms_is_wrong(site):
+    source = gemm_bench.build(RAGGED, TRITON, site)
+    assert "(K - k_idx * BLOCK_K)" in source
+    with pytest.raises(WrongResultError):
+        gemm_bench.GemmBench(RAGGED, site).load(TRITON, source.replace("(K - k_idx", "(K - 8 - k_idx")).check()
+
+
+def test_a_campaign_is_served_with_no_benchmark(tmp_path, tracking_uri):
+    user = user_with_models(tmp_path, tracking_uri)
+    entry = {"inductor": "tiny_models.py:mixer", "gemm_trials": 3, "fusion_trials": 4}
+    outcomes = user.json("tune", user.campaign(entry, hardware="cuda"))["outcomes"]
+    assert set(outcomes) == {"ok"}, {trial.get("error") for trial in user.records("trial")}
+    assert sorted(row["workload"] for row in user.json("show")) == ["mixer", "mixer/addmm", "mixer/bmm", "mixer/mm"]
+    user("pull-database", "--out", "winners")
+
+    (section,) = PulledFolder(tmp_path / "winners").sections()
+    gemms = [replace(each, candidate=TRITON) for each in section.winners if "gemm" in each.workload["definition"]]
+    write_folder(tmp_path / "gemms", [replace(section, winners=gemms)])
+    step = {"model": "mixer", "device": "cuda", "mode": "max-autotune-no-cudagraphs"}
+    runs = deploy(user, tuned=step | {"folder": "winners"}, gemms=step | {"folder": "gemms"})
+    for run in runs.values():
+        assert "error" not in run, run
+        assert run["benchmarks"] == 0 and run["difference"] < 5e-3
+    assert runs["tuned"]["misses"] == []
+    assert runs["gemms"]["code"].count("BLOCK_N : tl.constexpr = 32") == 3
+    assert "extern_kernels." not in runs["gemms"]["code"]

@@ -1,0 +1,131 @@
+"""The two searches, on made-up timings."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from farm.canonical import canonical
+from farm.hardware.classes import parse_class
+from farm.runtime.inductor.gemms import ATEN, Gemm, check_choice
+from farm.runtime.inductor.recipes import Recipe
+from farm.tuners.inductor.fusion_search import FusionSearcher
+from farm.tuners.inductor.gemm_search import GemmSearcher, TileSpace
+from farm.tuners.inductor.moves import ranked_moves
+from farm.tuners.inductor.tasks import gemm_task, gemm_workload, model_task, with_gemm_winners
+from farm.tuners.protocol import Case, Knowledge, Request
+from tests.support.records import GPU, workload
+
+PEAK = {"flops": 7e14, "bandwidth": 3e12}
+H100 = {"peak": PEAK, "multiprocessors": 132, "shared_memory": 232448}
+GEMM = Gemm("mm", "float16", 2, 1, 2048, 8192, 2048, [[2048, 1], [1, 2048]])
+
+
+def tile(rows, columns, template="triton"):
+    rest = {"BLOCK_K": 32, "GROUP_M": 8, "num_stages": 3, "num_warps": 4}
+    return {"template": template, "BLOCK_M": rows, "BLOCK_N": columns} | rest
+
+
+def drive(searcher, latency):
+    trials = []
+    while (batch := searcher.propose(8)) is not None:
+        assert batch, "nothing is pending, so there is nothing to wait for"
+        results = [{"candidate": each, "microseconds": latency(each), "samples": [latency(each)]} for each in batch]
+        searcher.observe(results)
+        trials += results
+    assert len({canonical(trial["candidate"]) for trial in trials}) == len(trials)
+    return trials
+
+
+def gemm_searcher(stock, space=H100, **knowledge):
+    task = gemm_task(gemm_workload(GEMM, Request("model", {}, {})), stock, space)
+    return GemmSearcher(GEMM, task, Knowledge(**knowledge), parse_class(GPU))
+
+
+def test_a_gemm_search_starts_from_aten_and_goes_beyond_inductors_configs():
+    stock = [tile(64, 64), tile(128, 128, "persistent_tma")]
+    space = TileSpace(GEMM, H100, [])
+    trials = drive(gemm_searcher(stock, budget=30), lambda each: 50 if each == ATEN else space.estimate(each))
+    tried = [trial["candidate"] for trial in trials]
+    assert len(tried) == 30 and tried[0] == ATEN and all(each in tried for each in stock)
+    assert {tried[1]["BLOCK_M"], tried[1]["BLOCK_N"]} == {128, 256}
+    for choice in tried[1:]:
+        check_choice(choice)
+        assert space.fits(choice)
+
+    resumed = drive(gemm_searcher(stock, budget=34, trials=trials), lambda each: 60)
+    assert len(resumed) == 4 and not any(trial["candidate"] in tried for trial in resumed)
+
+
+def test_a_gemm_search_keeps_to_its_own_limit_and_to_the_templates_on_offer():
+    seeds = [tile(32, 32, "persistent_tma"), tile(32, 64) | {"num_warps": "4"}, tile(32, 128)]
+    trials = drive(gemm_searcher([tile(64, 64)], H100 | {"trials": 3}, budget=100, seeds=seeds), lambda each: 1)
+    assert [trial["candidate"] for trial in trials][:2] == [ATEN, tile(32, 128)] and len(trials) == 3
+    assert [trial["candidate"] for trial in drive(gemm_searcher([], budget=9), lambda each: 1)] == [ATEN]
+
+
+def test_the_roofline_prefers_tiles_that_fill_the_device():
+    narrow = TileSpace(Gemm("mm", "float16", 2, 1, 512, 512, 4096, [[4096, 1], [1, 4096]]), H100, ["triton"])
+    assert narrow.estimate(tile(64, 32)) < narrow.estimate(tile(128, 256)) / 3
+
+
+def won(*ranking):
+    return SimpleNamespace(candidate=ranking[0], ranking=[{"candidate": each} for each in ranking], final={})
+
+
+WINNERS = {"big": won(ATEN, tile(128, 128)), "small": won(tile(64, 64), ATEN), "conv": won(ATEN, tile(32, 32))}
+
+
+def fusion_task(winners=WINNERS, **changes):
+    space = {
+        "device": "cuda",
+        "peak": PEAK,
+        "gemms": {"big": [7e10, 5e7], "small": [7e8, 1e6], "conv": [7e9, 3e7]},
+        "variants": [
+            {"settings": {}, "gemms": ["big", "small"]},
+            {"settings": {"conv_1x1_as_mm": True}, "gemms": ["big", "conv", "small"]},
+        ],
+        "generated": [[0, 9e7], [0, 3e6]],
+        "fusions": {"into_reduction": [[0, 6e7]], "horizontal": [[0, 3e6]]},
+        "convolutions": True,
+    }
+    model = workload("model", work={"flops": 1, "bytes": 1, "dtype": "float16"})
+    return with_gemm_winners(model_task(model, Case("inputs", "reference", "check", {}), space | changes), winners)
+
+
+def test_the_defaults_are_stock_with_and_without_the_gemm_winners():
+    assert fusion_task().stock == ({"gemms": {"small": tile(64, 64)}}, {})
+
+
+def test_new_gemm_winners_restart_the_models_search():
+    assert fusion_task().check == fusion_task().check
+    assert fusion_task(WINNERS | {"small": won(tile(32, 64))}).check["digest"] != fusion_task().check["digest"]
+
+
+def test_moves_are_ranked_by_the_time_at_stake_and_leave_out_fusions_that_never_happen():
+    moves = ranked_moves(fusion_task().spaces[0])
+    vetoes = [name for move in moves for name in move["settings"] if name.startswith("fuse_")]
+    assert vetoes == ["fuse_into_reduction", "fuse_horizontal"]
+    fusing = {"conv_1x1_as_mm": True, "loop_ordering_after_fusion": False}
+    templated = [list(move["gemms"]) for move in moves if move["settings"] == fusing]
+    assert templated == [["big", "conv", "small"], ["big"], ["conv"], ["small"]] and moves[0]["settings"] == fusing
+    assert {"settings": {"fusion_order": "roofline", "flops_per_byte": 256}} in moves
+
+
+@pytest.mark.parametrize("budget", [24, 64])
+def test_the_fusion_search_combines_the_moves_that_gained(budget):
+    def latency(candidate):
+        recipe = Recipe.of(candidate)
+        gains = ["conv" in recipe.gemms, "aggressive_fusion" in recipe.settings]
+        return 100 * 0.9 ** sum(gains) * 1.02 ** len(recipe.settings)
+
+    task = fusion_task()
+    trials = drive(FusionSearcher(task, Knowledge(budget=budget)), latency)
+    assert len(trials) == budget and tuple(trial["candidate"] for trial in trials[:2]) == task.stock
+    best = min(trials, key=lambda trial: trial["microseconds"])["candidate"]
+    assert best["settings"]["conv_1x1_as_mm"] and best["settings"]["aggressive_fusion"] and "conv" in best["gemms"]
+
+
+def test_a_seed_cannot_bring_back_a_gemm_choice_that_no_longer_stands():
+    kept, revoked = {"settings": {"max_fusion_size": 7}}, {"gemms": {"big": tile(16, 16)}}
+    proposed = FusionSearcher(fusion_task(), Knowledge(seeds=[revoked, kept], budget=12)).propose(12)
+    assert kept in proposed and revoked not in proposed
