@@ -100,9 +100,12 @@ def _untraced(run: Any) -> Any:
     This is `torch.compiler.disable` without its import, and without its cost at each call.
     """
 
-    def skip(dynamo: Any) -> None:
-        never = dynamo.types.FrameAction.SKIP
-        dynamo.eval_frame.set_code_exec_strategy(run.__code__, dynamo.types.FrameExecStrategy(never, never))
+    def skip(_: Any) -> None:
+        # Dynamo imports Triton, so its own modules may be half loaded now.
+        from torch._C._dynamo import eval_frame
+
+        never = eval_frame._FrameAction.SKIP
+        eval_frame.set_code_exec_strategy(run.__code__, eval_frame._FrameExecStrategy(never, never))
 
     run._torchdynamo_disable = True
     when_imported("torch._dynamo", skip)
