@@ -47,7 +47,7 @@ def tune(
         require_cluster(address)
     elif hopeless := _nothing_runs_here(plan):
         return hopeless
-    store = open_store(database, create=True)
+    store = open_store(database, create=True, cache_megabytes=2)  # a large cache pays only in merges and pulls
     with Publisher(store, tracking_uri) as publisher:
         run = store.start_run(plan.name, {"host": socket.gethostname(), "cluster": address or "private"})
         try:

@@ -36,13 +36,13 @@ class NoDatabaseError(InputError):
 class Database:
     """Safe to share between threads. Connects at the first use."""
 
-    def __init__(self, url: URL) -> None:
+    def __init__(self, url: URL, cache_megabytes: int = 128) -> None:
         self.url = url
         self.name = describe_url(url)
         self.file = sqlite_file(url)
         self.patience = 60.0  # seconds for which a transaction is tried again
         try:
-            self._engine = self._new_engine()
+            self._engine = self._new_engine(cache_megabytes)
         except (ImportError, NoSuchModuleError):
             raise InputError(f"{self.name} needs a driver: pip install 'psycopg[binary]'") from None
         # Closing the last connection folds SQLite's log into its file, so that the file alone can be copied.
@@ -97,9 +97,9 @@ class Database:
                 connection.execute(select(func.pg_advisory_xact_lock(_OUTBOX_LOCK)))
                 yield
 
-    def _new_engine(self) -> Engine:
+    def _new_engine(self, cache_megabytes: int) -> Engine:
         if self.file:
-            return create_engine(self.url, creator=lambda file=self.file: _connect_sqlite(file))
+            return create_engine(self.url, creator=lambda file=self.file: _connect_sqlite(file, cache_megabytes))
         url = self.url.update_query_dict(_POSTGRES_TIMEOUTS | dict(self.url.query))
         return create_engine(url, pool_pre_ping=True)
 
@@ -172,12 +172,12 @@ def _table_names(connection: Connection) -> set[str]:
     return set(inspect(connection).get_table_names())
 
 
-def _connect_sqlite(file: Path) -> sqlite3.Connection:
+def _connect_sqlite(file: Path, cache_megabytes: int) -> sqlite3.Connection:
     # A reader of a WAL database makes files beside it, unless it is told that nobody is writing.
     frozen = not os.access(file.parent, os.W_OK) and not Path(f"{file}-wal").exists()
     uri = f"{file.as_uri()}?{'immutable=1' if frozen else 'mode=rw'}"
     connection = sqlite3.connect(uri, uri=True, timeout=1, isolation_level=None, check_same_thread=False)
-    connection.executescript("PRAGMA synchronous=FULL; PRAGMA cache_size=-131072")
+    connection.executescript(f"PRAGMA synchronous=FULL; PRAGMA cache_size=-{cache_megabytes * 1024}")
     return connection
 
 

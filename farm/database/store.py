@@ -24,9 +24,9 @@ _PAGE = 2000
 _EVERYTHING = Selection()
 
 
-def open_store(url: str | None = None, create: bool = False) -> "Store":
+def open_store(url: str | None = None, create: bool = False, cache_megabytes: int = 128) -> "Store":
     """Raises InputError, having changed nothing, if `url` is not a farm database and may not become one."""
-    database = Database(parse_url(url))
+    database = Database(parse_url(url), cache_megabytes)
     database.prepare(create)
     return Store(database)
 
