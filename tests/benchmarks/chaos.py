@@ -73,6 +73,15 @@ def command_line(process):
     return ""
 
 
+def add_node(cluster, name):
+    """Ray gives a node 30 s to start, which a busy machine may miss."""
+    for _ in range(3):
+        with suppress(AssertionError):
+            return cluster.add_node(name)
+        cluster.kill_node(name)
+    cluster.add_node(name)
+
+
 class Drivers:
     """The same command, started again whenever it has died."""
 
@@ -151,7 +160,7 @@ class Chaos:
             self.dead_nodes.append(self.nodes.pop(0))
             self._cluster.kill_node(self.dead_nodes[-1])
             self.nodes.append(f"node-{len(self.dead_nodes) + 1}")
-            self._repair_later(kind, self._cluster.add_node, self.nodes[-1])
+            self._repair_later(kind, add_node, self._cluster, self.nodes[-1])
         else:
             self._servers[kind].kill()
             self._repair_later(kind, self._servers[kind].start)
@@ -231,7 +240,7 @@ def run(options, folder, stack):
     servers, repairers = {"postgres": postgres, "mlflow": mlflow}, stack.enter_context(ThreadPoolExecutor(3))
     chaos = Chaos(cluster, drivers, servers, repairers, options.seed)
     for node in chaos.nodes:
-        cluster.add_node(node)
+        add_node(cluster, node)
 
     chaos.run(kinds, sum(budgets.values()))
     chaos.await_repair(*SHARES)

@@ -62,7 +62,8 @@ class ToySearcher:
         return [{"n": self._left.pop()} for _ in range(min(count, len(self._left)))] or None
 
     def observe(self, trials):
-        pass
+        tried = {trial["candidate"]["n"] for trial in trials}  # some were proposed before this searcher began
+        self._left = [n for n in self._left if n not in tried]
 
 
 class ToyKernel:
