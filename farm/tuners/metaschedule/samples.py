@@ -21,6 +21,7 @@ from farm.tuners.metaschedule.dataflow import Dataflow
 from farm.tuners.metaschedule.operators import pytorch
 from farm.tuners.metaschedule.operators.catalog import Operator
 from farm.tuners.metaschedule.programs import Layout, usable
+from farm.tuners.metaschedule.schedules.stages import is_plain, stages
 from farm.tuners.metaschedule.targets import pass_context, target_for
 from farm.tuners.sources import load_object
 
@@ -147,13 +148,11 @@ class _Unscheduled:
     """The function as it was written: on the host, or if that would take minutes, one GPU thread per element."""
 
     def __init__(self, func: PrimFunc, flow: Dataflow, site: Site) -> None:
-        on_gpu = site.hardware.kind == "cuda" and flow.points > _MOST_HOST_POINTS
-        self._flow, self._device = flow, "cuda" if on_gpu else "cpu"
-        target, module = target_for(site.hardware if on_gpu else cpu_class(1)), tvm.IRModule({"main": func})
+        on_gpu = _thread_per_element(func) if site.hardware.kind == "cuda" and flow.points > _MOST_HOST_POINTS else None
+        self._flow, self._device = flow, "cpu" if on_gpu is None else "cuda"
+        target = target_for(cpu_class(1) if on_gpu is None else site.hardware)
         with target, pass_context():
-            self._module = tvm.tirx.build(
-                tvm.s_tir.transform.DefaultGPUSchedule()(module) if on_gpu else module, target
-            )
+            self._module = tvm.tirx.build(tvm.IRModule({"main": func}) if on_gpu is None else on_gpu, target)
 
     def __call__(self, inputs: Tensors) -> Sample:
         expected, untouched = self._run(inputs, again=False)
@@ -176,3 +175,15 @@ class _Unscheduled:
         self._module["main"](*(tensors[index] for index in sorted(tensors)))
         outputs = {index: tensors[index] for index in self._flow.outputs}
         return outputs, {index: outputs[index] == mark for index, mark in marks.items()}
+
+
+def _thread_per_element(func: PrimFunc) -> tvm.IRModule | None:
+    """None unless every block is a plain nest with its spatial loops outermost."""
+    sch = tvm.s_tir.Schedule(func)
+    for stage in stages(sch):
+        if not (is_plain(stage) and stage.spatial and stage.spatial == list(range(len(stage.spatial)))):
+            return None
+        blocks, threads = sch.split(sch.fuse(*sch.get_loops(stage.rv)[: len(stage.spatial)]), [None, 256])
+        sch.bind(blocks, "blockIdx.x")
+        sch.bind(threads, "threadIdx.x")
+    return sch.mod

@@ -11,7 +11,7 @@ from farm.tuners.metaschedule.samples import make_sample
 from farm.tuners.metaschedule.tasks import task_for
 from farm.tuners.metaschedule.tuner import TUNER
 from tests.support import tir_kernels
-from tests.support.metaschedule import checked, cpu_site, discover
+from tests.support.metaschedule import checked, cpu_site, discover, gpu_site
 
 UNSCHEDULED = {"trace": [[], []]}
 MATMUL = {"tir": "tir_kernels.py:matmul", "shapes": {"m": 5, "n": 7, "k": 3}}
@@ -134,6 +134,14 @@ def test_a_models_kernel_and_an_op_share_a_task(site):
     joined = replace(same, cases=same.cases + task.cases)
     bench = TUNER.bench(joined, site)
     assert bench.cache == "cold" and checked(joined, site, bench=bench).time() > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("most_host_points", [0, 1e9])
+def test_gpu_kernels_are_checked_against_the_unscheduled_function(most_host_points, tmp_path, monkeypatch):
+    monkeypatch.setattr("farm.tuners.metaschedule.samples._MOST_HOST_POINTS", most_host_points)
+    site = gpu_site(tmp_path)
+    checked(discover(site, tir="tir_kernels.py:two_outputs"), site)
 
 
 def test_keys_ignore_the_names_of_variables_only():
