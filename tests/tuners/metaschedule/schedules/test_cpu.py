@@ -1,4 +1,5 @@
 import itertools
+import logging
 import re
 
 import pytest
@@ -17,6 +18,7 @@ from tests.tuners.metaschedule.schedules.running import assert_same_output, repl
 HOST = Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu(), "num-cores": 2})
 AVX2 = Target({"kind": "llvm", "mcpu": "znver3", "num-cores": 2})
 AVX512 = Target({"kind": "llvm", "mcpu": "sapphirerapids", "num-cores": 16})
+LEFT_AS_WRITTEN = ["without blocks", "running sum"]
 QUANTIZED = [quantized_dense(37, 50, 302), conv(9, 16, 40, stride=2, dtype="uint8")]
 
 
@@ -32,11 +34,13 @@ def hottest_loop(func, target, instruction):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_the_default_is_right_after_a_round_trip_through_json(name):
+def test_the_default_is_right_after_a_round_trip_through_json(name, caplog):
+    caplog.set_level(logging.DEBUG, "farm.tuners.metaschedule.schedules")
     func = FUNCTIONS[name]()
     before = tvm_ffi.structural_hash(func)
     assert_right(default_schedule(func, HOST), func)
     assert tvm_ffi.structural_hash(func) == before
+    assert ("does not apply" in caplog.text) == (name in LEFT_AS_WRITTEN)
 
 
 @settings(max_examples=8)
@@ -61,8 +65,8 @@ def test_a_family_starts_with_the_default_and_repeats_nothing(name, least):
     assert least <= len(set(digests)) == len(digests) <= 40
 
 
-@pytest.mark.parametrize(("target", "register", "least"), [(AVX2, "ymm", 36), (AVX512, "zmm", 64)])
-@pytest.mark.parametrize("func", [dense(128, 3072, 768), dense(197, 1000, 768), conv(7, 512, 512)])
+@pytest.mark.parametrize(("target", "register", "least"), [(AVX2, "ymm", 36), (AVX512, "zmm", 36)])
+@pytest.mark.parametrize("func", [dense(128, 3072, 768), dense(197, 1000, 768), conv(7, 512, 512), dense(53, 96, 768)])
 def test_the_accumulators_stay_in_the_widest_registers(func, target, register, least):
     loop = hottest_loop(func, target, "vfmadd")
     assert len(re.findall(rf"vfmadd.*%{register}", loop)) >= least

@@ -8,7 +8,7 @@ from tvm.target import Target
 from ..choices import Choices, Rule
 from ..contraction import match, separate_groups
 from ..rows import reduces_contiguously, row_group
-from ..stages import Stage, inline_cheap_stages, is_plain, stages
+from ..stages import inline_cheap_stages, is_plain, stages
 from .machine import Machine
 from .matmul import schedule_matmul, suits
 from .streaming import pick_style, schedule_map, schedule_rows, schedule_window
@@ -16,18 +16,19 @@ from .streaming import pick_style, schedule_map, schedule_rows, schedule_window
 
 def tiled(sch: Schedule, target: Target, choices: Choices) -> None:
     inline_cheap_stages(sch)
-    placed = []
+    found = False
     for stage in [stage for stage in stages(sch) if stage.reduced]:
         separate_groups(stage)
         if (contraction := match(stage)) and suits(contraction):
-            placed += schedule_matmul(contraction, target, choices)
+            schedule_matmul(contraction, target, choices)
+            found = True
     # With a matmul in the function, the family varies that alone.
-    _stream(sch, Machine.of(target), Choices(0) if placed else choices, placed)
+    _stream(sch, Machine.of(target), Choices(0) if found else choices)
 
 
 def streamed(sch: Schedule, target: Target, choices: Choices) -> None:
     inline_cheap_stages(sch)
-    _stream(sch, Machine.of(target), choices, [])
+    _stream(sch, Machine.of(target), choices)
 
 
 def outer_parallel(sch: Schedule, target: Target, choices: Choices) -> None:
@@ -43,14 +44,13 @@ def as_written(sch: Schedule, target: Target, choices: Choices) -> None:
     pass
 
 
-def _stream(sch: Schedule, machine: Machine, choices: Choices, placed: list[Stage]) -> None:
-    def pending() -> list[Stage]:
-        return [stage for stage in stages(sch) if not any(stage.block.same_as(done.block) for done in placed)]
-
-    style = pick_style(sum(stage.points for stage in pending()), machine, choices)
-    for stage in [stage for stage in pending() if stage.reduced and stage.spatial]:
-        if is_plain(stage) and len(stage.block.writes) == 1 and not reduces_contiguously(stage):
-            placed += schedule_window(stage, machine, style)
+def _stream(sch: Schedule, machine: Machine, choices: Choices) -> None:
+    """Schedules the blocks that are still plain."""
+    plain = [stage for stage in stages(sch) if is_plain(stage)]
+    style = pick_style(sum(stage.points for stage in plain), machine, choices)
+    for stage in [stage for stage in plain if stage.reduced and stage.spatial]:
+        if len(stage.block.writes) == 1 and not reduces_contiguously(stage):
+            schedule_window(stage, machine, style)
     rest = stages(sch)
     while rest:
         group = row_group(rest)

@@ -1,11 +1,12 @@
 """Matmuls and convolutions: register tiles of broadcast rows times a packed panel of columns."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 from tvm.target import Target
 
+from ...intrinsics import register_intrinsics
 from ..choices import Choices, ceil_div, largest_divisor
 from ..contraction import Contraction, Matmul, as_matmul, index_map, inline_producers, is_weight, prepack
 from ..stages import Stage, item_bytes, size
@@ -16,6 +17,17 @@ from .tiles import Problem, Tiling, tilings
 VNNI_INTRINSIC, VNNI_DEPTH = "dot_16x4_vnni", 4
 
 
+@dataclass(frozen=True)
+class Nest:
+    """The loops of a tiled product that other blocks and annotations attach to."""
+
+    task: LoopRV
+    tile: LoopRV
+    lane: LoopRV
+    reduction: LoopRV  # the outermost
+    finished: LoopRV  # each of its iterations completes some sums
+
+
 def suits(c: Contraction) -> bool:
     """Too few columns fill no vector, and too few rows do not repay transposing the right operand at run time."""
     if c.extent(c.columns) < 4:
@@ -23,8 +35,7 @@ def suits(c: Contraction) -> bool:
     return c.extent(c.rows) > 3 or is_weight(c.stage, c.right.source) or c.runs_along(c.right, c.columns)
 
 
-def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> list[Stage]:
-    """Returns the blocks that it has placed."""
+def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
     sch, machine = c.stage.sch, Machine.of(target)
     batch, rows, columns, depth = (c.extent(axes) for axes in (c.batch, c.rows, c.columns, c.depth))
     lanes = machine.lanes(item_bytes(c.stage.output))
@@ -45,7 +56,6 @@ def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> list[St
 
     row_multiple = 1 if can_peel(sch, sch.get_loops(c.stage.rv)[0]) else tiling.rows * tiling.tiles
     matmul = as_matmul(c, flat_depth=False, multiples=(row_multiple, width, VNNI_DEPTH if vnni else 1))
-    placed = [matmul.product, matmul.result]
     inline_producers(matmul.left, only=lambda producer: producer.is_copy and _keeps_dtype(producer))
     if matmul.left.is_copy:
         sch.compute_inline(matmul.left.rv)
@@ -57,32 +67,31 @@ def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> list[St
         _lay_out_panels(matmul, batched=batch > 1, width=width, vnni=vnni)
         packs_per_task = not prepack(matmul.right) and tiling.rows * tiling.tiles >= rows
 
-    task, tile, reduction, inner = _tile(matmul, tiling, lanes, vnni)
-    blocked = reduction[0] is not reduction[1]
-    sch.reverse_compute_at(matmul.result.rv, task if blocked else tile, preserve_unit_loops=True)
+    nest = _tile(matmul, tiling, lanes, vnni)
+    sch.reverse_compute_at(matmul.result.rv, nest.finished, preserve_unit_loops=True)
     vectorize(sch, sch.get_loops(matmul.result.rv)[-1], lanes, ragged=columns % width != 0)
     if packs_per_task:
-        sch.compute_at(matmul.right.rv, task, preserve_unit_loops=True)
+        sch.compute_at(matmul.right.rv, nest.task, preserve_unit_loops=True)
         if not vnni:
             vectorize(sch, sch.get_loops(matmul.right.rv)[-1], lanes)
-        placed.append(matmul.right)
     if machine.cores > 1 and batch * rows * columns * depth >= MIN_PARALLEL_WORK * lanes:
-        sch.parallel(task)
-    if not vnni:
-        sch.vectorize(inner)
-    init = Stage(sch, sch.decompose_reduction(matmul.product.rv, reduction[0]))
+        sch.parallel(nest.task)
     if vnni:
-        from ...intrinsics import register_intrinsics
-
-        register_intrinsics(target)
-        sch.vectorize(sch.get_loops(init.rv)[-1])
-        placed[0] = Stage(sch, sch.blockize(inner))
-        # The block keeps the bounds check on rows, which no intrinsic would match, apart from the loops inside it.
-        (dot,) = sch.get_child_blocks(placed[0].rv)
-        sch.tensorize(sch.get_loops(dot)[0], VNNI_INTRINSIC)
+        _use_vnni(matmul.product, nest, target)
+    else:
+        sch.vectorize(nest.lane)
+        sch.decompose_reduction(matmul.product.rv, nest.reduction)
     if rows % (tiling.rows * tiling.tiles):
-        peel_tail(sch, tile)
-    return [*placed, init]
+        peel_tail(sch, nest.tile)
+
+
+def _use_vnni(product: Stage, nest: Nest, target: Target) -> None:
+    sch = product.sch
+    register_intrinsics(target)
+    sch.vectorize(sch.get_loops(sch.decompose_reduction(product.rv, nest.reduction))[-1])
+    # The outer block takes the bounds check on rows, which the intrinsic would not match.
+    (dot,) = sch.get_child_blocks(sch.blockize(nest.lane))
+    sch.tensorize(sch.get_loops(dot)[0], VNNI_INTRINSIC)
 
 
 def _keeps_dtype(copy: Stage) -> bool:
@@ -111,11 +120,8 @@ def _lay_out_panels(matmul: Matmul, *, batched: bool, width: int, vnni: bool) ->
     right.sch.transform_block_layout(right.rv, layout)
 
 
-def _tile(
-    matmul: Matmul, tiling: Tiling, lanes: int, vnni: bool
-) -> tuple[LoopRV, LoopRV, tuple[LoopRV, LoopRV], LoopRV]:
-    """Returns the loops over tasks, over a task's tiles, over the reduction, and over one vector's lanes."""
-    sch: Schedule = matmul.product.sch
+def _tile(matmul: Matmul, tiling: Tiling, lanes: int, vnni: bool) -> Nest:
+    sch = matmul.product.sch
     batch, row, column, *depth = sch.get_loops(matmul.product.rv)
     extents = matmul.product.extents
     chunk, tile, tile_row = sch.split(
@@ -139,4 +145,5 @@ def _tile(
     sch.reorder(*tasks, *outer, tile, *depth, step, tile_row, vector, lane, *within_lane)
     for loop in (step, tile_row, vector):
         sch.unroll(loop)
-    return sch.fuse(*tasks), tile, ([*outer, *depth][0], depth[0]), lane
+    task = sch.fuse(*tasks)
+    return Nest(task, tile, lane, reduction=[*outer, *depth][0], finished=task if outer else tile)

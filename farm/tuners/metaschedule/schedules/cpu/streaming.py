@@ -57,7 +57,7 @@ def schedule_map(stage: Stage, machine: Machine, style: Style) -> None:
         sch.parallel(sch.fuse(*_enough_tasks(stage, outer, machine)))
 
 
-def schedule_window(stage: Stage, machine: Machine, style: Style) -> list[Stage]:
+def schedule_window(stage: Stage, machine: Machine, style: Style) -> None:
     """Pooling, depthwise convolution and sums over outer axes: each lane reduces an output of its own."""
     sch, extents, inner = stage.sch, stage.extents, _output_axis(stage)
     lanes = fitting_lanes(sch, sch.get_loops(stage.rv)[inner], _lanes(stage, machine))
@@ -85,10 +85,9 @@ def schedule_window(stage: Stage, machine: Machine, style: Style) -> list[Stage]
     if math.prod(extents[axis] for axis in stage.reduced) <= 9:
         for loop in window:
             sch.unroll(loop)
-    init = Stage(sch, sch.decompose_reduction(stage.rv, window[0]))
+    sch.decompose_reduction(stage.rv, window[0])
     if ragged:
         peel_tail(sch, strip)
-    return [stage, result, init]
 
 
 def schedule_rows(group: Sequence[Stage], machine: Machine, style: Style) -> None:

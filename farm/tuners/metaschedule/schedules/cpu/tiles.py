@@ -47,7 +47,13 @@ def tilings(problem: Problem, machine: Machine) -> list[Tiling]:
     plans = (_tasks(problem, machine, rows, vectors) for rows, vectors in shapes)
     ranked = sorted(plans, key=lambda tiling: _cycles(problem, machine, tiling))[:8]
     variants = [variant for tiling in ranked[:3] for variant in _variants(problem, tiling)]
-    return list(dict.fromkeys([*ranked[:4], *variants[:8], *ranked[4:], *variants[8:]]))
+    family = [*ranked[:4], *variants[:8], *ranked[4:], *variants[8:]]
+    return list(dict.fromkeys(_peelable(problem, tiling) for tiling in family))
+
+
+def _peelable(problem: Problem, tiling: Tiling) -> Tiling:
+    """A short last tile is peeled off the loop over a task's tiles; without that loop, every tile checks its rows."""
+    return replace(tiling, tiles=2) if tiling.tiles == 1 and problem.rows % tiling.rows else tiling
 
 
 def _variants(problem: Problem, tiling: Tiling) -> list[Tiling]:
@@ -78,7 +84,7 @@ def _tasks(problem: Problem, machine: Machine, rows: int, vectors: int) -> Tilin
     if all_tiles <= 4 and problem.batch * right_bytes > 2 * L3_SHARE_BYTES:
         depth_block = STREAMING_DEPTH
     options = (Tiling(rows, vectors, ceil_div(all_tiles, n), panel_major, depth_block=depth_block) for n in chunkings)
-    return min(options, key=lambda tiling: _cycles(problem, machine, tiling))
+    return min((_peelable(problem, tiling) for tiling in options), key=lambda tiling: _cycles(problem, machine, tiling))
 
 
 def _cycles(problem: Problem, machine: Machine, tiling: Tiling) -> float:

@@ -3,6 +3,7 @@
 from tvm.s_tir.schedule import SBlockRV
 from tvm.target import Target
 
+from ...intrinsics import register_intrinsics
 from ..choices import Choices
 from ..contraction import Contraction, as_matmul, inline_producers, is_weight, read_index
 from ..stages import Stage, item_bytes
@@ -39,8 +40,6 @@ def suits(c: Contraction, target: Target) -> bool:
 
 
 def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
-    from ...intrinsics import register_intrinsics
-
     register_intrinsics(target)
     sch = c.stage.sch
     operand, accumulator, _ = _TYPES[str(c.left.source.dtype), str(c.stage.output.dtype)]
