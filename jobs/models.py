@@ -27,7 +27,7 @@ class Logits(LastHiddenState):
 
 def distilbert(batch=1, length=128, pretrained=True):
     if pretrained:
-        model = transformers.AutoModel.from_pretrained("distilbert/distilbert-base-uncased")
+        model = transformers.AutoModel.from_pretrained("distilbert/distilbert-base-uncased", use_kernels=False)
     else:
         model = transformers.DistilBertModel(transformers.DistilBertConfig())
     ids = torch.randint(1000, 20000, (batch, length))

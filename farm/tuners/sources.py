@@ -12,6 +12,7 @@ from typing import Any
 
 from farm.canonical import digest
 from farm.errors import InputError
+from farm.tuners.shadowing import protect_transformers
 
 
 class Sources:
@@ -59,6 +60,7 @@ def suggestion(word: str, known: Any) -> str:
 def load_object(root: Path, reference: str) -> Any:
     """Imports what a campaign names. A file can import its neighbours, as a script can."""
     place, name = _split(reference)
+    protect_transformers()
     if str(root) not in sys.path:
         sys.path.append(str(root))
     try:
