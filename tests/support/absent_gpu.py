@@ -57,6 +57,7 @@ def pretend():
             setattr(CudaInterface, name, staticmethod(getattr(torch.cuda, name)))
     fake_tensor.init_gpu_context = lambda device: None
     torch._C._ensureCUDADeviceGuardSet()
+    torch._C._cuda_getCurrentRawStream = lambda device: 0
     fuse_attention._sfdp_init = lambda *_: None  # its example patterns make real tensors
     misc_patterns._misc_patterns_init = lambda *_: None
     target = GPUTarget("cuda", 90, 32)

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._inductor import codecache, config
+from torch._inductor import codecache, config, cpu_vec_isa
 from torch._inductor.choices import InductorChoices
 from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.graph import GraphLowering
@@ -130,7 +130,10 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -
 
 
 def warm_up(device: str) -> None:
-    """The parts of a first compilation that need no device: hashing the sources of PyTorch and Triton."""
+    """The parts of a first compilation that need no device, for a process that others are forked from."""
     codecache.torch_key()
     if device == "cuda":
         triton_key()
+    else:
+        # It probes the compiler for seconds under a lock, which a builder paused for a timing would go on holding.
+        cpu_vec_isa.pick_vec_isa()

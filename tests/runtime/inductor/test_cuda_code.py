@@ -1,0 +1,37 @@
+"""The code that recipes give for an H100, compiled by Triton but never launched."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    cache = str(tmp_path_factory.mktemp("inductor"))
+    variables = {"TORCHINDUCTOR_CACHE_DIR": cache, "TORCHINDUCTOR_COMPILE_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "tests.support.inductor.on_absent_gpu"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], env=os.environ | variables, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return json.loads(done.stdout)
+
+
+def test_discovery_finds_each_gemm_and_its_templates(found):
+    assert found["offered"] == {
+        "float16 mm(m=256, n=256, k=72)": ["persistent_tma", "triton"],
+        "float16 bmm(b=2, m=128, n=128, k=256)": ["triton"],
+        "float16 addmm(m=256, n=64, k=128)": ["persistent_tma", "triton"],
+    }
+
+
+def test_max_autotune_has_nothing_to_benchmark_where_aten_won(found):
+    mm, relu, bmm, addmm = found["defaults"]
+    assert (mm, relu, bmm) == ("extern_kernels.mm", "triton_poi", "extern_kernels.bmm") and addmm.endswith("addmm")
+
+
+def test_an_epilogue_is_fused_only_where_the_whole_model_was_checked(found):
+    assert found["fused"] == ["triton_tem"] * 3
+    assert found["other model"] == ["triton_tem", "triton_poi", "triton_tem", "triton_tem"]

@@ -1,0 +1,59 @@
+"""Compiles for an H100 that is not there, and prints the kernels that each recipe calls as JSON."""
+
+import json
+import re
+from contextlib import suppress
+from unittest import mock
+
+import torch
+from torch._inductor.graph import GraphLowering
+from torch._subclasses import FakeTensorMode
+
+from farm.runtime.inductor.adapter.choices import Findings
+from farm.runtime.inductor.adapter.compiling import Interruption, compile_with, survey
+from farm.runtime.inductor.recipes import Recipe
+from tests.support.absent_gpu import pretend
+
+TILE = {"BLOCK_M": 64, "BLOCK_N": 32, "BLOCK_K": 64, "GROUP_M": 4, "num_stages": 3, "num_warps": 4}
+
+
+def mixer(x, up, down, bias):
+    hidden = torch.relu(torch.nn.functional.linear(x, up))
+    return torch.nn.functional.linear(torch.bmm(hidden, hidden.transpose(1, 2)), down, bias)
+
+
+def trace(backend):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        sizes = [(2, 128, 72), (256, 72), (64, 128), (64,)]
+        inputs = [torch.empty(size, dtype=torch.half, device="cuda") for size in sizes]
+
+    def once(graph, example_inputs):
+        backend(graph, example_inputs)
+        raise Interruption
+
+    torch.compiler.reset()
+    with suppress(Interruption), torch.no_grad():
+        torch.compile(mixer, backend=once, dynamic=False)(*inputs)
+
+
+def calls(recipe, **options):
+    sources = []
+    with mock.patch.object(GraphLowering, "save_output_code", staticmethod(sources.append)):
+        trace(lambda graph, inputs: compile_with(recipe, "h100", graph, inputs, **options))
+    return re.findall(r"extern_kernels\.\w+|triton_(?:tem|poi)(?=\w+\.run)", sources[-1])
+
+
+if __name__ == "__main__":
+    pretend()
+    found = Findings()
+    trace(lambda graph, inputs: survey(Recipe(), graph, inputs, found))
+    templates = {"mm": "triton", "bmm": "triton", "addmm": "persistent_tma"}
+    gemms = {gemm.key: TILE | {"template": templates[gemm.op]} for gemm in found.gemms}
+    fusing, searching = {"loop_ordering_after_fusion": False}, {"config_patches": {"max_autotune": True}}
+    results = {
+        "offered": {str(gemm): sorted({each["template"] for each in found.stock[gemm.key]}) for gemm in found.gemms},
+        "defaults": calls(Recipe(), may_search=True, **searching),
+        "fused": calls(Recipe(fusing, gemms)),
+        "other model": calls(Recipe(fusing, gemms, whole=False), may_search=True, **searching),
+    }
+    print(json.dumps(results))
