@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 
+from farm.runtime.models.memory import mapped
 from farm.tuners.metaschedule.programs import Layout
 
 
@@ -30,7 +31,7 @@ class ArenaPlan:
         return block
 
     def allocate(self, device: torch.device) -> dict[Hashable, torch.Tensor]:
-        blocks = [torch.empty(size, dtype=torch.uint8, device=device) for size in self._sizes]
+        blocks = [mapped((size,), torch.uint8, device) for size in self._sizes]
         return {
             key: blocks[block][: _bytes(layout)].view(layout.dtype).view(layout.shape)
             for key, (block, layout) in self._places.items()

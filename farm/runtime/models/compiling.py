@@ -13,6 +13,7 @@ from tvm.target import Target
 from farm.canonical import digest
 from farm.database.records import Candidate
 from farm.hardware.classes import HardwareClass
+from farm.runtime.models.memory import mapped
 from farm.tuners.metaschedule.candidates import replay
 from farm.tuners.metaschedule.functions import normalized
 from farm.tuners.metaschedule.packing import split
@@ -31,7 +32,7 @@ class Packer:
     function: Any
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
-        packed = self.layout.empty(weight.device)
+        packed = mapped(*self.layout, weight.device)
         self.function(weight, packed)
         return packed
 

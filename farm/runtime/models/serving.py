@@ -16,6 +16,7 @@ from farm.runtime.models.audition import disagreement, race
 from farm.runtime.models.compiling import compile_kernel
 from farm.runtime.models.dispatch import PyTorchWinsError
 from farm.runtime.models.executor import Executor
+from farm.runtime.models.memory import release_compiler
 from farm.runtime.models.options import Options
 from farm.runtime.models.winners import Tuned, Winners, describe_misses
 from farm.tuners.metaschedule.targets import runtime_threads, use_threads
@@ -123,6 +124,7 @@ def assemble(program: Program, hits: Mapping[str, Tuned], hardware: HardwareClas
             if options.strict:
                 raise MissError(message) from error
             warnings.warn(f"{message}; PyTorch runs it", FallbackWarning, stacklevel=2)
+    release_compiler()  # before the weights are packed, which is when memory peaks
     return Executor(program, compiled, hardware.threads, options.cuda_graphs)
 
 

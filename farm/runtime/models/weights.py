@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from farm.runtime.models.memory import mapped
 from farm.tuners.relax.lowering.graph import Node, Shape, ancestry, map_views
 
 if TYPE_CHECKING:
@@ -60,7 +61,9 @@ class Weight:
         tensor = values[self.node]
         if self.shape is None:
             return tensor
-        tensor = (tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor).view(self.shape)
+        tensor = tensor.view(self.shape)
+        if tensor.data_ptr() % _ALIGNMENT:
+            tensor = mapped(self.shape, tensor.dtype, tensor.device).copy_(tensor)
         return self.packer(tensor) if self.packer else tensor
 
 
