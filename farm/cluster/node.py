@@ -167,7 +167,8 @@ class Node:
             else:
                 best_stock = min((samples[key] for key in stock & set(samples)), key=statistics.median, default=None)
                 baseline = {"name": "stock", **_timing(best_stock)} if best_stock else {}
-            final = {"kind": "final", "finalists": ranked, "baseline": baseline or None, "rivals": sorted(by_key)}
+            final: dict[str, Any] = {"kind": "final", "finalists": ranked, "baseline": baseline or None}
+            final["rivals"] = sorted(by_key)
             if heat.peak:
                 final |= {"work": task.workload["work"], "peak": heat.peak}
             records.append(cast(Final, self._context(task, slot, heat) | final))

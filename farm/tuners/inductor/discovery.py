@@ -114,7 +114,8 @@ def _surveyed(model: Model, settings: Json) -> _Survey:
 
 def _work(model: Model, findings: Findings, device: str) -> Work:
     """The model's arithmetic, and the traffic that no fusion can spare it: reading weights and inputs once."""
-    tensors = [*model.module.parameters(), *tensors_in(model.inputs)]
+    layers = (each for each in model.module.modules() if not isinstance(each, torch.nn.Embedding))  # read in part
+    tensors = {*(weight for layer in layers for weight in layer.parameters(recurse=False)), *tensors_in(model.inputs)}
     sizes: Counter[str] = Counter()
     for tensor in tensors:
         if tensor.is_floating_point():

@@ -1,8 +1,9 @@
 """Checking and timing the whole model, compiled as `farm.apply` will compile it."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,35 +58,40 @@ def fill_cache(task: Task, candidate: Candidate, site: Site) -> None:
 
 
 class ModelBench(Bench):
+    """Entries whose models have the same graphs are its cases. Each is checked, and the first is timed."""
+
     def __init__(self, task: Task, site: Site) -> None:
-        self.site = site
+        self._site = site
         self.cache = "cold" if site.hardware.kind == "cuda" else "warm"
-        self.model = Model.load(site.root, task.cases[0].spec).to(site.hardware.device)
-        self.eager = EagerOutputs(self.model)
+        models = (Model.load(site.root, case.spec).to(site.hardware.device) for case in task.cases)
+        self._cases = [(model, EagerOutputs(model)) for model in models]
 
     def load(self, candidate: Candidate, artifact: None) -> "ModelKernel":
         if not _loaded:
             torch.compiler.reset()  # or every earlier candidate stays in Dynamo's cache
-        kernel = ModelKernel(self.model, self.eager, _Backend(candidate, self.site), self.site.hardware.device)
+        kernel = ModelKernel(self._cases, _Backend(candidate, self._site), self._site.hardware.device)
         _loaded.add(kernel)
         return kernel
 
 
 class ModelKernel:
-    def __init__(self, model: Model, eager: EagerOutputs, backend: _Backend, device: str) -> None:
-        self._model, self._eager = model, eager
-        compiled, inputs = model.compiled(backend), model.copy_of_inputs()
-        self._compiled, self._timer = compiled, timer(device, lambda: compiled(*inputs))
+    def __init__(self, cases: list[tuple[Model, EagerOutputs]], backend: _Backend, device: str) -> None:
+        self._cases, self._backend, self._timed = cases, backend, cases[0][0]
+        compiled, inputs = self._timed.compiled(backend), self._timed.copy_of_inputs()
+        self._timer = timer(device, lambda: compiled(*inputs))
 
     def check(self) -> None:
-        def on_poison(*inputs: Any) -> Any:
-            poison_next(self._eager.tensors)
-            return self._compiled(*inputs)
-
-        with naming_resource_errors(), unlimited_recompiles():
-            self._model.run(self._compiled)  # Inductor settles its launch configs in the first call
-            self._eager.require(self._model.run(on_poison))
+        for model, eager in self._cases:
+            compiled = model.compiled(self._backend)
+            with naming_resource_errors(), unlimited_recompiles():
+                model.run(compiled)  # Inductor settles its launch configs in the first call
+                eager.require(model.run(partial(_on_poison, compiled, eager.tensors)))
 
     def time(self) -> float:
-        with self._model.inferring(), unlimited_recompiles():
+        with self._timed.inferring(), unlimited_recompiles():
             return self._timer()
+
+
+def _on_poison(compiled: Callable[..., Any], outputs: list[torch.Tensor], *inputs: Any) -> Any:
+    poison_next(outputs)
+    return compiled(*inputs)

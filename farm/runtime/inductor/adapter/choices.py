@@ -51,7 +51,7 @@ class Choices(InductorChoices):
         inputs = _with_broadcast_bias(kernel_inputs) if op_name == "addmm" else kernel_inputs
         gemm = _gemm(inputs, op_name)
         if gemm is None:
-            self._findings.missed.append(f"a {op_name} whose sizes are dynamic")
+            self._findings.missed.append(f"{op_name} with dynamic sizes")
             return super().get_template_configs(kernel_inputs, templates, op_name, kwarg_overrides)
         if self._last_served == (V.graph.current_node, gemm):
             return []  # under max-autotune, one addmm asks several times

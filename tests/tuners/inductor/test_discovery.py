@@ -1,0 +1,100 @@
+"""Lowering and scheduling on the CPU, which compiles no C++."""
+
+import pytest
+import torch
+
+from farm.errors import InputError
+from farm.hardware.cpu import cpu_class
+from farm.measure.outcomes import WrongResultError
+from farm.runtime.inductor.adapter.choices import Findings
+from farm.runtime.inductor.adapter.compiling import survey
+from farm.runtime.inductor.gemms import ATEN, Gemm
+from farm.runtime.inductor.recipes import Recipe
+from farm.tuners.inductor import gemm_bench
+from farm.tuners.inductor.discovery import model_tasks
+from farm.tuners.protocol import Request, Site
+
+MODELS = """
+import torch
+from torch import nn
+
+class Branching(nn.Sequential):
+    def forward(self, x):
+        x = self[0](x)
+        return self[1](self[1](x)) if x.abs().max() > 0 else x
+
+def short():
+    return nn.Sequential(nn.Linear(16, 64), nn.ReLU()), (torch.randn(8, 16),)
+
+def branching():
+    return Branching(nn.Linear(16, 64), nn.Linear(64, 64, bias=False)), (torch.randn(8, 16),)
+
+def misfed():
+    return nn.Linear(4, 4), (torch.randn(5),)
+"""
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    (root / "layered.py").write_text(MODELS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(root / "cache"))
+        yield Site(cpu_class(1), root, root)
+
+
+def discover(name, site):
+    spec = {"inductor": f"layered.py:{name}", "space": None, "gemm_trials": None, "fusion_trials": None}
+    return model_tasks(Request(name, {}, spec), site)
+
+
+def test_models_share_gemms_and_the_longest_comes_first(site):
+    repeated, shared, model = discover("branching", site)
+    assert [(task.workload["name"], task.weight) for task in (repeated, shared)] == [
+        ("branching/mm", 2),
+        ("branching/addmm", 1),
+    ]
+    assert repeated.default_trials > shared.default_trials
+    assert len(model.workload["definition"]["graphs"]) == 2
+    assert set(model.after) == {repeated.workload["key"], shared.workload["key"]}
+    assert discover("short", site)[0].workload["key"] == shared.workload["key"]
+
+
+def test_a_model_that_cannot_run_is_bad_input(site):
+    with pytest.raises(InputError, match="fails on its example inputs"):
+        discover("misfed", site)
+
+
+def kernels(function, **settings):
+    found = Findings()
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend=lambda graph, inputs: survey(Recipe(settings), graph, inputs, found))
+    compiled(torch.randn(64, 64), torch.randn(64, 64))
+    return found.kernels
+
+
+def test_a_kind_of_fusion_can_be_forbidden(site):
+    def siblings(x, y):
+        return x + y, x * y
+
+    assert len(kernels(siblings, fuse_pointwise=False)) == 1
+    assert len(kernels(siblings, fuse_horizontal=False)) == 2
+
+
+def test_the_order_decides_between_fusions_that_exclude_each_other(site):
+    def three(x, y):
+        return x + y, x.half(), x * y
+
+    by_order = {
+        order: sorted(kernels(three, max_fusion_size=2, fusion_order=order)) for order in ("roofline", "nearest")
+    }
+    assert [len(each) for each in by_order.values()] == [2, 2]
+    assert sum(size for _, size in by_order["roofline"]) < sum(size for _, size in by_order["nearest"])
+
+
+def test_a_gemm_with_the_wrong_scale_is_wrong(site):
+    gemm = Gemm("addmm", "float32", 4, 1, 32, 48, 64, [[0, 1], [64, 1], [1, 64]], alpha=0.5)
+    source, bench = gemm_bench.build(gemm, ATEN, site), gemm_bench.GemmBench(gemm, site)
+    bench.load(ATEN, source).check()
+    with pytest.raises(WrongResultError):
+        bench.load(ATEN, source.replace("alpha=0.5", "alpha=0.501")).check()
