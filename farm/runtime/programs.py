@@ -26,10 +26,10 @@ def wait_for(command: list[str]) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: program.send_signal(received))
     # A terminal sends Ctrl-C to the program too, and a second one could cut its clean-up short.
-    signal.signal(signal.SIGINT, lambda received, _: _in_foreground() or program.send_signal(received))
+    signal.signal(signal.SIGINT, lambda received, _: None if _has_terminal() else program.send_signal(received))
     status = program.wait()
     return status if status >= 0 else 128 - status
 
 
-def _in_foreground() -> bool:
-    return any(os.isatty(stream) and os.tcgetpgrp(stream) == os.getpgrp() for stream in (0, 1, 2))
+def _has_terminal() -> bool:
+    return any(os.isatty(stream) for stream in (0, 1, 2))

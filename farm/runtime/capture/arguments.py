@@ -5,7 +5,6 @@ import importlib
 import math
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Sequence
-from enum import Enum
 from typing import Any
 
 import torch
@@ -81,8 +80,8 @@ class Encoder:
         self.buffers: list[Buffer] = []
 
     def encode(self, value: Any) -> Any:
-        if isinstance(value, Enum) or type(value).__module__ == "numpy":
-            value = value.value if isinstance(value, int | str) else getattr(value, "tolist", lambda: value)()
+        if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+            value = value.tolist()
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": str(value)}
         if value is None or isinstance(value, bool | int | float | str):

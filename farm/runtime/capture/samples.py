@@ -56,7 +56,7 @@ def outline_launch(launch: Launch) -> tuple[Json, Encoder]:
 
     def encode_function(value: Any) -> Json:
         if is_triton_function(value):
-            for name in (name for name, item in launch.function.__globals__.items() if item is value):
+            for name in (name for name, item in python_function(launch.kernel).__globals__.items() if item is value):
                 globals_used.append(name)
                 return {"global": name}
             function = python_function(value)

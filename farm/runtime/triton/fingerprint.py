@@ -105,7 +105,8 @@ def _definitions(source: str) -> dict[tuple[int, str], list[Definition]]:
     found: dict[tuple[int, str], list[Definition]] = {}
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.FunctionDef):
-            found.setdefault(((node.decorator_list or [node])[0].lineno, node.name), []).append(node)
+            first_line = min(part.lineno for part in (node, *node.decorator_list))
+            found.setdefault((first_line, node.name), []).append(node)
         elif isinstance(node, ast.Lambda):
             found.setdefault((node.lineno, "<lambda>"), []).append(node)
     return found
@@ -142,6 +143,8 @@ class _Outliner:
     def value(self, value: Any) -> Any:
         if is_triton_function(value):
             return self._kernel(value)
+        if self._host and isinstance(value, str) and value.startswith("/"):
+            return "a path"  # often made from __file__, which differs from node to node
         if isinstance(value, tuple) or (isinstance(value, list) and not self._host):
             return [self.value(item) for item in value]
         if type(value).__name__ in ("constexpr", "dtype") or isinstance(value, bool | int | float | str | Enum | None):
@@ -165,7 +168,7 @@ class _Outliner:
             return function.__name__
         if not self._host:
             return self.function(function)
-        outline = [kernel_outline(function)]
+        outline: list[Any] = [kernel_outline(function)]
         for layer in layers(kernel):
             outline += [[name, self.value(rule)] for name, rule in getattr(layer, "values", {}).items()]
             outline += getattr(layer, "reset_to_zero", [])

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 import triton
-from triton.runtime.autotuner import Heuristics
+from triton.runtime.autotuner import Autotuner, Heuristics
 
 from farm.canonical import Json, canonical, digest
 from farm.database.records import Candidate
@@ -103,9 +103,7 @@ class Launch:
             return [triton.Config({}, **{name: self.kwargs.get(name) or usual for name, usual in JIT_KNOBS.items()})]
         if len(self.kernel.configs) == 1:
             return list(self.kernel.configs)
-        pruning = self._copy([_copied(config) for config in self.kernel.configs])
-        pruning.nargs = dict(zip(self.kernel.arg_names, self.args, strict=False))
-        return list(pruning.prune_configs(dict(self.kwargs)))
+        return self._pruned(self.kernel.configs, self.kernel.perf_model)
 
     def stock(self) -> list[Candidate]:
         return list({canonical(flat): flat for flat in map(flatten, self.own_configs)}.values())
@@ -113,15 +111,16 @@ class Launch:
     def admitted(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """Those that the kernel's own pruning lets through, which often encodes what is valid."""
         candidates = list(candidates)
-        if not self.autotuned or not self.kernel.early_config_prune:
+        if not self.autotuned:
             return candidates
-        kept = {canonical(flat) for flat in self.stock()}
-        if others := [self.config(flat) for flat in candidates if canonical(flat) not in kept]:
-            offered = [_copied(config) for config in (*self.kernel.configs, *others)]
-            positional = dict(zip(self.kernel.arg_names, self.args, strict=False))
-            survivors = self.kernel.early_config_prune(offered, positional, **self.kwargs)
-            kept |= {canonical(flatten(config)) for config in survivors}
-        return [flat for flat in candidates if canonical(flatten(self.config(flat))) in kept]
+        if not self.kernel.early_config_prune and type(self.kernel).prune_configs is Autotuner.prune_configs:
+            return candidates
+        configs = [self.config(candidate) for candidate in candidates]
+        names, kept = [canonical(flatten(config)) for config in configs], set(map(canonical, self.stock()))
+        if others := [config for config, name in zip(configs, names, strict=True) if name not in kept]:
+            # Beside the kernel's own, since pruning often keeps something rather than nothing.
+            kept |= {canonical(flatten(config)) for config in self._pruned([*self.kernel.configs, *others], None)}
+        return [candidate for candidate, name in zip(candidates, names, strict=True) if name in kept]
 
     def config(self, candidate: Candidate) -> triton.Config:
         """The kernel's own, so that its pre_hook survives. A widened one borrows that of the most similar."""
@@ -193,6 +192,11 @@ class Launch:
     @cached_property
     def _flat_configs(self) -> list[tuple[Candidate, triton.Config]]:
         return [(flatten(config), config) for config in (*self.own_configs, *getattr(self.kernel, "configs", ()))]
+
+    def _pruned(self, configs: list[triton.Config], perf_model: Any) -> list[triton.Config]:
+        pruning = self._copy([_copied(config) for config in configs])
+        pruning.nargs, pruning.perf_model = dict(zip(self.kernel.arg_names, self.args, strict=False)), perf_model
+        return list(pruning.prune_configs(dict(self.kwargs)))
 
     def _copy(self, configs: list[triton.Config]) -> Any:
         kernel = object.__new__(type(self.kernel))  # copy.copy would loop in a subclass that defines __getattr__

@@ -63,6 +63,7 @@ class Server(Handler):
         self._catalogues: dict[HardwareClass, Catalogue] = {}
         self._heuristics = Heuristics(activation.folder)
         self._reported: set[tuple[str, HardwareClass]] = set()
+        self._left_in_cache: set[tuple[Any, Any]] = set()
         self._missing: set[Runner | None] = {None}
         definitions = (
             winner.workload["definition"] for part in activation.folder.sections() for winner in part.winners
@@ -142,6 +143,10 @@ class Server(Handler):
     def _first_runner(self, launch: Launch) -> Runner | None:
         candidate, winner = self._choose(launch)
         if candidate is None:
+            # The config left for a task with other constexprs was not checked on these. A second reset would be felt.
+            if launch.autotuned and (launch.kernel, launch.stock_key()) in self._left_in_cache and not launch.resets:
+                self._left_in_cache.remove((launch.kernel, launch.stock_key()))
+                launch.kernel.cache.pop(launch.stock_key(), None)
             return None
         config = launch.config(candidate)
         if launch.autotuned and len(launch.kernel.configs) > 1 and launch.stock_key() not in launch.kernel.cache:
@@ -149,6 +154,7 @@ class Server(Handler):
             launch.reset(config)
             usable = [flat for flat in (candidate, winner and winner.best_stock) if flat in launch.stock()]
             launch.kernel.cache[launch.stock_key()] = launch.config(usable[0]) if usable else launch.own_configs[0]
+            self._left_in_cache.add((launch.kernel, launch.stock_key()))
         runner = launch.runner(config)
         if winner is None:
             self._missing.add(runner)

@@ -67,7 +67,7 @@ class _Compiler(Handler):
         except OutOfResources as error:
             self.failure = OutOfResourcesError(f"{name}: {error}")
         except Exception as error:
-            cause = error
+            cause: BaseException = error
             while cause.__cause__:  # Triton wraps an error once for each jit function that it passes through
                 cause = cause.__cause__
             self.failure = BuildError(f"{name}: {type(cause).__name__}: {str(cause)[-1500:]}")

@@ -147,7 +147,7 @@ class CapturedReplay(Replay):
         return regions
 
     def _views(self, state: State) -> Outputs:
-        views = {}
+        views: Outputs = {}
         for name, value in launch_on(self._kernel, self._sample, state).named.items():
             tensors = [tensor for tensor in tensors_in(value) if tensor.numel()]
             views |= {name if len(tensors) == 1 else f"{name}[{index}]": t for index, t in enumerate(tensors)}

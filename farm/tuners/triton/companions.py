@@ -35,7 +35,8 @@ class Companions:
             self.configs = json.loads(self._proven.read_text())
             return run()
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        results, errors = [], []
+        results: list[T] = []
+        errors: list[Exception] = []
         for combination in self._combinations():
             self.configs = combination
             if (results or errors) and time.monotonic() > deadline:

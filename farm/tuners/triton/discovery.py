@@ -49,7 +49,7 @@ def _kernel_tasks(request: Request, site: Site) -> list[Found]:
     _require_known_names(entry, knobs, sizes)
     for name in entry["buckets"]:
         _require_known("buckets", name.lower(), {size.lower() for size in sizes}, "integer argument")
-    several = len({launch.function for launch in launches}) > 1
+    several = len({launch.function.__name__ for launch in launches}) > 1
     return [
         Found(
             _kernel_task(key, sightings, request, site, several),

@@ -47,7 +47,8 @@ def write_torchao(winners: Winners, to: Path) -> None:
     import torch
     import triton
 
-    table, owners = {}, {}
+    table = {}
+    owners: dict[tuple[object, ...], str] = {}
     for workload, candidate, microseconds, target in rows:
         layouts = (
             (getattr(torch, dtype), torch.Size(sizes), tuple(steps)) for dtype, sizes, steps in target["tensors"]

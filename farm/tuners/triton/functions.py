@@ -108,7 +108,7 @@ class FunctionReplay(Replay):
 
     def check(self, candidate: Candidate, answer: Answer, poisoned: list[str], resets: list[bool]) -> None:
         def run() -> None:
-            timed = None if self._timed else []
+            timed: list[TimedLaunch] | None = None if self._timed else []
             with self._undoing():
                 for turn, reset in enumerate(resets):
                     answer.require(self._call(candidate, turn, reset, None if turn else timed), occasion(turn))

@@ -128,10 +128,10 @@ class Undo:
         self._in_last_call.clear()
 
     def note(self, launch: Launch) -> None:
-        self._in_last_call.add(launch.function)
+        self._in_last_call.add(launch.function.__code__)
         for storage in (tensor.untyped_storage() for tensor in tensors_in([*launch.named.values()])):
             if storage not in self._saved:
-                self._saved[storage] = launch.function, bytes_of(storage).clone()
+                self._saved[storage] = launch.function.__code__, bytes_of(storage).clone()
 
     def rewind(self) -> None:
         for storage, (function, content) in list(self._saved.items()):

@@ -4,12 +4,15 @@ import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
+from types import CellType, FunctionType
+from typing import Any
 
 import torch
 
 from farm.database.records import Candidate
 from farm.measure.outcomes import CandidateError
 from farm.measure.timers import timer
+from farm.runtime.triton.fingerprint import enclosed
 from farm.runtime.triton.launch import Launch
 from farm.tuners.triton.answers import Answer, Testimony
 from farm.tuners.triton.memory import Copies
@@ -38,7 +41,8 @@ class TimedLaunch:
 
     def __init__(self, launch: Launch, device: str) -> None:
         copies = Copies(launch.args, launch.kwargs, device)
-        self._launch, self._device = Launch(launch.kernel, copies.args, copies.kwargs), device
+        kwargs = copies.kwargs | {"grid": _frozen(launch.kwargs["grid"])}
+        self._launch, self._device = Launch(launch.kernel, copies.args, kwargs), device
         self._buffers = [(live, live.clone()) for live in copies.buffers]
 
     def timer(self, candidate: Candidate) -> Timer:
@@ -70,6 +74,17 @@ def admitted_config(launch: Launch, candidate: Candidate) -> object:
 
 def occasion(turn: int) -> str:
     return f"on run {turn + 1}, " if turn else ""
+
+
+def _frozen(grid: Any) -> Any:
+    """A grid made in a loop would otherwise see the last values of the loop's variables."""
+    if not isinstance(grid, FunctionType):
+        return grid
+    values = enclosed(grid)
+    cells = tuple(CellType(values.get(name)) for name in grid.__code__.co_freevars)
+    frozen = FunctionType(grid.__code__, grid.__globals__, grid.__name__, grid.__defaults__, cells)
+    frozen.__kwdefaults__ = grid.__kwdefaults__
+    return frozen
 
 
 def _restore(buffers: list[tuple[torch.Tensor, torch.Tensor]]) -> None:

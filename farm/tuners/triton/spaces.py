@@ -7,6 +7,7 @@ from math import prod
 
 from farm.canonical import Json, canonical, digest
 from farm.database.records import Candidate, Trial
+from farm.errors import InputError
 from farm.tuners.protocol import Knowledge, Task
 from farm.tuners.space import Config, Constraint, Group, Search, Space, widen
 
@@ -76,7 +77,10 @@ class TritonSearcher:
         self.observe(knowledge.trials)
 
     def propose(self, count: int) -> list[Candidate] | None:
-        return self._search.propose(count) or (None if count else [])
+        try:
+            return self._search.propose(count) or (None if count else [])
+        except ValueError as error:
+            raise InputError(f"space: {error}") from error
 
     def observe(self, trials: list[Trial]) -> None:
         for trial in trials:
@@ -95,7 +99,10 @@ def _tie(part: Json, tied: Json) -> Json:
 def _union(parts: list[Json], own: list[Config], admit: Prune) -> Space:
     """Each part keeps its own constraints, and the kernel's own configs are subject to none."""
     spaces = [_space(part, admit) for part in parts]
-    listings = [space.listing() for space in spaces]
+    try:
+        listings = [space.listing() for space in spaces]
+    except ValueError as error:  # a constraint that cannot be evaluated
+        raise InputError(f"space: {error}") from error
     listed = [*own, *(config for listing in listings for config in listing or ())]
     large = [(part, space) for part, space, listing in zip(parts, spaces, listings, strict=True) if listing is None]
     if len(large) == 1 and listed == own:

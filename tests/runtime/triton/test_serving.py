@@ -82,3 +82,9 @@ def test_a_launch_that_breaks_torch_compiles_graph_is_served(tmp_path):
     _, task = worker().discover("tricky.py:run_pipeline", shapes=[{"kernel": "honest"}])
     folder = worker().pull(tmp_path / "winners", [(task, task.stock[3])])
     assert worker().serve(folder, "programs.py:compiled_square") == (([3], 1, 0), [])
+
+
+def test_a_winner_does_not_stand_in_for_other_constexprs(tmp_path):
+    counts, misses = worker().serve(bump_folder(tmp_path, {100: 32}), "programs.py:bump_both_ways")
+    assert counts == [0, 2]
+    assert "NEGATE=True" in misses[0]

@@ -118,3 +118,33 @@ def compiled_square():
     benchmarks = fresh(tricky.square)
     result = torch.compile(square, backend="eager")(torch.ones(100))
     return result.unique().tolist(), tricky.square.best_config.kwargs["MODE"], len(benchmarks)
+
+
+def bump_both_ways():
+    """NEGATE is a constexpr outside the autotune key. Returns the benchmarks so far after each call."""
+    benchmarks, counts = fresh(tricky.bump_tuner), []
+    for step in (1.0, -1.0):
+        tricky.layered_bump[tricky.blocks(100)](torch.ones(100), 100, step=step)
+        counts.append(len(benchmarks))
+    return counts
+
+
+grid_sizes = set()
+
+
+def run_in_a_loop(device):
+    """Two launches of one task, whose grid functions share a variable."""
+    results = []
+    for n in (16, 64):
+
+        def grid(meta):
+            grid_sizes.add((n, int(meta["N"].handle.data[0])))  # noqa: B023
+            return (n // 16,)  # noqa: B023
+
+        results.append(torch.empty(n, device=device))
+        tricky.plain_copy[grid](torch.rand(n, device=device), results[-1], n, BLOCK=16)
+    return results
+
+
+def seen_grid_sizes():
+    return grid_sizes

@@ -90,3 +90,9 @@ def test_a_host_config_cannot_hide_behind_cached_tensors():
     (tuned,) = tune("hosted", space={"MODE": [0, 3, 4, 5, 6, 1], "BLOCK_SIZE_M": [32]})
     assert tuned.outcomes("MODE") == {0: "ok", 1: "ok", 3: "wrong", 4: "wrong", 5: "wrong", 6: "wrong"}
     assert tuned.baseline > 0
+
+
+def test_launches_in_a_loop_are_timed_on_their_own_grids():
+    (tuned,) = worker().tune("programs.py:run_in_a_loop", jit=True, trials=1)
+    assert not tuned.errors()
+    assert worker().run("programs.py:seen_grid_sizes") == {(16, 16), (64, 64)}
