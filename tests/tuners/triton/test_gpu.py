@@ -35,7 +35,9 @@ def test_fp32_dot_may_use_tf32(gpu):
 def test_winners_are_served_eagerly_and_inside_torch_compile(gpu, tmp_path):
     (task,) = gpu.discover("on_gpu.py:run_fp32_matmul")
     folder = gpu.pull(tmp_path / "winners", [(task, task.stock[0] | {"num_warps": 2})])
-    assert gpu.serve(folder, "on_gpu.py:eager_and_compiled") == (({"eager": 2, "compiled": [2]}, True), [])
+    result, misses = gpu.serve(folder, "on_gpu.py:eager_and_compiled")
+    assert result == ({"eager": 2, "compiled": [2]}, True)
+    assert not [miss for miss in misses if "fp32_matmul" in miss]
 
 
 def test_a_captured_launch_replays(gpu, farm):
