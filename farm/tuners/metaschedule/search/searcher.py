@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
-import tvm
 import tvm_ffi
 from tvm.s_tir import Schedule
 
@@ -19,8 +18,8 @@ from farm.tuners.metaschedule.dataflow import Dataflow
 from farm.tuners.metaschedule.functions import from_definition
 from farm.tuners.metaschedule.schedules import expert_schedules
 from farm.tuners.metaschedule.search.evolution import Evolution
-from farm.tuners.metaschedule.search.space import DesignSpace, is_sampled
-from farm.tuners.metaschedule.targets import pass_context, target_for
+from farm.tuners.metaschedule.search.space import DesignSpace, is_sampled, lowered
+from farm.tuners.metaschedule.targets import target_for
 from farm.tuners.protocol import Knowledge, Site, Task
 
 logger = logging.getLogger(__name__)
@@ -124,7 +123,7 @@ class TraceSearcher:
 
     def _is_new(self, sch: Schedule) -> bool:
         """Whether no schedule so far was the same code. One that cannot be lowered is not worth a build."""
-        module = _attempt(partial(self._lowered, sch)) if self._lowers else sch.mod
+        module = _attempt(partial(lowered, sch.mod, self._target)) if self._lowers else sch.mod
         if module is None:
             return False
         # Bodies only: the target among a function's attributes is hashed by its address.
@@ -133,11 +132,6 @@ class TraceSearcher:
             return False
         self._fingerprints.add(fingerprint)
         return True
-
-    def _lowered(self, sch: Schedule) -> tvm.IRModule:
-        target = self._target if self._target.host else self._target.with_host(self._target)
-        with self._target, pass_context():
-            return tvm.tirx.get_tir_pipeline("default")[0](tvm.tirx.transform.BindTarget(target)(sch.mod))
 
 
 def _attempt(step: Callable[[], Any]) -> Any:

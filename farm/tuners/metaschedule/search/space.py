@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 
 import tvm
+from tvm import ir, tirx
 from tvm.s_tir import Schedule, Trace
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import schedule_rule as rules
@@ -14,8 +15,10 @@ from tvm.tirx import PrimFunc
 from farm.database.records import Candidate
 from farm.hardware.classes import HardwareClass
 from farm.tuners.metaschedule.candidates import replay
+from farm.tuners.metaschedule.dataflow import find
 from farm.tuners.metaschedule.intrinsics import register_intrinsics, without_foreign_intrinsics
 from farm.tuners.metaschedule.search.tiles import TilePrior
+from farm.tuners.metaschedule.targets import pass_context
 from farm.tuners.metaschedule.toolchain import STATIC_SHARED_MEMORY, target_config
 
 logger = logging.getLogger(__name__)
@@ -29,6 +32,13 @@ _WMMA = {"float16": [("f16", "f32"), ("f16", "f16")], "int8": [("s8", "s32")]}  
 def is_sampled(candidate: Candidate) -> bool:
     """Whether it comes from a design space, and not from the expert family."""
     return any(instruction[0] == _POSTPROCESSING for instruction in candidate["trace"][0])
+
+
+def lowered(module: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """What a build would generate code from."""
+    bind = tirx.transform.BindTarget(target if target.host else target.with_host(target))
+    with target, pass_context():
+        return tirx.get_tir_pipeline("default")[0](bind(module))
 
 
 class DesignSpace:
@@ -51,6 +61,7 @@ class DesignSpace:
         # Stock's pipelined sketches do not compile; the expert family has its own.
         self.sketches = [sketch for sketch in sketches if "software_pipeline" not in str(sketch)]
         self._prior = TilePrior(hardware)
+        self._may_gather_narrow = hardware.kind == "cuda" and any(param.dtype.bits < 32 for param in func.params)
 
     def sample(self, plausible: bool) -> Trace:
         """A sketch with new tiles. Its other decisions are drawn when it is applied."""
@@ -74,7 +85,9 @@ class DesignSpace:
         try:
             trace.apply_to_schedule(sch, remove_postproc=True)
             sch.enter_postproc()
-            return sch if all(postprocessor.apply(sch) for postprocessor in self._postprocessors) else None
+            if not all(postprocessor.apply(sch) for postprocessor in self._postprocessors):
+                return None
+            return None if self._may_gather_narrow and _gathers_narrow(lowered(sch.mod, self._target)) else sch
         except Exception:
             return None
 
@@ -97,6 +110,18 @@ def _tiles(trace: Trace) -> dict[tvm.s_tir.schedule.Instruction, list[int]]:
         for instruction in trace.insts
         if instruction in decisions and instruction.kind.name == "SamplePerfectTile"
     }
+
+
+def _gathers_narrow(module: tvm.IRModule) -> bool:
+    """Whether it loads scattered 8- or 16-bit values as one vector, for which TVM writes invalid CUDA."""
+    for load in find([func.body for _, func in module.functions_items()], ir.TensorLoad):
+        index, element = load.indices[-1], load.source.dtype
+        is_contiguous = (
+            isinstance(index, tirx.Ramp) and isinstance(index.stride, tirx.IntImm) and index.stride.value == 1
+        )
+        if element.bits < 32 and index.ty.dtype.lanes > 1 and not is_contiguous:
+            return True
+    return False
 
 
 def _cpu_generator(func: PrimFunc, hardware: HardwareClass, target: Target) -> ms.SpaceGenerator:
@@ -132,7 +157,7 @@ def _cuda_generator(func: PrimFunc, hardware: HardwareClass, target: Target) -> 
             "SSSRRSRS",
             tile_binds=["blockIdx.y", "blockIdx.x", "threadIdx.y"],
             max_innermost_factor=4,
-            vector_load_lens=[4, 8, 16],
+            vector_load_lens=[1, 4, 8, 16],
             reuse_read=rules.ReuseType("must", [4], "shared.dyn"),
             reuse_write=rules.ReuseType("must", [2], "shared.dyn"),
         )
