@@ -11,7 +11,7 @@ workloads:
         columns: {from: 64, to: 16384, multiple_of: 64}
       constraints: rows * columns <= 33554432
     space:
-      BLOCK_ROWS: [1, 4, 16]
+      BLOCK_ROWS: [1, 2, 4, 16]
       BLOCK_COLUMNS: [64, 256, 1024, 4096]
       num_warps: [1, 4, 8]
       constraints: 128 * num_warps <= BLOCK_ROWS * BLOCK_COLUMNS <= 1024 * num_warps

@@ -35,13 +35,13 @@ class Features:
         self._landscape = landscape
         self._units = max(_MULTIPROCESSORS, key=self._evidence_for)
 
-    def of_shapes(self, contexts: Sequence[Json]) -> np.ndarray:
+    def _of_shapes(self, contexts: Sequence[Json]) -> np.ndarray:
         return _matrix(self._plain + self._products(), columns(contexts, self._shapes), len(contexts))
 
     def of_pairs(self, contexts: Sequence[Json]) -> np.ndarray:
         """[shape, config, feature]: those of each, and how the config's tiles fit the shape and fill the device."""
         shapes = {name: column[:, None] for name, column in columns(contexts, self._shapes).items()}
-        parts = [*_logarithm(self.of_shapes(contexts)).T[:, :, None], *_logarithm(self._knob_rows).T[:, None, :]]
+        parts = [*_logarithm(self._of_shapes(contexts)).T[:, :, None], *_logarithm(self._knob_rows).T[:, None, :]]
         padded = (cdiv(shapes[size], self._tiles[knob]) * self._tiles[knob] / shapes[size] for size, knob in self._cuts)
         parts.append(np.log(prod(padded)))
         for tiling in self._tilings:

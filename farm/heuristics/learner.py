@@ -27,12 +27,12 @@ def fit(landscape: Landscape, most_leaves: int = MOST_LEAVES, max_slowdown: floa
     with threadpool_limits(1):  # the problems are small, and the result must not depend on the machine
         features = Features(landscape)
         teacher = Teacher(landscape, features)
-        imagined = _imagined(landscape.contexts, features.sizes)
+        imagined, shares = _imagined(landscape.contexts, features.sizes)
         guessed = teacher.opinions(imagined)
         known = np.broadcast_to(teacher.completed, (len(guessed), *teacher.completed.shape))
         opinions = np.concatenate([known, guessed], axis=1)
         weights = [_MEASURED_SHARE / len(landscape.contexts)] * len(landscape.contexts)
-        weights += [(1 - _MEASURED_SHARE) / len(imagined)] * len(imagined)
+        weights += [(1 - _MEASURED_SHARE) * share for share in shares]
         questions, answers = features.questions(landscape.contexts + imagined, opinions.mean(axis=0).argmin(axis=1))
         tree = grow(Examples(questions, answers, opinions, np.array(weights)), most_leaves)
     leaves = [node for node in nodes(tree) if "ranking" in node]
@@ -51,20 +51,21 @@ def _contenders(landscape: Landscape) -> np.ndarray:
     return np.sort(best[np.isfinite(places[best])])
 
 
-def _imagined(contexts: list[Json], sizes: list[str]) -> list[Json]:
-    """Half mix the measured sizes, as real models do. The others lie anywhere between them."""
+def _imagined(contexts: list[Json], sizes: list[str]) -> tuple[list[Json], list[float]]:
+    """Shapes and their weights. Half mix the measured sizes, as real models do; the others lie between them."""
     rng = random.Random(0)
     seen = {size: sorted({context[size] for context in contexts}) for size in sizes}
-    imagined = []
+    twins = {size: _twins(contexts, size) for size in sizes}
+    imagined = defaultdict(list)
     for number in range(_IMAGINED):
         context = dict(rng.choice(contexts))
         for size, values in seen.items():
             step = _common_power_of_two([rng.choice(values)], most=128)
             anywhere = step * round(math.exp(rng.uniform(math.log(values[0]), math.log(values[-1]))) / step)
             drawn = min(max(anywhere, values[0]), values[-1]) if number % 2 else rng.choice(values)
-            context |= dict.fromkeys(_twins(contexts, size), drawn)
-        imagined.append(context)
-    return imagined
+            context |= dict.fromkeys(twins[size], drawn)
+        imagined[canonical(context)].append(context)
+    return [same[0] for same in imagined.values()], [len(same) / _IMAGINED for same in imagined.values()]
 
 
 def _twins(contexts: list[Json], size: str) -> list[str]:

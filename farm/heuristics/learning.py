@@ -12,14 +12,13 @@ from farm.heuristics.landscape import Landscape
 from farm.heuristics.learner import fit
 from farm.heuristics.lessons import Lesson, lessons
 from farm.heuristics.shipping import KIND, newest_records, place_of
-from farm.heuristics.validation import best_fixed, cross_validate, scores
+from farm.heuristics.validation import beats_fixed, best_fixed, cross_validate, scores
 from farm.runtime.folder import describe_toolchain
 from farm.runtime.heuristics.model import MODEL_FORMAT, nodes
 
 FEWEST_SHAPES = 8
 
 _LEARNER_VERSION = 1  # raise it when the same trials would give another model
-_MARGIN = 1.005  # over the best fixed config; less is noise
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,8 @@ def learn(store: Store, selection: Selection, *, most_leaves: int, max_slowdown:
 
 def _train(lesson: Lesson, landscape: Landscape, most_leaves: int, max_slowdown: float) -> Json:
     learner = partial(fit, most_leaves=most_leaves, max_slowdown=max_slowdown)
-    model, found, fixed = learner(landscape), scores(cross_validate(landscape, learner)), best_fixed(landscape)
+    model, verdicts = learner(landscape), cross_validate(landscape, learner)
+    found, fixed = scores(verdicts), best_fixed(landscape)
     validation = {
         "regret": found["top_1"],
         "regret_top_5": found["top_5"],
@@ -63,8 +63,8 @@ def _train(lesson: Lesson, landscape: Landscape, most_leaves: int, max_slowdown:
         "leaves": sum("ranking" in node for node in nodes(model.tree)),
     }
     withheld = None
-    if validation["leaves"] == 1 or found["top_1"] * _MARGIN >= fixed:
-        withheld = f"it is no better than the best fixed config, whose regret is {fixed:.3f}"
+    if validation["leaves"] == 1 or not beats_fixed(verdicts, landscape):
+        withheld = "it is no better than the best fixed config, beyond what chance explains"
     return {
         **stamp(),
         "kind": KIND,

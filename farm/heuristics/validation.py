@@ -11,6 +11,7 @@ from farm.heuristics.landscape import Landscape
 from farm.runtime.heuristics.model import Model
 
 _FOLDS, _FEW_SHAPES = 5, 12
+_NOISE = 0.005
 
 
 class Verdict(NamedTuple):
@@ -57,8 +58,19 @@ def scores(verdicts: Sequence[Verdict]) -> Json:
 
 
 def best_fixed(landscape: Landscape) -> float:
-    """The regret of the best single config, chosen with hindsight. Where it has no time, the next best stands in."""
+    """The regret of the best single config, chosen with hindsight."""
+    return round(math.exp(_fixed_losses(landscape).mean()), 4)
+
+
+def beats_fixed(verdicts: Sequence[Verdict], landscape: Landscape) -> bool:
+    """By more than timing noise, and by more than the standard error over these shapes."""
+    gains = _fixed_losses(landscape) - [verdict.top_1 for verdict in verdicts]
+    return bool(gains.mean() > max(_NOISE, gains.std(ddof=1) / math.sqrt(len(gains))))
+
+
+def _fixed_losses(landscape: Landscape) -> np.ndarray:
+    """Where a config has no time, the best one overall that has stands in."""
     ordered = landscape.loss[:, np.argsort(landscape.mean_loss(), kind="stable")]
     stand_ins = ordered[np.arange(len(ordered)), np.isfinite(ordered).argmax(axis=1)]
-    losses = np.where(np.isfinite(ordered), ordered, stand_ins[:, None]).mean(axis=0)
-    return round(math.exp(losses.min()), 4)
+    losses = np.where(np.isfinite(ordered), ordered, stand_ins[:, None])
+    return np.asarray(losses[:, losses.mean(axis=0).argmin()])

@@ -61,10 +61,19 @@ def _distance(func: PrimFunc, winner: PulledWinner) -> float:
 
 def _adapted(func: PrimFunc, candidate: Candidate, hardware: HardwareClass) -> Candidate:
     if not is_sampled(candidate):
-        return candidate_of(replay(func, candidate, target_for(hardware)))
+        instructions, decisions = candidate["trace"]
+        loosened = {"trace": [[_loosened(*instruction) for instruction in instructions], decisions]}
+        return candidate_of(replay(func, loosened, target_for(hardware)))
     if (schedule := DesignSpace(normalized(func), hardware, seed=0).adapt(candidate)) is None:
         raise ValueError("a postprocessor rejects it")
     return candidate_of(schedule)
+
+
+def _loosened(kind: str, inputs: list, attributes: list, outputs: list) -> list:
+    """A split keeps its inner factors, which make the tile, and leaves the outermost for TVM to infer."""
+    if kind == "Split" and all(type(factor) is int for factor in inputs[1:]):
+        inputs = [inputs[0], None, *inputs[2:]]
+    return [kind, inputs, attributes, outputs]
 
 
 def _time_if_faster(func: PrimFunc, candidate: Candidate, hardware: HardwareClass) -> float | None:

@@ -1,0 +1,139 @@
+import itertools
+import json
+import math
+import random
+import xml.etree.ElementTree as ElementTree
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from farm.heuristics.emitting import picture, python_source
+from farm.heuristics.landscape import Landscape
+from farm.heuristics.learner import fit
+from farm.heuristics.tree import Examples, grow
+from farm.heuristics.validation import Verdict, beats_fixed, best_fixed, judge, scores
+from farm.runtime.heuristics.features import FUNCTIONS
+from farm.runtime.heuristics.model import Model
+from farm.runtime.heuristics.subjects import Subject
+from farm.tuners.space import Group
+from tests.benchmarks.search_replay import read_landscape
+from tests.support.heuristics import heuristic_record, one_leaf
+
+RECORDED = Path(__file__).parents[1] / "benchmarks" / "data" / "h100-matmul-landscape.csv.gz"
+
+
+def tiled(rng, dtype):
+    """A kernel whose tiles waste their overhang and cost something each, and whose wide dtype wants more warps."""
+    shape = {"height": 2 ** rng.randint(3, 9), "width": rng.randint(16, 4096), "dtype": dtype}
+    observations = []
+    for tall, wide, warps in itertools.product((8, 32, 128), (16, 128, 1024), (4, 8)):
+        tiles = math.ceil(shape["height"] / tall) * math.ceil(shape["width"] / wide)
+        time = math.ceil(tiles / 108) * (tall * wide + 2000) * (1 if (warps == 8) == (dtype == "wide") else 1.3)
+        if rng.random() < 0.85:
+            observations.append(({"p": tall, "q": wide, "warps": warps}, None if tall * wide > 1e5 else time))
+    return Group(shape, observations)
+
+
+@pytest.fixture(scope="module")
+def landscapes():
+    rng = random.Random(0)
+    return [Landscape.of([tiled(rng, dtype) for dtype in ("narrow", "wide") * count]) for count in (20, 10)]
+
+
+@pytest.fixture(scope="module")
+def model(landscapes):
+    return fit(landscapes[0])
+
+
+def emitted(model):
+    namespace = {}
+    exec(python_source([heuristic_record(Subject("triton", "", "kernel"), "interpreter", {}, model)]), namespace)
+    return namespace["kernel_configs"]
+
+
+def test_it_learns_a_kernel_with_meaningless_knob_names_and_missing_times(landscapes, model):
+    assert scores(list(judge(model, landscapes[1])))["top_1"] < 1.1
+    assert best_fixed(landscapes[1]) > 1.3
+
+
+def test_it_learns_the_recorded_matmul():
+    whole = Landscape.of(read_landscape(RECORDED, 3))
+    held_out = np.array([2, 4, 7])
+    trained = fit(whole.with_shapes(np.setdiff1d(np.arange(len(whole.contexts)), held_out)))
+    found = scores(list(judge(trained, whole.with_shapes(held_out))))
+    assert found["top_1"] <= 1.06 and found["top_5"] <= 1.03
+
+
+def test_a_leaf_minimises_slowdown_and_not_the_count_of_wrong_answers():
+    usually_best, never_bad = [0, 0, 0, 2], [0.01, 0.01, 0.01, 0]
+    opinions = np.array([usually_best, never_bad]).T[None]
+    assert grow(Examples([], np.zeros((4, 0)), opinions, np.full(4, 0.25)), 8)["ranking"] == [1, 0]
+
+
+def test_a_gain_that_one_lucky_shape_explains_does_not_beat_the_fixed_config():
+    landscape = Landscape([{}] * 8, [{}], np.array([[0.9]] + [[0.0]] * 7))
+    assert not beats_fixed([Verdict(loss, 0, True, True) for loss in [0] + [0.05] * 7], landscape)
+    landscape = Landscape([{}] * 8, [{}], np.array([[0.2]] * 4 + [[0.0]] * 4))
+    assert beats_fixed([Verdict(0.01, 0, True, True)] * 8, landscape)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"width": 5000}, "width=5000 is outside"),
+        ({"height": 0}, "height=0 is outside"),
+        ({"width": None}, "width=None is outside"),
+        ({"dtype": "other"}, "dtype=other"),
+        ({"depth": 3}, "not trained on"),
+    ],
+)
+def test_it_is_unsure_outside_what_it_was_trained_on(model, change, reason):
+    shape = {"height": 64, "width": 1000, "dtype": "wide"}
+    model = replace(model, max_slowdown=9)
+    assert len(model.predict(shape, 3).configs) == 3
+    configs, unsure, _ = model.predict(shape | change)
+    assert configs == [] and reason in unsure
+
+
+def test_it_is_unsure_where_it_expects_to_be_slow():
+    model = one_leaf([{"BLOCK": 1}], {}, {"n": [1, 9, 1]}, slowdown=1.3)
+    assert "1.30" in model.predict({"n": 5}).unsure
+    assert emitted(model)(n=5) == []
+
+
+def test_the_emitted_function_agrees_with_the_stored_model(model):
+    function, rng = emitted(model), random.Random(1)
+    stored = Model(**json.loads(json.dumps(vars(model))))
+    shapes = [{"height": rng.randint(1, 600), "width": rng.randint(1, 4500), "dtype": "wide"} for _ in range(300)]
+    answers = [function(**shape) for shape in shapes]
+    assert answers == [stored.predict(shape, 10).configs for shape in shapes]
+    assert [] in answers and len({str(answer) for answer in answers}) > 3
+
+
+QUESTIONS = {
+    "value": (["m"], 40),
+    "is": (["lambda", None], 0),
+    "product": (["m", "n"], 1500),
+    "ratio": (["m", "n"], 1.5),
+    "divisible": (["n", 8], 0),
+    "intensity": (["m", "n"], 20),
+    "waves": ([{"m": 8, "n": 16}, 10], 2),
+    "fill": ([{"m": 8, "n": 16}, 10], 0.8),
+}
+
+
+@pytest.mark.parametrize("kind", FUNCTIONS)
+def test_every_question_is_emitted_as_it_is_evaluated(kind):
+    arguments, threshold = QUESTIONS[kind]
+    low, high = ({"ranking": [index], "slowdown": 1} for index in (0, 1))
+    tree = {"feature": [kind, *arguments], "threshold": threshold, "low": low, "high": high}
+    regions = [{"when": {"lambda": value}, "ranges": {"m": [1, 99, 1], "n": [1, 99, 1]}} for value in (None, "<x>")]
+    model = Model([{"side": "low"}, {"side": "high"}], tree, regions, 1.25)
+    function, cases = emitted(model), list(itertools.product((3, 30, 90), (8, 45, 96), (None, "<x>")))
+    answers = [function(m=m, n=n, lambda_=value) for m, n, value in cases]
+    assert answers == [model.predict({"m": m, "n": n, "lambda": value}).configs for m, n, value in cases]
+    assert len({str(answer) for answer in answers}) == 2
+    drawn = ElementTree.fromstring(picture(heuristic_record(Subject("triton", "", "<k>"), "interpreter", {}, model)))
+    assert "side=high" in "".join(drawn.itertext())
