@@ -1,5 +1,6 @@
 """The driver: has tasks discovered, keeps their queues moving, and runs no user code, search, build or timing."""
 
+import gc
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
 
 _MOST_DISCOVERY_ATTEMPTS = 12
+_ALLOCATIONS_PER_COLLECTION = 100_000  # a trace is hundreds of lists, and looking for cycles in them is slow
 
 
 @dataclass(eq=False)
@@ -57,7 +59,8 @@ class Driver:
 
     def run(self, on_progress: Callable[[Callable[[], Progress]], None]) -> None:
         """Raises InputError if discovery shows the campaign to be at fault before anything is measured."""
-        demand, started = Demand(), time.monotonic()
+        demand, started, thresholds = Demand(), time.monotonic(), gc.get_threshold()
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         try:
             while True:
                 self._fleet.attend(0.25)
@@ -74,6 +77,7 @@ class Driver:
             self.problems += self._wants.problems([member.inventory for member in self._fleet.members.values()])
             demand.update(set())
         finally:
+            gc.set_threshold(*thresholds)
             try:
                 self._commons.save()
             finally:

@@ -15,6 +15,7 @@ from farm.database.schema import records, tasks, workloads
 from farm.database.standings import winners
 
 _MOST_RELATED_TASKS = 32
+_MOST_RELATED_BYTES = 3 << 20  # of JSON; a trace takes ten times that once it is parsed
 
 
 def seeds(connection: Connection, task: TaskId, limit: int) -> list[Candidate]:
@@ -57,6 +58,8 @@ def related(connection: Connection, family: str, exclude: TaskId, limit: int) ->
     rows.sort(key=lambda row: (_distance(shape, known[row.workload]["shape"]), row.hardware != exclude.hardware))
     revoked = Revoked(connection)
     ranked = [_ranked(connection, row.task, revoked) for row in rows[: max(1, min(_MOST_RELATED_TASKS, limit // 8))]]
+    if sizes := [len(body) for body in bodies(connection, (serial for serials in ranked for serial in serials[:1]))]:
+        limit = min(limit, max(len(ranked), _MOST_RELATED_BYTES // max(sizes)))
     chosen: list[int] = []
     for done, serials in enumerate(sorted(ranked, key=len)):
         share = min(len(serials), (limit - len(chosen)) // (len(ranked) - done))

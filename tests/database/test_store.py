@@ -101,6 +101,13 @@ def test_related_trials_share_the_limit_and_include_each_best(store):
     assert 49 in blocks and min(blocks) < 10
 
 
+def test_large_related_trials_are_fewer_and_still_include_the_best(store):
+    large = [trial(block, 100.0 - block, "large", trace="x" * 300_000) for block in range(20)]
+    store.add(large, [workload(), workload("large")])
+    blocks = [each["candidate"]["BLOCK"] for each in store.related("family", task(), 4000)]
+    assert len(blocks) == 10 and 19 in blocks
+
+
 def test_writers_that_race_to_create_and_to_add_lose_and_double_nothing(database_url):
     names = [f"w{number}" for number in range(20)]
     records = [trial(block, 1.0, name) for name in names for block in range(10)]
