@@ -92,7 +92,7 @@ def columns(rows: Sequence[Json], like: Columns | None = None) -> Columns:
 
 
 def _flat(config: Json, prefix: str = "") -> Json:
-    flat = {}
+    flat: Json = {}
     for name, value in config.items():
         if isinstance(value, dict):
             flat |= _flat(value, f"{prefix}{name}.")

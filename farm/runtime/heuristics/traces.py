@@ -5,6 +5,7 @@ A trace keeps its speed only while its tiles divide the new shape, so it is neve
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from statistics import median
 from typing import NamedTuple
@@ -17,12 +18,12 @@ from farm.hardware.classes import HardwareClass
 from farm.measure.outputs import Expected, poison, require_checkable
 from farm.measure.timers import timer
 from farm.runtime.folder import PulledWinner
-from farm.tuners.metaschedule.candidates import candidate_of, replay
+from farm.tuners.metaschedule.candidates import candidate_of
 from farm.tuners.metaschedule.dataflow import Dataflow
 from farm.tuners.metaschedule.functions import from_definition, normalized, workload_of
 from farm.tuners.metaschedule.programs import Layout, Program, usable
 from farm.tuners.metaschedule.samples import random_inputs, relative_tolerance
-from farm.tuners.metaschedule.schedules import default_schedule
+from farm.tuners.metaschedule.schedules import default_schedule, expert_schedules
 from farm.tuners.metaschedule.search.space import DesignSpace, is_sampled
 from farm.tuners.metaschedule.targets import target_for
 
@@ -61,26 +62,34 @@ def _distance(func: PrimFunc, winner: PulledWinner) -> float:
 
 def _adapted(func: PrimFunc, candidate: Candidate, hardware: HardwareClass) -> Candidate:
     if not is_sampled(candidate):
-        instructions, decisions = candidate["trace"]
-        loosened = {"trace": [[_loosened(*instruction) for instruction in instructions], decisions]}
-        return candidate_of(replay(func, loosened, target_for(hardware)))
+        return _most_alike(func, candidate, hardware)
     if (schedule := DesignSpace(normalized(func), hardware, seed=0).adapt(candidate)) is None:
         raise ValueError("a postprocessor rejects it")
     return candidate_of(schedule)
 
 
-def _loosened(kind: str, inputs: list, attributes: list, outputs: list) -> list:
-    """A split keeps its inner factors, which make the tile, and leaves the outermost for TVM to infer."""
-    if kind == "Split" and all(type(factor) is int for factor in inputs[1:]):
-        inputs = [inputs[0], None, *inputs[2:]]
-    return [kind, inputs, attributes, outputs]
+def _most_alike(func: PrimFunc, candidate: Candidate, hardware: HardwareClass) -> Candidate:
+    """An expert schedule has its shape's sizes written into it, so this shape's own family supplies its counterpart."""
+    wanted = _steps(candidate)
+    family = map(candidate_of, expert_schedules(normalized(func), target_for(hardware)))
+    return max(family, key=lambda member: (_steps(member) & wanted).total() / (_steps(member) | wanted).total())
+
+
+def _steps(candidate: Candidate) -> Counter[tuple]:
+    """Its kinds of instruction, and each constant by its place from the innermost, which is where tiles are."""
+    steps: Counter[tuple] = Counter([()])
+    for kind, inputs, _, _ in candidate["trace"][0]:
+        steps[(kind,)] += 1
+        steps.update((kind, place, value) for place, value in enumerate(reversed(inputs)) if type(value) is int)
+    return steps
 
 
 def _time_if_faster(func: PrimFunc, candidate: Candidate, hardware: HardwareClass) -> float | None:
     """Raises if its outputs differ from the default schedule's, or if those show nothing."""
     flow, target, device = Dataflow(func), target_for(hardware), hardware.device
+    if (default := candidate_of(default_schedule(normalized(func), target))) == candidate:
+        return None
     inputs = {index: usable(tensor.to(device)) for index, tensor in next(random_inputs(flow, {})).items()}
-    default = candidate_of(default_schedule(normalized(func), target))
     (run, actual), (run_default, expected) = (
         _first_run(Program.build(func, each, target), flow, inputs, device) for each in (candidate, default)
     )
