@@ -68,7 +68,7 @@ class Dispatcher:
                 raise UntraceableError("it trains; for inference, call eval() and use torch.no_grad()")
             return self._compiler(traced)
 
-        compiled = functional(module, self._graph.weights, compiler)
+        compiled = functional(self._graph, module, compiler)
 
         def run(args: Sequence[Any]) -> Any:
             tensors = [args[n] for n in places]

@@ -72,6 +72,20 @@ def test_a_replaced_weight_takes_its_packed_copy_with_it(packed):
     assert [copy() is not None for copy in packed][1:] == [False, True]
 
 
+def test_a_buffer_that_the_model_changes_is_no_weight():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros(4))
+
+        def forward(self, x):
+            return x + self.count.add_(1)
+
+    with torch.inference_mode():  # where the change would go uncounted
+        compiled = in_tvm(Counter())
+        assert [compiled(torch.zeros(4))[0] for _ in range(3)] == [1, 2, 3]
+
+
 def test_misaligned_weights_and_those_made_in_inference_mode():
     with torch.inference_mode():
         model, inputs = dense()

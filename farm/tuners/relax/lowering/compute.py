@@ -205,7 +205,7 @@ class Computer:
     def embedding(self, node: Node, table: View, ids: View, *_: Any) -> Value:
         return lambda index: self._look_up(table, [self._read(ids)(index[:-1]), index[-1]], [0])
 
-    def gather(self, node: Node, x: View, axis: int, ids: View, _: bool) -> Value:
+    def gather(self, node: Node, x: View, axis: int, ids: View) -> Value:
         axis %= len(x.shape)
         return lambda index: self._look_up(x, [*index[:axis], self._read(ids)(index), *index[axis + 1 :]], [axis])
 

@@ -17,7 +17,7 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.bo
 _DTYPES += (torch.int8, torch.int16, torch.int32, torch.int64)
 _RESHAPES = ("view.default", "_unsafe_view.default", "_reshape_alias.default")
 _VIEWS = ("alias", "detach", "diagonal", "expand", "lift_fresh", "permute", "select", "slice", "split", "squeeze", "t")
-_VIEWS += ("split_with_sizes", "transpose", "unbind", "unfold", "unsqueeze")
+_VIEWS += ("split_with_sizes", "transpose", "unbind", "unfold", "unsqueeze", "unsafe_split", "unsafe_split_with_sizes")
 _LOOKUPS = ("embedding", "gather", "index", "index_select", "_unsafe_index")
 _READS_NO_VALUES = ("_like", "new_empty", "new_full", "new_ones", "new_zeros", "new_empty_strided")
 _OVERWRITES = ("fill.Scalar", "zero.default")
@@ -108,7 +108,7 @@ class _Importer:
             return self._by_rule(node, args, kwargs)
         except BetterInPyTorchError:
             return self._foreign(node)
-        except NoRuleError:
+        except (NoRuleError, TypeError, AssertionError):  # the last two: an overload that its rule did not foresee
             result = self._foreign(node)
             if not name.startswith("_assert"):
                 self._unsupported[result.node] = str(node.target)
@@ -134,13 +134,14 @@ class _Importer:
             raise BetterInPyTorchError
         if any(x.dtype not in _DTYPES for x in tensors):
             raise NoRuleError
-        shape, dtype, args = tuple(results[0].shape), results[0].dtype, _with_defaults(node.target, args, kwargs)
+        shape, dtype = tuple(results[0].shape), results[0].dtype
         if packet in _LOOKUPS and all(x.dtype in (torch.int32, torch.int64) for x in tensors[2:]):
-            return self._build.add(Node("lookup", packet, tuple(args), shape, dtype, node.target))
+            return self._build.add(Node("lookup", packet, tuple(args), shape, dtype, node.target, dict(kwargs)))
         rule = RULES.get(overload) or RULES.get(packet)
         if rule is None or (node.target.namespace == "prims" and packet != "convert_element_type"):
             raise NoRuleError
-        result = rule(Call(self._build, packet, shape, dtype, examples, self._kind, self._attention), *args)
+        call = Call(self._build, packet, shape, dtype, examples, self._kind, self._attention)
+        result = rule(call, *_with_defaults(node.target, args, kwargs))
         if isinstance(result, list) and any(user.users and user.args[1] >= len(result) for user in node.users):
             raise NoRuleError
         first = result[0] if isinstance(result, list) else result

@@ -13,6 +13,8 @@ from farm.tuners.relax.lowering.scalars import POINTWISE
 
 Attention = Literal["tvm", "pytorch"]
 
+_MOST_SCAN_TERMS = 2**22
+
 
 class NoRuleError(Exception):
     """This use of an operator has no TVM form."""
@@ -172,6 +174,41 @@ def _reduce(call: Call, x: View, axes: Any = None, *_: Any) -> View:
     x = call.build.cast(x, torch.bool if call.name in ("any", "all") else call.dtype)
     reduced = call.build.reduce(name, call.build.cast(x, torch.int32) if x.dtype == torch.bool else x, axes)
     return call.build.reshape(call.build.cast(reduced, call.dtype), call.shape)
+
+
+@rule("argmax", "argmin", "max.dim", "min.dim")
+def _extreme(call: Call, x: View, axis: int | None, _: bool) -> Any:
+    """The first of equals, and the first NaN before all."""
+    build = call.build
+    require(x.dtype != torch.bool)
+    x, axis = (build.reshape(x, [math.prod(x.shape)]), 0) if axis is None else (x, _axes(x, axis)[0])
+    best = build.reduce("amax" if "max" in call.name else "amin", x, [axis])
+    tests = [build.pointwise(name, args, x.dtype, torch.bool) for name, args in (("eq", [x, best]), ("isnan", [x]))]
+    found = [build.pointwise("bitwise_or", tests, torch.bool), _positions(call, x, axis), x.shape[axis]]
+    first = build.reshape(build.reduce("amin", build.pointwise("where", found, torch.int64), [axis]), call.shape)
+    return first if call.name.startswith("arg") else [build.reshape(best, call.shape), first]
+
+
+@rule("cumsum")
+def _running_sum(call: Call, x: View, axis: int, _: Any) -> View:
+    """A masked sum for each element, which suits a sequence's positions and nothing large."""
+    build, (axis,) = call.build, _axes(x, axis)
+    require(math.prod(x.shape) * x.shape[axis] <= _MOST_SCAN_TERMS)
+    terms = x.through(lambda tensor: tensor.unsqueeze(axis))
+    source = _positions(call, terms, axis + 1)
+    target = source.through(lambda tensor: tensor.unsqueeze(-1))
+    chosen = call.pointwise("where", build.pointwise("le", [source, target], torch.int64, torch.bool), terms, 0)
+    return build.reshape(build.reduce("sum", chosen, [axis + 1]), call.shape)
+
+
+def _positions(call: Call, x: View, axis: int) -> View:
+    """0, 1, ... along that axis of `x`."""
+    count = call.build.in_pytorch(_count, [x.shape[axis], call.examples[0].device], (x.shape[axis],), torch.int64)
+    return call.build.reshape(count, [x.shape[axis], *[1] * (len(x.shape) - axis - 1)])
+
+
+def _count(extent: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(extent, device=device)
 
 
 @rule("var.correction", "var_mean.correction", "std.correction")

@@ -45,8 +45,8 @@ def like(x: Expr, value: float) -> Expr:
 
 def is_nan(x: Expr) -> Expr:
     """From the bits, since TVM simplifies x != x to false and does not vectorise isnan."""
-    if dtype_of(x) not in _INTEGER_OF:
-        return tirx.const(False, "bool")
+    if dtype_of(x) not in _INTEGER_OF or isinstance(x, tirx.FloatImm):  # CUDA cannot take a literal's bits
+        return tirx.const(isinstance(x, tirx.FloatImm) and math.isnan(x.value), "bool")
     bits = tirx.reinterpret(_INTEGER_OF[dtype_of(x)], x)
     infinity = 0x7F800000 if dtype_of(x) == "float32" else 0x7FF0000000000000
     return (bits & tirx.max_value(dtype_of(bits))) > like(bits, infinity)
@@ -128,9 +128,27 @@ class Elementary:
         return _erf(x) if self._approximates(x) else tirx.erf(x)
 
     def tanh(self, x: Expr) -> Expr:
-        if self._on_cpu and not self._approximates(x):
-            return tirx.call_pure_extern("float64", "tanh", x)
-        return _tanh(x) if self._on_cpu else tirx.tanh(x)
+        return _tanh(x) if dtype_of(x) == "float32" else tirx.call_pure_extern("float64", "tanh", x)
+
+    def sin(self, x: Expr) -> Expr:
+        return self._exactly(tirx.sin, x)
+
+    def cos(self, x: Expr) -> Expr:
+        return self._exactly(tirx.cos, x)
+
+    def log(self, x: Expr) -> Expr:
+        return self._exactly(tirx.log, x)
+
+    def log2(self, x: Expr) -> Expr:
+        return self._exactly(tirx.log2, x)
+
+    def pow(self, x: Expr, exponent: Expr) -> Expr:
+        plain = exponent.value if isinstance(exponent, tirx.FloatImm | tirx.IntImm) else None
+        if plain in (1, 2, 3):
+            return reduce(tirx.Mul, [x] * int(plain))
+        if plain in (0.5, -0.5):
+            return tirx.sqrt(x) if plain > 0 else like(x, 1) / tirx.sqrt(x)
+        return self._exactly(tirx.power, x, exponent)
 
     def sigmoid(self, x: Expr) -> Expr:
         return like(x, 1) / (self.exp(_negate(x)) + like(x, 1))
@@ -145,6 +163,11 @@ class Elementary:
             step = self.erf(x * like(x, math.sqrt(0.5)))
         return x * (step * like(x, 0.5) + like(x, 0.5))
 
+    def _exactly(self, function: Callable[..., Expr], *operands: Expr) -> Expr:
+        """TVM compiles CUDA with fast math, whose float32 sine drifts, and whose power of a negative number is NaN."""
+        wide = operands if self._on_cpu else [x.astype("float64") for x in operands]
+        return function(*wide).astype(dtype_of(operands[0]))
+
     def _approximates(self, x: Expr) -> bool:
         return self._on_cpu and dtype_of(x) == "float32"
 
@@ -153,13 +176,8 @@ def _negate(x: Expr) -> Expr:
     return x * like(x, -1)
 
 
-def _power(x: Expr, exponent: Expr) -> Expr:
-    plain = exponent.value if isinstance(exponent, tirx.FloatImm | tirx.IntImm) else None
-    if plain in (1, 2, 3):
-        return reduce(tirx.Mul, [x] * int(plain))
-    if plain in (0.5, -0.5):
-        return tirx.sqrt(x) if plain > 0 else like(x, 1) / tirx.sqrt(x)
-    return tirx.power(x, exponent)
+def _libm(name: str) -> Callable[[Expr], Expr]:
+    return lambda x: tirx.call_pure_extern(dtype_of(x), name + "f" * (dtype_of(x) == "float32"), x)
 
 
 def _logical(on_booleans: Callable[..., Expr], on_integers: Callable[..., Expr]) -> Callable[..., Expr]:
@@ -180,11 +198,7 @@ _OPERATORS: dict[str, Callable[..., Expr]] = {
     "reciprocal": lambda x: like(x, 1) / x,
     "sqrt": tirx.sqrt,
     "rsqrt": lambda x: like(x, 1) / tirx.sqrt(x),
-    "pow": _power,
-    "log": tirx.log,
-    "log2": tirx.log2,
-    "sin": tirx.sin,
-    "cos": tirx.cos,
+    **{name: _libm(name) for name in ("log1p", "expm1", "log10", "atan", "asin", "acos", "sinh", "cosh", "erfc")},
     "floor": tirx.floor,
     "ceil": tirx.ceil,
     "trunc": tirx.trunc,
@@ -207,7 +221,7 @@ _OPERATORS: dict[str, Callable[..., Expr]] = {
     "bitwise_xor": _logical(tirx.NE, tirx.bitwise_xor),
     "bitwise_not": _logical(tirx.Not, tirx.bitwise_not),
 }
-_BY_DEVICE = ("exp", "erf", "tanh", "sigmoid", "silu", "gelu")
+_BY_DEVICE = ("exp", "erf", "tanh", "sigmoid", "silu", "gelu", "sin", "cos", "log", "log2", "pow")
 POINTWISE = frozenset((*_OPERATORS, *_BY_DEVICE))
 
 

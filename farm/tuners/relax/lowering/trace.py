@@ -18,9 +18,9 @@ Runner = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
 
 # Operators that are compositions of those that have rules.
 _DECOMPOSED = """
-    _log_softmax _fused_rms_norm addcdiv addcmul celu elu flip glu hardsigmoid hardswish isinf lerp linalg_vector_norm
-    mish mv dot nan_to_num native_group_norm pixel_shuffle pixel_unshuffle repeat roll softplus stack threshold
-    tril triu
+    _fused_rms_norm _log_softmax _prelu_kernel addcdiv addcmul celu dot elu glu hardsigmoid hardswish isinf lerp
+    linalg_vector_norm log_sigmoid_forward mish mv nan_to_num native_group_norm pixel_shuffle pixel_unshuffle
+    reflection_pad1d reflection_pad2d repeat replication_pad1d replication_pad2d roll softplus stack threshold tril triu
 """
 
 
@@ -58,6 +58,7 @@ class DynamoGraph:
         self.numbers = [n for n, (node, x) in pairs if not isinstance(x, torch.Tensor) or _is_wrapped_number(node, x)]
         self.tensors = [n for n in range(len(examples)) if n not in self.numbers]
         self.weights = [is_weight(examples[n]) for n in self.tensors]
+        self.parameters = [isinstance(examples[n], torch.nn.Parameter) for n in self.tensors]
 
     def specialized(self, args: Sequence[Any]) -> fx.GraphModule:
         """Takes the tensors alone."""
@@ -79,9 +80,9 @@ def _is_wrapped_number(node: fx.Node, example: torch.Tensor) -> bool:
 
 
 def functional(
-    module: fx.GraphModule, weights: Sequence[bool], compiler: Callable[[Traced], Runner]
+    graph: DynamoGraph, module: fx.GraphModule, compiler: Callable[[Traced], Runner]
 ) -> Callable[..., Sequence[Any]]:
-    """`module`, for inference. Its first call traces it and hands the result to `compiler`.
+    """`module`, a specialization of `graph`, for inference. Its first call traces it for `compiler`.
 
     AOTAutograd does the tracing, and around each call it writes changed arguments back and restores aliases.
     """
@@ -94,9 +95,10 @@ def functional(
         # Not now: fake tensors are in force, and the real arguments are wanted.
         def run(args: list[torch.Tensor]) -> Any:
             if not runners:
-                in_order = len(args) == len(weights)  # arguments that alias a changed one are merged
+                in_order = len(args) == len(graph.weights)  # arguments that alias a changed one are merged
                 eager = module if pure and in_order and not autocast else aten
-                marks = list(weights) if in_order else [False] * len(args)
+                # Buffers may be what it changes, as a cache's are.
+                marks = (graph.weights if pure else graph.parameters) if in_order else [False] * len(args)
                 runners.append(compiler(Traced(aten, marks, list(args), not pure, lambda tensors: eager(*tensors))))
             return runners[0](args)
 

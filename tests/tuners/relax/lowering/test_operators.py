@@ -95,6 +95,26 @@ def test_other_precisions(device, dtype, tolerance):
     assert_compiles(model, torch.randn(16, 64, device=device, dtype=dtype), tolerance=tolerance)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_positions_scans_and_lookups(device):
+    def functions(x, ids):
+        found = x.argmax(), x.argmin(0), *x.max(1), x.cumsum(0), (ids > 1).cumsum(1)
+        return *found, x.gather(1, ids) + 1, x.index_select(0, ids[0]), x[:, ids], x.roll(2, 1)
+
+    x = torch.randint(4, (5, 6), device=device).float()
+    x[2, 3] = math.nan
+    assert_compiles(functions, x, torch.randint(5, (5, 2), device=device))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_rarer_functions(device):
+    def functions(x):
+        shaped = x.repeat(2, 1, 1), functional.pad(x, (1, 2), "reflect")
+        return *shaped, functional.softplus(x), functional.elu(x), functional.logsigmoid(x), x**4, (x * 1e3).sin()
+
+    assert_compiles(functions, torch.randn(2, 3, 8, device=device))
+
+
 def test_a_chain_of_polynomials_is_cut_before_it_explodes():
     def chain(x):
         for _ in range(8):
