@@ -95,7 +95,7 @@ def _cycles(problem: Problem, machine: Machine, tiling: Tiling) -> float:
         # A tile with no slack over the FMA latency stalls. Loads cost a little even where they fit beside the FMAs,
         # and the panel's more so, since they come from L2.
         busy = max(fmas / FMAS_PER_CYCLE, loads / LOADS_PER_CYCLE, FMA_LATENCY + 0.5)
-        return busy + 0.06 * loads + 0.005 * tiling.vectors * machine.vector_bytes if rows else 0
+        return busy + 0.2 * rows + 0.3 * tiling.vectors if rows else 0
 
     chunk_rows = min(problem.rows, tiling.rows * tiling.tiles)
     panel_fetch = 0.5 * tiling.vectors

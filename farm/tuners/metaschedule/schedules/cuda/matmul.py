@@ -27,7 +27,7 @@ SHAPES = (
 
 def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
     sch = c.stage.sch
-    tile = choices.pick(ranked(c, target, SHAPES, depths=(16, 32), staged_bytes=0))
+    tile = choices.pick(ranked(c, target, SHAPES, depths=(32, 16), buffers=2, staged_bytes=0))
     left_along_depth = c.runs_along(c.left, c.depth)
     right_along_columns = c.runs_along(c.right, c.columns) or is_weight(c.stage, c.right.source)
 

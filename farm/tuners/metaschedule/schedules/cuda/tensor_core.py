@@ -13,18 +13,20 @@ from .tiles import Tile, ranked
 
 FRAGMENT = 16
 SHAPES = (
+    Tile(256, 192, 4, 2, 1.14),
+    Tile(192, 256, 2, 4, 1.13),
+    Tile(128, 192, 2, 2, 1.07),
+    Tile(192, 128, 2, 2, 1.06),
     Tile(128, 128, 2, 2, 1.0),
-    Tile(128, 256, 2, 4, 1.05),
-    Tile(256, 128, 4, 2, 1.05),
-    Tile(128, 192, 2, 4, 0.98),
-    Tile(128, 128, 2, 4, 0.93),
-    Tile(128, 96, 2, 2, 0.9),
-    Tile(128, 64, 2, 2, 0.8),
-    Tile(64, 128, 2, 2, 0.8),
-    Tile(64, 64, 2, 2, 0.6),
-    Tile(32, 64, 2, 2, 0.4),
-    Tile(32, 32, 2, 2, 0.28),
-    Tile(16, 64, 1, 4, 0.25),
+    Tile(128, 256, 2, 4, 0.98),
+    Tile(128, 96, 2, 2, 0.95),
+    Tile(128, 128, 2, 4, 0.92),
+    Tile(128, 64, 2, 2, 0.85),
+    Tile(64, 128, 2, 2, 0.84),
+    Tile(64, 64, 2, 2, 0.68),
+    Tile(32, 64, 2, 2, 0.5),
+    Tile(32, 32, 2, 2, 0.33),
+    Tile(16, 64, 1, 4, 0.3),
 )
 # (operands, accumulator): their names in TVM's intrinsics, and the first generation that has them.
 _TYPES = {
@@ -43,7 +45,7 @@ def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
     register_intrinsics(target)
     sch = c.stage.sch
     operand, accumulator, _ = _TYPES[str(c.left.source.dtype), str(c.stage.output.dtype)]
-    tile = choices.pick(ranked(c, target, SHAPES, depths=(32, 64), staged_bytes=item_bytes(c.stage.output)))
+    tile = choices.pick(ranked(c, target, SHAPES, depths=(64, 32), buffers=3, staged_bytes=item_bytes(c.stage.output)))
     skew = VECTOR_BYTES // item_bytes(c.left.source)
     left_along_depth, right_along_depth = (c.runs_along(load, c.depth) for load in (c.left, c.right))
     right_along_depth |= is_weight(c.stage, c.right.source) and not c.runs_along(c.right, c.columns)
@@ -76,7 +78,7 @@ def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
     store = Stage(sch, sch.cache_write(product.rv, 0, "wmma.accumulator"))
     sch.reverse_compute_at(store.rv, warp, preserve_unit_loops=True)
     sch.reverse_compute_at(result.rv, block, preserve_unit_loops=True)
-    cooperate(sch, sch.get_loops(result.rv)[-2:], threads, width, unroll=False)
+    cooperate(sch, sch.get_loops(result.rv)[-2:], threads, width, unroll=8)
 
     loads = []
     for staging, scope in ((left, "wmma.matrix_a"), (right, "wmma.matrix_b")):

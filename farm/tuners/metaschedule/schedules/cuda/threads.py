@@ -8,11 +8,12 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 from tvm.sym import Analyzer
 
+from ..choices import largest_divisor
 from ..stages import Stage, find, item_bytes, position
 
 WARP = 32
-# Targets do not state this. It only steers the default between large and small tiles.
-MULTIPROCESSORS = 128
+# An H100's, since targets do not state it. It only steers the default between large and small tiles.
+MULTIPROCESSORS = 132
 VECTOR_BYTES = 16
 _VECTOR_DTYPES = {"float16", "float32", "int8", "int32"}
 
@@ -31,12 +32,13 @@ def bind_grid(sch: Schedule, loops: Sequence[LoopRV], threads: int = 256, width:
 
 
 def cooperate(
-    sch: Schedule, loops: Sequence[LoopRV], threads: tuple[int, int], width: int, *, unroll: bool = True
+    sch: Schedule, loops: Sequence[LoopRV], threads: tuple[int, int], width: int, *, unroll: int | None = None
 ) -> None:
-    """Shares the loops among all the (y, x) threads of a block."""
+    """Shares the loops among all the (y, x) threads of a block, unrolled fully or at most `unroll` times."""
     turn, y, x, lane = sch.split(sch.fuse(*loops), [None, *threads, width])
-    if unroll:
-        sch.unroll(turn)
+    if unroll is not None:
+        _, turn = sch.split(turn, [None, largest_divisor(int(sch.get(turn).extent), unroll)])
+    sch.unroll(turn)
     sch.bind(y, "threadIdx.y")
     sch.bind(x, "threadIdx.x")
     if width > 1:

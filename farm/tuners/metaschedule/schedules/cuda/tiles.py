@@ -9,7 +9,7 @@ from ..choices import ceil_div
 from ..contraction import Contraction
 from ..stages import item_bytes
 from .staging import generation, shared_bytes
-from .threads import MULTIPROCESSORS
+from .threads import MULTIPROCESSORS, VECTOR_BYTES
 
 
 @dataclass(frozen=True)
@@ -26,25 +26,35 @@ class Tile:
 
 
 def ranked(
-    c: Contraction, target: Target, shapes: Sequence[Tile], depths: Sequence[int], staged_bytes: int
+    c: Contraction, target: Target, shapes: Sequence[Tile], depths: Sequence[int], buffers: int, staged_bytes: int
 ) -> list[Tile]:
     """The shapes at each depth and pipeline length that fits, the most promising first.
 
+    `depths` are in order of preference, and `buffers` is the best pipeline length once the device is full.
     `staged_bytes` is the shared memory that each output element passes through.
     """
     batch, rows, columns, depth = (c.extent(axes) for axes in (c.batch, c.rows, c.columns, c.depth))
     element = max(item_bytes(c.left.source), item_bytes(c.right.source))
 
     def footprint(tile: Tile) -> int:
-        operands = tile.buffers * (tile.rows + tile.columns + tile.depth) * (tile.depth * element + 16)
-        return max(operands, tile.rows * (tile.columns + 8) * staged_bytes)
+        def padded(lines: int, length: int) -> int:
+            return lines * (length * element + VECTOR_BYTES)
+
+        right = max(padded(tile.columns, tile.depth), padded(tile.depth, tile.columns))
+        return max(
+            tile.buffers * (padded(tile.rows, tile.depth) + right), tile.rows * (tile.columns + 8) * staged_bytes
+        )
 
     def cost(tile: Tile) -> float:
         blocks = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
         work = tile.rows * tile.columns * ceil_div(depth, tile.depth) * tile.depth
-        alone = 1.1 if 2 * footprint(tile) > shared_bytes(target) else 1  # no second block to hide its stalls
-        pipeline = {1: 1.3, 2: 1.08, 3: 1, 4: 1.02}[tile.buffers] * (1 + 0.04 * depths.index(tile.depth))
-        return ceil_div(blocks, MULTIPROCESSORS) * work / tile.efficiency * alone * pipeline
+        # A block that is alone on its multiprocessor has only its own pipeline to hide latency with.
+        wanted = buffers if blocks > MULTIPROCESSORS else 4
+        stalls = 0.3 if tile.buffers == 1 else 0.02 * abs(tile.buffers - wanted) + 0.05 * depths.index(tile.depth)
+        # Four warps that fill shared memory by themselves are too few to switch between.
+        if tile.down * tile.across <= 4 and blocks > MULTIPROCESSORS and 2 * footprint(tile) > shared_bytes(target):
+            stalls += 0.15
+        return ceil_div(blocks, MULTIPROCESSORS) * work / tile.efficiency * (1 + stalls)
 
     lengths = (1, 2, 3, 4) if generation(target) >= 80 else (1,)
     tiles = [replace(shape, depth=d, buffers=n) for shape in shapes for d in depths for n in lengths]
