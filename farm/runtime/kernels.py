@@ -79,7 +79,7 @@ def _find(served: Served, name: str, shape: Json) -> tuple[PulledWinner, Operato
 
 
 def _find_operator(served: Served, op: str, shape: Json) -> tuple[PulledWinner, Operator] | None:
-    extents = {key: value for key, value in shape.items() if key not in _OPTIONS}
+    extents = {key.lower(): value for key, value in shape.items() if key not in _OPTIONS}
     options = {key: shape[key] for key in _OPTIONS if key in shape}
     try:
         operator = catalog.operator(op, extents, **options).suited_to(served.hardware)
@@ -93,7 +93,7 @@ def _matches(winner: PulledWinner, shape: Json) -> bool:
     if operator := _operator_of(winner):
         known = operator.shape | {key: getattr(operator, key) for key in _OPTIONS}
         readers = {"dtype": catalog.dtype_named, "activation": catalog.activation_named}
-        shape = shape | {key: read(shape[key]) for key, read in readers.items() if key in shape}
+        shape = {key.lower(): readers[key](value) if key in readers else value for key, value in shape.items()}
     else:
         known = {}
     written = winner.workload["shape"]

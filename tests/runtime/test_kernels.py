@@ -92,7 +92,7 @@ def test_a_change_to_an_inference_tensor_is_noticed():
 
 def test_options_choose_between_entries(folder, randn):
     x, weight, bias = randn(6, 32).half(), randn(64, 32).half(), randn(64).half()
-    output = farm.load(folder, "dense", m=6, dtype=torch.float16)(x, weight, bias)
+    output = farm.load(folder, "dense", M=6, dtype=torch.float16)(x, weight, bias)
     torch.testing.assert_close(output, functional.linear(x.float(), weight.float(), bias.float()).relu().half())
     with pytest.raises(farm.InputError, match="could be any of"):
         farm.load(folder, "dense", m=6)

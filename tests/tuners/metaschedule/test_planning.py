@@ -13,7 +13,7 @@ DENSE = {"m": 2, "n": 3, "k": 4}
     ("entry", "message"),
     [
         ({"op": "dens", "shapes": DENSE}, "did you mean 'dense'"),
-        ({"op": "dense", "shapes": {"m": 2, "N": 3, "k": 4}}, "unknown key 'N', n is missing; dense takes m, n, k"),
+        ({"op": "dense", "shapes": {"m": 2, "j": 3, "k": 4}}, "unknown key 'j', n is missing; dense takes m, n, k"),
         ({"op": "dense", "shapes": DENSE | {"k": 0}}, "k should be a positive integer"),
         ({"op": "dense", "shapes": DENSE | {"k": True}}, "k should be a positive integer"),
         ({"op": "dense", "shapes": DENSE | {"k": 2.5}}, "k should be a positive integer"),
@@ -39,6 +39,10 @@ def test_bad_entries_are_explained(entry, message):
 def test_dtype_spellings_are_one_request(spelling):
     entry = {"op": "dense", "shapes": DENSE}
     assert plan(entry | {"dtype": spelling}) == plan(entry | {"dtype": "float16"}) != plan(entry)
+
+
+def test_keys_may_have_any_case_and_numbers_may_be_quoted():
+    assert plan({"op": "Dense", "shapes": {"M": 2, "N": "3", "k": 4}}) == plan({"op": "dense", "shapes": DENSE})
 
 
 def test_planning_imports_no_framework():
