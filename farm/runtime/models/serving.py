@@ -71,7 +71,7 @@ class Server:
             return {}
         hits, misses = winners.look_up(program)
         if misses and folder and self._options.scheduler == "meta_schedule":
-            from farm.tuners.relax.on_demand import tune_into  # which needs the whole installation
+            from farm.on_demand import tune_into  # which needs the whole installation
 
             tune_into(folder, program, misses, hardware, self._options.trials)
             winners = self._winners(hardware)
