@@ -8,6 +8,7 @@ Each contender lives in a process of its own, so that its peak memory is its own
 """
 
 import argparse
+import contextlib
 import multiprocessing
 import os
 import resource
@@ -47,16 +48,18 @@ def main():
 def tune(name, shape, args, home):
     import farm
 
+    home = home.resolve()
     home.mkdir(parents=True, exist_ok=True)
-    database = f"sqlite:///{home.resolve() / 'farm.db'}"
+    database = f"sqlite:///{home / 'farm.db'}"
     campaign = {
         "name": name,
         "hardware": args.device,
         "threads": args.threads,
         "budget": {"minutes": args.minutes},
-        "workloads": [{"model": f"{JOBS / 'models.py'}:{name}", "shapes": [shape]}],
+        "workloads": [{"model": f"models.py:{name}", "shapes": [shape]}],
     }
-    summary = farm.tune(campaign, database=database, tracking_uri=f"sqlite:///{home.resolve() / 'mlflow.db'}")
+    with contextlib.chdir(JOBS):
+        summary = farm.tune(campaign, database=database, tracking_uri=f"sqlite:///{home / 'mlflow.db'}")
     print(f"{name}: tuning gave {summary.as_json()}", *summary.failures, sep="\n", flush=True)
     return farm.pull(home / "pulled", source=database).folder.path
 

@@ -122,7 +122,8 @@ class Executor:
                 self._weights[len(self._weights)] = weight
             keys.append(len(self._weights) - 1 if view.node.static else (view.node, parameter_shape(view)))
         output, function, device = kernel.output, code.function, self._device
-        arguments = itemgetter(*keys, (output, output.shape or (1,)), *scratch)
+        keys += [(output, output.shape or (1,)), *scratch]
+        arguments = itemgetter(*keys)
         if output not in self._returned:
             return lambda values: function(*arguments(values))
         shapes = self._shapes[output]

@@ -33,7 +33,7 @@ class Computer:
             return self._pointwise(node)
         if node.name in ("sum", "mean", "amax", "amin"):
             return self._reduction(node, *node.args)
-        return getattr(self, node.name.removeprefix("_unsafe_"))(node, *node.args)  # type: ignore[no-any-return]
+        return getattr(self, node.name.removeprefix("_unsafe_"))(node, *node.args)
 
     def block(self, name: str, shape: Shape, value: Value) -> te.Tensor:
         self._names[name] += 1

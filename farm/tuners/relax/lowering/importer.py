@@ -13,11 +13,11 @@ from farm.tuners.relax.lowering.builder import Builder
 from farm.tuners.relax.lowering.graph import Node, View, inverse, memory_order
 from farm.tuners.relax.lowering.operators import RULES, Attention, BetterInPyTorchError, Call, NoRuleError
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.bool, torch.uint8)
-_DTYPES += (torch.int8, torch.int16, torch.int32, torch.int64)
+_DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.bool, torch.uint8}
+_DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 _RESHAPES = ("view.default", "_unsafe_view.default", "_reshape_alias.default")
-_VIEWS = ("alias", "detach", "diagonal", "expand", "lift_fresh", "permute", "select", "slice", "split", "squeeze", "t")
-_VIEWS += ("split_with_sizes", "transpose", "unbind", "unfold", "unsqueeze", "unsafe_split", "unsafe_split_with_sizes")
+_VIEWS = {"alias", "detach", "diagonal", "expand", "lift_fresh", "permute", "select", "slice", "split", "squeeze", "t"}
+_VIEWS |= {"split_with_sizes", "transpose", "unbind", "unfold", "unsqueeze", "unsafe_split", "unsafe_split_with_sizes"}
 _LOOKUPS = ("embedding", "gather", "index", "index_select", "_unsafe_index")
 _READS_NO_VALUES = ("_like", "new_empty", "new_full", "new_ones", "new_zeros", "new_empty_strided")
 _OVERWRITES = ("fill.Scalar", "zero.default")
@@ -204,8 +204,8 @@ class _Importer:
             return view
         source = view.node
         if source.static or source.name == "input" or self._returned.setdefault(source, base) is not base:
-            kind = "pointwise" if source.dtype in _DTYPES and _example(node).device == self._device else "pytorch"
-            copy = Node(kind if source.size else "pytorch", "copy", (source.whole,), source.shape, source.dtype)
+            native = source.size and source.dtype in _DTYPES and _example(node).device == self._device
+            copy = Node("pointwise" if native else "pytorch", "copy", (source.whole,), source.shape, source.dtype)
             copy.function = torch.clone
             source = self._build.add(copy, pure=False).node
         return View(source, view.shape, view.strides, view.offset)

@@ -78,7 +78,7 @@ def _max_pool(call: Call, x: View, window: Any, stride: Any, padding: Any, dilat
 def _average_pool(
     call: Call, x: View, window: Any, stride: Any, padding: Any, ceil: bool, counts_padding: bool, divisor: int | None
 ) -> View:
-    geometry = (*map(_pair, (window, stride or window, padding)), ceil)
+    geometry: Any = (*map(_pair, (window, stride or window, padding)), ceil)
     out = _windowed(call, "average_pool", x, *geometry)
     if not ceil and not divisor and (counts_padding or not any(geometry[2])):
         return out

@@ -108,7 +108,7 @@ def functional(
 
     def call(*args: torch.Tensor) -> Sequence[Any]:
         try:
-            return wrapped(*args)  # type: ignore[no-any-return]
+            return wrapped(*args)
         except Exception as error:
             if traced:
                 raise
