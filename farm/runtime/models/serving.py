@@ -1,7 +1,6 @@
-"""Decides what runs each kernel of a traced graph: its winner, the default schedule, or PyTorch."""
+"""Finds a traced graph's winners, reports what it lacks, and decides whether to serve it compiled."""
 
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -12,11 +11,10 @@ from farm.hardware.cpu import cpu_class
 from farm.home import farm_home
 from farm.runtime.folder import MANIFEST, PulledFolder
 from farm.runtime.heuristics.traces import borrow_trace
+from farm.runtime.models.assembly import assemble
 from farm.runtime.models.audition import disagreement, race
-from farm.runtime.models.compiling import compile_kernel
 from farm.runtime.models.dispatch import PyTorchWinsError
 from farm.runtime.models.executor import Executor
-from farm.runtime.models.memory import release_compiler
 from farm.runtime.models.options import Options
 from farm.runtime.models.winners import Tuned, Winners, describe_misses
 from farm.tuners.metaschedule.targets import runtime_threads, use_threads
@@ -105,27 +103,6 @@ class Server:
             ours, theirs = race([executor, traced.eager], traced.inputs, device)
             if ours > theirs * _CLEAR_RATIO + _CLEAR_SECONDS:
                 raise PyTorchWinsError(f"it took {theirs * 1e6:.0f} µs against {ours * 1e6:.0f} compiled")
-
-
-def assemble(program: Program, hits: Mapping[str, Tuned], hardware: HardwareClass, options: Options) -> Executor:
-    """Lookups stay with PyTorch, which reads a table where it lies, and raises on an index out of range."""
-    if hardware.kind == "cpu":
-        use_threads(hardware.threads)
-    compiled = {}
-    for key, kernel in {kernel.key: kernel for kernel in program.kernels if not kernel.is_lookup}.items():
-        tuned = hits.get(key)
-        pytorch_wins = tuned.pytorch_wins if tuned else hardware.kind == "cuda" and kernel.is_product
-        if pytorch_wins and options.keep_pytorch:
-            continue
-        try:
-            compiled[key] = compile_kernel(kernel, tuned.candidate if tuned else None, hardware, options.opt_level)
-        except Exception as error:  # TVM has no one type for what it cannot schedule or build
-            message = f"TVM cannot build {kernel.name} {list(kernel.output.shape)} ({str(error).strip()[-300:]})"
-            if options.strict:
-                raise MissError(message) from error
-            warnings.warn(f"{message}; PyTorch runs it", FallbackWarning, stacklevel=2)
-    release_compiler()  # before the weights are packed, which is when memory peaks
-    return Executor(program, compiled, hardware.threads, options.cuda_graphs)
 
 
 def _hardware_of(device: torch.device) -> HardwareClass:

@@ -10,8 +10,8 @@ from farm.database.records import Candidate
 from farm.measure.outcomes import WrongResultError
 from farm.measure.outputs import TF32_EPSILON, Expected, require_checkable
 from farm.measure.timers import CpuTimer
+from farm.runtime.models.assembly import assemble
 from farm.runtime.models.options import Options
-from farm.runtime.models.serving import assemble
 from farm.runtime.models.winners import Tuned, Winners
 from farm.tuners.protocol import Bench, Site, Task
 from farm.tuners.relax.lowering.program import lower

@@ -1,0 +1,35 @@
+"""Compiles each kernel of a program: with its winner, with the default schedule, or not at all."""
+
+import warnings
+from collections.abc import Mapping
+
+from farm.errors import FallbackWarning, MissError
+from farm.hardware.classes import HardwareClass
+from farm.runtime.models.compiling import compile_kernel
+from farm.runtime.models.executor import Executor
+from farm.runtime.models.memory import release_compiler
+from farm.runtime.models.options import Options
+from farm.runtime.models.winners import Tuned
+from farm.tuners.metaschedule.targets import use_threads
+from farm.tuners.relax.lowering.program import Program
+
+
+def assemble(program: Program, hits: Mapping[str, Tuned], hardware: HardwareClass, options: Options) -> Executor:
+    """Lookups stay with PyTorch, which reads a table where it lies, and raises on an index out of range."""
+    if hardware.kind == "cpu":
+        use_threads(hardware.threads)
+    compiled = {}
+    for key, kernel in {kernel.key: kernel for kernel in program.kernels if not kernel.is_lookup}.items():
+        tuned = hits.get(key)
+        pytorch_wins = tuned.pytorch_wins if tuned else hardware.kind == "cuda" and kernel.is_product
+        if pytorch_wins and options.keep_pytorch:
+            continue
+        try:
+            compiled[key] = compile_kernel(kernel, tuned.candidate if tuned else None, hardware, options.opt_level)
+        except Exception as error:  # TVM has no one type for what it cannot schedule or build
+            message = f"TVM cannot build {kernel.name} {list(kernel.output.shape)} ({str(error).strip()[-300:]})"
+            if options.strict:
+                raise MissError(message) from error
+            warnings.warn(f"{message}; PyTorch runs it", FallbackWarning, stacklevel=2)
+    release_compiler()  # before the weights are packed, which is when memory peaks
+    return Executor(program, compiled, hardware.threads, options.cuda_graphs)
