@@ -88,7 +88,7 @@ class Benchmark:
             for entry in yaml.safe_load(file.read_text())["workloads"]
         ]
         hardware = "interpreter" if self.options.interpreter else "cuda"
-        budget = {"trials": self.options.trials, "minutes": self.options.minutes}
+        budget = {"trials": self.options.trials}
         # A huge tile on one warp can take minutes to compile, and never wins.
         campaign = {"hardware": hardware, "budget": budget, "timeouts": {"build": 15}, "workloads": entries}
         (self.folder / "campaign" / "third_party.yaml").write_text(yaml.safe_dump(campaign))
@@ -127,8 +127,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--wheels", type=Path, help="a folder of wheels to use in place of installed packages")
     parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=PROGRAMS)
-    parser.add_argument("--trials", type=int, default=56, help="for each kernel, its own configs included")
-    parser.add_argument("--minutes", type=float, default=1.25, help="for tuning all of them")
+    parser.add_argument("--trials", type=int, default=48, help="for each kernel, its own configs included")
     parser.add_argument("--interpreter", action="store_true", help="rehearse on small shapes, without a GPU")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
