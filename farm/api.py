@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from farm.campaign.plan import Plan, plan_campaign
+from farm.cluster.ledger import TOO_DISTURBED
 from farm.cluster.reports import Progress, Summary
 from farm.cluster.session import cluster_address, ray_session, require_cluster
 from farm.cluster.slots import take_inventory
@@ -87,6 +88,11 @@ def _run(
     tasks = driver.progress().tasks
     failures = [f"{task.label} on {task.id.hardware}: {task.error}" for task in tasks if task.error]
     summary = Summary(tasks, 0, driver.problems + failures, driver.notes())
+    if disturbed := [task.label for task in tasks if task.slowdown >= TOO_DISTURBED]:
+        summary.notes.append(
+            f"Something else was using the device during the final of {', '.join(disturbed[:5])}"
+            f"{' and others' if disturbed[5:] else ''}. Run the campaign again to repeat those finals alone."
+        )
     if recorder.backlog:
         summary.failures.append(
             f"{store.name} has not taken the last records. They are safe in {recorder.spool}, "

@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -36,11 +37,12 @@ def tune(
     from farm import api
     from farm.cli.progress import print_summary, progress_display
 
-    with progress_display(on_signals=(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)) as display:
+    stop_signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    with redirect_stdout(sys.stderr), progress_display(stop_signals) as display:  # Ray prints when a node dies
         summary = api.tune(
             campaign, database=database, tracking_uri=tracking_uri, address=address, wait=wait, on_progress=display
         )
-    print_summary(summary, database, stderr=as_json)
+    print_summary(summary, database, tracking_uri, stderr=as_json)
     if as_json:
         print(json.dumps(summary.as_json()))
     raise typer.Exit(1 if summary.failures else 0)

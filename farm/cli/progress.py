@@ -17,6 +17,7 @@ from rich.text import Text
 from farm.cli.tables import console, format_microseconds, printable, table
 from farm.cluster.reports import Progress, Summary, TaskReport
 from farm.database.urls import redact
+from farm.tracking.uris import is_http
 
 _LIVE_SECONDS, _PLAIN_SECONDS = 0.5, 15.0
 _NUMBERS = ["trials", "µs", "baseline µs", "speed-up"]
@@ -72,7 +73,7 @@ def progress_display(on_signals: Sequence[int]) -> Iterator[_Display]:
         raise typer.Exit(130) from None
 
 
-def print_summary(summary: Summary, database: str | None, stderr: bool) -> None:
+def print_summary(summary: Summary, database: str | None, tracking_uri: str | None, stderr: bool) -> None:
     out = console(stderr)
     if summary.tasks:
         outcomes = ", ".join(f"{count} {outcome}" for outcome, count in summary.outcomes.items())
@@ -82,7 +83,8 @@ def print_summary(summary: Summary, database: str | None, stderr: bool) -> None:
             f"in {summary.seconds:.0f} s."
         )
     if summary.link:
-        out.print(f"Results: {summary.link}", soft_wrap=True)
+        server = "" if is_http(tracking_uri or "") else "farm ui, then "
+        out.print(f"Results: {server}{summary.link}", soft_wrap=True)
     if any(task.stage == "done" for task in summary.tasks):
         source = f" --from {shlex.quote(redact(database))}" if database else ""
         out.print(f"Deploy:  farm pull-database --out winners{source}", soft_wrap=True)

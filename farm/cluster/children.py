@@ -20,6 +20,7 @@ import psutil
 import farm
 from farm.cluster.locks import Hold
 from farm.cluster.service import thread_variables
+from farm.cluster.shipping import working_directory
 from farm.cluster.slots import Slot, lock_names
 from farm.cluster.zygote import ChildError, shortened
 from farm.hardware.cpu import Core
@@ -107,16 +108,19 @@ class Child(Process):
 
 
 class _Zygote(Process):
-    def __init__(self, environment: dict[str, str], log: Path) -> None:
+    def __init__(self, environment: dict[str, str], root: Path, log: Path) -> None:
         ours, theirs = Pipe()
-        package_parent = str(Path(farm.__file__).parent.parent)
-        code = f"import sys; sys.path.append({package_parent!r}); from farm.cluster.zygote import main; main()"
+        here = working_directory()
+        inherited = [str(here / entry) for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
+        last_resorts = [str(here), str(Path(farm.__file__).parent.parent)]
+        code = f"import sys; sys.path += {last_resorts!r}; from farm.cluster.zygote import main; main()"
         with theirs, log.open("ab") as output:
             # Outside the worker's group it outlives a kill of that group, just long enough to end its children.
             self._process = subprocess.Popen(
-                [sys.executable, "-c", code, str(theirs.fileno())],
+                [sys.executable, "-P", "-c", code, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
-                env=environment,
+                env=environment | {"PYTHONPATH": os.pathsep.join(inherited)},
+                cwd=root,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -174,7 +178,7 @@ class Nursery:
             if self._zygote is None or not self._zygote.alive:
                 hardware, cores = self._site.hardware, self._first_slot.cores
                 environment = os.environ | thread_variables(hardware.threads) | self._tuner.environment(hardware)
-                self._zygote = _Zygote(environment, self._new_log())
+                self._zygote = _Zygote(environment, self._site.root, self._new_log())
                 # OpenMP and MKL size themselves by the cores that they see when they are loaded.
                 os.sched_setaffinity(self._zygote.pid, [core.cpu for core in cores])
                 try:

@@ -258,4 +258,5 @@ class Driver:
             microseconds=winner.microseconds if winner else run.ledger.best,
             baseline_microseconds=winner.baseline_microseconds if winner else None,
             error=run.error,
+            slowdown=winner.final.get("slowdown", 1.0) if winner else 1.0,
         )

@@ -139,7 +139,7 @@ class Fleet:
             if self._plan:
                 self._equip(member, self._plan)
         except Exception as error:
-            why, for_good = _cause(error), isinstance(error, FarmError | RayTaskError)
+            why, for_good = _cause(error), isinstance(getattr(error, "cause", error), FarmError)
             self._events.put(lambda: self._dismiss(node_id, why, for_good))
         else:
             self._events.put(lambda: self._admit(member))

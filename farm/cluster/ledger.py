@@ -11,6 +11,7 @@ from farm.database.records import Candidate, Final, Trial
 from farm.tuners.protocol import Task
 
 FINALISTS = 4
+TOO_DISTURBED = 2.0  # a final whose reference kernel was this much slower is held again by the next run
 _GAIN = 0.01  # less is noise
 
 
@@ -62,7 +63,8 @@ class Ledger:
             return bool(invited)
         final = winner.final
         same_stock = all(each["stock"] == (digest(each["candidate"]) in self._stock) for each in winner.ranking)
-        return bool(invited) and not (invited <= set(final["rivals"]) and same_stock)
+        still_holds = invited <= set(final["rivals"]) and same_stock and final.get("slowdown", 1) < TOO_DISTURBED
+        return bool(invited) and not still_holds
 
     def why_no_winner(self) -> str:
         if not self.trials:

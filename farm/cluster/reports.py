@@ -24,6 +24,7 @@ class TaskReport:
     microseconds: float  # the winner's, or the best so far; infinite with none
     baseline_microseconds: float | None
     error: str | None
+    slowdown: float  # of the reference kernel during its final
 
     @property
     def trials(self) -> int:

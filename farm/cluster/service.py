@@ -110,7 +110,7 @@ class Service:
             return measure_peak(self._site.hardware.device, self._workload["work"]["dtype"])
         return None
 
-    def reference_seconds(self) -> float:
+    def reference_seconds(self) -> tuple[float, float]:
         return reference_seconds(self._site.hardware.device)
 
 

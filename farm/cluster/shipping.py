@@ -25,11 +25,16 @@ class Origin:
         return self.identity is not None and self.identity == _identity(self.root)
 
 
+def working_directory() -> Path:
+    """Also when it has been deleted: Ray unpacks a job's files anew, in place, for each node that shares the host."""
+    return Path(os.readlink("/proc/self/cwd").removesuffix(" (deleted)"))
+
+
 def origin_of(sources: Sources, job_has_working_directory: bool) -> Origin:
-    here = Path.cwd().resolve()
+    here = working_directory()
     inside = job_has_working_directory and sources.root.is_relative_to(here)
     is_whole = all(path == sources.root / relative for relative, path in sources.attachments.items())
-    identity = _identity(sources.root) if is_whole else None
+    identity = _identity(sources.root) if is_whole and not inside else None
     return Origin(sources.root, identity, sources.root.relative_to(here) if inside else None)
 
 
@@ -53,16 +58,15 @@ class Mirror:
         self.root = self._local(origin.root)
         if origin.within_job is not None:
             job = origin.root.parents[len(origin.within_job.parts) - 1] if origin.within_job.parts else origin.root
-            shutil.copytree(Path.cwd(), self._local(job), copy_function=os.symlink)
+            shutil.copytree(working_directory(), self._local(job), copy_function=shutil.copyfile)
         self.root.mkdir(parents=True, exist_ok=True)
 
     def write(self, path: Path, offset: int, data: bytes) -> None:
         local = self._local(path)
-        if not local.is_symlink():
-            local.parent.mkdir(parents=True, exist_ok=True)
-            with open(os.open(local, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                file.seek(offset)
-                file.write(data)
+        local.parent.mkdir(parents=True, exist_ok=True)
+        with open(os.open(local, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.seek(offset)
+            file.write(data)
 
     def _local(self, path: Path) -> Path:
         return self._folder / path.relative_to(path.anchor)

@@ -115,10 +115,12 @@ class Station:
                 heat.repeats += 1
 
     def _slowdown(self, runner: Runner, task: Task) -> float:
-        seconds = runner.ask(task, "reference_seconds")
-        if seconds > DISTURBED * self._best_reference or self._best_reference == math.inf:
-            seconds = min(seconds, runner.ask(task, "reference_seconds"))
-        self._best_reference = min(self._best_reference, seconds)
+        seconds = math.inf
+        for _ in range(2):  # one hiccup is no slow spell
+            elapsed, alone = runner.ask(task, "reference_seconds")
+            seconds, self._best_reference = min(seconds, elapsed), min(self._best_reference, alone, elapsed)
+            if seconds <= DISTURBED * self._best_reference:
+                break
         return seconds / self._best_reference
 
     def _slowdown_once_calm(self, runner: Runner, task: Task) -> float:

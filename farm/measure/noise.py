@@ -20,21 +20,25 @@ def wait_for_idle_threads() -> None:
             return
 
 
-def reference_seconds(device: str) -> float:
-    """Times a fixed piece of work, long enough for a competing process to get its turn."""
+def reference_seconds(device: str) -> tuple[float, float]:
+    """Times a fixed piece of work, long enough for a competing process to get its turn.
+
+    The second time leaves out the turns of others where that can be told, which reveals a device that was never calm.
+    """
     if device == "cuda":
-        return _gpu_reference()
+        return (seconds := _gpu_reference()), seconds
     wait_for_idle_threads()
     cpus = os.sched_getaffinity(0)
     with ThreadPoolExecutor(len(cpus)) as threads:
         return max(threads.map(_core_reference, cpus))
 
 
-def _core_reference(cpu: int) -> float:
+def _core_reference(cpu: int) -> tuple[float, float]:
     os.sched_setaffinity(0, [cpu])
-    start = time.perf_counter()
+    start, own_start = time.perf_counter(), time.thread_time()
     hashlib.pbkdf2_hmac("sha256", b"", b"", 30_000)  # one call, outside the interpreter's lock
-    return time.perf_counter() - start
+    elapsed, own = time.perf_counter() - start, time.thread_time() - own_start
+    return elapsed, own if time.get_clock_info("thread_time").resolution < 1e-4 < own else elapsed
 
 
 def _gpu_reference() -> float:

@@ -49,6 +49,7 @@ class Publisher:
             env=os.environ
             | mlflow_environment()
             | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"},
+            cwd="/",  # Ray may delete a job's working directory
             bufsize=0,
             process_group=0,  # Ctrl-C is for the parent, which then lets the child finish
         )

@@ -70,13 +70,13 @@ class Section(BaseModel):
 
 
 class Budget(Section):
-    trials: Count | None = Field(None, description="Candidates per task, earlier runs included.")
-    minutes: Amount | None = Field(None, description="Time for this run, waiting for devices excluded.")
+    trials: Count | None = Field(default=None, description="Candidates per task, earlier runs included.")
+    minutes: Amount | None = Field(default=None, description="Time for this run, waiting for devices excluded.")
 
 
 class Timeouts(Section):
-    build: Amount | None = Field(None, description="Seconds to build one candidate.")
-    run: Amount | None = Field(None, description="Seconds to check one candidate, or to time it once.")
+    build: Amount | None = Field(default=None, description="Seconds to build one candidate.")
+    run: Amount | None = Field(default=None, description="Seconds to check one candidate, or to time it once.")
 
 
 class Settings(Section):
@@ -131,4 +131,4 @@ class Entry(Settings):
     name: str | None = Field(None, min_length=1)
     weight: Amount = 1.0
     sample: Sample | None = Field(None, description="Draws shapes, which follow those that are listed.")
-    common: Count | None = Field(None, description="How many of the best candidates to measure on every shape.")
+    common: Count | None = Field(default=None, description="How many of the best candidates to measure on every shape.")

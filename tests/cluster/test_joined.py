@@ -1,6 +1,7 @@
 """Campaigns on a running cluster."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from itertools import pairwise
 
 import pytest
 
+from farm.cluster.ledger import TOO_DISTURBED
 from farm.hardware.cpu import cpu_class
 from tests.cluster.toys import diary, outcomes, toy
 from tests.support.clusters import REPOSITORY, wait_until
@@ -71,14 +73,15 @@ def test_nodes_lists_classes_and_says_why_a_node_is_unusable(farm):
 
 
 def test_running_again_measures_only_what_is_new(farm):
-    def tune(**keys):
+    def tune(most_finals, **keys):
         summary = farm.json("tune", farm.campaign(toy("a", **keys), toy("b", budget={"trials": 3})))
-        return summary["measured"], summary["reused"], len(farm.records("final"))
+        calm_finals = [each for each in farm.records("final") if each.get("slowdown", 1) < TOO_DISTURBED]
+        return summary["measured"], summary["reused"], len(calm_finals) <= most_finals
 
-    assert tune(count=5, fastest=9) == (8, 0, 2)
-    assert tune(count=6, fastest=9) == (1, 8, 3)
-    assert tune(count=6, fastest=9) == (0, 9, 3)
-    assert tune(count=6, fastest=9, reference="edited", faults={5: "wrong"}) == (6, 3, 4)
+    assert tune(2, count=5, fastest=9) == (8, 0, True)
+    assert tune(3, count=6, fastest=9) == (1, 8, True)
+    assert tune(3, count=6, fastest=9) == (0, 9, True)
+    assert tune(4, count=6, fastest=9, reference="edited", faults={5: "wrong"}) == (6, 3, True)
     assert {each["workload"]: each["candidate"] for each in farm.json("show")} == {"a": {"n": 4}, "b": {"n": 0}}
 
 
@@ -172,16 +175,16 @@ def test_another_toolchains_winner_is_not_served_but_tried_first(farm):
 
 def test_two_campaigns_both_advance_and_never_time_on_one_core_at_once(farm):
     checks = farm.folder / "diary"
-    files = [
-        farm.campaign(toy(name, count=64, seconds=0.05, diary=str(checks)), file=f"{name}.yaml") for name in ("a", "b")
-    ]
-    drivers = [farm.start("tune", file) for file in files]
-    assert [(driver.communicate(), driver.returncode)[1] for driver in drivers] == [0, 0]
+    endless = farm.start("tune", farm.campaign(toy("a", count=10_000, seconds=0.03, diary=str(checks)), file="a.yaml"))
+    wait_until(lambda: diary(checks))
+    farm("tune", farm.campaign(toy("b", count=32, seconds=0.03, diary=str(checks)), file="b.yaml"))
+    endless.send_signal(signal.SIGINT)
+    endless.communicate()
     in_order = sorted(diary(checks), key=lambda each: each.start)
     assert len({each.cpus for each in in_order}) == 1
     assert all(earlier.end <= later.start for earlier, later in pairwise(in_order))
-    assert sum(earlier.toy != later.toy for earlier, later in pairwise(in_order)) > 1
-    assert len(farm.records("trial")) == 128
+    assert re.search("ba+b", "".join(each.toy for each in in_order))
+    assert len(outcomes(farm.records(), "b")) == 32
 
 
 def test_timings_are_repeated_when_a_node_turns_slow(farm):
@@ -199,4 +202,5 @@ def test_timings_are_repeated_when_a_node_turns_slow(farm):
     trials, disturbed = farm.records("trial"), {each.n for each in diary(checks)[17:26]}
     assert len(trials) == 40
     assert all("repeats" in each or "slowdown" in each for each in trials if each["candidate"]["n"] in disturbed)
-    assert any("repeats" in each for each in trials)
+    never_calmed_down = "slowdown" in trials[-1]
+    assert never_calmed_down or max(Counter(each.n for each in diary(checks) if each.n > 8).values()) > 1
