@@ -105,7 +105,7 @@ def _definitions(source: str) -> dict[tuple[int, str], list[Definition]]:
     found: dict[tuple[int, str], list[Definition]] = {}
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.FunctionDef):
-            first_line = min(part.lineno for part in (node, *node.decorator_list))
+            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
             found.setdefault((first_line, node.name), []).append(node)
         elif isinstance(node, ast.Lambda):
             found.setdefault((node.lineno, "<lambda>"), []).append(node)
