@@ -116,6 +116,28 @@ def test_a_graph_without_outputs_runs_in_pytorch():
     assert x.tolist() == [2] * 4
 
 
+def test_control_flow_runs_in_pytorch():
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x - 1, (x,))
+
+    with pytest.warns(FallbackWarning, match="cond"):
+        assert in_tvm(function)(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_a_users_operator_is_called_once_for_each_call():
+    calls = []
+
+    @torch.library.custom_op("farm_tests::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        calls.append(x.shape)
+        return x * 2
+
+    twice.register_fake(torch.empty_like)
+    with pytest.warns(FallbackWarning, match="farm_tests.twice"):
+        assert in_tvm(lambda x: twice(x + 1) + 1, keep_pytorch=True)(torch.ones(2)).tolist() == [5, 5]
+    assert len(calls) == 1
+
+
 def test_random_numbers_are_drawn_as_in_eager():
     def function(x):
         return x + torch.rand_like(x)

@@ -144,7 +144,7 @@ class Elementary:
 
     def pow(self, x: Expr, exponent: Expr) -> Expr:
         plain = exponent.value if isinstance(exponent, tirx.FloatImm | tirx.IntImm) else None
-        if plain in (1, 2, 3):
+        if plain in (1, 2, 3, 4):
             return reduce(tirx.Mul, [x] * int(plain))
         if plain in (0.5, -0.5):
             return tirx.sqrt(x) if plain > 0 else like(x, 1) / tirx.sqrt(x)
