@@ -183,7 +183,8 @@ def audit_records(records, acknowledged, budgets, winners):
     tried = Counter((trial["name"], digest(trial["candidate"])) for trial in trials)
     # A finalist that fails in its final gets a second trial, which says so.
     passed = Counter((trial["name"], digest(trial["candidate"])) for trial in trials if trial["outcome"] == "ok")
-    finals = Counter(record["name"] for record in records if record["kind"] == "final")
+    # A final on a disturbed device is held again by the next run, on purpose.
+    finals = Counter(record["name"] for record in records if record["kind"] == "final" and "slowdown" not in record)
     repeats = [count - 1 - (passed[key] == 1 and count == 2) for key, count in tried.items()]
     return {
         "acknowledged": len(acknowledged),
