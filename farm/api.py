@@ -63,7 +63,7 @@ def tune(
             store.end_run(run, "failed" if summary.failures else "finished", details, patience=5)
     summary.notes += filter(None, [publisher.problem])
     summary.link = publisher.link(run)
-    if address and store.name.startswith("sqlite"):
+    if address and store.database.url.get_backend_name() == "sqlite":
         summary.notes.append(
             f"The results lie on {socket.gethostname()}, in {store.name}. To share them, set FARM_DATABASE and "
             "MLFLOW_TRACKING_URI to servers, and `farm merge` this database into that one."

@@ -43,6 +43,8 @@ def allowance(limit: int | None, ledger: Ledger, in_flight: int, seconds: float)
     left = (limit or math.inf) - spent
     if seconds == math.inf:
         return left
+    if ledger.untried_stock and spent < ledger.stock_size:
+        return min(left, ledger.stock_size - spent)  # or the winner could be slower than what the user has
     if seconds <= 0:
         return 0 if ledger.best < math.inf or in_flight else min(left, _OVERTIME_TRIALS - spent, max(1, spent))
     if not ledger.trials:

@@ -21,6 +21,7 @@ class Ledger:
     def __init__(self, task: Task, history: History) -> None:
         self.history, self._check = history, task.check
         self._stock = set(map(digest, task.stock))
+        self.stock_size, self.untried_stock = len(self._stock), set(self._stock)
         self.trials = Shelf()
         self.best = self._best_at_gain = math.inf
         self.since_gain = 0
@@ -83,6 +84,7 @@ class Ledger:
             if trial["check"]["digest"] == self._check["digest"]:
                 keys.append(digest(trial["candidate"]))
                 self.trials[keys[-1]] = trial
+                self.untried_stock.discard(keys[-1])
                 self.best = min(self.best, trial["microseconds"] or math.inf)
                 self.since_gain += 1
                 if self.best < self._best_at_gain * (1 - _GAIN):  # small steps add up

@@ -4,7 +4,7 @@ import math
 import statistics
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, wraps
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from farm.canonical import digest
 from farm.cluster.background import Background
+from farm.cluster.builds import Builds
 from farm.cluster.children import Child, Nursery, ZygoteLostError
 from farm.cluster.locks import WAITS
 from farm.cluster.runner import RETRIED, Built, Failure, TaskError
@@ -42,11 +43,12 @@ class SearcherLostError(Exception):
 class Results:
     records: list[Trial | Final]
     waited: float  # seconds that this node has waited for other campaigns, in all
+    unbuilt: list[Candidate] = field(default_factory=list)  # still building: ask for these again
 
 
 @dataclass
 class _TaskState:
-    builds: dict[str, Future[Built | Failure]] = field(default_factory=dict)
+    builds: Builds
     times: dict[str, float] = field(default_factory=dict)
     struck: set[str] = field(default_factory=set)
     witnesses_heard: int = 0
@@ -134,8 +136,10 @@ class Node:
 
     @_reporting
     def measure(self, task: Task, slot: Slot, candidates: Sequence[Candidate], best: float = math.inf) -> Results:
-        """One trial for each candidate."""
+        """A trial for each candidate, except those that build so slowly that they would hold up the others."""
         state, station, nursery = self._workplace(task, slot)
+        unbuilt = state.builds.stragglers(task, candidates)
+        candidates = [candidate for candidate in candidates if candidate not in unbuilt]
         built, failures = self._prepare(task, slot, candidates)
         heat = station.screen(nursery, task, built, best, state.struck) if built else Heat()
         heat.failures |= failures
@@ -144,15 +148,15 @@ class Node:
             state.times |= {digest(trial["candidate"]): trial["microseconds"] or math.inf for trial in trials}
             for key in sorted(state.times, key=state.times.__getitem__)[_ARTIFACTS_KEPT:]:
                 del state.times[key]
-                state.builds.pop(key, None)
-        return Results(list(trials), WAITS.update())
+                state.builds.forget([key])
+        return Results(list(trials), WAITS.update(), unbuilt)
 
     @_reporting
     def final(self, task: Task, slot: Slot, finalists: Sequence[Candidate], holders: Sequence[str]) -> Results:
         """A trial for each finalist that fails now, and a final unless all do. `holders` must be clearly beaten."""
         _, station, nursery = self._workplace(task, slot)
         built, failures = self._prepare(task, slot, finalists)
-        heat = station.final(nursery, task, built) if built else Heat()
+        heat = station.final(nursery, task, built, holders) if built else Heat()
         heat.failures |= failures
         by_key = {digest(candidate): candidate for candidate in finalists}
         records: list[Trial | Final] = [self._trial(task, slot, heat, by_key[key]) for key in heat.failures]
@@ -200,45 +204,18 @@ class Node:
         self, task: Task, slot: Slot, candidates: Sequence[Candidate]
     ) -> tuple[list[Built], dict[str, Failure]]:
         """Builds the candidates, and makes sure that the bench can judge them."""
-        prepared = self._build_all(task, slot, candidates)
         state, station, nursery = self._workplace(task, slot)
+        prepared = state.builds.finished(task, candidates)
         with state.hearing:
             while prepared[0] and not state.is_settled:
                 next_up = task.stock[state.witnesses_heard :][: max(4, len(self._inventory.cores))]
                 if next_up and station.needs_witnesses(nursery, task):
-                    abstained = station.hear(nursery, task, self._build_all(task, slot, next_up)[0])
+                    abstained = station.hear(nursery, task, state.builds.finished(task, next_up)[0])
                     state.struck |= {key for key, failure in abstained.items() if failure.outcome in RETRIED}
                     state.witnesses_heard += len(next_up)
                 else:
                     state.is_settled = True
         return prepared
-
-    def _build_all(
-        self, task: Task, slot: Slot, candidates: Sequence[Candidate]
-    ) -> tuple[list[Built], dict[str, Failure]]:
-        state, _, nursery = self._workplace(task, slot)
-        builds = {}
-        with self._mutex:
-            for candidate in candidates:
-                key = digest(candidate)
-                if key not in state.builds or (state.builds[key].done() and state.builds[key].exception()):
-                    state.builds[key] = self._builders.submit(self._build, nursery, task, candidate)
-                builds[key] = state.builds[key]
-        results = {key: build.result() for key, build in builds.items()}
-        built = [result for result in results.values() if isinstance(result, Built)]
-        return built, {key: result for key, result in results.items() if isinstance(result, Failure)}
-
-    def _build(self, nursery: Nursery, task: Task, candidate: Candidate, is_retry: bool = False) -> Built | Failure:
-        nursery.warm_up()  # a failed import is not the candidate's fault
-        try:
-            artifact = self._background.run(
-                nursery, "build", task, candidate, seconds=task.build_seconds, fresh=is_retry
-            )
-        except ChildError as error:
-            if error.outcome in RETRIED and not is_retry:
-                return self._build(nursery, task, candidate, is_retry=True)
-            return Failure(error.outcome or "build_error", error.message)
-        return Built(candidate, artifact)
 
     def _trial(self, task: Task, slot: Slot, heat: Heat, candidate: Candidate) -> Trial:
         key = digest(candidate)
@@ -270,7 +247,8 @@ class Node:
     def _workplace(self, task: Task, slot: Slot) -> tuple[_TaskState, Station, Nursery]:
         nursery = self._nursery(task.workload["tuner"], slot.hardware)
         with self._mutex:
-            state = self._tasks.setdefault((task.workload["key"], slot.hardware), _TaskState())
+            fresh = _TaskState(Builds(nursery, self._background, self._builders))
+            state = self._tasks.setdefault((task.workload["key"], slot.hardware), fresh)
             return state, self._stations.setdefault(slot, Station(slot, self._background)), nursery
 
     def _nursery(self, tuner: str, hardware: HardwareClass) -> Nursery:

@@ -90,7 +90,8 @@ class Queue:
             self._dispatch(run, openings, share)
         # Proposing takes one core, so a big machine is fed by the searchers of several tasks at once.
         room = BATCHES_PER_SLOT * len(self.places) + self._batch_size // 4
-        room -= sum(run.is_busy + math.ceil((run.in_flight + len(run.proposed)) / self._batch_size) for run in runs)
+        room -= sum(self._load[place] for place in self.places)
+        room -= sum(run.is_busy + math.ceil(len(run.proposed) / self._batch_size) for run in runs)
         for run in runs:
             if room > 0 and self._propose(run):
                 room -= 1
@@ -179,14 +180,16 @@ class Queue:
             run.in_flight += size
             self._send(run, openings.popleft(), "measure", batch, run.ledger.best, batch=batch)
 
-    def _send(self, run: TaskRun, place: Place, method: str, *arguments: Any, batch: list[Candidate]) -> None:
-        self._load[place] += 1
-        then = partial(self._measured, run, place, batch)
+    def _send(
+        self, run: TaskRun, place: Place, method: str, *arguments: Any, batch: list[Candidate], load: int = 1
+    ) -> None:
+        self._load[place] += load
+        then = partial(self._measured, run, place, batch, load)
         self._fleet.call(place[0], method, run.task, place[1], *arguments, then=then)
 
-    def _measured(self, run: TaskRun, place: Place, batch: list[Candidate], reply: Reply) -> None:
+    def _measured(self, run: TaskRun, place: Place, batch: list[Candidate], load: int, reply: Reply) -> None:
         """Of a batch, or with none, of a final."""
-        self._load[place] -= 1
+        self._load[place] -= load
         run.in_flight -= len(batch)
         if not batch and not run.has_ended:
             run.is_busy, run.stage = False, "searching"
@@ -197,6 +200,9 @@ class Queue:
             self.end(run, explained(reply.error))
         else:
             self._record(run, reply.value.records, is_final=not batch)
+            if (unbuilt := reply.value.unbuilt) and not run.has_ended:  # the slot takes other batches meanwhile
+                run.in_flight += len(unbuilt)
+                self._send(run, place, "measure", unbuilt, run.ledger.best, batch=unbuilt, load=0)
             member, waited = place[0], reply.value.waited
             self.clock.seconds -= max(0, waited - member.waited) / len({each for each, _ in self.places} | {member})
             member.waited = max(member.waited, waited)

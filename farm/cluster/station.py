@@ -1,5 +1,6 @@
 """All timing on one slot: brief screening of a batch, and finals."""
 
+import itertools
 import math
 import statistics
 import threading
@@ -17,11 +18,13 @@ from farm.cluster.service import BASELINE
 from farm.cluster.slots import Slot, lock_names
 from farm.cluster.zygote import ChildError
 from farm.database.records import Peak
+from farm.measure.ranking import is_undecided
 from farm.tuners.protocol import Task
 
 HOPELESS = {1: 3.0, 2: 1.4}  # after this many samples, this many times the best so far
 SCREEN_SAMPLES = 3
 FEWEST_ROUNDS, MOST_ROUNDS, FINAL_SECONDS = 5, 15, 2.0
+OVERTIME = 4  # times as long, while noise alone keeps a slower finalist ahead
 DISTURBED = 1.35  # times the reference kernel's best
 _CALM_PATIENCE_SECONDS, _REPEATS = 2.0, 2
 
@@ -77,13 +80,13 @@ class Station:
 
         return self._undisturbed(nursery, task, run)
 
-    def final(self, nursery: Nursery, task: Task, finalists: Sequence[Built]) -> Heat:
+    def final(self, nursery: Nursery, task: Task, finalists: Sequence[Built], holders: Sequence[str]) -> Heat:
         struck: set[str] = set()
 
         def run(runner: Runner, heat: Heat) -> None:
             while standing := [built for built in finalists if built.key not in heat.failures]:
                 heat.baseline_name = runner.ask(task, "load_baseline")
-                fallen = _interleave(runner, task, standing, heat)
+                fallen = _interleave(runner, task, standing, holders, heat)
                 if fallen is None:
                     heat.peak = runner.ask(task, "peak") if "work" in task.workload else None
                     return
@@ -163,16 +166,20 @@ def _screen(runner: Runner, task: Task, built: Built, best: float, child: Child)
     return samples
 
 
-def _interleave(runner: Runner, task: Task, finalists: Sequence[Built], heat: Heat) -> tuple[str, Failure] | None:
+def _interleave(
+    runner: Runner, task: Task, finalists: Sequence[Built], holders: Sequence[str], heat: Heat
+) -> tuple[str, Failure] | None:
     """Fills in the heat's samples, or returns the first to fail: the others may have been unloaded with it."""
     for built in finalists:
         if failure := runner.attempt(task, partial(_check, task, built)):
             return built.key, failure
     keys = [built.key for built in finalists] + ([BASELINE] if heat.baseline_name else [])
-    deadline = time.monotonic() + FINAL_SECONDS
-    for turn in range(MOST_ROUNDS):
-        if turn >= FEWEST_ROUNDS and time.monotonic() > deadline:
-            break
+    started = time.monotonic()
+    for turn in itertools.count():
+        if turn >= FEWEST_ROUNDS:
+            effort = OVERTIME if is_undecided({each.key: heat.samples[each.key] for each in finalists}, holders) else 1
+            if turn >= MOST_ROUNDS * effort or time.monotonic() - started > FINAL_SECONDS * effort:
+                break
         for key in keys[turn % len(keys) :] + keys[: turn % len(keys)]:
             sample = runner.attempt(task, partial(_sample, task, key, True))
             if isinstance(sample, Failure):

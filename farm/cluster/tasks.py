@@ -99,6 +99,7 @@ def joined(ours: Task, theirs: Task) -> Task:
         after=_union(ours.after, theirs.after),
         default_trials=None if None in defaults else max(filter(None, defaults)),
         build_seconds=max(ours.build_seconds, theirs.build_seconds),
+        has_set_timeout=ours.has_set_timeout or theirs.has_set_timeout,
         run_seconds=max(ours.run_seconds, theirs.run_seconds),
     )
 
@@ -108,6 +109,7 @@ def with_settings(task: Task, item: Item) -> Task:
         task,
         cases=tuple(replace(case, weight=case.weight * item.weight) for case in task.cases),
         build_seconds=item.timeouts.build or task.build_seconds,
+        has_set_timeout=item.timeouts.build is not None,
         run_seconds=item.timeouts.run or task.run_seconds,
     )
 

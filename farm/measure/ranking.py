@@ -23,3 +23,9 @@ def rank(samples: Mapping[str, Sequence[float]], holders: Sequence[str]) -> list
         if holder in samples and not any(beats(samples[key], samples[holder]) for key in order):
             return [holder, *(key for key in order if key != holder)]
     return order
+
+
+def is_undecided(samples: Mapping[str, Sequence[float]], holders: Sequence[str]) -> bool:
+    """Whether a holder keeps its place only because the noise hides a gain that would matter."""
+    medians = {key: statistics.median(times) for key, times in samples.items()}
+    return medians[rank(samples, holders)[0]] > min(medians.values()) * (1 + 2 * _LEAST_GAIN)

@@ -66,6 +66,7 @@ class Task:
     after: tuple[str, ...] = ()  # keys of workloads whose winners `resolve` needs
     default_trials: int | None = None  # with no budget in the campaign; None is the whole space
     build_seconds: float = 120
+    has_set_timeout: bool = False  # else a candidate that is not stock and builds far slower than its peers gets less
     run_seconds: float = 30  # for each of load, check and one timing sample
 
     @property

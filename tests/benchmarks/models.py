@@ -70,8 +70,8 @@ def race(contenders, name, shape, folder, args):
         pipes[contender], theirs = context.Pipe()
         context.Process(target=serve, args=(theirs, contender, name, shape, folder, args), daemon=True).start()
         theirs.close()
-        # A GPU host has the cores to compile side by side.
-        results[contender] = None if args.device == "cuda" else pipes[contender].recv()
+        side_by_side = args.device == "cuda" or len(os.sched_getaffinity(0)) >= len(contenders) - 1
+        results[contender] = None if side_by_side else pipes[contender].recv()
     results = {
         contender: (result or pipes[contender].recv()) | {"samples": []} for contender, result in results.items()
     }

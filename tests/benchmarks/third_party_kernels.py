@@ -89,8 +89,7 @@ class Benchmark:
         ]
         hardware = "interpreter" if self.options.interpreter else "cuda"
         budget = {"trials": self.options.trials}
-        # A huge tile on one warp can take minutes to compile, and never wins.
-        campaign = {"hardware": hardware, "budget": budget, "timeouts": {"build": 15}, "workloads": entries}
+        campaign = {"hardware": hardware, "budget": budget, "workloads": entries}
         (self.folder / "campaign" / "third_party.yaml").write_text(yaml.safe_dump(campaign))
         return self.start("tune", *FARM, "tune", "third_party.yaml", "--json").communicate()[0].strip()
 

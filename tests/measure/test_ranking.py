@@ -1,6 +1,6 @@
 import random
 
-from farm.measure.ranking import rank
+from farm.measure.ranking import is_undecided, rank
 
 
 def timings(noise, **means):
@@ -20,3 +20,9 @@ def test_a_clear_gain_wins_even_while_the_clock_speed_drifts():
 
 def test_a_beaten_incumbent_passes_the_title_to_the_stock_unless_that_is_beaten_too():
     assert rank(timings(0, old=110, stock=100, new=99.5), holders=["old", "stock"]) == ["stock", "new", "old"]
+
+
+def test_more_rounds_are_wanted_only_where_noise_hides_a_gain():
+    assert is_undecided({"old": [100, 60, 140, 100, 100], "new": [85, 140, 60, 150, 70]}, holders=["old"])
+    assert not is_undecided(timings(0, old=100, new=99.5), holders=["old"])
+    assert not is_undecided(timings(0, old=100, new=80), holders=["old"])

@@ -16,6 +16,7 @@ from farm.runtime.triton.intercept import Arguments, Handler, Keywords, handled_
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Site, Task
 from farm.tuners.triton.calls import bound_function
+from farm.tuners.triton.limits import early_limits
 from farm.tuners.triton.samples import stand_in_launch
 from farm.tuners.triton.scratch import locked, scratch_path
 
@@ -23,12 +24,13 @@ from farm.tuners.triton.scratch import locked, scratch_path
 def build(task: Task, candidate: Candidate, site: Site) -> None:
     if site.hardware.kind != "cuda":
         return
+    is_our_guess = candidate not in task.stock and bool(task.spaces) and all(space["auto"] for space in task.spaces)
     # Shapes often share a binary: whoever comes second waits, and finds it in the cache.
     with locked(scratch_path(site, "builds", task.workload["family"], candidate)):
         for case in task.cases:
             compiler = _Compiler(site.hardware, case.spec["shared_memory"])
             # The user's code may not work on stand-ins. The timing child then compiles for itself.
-            with suppress(Exception):
+            with suppress(Exception), early_limits(case.spec["shared_memory"], registers=is_our_guess):
                 _rehearse(case.spec, candidate, site, compiler)
             if compiler.failure:
                 raise compiler.failure

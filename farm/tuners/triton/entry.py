@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from farm.canonical import Json
 from farm.tuners.entry import Amount, Count, Entry, OneOrMore, Section, Shape
 from farm.tuners.space import Constraint, Space
 
@@ -83,7 +84,12 @@ class Export(Section):
         return self
 
 
-Bounds = Annotated[list[Count], BeforeValidator(_bounds), Field(min_length=1), AfterValidator(lambda v: sorted(set(v)))]
+Bounds = Annotated[
+    list[Count],
+    BeforeValidator(_bounds, json_schema_input_type=Literal["pow2"] | list[int]),
+    Field(min_length=1),
+    AfterValidator(lambda v: sorted(set(v))),
+]
 
 
 class TritonEntry(Entry):
@@ -91,7 +97,10 @@ class TritonEntry(Entry):
     shapes: OneOrMore[Shape] | None = None
     launches: OneOrMore[CapturedLaunch] | None = None
     reference: str | None = None
-    space: Annotated[SpaceSpec, BeforeValidator(_space_fields)] | None = None
+    space: (
+        Annotated[SpaceSpec, BeforeValidator(_space_fields, json_schema_input_type=Literal["auto"] | list[Json] | Json)]
+        | None
+    ) = None
     buckets: dict[str, Bounds] = Field(default_factory=dict)
     tie: OneOrMore[str] | None = None
     tolerance: Amount | None = Field(None, description="Relative error to allow, instead of the dtype's.")

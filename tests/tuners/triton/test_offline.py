@@ -34,3 +34,12 @@ def test_winners_reach_torch_compile(tmp_path):
     assert worker(H100).serve(folder, "offline.py:traced_configs", H100, False) == ([(0, 128)], [])
     best_stock = task.stock[0]["MODE"], task.stock[0]["BLOCK"]
     assert worker(H100).serve(folder, "offline.py:traced_configs", H100, True) == ([best_stock], [])
+
+
+def test_a_widened_tile_that_cannot_fit_the_registers_is_not_compiled(tmp_path):
+    tasks = worker().discover("kernels.py:run_matmul", JOBS, shapes=[{"m": 64, "n": 64, "k": 128}], space="auto")
+    huge = TILE | {"BLOCK_M": 256, "BLOCK_N": 256, "BLOCK_K": 16, "num_warps": 2}
+    outcomes = [
+        worker(H100).run("offline.py:compiles", tasks, tile, H100, JOBS, tmp_path)[0][0] for tile in (huge, TILE)
+    ]
+    assert outcomes == ["out_of_resources", "ok"]

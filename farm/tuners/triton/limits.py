@@ -1,0 +1,43 @@
+"""Stops a compile as soon as its result is known to be of no use: the last stages take most of the time."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.runtime.errors import OutOfResources
+
+_REGISTERS, _THREADS_PER_WARP = 256, 32
+_TILE = re.compile(r"tensor<((?:\d+x)+)(?:bf|f|i)(\d+)")
+
+
+@contextmanager
+def early_limits(shared_memory: int, registers: bool) -> Iterator[None]:
+    """With `registers`, also refuses a tile that alone would fill them: it takes minutes to compile, and spills.
+
+    Triton's own hook into these stages would change the cache key.
+    """
+    lower = CUDABackend.make_llir
+
+    def make_llir(backend: Any, module: Any, metadata: dict[str, Any], options: Any, *rest: Any) -> Any:
+        if registers and (needed := _registers_of_largest_tile(str(module), options)) >= _REGISTERS:
+            raise OutOfResources(needed, _REGISTERS - 1, "registers for one tile")
+        lowered = lower(backend, module, metadata, options, *rest)
+        if metadata["shared"] > shared_memory:
+            raise OutOfResources(metadata["shared"], shared_memory, "shared memory")
+        return lowered
+
+    CUDABackend.make_llir = make_llir
+    try:
+        yield
+    finally:
+        CUDABackend.make_llir = lower
+
+
+def _registers_of_largest_tile(program: str, options: Any) -> int:
+    """Counts data, not the integer offsets and masks that the compiler folds away."""
+    tiles = {(extents, int(bits)) for extents, bits in _TILE.findall(re.sub(r"xi(1|32|64)\b", "", program))}
+    most_bits = max((math.prod(map(int, extents[:-1].split("x"))) * bits for extents, bits in tiles), default=0)
+    return most_bits // (32 * _THREADS_PER_WARP * options.num_warps * options.num_ctas)
