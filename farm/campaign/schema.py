@@ -5,6 +5,7 @@ from operator import or_
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, Field, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
 
 from farm.campaign.document import Document, Location
 from farm.campaign.sampling import draw_shapes
@@ -44,10 +45,16 @@ def parse_entry(value: Any, document: Document, location: Location) -> tuple[Tun
     return tuner, _validated(model, _with_sampled_shapes(model, value, document, location), document, location)
 
 
+class _Lenient(GenerateJsonSchema):
+    def tagged_union_schema(self, schema: Any) -> Json:
+        """Our choices overlap in a schema's eyes, where the tag is told by code."""
+        return {"anyOf": super().tagged_union_schema(schema)["oneOf"]}
+
+
 def json_schema() -> Json:
     entry = reduce(or_, (model for tuner in tuners().values() for model in tuner.entries.values()))
     whole = create_model("Campaign", __base__=Campaign, workloads=(list[entry], ...))  # type: ignore[valid-type]
-    return whole.model_json_schema() | {"patternProperties": {"^x-": {}}}
+    return whole.model_json_schema(schema_generator=_Lenient) | {"patternProperties": {"^x-": {}}}
 
 
 def _with_sampled_shapes(model: type[Entry], value: Json, document: Document, location: Location) -> Json:
