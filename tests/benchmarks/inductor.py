@@ -33,12 +33,12 @@ ROUNDS, ROUND_SECONDS = 9, 0.04
 
 def program(name, mode, device, interactive):
     """The user's side. It answers each line on its input with one of JSON."""
-    import runpy
-
     import torch
 
+    from farm.tuners.sources import load_object
+
     torch.manual_seed(0)
-    model, inputs = runpy.run_path(str(MODELS))[name](**(SMALL[name] if device == "cpu" else {}))
+    model, inputs = load_object(MODELS.parent, f"{MODELS.name}:{name}")(**(SMALL[name] if device == "cpu" else {}))
     model, inputs = model.to(device), [tensor.to(device) for tensor in inputs]
     finish = torch.cuda.synchronize if device == "cuda" else lambda: None
 
