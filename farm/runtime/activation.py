@@ -7,7 +7,7 @@ import atexit
 import json
 import os
 from collections.abc import Callable
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -23,12 +23,6 @@ OnMiss = Literal["stock", "nearest", "error"]
 
 APPLY_VARIABLE = "FARM_APPLY"
 SAVE_ARTIFACTS_VARIABLE = "FARM_SAVE_ARTIFACTS"
-
-# Once the program imports the module on the left, the function on the right is called.
-_ADAPTERS = [
-    ("triton", "farm.runtime.triton.hooks:install"),
-    ("torch._inductor.compile_fx", "farm.runtime.inductor.serving:install"),
-]
 
 
 class Activation:
@@ -110,10 +104,25 @@ def on_change(listener: Callable[[], None]) -> None:
 
 @cache
 def _await_frameworks() -> None:
-    for trigger, adapter in _ADAPTERS:
-        when_imported(trigger, partial(_call, adapter))
+    when_imported("triton", lambda _: _install("farm.runtime.triton.hooks"))
+    when_imported("torch._inductor.compile_fx", _watch_inductor)
 
 
-def _call(adapter: str, _trigger: ModuleType) -> None:
-    module, _, function = adapter.partition(":")
-    getattr(import_module(module), function)()
+def _watch_inductor(_: ModuleType) -> None:
+    on_change(_serve_inductor)
+    _serve_inductor()
+
+
+def _serve_inductor() -> None:
+    """A folder that was pulled for other tuners promises nothing about Inductor, which is then left alone."""
+    if _active and (
+        _active.load_artifacts
+        or SAVE_ARTIFACTS_VARIABLE in os.environ
+        or any(section.tuner == "inductor" for section in _active.folder.sections())
+    ):
+        _install("farm.runtime.inductor.serving")
+
+
+@cache
+def _install(adapter: str) -> None:
+    import_module(adapter).install()

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from farm.runtime.folder import write_folder
+from farm.hardware.classes import INTERPRETER
+from farm.runtime.folder import Section, write_folder
 
 REPORT = """
 import sys
@@ -43,3 +44,17 @@ def test_bad_input_stops_before_the_program_starts(farm, folder):
     assert "not a pulled folder" in farm("run", "--database", "absent", "--", "touch", "ran", status=2).stderr
     assert "no such program" in farm("run", "--database", folder, "--", "app.py", status=2).stderr
     assert not (farm.folder / "ran").exists()
+
+
+def test_inductor_is_left_alone_until_a_folder_has_winners_for_it(folder, tmp_path):
+    tuned = write_folder(tmp_path / "tuned", [Section(INTERPRETER, "inductor", {}, [])]).path
+    program = f"""
+import farm, sys, types
+sys.modules["torch._inductor.compile_fx"] = types.ModuleType("spares the import of torch")
+sys.modules["farm.runtime.inductor.serving"] = types.SimpleNamespace(install=lambda: print("installed"))
+for folder in ({str(folder)!r}, {str(tuned)!r}, {str(tuned)!r}):
+    farm.apply(folder)
+    print("applied")
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert output.split() == ["applied", "installed", "applied", "applied"]
