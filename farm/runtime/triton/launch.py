@@ -31,6 +31,14 @@ def workload_key(kernel: str, arguments: Json, autotuned: bool) -> str:
     return digest(["triton" if autotuned else "triton.jit", kernel, arguments])
 
 
+def nested_dtypes(value: Any) -> tuple[Any, ...]:
+    """Of the tensors inside a tuple or a tensor descriptor."""
+    if isinstance(value, tuple | list):
+        return tuple(dtype for item in value for dtype in nested_dtypes(item))
+    tensor = value.base if hasattr(value, "block_shape") else value
+    return (tensor.dtype,) if hasattr(tensor, "data_ptr") else ()
+
+
 @cache
 def constexprs(function: FunctionType) -> dict[str, Any]:
     """Their defaults, by name."""
@@ -82,6 +90,8 @@ class Launch:
                 arguments[name] = describe(value)
                 if name in defaults and name not in self.keys and arguments[name] == describe(defaults[name]):
                     del arguments[name]
+            elif dtypes := nested_dtypes(value):
+                arguments[name] = [*map(str, dtypes)]
         return arguments
 
     def key(self, arguments: Json | None = None) -> str:

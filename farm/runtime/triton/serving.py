@@ -14,7 +14,7 @@ from farm.runtime.heuristics.launches import predict
 from farm.runtime.heuristics.pulled import Heuristics
 from farm.runtime.triton.catalogue import Catalogue
 from farm.runtime.triton.intercept import Arguments, Handler, Keywords
-from farm.runtime.triton.launch import Launch
+from farm.runtime.triton.launch import Launch, nested_dtypes
 from farm.runtime.triton.toolchain import toolchain
 
 Runner = Callable[..., Any]
@@ -45,6 +45,7 @@ class _Routes:
         self._launch = Launch(launch.kernel, (), {})
         self._by_position = [launch.decides_task(name) for name in launch.kernel.arg_names]
         self._by_name = cache(self._launch.decides_task)
+        self._nests = any(nested_dtypes(value) and not hasattr(value, "dtype") for value in launch.named.values())
         self._mixed_gpus = not launch.interpreted and len(set(_gpu_classes())) > 1
 
     def key(self, args: Arguments, kwargs: Keywords) -> Any:
@@ -53,6 +54,7 @@ class _Routes:
             *[v if whole else getattr(v, "dtype", v is None) for v, whole in zip(args, self._by_position)],  # noqa: B905
             *kwargs,
             *[v if decides(name) else getattr(v, "dtype", v is None) for name, v in kwargs.items()],
+            self._nests and nested_dtypes((*args, *kwargs.values())),
             self._mixed_gpus and hardware_of(self._launch),
         )
 

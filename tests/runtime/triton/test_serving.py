@@ -88,3 +88,10 @@ def test_a_winner_does_not_stand_in_for_other_constexprs(tmp_path):
     counts, misses = worker().serve(bump_folder(tmp_path, {100: 32}), "programs.py:bump_both_ways")
     assert counts == [0, 2]
     assert "NEGATE=True" in misses[0]
+
+
+def test_dtypes_inside_descriptors_and_tuples_tell_tasks_apart(tmp_path):
+    (task,) = worker().discover("programs.py:run_described")
+    folder = worker().pull(tmp_path / "winners", [(task, task.stock[1])])
+    _, (source, target) = worker().serve(folder, "programs.py:described_three_ways")
+    assert "source=['torch.float16']" in source and "targets=['torch.float16']" in target

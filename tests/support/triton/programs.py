@@ -6,6 +6,7 @@ import torch
 import tricky
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from farm.runtime.triton.intercept import Handler, handled_by
 
@@ -148,3 +149,19 @@ def run_in_a_loop(device):
 
 def seen_grid_sizes():
     return grid_sizes
+
+
+@triton.autotune(tricky.modes(0, 1), key=["N"])
+@triton.jit
+def described_copy(source, targets, N, MODE: tl.constexpr, BLOCK: tl.constexpr):
+    tl.store(targets[0] + tl.arange(0, BLOCK), source.load([0]))
+
+
+def run_described(device, source="float32", target="float32"):
+    x, y = (torch.ones(64, device=device, dtype=getattr(torch, dtype)) for dtype in (source, target))
+    described_copy[(1,)](TensorDescriptor.from_tensor(x, [64]), (y,), 64)
+    return y
+
+
+def described_three_ways():
+    run_described("cpu"), run_described("cpu", source="float16"), run_described("cpu", target="float16")
