@@ -17,7 +17,7 @@ from farm.runtime.triton.launch import Launch
 Outputs = dict[str, torch.Tensor]
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_OPAQUE = (torch.uint16, torch.uint32, torch.uint64, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
+_OPAQUE = (torch.bool, torch.uint16, torch.uint32, torch.uint64, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
 
 
 @dataclass
@@ -97,7 +97,10 @@ def flaw_of(tensors: Iterable[torch.Tensor]) -> str | None:
 
 
 def comparable(tensor: torch.Tensor) -> torch.Tensor:
-    """torch can do no arithmetic on some dtypes, so those must be equal bit for bit."""
+    """torch can do no arithmetic on some dtypes, so those must be equal bit for bit.
+
+    Booleans too: as bytes they can hold a poison that is neither true nor false.
+    """
     return bits(tensor) if tensor.dtype in _OPAQUE else tensor
 
 

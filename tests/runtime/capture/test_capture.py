@@ -56,6 +56,13 @@ def test_a_stale_right_answer_hides_nothing(captured):
     assert (tuned.uncheckable, tuned.outcomes("MODE")) == (None, outcomes)
 
 
+def test_an_unwritten_boolean_shows_even_where_true_is_right(tmp_path):
+    worker().run("masks.py:capture", tmp_path / "c.yaml")
+    (entry,) = yaml.safe_load((tmp_path / "c.yaml").read_text())["workloads"]
+    (tuned,) = worker().tune(entry.pop("triton"), tmp_path, **entry)
+    assert tuned.outcomes("MODE") == {0: "ok", 1: "ok", 3: "wrong"}
+
+
 def test_a_majority_that_leaves_part_unwritten_does_not_win(captured):
     code = captured[1] / "c.capture" / "code"
     (code / "variant.py").write_text("from tricky import KERNELS\nkernel = KERNELS['mostly_unwritten']\n")
