@@ -120,8 +120,8 @@ def _instructions_within(code: CodeType, node: Definition) -> int:
 class _Outliner:
     """Syntax trees as JSON. Unlike `ast.dump`, it is the same in every version of Python."""
 
-    def __init__(self, host: bool) -> None:
-        self._host = host
+    def __init__(self, host: bool, in_hook: bool = False) -> None:
+        self._host, self._in_hook = host, in_hook
         self._seen: dict[Any, int] = {}
 
     def function(self, function: FunctionType) -> Any:
@@ -172,6 +172,7 @@ class _Outliner:
         for layer in layers(kernel):
             outline += [[name, self.value(rule)] for name, rule in getattr(layer, "values", {}).items()]
             outline += getattr(layer, "reset_to_zero", [])
+            outline += [] if self._in_hook else _hook_fingerprints(layer)  # a hook may name its own kernel
         return outline
 
     def _tree(self, node: Any, scope: dict[str, Any]) -> Any:
@@ -189,6 +190,14 @@ class _Outliner:
             if field not in (None, []) and name not in ("ctx", "decorator_list")
         }
         return {type(node).__name__: fields}
+
+
+def _hook_fingerprints(layer: Any) -> list[str]:
+    """As a set, so that one more config with a known hook changes nothing."""
+    hooks = [config.pre_hook for config in getattr(layer, "configs", ())]
+    hooks += [layer.pre_hook] if getattr(layer, "user_defined_pre_hook", False) else []
+    distinct = {id(hook): hook for hook in hooks if hook is not None}
+    return sorted({digest(_Outliner(host=True, in_hook=True).value(hook)) for hook in distinct.values()})
 
 
 def _resolve(node: ast.AST, scope: dict[str, Any]) -> Any:

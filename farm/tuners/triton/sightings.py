@@ -1,14 +1,18 @@
 """Runs one part of a request far enough to see which kernels it launches, and with what."""
 
+import os
+import signal
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from farm.canonical import Json, digest
 from farm.errors import InputError
 from farm.runtime.capture.arguments import UnreplayableError, tensors_in
 from farm.runtime.capture.samples import outline_launch
-from farm.runtime.triton.fingerprint import host_fingerprint
+from farm.runtime.triton.fingerprint import host_fingerprint, kernel_fingerprint
 from farm.runtime.triton.intercept import Arguments, Keywords, handled_by
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Case, Site
@@ -21,6 +25,7 @@ from farm.tuners.triton.memory import Allocations, Undo
 from farm.tuners.triton.samples import launch_on, load_kernel, read_buffers
 
 _MOST_ATTEMPTS = 4
+_PROBE_SECONDS = 30
 
 
 @dataclass
@@ -48,6 +53,11 @@ class _Scout(Steering):
             return super().jit(kernel, args, kwargs)
         self.everything.append(Launch(kernel, args, kwargs))
         return None if self._index is None and self.tasks else super().jit(kernel, args, kwargs)
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        seed()
+        with handled_by(self), self.allocations:
+            return function()
 
     def steer(self, launch: Launch) -> Any:
         if not self.tasks:
@@ -78,11 +88,13 @@ def sight_function(part: Json, entry: Json, site: Site) -> list[Sighting]:
         "precision": precision_of(scout.everything, site.hardware.device, entry["tolerance"]),
         "takes_addresses": any(launch.mentions("pointer_type") for launch in scout.tasks),
     }
+    # The function's text need not name its kernels: they may sit in a dict, an object or a library.
+    kernels = sorted(set(map(host_fingerprint, {id(each.kernel): each.kernel for each in scout.tasks}.values())))
     sightings = []
     for key, launches in by_key.items():
         companions = {other: theirs[0].stock() for other, theirs in by_key.items() if other != key}
         own = {"companions": companions, "resets": launches[0].resets, "sample": _outline(launches[0])}
-        case = _function_case(common | own, entry, site, weight=len(launches))
+        case = _function_case(common | own, entry, site, kernels, weight=len(launches))
         sightings.append(Sighting(launches[0], case, launches))
     return sightings
 
@@ -100,8 +112,9 @@ def sight_host_function(part: Json, entry: Json, site: Site) -> tuple[Case, list
     undo.rewind()
     _require_result(returned, part)
     precision = precision_of(watching.launches, site.hardware.device, entry["tolerance"])
+    kernels = sorted({kernel_fingerprint(launch.kernel) for launch in watching.launches})
     spec = part | {"host": True, "resets": False, "precision": precision}
-    return _function_case(spec, entry, site, weight=1), watching.launches
+    return _function_case(spec, entry, site, kernels, weight=1), watching.launches
 
 
 def sight_captured(part: Json, entry: Json, site: Site) -> Sighting:
@@ -130,10 +143,12 @@ def _scout(part: Json, entry: Json, site: Site) -> _Scout:
     function, errors = bound_function(part["function"], part, site), []
     for index in (None, *range(_MOST_ATTEMPTS)):
         scout = _Scout(entry["jit"], index)
-        seed()
+        # CUDA does not survive a fork. The last attempt has no limit, for a function that is merely slow.
+        is_probed = site.hardware.kind == "interpreter" and index not in (None, _MOST_ATTEMPTS - 1)
+        if is_probed and not _returns(partial(scout.call, function), entry["timeouts"]["run"] or _PROBE_SECONDS):
+            continue
         try:
-            with handled_by(scout), scout.allocations:
-                returned = function()
+            returned = scout.call(function)
         except Exception as error:
             errors.append(error)
             if not scout.tasks:
@@ -147,6 +162,18 @@ def _scout(part: Json, entry: Json, site: Site) -> _Scout:
     raise _failure(part, errors[-1]) from errors[-1]
 
 
+def _returns(call: Callable[[], Any], seconds: float) -> bool:
+    """Whether it neither hangs nor crashes, as tried in a copy of this process."""
+    if (child := os.fork()) == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            call()
+        finally:
+            os._exit(0)
+    return os.waitpid(child, 0)[1] == 0
+
+
 def _failure(part: Json, error: Exception, how: str = "") -> InputError:
     return InputError(f"{part['function']} failed on {part['shape']}{how}: {type(error).__name__}: {error}")
 
@@ -156,11 +183,11 @@ def _require_result(returned: Any, part: Json) -> None:
         raise InputError(f"{part['function']} returns no tensor, so nothing could be checked")
 
 
-def _function_case(spec: Json, entry: Json, site: Site, weight: float) -> Case:
+def _function_case(spec: Json, entry: Json, site: Site, kernels: list[str], weight: float) -> Case:
     inputs = digest([spec["function"].rpartition(":")[2], spec["shape"]])
     code = [host_fingerprint(load_object(site.root, spec[role])) for role in ("function", "reference") if spec[role]]
     check = "reference" if spec["reference"] else "agreement"
-    return Case(inputs, check, digest([inputs, code, entry["tolerance"]]), spec, weight)  # type: ignore[arg-type]
+    return Case(inputs, check, digest([inputs, code, kernels, entry["tolerance"]]), spec, weight)  # type: ignore[arg-type]
 
 
 def _outline(launch: Launch) -> Json | None:

@@ -152,6 +152,12 @@ def run_data_dependent(device):
     return run_bump(device, n)
 
 
+def run_asserting(device):
+    y, _ = run_double(device, "fatal")
+    assert y.any()
+    return y
+
+
 @triton.jit
 def plain_copy(x, y, N, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

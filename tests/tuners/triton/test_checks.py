@@ -78,6 +78,11 @@ def test_launches_that_depend_on_results_are_found():
     assert 30 < bump.workload["definition"]["arguments"]["N"] < 70
 
 
+def test_discovery_gets_past_configs_that_hang_or_crash():
+    (task,) = worker().discover("tricky.py:run_asserting", timeouts={"run": 0.5})
+    assert [config["MODE"] for config in task.stock] == [20, 21, 0, 1]
+
+
 def test_plain_kernels_are_tuned_on_request():
     with pytest.raises(InputError, match="jit: true"):
         tune("plain")

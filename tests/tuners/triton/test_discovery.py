@@ -16,17 +16,24 @@ OFFSET = tl.constexpr(1)
 SCALE = 2
 
 
-@triton.autotune([triton.Config({{"BLOCK": size}}) for size in (16, 32)], key=["N"])
+def clear(name):
+    return lambda args: args[name].fill_(0) if kernel else None
+
+
+@triton.autotune([triton.Config({{"BLOCK": size}}, pre_hook=clear("y")) for size in (16, 32)], key=["N"])
 @triton.jit
 def kernel(x, y, bias, N, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(y + at, helpers.twice(tl.load(x + at, at < N)) + OFFSET, at < N)
 
 
+KERNELS = {{"only": kernel}}
+
+
 def run(device, n, rows=1, bias=False):
     x = torch.randn(rows, n, device=device)
     y = torch.zeros_like(x)
-    kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, y, x if bias else None, n)
+    KERNELS["only"][lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, y, x if bias else None, n)
     return y
 
 
@@ -53,6 +60,9 @@ def identity(folder, old="", new=""):
         ("device) + 1", "device) + 2", True, False),
         ("SCALE = 2", "SCALE = 3", True, False),
         ("torch.randn(rows", "torch.rand(rows", True, False),
+        ("fill_(0)", "fill_(1)", True, False),
+        ('clear("y")', 'clear("x")', True, False),
+        ('clear("y")', "None", True, False),
         ("constexpr(1)", "constexpr(2)", False, False),
         ("value * 2", "value + value", False, False),
     ],
