@@ -7,9 +7,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from farm.runtime.models.memory import mapped
 from farm.tuners.relax.lowering.graph import Node, Shape, ancestry, map_views
+from farm.tuners.relax.lowering.layers import running_statistics
 
 if TYPE_CHECKING:
     from farm.runtime.models.compiling import Packer
@@ -23,10 +25,21 @@ _prepared: "weakref.WeakValueDictionary[Hashable, torch.Tensor]" = weakref.WeakV
 def refresh() -> None:
     """Makes compiled models pack their weights again, after a change that PyTorch does not count.
 
-    Those are writes through `.data` or NumPy, and writes to tensors that were made under `torch.inference_mode`.
+    Those are writes through `.data` or NumPy, writes to tensors that were made under `torch.inference_mode`, and
+    on a GPU the statistics that batch normalisation gathers in training mode.
     """
     global _epoch
     _epoch += 1
+
+
+def _count_fused_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Unlike the others, a fused optimiser leaves its parameters' versions as they were."""
+    for group in optimizer.param_groups:
+        if group.get("fused"):
+            torch.autograd.graph.increment_version([x for x in group["params"] if x.grad is not None])
+
+
+register_optimizer_step_post_hook(_count_fused_step)
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,12 @@ class Weight:
     @cached_property
     def ancestors(self) -> list[Node]:
         return ancestry([self.node])
+
+    @cached_property
+    def statistics(self) -> list[Node]:
+        """The inputs that batch normalisation changes in training mode, which PyTorch does not count."""
+        folded = [view.node for node in self.ancestors if (view := running_statistics(node))]
+        return [node for node in ancestry(folded) if node.kind == "input"]
 
     @cached_property
     def recipe(self) -> Hashable:
@@ -71,7 +90,7 @@ class Weight:
 class Binding:
     """The weights of one model instance. It keeps none of the originals alive."""
 
-    stamp: list[int]
+    stamp: list[Hashable]
     copies: dict[Hashable, Any] = field(default_factory=dict)
     aliases: list[tuple[Hashable, Node, Shape, Shape, int]] = field(default_factory=list)  # usable where they lie
     watches: list[Any] = field(default_factory=list)
@@ -88,12 +107,13 @@ class Binder:
 
     def __init__(self, weights: Mapping[Hashable, Weight], sources: Sequence[Node]) -> None:
         self._weights, self._sources = weights, sources
+        self._statistics = list({node for weight in weights.values() for node in weight.statistics})
         self._bindings: dict[tuple[int, ...], Binding] = {}
 
     def bind(self, inputs: Mapping[Node, torch.Tensor]) -> Binding:
         tensors = [inputs[source] for source in self._sources]
         addresses = tuple([tensor.data_ptr() for tensor in tensors])
-        stamp = [_epoch, *map(_version, tensors)]
+        stamp = [_epoch, *map(_version, tensors), _contents([inputs[node] for node in self._statistics])]
         binding = self._bindings.get(addresses)
         if binding is None or binding.stamp != stamp:
             binding = self._prepare(inputs, stamp)
@@ -101,12 +121,12 @@ class Binder:
             self._bindings[addresses] = binding
         return binding
 
-    def _prepare(self, inputs: Mapping[Node, torch.Tensor], stamp: list[int]) -> Binding:
+    def _prepare(self, inputs: Mapping[Node, torch.Tensor], stamp: list[Hashable]) -> Binding:
         binding = Binding(stamp)
         for key, weight in self._weights.items():
             sources = {source: inputs[source] for source in _sources(weight)}
             identity = (weight.recipe, _epoch, *((x.data_ptr(), _version(x), x.stride()) for x in sources.values()))
-            if (tensor := _prepared.get(identity)) is None:
+            if weight.statistics or (tensor := _prepared.get(identity)) is None:
                 tensor = weight.compute(sources)
             source = next((n for n, x in sources.items() if x.untyped_storage() is tensor.untyped_storage()), None)
             if source:
@@ -135,3 +155,9 @@ def _sources(weight: Weight) -> list[Node]:
 
 def _version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def _contents(tensors: Sequence[torch.Tensor]) -> bytes:
+    """Of those on the CPU: reading a GPU's would make every call wait for the device."""
+    vectors = [tensor for tensor in tensors if tensor.is_cpu and tensor.dim() == 1]
+    return torch.cat(vectors).view(torch.uint8).numpy().tobytes() if vectors else b""

@@ -46,6 +46,16 @@ def test_updates_are_noticed(device):
             assert_same(compiled, model, x, tolerance=2e-4)
 
 
+def test_updates_that_leave_a_tensors_version_alone_are_noticed():
+    model, (x,) = conv_net()
+    compiled, weight = in_tvm(model), model[0].weight
+    weight.grad = torch.randn_like(weight)
+    for update in (lambda: None, torch.optim.SGD([weight], lr=0.1, fused=True).step, lambda: model.train()(x + 5)):
+        update()
+        model.eval()
+        assert_same(compiled, model, x, tolerance=2e-4)
+
+
 def test_instances_that_share_a_graph_pack_once_each(packed):
     models, (x,) = [dense()[0] for _ in range(2)], dense()[1]
     pairs = [(in_tvm(model), model) for model in models]

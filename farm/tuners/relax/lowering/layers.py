@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from farm.tuners.relax.lowering import winograd
-from farm.tuners.relax.lowering.graph import View, inverse, memory_order
+from farm.tuners.relax.lowering.graph import Node, View, inverse, memory_order
 from farm.tuners.relax.lowering.operators import BetterInPyTorchError, Call, require, rule
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -113,6 +113,11 @@ def _batch_norm(call: Call, x: View, weight: Any, bias: Any, mean: Any, variance
     for name, channels in (("mul", scale), ("add", shift)):
         x = build.pointwise(name, [x, build.reshape(channels, (*mean.shape, *[1] * (len(x.shape) - 2)))], wide)
     return [build.cast(x, call.dtype)]
+
+
+def running_statistics(node: Node) -> View | None:
+    """The mean or variance that the node folds into a batch normalisation's factors, if it does."""
+    return node.args[1] if node.function in (_norm_scale, _norm_shift) else None
 
 
 def _norm_scale(weight: Any, variance: torch.Tensor, epsilon: float, dtype: torch.dtype) -> torch.Tensor:
