@@ -83,6 +83,11 @@ def test_an_index_out_of_range_raises_and_the_model_goes_on():
         assert_same(compiled, model, ids, mask)
 
 
+def test_a_nan_is_not_equal_to_itself():
+    special = torch.tensor([torch.nan, torch.inf, -torch.inf, 0, -1.5])
+    assert_compiles(lambda x: (x.isfinite(), x == x, x >= x, x != x, x - x), special)
+
+
 def test_threads_do_not_share_intermediate_results():
     model, (ids, mask) = transformer()
     compiled, inputs = in_tvm(model), [torch.randint_like(ids, 50) for _ in range(200)]

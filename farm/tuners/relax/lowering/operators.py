@@ -74,6 +74,8 @@ def _add(call: Call, a: View, b: View | float, alpha: float = 1) -> View:
     if call.name == "rsub":
         scaled = call.pointwise("mul", a, -alpha)
         return call.pointwise("add", scaled, b)
+    if call.name == "sub" and alpha == 1 and a == b:  # which TVM would fold to zero too
+        return _multiply(call, a, 0)
     if alpha != 1:
         b = call.pointwise("mul", b, alpha) if isinstance(b, View) else b * alpha
     return call.pointwise(call.name, a, b)
@@ -112,6 +114,9 @@ def _clamp(call: Call, x: View, *bounds: Any) -> View:
 @rule("eq", "ne", "lt", "le", "gt", "ge", "isnan")
 def _compare(call: Call, *operands: Any) -> View:
     dtype = torch.result_type(call.examples[0], call.examples[-1])
+    if call.name in ("eq", "le", "ge") and dtype.is_floating_point and operands[0] == operands[1]:
+        # As in isfinite. TVM would fold it to true, and lose a NaN.
+        return call.pointwise("bitwise_not", call.build.pointwise("isnan", operands[:1], dtype, torch.bool))
     return call.build.pointwise(call.name, operands, dtype, torch.bool)
 
 
