@@ -28,16 +28,26 @@ class _Loader(yaml.SafeLoader):
         self._depth -= 1
         return node
 
+    def construct_decimal(self, node: Any) -> int:
+        text = str(self.construct_scalar(node)).replace("_", "")
+        return int(text, 10 if text.lstrip("+-").isdecimal() else 0)
 
-# As in YAML 1.2: 1e-5 is a number, while dates and yes, no, on and off are text.
+
+# As in YAML 1.2: 1e-5 is a number and 064 is 64, while dates, 1:30 and yes, no, on and off are text.
 _Loader.yaml_implicit_resolvers = {
-    first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith((":timestamp", ":value"))]
+    first: [
+        (tag, re.compile(f"(?!.*:){pattern.pattern}", pattern.flags))
+        for tag, pattern in resolvers
+        if not tag.endswith((":timestamp", ":value"))
+    ]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     if first not in tuple("yYoO")
 } | {first: [("tag:yaml.org,2002:null", re.compile(r"^(?:null|Null|NULL)$"))] for first in "nN"}
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?0\d+$"), list("-+0"))
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 
 @dataclass(frozen=True)
@@ -76,11 +86,22 @@ def read_document(path: Path) -> Document:
         return Document(str(path), loader.construct_document(root), root)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {', '.join(filter(None, (error.context, error.problem)))}") from None
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise InputError(f"{path}{line}: {cause}{_invisible_cause(error.problem_mark)}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}") from None
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _invisible_cause(mark: Any) -> str:
+    """YAML notices a false space only on its line or the next."""
+    lines = mark.buffer.splitlines()[: mark.line + 1] if mark and mark.buffer else []
+    for number, text in list(enumerate(lines, 1))[-2:]:
+        for character, name in (("\t", "a tab"), ("\N{NO-BREAK SPACE}", "a no-break space")):
+            if character in text:
+                return f"; line {number} has {name}, where YAML needs plain spaces"
+    return ""
 
 
 def _expanded_size(node: yaml.Node, known: dict[int, int], depth: int) -> int:

@@ -5,16 +5,17 @@ from contextlib import suppress
 from farm.campaign.plan import Plan
 from farm.canonical import Json
 from farm.database.connection import NoDatabaseError
-from farm.database.standings import Selection, Standing
-from farm.database.store import open_store
+from farm.database.records import Workload
+from farm.database.standings import Selection
+from farm.database.store import Store, open_store
 
 
 def overview(plan: Plan, database: str | None) -> list[Json]:
     """Keys are known only once a worker has run the code, so winners are matched by name and shape."""
-    standings: list[Standing] = []
+    tuned: list[tuple[str, Workload]] = []
     if not database or "://" not in database or database.startswith("sqlite"):  # planning needs no network
         with suppress(NoDatabaseError):
-            standings = [each for each in open_store(database, create=False).winners(Selection()) if each.winner]
+            tuned = _tuned(plan, open_store(database, create=False))
     return [
         {
             "workload": item.request.name,
@@ -23,13 +24,22 @@ def overview(plan: Plan, database: str | None) -> list[Json]:
             "hardware": list(item.hardware),
             "threads": list(item.threads) if "cpu" in item.tuner.kinds else [],
             "budget": item.budget.model_dump(exclude_none=True),
-            "tuned_on": sorted(
-                {
-                    each.record["hardware"]
-                    for each in standings
-                    if item.is_origin_of(each.record["tuner"], each.record["name"], each.record["shape"])
-                }
-            ),
+            "tuned_on": sorted({hardware for hardware, workload in tuned if item.is_origin_of(workload)}),
         }
         for item in plan.items
+    ]
+
+
+def _tuned(plan: Plan, store: Store) -> list[tuple[str, Workload]]:
+    """The class and workload of each winner that has one of the plan's shapes."""
+    finals = [
+        each.record
+        for each in store.winners(Selection(tuners=list({item.tuner.name for item in plan.items})))
+        if each.winner and any(item.has_shape(each.record["shape"]) for item in plan.items)
+    ]
+    workloads = store.workloads({final["workload"] for final in finals})
+    return [
+        (final["hardware"], {**workloads[final["workload"]], "name": final["name"], "shape": final["shape"]})
+        for final in finals
+        if final["workload"] in workloads
     ]

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from farm.campaign.document import Document, read_document
 from farm.campaign.schema import Campaign, parse_campaign, parse_entry
-from farm.canonical import Json
+from farm.canonical import Json, canonical
+from farm.database.records import Workload, names_of
 from farm.errors import InputError
 from farm.hardware.classes import selector_kind
 from farm.tuners.entry import Budget, Entry, Section, Timeouts
@@ -34,14 +35,18 @@ class Item:
     weight: float
     common: int = 0
 
-    def is_origin_of(self, tuner: str, name: str, shape: Json) -> bool:
+    def is_origin_of(self, workload: Workload) -> bool:
         """Whether a workload looks like one of this request's, which are named NAME or NAME/KERNEL."""
-        has_our_name = name == self.request.name or name.startswith(f"{self.request.name}/")
-        return (
-            tuner == self.tuner.name
-            and has_our_name
-            and all(_covers(shape.get(key), value) for key, value in self.request.shape.items())
+        ours, theirs = self.request.spec.get("operator"), workload["definition"].get("operator")
+        if ours and theirs and any(ours[option] != theirs[option] for option in ("op", "dtype", "bias", "activation")):
+            return False
+        return workload["tuner"] == self.tuner.name and any(
+            f"{each['name']}/".startswith(f"{self.request.name}/") and self.has_shape(each["shape"])
+            for each in names_of(workload)
         )
+
+    def has_shape(self, shape: Json) -> bool:
+        return all(_covers(shape.get(key), value) for key, value in self.request.shape.items())
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,12 @@ def plan_campaign(campaign: str | os.PathLike[str] | Mapping[str, Any]) -> Plan:
         document, folder = read_document(Path(campaign)), Path(campaign).parent
     whole, sources = parse_campaign(document), Sources(folder.resolve())
     for index, pattern in enumerate(whole.files or ()):
-        matches = [] if Path(pattern).is_absolute() else [path for path in sources.root.glob(pattern) if path.is_file()]
+        try:
+            matches = [path for path in sources.root.glob(pattern) if path.is_file()]
+        except (ValueError, IndexError, NotImplementedError, OSError):
+            raise InputError(
+                f"{document.place(('files', index))}: {pattern!r} is not a relative pattern such as data/**/*.npy"
+            ) from None
         if not matches:
             raise InputError(f"{document.place(('files', index))}: no file in {sources.root} matches {pattern!r}")
         for path in matches:
@@ -92,9 +102,15 @@ def _items(whole: Campaign, tuner: Tuner, entry: Entry, sources: Sources, place:
         raise InputError(f"this entry runs on {' or '.join(tuner.kinds)}, not on {', '.join(unusable)}")
     threads = tuple(dict.fromkeys(entry.threads or whole.threads or ()))
     budget, timeouts = _overlaid(whole.budget, entry.budget), _overlaid(whole.timeouts, entry.timeouts)
+    requests = tuner.plan(entry, sources)
+    for request in requests:
+        try:
+            canonical(request.shape)
+        except ValueError:
+            raise InputError(f"shape {request.shape}: a number must be finite, or be passed as text") from None
     return [
         Item(place, tuner, request, usable, threads, budget, timeouts, entry.weight, entry.common or 0)
-        for request in tuner.plan(entry, sources)
+        for request in requests
     ]
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from farm.canonical import canonical
 from farm.cluster import budget, sharing
 from farm.cluster.fleet import Fleet, Member, Reply
 from farm.cluster.ledger import Ledger
@@ -15,7 +16,7 @@ from farm.cluster.slots import Slot
 from farm.cluster.tasks import TaskRun
 from farm.database.connection import UnavailableError
 from farm.database.recorder import Recorder
-from farm.database.records import Candidate, Final, Toolchain, Trial, Workload
+from farm.database.records import Alias, Candidate, Final, Toolchain, Trial, Workload, names_of
 from farm.database.store import Store
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
@@ -44,7 +45,7 @@ class Commons:
         """All that arrived together shares a transaction, so a busier driver pays less for each record."""
         records, workloads = self.records, self.workloads
         self.records, self.workloads = [], {}
-        if records:
+        if records or workloads:
             self.recorder.add(records, workloads.values())
 
 
@@ -74,6 +75,7 @@ class Queue:
     def begin(self, run: TaskRun) -> None:
         run.begin(self._store.history(run.id))
         self.active.append(run)
+        self._keep_names(run)
 
     def advance(self) -> None:
         """Hands out whatever can be done now."""
@@ -115,6 +117,17 @@ class Queue:
             self.active.remove(run)
             for member in {member for member, _ in self.places}:
                 self._fleet.call(member, "release", run.id.workload, self.hardware)
+
+    def _keep_names(self, run: TaskRun) -> None:
+        """Records carry one name, but equal tasks are tuned once, and users look them up by each entry's."""
+        names = run.names + [Alias(name=each["name"], shape=each["shape"]) for each in run.ledger.history.finals]
+        if any(name != names[0] for name in names):
+            ours = run.task.workload
+            stored = self._store.workloads([run.id.workload]).get(run.id.workload, ours)
+            aliases = {canonical(name): name for name in names + names_of(stored)}
+            # The database keeps the longer of two bodies.
+            fuller = max(stored, ours, key=lambda workload: len(canonical({**workload, "aliases": []})))
+            self._commons.workloads[run.id.workload] = {**fuller, "aliases": [aliases[key] for key in sorted(aliases)]}
 
     def _priority(self, run: TaskRun) -> float:
         """Without a time limit, tasks go in the campaign's order, so that the first are finished first."""

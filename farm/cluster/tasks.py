@@ -9,7 +9,7 @@ from farm.canonical import canonical, digest
 from farm.cluster.budget import more_generous
 from farm.cluster.ledger import Ledger
 from farm.database.history import History
-from farm.database.records import Candidate, TaskId
+from farm.database.records import Candidate, TaskId, names_of
 from farm.tuners.entry import Budget
 from farm.tuners.protocol import Case, Task
 
@@ -47,6 +47,7 @@ class TaskRun:
 
     def __post_init__(self) -> None:
         self.ledger = Ledger(self.task, History())
+        self.names = names_of(self.task.workload)  # of every entry that it stands for
 
     @property
     def has_ended(self) -> bool:
@@ -56,6 +57,7 @@ class TaskRun:
         """Takes on another entry's task with the same key."""
         self.task, self.budget = joined(self.task, other.task), more_generous(self.budget, other.budget)
         self.common = max(self.common, other.common)
+        self.names += [name for name in other.names if name not in self.names]
 
     def begin(self, history: History) -> None:
         self.ledger = Ledger(self.task, history)

@@ -29,6 +29,11 @@ class Peak(TypedDict):
     bandwidth: float
 
 
+class Alias(TypedDict):
+    name: str
+    shape: Json
+
+
 class Workload(TypedDict):
     """What is tuned, whatever the hardware."""
 
@@ -39,6 +44,7 @@ class Workload(TypedDict):
     family: str  # shared by workloads that differ only in shape: their records warm-start each other
     definition: Json  # the tuner's own: enough to export and to serve a winner
     work: NotRequired[Work]
+    aliases: NotRequired[list[Alias]]  # if entries have called it by several names
 
 
 class Check(TypedDict):
@@ -133,3 +139,8 @@ def stamp() -> Stamp:
     """Ids sort by time, which keeps a database's index compact."""
     now = time.time_ns()
     return {"id": f"{now:016x}{secrets.token_hex(8)}", "time": now / 1e9}
+
+
+def names_of(workload: Workload) -> list[Alias]:
+    """Each name and shape that entries have given it."""
+    return [{"name": workload["name"], "shape": workload["shape"]}, *workload.get("aliases", ())]

@@ -104,6 +104,11 @@ class _Revocation(TypedDict):
     until: NotRequired[float]
 
 
+class _Alias(TypedDict):
+    name: str
+    shape: dict[str, Any]
+
+
 class _Workload(TypedDict):
     key: _Word
     tuner: _Word
@@ -111,6 +116,7 @@ class _Workload(TypedDict):
     shape: dict[str, Any]
     family: _Label
     definition: dict[str, Any]
+    aliases: NotRequired[list[_Alias]]
 
 
 def _timed_if_ok(trial: _Trial) -> _Trial:

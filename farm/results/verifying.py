@@ -101,7 +101,7 @@ def _coverage(
     for hardware in classes:
         if _is_for(item, hardware) and hardware not in known:
             workloads = [each.workload for one in sections if one.hardware == hardware for each in one.winners]
-            if not any(item.is_origin_of(each["tuner"], each["name"], each["shape"]) for each in workloads):
+            if not any(map(item.is_origin_of, workloads)):
                 yield Finding("failed", subject, f"no winner for {hardware}")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from farm.canonical import Json
+from farm.database.records import names_of
 from farm.errors import InputError, MissError
 from farm.hardware.classes import HardwareClass, cuda_class
 from farm.hardware.cpu import cpu_class
@@ -62,8 +63,11 @@ def _class_of(device: torch.device) -> HardwareClass:
 
 
 def _find(served: Served, name: str, shape: Json) -> tuple[PulledWinner, Operator | None] | None:
-    named = [winner for winner in served.by_key.values() if winner.workload["name"] == name]
-    matches = [winner for winner in named if _matches(winner, shape)]
+    matches = [
+        winner
+        for winner in served.by_key.values()
+        if any(each["name"] == name and _matches(winner, each["shape"], shape) for each in names_of(winner.workload))
+    ]
     operators = [_operator_of(winner) for winner in matches]
     if len(matches) == 1 and operators[0]:
         return matches[0], operators[0]
@@ -89,14 +93,13 @@ def _find_operator(served: Served, op: str, shape: Json) -> tuple[PulledWinner, 
     return (winner, operator) if winner else None
 
 
-def _matches(winner: PulledWinner, shape: Json) -> bool:
+def _matches(winner: PulledWinner, written: Json, shape: Json) -> bool:
     if operator := _operator_of(winner):
         known = operator.shape | {key: getattr(operator, key) for key in _OPTIONS}
         readers = {"dtype": catalog.dtype_named, "activation": catalog.activation_named}
         shape = {key.lower(): readers[key](value) if key in readers else value for key, value in shape.items()}
     else:
         known = {}
-    written = winner.workload["shape"]
     return all(
         any(key in stored and _plain(value) in _spellings(stored[key]) for stored in (written, known))
         for key, value in shape.items()

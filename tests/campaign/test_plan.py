@@ -53,6 +53,7 @@ def essence(plan):
         CLEAN.replace("trials: 8", "trials: '8'").replace("1.5", '"1.5"').replace("k: 16", "k: '16'"),
         "x-budget: &usual {trials: 8, minutes: 9}\n" + CLEAN.replace("{trials: 8,", "{<<: *usual,"),
         *(CLEAN.replace("float16", spelling) for spelling in ("fp16", "half", "torch.float16")),
+        CLEAN.replace("k: 16", "k: 016").replace("n: 8", "n: 008").replace("m: 4", "m: 0x4"),
         CLEAN.replace("0.00001", "1e-5").replace('"on"', "on"),
     ],
 )
@@ -80,6 +81,11 @@ def test_a_users_own_arguments_keep_their_case(plan):
         ("my kernels.py", "nothing.py", r"c.yaml:9: .*no file 'nothing.py'"),
         (":run", ":rum", r"defines no 'rum'; did you mean 'run'"),
         (", k: 16", "", r"c.yaml:6: workloads\[0\].*k"),
+        ("1.5", "1:30", r"c.yaml:4: budget.minutes: should be a valid number.*'1:30'"),
+        ("name: ", "name:\N{NO-BREAK SPACE}", r"line 1 has a no-break space"),
+        ("    dtype", "\tdtype", r"line 7 has a tab"),
+        *(("name: café", f"files: '{bad}'", r"c.yaml:1: files: .*not a relative pattern") for bad in ("", "/a")),
+        ("  - op:", "  - {tir: 'a.b:c', shapes: {clip: .inf}}\n  - op:", r"c.yaml:6: .*must be finite"),
         ("[2]", "[2", r"c.yaml:4: "),
         ("name: café", "files: data/*.bin", r"c.yaml:1: files: no file .* matches"),
         ("name: café", "name: !!python/object/apply:os.getcwd []", r"c.yaml:1: could not determine a constructor"),
@@ -114,6 +120,16 @@ def test_what_is_no_campaign_is_refused(plan, content, message):
 def test_an_entry_overrides_the_campaigns_budget_key_by_key(plan):
     item = plan(CLEAN.replace("    dtype:", "    budget: {trials: 3}\n    dtype:")).items[0]
     assert (item.budget.trials, item.budget.minutes) == (3, 1.5)
+
+
+def test_a_winner_covers_an_entry_under_any_of_its_names_but_only_in_its_dtype(plan):
+    item = plan(CLEAN).items[0]
+    operator, named = item.request.spec["operator"], {"name": "dense", "shape": item.request.shape}
+    workload = {"tuner": "metaschedule", "definition": {"operator": operator}, **named}
+    assert item.is_origin_of(workload)
+    assert not item.is_origin_of(workload | {"definition": {"operator": operator | {"dtype": "float32"}}})
+    assert not item.is_origin_of(workload | {"name": "q_proj"})
+    assert item.is_origin_of(workload | {"name": "q_proj", "aliases": [named]})
 
 
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: job.name)

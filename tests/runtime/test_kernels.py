@@ -104,6 +104,14 @@ def test_an_op_is_found_by_its_entrys_name_or_its_own(folder, randn):
         assert torch.equal(kernel(x, weight), (x.double() @ weight.double().t()).int())
 
 
+def test_a_shared_task_is_found_by_each_entrys_name(tmp_path):
+    site = cpu_site(tmp_path)
+    task = discover(site, op="softmax", shapes={"m": 1, "n": 2}, name="first")
+    task.workload["aliases"] = [{"name": "second", "shape": {"m": 1, "n": 2}}]
+    kernel = farm.load(pull(tmp_path / "pulled", site, [task]), "second", n=2)
+    torch.testing.assert_close(kernel(torch.ones(1, 2)), torch.full((1, 2), 0.5))
+
+
 def test_the_unsigned_form_takes_signed_tensors(tmp_path):
     site, op = cpu_site(tmp_path), operator("dense", DENSE, "int8")
     task = operator_task(type(op)(**op.to_json() | {"unsigned": True}), site, name="dense", shape=DENSE)
