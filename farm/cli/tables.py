@@ -2,6 +2,7 @@
 
 import pprint
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -50,13 +51,13 @@ def winners_table(standings: Sequence[Standing]) -> Table:
     }
     several = len(sections) > len({section[:2] for section in sections})
     headings = _WINNER_HEADINGS if several else _WINNER_HEADINGS[:-1]
-    return table(headings, (_winner_row(each)[: len(headings)] for each in standings), _WINNER_NUMBERS)
+    return table(headings, (row[: len(headings)] for row in _winner_rows(standings)), _WINNER_NUMBERS)
 
 
 def print_winners(standings: Sequence[Standing]) -> None:
     if len(standings) <= _MOST_TABLE_ROWS:
         return console().print(winners_table(standings))
-    rows = [_WINNER_HEADINGS, *([printable(cell) for cell in _winner_row(each)] for each in standings)]
+    rows = [_WINNER_HEADINGS, *([printable(cell) for cell in row] for row in _winner_rows(standings))]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
 
@@ -101,6 +102,15 @@ def print_explanation(found: Json) -> None:
     for line in pprint.pformat(found["candidate"], width=120).splitlines()[:_CANDIDATE_LINES]:
         out.print(line, soft_wrap=True)
     out.print()
+
+
+def _winner_rows(standings: Sequence[Standing]) -> Iterable[list[str]]:
+    """Workloads that share a name and a shape, as one op in two dtypes, also show the start of their keys."""
+    rows, keys = list(map(_winner_row, standings)), defaultdict(set)
+    for row, standing in zip(rows, standings, strict=True):
+        keys[tuple(row[:4])].add(standing.record["workload"])
+    for row, standing in zip(rows, standings, strict=True):
+        yield [f"{row[0]} ({standing.record['workload'][:8]})", *row[1:]] if len(keys[tuple(row[:4])]) > 1 else row
 
 
 def _winner_row(standing: Standing) -> list[str]:

@@ -86,7 +86,9 @@ class Driver:
     def notes(self) -> list[str]:
         failed = {node: why for node, why in self._fleet.unusable.items() if why != NO_CPUS}
         unusable = [f"node {self._fleet.hosts[node]} was not used: {why}" for node, why in failed.items()]
-        return unusable + self._wants.notes()
+        members = self._fleet.members.values()
+        lacking = [f"node {self._fleet.hosts[each.node_id]} has {why}" for each in members for why in each.lacks]
+        return unusable + lacking + self._wants.notes()
 
     def progress(self) -> Progress:
         tasks = [self._report(queue, run) for queue in self._queues.values() for run in queue.runs.values()]

@@ -37,6 +37,7 @@ class Member:
     actor: Any
     inventory: Inventory
     toolchains: dict[tuple[str, HardwareClass], Toolchain] = field(default_factory=dict)
+    lacks: list[str] = field(default_factory=list)  # why it has no toolchain for some of the campaign's tuners
     waited: float = 0.0
     alive: bool = True
 
@@ -155,8 +156,9 @@ class Fleet:
             return
         found = ray.get(member.actor.toolchains.remote(list(wanted)))
         member.toolchains = {key: toolchain for key, toolchain in found.items() if not isinstance(toolchain, str)}
+        member.lacks = sorted({why for why in found.values() if isinstance(why, str)})
         if not member.toolchains:
-            raise FarmError(next(iter(found.values())))
+            raise FarmError(member.lacks[0])
         origin = origin_of(plan.sources, bool(ray.get_runtime_context().runtime_env.get("working_dir")))
         if ray.get(member.actor.enlist.remote(plan.name, origin)):
             sent: list[Any] = []

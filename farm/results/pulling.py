@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from farm.cluster.ledger import TOO_DISTURBED
 from farm.database.connection import NoDatabaseError
 from farm.database.records import Workload
 from farm.database.standings import Selection, Standing, describe_task
@@ -30,7 +31,7 @@ Names = str | Sequence[str]
 @dataclass(frozen=True)
 class Pulled:
     folder: PulledFolder
-    notes: list[str] = field(default_factory=list)  # what was left out, and why
+    notes: list[str] = field(default_factory=list)  # what was left out or is in doubt, and why
 
 
 def pull(
@@ -163,6 +164,8 @@ def _winners(
     for standing in chosen:
         workload = workloads.get(standing.record["workload"])
         if workload and (winner := pulled_winner(standing, workload, stock_only)):
+            if standing.record.get("slowdown", 1) >= TOO_DISTURBED:
+                notes.append(f"{describe_task(standing.record)} won on a busy device: `farm tune` repeats its final")
             yield winner
         else:
             cause = "no stock candidate passed its final" if workload else "the database lacks its definition"

@@ -93,6 +93,12 @@ def test_stock_only_serves_the_best_stock_finalist(pull, home_store, out):
     assert PulledFolder(out).sections()[0].winners[0].microseconds == 6.0
 
 
+def test_a_winner_of_a_disturbed_final_is_named(pull, home_store):
+    home_store.add([final({1: 5.0}, hardware=HERE, slowdown=2.5), final({4: 5.0}, "conv", hardware=HERE)])
+    (note,) = pull().err.splitlines()
+    assert "dense m=128" in note and "busy device" in note
+
+
 def test_another_tools_format_is_written_and_checksummed(pull, home_store, out):
     home_store.add([final({4: 5.0}, "conv", hardware=HERE)])
     assert [pull("--format", name).status for name in ("lines", "typo")] == [1, 2]
