@@ -219,6 +219,7 @@ class Node:
 
     def _trial(self, task: Task, slot: Slot, heat: Heat, candidate: Candidate) -> Trial:
         key = digest(candidate)
+        result: dict[str, Any]
         if failure := heat.failures.get(key):
             result = {"outcome": failure.outcome, "error": failure.error, "samples": [], "microseconds": None}
         else:

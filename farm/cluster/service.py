@@ -64,7 +64,8 @@ class Service:
         key = (task.workload["key"], task.check["digest"])
         self._timers.clear()
         self._workload = task.workload
-        self._bench = self._benches[key] = self._benches.pop(key, None) or self._tuner.bench(task, self._site)
+        kept = self._benches.pop(key, None)
+        self._bench = self._benches[key] = kept or self._tuner.bench(task, self._site)
         if len(self._benches) > _BENCHES_KEPT:
             del self._benches[next(iter(self._benches))]
         return self._bench.cache
