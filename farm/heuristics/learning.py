@@ -1,11 +1,12 @@
 """`farm learn`: trains and validates a model for each lesson, and keeps the result as a record of kind "heuristic"."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 
 from farm.canonical import Json, digest
-from farm.database.records import stamp
+from farm.database.records import Candidate, stamp
 from farm.database.standings import Selection
 from farm.database.store import Store
 from farm.heuristics.landscape import Landscape
@@ -14,11 +15,12 @@ from farm.heuristics.lessons import Lesson, lessons
 from farm.heuristics.shipping import KIND, newest_records, place_of
 from farm.heuristics.validation import beats_fixed, best_fixed, cross_validate, scores
 from farm.runtime.folder import describe_toolchain
+from farm.runtime.heuristics.features import is_number
 from farm.runtime.heuristics.model import MODEL_FORMAT, nodes
 
 FEWEST_SHAPES = 8
 
-_LEARNER_VERSION = 1  # raise it when the same trials would give another model
+_LEARNER_VERSION = 2  # raise it when the same trials would give another model
 
 
 @dataclass(frozen=True)
@@ -77,11 +79,24 @@ def _train(lesson: Lesson, landscape: Landscape, most_leaves: int, max_slowdown:
         "metadata": lesson.metadata,
         "model": asdict(model),
         "oversized": [config for config in model.configs if digest(config) in lesson.oversized],
+        "spans": _spans(lesson, model.configs),
         "validation": validation,
         "withheld": withheld,
         "trials": len(lesson.trials),
         "until": max(lesson.trials.values()),
     }
+
+
+def _spans(lesson: Lesson, configs: list[Candidate]) -> list[Json]:
+    """For each config, the least and the most of each number at which it passed its check."""
+    spans: dict[str, Json] = defaultdict(dict)
+    for _, group in lesson.shapes:
+        numbers: Json = {name: value for name, value in group.context.items() if is_number(value)}
+        for span in (spans[digest(config)] for config, time in group.observations if time):
+            for name, value in numbers.items():
+                seen = [value, *span.get(name, ())]
+                span[name] = [min(seen), max(seen)]
+    return [spans[digest(config)] for config in configs]
 
 
 def _keep(store: Store, record: Json) -> str:

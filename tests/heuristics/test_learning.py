@@ -38,6 +38,11 @@ def pulled(tmp_path, **options):
     return farm.pull(tmp_path / "pulled", hardware="interpreter", **options)
 
 
+def test_a_config_spans_the_sizes_at_which_it_was_checked(records):
+    (record,) = (each for each in records if each["kind"] == "heuristic")
+    assert record["spans"] == [{"N": [SIZES[0], SIZES[-1]]}] * len(record["model"]["configs"])
+
+
 def test_learn_logs_emits_and_ships_a_model(command, home_store, mlflow_uri, tmp_path):
     collect(home_store)
     arguments = ("learn", "--json", "--workload", "scale", "--tracking-uri", mlflow_uri)

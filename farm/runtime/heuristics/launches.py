@@ -27,14 +27,18 @@ def predict(
     heuristic, why = heuristics.find(subject, hardware, toolchain(hardware))
     if heuristic is None:
         return None, why
-    prediction = heuristic.model.predict(plain_context(launch.task_arguments()), len(heuristic.model.configs))
+    context = plain_context(launch.task_arguments())
+    prediction = heuristic.model.predict(context, len(heuristic.model.configs))
     if prediction.unsure:
         return None, prediction.unsure
     ranked = prediction.configs[: max(top_k, _CONSIDERED)]
-    if launch.autotuned and not prediction.aligned:
-        # A tile that the author never listed may have been right only because it divided every training size.
+    if launch.autotuned:
+        # A tile that the author never listed may have been right only because it divided every training size,
+        # or because the campaign's constraints kept it from the sizes at which it is wrong.
         own = launch.stock()
-        ranked = [config for config in prediction.configs if config in own]
+        wider = [config for config in ranked if prediction.aligned and heuristic.is_within_span(config, context)]
+        trusted = [config for config in ranked if config in own or config in wider]
+        ranked = trusted if wider else [config for config in prediction.configs if config in own]
     ranked = launch.admitted(ranked)
     if launch.kwargs.get("grid") is None:  # torch.compile is tracing, so nothing can be tried
         chosen = [config for config in ranked if config not in heuristic.oversized][:1]

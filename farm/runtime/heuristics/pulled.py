@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from farm.errors import InputError, MissError
 from farm.hardware.classes import INTERPRETER, HardwareClass, cuda_class, parse_class
 from farm.hardware.cpu import cpu_class
 from farm.runtime.folder import PulledFolder, describe_toolchain
+from farm.runtime.heuristics.features import is_number
 from farm.runtime.heuristics.model import MODEL_FORMAT, Model, Prediction
 from farm.runtime.heuristics.subjects import AUTOHEURISTIC, Subject
 from farm.runtime.inductor.toolchain import toolchain as inductor_toolchain
@@ -31,6 +33,7 @@ class Heuristic:
     oversized: list[Candidate]  # its configs that did not build, or did not fit the device, at some shape
     metadata: Json  # that of the AutoHeuristic logs that it was learned from, if any
     record: str
+    spans: Sequence[Json] = ()  # for each of the model's configs, {name: [least, most]} where it passed a check
 
     @classmethod
     def of(cls, record: Json) -> "Heuristic":
@@ -43,6 +46,13 @@ class Heuristic:
             record["oversized"],
             record["metadata"],
             record["id"],
+            record.get("spans", ()),
+        )
+
+    def is_within_span(self, config: Candidate, context: Json) -> bool:
+        span = self.spans[self.model.configs.index(config)] if self.spans else {}
+        return all(
+            least <= context[name] <= most for name, (least, most) in span.items() if is_number(context.get(name))
         )
 
     def why_foreign(self, hardware: HardwareClass, toolchain: Toolchain) -> str | None:

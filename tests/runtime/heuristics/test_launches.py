@@ -10,7 +10,7 @@ from tests.support.heuristics import as_files, heuristic_record, one_leaf
 from tests.support.triton.worker import worker
 
 
-def folder_with(path, task, changes, span, hardware=INTERPRETER, versions=None):
+def folder_with(path, task, changes, span, hardware=INTERPRETER, versions=None, **fields):
     """The task's second config has won, and a heuristic ranks `changes` to its first."""
     subject, context = situate(task.workload)
     configs = [task.stock[0] | change for change in changes]
@@ -18,7 +18,7 @@ def folder_with(path, task, changes, span, hardware=INTERPRETER, versions=None):
     ranges = {name: [value, value, 1] for name, value in context.items() if name not in when} | {"N": span}
     record = heuristic_record(subject, hardware, versions or toolchain(hardware), one_leaf(configs, when, ranges))
     sections = PulledFolder(worker(hardware).pull(path / "winners", [(task, task.stock[1])])).sections()
-    return write_folder(path / "winners", sections, files=as_files(record)).path
+    return write_folder(path / "winners", sections, files=as_files(record | fields)).path
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +50,12 @@ def test_choices_pass_the_kernels_pruning(folder):
 
 def test_a_size_less_divisible_than_all_in_training_gets_the_authors_own_config(folder):
     assert worker().serve(folder, "programs.py:bump", 201)[0] == ([(True, 16)], 0)
+
+
+def test_a_widened_config_stays_within_the_sizes_that_it_was_checked_on(tmp_path, task):
+    spans = [{"N": [40, 200]}, {"N": [40, 304]}, {"N": [40, 48]}]
+    folder = folder_with(tmp_path, task, [{"BLOCK": block} for block in (128, 64, 16)], [40, 400, 8], spans=spans)
+    assert worker().serve(folder, "programs.py:bump", 200, 208, 312)[0] == ([(True, 128), (True, 64), (True, 16)], 0)
 
 
 def test_a_top_k_is_timed_and_leaves_the_arguments_as_they_were(folder):
