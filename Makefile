@@ -11,7 +11,7 @@ demo: install
 	$(BIN)/farm verify .demo/winners --campaign jobs/quickstart.yaml
 
 test: install
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .

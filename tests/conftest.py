@@ -28,6 +28,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _private_farm_home(tmp_path_factory):
     os.environ["FARM_HOME"] = str(tmp_path_factory.mktemp("farm-home"))
+    os.environ["FARM_LOCKS"] = str(tmp_path_factory.mktemp("locks"))  # or a test's hang would stall the other tests
 
 
 @pytest.fixture(scope="session")
