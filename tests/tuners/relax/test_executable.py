@@ -34,6 +34,10 @@ def unusual():
     return Unusual(), (torch.zeros(2), torch.tensor([4, -1, 0]), torch.randn(5, 4))
 
 
+def wide_convolution():
+    return torch.nn.Conv2d(48, 48, 3, padding=1), (torch.randn(1, 48, 8, 8),)
+
+
 def sorting():
     return type("Sorting", (torch.nn.Module,), {"forward": lambda self, x: x.sort()[0]})(), (torch.randn(4),)
 
@@ -72,6 +76,14 @@ def test_build_choices(build, place, choices):
     example = load_example(Path(), place, choices.get("shape", {}), "cpu")
     results = run(module, example.inputs, [saved[str(n)] for n in range(len(saved))])
     torch.testing.assert_close(results, example.outputs())
+
+
+def test_winograds_transforms_are_built(build):
+    place = f"{__file__}:wide_convolution"
+    built, example = build(place), load_example(Path(), place, {}, "cpu")
+    assert "matmul" in built.misses
+    results = run(tvm.runtime.load_module(str(built.files[0])), example.inputs)
+    torch.testing.assert_close(results, example.outputs(), rtol=1e-4, atol=1e-4)
 
 
 def test_an_index_out_of_range_gives_nan(build):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import tvm
 import tvm_ffi
-from tvm import relax, tirx
+from tvm import relax, s_tir, tirx
 
 from farm.errors import InputError
 from farm.runtime.models.compiling import Packer
@@ -78,7 +78,7 @@ def relax_module(
                     continue
                 if step.key not in functions:
                     func, packs = schedule(step)
-                    func = func.without_attr("global_symbol").without_attr("layout_free_buffers")
+                    func = _in_root_block(func).without_attr("global_symbol").without_attr("layout_free_buffers")
                     func = func.with_attrs({"tirx.is_scheduled": True, "op_pattern": _OPAQUE})
                     functions[step.key] = builder.add_func(func, step.name), {n: _on_host(x) for n, x in packs.items()}
                 function, packers = functions[step.key]
@@ -93,6 +93,13 @@ def relax_module(
 
 def _variable(name: str, shape: Sequence[int], dtype: str) -> relax.Var:
     return relax.Var(name, relax.TensorType(list(shape), dtype))
+
+
+def _in_root_block(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Relax's passes expect one, and a hand-scheduled kernel has only loops."""
+    if isinstance(func.body, s_tir.SBlockRealize):
+        return func
+    return func.with_body(s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", func.body)))
 
 
 def _on_host(pack: tirx.PrimFunc) -> Packer:
