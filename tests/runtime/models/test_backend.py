@@ -85,7 +85,13 @@ def test_an_index_out_of_range_raises_and_the_model_goes_on():
 
 def test_a_nan_is_not_equal_to_itself():
     special = torch.tensor([torch.nan, torch.inf, -torch.inf, 0, -1.5])
-    assert_compiles(lambda x: (x.isfinite(), x == x, x >= x, x != x, x - x), special)
+    assert_compiles(lambda x: (x.isfinite(), x == x, x >= x, x != x, x - x, ~(x > 1), ~(x == 0)), special)
+    assert_compiles(torch.nan_to_num, special)
+
+
+def test_pytorch_concatenates_hundreds_of_parts():
+    with pytest.warns(FallbackWarning, match="aten.cat"):
+        assert_compiles(lambda x: torch.cat([x] * 200) + 1, torch.randn(8))
 
 
 def test_threads_do_not_share_intermediate_results():

@@ -14,6 +14,7 @@ from farm.tuners.relax.lowering.scalars import POINTWISE
 Attention = Literal["tvm", "pytorch"]
 
 _MOST_SCAN_TERMS = 2**22
+_MOST_PARTS = 64  # TVM takes minutes to compile a concatenation of hundreds
 
 
 class NoRuleError(Exception):
@@ -142,6 +143,7 @@ def _overwrite(call: Call, _: View, source: View, *__: Any) -> View:
 
 @rule("cat")
 def _concatenate(call: Call, parts: Sequence[View], axis: int) -> View:
+    require(len(parts) <= _MOST_PARTS)
     parts = [call.build.cast(part, call.dtype) for part in parts if math.prod(part.shape)]
     return parts[0] if len(parts) == 1 else call.build.concatenate(parts, axis % len(call.shape))
 

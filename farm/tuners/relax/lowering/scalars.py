@@ -78,6 +78,12 @@ def _not_equal(a: Expr, b: Expr) -> Expr:
     return tirx.any(tirx.NE(a, b), is_nan(a), is_nan(b))  # TVM's != is false for NaN on CPUs
 
 
+def _not(x: Expr) -> Expr:
+    """Through an integer, or TVM would turn not(a > b) into a <= b, which is false for NaN."""
+    compares = isinstance(x, tirx.EQ | tirx.LT | tirx.LE | tirx.GT | tirx.GE | tirx.And | tirx.Or)
+    return tirx.EQ(x.astype("int32") ^ 1, 1) if compares else tirx.Not(x)
+
+
 def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
     x = x if low is None else tirx.Select(x < low, low, x)
     return x if high is None else tirx.Select(x > high, high, x)
@@ -219,7 +225,7 @@ _OPERATORS: dict[str, Callable[..., Expr]] = {
     "bitwise_and": _logical(tirx.And, tirx.bitwise_and),
     "bitwise_or": _logical(tirx.Or, tirx.bitwise_or),
     "bitwise_xor": _logical(tirx.NE, tirx.bitwise_xor),
-    "bitwise_not": _logical(tirx.Not, tirx.bitwise_not),
+    "bitwise_not": _logical(_not, tirx.bitwise_not),
 }
 _BY_DEVICE = ("exp", "erf", "tanh", "sigmoid", "silu", "gelu", "sin", "cos", "log", "log2", "pow")
 POINTWISE = frozenset((*_OPERATORS, *_BY_DEVICE))

@@ -19,8 +19,9 @@ Runner = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
 # Operators that are compositions of those that have rules.
 _DECOMPOSED = """
     _fused_rms_norm _log_softmax _prelu_kernel addcdiv addcmul celu dot elu glu hardsigmoid hardswish isinf lerp
-    linalg_vector_norm log_sigmoid_forward mish mv nan_to_num native_group_norm pixel_shuffle pixel_unshuffle
-    reflection_pad1d reflection_pad2d repeat replication_pad1d replication_pad2d roll softplus stack threshold tril triu
+    isneginf isposinf linalg_vector_norm log_sigmoid_forward mish mv nan_to_num native_group_norm pixel_shuffle
+    pixel_unshuffle reflection_pad1d reflection_pad2d repeat replication_pad1d replication_pad2d roll softplus stack
+    threshold tril triu
 """
 
 
