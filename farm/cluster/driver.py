@@ -23,6 +23,7 @@ from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
 
 _MOST_DISCOVERY_ATTEMPTS = 12
+_LATE_NODE_SECONDS = 120  # one that is still starting when all else is done may bring a class of its own
 _ALLOCATIONS_PER_COLLECTION = 100_000  # a trace is hundreds of lists, and looking for cycles in them is slow
 
 
@@ -60,6 +61,7 @@ class Driver:
     def run(self, on_progress: Callable[[Callable[[], Progress]], None]) -> None:
         """Raises InputError if discovery shows the campaign to be at fault before anything is measured."""
         demand, started, thresholds = Demand(), time.monotonic(), gc.get_threshold()
+        last_work = started
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         try:
             while True:
@@ -72,7 +74,9 @@ class Driver:
                 missing = self._wants.missing() if is_patient and not self._fleet.is_recruiting else set()
                 demand.update(missing | {(queue.hardware.name, 0) for queue in deserted})
                 has_work = self._discoveries or self._waiting or any(queue.active for queue in self._queues.values())
-                if not (has_work or missing or self._fleet.is_recruiting):
+                last_work = time.monotonic() if has_work or not self._queues else last_work
+                awaits_node = self._fleet.is_recruiting and time.monotonic() - last_work < _LATE_NODE_SECONDS
+                if not (has_work or missing or awaits_node):
                     break
             self.problems += self._wants.problems([member.inventory for member in self._fleet.members.values()])
             demand.update(set())

@@ -10,8 +10,8 @@ from farm.database.connection import NoDatabaseError
 from farm.database.store import open_store
 from farm.database.urls import shown
 from farm.errors import InputError
+from tests.support.clusters import free_port
 from tests.support.records import final, trial, workload
-from tests.support.servers import free_port
 
 
 def snapshot(folder):

@@ -11,8 +11,8 @@ from farm.database.connection import UnavailableError
 from farm.database.outbox import Outbox
 from farm.database.recorder import Recorder
 from farm.database.store import open_store
+from tests.support.clusters import wait_until
 from tests.support.records import task, trial, workload
-from tests.support.servers import wait_until
 
 PRELUDE = """
 import os, resource, signal, sqlite3

@@ -6,8 +6,8 @@ import pytest
 from farm.database.records import FORMAT_VERSION
 from farm.database.store import open_store
 from farm.runtime.folder import FOLDER_FORMAT, PulledFolder
+from tests.support.clusters import free_port
 from tests.support.records import CPU, final, workload
-from tests.support.servers import free_port
 
 FORMATS = Path(__file__).parent / "formats"
 

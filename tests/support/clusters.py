@@ -36,7 +36,7 @@ def wait_until(condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {condition}"
-        time.sleep(0.1)
+        time.sleep(0.05)
     return result
 
 

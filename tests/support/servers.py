@@ -3,11 +3,9 @@
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,21 +15,9 @@ import pytest
 
 from farm.database.store import open_store
 from farm.tracking.uris import mlflow_environment
+from tests.support.clusters import free_port, wait_until
 
 POSTGRES_BIN = max(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda path: float(path.parent.name), default=None)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still not true after {seconds} s"
-        time.sleep(0.05)
-    return result
 
 
 def answers(url):

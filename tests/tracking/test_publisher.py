@@ -17,8 +17,9 @@ from farm.runtime.folder import PulledFolder
 from farm.tracking.mirror import Mirror
 from farm.tracking.publisher import Publisher
 from farm.tracking.uris import artifact_folder, checked_uri, store_file
+from tests.support.clusters import wait_until
 from tests.support.records import CPU, final, revocation, task, trial, workload
-from tests.support.servers import is_gone, wait_until
+from tests.support.servers import is_gone
 
 PATIENCE = 240
 

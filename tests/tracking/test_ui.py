@@ -8,7 +8,8 @@ import pytest
 
 from farm.database.store import open_store
 from farm.tracking.mirror import Mirror
-from tests.support.servers import answers, free_port, is_gone, wait_until
+from tests.support.clusters import free_port, wait_until
+from tests.support.servers import answers, is_gone
 
 CHROMIUM = shutil.which("chromium")
 
