@@ -1,13 +1,16 @@
 """Seeing what else is using a device."""
 
-import hashlib
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
+
 _LONGEST_SPIN_SECONDS = 0.25
+_SIGNAL = np.ones(50_000, np.float32)
 
 
 def wait_for_idle_threads() -> None:
@@ -30,13 +33,14 @@ def reference_seconds(device: str) -> tuple[float, float]:
     wait_for_idle_threads()
     cpus = os.sched_getaffinity(0)
     with ThreadPoolExecutor(len(cpus)) as threads:
-        return max(threads.map(_core_reference, cpus))
+        return max(threads.map(partial(_core_reference, threading.Barrier(len(cpus))), cpus))
 
 
-def _core_reference(cpu: int) -> tuple[float, float]:
+def _core_reference(all_ready: threading.Barrier, cpu: int) -> tuple[float, float]:
     os.sched_setaffinity(0, [cpu])
+    all_ready.wait()  # a core is faster while the others are idle
     start, own_start = time.perf_counter(), time.thread_time()
-    hashlib.pbkdf2_hmac("sha256", b"", b"", 30_000)  # one call, outside the interpreter's lock
+    np.correlate(_SIGNAL, _SIGNAL[:2000])  # vector arithmetic in cache, in one call outside the interpreter's lock
     elapsed, own = time.perf_counter() - start, time.thread_time() - own_start
     return elapsed, own if time.get_clock_info("thread_time").resolution < 1e-4 < own else elapsed
 

@@ -3,18 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tvm import tirx
 from tvm.s_tir.schedule import LoopRV
 from tvm.target import Target
 
 from ...intrinsics import register_intrinsics
 from ..choices import Choices, ceil_div, largest_divisor
 from ..contraction import Contraction, Matmul, as_matmul, index_map, inline_producers, is_weight, prepack
-from ..stages import Stage, item_bytes, size
+from ..stages import Stage, find, item_bytes, size
 from .loops import can_peel, peel_tail, vectorize
 from .machine import MIN_PARALLEL_WORK, Machine
 from .tiles import Problem, Tiling, tilings
 
 VNNI_INTRINSIC, VNNI_DEPTH = "dot_16x4_vnni", 4
+_HEAVY_EPILOGUE = 6  # multiplications
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,9 @@ def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
         packs_per_task = not prepack(matmul.right) and tiling.rows * tiling.tiles >= rows
 
     nest = _tile(matmul, tiling, lanes, vnni)
-    sch.reverse_compute_at(matmul.result.rv, nest.finished, preserve_unit_loops=True)
+    # Beside a polynomial's constants, LLVM would keep the tile's sums on the stack.
+    is_heavy = len(find(matmul.result.block.body, tirx.Mul)) >= _HEAVY_EPILOGUE
+    sch.reverse_compute_at(matmul.result.rv, nest.task if is_heavy else nest.finished, preserve_unit_loops=True)
     vectorize(sch, sch.get_loops(matmul.result.rv)[-1], lanes, ragged=columns % width != 0)
     if packs_per_task:
         sch.compute_at(matmul.right.rv, nest.task, preserve_unit_loops=True)
