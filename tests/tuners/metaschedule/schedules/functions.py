@@ -3,6 +3,8 @@
 from tvm import te, topi
 from tvm.script import tirx as T
 
+from farm.tuners.relax.lowering.scalars import Elementary
+
 
 def tensor(*shape, dtype="float32"):
     return te.placeholder(shape, dtype)
@@ -31,6 +33,14 @@ def dense(m, n, k, dtype="float32", weight=True, transposed=True, activation=top
 
 def gelu(x):
     return x * (topi.fast_erf(x * 0.5**0.5) * 0.5 + 0.5)
+
+
+def gated_dense(m, n, k):
+    """As a decoder's lowering writes it."""
+    a, w, gate = tensor(m, k), tensor(n, k), tensor(m, n)
+    sums = product(a, w, "float32")
+    out = te.compute((m, n), lambda *i: Elementary("cpu").silu(sums(*i)) * gate(*i))
+    return function(a, w, gate, out, weights=[1])
 
 
 def quantized_dense(m, n, k, dtype="uint8"):

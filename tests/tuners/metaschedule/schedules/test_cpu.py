@@ -12,7 +12,7 @@ from tvm.target import Target
 
 from farm.tuners.metaschedule.packing import split
 from farm.tuners.metaschedule.schedules import default_schedule, expert_schedules
-from tests.tuners.metaschedule.schedules.functions import FUNCTIONS, conv, dense, quantized_dense
+from tests.tuners.metaschedule.schedules.functions import FUNCTIONS, conv, dense, gated_dense, quantized_dense
 from tests.tuners.metaschedule.schedules.running import assert_same_output, replay
 
 HOST = Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu(), "num-cores": 2})
@@ -66,7 +66,10 @@ def test_a_family_starts_with_the_default_and_repeats_nothing(name, least):
 
 
 @pytest.mark.parametrize(("target", "register", "least"), [(AVX2, "ymm", 36), (AVX512, "zmm", 36)])
-@pytest.mark.parametrize("func", [dense(128, 3072, 768), dense(197, 1000, 768), conv(7, 512, 512), dense(53, 96, 768)])
+@pytest.mark.parametrize(
+    "func",
+    [dense(128, 3072, 768), dense(197, 1000, 768), conv(7, 512, 512), dense(53, 96, 768), gated_dense(128, 2048, 768)],
+)
 def test_the_accumulators_stay_in_the_widest_registers(func, target, register, least):
     loop = hottest_loop(func, target, "vfmadd")
     assert len(re.findall(rf"vfmadd.*%{register}", loop)) >= least
