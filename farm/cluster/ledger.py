@@ -48,14 +48,14 @@ class Ledger:
         """Whom to invite, and the keys of those that keep the title unless clearly beaten, in that order."""
         barred = self.history.barred(self._check)
         passed = ((key, trial) for key, trial in self.trials.items() if trial["outcome"] == "ok" and key not in barred)
-        fit = {key: (_steady_time(trial), "slowdown" in trial) for key, trial in passed}
+        fit = {key: (_steady_time(trial), trial["microseconds"] or math.inf) for key, trial in passed}
         ranked = sorted(fit, key=fit.__getitem__)
-        undisturbed = [key for key in ranked if not fit[key][1]]
+        as_measured = sorted(fit, key=lambda key: fit[key][1])  # a slow spell may have spared the kernel
         incumbent = [digest(winner.candidate)] if (winner := self.history.winner()) else []
         stock = [key for key in ranked if key in self._stock]
         holders = [key for key in incumbent + stock[:1] if key in fit]
         rivals = [key for key in self._unmet_rivals() if key in fit]
-        invited = dict.fromkeys(holders + stock[:2] + rivals + ranked[:FINALISTS] + undisturbed[:FINALISTS])
+        invited = dict.fromkeys(holders + stock[:2] + rivals + ranked[:FINALISTS] + as_measured[:FINALISTS])
         return [self.trials[key]["candidate"] for key in invited], holders
 
     def needs_final(self) -> bool:

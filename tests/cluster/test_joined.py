@@ -35,7 +35,7 @@ def submit(cluster, farm, *command, options=()):
 
 
 def farm_children(cluster, node):
-    return [process for process in cluster.processes(node) if "farm.cluster.zygote" in " ".join(process.cmdline())]
+    return [process for process in cluster.processes(node) if "farm.cluster.zygote" in str(process.info["cmdline"])]
 
 
 def test_ray_job_submit_measures_each_record_on_its_own_class(cluster, farm):
@@ -135,10 +135,10 @@ def test_work_moves_from_killed_workers_and_nodes_to_one_that_joins(cluster, far
     entry = toy("long", count=100, seconds=0.1, diary=str(checks), hardware="interpreter")
     driver = farm.start("tune", farm.campaign(entry), "--json")
     wait_until(lambda: farm.records("trial"))
-    (worker,) = (each for each in cluster.processes("interpreter-node") if each.name().startswith("ray::Worker"))
+    (worker,) = (each for each in cluster.processes("interpreter-node") if each.info["name"].startswith("ray::Worker"))
     orphans = farm_children(cluster, "interpreter-node")
     worker.kill()
-    wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in orphans), seconds=30)
+    wait_until(lambda: not set(orphans) & set(cluster.processes("interpreter-node")), seconds=30)
     before = len(farm.records("trial"))
     wait_until(lambda: len(farm.records("trial")) > before)
     cluster.kill_node("interpreter-node")

@@ -22,10 +22,10 @@ def test_it_stays_on_loopback_and_ends_with_its_driver(farm, number):
     driver = farm.start("tune", farm.campaign(toy("stuck", faults={1: "hang"}, diary=str(checks))))
     wait_until(lambda: len(diary(checks)) == 2)
     processes = marked_processes("FARM_DATABASE", farm.database)
-    sockets = [each for process in processes for each in process.net_connections()]
+    sockets = [each for process in processes for each in process.info["net_connections"] or ()]
     assert sockets
     assert [each for each in sockets if not all(map(is_loopback, filter(None, (each.laddr, each.raddr))))] == []
-    (server,) = (process.environ() for process in processes if process.name() == "gcs_server")
+    (server,) = (process.info["environ"] for process in processes if process.info["name"] == "gcs_server")
     assert (server["RAY_USAGE_STATS_ENABLED"], server["RAY_AUTH_MODE"]) == ("0", "token")
     assert (Path(server["HOME"]) / "ray_bootstrap_config.yaml").exists(), "or Ray asks cloud metadata addresses"
     if number == signal.SIGINT:

@@ -46,6 +46,7 @@ def marked_processes(variable, value):
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.environ().get(variable) == value and process.status() != psutil.STATUS_ZOMBIE:
+                process.info = process.as_dict(["name", "cmdline", "environ", "net_connections"])  # before it ends
                 found.append(process)
     return found
 
