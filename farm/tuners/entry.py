@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from farm.errors import InputError
-from farm.hardware.classes import selector_kind
+from farm.hardware.classes import parse_selector
 
 T = TypeVar("T")
 
@@ -33,12 +33,10 @@ def _not_boolean(value: Any) -> Any:
 
 
 def _known_hardware(selector: str) -> str:
-    selector = selector.strip().lower().replace("avx-", "avx")
     try:
-        selector_kind(selector)
+        return parse_selector(selector)
     except InputError as error:
         raise ValueError(str(error)) from None
-    return selector
 
 
 class _OrOneItem:
