@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from farm.canonical import digest
-from farm.cluster.shelf import Shelf
+from farm.cluster.shelf import Shelf, steady_time
 from farm.database.history import History, Winner
 from farm.database.records import Candidate, Final, Trial
 from farm.tuners.protocol import Task
@@ -25,7 +25,7 @@ class Ledger:
         self.trials = Shelf()
         self.best = self._best_at_gain = math.inf
         self.since_gain = 0
-        earlier = sorted((trial for trial in history.trials if trial["outcome"] == "ok"), key=_steady_time)
+        earlier = sorted((trial for trial in history.trials if trial["outcome"] == "ok"), key=steady_time)
         self._earlier_best = [trial["candidate"] for trial in earlier[:FINALISTS]]
         self._shelve(0)
 
@@ -47,8 +47,7 @@ class Ledger:
     def finalists(self) -> tuple[list[Candidate], list[str]]:
         """Whom to invite, and the keys of those that keep the title unless clearly beaten, in that order."""
         barred = self.history.barred(self._check)
-        passed = ((key, trial) for key, trial in self.trials.items() if trial["outcome"] == "ok" and key not in barred)
-        fit = {key: (_steady_time(trial), trial["microseconds"] or math.inf) for key, trial in passed}
+        fit = {key: times for key, times in self.trials.times().items() if key not in barred}
         ranked = sorted(fit, key=fit.__getitem__)
         as_measured = sorted(fit, key=lambda key: fit[key][1])  # a slow spell may have spared the kernel
         incumbent = [digest(winner.candidate)] if (winner := self.history.winner()) else []
@@ -100,8 +99,3 @@ class Ledger:
                 unmet.append(key)
             met.update(final["rivals"])
         return unmet
-
-
-def _steady_time(trial: Trial) -> float:
-    """Its least disturbed sample: interference only ever adds time. The final times it properly."""
-    return min(trial["samples"] or [trial["microseconds"] or math.inf]) / trial.get("slowdown", 1.0)

@@ -1,6 +1,7 @@
 """A task's trials, kept out of the driver's memory."""
 
 import itertools
+import math
 import pickle
 import sqlite3
 from collections.abc import Iterator
@@ -28,7 +29,15 @@ class Shelf:
 
     def __setitem__(self, key: str, trial: Trial) -> None:
         self._count += key not in self
-        _file().execute("REPLACE INTO trials VALUES (?, ?, ?)", (self._number, key, pickle.dumps(trial)))
+        times = (
+            (steady_time(trial), float(trial["microseconds"] or math.inf)) if trial["outcome"] == "ok" else (None, None)
+        )
+        _file().execute("REPLACE INTO trials VALUES (?, ?, ?, ?, ?)", (self._number, key, *times, pickle.dumps(trial)))
+
+    def times(self) -> dict[str, tuple[float, float]]:
+        """The steady and the measured time of each that passed, oldest first, without unpacking any."""
+        rows = sorted(self._select("rowid, key, steady, measured", "AND steady NOT NULL"))
+        return {key: (steady, measured) for _, key, steady, measured in rows}
 
     def items(self) -> Iterator[tuple[str, Trial]]:
         """Oldest first."""
@@ -46,8 +55,14 @@ class Shelf:
         return _file().execute(f"SELECT {columns} FROM trials WHERE shelf = ? {condition}", (self._number, *values))
 
 
+def steady_time(trial: Trial) -> float:
+    """Its least disturbed sample: interference only ever adds time. The final times it properly."""
+    return min(trial["samples"] or [trial["microseconds"] or math.inf]) / trial.get("slowdown", 1.0)
+
+
 @cache
 def _file() -> sqlite3.Connection:
     connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
-    connection.executescript("PRAGMA journal_mode=OFF; CREATE TABLE trials (shelf, key, trial, UNIQUE (shelf, key))")
+    connection.execute("PRAGMA journal_mode=OFF")
+    connection.execute("CREATE TABLE trials (shelf, key, steady, measured, trial, UNIQUE (shelf, key))")
     return connection

@@ -45,10 +45,17 @@ class History:
         self.finals: list[Final] = []
         self._revocations = list(revocations)
         self._revoked_candidates: set[str] = set()
+        self._given = 0
         self.add(sorted(records, key=lambda record: (record["time"], record["id"])))
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """How many records it was given, revoked ones too, and how many revocations."""
+        return self._given, len(self._revocations)
 
     def add(self, records: Iterable[Trial | Final]) -> None:
         for record in records:
+            self._given += 1
             for revocation in self._revocations:
                 on_its_class = revocation.get("hardware", record["hardware"]) == record["hardware"]
                 if "candidate" in revocation and revocation.get("workload") == record["workload"] and on_its_class:

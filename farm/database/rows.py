@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
-from farm.canonical import Json, digest
+from farm.canonical import Json, canonical, digest
 from farm.database.records import TaskId
 from farm.errors import InputError
 
@@ -20,6 +20,7 @@ _Amount = Annotated[float, Field(ge=0, lt=1e30)]
 _Positive = Annotated[float, Field(gt=1e-30, lt=1e30)]
 _DEEPEST = 100  # readers recurse
 _LABEL_LENGTH = 250  # two of them fit PostgreSQL's largest index entry
+_SQUARE, _ALL_BUT_MARKS = bytes.maketrans(b"{}", b"[]"), bytes(set(range(256)) - set(b'[]{}"'))
 
 
 class _Stamp(TypedDict):
@@ -141,7 +142,6 @@ _KINDS = {
     "revocation": _adapter(_Revocation),
 }
 _ANY_KIND, _WORKLOAD = _adapter(_Stamp), _adapter(_Workload)
-_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 
 
 class TaskRow(NamedTuple):
@@ -216,9 +216,8 @@ def record_row(record: Any, body: str | None = None) -> RecordRow:
     status = record["outcome"]
     if status == "ok" and record["check"]["kind"] == "unchecked":
         status = "unchecked"
-    return RecordRow(
-        *common, record["node"], status, record["microseconds"], candidate_key(digest(record["candidate"]))
-    )
+    microseconds = record["microseconds"] and float(record["microseconds"])  # SQLite's integers end at 2**63
+    return RecordRow(*common, record["node"], status, microseconds, candidate_key(digest(record["candidate"])))
 
 
 def workload_row(workload: Any) -> WorkloadRow:
@@ -230,12 +229,12 @@ def workload_row(workload: Any) -> WorkloadRow:
 def _task_row(workload: str, tuner: str, hardware: str, versions: tuple[tuple[str, str], ...]) -> TaskRow:
     toolchain = dict(versions)
     key = task_key(TaskId(workload, hardware, digest(toolchain)))
-    return TaskRow(key, workload, tuner, hardware, _canonical(toolchain))
+    return TaskRow(key, workload, tuner, hardware, canonical(toolchain))
 
 
 def _validate(adapter: TypeAdapter[Any], value: Any, what: str) -> None:
     try:
-        adapter.validate_python(value, strict=True)
+        adapter.validator.validate_python(value, strict=True)
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
         place = "".join(f"{part}: " for part in [".".join(map(str, first["loc"]))] if part)
@@ -244,18 +243,21 @@ def _validate(adapter: TypeAdapter[Any], value: Any, what: str) -> None:
 
 def _body(value: Json, body: str | None = None) -> str:
     try:
-        body = body or _canonical(value)
-    except (TypeError, ValueError, RecursionError) as error:
+        body = body or canonical(value)
+    except (TypeError, ValueError) as error:
         raise InputError(f"not plain JSON: {error}") from None
-    if body.count("[") + body.count("{") > _DEEPEST and _is_too_deep(value):
+    if body.count("[") + body.count("{") > _DEEPEST and _is_too_deep(body):
         raise InputError(f"nested more than {_DEEPEST} deep")
     return body
 
 
-def _is_too_deep(value: Json) -> bool:
-    level: list[Any] = [value]
+def _is_too_deep(body: str) -> bool:
+    """Judged by its brackets, since walking a trace in Python would take longer than all else that is done to it."""
+    unescaped = body.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(_SQUARE, _ALL_BUT_MARKS).replace(b'""', b"")
+    brackets = b"".join(marks.split(b'"')[::2])  # those outside strings
     for _ in range(_DEEPEST):
-        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        if not (level := [item for item in inner if isinstance(item, dict | list | tuple)]):
-            return False
-    return True
+        brackets = brackets.replace(b"[]", b"")  # the innermost level
+        if not brackets:
+            break
+    return bool(brackets)

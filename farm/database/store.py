@@ -3,9 +3,12 @@
 import json
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from functools import cached_property
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, Literal
 
-from sqlalchemy import Connection, func, select, tuple_, update
+from pydantic_core import to_json
+from sqlalchemy import Connection, func, select, text, tuple_, update
 
 from farm.canonical import Json, canonical
 from farm.database import queries, schema, standings, transfer
@@ -16,12 +19,23 @@ from farm.database.rows import RecordRow, WorkloadRow, record_row, task_key, wor
 from farm.database.standings import Selection, Standing
 from farm.database.urls import parse_url, redact
 
+if TYPE_CHECKING:
+    from farm.database.families import Families
+
 RunKind = Literal["campaign", "merge", "revocation", "heuristic"]
 RunStatus = Literal["finished", "failed", "killed"]
 
 NO_RUN = ""
 _PAGE = 2000
 _EVERYTHING = Selection()
+
+# Written out, since binding each value through SQLAlchemy takes longer than storing it.
+_INSERT = "INSERT INTO records (id, task, kind, status, microseconds, candidate, node, time, run, body)"
+_SQLITE_INSERT = f"{_INSERT} VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+_POSTGRES_INSERT = text(
+    f"{_INSERT} SELECT r->>0, r->>1, r->>2, r->>3, (r->>4)::float8, r->>5, r->>6, (r->>7)::float8, r->>8, r->>9 "
+    "FROM jsonb_array_elements(CAST(:rows AS jsonb)) AS r ON CONFLICT DO NOTHING RETURNING serial"
+)
 
 
 def open_store(url: str | None = None, create: bool = False, cache_megabytes: int = 128) -> "Store":
@@ -70,13 +84,32 @@ class Store:
     def history(self, task: TaskId) -> History:
         return self.database.read(lambda connection: queries.Revoked(connection).history(connection, task_key(task)))
 
+    def has_changed(self, task: TaskId, history: History) -> bool:
+        """Whether the task has records, or there are revocations, other than those that `history` was given."""
+        count, columns = select(func.count()).select_from(schema.records), schema.records.c
+        counts = (
+            count.where(columns.task == task_key(task)),
+            count.where(columns.task == "", columns.kind == "revocation"),
+        )
+        return self.database.read(lambda connection: tuple(map(connection.scalar, counts))) != history.extent
+
     def seeds(self, task: TaskId, limit: int) -> list[Candidate]:
         """This workload's winners under other toolchains, then its best imports, then other classes' winners."""
         return self.database.read(lambda connection: transfer.seeds(connection, task, limit))
 
-    def related(self, family: str, exclude: TaskId, limit: int) -> list[Trial]:
-        """Checked trials of the family's nearest tasks on the same kind of device."""
-        return self.database.read(lambda connection: transfer.related(connection, family, exclude, limit))
+    def related(self, family: str, exclude: TaskId, limit: int, shape: Json | None = None) -> list[Trial]:
+        """Checked trials of the family's tasks on the same kind of device that are nearest to `exclude`.
+
+        Give its `shape` unless the database knows its workload.
+        """
+
+        def work(connection: Connection) -> list[Trial]:
+            stored = queries.workloads_by_key(connection, [] if shape else [exclude.workload]).get(exclude.workload)
+            sizes = stored["shape"] if stored else shape or {}
+            nearest = self._families.nearest(connection, family, exclude, sizes, transfer.most_related_tasks(limit))
+            return transfer.related(connection, nearest, limit)
+
+        return self.database.read(work)
 
     def winners(self, selection: Selection = _EVERYTHING) -> list[Standing]:
         """Provisional ones too. Their order follows from the records alone."""
@@ -137,6 +170,12 @@ class Store:
     def close(self) -> None:
         self.database.close()
 
+    @cached_property
+    def _families(self) -> "Families":
+        from farm.database.families import Families  # brings NumPy, which only a campaign needs
+
+        return Families()
+
     def _rows(self, query: Any) -> Sequence[Any]:
         return self.database.read(lambda connection: connection.execute(query).all())
 
@@ -165,27 +204,17 @@ class Store:
             connection.execute(self.database.insert(schema.tasks).on_conflict_do_nothing(), tasks)
             connection.execute(self.database.insert(schema.labels).on_conflict_do_nothing(), labels)
         rows = [
-            {
-                "id": row.id,
-                "task": row.task.task if row.task else "",
-                "kind": row.kind,
-                "status": row.status,
-                "microseconds": row.microseconds,
-                "candidate": row.candidate,
-                "node": row.node,
-                "time": row.time,
-                "run": run,
-                "body": row.body,
-            }
-            for row in sorted(records, key=lambda row: row.id)
+            (identity, task.task if task else "", kind, status, microseconds, candidate, node, time, run, body)
+            for identity, kind, time, body, task, _, node, status, microseconds, candidate in records
         ]
-        insert, serial = self.database.insert(schema.records).on_conflict_do_nothing(), schema.records.c.serial
+        rows.sort(key=itemgetter(0))
         if not self.database.file:
-            return list(connection.scalars(insert.returning(serial), rows))
+            pages = (to_json(page).decode() for page in queries.batched(rows, _PAGE))
+            return [serial for page in pages for serial in connection.scalars(_POSTGRES_INSERT, {"rows": page})]
         # SQLite has one writer at a time, and no RETURNING before 3.35, which RHEL 9 lacks.
-        last = connection.scalar(select(func.max(serial))) or 0
-        connection.execute(insert, rows)
-        return list(connection.scalars(select(serial).where(serial > last)))
+        last = connection.scalar(select(func.max(schema.records.c.serial))) or 0
+        added = connection.exec_driver_sql(_SQLITE_INSERT, rows).rowcount
+        return list(range(last + 1, last + 1 + added))
 
 
 def _public(value: Json) -> str:

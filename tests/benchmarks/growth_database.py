@@ -1,17 +1,15 @@
 """Merge, pull and show on a database of synthetic records, at the given size and a tenth of it.
 
-    python tests/benchmarks/growth_database.py [--records 1000000] [--postgres]
+    python tests/benchmarks/growth_database.py [--records 1000000] [--postgres] [--random-ids] [--again]
 
 Each figure is a whole `farm` command, start-up included; a merge also makes an MLflow store and sends it every
-record. The baseline is SQLite itself, copying the same JSON into a table with the same unique key.
-Ends with one JSON line for each size.
+record. Ends with one JSON line for each size.
 """
 
 import argparse
 import json
 import os
 import random
-import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -22,7 +20,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
+from pydantic_core import to_json
+
+from farm.canonical import digest
 from farm.database.queries import batched
+from farm.database.rows import RecordRow, candidate_key, record_row
 from farm.database.store import open_store
 from tests.support.records import GPU, final, revocation, trial, workload
 from tests.support.servers import Postgres
@@ -32,88 +34,96 @@ TASKS_AT_ONCE = 50
 TRITON = {"tuner": "triton", "hardware": GPU, "toolchain": {"triton": "3.6.0", "ptxas": "12.8"}}
 
 
-def synthetic(names, chance):
-    """Tasks advance side by side, as in a campaign. One trial in twenty is wrong; one task in ten has no final."""
+def config(block):
+    return {"BLOCK": block} | ({"BLOCK_K": 32, "BLOCK_N": 64, "num_stages": 3, "num_warps": 4} if block >= 5 else {})
+
+
+def synthetic(names, has_random_ids):
+    """Tasks advance side by side, as in a campaign. One trial in twenty is wrong; one task in ten has no final.
+
+    Trials are made as rows, unchecked, or making them would take longer than merging them.
+    """
+    chance = random.Random(0).random
     for group in batched(names, TASKS_AT_ONCE):
+        models = [record_row(trial(0, 1.0, name, **TRITON)) for name in group]
+        records = [json.loads(model.body) for model in models]
         for block in range(RECORDS_PER_TASK - 1):
-            for name in group:
-                microseconds = chance.uniform(10, 100) if block < 5 or chance.random() > 0.05 else None
-                record = trial(block, microseconds, name, node=f"node-{chance.randrange(16)}", **TRITON)
-                if block >= 5:
-                    record["candidate"] |= {"BLOCK_N": 64, "BLOCK_K": 32, "num_warps": 4, "num_stages": 3}
-                record["samples"] = [chance.uniform(10, 100) for _ in record["samples"] * 5]
-                yield record
+            candidate, key = config(block), candidate_key(digest(config(block)))
+            for model, record in zip(models, records, strict=True):
+                samples = [10 + 90 * chance() for _ in range(5)] if block < 5 or chance() > 0.05 else []
+                outcome, microseconds = ("ok", min(samples)) if samples else ("wrong", None)
+                now, node = time.time_ns(), f"node-{int(16 * chance())}"
+                identity = f"{random.getrandbits(64) if has_random_ids else now:016x}{random.getrandbits(64):016x}"
+                record.update(id=identity, time=now / 1e9, node=node, candidate=candidate)
+                record.update(outcome=outcome, samples=samples, microseconds=microseconds)
+                head = (identity, "trial", record["time"], to_json(record).decode(), model.task, model.label)
+                yield RecordRow(*head, node, outcome, microseconds, key)
         for number, name in enumerate(group):
             times = {block: 10.0 + block for block in range(5)}
-            yield final(times, name, **TRITON) if number % 10 else trial(RECORDS_PER_TASK, 50.0, name, **TRITON)
+            last = final(times, name, **TRITON) if number % 10 else trial(RECORDS_PER_TASK, 50.0, name, **TRITON)
+            yield record_row(last)
 
 
-def fill(file, count):
+def fill(file, count, has_random_ids):
     names = [f"kernel_{number}" for number in range(count // RECORDS_PER_TASK)]
     with closing(open_store(str(file), create=True)) as store:
         store.add([revocation(node="node-3")], [workload(name, tuner="triton") for name in names])
-        for batch in batched(synthetic(names, random.Random(0)), 10_000):
-            store.add(batch)
+        for batch in batched(synthetic(names, has_random_ids), 50_000):
+            store.add_rows(batch, [], None, publish=False)
     return len(names)
 
 
-def bare_copy(source, target):
-    start = time.perf_counter()
-    with closing(sqlite3.connect(source)) as reader, closing(sqlite3.connect(target)) as writer:
-        writer.executescript("PRAGMA journal_mode=WAL; CREATE TABLE records (id TEXT UNIQUE, body TEXT)")
-        for batch in batched(reader.execute("SELECT id, body FROM records"), 10_000):
-            with writer:
-                writer.executemany("INSERT INTO records VALUES (?, ?)", batch)
-    target.unlink()
-    return time.perf_counter() - start
-
-
 def run(arguments, environment):
-    """Its JSON output, and what it cost."""
+    """Its JSON output, what it cost, and the seconds that passed before it began to print."""
     start = time.perf_counter()
     command = [sys.executable, "-m", "farm", *map(str, arguments), "--json"]
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log)
-        output = process.stdout.read()
+        output, answered = process.stdout.readline(), time.perf_counter() - start
+        output += process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         log.seek(0)
         messages = log.read()
         assert status == 0 and "not up to date" not in messages, messages
     cost = {"seconds": round(seconds, 2), "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 2)}
-    return json.loads(output), cost | {"peak_mib": usage.ru_maxrss // 1024}
+    return json.loads(output), cost | {"peak_mib": usage.ru_maxrss // 1024}, answered
 
 
-def measure(count, folder, database):
+def measure(count, folder, database, options):
     source = folder / "source.db"
     with ProcessPoolExecutor(1) as other:  # a child's peak memory starts at its parent's, so this one stays small
-        tasks = other.submit(fill, source, count).result()
-        bare = other.submit(bare_copy, source, folder / "bare.db").result()
+        tasks = other.submit(fill, source, count, options.random_ids).result()
     environment = os.environ | {"FARM_HOME": str(folder), "FARM_DATABASE": database, "MLFLOW_TRACKING_URI": ""}
-    merged, merge = run(["merge", source], environment)
-    again, merge_again = run(["merge", source], environment)
-    shown, show = run(["show"], environment)
-    pulled, pull = run(
+    merged, merge, stored = run(["merge", source], environment)
+    shown, show, _ = run(["show"], environment)
+    pulled, pull, _ = run(
         ["pull-database", "--out", folder / "out", "--hardware", GPU, "--toolchain", "newest"], environment
     )
-    assert (merged["added"], again["added"], len(shown)) == (count + 1, 0, tasks)
+    assert (merged["added"], merged["skipped"], len(shown)) == (count + 1, 0, tasks)
     assert pulled["sections"][0]["winners"] == sum(not row["provisional"] for row in shown) > 0
-    return {
+    result = {
         "records": count,
         "tasks": tasks,
         "database": database.partition(":")[0],
+        "ids": "random" if options.random_ids else "by time",
         "source_mib": source.stat().st_size >> 20,
-        "merge": merge | {"times_bare_sqlite": round(merge["seconds"] / bare, 1)},
-        "merge_again": merge_again,
+        "merge": merge | {"mlflow_seconds": round(merge["seconds"] - stored, 2)},
         "show": show,
         "pull": pull,
     }
+    if options.again:
+        again, result["merge_again"], _ = run(["merge", source], environment)
+        assert again == {"added": 0, "known": count + 1, "skipped": 0}
+    return result
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, default=1_000_000, help="a multiple of 2000")
     parser.add_argument("--postgres", action="store_true", help="merge into a throw-away PostgreSQL server")
+    parser.add_argument("--random-ids", action="store_true", help="the worst case for the index; farm's sort by time")
+    parser.add_argument("--again", action="store_true", help="also time a second merge, which adds nothing")
     options = parser.parse_args()
     for count in (options.records // 10, options.records):
         with ExitStack() as stack:
@@ -121,7 +131,7 @@ def main():
             database = (
                 stack.enter_context(Postgres()).new_database() if options.postgres else f"sqlite:///{folder}/farm.db"
             )
-            print(json.dumps(measure(count, folder, database)), flush=True)
+            print(json.dumps(measure(count, folder, database, options)), flush=True)
 
 
 if __name__ == "__main__":
