@@ -7,6 +7,7 @@ from farm.cluster.ledger import Ledger
 from farm.tuners.entry import Budget
 
 _CONVERGED_AFTER = 96  # trials without a gain, and at least half of all
+_NEAR_ROOFLINE = 0.9
 _OVERTIME_TRIALS = 16  # for a task that time has left with nothing to serve
 _FIRST_TRIALS = 4
 _FINAL_SECONDS = 3.0
@@ -37,7 +38,7 @@ def seconds_left(budget: Budget, clock: Clock, finals_per_slot: float) -> float:
     return seconds - min(seconds / 4, _FINAL_SECONDS * finals_per_slot) - clock.seconds
 
 
-def allowance(limit: int | None, ledger: Ledger, in_flight: int, seconds: float) -> float:
+def allowance(limit: int | None, ledger: Ledger, in_flight: int, seconds: float, roofline: float = 0) -> float:
     """Trials that may be handed out now."""
     spent = len(ledger.trials) + in_flight
     left = (limit or math.inf) - spent
@@ -49,7 +50,9 @@ def allowance(limit: int | None, ledger: Ledger, in_flight: int, seconds: float)
         return 0 if ledger.best < math.inf or in_flight else min(left, _OVERTIME_TRIALS - spent, max(1, spent))
     if not ledger.trials:
         return min(left, _FIRST_TRIALS - spent)  # a few each, until every task's share of the time is known
-    return 0 if ledger.since_gain >= max(_CONVERGED_AFTER, len(ledger.trials) / 2) else left
+    # A roofline is what the vendor's library reaches, which a kernel may beat, so it only shortens the patience.
+    patience = _CONVERGED_AFTER / (4 if roofline >= _NEAR_ROOFLINE * ledger.best else 1)
+    return 0 if ledger.since_gain >= max(patience, len(ledger.trials) / 2) else left
 
 
 def expected_gain(weight: float, ledger: Ledger, in_flight: int) -> float:

@@ -14,7 +14,7 @@ from farm.cluster.zygote import ChildError
 from farm.database.records import Candidate
 from farm.tuners.protocol import Task
 
-_STRAGGLER_SECONDS = 2.0
+_STRAGGLER_SECONDS, _EAGER_SECONDS = 2.0, 0.2
 _SHORTEST_LIMIT, _LIMIT_IN_MEDIANS = 20.0, 10
 _FEWEST_DURATIONS, _MOST_DURATIONS = 2, 64
 
@@ -27,15 +27,17 @@ class Builds:
         self._mutex = threading.Lock()
 
     def finished(self, task: Task, candidates: Sequence[Candidate]) -> tuple[list[Built], dict[str, Failure]]:
-        results = {key: build.result() for key, build in self._started(task, candidates).items()}
+        results = {key: build.result() for key, build in self.start(task, candidates).items()}
         built = [result for result in results.values() if isinstance(result, Built)]
         return built, {key: result for key, result in results.items() if isinstance(result, Failure)}
 
-    def stragglers(self, task: Task, candidates: Sequence[Candidate]) -> list[Candidate]:
-        """Waits for the first to finish, and then for as long as others keep finishing or wait for a core."""
-        builds = self._started(task, candidates)
+    def unfinished(self, task: Task, candidates: Sequence[Candidate], is_eager: bool) -> list[Candidate]:
+        """Waits for the first, and then a moment if `is_eager`, or while others keep finishing or wait for a core."""
+        builds = self.start(task, candidates)
         pending = wait(builds.values(), return_when=FIRST_COMPLETED).not_done
-        while pending:
+        if is_eager:
+            pending = wait(pending, _EAGER_SECONDS).not_done
+        while pending and not is_eager:
             done, pending = wait(pending, _STRAGGLER_SECONDS, FIRST_COMPLETED)
             if not done and all(build.running() for build in pending):
                 break
@@ -46,7 +48,7 @@ class Builds:
             for key in keys:
                 self._builds.pop(key, None)
 
-    def _started(self, task: Task, candidates: Sequence[Candidate]) -> dict[str, Future[Built | Failure]]:
+    def start(self, task: Task, candidates: Sequence[Candidate]) -> dict[str, Future[Built | Failure]]:
         started = {}
         with self._mutex:
             for candidate in candidates:

@@ -1,6 +1,7 @@
 """The driver: has tasks discovered, keeps their queues moving, and runs no user code, search, build or timing."""
 
 import gc
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -99,7 +100,7 @@ class Driver:
         places: defaultdict[str, set[object]] = defaultdict(set)
         for queue in self._queues.values():
             places[queue.hardware.name].update(queue.places)
-        busy = Counter(slot.hardware.name for (_, slot), batches in self._commons.load.items() if batches)
+        busy = Counter(slot.hardware.name for (_, slot), load in self._commons.load.items() if load)
         classes = [ClassReport(name, len(slots), busy[name]) for name, slots in places.items()]
         missing = [] if self._fleet.is_recruiting else sorted({selector for selector, _ in self._wants.missing()})
         return Progress(tasks, classes, len(self._discoveries), missing)
@@ -253,6 +254,7 @@ class Driver:
 
     def _report(self, queue: Queue, run: TaskRun) -> TaskReport:
         workload, winner = run.task.workload, run.ledger.winner() if run.stage == "done" else None
+        rough_baseline = run.baseline if run.baseline < math.inf else None
         return TaskReport(
             id=run.id,
             label=label(workload["name"], workload["shape"]),
@@ -262,7 +264,7 @@ class Driver:
             most_trials=most_trials(run.budget, run.task.default_trials),
             seconds_left=queue.seconds_left(run),
             microseconds=winner.microseconds if winner else run.ledger.best,
-            baseline_microseconds=winner.baseline_microseconds if winner else None,
+            baseline_microseconds=winner.baseline_microseconds if winner else rough_baseline,
             error=run.error,
             slowdown=winner.final.get("slowdown", 1.0) if winner else 1.0,
         )

@@ -5,7 +5,7 @@ import statistics
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
@@ -18,7 +18,7 @@ from farm.cluster.locks import WAITS
 from farm.cluster.runner import RETRIED, Built, Failure, TaskError
 from farm.cluster.service import BASELINE
 from farm.cluster.slots import Inventory, Slot
-from farm.cluster.station import Heat, Station
+from farm.cluster.station import Heat, Preview, Station
 from farm.cluster.zygote import ChildError
 from farm.database.history import Winner
 from farm.database.records import Candidate, Final, Toolchain, Trial, Workload, stamp
@@ -44,6 +44,7 @@ class Results:
     records: list[Trial | Final]
     waited: float  # seconds that this node has waited for other campaigns, in all
     unbuilt: list[Candidate] = field(default_factory=list)  # still building: ask for these again
+    preview: Preview = field(default_factory=Preview)
 
 
 @dataclass
@@ -53,6 +54,8 @@ class _TaskState:
     struck: set[str] = field(default_factory=set)
     witnesses_heard: int = 0
     is_settled: bool = False
+    is_opened: bool = False
+    preview: Preview | None = None
     hearing: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -85,11 +88,15 @@ class Node:
         self._nurseries: dict[tuple[str, HardwareClass], Nursery] = {}
         self._stations: dict[Slot, Station] = {}
         self._tasks: dict[tuple[str, HardwareClass], _TaskState] = {}
-        self._idle_searchers: dict[tuple[str, HardwareClass], Child] = {}
+        self._idle_searchers: dict[tuple[str, HardwareClass, int], Child] = {}
 
     @_reporting
     def warm_up(self, tuner: str, hardware: HardwareClass) -> None:
-        self._nursery(tuner, hardware).warm_up()
+        nursery = self._nursery(tuner, hardware)
+        nursery.warm_up()
+        for slot in self._inventory.slots(hardware):
+            if slot.gpu:
+                self._station(slot).wake_gpu(nursery)
 
     @_reporting
     def discover(self, tuner: str, hardware: HardwareClass, request: Request) -> list[Task]:
@@ -105,10 +112,16 @@ class Node:
 
     @_reporting
     def propose(
-        self, task: Task, hardware: HardwareClass, knowledge: Knowledge | None, results: list[Trial], count: int
+        self,
+        task: Task,
+        hardware: HardwareClass,
+        knowledge: Knowledge | None,
+        results: list[Trial],
+        count: int,
+        seat: int = 0,
     ) -> list[Candidate] | None:
         """With `knowledge`, starts the search afresh."""
-        key = (task.workload["key"], hardware)
+        key = (task.workload["key"], hardware, seat)
         with self._mutex:
             searcher = self._idle_searchers.pop(key, None)
         try:
@@ -138,7 +151,12 @@ class Node:
     def measure(self, task: Task, slot: Slot, candidates: Sequence[Candidate], best: float = math.inf) -> Results:
         """A trial for each candidate, except those that build so slowly that they would hold up the others."""
         state, station, nursery = self._workplace(task, slot)
-        unbuilt = state.builds.stragglers(task, candidates)
+        state.builds.start(task, candidates)
+        if not state.is_opened:
+            state.is_opened = True
+            state.preview = station.preview(nursery, task)
+        # Timing on a GPU pauses no builder, so there it need not wait for a full batch.
+        unbuilt = state.builds.unfinished(task, candidates, is_eager=slot.gpu is not None)
         candidates = [candidate for candidate in candidates if candidate not in unbuilt]
         built, failures = self._prepare(task, slot, candidates)
         heat = station.screen(nursery, task, built, best, state.struck) if built else Heat()
@@ -149,7 +167,7 @@ class Node:
             for key in sorted(state.times, key=state.times.__getitem__)[_ARTIFACTS_KEPT:]:
                 del state.times[key]
                 state.builds.forget([key])
-        return Results(list(trials), WAITS.update(), unbuilt)
+        return Results(list(trials), WAITS.update(), unbuilt, _with_stock(state.preview, task, trials))
 
     @_reporting
     def final(self, task: Task, slot: Slot, finalists: Sequence[Candidate], holders: Sequence[str]) -> Results:
@@ -181,8 +199,9 @@ class Node:
     def release(self, workload: str, hardware: HardwareClass) -> None:
         with self._mutex:
             self._tasks.pop((workload, hardware), None)
-            searcher = self._idle_searchers.pop((workload, hardware), None)
-        if searcher:
+            keys = [key for key in self._idle_searchers if key[:2] == (workload, hardware)]
+            searchers = [self._idle_searchers.pop(key) for key in keys]
+        for searcher in searchers:
             searcher.end()
 
     def close(self) -> None:
@@ -250,7 +269,11 @@ class Node:
         with self._mutex:
             fresh = _TaskState(Builds(nursery, self._background, self._builders))
             state = self._tasks.setdefault((task.workload["key"], slot.hardware), fresh)
-            return state, self._stations.setdefault(slot, Station(slot, self._background)), nursery
+        return state, self._station(slot), nursery
+
+    def _station(self, slot: Slot) -> Station:
+        with self._mutex:
+            return self._stations.setdefault(slot, Station(slot, self._background))
 
     def _nursery(self, tuner: str, hardware: HardwareClass) -> Nursery:
         with self._mutex:
@@ -265,6 +288,14 @@ class Node:
 @cache
 def installed_toolchain(tuner: str, hardware: HardwareClass) -> Toolchain:
     return tuner_named(tuner).toolchain(hardware)
+
+
+def _with_stock(preview: Preview | None, task: Task, trials: list[Trial]) -> Preview:
+    """Where the bench has no baseline, the best stock candidate is one."""
+    if preview is None or preview.baseline < math.inf:
+        return preview or Preview()
+    stock = (trial["microseconds"] or math.inf for trial in trials if trial["candidate"] in task.stock)
+    return replace(preview, baseline=min(stock, default=math.inf))
 
 
 def _timing(samples: list[float]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The tasks of one tuner on one class and toolchain, and handing them to that class's workers."""
 
 import math
-from collections import Counter, deque
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +12,7 @@ from farm.cluster import budget, sharing
 from farm.cluster.fleet import Fleet, Member, Reply
 from farm.cluster.ledger import Ledger
 from farm.cluster.node import SearcherLostError
+from farm.cluster.searchers import Seat
 from farm.cluster.slots import Slot
 from farm.cluster.tasks import TaskRun
 from farm.database.connection import UnavailableError
@@ -24,7 +25,7 @@ from farm.tuners.protocol import Knowledge
 
 BATCHES_PER_SLOT = 2  # one is built while the other is timed
 _SMALLEST_BATCH, _LARGEST_PROPOSAL = 8, 256
-_MOST_EMPTY_PROPOSALS, _MOST_SETBACKS = 12, 12
+_MOST_SETBACKS = 12
 _SEEDS, _RELATED_TRIALS = 8, 4000
 
 Place = tuple[Member, Slot]
@@ -37,7 +38,7 @@ class Commons:
     fleet: Fleet
     store: Store
     recorder: Recorder
-    load: Counter[Place] = field(default_factory=Counter)  # batches at each slot
+    load: Counter[Place] = field(default_factory=Counter)  # candidates at each slot
     records: list[Trial | Final] = field(default_factory=list)  # that have arrived since the last `save`
     workloads: dict[str, Workload] = field(default_factory=dict)
 
@@ -59,7 +60,7 @@ class Queue:
         self.runs: dict[str, TaskRun] = {}
         self.active: list[TaskRun] = []
         self.places: list[Place] = []
-        self._batch_size = _SMALLEST_BATCH
+        self._batch_size, self._cores = _SMALLEST_BATCH, 0
 
     def refresh_places(self) -> None:
         self.places = [
@@ -71,6 +72,7 @@ class Queue:
         for member, _ in self.places[:1]:  # a batch gives every core a build
             cores_per_slot = len(member.inventory.cores) // len(member.inventory.slots(self.hardware))
             self._batch_size = max(_SMALLEST_BATCH, cores_per_slot)
+        self._cores = sum(len(member.inventory.cores) for member in {member for member, _ in self.places})
 
     def begin(self, run: TaskRun) -> None:
         run.begin(self._store.history(run.id))
@@ -86,21 +88,21 @@ class Queue:
             run.owe(common)
         if not self.places:
             return
-        openings = self._openings()
         share = math.ceil(sum(run.in_flight + len(run.proposed) for run in runs) / len(self.places))
         for run in runs:
-            self._dispatch(run, openings, share)
+            self._dispatch(run, share)
         # Proposing takes one core, so a big machine is fed by the searchers of several tasks at once.
-        room = BATCHES_PER_SLOT * len(self.places) + self._batch_size // 4
+        room = (BATCHES_PER_SLOT * len(self.places) + self._batch_size // 4) * self._batch_size
         room -= sum(self._load[place] for place in self.places)
-        room -= sum(run.is_busy + math.ceil(len(run.proposed) / self._batch_size) for run in runs)
+        room -= sum(run.searchers.asked + len(run.proposed) for run in runs)
         for run in runs:
-            if room > 0 and self._propose(run):
-                room -= 1
+            if room <= 0:
+                break
+            room -= self._propose(run)
 
     def least_busy_member(self) -> Member:
         members = Counter({member: 0 for member, _ in self.places})
-        members.update(run.searcher for run in self.active if run.searcher in members)
+        members.update(seat.member for run in self.active for seat in run.searchers.seats if seat.member in members)
         return min(members, key=members.__getitem__)
 
     def seconds_left(self, run: TaskRun) -> float:
@@ -111,7 +113,7 @@ class Queue:
             return
         run.stage, run.error = ("failed" if error else "done"), error
         run.proposed.clear()
-        run.unobserved.clear()
+        run.searchers.seats.clear()
         run.ledger.trials.clear()
         if run in self.active:
             self.active.remove(run)
@@ -137,85 +139,104 @@ class Queue:
         if run.owed is not None:  # on top of the budget
             return len(run.proposed) or max(run.offers_left, 1)
         limit = budget.most_trials(run.budget, run.task.default_trials)
-        return budget.allowance(limit, run.ledger, run.in_flight, self.seconds_left(run))
+        return budget.allowance(limit, run.ledger, run.in_flight, self.seconds_left(run), run.roofline)
 
-    def _openings(self) -> deque[Place]:
-        """A place for each batch that could be sent now, the idle ones first."""
-        loads = [(place, self._load[place]) for place in self.places]
-        return deque(place for level in range(BATCHES_PER_SLOT) for place, load in loads if load <= level)
+    def _opening(self) -> Place | None:
+        """The idlest place, if it has room for enough to be worth a call."""
+        place = min(self.places, key=self._load.__getitem__)
+        return place if 2 * self._room_at(place) >= self._batch_size else None
 
-    def _propose(self, run: TaskRun) -> bool:
-        room = BATCHES_PER_SLOT * len(self.places) * self._batch_size - run.in_flight
-        count = int(min(room, self._allowance(run), _LARGEST_PROPOSAL))
-        awaits_results = run.empty_proposals and run.in_flight and not run.unobserved
-        if run.stage != "searching" or run.is_busy or run.proposed or run.is_exhausted or awaits_results or count < 1:
-            return False
+    def _room_at(self, place: Place) -> int:
+        return BATCHES_PER_SLOT * self._batch_size - self._load[place]
+
+    def _propose(self, run: TaskRun) -> int:
+        """Returns how many candidates it asked for."""
+        if run.stage != "searching" or run.proposed or run.is_exhausted:
+            return 0
+        one_each, searchers = self._batch_size * len(self.places), run.searchers
+        room = BATCHES_PER_SLOT * one_each - run.in_flight - searchers.asked
+        allowance = self._allowance(run) - searchers.asked
+        if allowance < 1 or 2 * room < min(self._batch_size, allowance):
+            return 0
+        searchers.grow(self._cores / len(self.active), allowance)
+        left = count = int(min(room, allowance, min(one_each, _LARGEST_PROPOSAL) * len(searchers.seats)))
+        seats = searchers.ready(run.in_flight)
+        for waiting, seat in zip(range(len(seats), 0, -1), seats, strict=True):
+            if part := min(math.ceil(left / waiting), one_each, _LARGEST_PROPOSAL):
+                self._ask(run, seat, part)
+                left -= part
+        return count - left
+
+    def _ask(self, run: TaskRun, seat: Seat, count: int) -> None:
         knowledge = None
-        if run.searcher is None or not run.searcher.alive:
-            run.searcher, run.unobserved, knowledge = self.least_busy_member(), [], self._knowledge(run)
-        results, run.unobserved, run.is_busy = [run.ledger.trials[key] for key in run.unobserved], [], True
-        count = min(count, self._batch_size * len(self.places))
-        arguments = (run.task, self.hardware, knowledge, results, count)
-        self._fleet.call(run.searcher, "propose", *arguments, then=partial(self._proposed, run))
-        return True
+        if seat.member is None or not seat.member.alive:
+            seat.member, seat.unobserved, knowledge = self.least_busy_member(), [], self._knowledge(run, seat)
+        results, seat.unobserved, seat.asked = [run.ledger.trials[key] for key in seat.unobserved], [], count
+        arguments = (run.task, self.hardware, knowledge, results, count, seat.index)
+        self._fleet.call(seat.member, "propose", *arguments, then=partial(self._proposed, run, seat))
 
-    def _knowledge(self, run: TaskRun) -> Knowledge:
-        seeds, related = run.ledger.seeds(), []
-        if not self._recorder.backlog:
+    def _knowledge(self, run: TaskRun, seat: Seat) -> Knowledge:
+        """Seeds go to the first searcher alone, or each would propose them."""
+        seeds, related = [], []
+        if seat.index == 0:
+            seeds = run.ledger.seeds()
+        if seat.index == 0 and not self._recorder.backlog:
             with suppress(UnavailableError):  # a colder start is better than none
                 seeds += self._store.seeds(run.id, _SEEDS)
-                related = self._store.related(run.task.workload["family"], run.id, _RELATED_TRIALS)
+                workload = run.task.workload
+                related = self._store.related(workload["family"], run.id, _RELATED_TRIALS, workload["shape"])
         limit = budget.most_trials(run.budget, run.task.default_trials)
         seeds = list(run.owed.values()) if run.owed else seeds
-        return Knowledge(list(run.ledger.trials.values()), seeds, related, limit)
+        return Knowledge(list(run.ledger.trials.values()), seeds, related, limit, (seat.index, run.searchers.founders))
 
-    def _proposed(self, run: TaskRun, reply: Reply) -> None:
-        run.is_busy = False
+    def _proposed(self, run: TaskRun, seat: Seat, reply: Reply) -> None:
+        seat.asked = 0
         if reply.lost or isinstance(reply.error, SearcherLostError):
-            run.searcher = None
-            self._setback(run, f"the search keeps dying: {reply.error or 'its worker was lost'}")
+            seat.member = None
+            self._setback(run, f"the search keeps dying: {reply.error or 'its worker was lost'}", at_once=0)
         elif reply.error:
             self.end(run, explained(reply.error))
         elif not run.has_ended:
-            run.accept(reply.value)
-            run.is_exhausted |= run.empty_proposals >= _MOST_EMPTY_PROPOSALS and not run.in_flight
+            seat.answered(None if reply.value is None else run.accept(reply.value), run.in_flight)
+            run.is_exhausted |= run.searchers.have_ended
 
-    def _dispatch(self, run: TaskRun, openings: deque[Place], share: int) -> None:
+    def _dispatch(self, run: TaskRun, share: int) -> None:
         """Batches are smaller where a slot's `share` of all work is, so that little work still uses every slot."""
-        if run.stage == "final" and not run.is_busy and openings:
-            run.is_busy = True
-            self._send(run, openings.popleft(), "final", *run.ledger.finalists(), batch=[])
-        while run.stage == "searching" and run.proposed and openings:
-            size = int(min(self._batch_size, share, len(run.proposed), self._allowance(run)))
+        if run.stage == "final" and not run.is_in_final and (place := self._opening()):
+            run.is_in_final = True
+            self._send(run, place, "final", *run.ledger.finalists(), batch=[])
+        while run.stage == "searching" and run.proposed and (place := self._opening()):
+            size = int(min(self._batch_size, self._room_at(place), share, len(run.proposed), self._allowance(run)))
             if size < 1:
                 return
-            batch = [run.proposed.popleft() for _ in range(size)]
-            run.in_flight += size
-            self._send(run, openings.popleft(), "measure", batch, run.ledger.best, batch=batch)
+            self._measure(run, place, [run.proposed.popleft() for _ in range(size)])
 
-    def _send(
-        self, run: TaskRun, place: Place, method: str, *arguments: Any, batch: list[Candidate], load: int = 1
-    ) -> None:
-        self._load[place] += load
-        then = partial(self._measured, run, place, batch, load)
+    def _measure(self, run: TaskRun, place: Place, batch: list[Candidate]) -> None:
+        run.in_flight += len(batch)
+        self._send(run, place, "measure", batch, run.ledger.best, batch=batch)
+
+    def _send(self, run: TaskRun, place: Place, method: str, *arguments: Any, batch: list[Candidate]) -> None:
+        self._load[place] += len(batch) or self._batch_size
+        then = partial(self._measured, run, place, batch)
         self._fleet.call(place[0], method, run.task, place[1], *arguments, then=then)
 
-    def _measured(self, run: TaskRun, place: Place, batch: list[Candidate], load: int, reply: Reply) -> None:
+    def _measured(self, run: TaskRun, place: Place, batch: list[Candidate], reply: Reply) -> None:
         """Of a batch, or with none, of a final."""
-        self._load[place] -= load
+        self._load[place] -= len(batch) or self._batch_size
         run.in_flight -= len(batch)
         if not batch and not run.has_ended:
-            run.is_busy, run.stage = False, "searching"
+            run.is_in_final, run.stage = False, "searching"
         if reply.lost:
             run.proposed.extendleft(reversed(batch))
-            self._setback(run, "its workers keep dying")
+            self._setback(run, "its workers keep dying", at_once=BATCHES_PER_SLOT * self._batch_size * len(self.places))
         elif reply.error:
             self.end(run, explained(reply.error))
         else:
             self._record(run, reply.value.records, is_final=not batch)
-            if (unbuilt := reply.value.unbuilt) and not run.has_ended:  # the slot takes other batches meanwhile
-                run.in_flight += len(unbuilt)
-                self._send(run, place, "measure", unbuilt, run.ledger.best, batch=unbuilt, load=0)
+            run.baseline = min(run.baseline, reply.value.preview.baseline)
+            run.roofline = run.roofline or reply.value.preview.roofline
+            if reply.value.unbuilt and not run.has_ended:
+                self._measure(run, place, reply.value.unbuilt)
             member, waited = place[0], reply.value.waited
             self.clock.seconds -= max(0, waited - member.waited) / len({each for each, _ in self.places} | {member})
             member.waited = max(member.waited, waited)
@@ -234,10 +255,10 @@ class Queue:
             run.has_held_final = any(record["kind"] == "final" for record in records)
         else:
             run.outcomes.update(record["outcome"] for record in records)
-            run.unobserved += keys
+            run.searchers.tell(keys)
 
     def _conclude(self, run: TaskRun) -> None:
-        if run.stage != "searching" or run.is_busy or run.in_flight:
+        if run.stage != "searching" or run.searchers.asked or run.in_flight:
             return
         if self._allowance(run) >= 1 and (run.proposed or not run.is_exhausted):
             return
@@ -259,13 +280,15 @@ class Queue:
         """Another campaign, a merge or a revocation may have touched this task meanwhile."""
         if run.outcomes and not self._recorder.backlog:
             with suppress(UnavailableError):
-                history = self._store.history(run.id)
-                run.ledger.trials.clear()
-                run.ledger = Ledger(run.task, history)
+                if self._store.has_changed(run.id, run.ledger.history):
+                    history = self._store.history(run.id)
+                    run.ledger.trials.clear()
+                    run.ledger = Ledger(run.task, history)
 
-    def _setback(self, run: TaskRun, reason: str) -> None:
+    def _setback(self, run: TaskRun, reason: str, at_once: int) -> None:
+        """One death may fail its searchers and that many more calls `at_once`."""
         run.setbacks += 1
-        if run.setbacks > _MOST_SETBACKS + BATCHES_PER_SLOT * len(self.places):
+        if run.setbacks > _MOST_SETBACKS + len(run.searchers.seats) + at_once:
             self.end(run, reason)
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from farm.canonical import digest
 from farm.cluster.children import LEAK_BYTES, Child, Nursery
+from farm.cluster.locks import Hold
 from farm.cluster.slots import Slot
 from farm.cluster.zygote import ChildError
 from farm.database.records import Candidate, Outcome
@@ -37,7 +38,7 @@ class Failure:
 
 
 class Runner:
-    """Its user holds the slot exclusively."""
+    """Its user holds the slot exclusively, except to `wake` it."""
 
     def __init__(self, nursery: Nursery, slot: Slot) -> None:
         self.nursery, self._slot = nursery, slot
@@ -46,25 +47,28 @@ class Runner:
         self._leaked = 0
         self.cache: Any = "warm"
 
+    def wake(self, shared: Hold) -> None:
+        try:
+            self._started().call("wake", shared=shared)
+        except ChildError:
+            self.close()  # the first task will meet the same fault, and report it
+
     def open(self, task: Task) -> Child:
         """A child with this task's bench. Kernels stay loaded only while nothing has failed."""
-        if self._child and self._child.alive and self._task is task:
+        if self._child and self._child.alive and self._task == task:
             return self._child
         for is_last_try in (False, True):
             try:
-                if self._child is None or not self._child.alive:
-                    self._child, self._leaked = self.nursery.spawn(self._slot), 0
-                    self._child.pin(self._slot.cores)
-                self.cache = self._child.call("open_bench", task)
-                self._child.settled_memory = None
+                child = self._started()
+                self.cache = child.call("open_bench", task)
+                child.settled_memory = None
                 break
             except ChildError as error:
                 self.close()
                 if is_last_try or error.uncheckable or error.bad_input:
                     raise TaskError(error.message) from None
-        assert self._child
         self._task = task
-        return self._child
+        return child
 
     def ask(self, task: Task, method: str) -> Any:
         """A call that runs no candidate, and needs none loaded."""
@@ -108,3 +112,9 @@ class Runner:
         if self._child:
             self._child.end()
         self._child = self._task = None
+
+    def _started(self) -> Child:
+        if self._child is None or not self._child.alive:
+            self._child, self._task, self._leaked = self.nursery.spawn(self._slot), None, 0
+            self._child.pin(self._slot.cores)
+        return self._child

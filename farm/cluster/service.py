@@ -60,6 +60,10 @@ class Service:
     def build(self, task: Task, candidate: Candidate) -> Any:
         return self._tuner.build(task, candidate, self._site)
 
+    def wake(self) -> None:
+        self.reference_seconds()
+        self._tuner.wake(self._site)
+
     def open_bench(self, task: Task) -> str:
         key = (task.workload["key"], task.check["digest"])
         self._timers.clear()

@@ -18,6 +18,7 @@ from farm.cluster.service import BASELINE
 from farm.cluster.slots import Slot, lock_names
 from farm.cluster.zygote import ChildError
 from farm.database.records import Peak
+from farm.hardware.roofline import estimated_microseconds
 from farm.measure.ranking import is_undecided
 from farm.tuners.protocol import Task
 
@@ -42,6 +43,14 @@ class Heat:
     peak: Peak | None = None
 
 
+@dataclass
+class Preview:
+    """Rough microseconds that steer a task until its final has timed everything properly."""
+
+    baseline: float = math.inf
+    roofline: float = 0.0
+
+
 class Station:
     def __init__(self, slot: Slot, background: Background) -> None:
         self.slot, self._background = slot, background
@@ -49,6 +58,22 @@ class Station:
         self._mutex = threading.Lock()
         self._best_reference = math.inf
         self._is_restless = False
+
+    def wake_gpu(self, nursery: Nursery) -> None:
+        """Starting CUDA takes seconds, which can pass while tasks are being discovered."""
+        with self._mutex, Hold(lock_names(self.slot.cores, self.slot.gpu), exclusive=False) as hold:
+            self._runner(nursery).wake(hold)
+
+    def preview(self, nursery: Nursery, task: Task) -> Preview:
+        """Sets up the bench while the first builds run."""
+        preview = Preview()
+        with self._owning(nursery) as runner:
+            if "work" in task.workload and (peak := runner.ask(task, "peak")):
+                preview.roofline = estimated_microseconds(task.workload["work"], peak)
+            if runner.ask(task, "load_baseline"):
+                sample = runner.attempt(task, partial(_sample, task, BASELINE, True))
+                preview.baseline = math.inf if isinstance(sample, Failure) else sample
+        return preview
 
     def needs_witnesses(self, nursery: Nursery, task: Task) -> bool:
         with self._owning(nursery) as runner:
@@ -139,7 +164,10 @@ class Station:
         nursery.warm_up()
         devices = lock_names(self.slot.cores, self.slot.gpu)
         with self._mutex, self._background.avoiding(self.slot.cores), Hold(devices, exclusive=True):
-            yield self._runners.setdefault(nursery, Runner(nursery, self.slot))
+            yield self._runner(nursery)
+
+    def _runner(self, nursery: Nursery) -> Runner:
+        return self._runners.setdefault(nursery, Runner(nursery, self.slot))
 
 
 def _witness(task: Task, built: Built, child: Child) -> None:

@@ -1,13 +1,15 @@
 """A task as the driver follows it, from discovery to its winner."""
 
+import math
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from farm.campaign.plan import Item
 from farm.canonical import canonical, digest
 from farm.cluster.budget import more_generous
 from farm.cluster.ledger import Ledger
+from farm.cluster.searchers import Searchers
 from farm.database.history import History
 from farm.database.records import Candidate, TaskId, names_of
 from farm.tuners.entry import Budget
@@ -32,13 +34,13 @@ class TaskRun:
     proposed: deque[Candidate] = field(default_factory=deque)
     in_flight: int = 0  # candidates with a worker
     seen: set[str] = field(default_factory=set)  # keys that are proposed, in flight or barred
-    is_busy: bool = False  # proposing, resolving or holding its final
-    searcher: Any = None  # the member that hosts it
-    unobserved: list[str] = field(default_factory=list)  # keys of trials that its searcher has not heard of
-    empty_proposals: int = 0
+    searchers: Searchers = field(default_factory=Searchers)
     is_exhausted: bool = False
     setbacks: int = 0  # workers and searchers lost since its last result
+    is_in_final: bool = False
     has_held_final: bool = False
+    baseline: float = math.inf  # rough microseconds, until a final has timed it
+    roofline: float = 0.0  # the least microseconds that the device allows, where known
 
     common: int = 0  # candidates to measure on every shape of its family
     shortlist: Shortlist | None = None  # its best, once its own search has ended
@@ -63,6 +65,7 @@ class TaskRun:
         self.ledger = Ledger(self.task, history)
         self.reused = len(self.ledger.trials)
         self.seen = history.barred(self.task.check)
+        self.searchers = Searchers(self.task.most_searchers)
         self.stage = "searching"
 
     def owe(self, common: list[Candidate]) -> None:
@@ -70,21 +73,20 @@ class TaskRun:
         keyed = {digest(candidate): candidate for candidate in common}
         self.owed = {key: each for key, each in keyed.items() if key not in self.seen and key not in self.ledger.trials}
         self.offers_left = len(self.owed) + sum(digest(each) not in self.ledger.trials for each in self.task.stock)
-        self.searcher, self.is_exhausted, self.empty_proposals = None, not self.owed, 0
+        self.searchers, self.is_exhausted = Searchers(), not self.owed
 
-    def accept(self, proposals: list[Candidate] | None) -> None:
-        self.is_exhausted = proposals is None
-        if self.owed is not None and proposals:
+    def accept(self, proposals: list[Candidate]) -> int:
+        """Returns how many were new."""
+        if self.owed is not None:
             self.offers_left -= len(proposals)
             self.proposed.extend(self.owed.pop(key) for key in map(digest, proposals) if key in self.owed)
             self.is_exhausted = not self.owed or self.offers_left <= 0
-            return
-        self.empty_proposals += 1
-        for candidate in proposals or ():
-            if (key := digest(candidate)) not in self.seen and key not in self.ledger.trials:
-                self.seen.add(key)
-                self.proposed.append(candidate)
-                self.empty_proposals = 0
+            return len(proposals)
+        keyed = {digest(candidate): candidate for candidate in proposals}
+        fresh = [key for key in keyed if key not in self.seen and key not in self.ledger.trials]
+        self.seen.update(fresh)
+        self.proposed.extend(keyed[key] for key in fresh)
+        return len(fresh)
 
 
 def joined(ours: Task, theirs: Task) -> Task:

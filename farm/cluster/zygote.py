@@ -53,9 +53,11 @@ class Zygote:
         self.children: set[int] = set()
 
     def preload(self, tuner: str, hardware: HardwareClass) -> None:
+        gc.disable()  # imports leave little garbage, and looking for it takes a tenth of their time
         self._tuner = tuner_named(tuner)
         self._tuner.preload(hardware)
         gc.freeze()  # or each child's first collection copies every page
+        gc.enable()
 
     def fork(self, site: Site, threads: int, environment: dict[str, str], log: Path) -> int:
         descriptor = recv_handle(self._connection)

@@ -11,6 +11,7 @@ import torch
 Call = Callable[[], object]
 
 _SAMPLE_MICROSECONDS = 3000
+_STILL_WARM_SECONDS = 0.001  # too short for another kernel's sample
 _MOST_GPU_LAUNCHES = 7
 _LEAD_CYCLES, _MOST_LEAD_CYCLES = 400_000, 30_000_000
 
@@ -21,14 +22,21 @@ class CpuTimer:
     def __init__(self, call: Call, prepare: Call | None = None) -> None:
         self._call, self._prepare = call, prepare
         self._repeats = 0
+        self._warm_until = 0.0
 
     def __call__(self) -> float:
-        # Between samples another kernel has had the caches, and the thread pool may have gone to sleep.
+        if time.monotonic() > self._warm_until:
+            self._warm_up()
+        microseconds = self._mean(self._repeats)
+        self._warm_until = time.monotonic() + _STILL_WARM_SECONDS
+        return microseconds
+
+    def _warm_up(self) -> None:
+        """Another kernel may have had the caches, and the thread pool may have gone to sleep."""
         warm_up = self._mean(1)
         if not self._repeats and warm_up < _SAMPLE_MICROSECONDS:
             warm_up = self._mean(1)
         self._repeats = self._repeats or math.ceil(_SAMPLE_MICROSECONDS / max(warm_up, 1.0))
-        return self._mean(self._repeats)
 
     def _mean(self, repeats: int) -> float:
         total = 0

@@ -68,6 +68,7 @@ class Task:
     build_seconds: float = 120
     has_set_timeout: bool = False  # else a candidate that is not stock and builds far slower than its peers gets less
     run_seconds: float = 30  # for each of load, check and one timing sample
+    most_searchers: int = 1  # that may work on it at once; each hears every result, and heeds `Knowledge.seat`
 
     @property
     def weight(self) -> float:
@@ -90,6 +91,7 @@ class Knowledge:
     seeds: list[Candidate] = field(default_factory=list)  # winners under other checks or toolchains, and imports
     related: list[Trial] = field(default_factory=list)  # of its family: other shapes, classes and toolchains
     budget: int | None = None  # the most trials that the task will have, those above included
+    seat: tuple[int, int] = (0, 1)  # this searcher's number, and how many began together; later ones have no share
 
 
 class Imported(NamedTuple):
@@ -184,6 +186,10 @@ class Tuner(ABC):
 
     @abstractmethod
     def bench(self, task: Task, site: Site) -> Bench: ...
+
+    def wake(self, site: Site) -> None:
+        """Does the slow first steps of any bench on a GPU, while tasks are still being discovered."""
+        return None
 
     def revive(self, workload: Workload, winner: Candidate, site: Site) -> Task | None:
         """The task for a pulled winner, where its definition is enough; `farm verify` needs no campaign then."""

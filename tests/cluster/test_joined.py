@@ -152,17 +152,23 @@ def test_work_moves_from_killed_workers_and_nodes_to_one_that_joins(cluster, far
     assert {each["node"] for each in trials} == {"interpreter-node", "newcomer"}
 
 
-def test_one_task_is_split_across_nodes_and_toolchains_stay_apart(cluster, farm):
-    cluster.add_node("twin", FARM_HARDWARE="cpu")
+def test_one_task_is_split_across_nodes_and_searchers_and_toolchains_stay_apart(cluster, farm, tmp_path):
+    cluster.add_node("twin", 2, FARM_HARDWARE="cpu")
+    cluster.add_node("triplet", FARM_HARDWARE="cpu")
     cluster.add_node("upgraded", FARM_HARDWARE="cpu", TOY_VERSION="2")
+    task = toy("split", count=160, seconds=0.015, searchers=8, register=str(tmp_path / "seats"))
     try:
-        farm("tune", farm.campaign(toy("split", count=80, seconds=0.03)))
+        farm("tune", farm.campaign(task, threads=1))
     finally:
-        cluster.kill_node("twin")
-        cluster.kill_node("upgraded")
-    trials = Counter((each["toolchain"]["toy"], each["node"]) for each in farm.records("trial"))
-    assert set(trials) == {("1", "cpu-node"), ("1", "twin"), ("2", "upgraded")}
-    assert trials["1", "cpu-node"] + trials["1", "twin"] == trials["2", "upgraded"] == 80
+        for node in ("twin", "triplet", "upgraded"):
+            cluster.kill_node(node)
+    trials = farm.records("trial")
+    places = {(each["toolchain"]["toy"], each["node"]) for each in trials}
+    assert places == {("1", "cpu-node"), ("1", "twin"), ("1", "triplet"), ("2", "upgraded")}
+    assert Counter((each["toolchain"]["toy"], each["candidate"]["n"]) for each in trials) == {
+        (toolchain, n): 1 for toolchain in "12" for n in range(160)
+    }
+    assert sorted((tmp_path / "seats").read_text().split()) == ["0", "0", "1"]
 
 
 def test_another_toolchains_winner_is_not_served_but_tried_first(farm):

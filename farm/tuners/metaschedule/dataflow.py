@@ -11,6 +11,7 @@ from tvm.tirx import PrimFunc
 from farm.tuners.metaschedule.programs import Layout
 
 _NEEDS_POSITIVE = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "asin", "acos", "atanh"}
+_SMALL_FUNCTION_POINTS = 4096
 _DIVISIONS = (tirx.Div, tirx.FloorDiv, tirx.Mod, tirx.FloorMod)
 
 
@@ -46,6 +47,11 @@ class Dataflow:
     def points(self) -> int:
         """How often block bodies run."""
         return sum(math.prod(_constant(axis.dom.extent) for axis in block.iter_vars) for block in self._blocks)
+
+    @property
+    def has_few_schedules(self) -> bool:
+        """Most are then the same code, which only lowering shows."""
+        return self.points <= _SMALL_FUNCTION_POINTS or self.reduction == 1
 
     def calls(self, names: set[str]) -> list[ir.Call]:
         return [call for call in find(self._body, ir.Call) if getattr(call.op, "name", "").rpartition(".")[2] in names]

@@ -24,6 +24,7 @@ from farm.tuners.protocol import Case, Site, Task
 Hint: TypeAlias = tuple[float, float] | torch.Tensor
 
 _DEFAULT_TRIALS = 64
+_MOST_SEARCHERS = 32
 _LARGEST_HINT_BYTES = 64 * 1024
 _CHECK_VERSION = 1  # raise it when sample inputs or tolerances change
 
@@ -74,7 +75,9 @@ def make_task(func: PrimFunc, workload: Workload, case: Case, site: Site) -> Tas
     require_tunable(func)
     workload["work"] = work_of(func)
     default = default_schedule(normalized(func), target_for(site.hardware))
-    return Task(workload, (case,), stock=(candidate_of(default),), default_trials=_DEFAULT_TRIALS)
+    # Only a lone searcher knows all code that has been proposed.
+    searchers = 1 if Dataflow(func).has_few_schedules else _MOST_SEARCHERS
+    return Task(workload, (case,), (candidate_of(default),), default_trials=_DEFAULT_TRIALS, most_searchers=searchers)
 
 
 def require_tunable(func: PrimFunc) -> None:

@@ -80,6 +80,12 @@ class TritonTuner(Tuner):
         share_compile_cache(site)
         return TritonBench(task, site)
 
+    def wake(self, site: Site) -> None:
+        from triton.runtime.driver import driver
+
+        share_compile_cache(site)
+        driver.active.get_current_target()  # compiles the driver's C module
+
     def export_as(
         self,
         format: str,

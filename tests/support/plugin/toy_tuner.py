@@ -28,6 +28,8 @@ class ToyEntry(Entry):
     data: str | None = None
     function: str | None = None  # the user's code; what it returns goes into the definition
     after: str | None = None
+    searchers: int = 1
+    register: str | None = None  # a file that gets each searcher's seat
 
 
 def misbehave(fault):
@@ -50,6 +52,9 @@ def misbehave(fault):
 class ToySearcher:
     def __init__(self, space, knowledge):
         self._fault = space["task_fault"]
+        if space["register"]:
+            with open(space["register"], "a") as file:
+                print(knowledge.seat[0], file=file)
         tried = {trial["candidate"]["n"] for trial in knowledge.trials}
         order = dict.fromkeys([seed["n"] for seed in knowledge.seeds] + list(range(space["count"])))
         self._left = [n for n in reversed(order) if n not in tried]
@@ -131,7 +136,9 @@ class ToyTuner(Tuner):
         }
         case = Case("only", "reference", digest(space["reference"]), {})
         after = (digest(space["after"]),) if space["after"] else ()
-        return [Task(workload, (case,), stock=({"n": 0},), spaces=(space,), after=after)]
+        return [
+            Task(workload, (case,), stock=({"n": 0},), spaces=(space,), after=after, most_searchers=space["searchers"])
+        ]
 
     def resolve(self, task, winners, site):
         (leader,) = winners.values()

@@ -64,9 +64,9 @@ def test_a_campaign_is_served_with_no_benchmark(tmp_path, tracking_uri):
     write_folder(tmp_path / "gemms", [replace(section, winners=gemms)])
     step = {"model": "mixer", "device": "cuda", "mode": "max-autotune-no-cudagraphs"}
     runs = deploy(user, tuned=step | {"folder": "winners"}, gemms=step | {"folder": "gemms"})
-    for run in runs.values():
+    for name, run in runs.items():
         assert "error" not in run, run
-        assert run["benchmarks"] == 0 and run["difference"] < 5e-3
+        assert run["benchmarks"] == 0 and run["difference"] < 5e-3, (name, run["misses"])
     assert runs["tuned"]["misses"] == []
     assert runs["gemms"]["code"].count("BLOCK_N : tl.constexpr = 32") == 3
     assert "extern_kernels." not in runs["gemms"]["code"]

@@ -52,6 +52,17 @@ def test_a_resumed_search_spends_its_budget_on_new_code(site):
         checked(task, site, candidate, bench)
 
 
+def test_searchers_that_begin_together_split_the_expert_family(site):
+    task = discover(site, op="dense", shapes={"m": 64, "n": 256, "k": 256})
+    alone = take(TUNER.searcher(task, Knowledge(), site), 12)
+    parts = [take(TUNER.searcher(task, Knowledge(seat=(seat, 3)), site), 3) for seat in range(3)]
+    assert [part[0] for part in parts] == alone[:3]
+    ranks = {alone.index(candidate) for part in parts for candidate in part}
+    assert len(ranks) >= 7  # two ranks may give one trace, which the driver drops
+    assert all(map(is_sampled, take(TUNER.searcher(task, Knowledge(seat=(3, 3)), site), 2)))
+    assert task.most_searchers > 1 == discover(site, op="dense", shapes={"m": 4, "n": 4, "k": 4}).most_searchers
+
+
 def test_a_tiny_space_ends_and_stays_ended(site):
     task = discover(site, op="dense", shapes={"m": 1, "n": 1, "k": 1})
     candidates = take(TUNER.searcher(task, Knowledge(), site), 50)

@@ -29,10 +29,13 @@ def default_schedule(func: PrimFunc, target: Target) -> Schedule:
     return next(expert_schedules(func, target))
 
 
-def expert_schedules(func: PrimFunc, target: Target) -> Iterator[Schedule]:
-    """The default schedule, then the rest of its family, most promising first and without duplicates."""
+def expert_schedules(func: PrimFunc, target: Target, first: int = 1, step: int = 1) -> Iterator[Schedule]:
+    """The default schedule, then the rest of its family, most promising first and without duplicates.
+
+    Several callers can split the rest: each takes every `step`th rank from its `first`.
+    """
     for rule in cuda.RULES if target.kind.name == "cuda" else cpu.RULES:
-        family = _family(rule, func, target)
+        family = _family(rule, func, target, itertools.chain([0], itertools.count(first, step)))
         if (default := next(family, None)) is not None:
             yield default
             yield from family
@@ -40,9 +43,9 @@ def expert_schedules(func: PrimFunc, target: Target) -> Iterator[Schedule]:
     raise ValueError("the function binds no CUDA threads, and its blocks are not ones that TVM can bind to any")
 
 
-def _family(rule: Rule, func: PrimFunc, target: Target) -> Iterator[Schedule]:
+def _family(rule: Rule, func: PrimFunc, target: Target, ranks: Iterator[int]) -> Iterator[Schedule]:
     seen = set()
-    for rank in itertools.count():
+    for rank in ranks:
         sch, choices = Schedule(func, error_render_level="fast"), Choices(rank)
         try:
             rule(sch, target, choices)

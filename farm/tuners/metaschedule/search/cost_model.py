@@ -1,5 +1,7 @@
 """Ranks schedules that have not been built, from MetaSchedule's features of those that have."""
 
+import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -42,8 +44,7 @@ class CostModel:
     def train_if_due(self) -> None:
         if len(self._speeds) < max(_FEWEST_SAMPLES, _GROWTH * self._trained_on) or not any(self._speeds):
             return
-        import xgboost  # a second, which a small budget never needs to pay
-
+        xgboost = _xgboost()
         speeds = np.array(self._speeds) / max(self._speeds)
         samples = xgboost.DMatrix(np.stack(self._features), speeds, weight=speeds + 0.2, nthread=1)
         self._booster, self._trained_on = xgboost.train(_BOOSTER, samples, _ROUNDS), len(speeds)
@@ -51,3 +52,16 @@ class CostModel:
     def predict(self, features: list[np.ndarray]) -> np.ndarray:
         """Speed, as a share of the best so far."""
         return np.asarray(self._booster.inplace_predict(np.stack(features)))
+
+
+@cache
+def _xgboost() -> Any:
+    """Imported late and without its optional companions, which take two seconds while the builders run dry."""
+    hidden = [name for name in ("sklearn", "pandas") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        import xgboost
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+    return xgboost

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from bisect import insort
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import islice
@@ -26,23 +27,22 @@ logger = logging.getLogger(__name__)
 
 _EXPERTS_BEFORE_RELATED = 16
 _MOST_RELATED = 8
-_SMALL_FUNCTION_POINTS = 4096
+_LESSONS, _LEADERS = 64, 8  # past its first lessons, it learns from other searchers only what is among the best
 
 
 class TraceSearcher:
     def __init__(self, task: Task, knowledge: Knowledge, site: Site) -> None:
         self._task, self._hardware, self._target = task, site.hardware, target_for(site.hardware)
         self._func = from_definition(task.workload["definition"])
-        flow = Dataflow(self._func)
-        # In their small spaces most schedules are the same code, which only lowering shows. It is quick for them.
-        self._lowers = flow.points <= _SMALL_FUNCTION_POINTS or flow.reduction == 1
-        self._seed = int(digest([task.workload["key"], len(knowledge.trials)])[:7], 16)
+        self._lowers = Dataflow(self._func).has_few_schedules
+        self._seed = int(digest([task.workload["key"], len(knowledge.trials)])[:7], 16) + knowledge.seat[0]
         self._proposed: set[str] = set()
         self._fingerprints: set[int] = set()
         self._pending: dict[str, Schedule] = {}
         self._measured: list[tuple[Schedule, float | None]] = []
+        self._sampled_times: list[float] = []  # sorted
         self._opening = self._known_candidates(knowledge)
-        self.observe(knowledge.trials)
+        self._observe(knowledge.trials, is_history=True)
 
     def propose(self, count: int) -> list[Candidate] | None:
         if batch := list(islice(self._opening, count)):
@@ -53,16 +53,26 @@ class TraceSearcher:
         return None if schedules is None else [new for sch in schedules if (new := self._record(sch))]
 
     def observe(self, trials: list[Trial]) -> None:
+        self._observe(trials, is_history=False)
+
+    def _observe(self, trials: list[Trial], is_history: bool) -> None:
         for trial in trials:
-            key = digest(trial["candidate"])
+            key, is_lesson = digest(trial["candidate"]), is_sampled(trial["candidate"])
+            microseconds = trial["microseconds"] if trial["outcome"] == "ok" else None
             sch = self._pending.pop(key, None)
             if key not in self._proposed:
                 self._proposed.add(key)
                 # What took a child down with it may take this one too.
-                if trial["outcome"] not in ("crash", "timeout") and (sch := self._replayed(trial["candidate"])):
+                is_safe = trial["outcome"] not in ("crash", "timeout")
+                is_wanted = is_history or self._lowers or (is_lesson and self._is_worth_replaying(microseconds))
+                if is_safe and is_wanted and (sch := self._replayed(trial["candidate"])):
                     self._is_new(sch)
-            if sch is not None and is_sampled(trial["candidate"]):
-                self._measured.append((sch, trial["microseconds"] if trial["outcome"] == "ok" else None))
+            if sch is not None and is_lesson:
+                self._measured.append((sch, microseconds))
+                insort(self._sampled_times, microseconds or math.inf)
+
+    def _is_worth_replaying(self, microseconds: float | None) -> bool:
+        return len(self._sampled_times) < _LESSONS or (microseconds or math.inf) < self._sampled_times[_LEADERS]
 
     @cached_property
     def _space(self) -> DesignSpace:
@@ -73,10 +83,10 @@ class TraceSearcher:
         return Evolution(self._space, self._is_new, self._seed)
 
     def _known_candidates(self, knowledge: Knowledge) -> Iterator[Candidate]:
-        for candidate in self._task.stock:
-            if digest(candidate) not in self._proposed:
-                self._proposed.add(digest(candidate))
-                yield candidate
+        untried = [candidate for candidate in self._task.stock if digest(candidate) not in self._proposed]
+        self._proposed.update(map(digest, untried))
+        if knowledge.seat[0] == 0:
+            yield from untried
         for candidate in self._task.stock:
             if sch := self._replayed(candidate):
                 self._is_new(sch)
@@ -88,8 +98,11 @@ class TraceSearcher:
                 yield guess
 
     def _guesses(self, knowledge: Knowledge) -> Iterator[Schedule | None]:
-        experts = expert_schedules(self._func, self._target)
-        yield from islice(experts, _EXPERTS_BEFORE_RELATED)  # so that a small budget reaches the related too
+        seat, founders = knowledge.seat
+        if seat >= founders:
+            return
+        experts = expert_schedules(self._func, self._target, seat or founders, founders)
+        yield from islice(experts, _EXPERTS_BEFORE_RELATED // founders)  # a small budget must reach the related too
         for candidate in self._related_winners(knowledge.related):
             if is_sampled(candidate):
                 yield _attempt(partial(self._space.adapt, candidate))
