@@ -4,10 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from farm.canonical import digest
+from farm.canonical import canonical, digest
 from farm.cluster.shelf import Shelf, steady_time
 from farm.database.history import History, Winner
 from farm.database.records import Candidate, Final, Trial
+from farm.database.rows import RecordRow
 from farm.tuners.protocol import Task
 
 FINALISTS = 4
@@ -27,13 +28,13 @@ class Ledger:
         self.since_gain = 0
         earlier = sorted((trial for trial in history.trials if trial["outcome"] == "ok"), key=steady_time)
         self._earlier_best = [trial["candidate"] for trial in earlier[:FINALISTS]]
-        self._shelve(0)
+        self._shelve(0, {})
 
-    def add(self, records: Iterable[Trial | Final]) -> list[str]:
-        """Returns the keys of the trials that count."""
+    def add(self, records: Iterable[Trial | Final], rows: Iterable[RecordRow] = ()) -> list[str]:
+        """Returns the keys of the trials that count. Their `rows` spare it encoding them again."""
         known = len(self.history.trials)
         self.history.add(records)
-        return self._shelve(known)
+        return self._shelve(known, {row.id: row for row in rows})
 
     def winner(self) -> Winner | None:
         winner = self.history.winner()
@@ -76,13 +77,14 @@ class Ledger:
             return f"every candidate is revoked, or was wrong before ({counts})"
         return f"no valid candidate ({counts}): {Counter(errors).most_common(1)[0][0]}"
 
-    def _shelve(self, start: int) -> list[str]:
+    def _shelve(self, start: int, rows: dict[str, RecordRow]) -> list[str]:
         keys, trials = [], self.history.trials[start:]
         self.history.trials[start:] = [trial for trial in trials if trial["outcome"] == "wrong"]
         for trial in trials:
             if trial["check"]["digest"] == self._check["digest"]:
-                keys.append(digest(trial["candidate"]))
-                self.trials[keys[-1]] = trial
+                row = rows.get(trial["id"])
+                keys.append(row.candidate if row and row.candidate else digest(trial["candidate"]))
+                self.trials.put(keys[-1], trial, row.body if row else canonical(trial))
                 self.untried_stock.discard(keys[-1])
                 self.best = min(self.best, trial["microseconds"] or math.inf)
                 self.since_gain += 1

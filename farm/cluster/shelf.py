@@ -1,11 +1,12 @@
 """A task's trials, kept out of the driver's memory."""
 
 import itertools
+import json
 import math
-import pickle
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import Any
 
 from farm.database.records import Trial
 
@@ -25,14 +26,19 @@ class Shelf:
         return self._select("1", "AND key = ?", key).fetchone() is not None
 
     def __getitem__(self, key: str) -> Trial:
-        return pickle.loads(self._select("trial", "AND key = ?", key).fetchone()[0])
+        return json.loads(self._text(key))
 
-    def __setitem__(self, key: str, trial: Trial) -> None:
+    def packed(self, keys: Iterable[str] | None = None) -> list[Any]:
+        """These or all, for sending: each becomes a trial when it is unpickled, so the sender parses none."""
+        return [_Packed(self._text(key)) for key in (self._keys() if keys is None else keys)]
+
+    def put(self, key: str, trial: Trial, text: str) -> None:
+        """`text` is its JSON."""
         self._count += key not in self
         times = (
             (steady_time(trial), float(trial["microseconds"] or math.inf)) if trial["outcome"] == "ok" else (None, None)
         )
-        _file().execute("REPLACE INTO trials VALUES (?, ?, ?, ?, ?)", (self._number, key, *times, pickle.dumps(trial)))
+        _file().execute("REPLACE INTO trials VALUES (?, ?, ?, ?, ?)", (self._number, key, *times, text))
 
     def times(self) -> dict[str, tuple[float, float]]:
         """The steady and the measured time of each that passed, oldest first, without unpacking any."""
@@ -41,8 +47,7 @@ class Shelf:
 
     def items(self) -> Iterator[tuple[str, Trial]]:
         """Oldest first."""
-        keys = [key for key, _ in sorted(self._select("key, rowid"), key=lambda row: row[1])]
-        return ((key, self[key]) for key in keys)
+        return ((key, self[key]) for key in self._keys())
 
     def values(self) -> Iterator[Trial]:
         return (trial for _, trial in self.items())
@@ -51,8 +56,22 @@ class Shelf:
         _file().execute("DELETE FROM trials WHERE shelf = ?", (self._number,))
         self._count = 0
 
+    def _keys(self) -> list[str]:
+        return [key for _, key in sorted(self._select("rowid, key"))]
+
+    def _text(self, key: str) -> str:
+        return self._select("trial", "AND key = ?", key).fetchone()[0]
+
     def _select(self, columns: str, condition: str = "", *values: str) -> sqlite3.Cursor:
         return _file().execute(f"SELECT {columns} FROM trials WHERE shelf = ? {condition}", (self._number, *values))
+
+
+class _Packed:
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return json.loads, (self._text,)
 
 
 def steady_time(trial: Trial) -> float:

@@ -61,7 +61,10 @@ class Recorder:
 
     def add(self, records: Iterable[Mapping[str, Any]], workloads: Iterable[Workload] = ()) -> None:
         """On return they are in the database or in the spool. Raises FarmError if neither can be written."""
-        rows = list(map(record_row, records)), list(map(workload_row, workloads))
+        self.add_rows(list(map(record_row, records)), workloads)
+
+    def add_rows(self, records: list[RecordRow], workloads: Iterable[Workload] = ()) -> None:
+        rows = records, list(map(workload_row, workloads))
         if self._is_behind():
             with suppress(OSError):
                 return self._spool(rows)

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
-from farm.canonical import Json, canonical, digest
+from farm.canonical import Json, canonical, digest, digest_of_text
 from farm.database.records import TaskId
 from farm.errors import InputError
 
@@ -166,7 +166,7 @@ class RecordRow(NamedTuple):
     node: str | None = None
     status: str | None = None
     microseconds: float | None = None
-    candidate: str | None = None
+    candidate: str | None = None  # its key
 
 
 class WorkloadRow(NamedTuple):
@@ -206,6 +206,9 @@ def record_row(record: Any, body: str | None = None) -> RecordRow:
     identity, kind = record["id"], record["kind"]
     if kind in _KINDS:
         _validate(_KINDS[kind], record, kind)
+    candidate = _plain(record["candidate"]) if kind == "trial" else ""
+    if candidate and not body:
+        body = _plain_with(record, "candidate", candidate)
     body = _body(record, body)
     if kind not in ("trial", "final"):
         return RecordRow(identity, kind, 0, body)
@@ -217,7 +220,7 @@ def record_row(record: Any, body: str | None = None) -> RecordRow:
     if status == "ok" and record["check"]["kind"] == "unchecked":
         status = "unchecked"
     microseconds = record["microseconds"] and float(record["microseconds"])  # SQLite's integers end at 2**63
-    return RecordRow(*common, record["node"], status, microseconds, candidate_key(digest(record["candidate"])))
+    return RecordRow(*common, record["node"], status, microseconds, digest_of_text(candidate))
 
 
 def workload_row(workload: Any) -> WorkloadRow:
@@ -241,11 +244,22 @@ def _validate(adapter: TypeAdapter[Any], value: Any, what: str) -> None:
         raise InputError(f"malformed {what}: {place}{first['msg'].removeprefix('Value error, ')}") from None
 
 
-def _body(value: Json, body: str | None = None) -> str:
+def _plain(value: Any) -> str:
     try:
-        body = body or canonical(value)
+        return canonical(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"not plain JSON: {error}") from None
+
+
+def _plain_with(value: Json, name: str, text: str) -> str:
+    """`_plain(value)`, given the `text` of one field, which for a trace is most of the work."""
+    before = _plain({key: item for key, item in value.items() if str(key) < name})[1:-1]
+    after = _plain({key: item for key, item in value.items() if str(key) > name})[1:-1]
+    return "{" + ",".join(filter(None, [before, f'"{name}":{text}', after])) + "}"
+
+
+def _body(value: Json, body: str | None = None) -> str:
+    body = body or _plain(value)
     if body.count("[") + body.count("{") > _DEEPEST and _is_too_deep(body):
         raise InputError(f"nested more than {_DEEPEST} deep")
     return body

@@ -15,7 +15,7 @@ from farm.database import queries, schema, standings, transfer
 from farm.database.connection import Database
 from farm.database.history import History
 from farm.database.records import Candidate, TaskId, Trial, Workload, stamp
-from farm.database.rows import RecordRow, WorkloadRow, record_row, task_key, workload_row
+from farm.database.rows import RecordRow, WorkloadRow, candidate_key, record_row, task_key, workload_row
 from farm.database.standings import Selection, Standing
 from farm.database.urls import parse_url, redact
 
@@ -204,8 +204,8 @@ class Store:
             connection.execute(self.database.insert(schema.tasks).on_conflict_do_nothing(), tasks)
             connection.execute(self.database.insert(schema.labels).on_conflict_do_nothing(), labels)
         rows = [
-            (identity, task.task if task else "", kind, status, microseconds, candidate, node, time, run, body)
-            for identity, kind, time, body, task, _, node, status, microseconds, candidate in records
+            (identity, task.task if task else "", kind, status, timed, key and candidate_key(key), node, at, run, body)
+            for identity, kind, at, body, task, _, node, status, timed, key in records
         ]
         rows.sort(key=itemgetter(0))
         if not self.database.file:

@@ -1,5 +1,6 @@
 """The publisher's child. Its input is a line with the two URLs, then a line that asks it to finish."""
 
+import gc
 import json
 import os
 import sys
@@ -17,9 +18,11 @@ if TYPE_CHECKING:
     from farm.tracking.mirror import Mirror
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 3.0, 120.0
+_ALLOCATIONS_PER_COLLECTION = 100_000  # collections would add a quarter to loading MLflow
 
 
 def main() -> None:
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     database, uri = json.loads(sys.stdin.readline())
     finishing = threading.Event()
     threading.Thread(target=_listen, args=(finishing,), daemon=True).start()

@@ -24,7 +24,7 @@ from pydantic_core import to_json
 
 from farm.canonical import digest
 from farm.database.queries import batched
-from farm.database.rows import RecordRow, candidate_key, record_row
+from farm.database.rows import RecordRow, record_row
 from farm.database.store import open_store
 from tests.support.records import GPU, final, revocation, trial, workload
 from tests.support.servers import Postgres
@@ -48,7 +48,7 @@ def synthetic(names, has_random_ids):
         models = [record_row(trial(0, 1.0, name, **TRITON)) for name in group]
         records = [json.loads(model.body) for model in models]
         for block in range(RECORDS_PER_TASK - 1):
-            candidate, key = config(block), candidate_key(digest(config(block)))
+            candidate, key = config(block), digest(config(block))
             for model, record in zip(models, records, strict=True):
                 samples = [10 + 90 * chance() for _ in range(5)] if block < 5 or chance() > 0.05 else []
                 outcome, microseconds = ("ok", min(samples)) if samples else ("wrong", None)

@@ -32,15 +32,13 @@ from farm.tuners.protocol import Site
 from farm.tuners.registry import tuner_named
 
 TOY_TUNER = str(Path(__file__).parents[1] / "support" / "plugin")
+TRACE = (Path(__file__).parent / "data" / "dense-trace.json").read_text()
 
 
 def candidate_number(number, is_trace):
     if not is_trace:
         return {"n": number, "BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 32, "num_warps": 4, "num_stages": 3}
-    steps = [
-        ["Split", [f"l{step}", f"v{step}", number], [1, 0], [f"l{step + 1}", f"l{step + 2}"]] for step in range(40)
-    ]
-    return {"n": number, "trace": [steps, []]}
+    return {"n": number, "trace": json.loads(TRACE)}
 
 
 def timing(candidate):
@@ -71,7 +69,7 @@ class ReplayNode:
     def discover(self, tuner, hardware, request):
         return tuner_named(tuner).discover(request, Site(hardware, Path(), Path()))
 
-    def propose(self, task, hardware, knowledge, results, count):
+    def propose(self, task, hardware, knowledge, results, count, seat):
         key = task.workload["key"]
         first = len(knowledge.trials) if knowledge else self._proposed[key]
         self._proposed[key] = first + count
@@ -164,7 +162,7 @@ def main():
     parser.add_argument("--trials", type=int, default=100_000)
     parser.add_argument("--tasks", type=int, default=200)
     parser.add_argument("--slots", type=int, default=32)
-    parser.add_argument("--traces", action="store_true", help="candidates the size of TVM traces, not Triton configs")
+    parser.add_argument("--traces", action="store_true", help="each candidate holds a real TVM trace of 5 KB")
     parser.add_argument("--database", help="an empty one; default: a temporary SQLite file")
     options = parser.parse_args()
     sys.path.append(TOY_TUNER)

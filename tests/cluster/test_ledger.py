@@ -1,8 +1,10 @@
+import pickle
 import tracemalloc
 
 from farm.canonical import digest
 from farm.cluster.ledger import Ledger
 from farm.database.history import History
+from farm.database.rows import record_row
 from farm.tuners.protocol import Case, Task
 from tests.support import records
 
@@ -31,6 +33,14 @@ def test_a_later_trial_of_a_candidate_replaces_the_earlier_in_its_own_ledger_onl
     assert (len(ledger.trials), ledger.finalists()[0]) == (2, [{"BLOCK": 2}])
     ledger.trials.clear()
     assert other.finalists()[0] == [{"BLOCK": 1}, {"BLOCK": 2}]
+
+
+def test_packed_trials_arrive_as_trials():
+    ledger, trials = Ledger(TASK, History()), [trial(1, 5.0), trial(2)]
+    keys = ledger.add(trials, map(record_row, trials))
+    assert keys == [digest(each["candidate"]) for each in trials]
+    assert pickle.loads(pickle.dumps(ledger.trials.packed())) == trials
+    assert pickle.loads(pickle.dumps(ledger.trials.packed(keys[1:]))) == trials[1:]
 
 
 def test_small_gains_add_up():

@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from farm.canonical import digest
-from farm.database.outbox import Outbox
+from farm.canonical import canonical, digest
+from farm.database.outbox import Outbox, Run
 from farm.database.standings import Selection
 from farm.database.store import open_store
 from farm.errors import InputError
@@ -106,6 +106,45 @@ def test_large_related_trials_are_fewer_and_still_include_the_best(store):
     store.add(large, [workload(), workload("large")])
     blocks = [each["candidate"]["BLOCK"] for each in store.related("family", task(), 4000)]
     assert len(blocks) == 10 and 19 in blocks
+
+
+def test_related_trials_come_from_the_nearest_shapes_as_the_family_grows(store):
+    def add(name, hardware=CPU, **shape):
+        store.add([trial(1, 5.0, name, hardware=hardware)], [workload(name, shape=shape)])
+
+    def nearest(count, own="unstored", **shape):
+        return {each["name"] for each in store.related("family", task(own), 8 * count, shape)}
+
+    for size in (16, 64, 1024):
+        add(f"m{size}", m=size)
+    assert nearest(1, m=300) == {"m1024"} and nearest(2, m=40) == {"m16", "m64"}
+    add("other class", OTHER_CPU, m=256)
+    add("gpu", GPU, m=300)
+    assert nearest(1, m=300) == {"other class"}
+    add("m256", m=256)
+    add("causal", m=512, mask="causal")
+    assert nearest(1, m=300) == {"m256"} and nearest(1, m=300, mask="causal") == {"causal"}
+    assert nearest(1, own="m16") == {"m64"}
+
+
+def test_a_history_is_current_until_its_task_or_the_revocations_change(store):
+    store.add([trial(1, 5.0), trial(2, 6.0, node="broken"), revocation(node="broken")])
+    history, ours = store.history(task()), trial(3, 4.0)
+    history.add([ours])
+    store.add([ours, trial(1, 5.0, "other")])
+    assert not store.has_changed(task(), history)
+    for news in (final({1: 5.0}), revocation(records=[ours["id"]])):
+        history = store.history(task())
+        store.add([news])
+        assert store.has_changed(task(), history)
+
+
+def test_only_new_records_wait_for_mlflow(store):
+    first, second, third = (trial(block, 10**20, node='nœud "7"') for block in range(3))
+    store.add([second], run="one")
+    assert store.add([third, second, first, third], run="two") == 2
+    parcel = next(Outbox(store).parcels(Run("two")))
+    assert parcel.records == {task(): [canonical(first), canonical(third)]}
 
 
 def test_writers_that_race_to_create_and_to_add_lose_and_double_nothing(database_url):

@@ -1,0 +1,33 @@
+import pytest
+
+from farm.canonical import canonical, digest
+from farm.database.rows import record_row
+from farm.errors import InputError
+from tests.support.records import trial
+
+
+def nested(depth, text):
+    value = text
+    for level in range(depth):
+        value = [text, value, []] if level % 2 else {text: value}
+    return value
+
+
+def test_a_trial_is_stored_as_canonical_json():
+    record = trial(1, 1e-5, a={"candidate": 0}, candidate={"z": [1.0, True], "é": None}, candidates="é")
+    row = record_row(record)
+    assert (row.body, row.candidate) == (canonical(record), digest(record["candidate"]))
+
+
+@pytest.mark.parametrize("text", ["", "[[[", "]}]", '"]', "\\", '\\"['])
+def test_depth_ignores_brackets_in_strings(text):
+    record_row(trial(1, 5.0, extra=nested(99, text)))
+    with pytest.raises(InputError, match="nested more than 100 deep"):
+        record_row(trial(1, 5.0, extra=nested(100, text)))
+
+
+def test_a_candidate_that_contains_itself_is_refused():
+    record = trial(1, 5.0)
+    record["candidate"]["self"] = record["candidate"]
+    with pytest.raises(InputError, match="contains itself"):
+        record_row(record)
