@@ -10,7 +10,25 @@ Json = dict[str, Any]
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
+class Encoded:
+    """Stands for a value that is only passed on. `canonical` and `digest` take it whole, but not inside another."""
+
+    __slots__ = ("key", "text")
+
+    def __init__(self, text: str, key: str) -> None:
+        self.text, self.key = text, key
+
+
+def encoded(value: Any) -> Encoded:
+    if isinstance(value, Encoded):
+        return value
+    text = canonical(value)
+    return Encoded(text, hashlib.sha256(text.encode()).hexdigest())
+
+
 def canonical(value: Any) -> str:
+    if isinstance(value, Encoded):
+        return value.text
     try:
         return _encode(value)
     except RecursionError:
@@ -18,8 +36,4 @@ def canonical(value: Any) -> str:
 
 
 def digest(value: Any) -> str:
-    return digest_of_text(canonical(value))
-
-
-def digest_of_text(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+    return encoded(value).key

@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
 
-from farm.canonical import canonical, digest
+from farm.canonical import digest
 from farm.cluster.shelf import Shelf, steady_time
 from farm.database.history import History, Winner
 from farm.database.records import Candidate, Final, Trial
-from farm.database.rows import RecordRow
+from farm.database.rows import RecordRow, record_row
 from farm.tuners.protocol import Task
 
 FINALISTS = 4
@@ -34,10 +35,11 @@ class Ledger:
         """Returns the keys of the trials that count. Their `rows` spare it encoding them again."""
         known = len(self.history.trials)
         self.history.add(records)
+        vars(self).pop("_winner", None)
         return self._shelve(known, {row.id: row for row in rows})
 
     def winner(self) -> Winner | None:
-        winner = self.history.winner()
+        winner = self._winner
         return winner if winner and winner.final["check"]["digest"] == self._check["digest"] else None
 
     def seeds(self) -> list[Candidate]:
@@ -51,7 +53,7 @@ class Ledger:
         fit = {key: times for key, times in self.trials.times().items() if key not in barred}
         ranked = sorted(fit, key=fit.__getitem__)
         as_measured = sorted(fit, key=lambda key: fit[key][1])  # a slow spell may have spared the kernel
-        incumbent = [digest(winner.candidate)] if (winner := self.history.winner()) else []
+        incumbent = [digest(winner.candidate)] if (winner := self._winner) else []
         stock = [key for key in ranked if key in self._stock]
         holders = [key for key in incumbent + stock[:1] if key in fit]
         rivals = [key for key in self._unmet_rivals() if key in fit]
@@ -77,14 +79,20 @@ class Ledger:
             return f"every candidate is revoked, or was wrong before ({counts})"
         return f"no valid candidate ({counts}): {Counter(errors).most_common(1)[0][0]}"
 
+    @cached_property
+    def _winner(self) -> Winner | None:
+        """Each report of progress asks for every task's, and finding it means hashing the finalists."""
+        return self.history.winner()
+
     def _shelve(self, start: int, rows: dict[str, RecordRow]) -> list[str]:
         keys, trials = [], self.history.trials[start:]
         self.history.trials[start:] = [trial for trial in trials if trial["outcome"] == "wrong"]
         for trial in trials:
             if trial["check"]["digest"] == self._check["digest"]:
-                row = rows.get(trial["id"])
-                keys.append(row.candidate if row and row.candidate else digest(trial["candidate"]))
-                self.trials.put(keys[-1], trial, row.body if row else canonical(trial))
+                row = rows.get(trial["id"]) or record_row(trial)
+                assert row.candidate
+                keys.append(row.candidate)
+                self.trials.put(row.candidate, trial, row.body)
                 self.untried_stock.discard(keys[-1])
                 self.best = min(self.best, trial["microseconds"] or math.inf)
                 self.since_gain += 1

@@ -1,6 +1,7 @@
 """Checks records and workloads on their way in, so that nothing stored can break a reader, and turns them to rows."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, NamedTuple, NotRequired
@@ -9,7 +10,7 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
-from farm.canonical import Json, canonical, digest, digest_of_text
+from farm.canonical import Encoded, Json, canonical, digest, encoded
 from farm.database.records import TaskId
 from farm.errors import InputError
 
@@ -204,11 +205,13 @@ def record_row(record: Any, body: str | None = None) -> RecordRow:
     """`body` is what `parse` gave with it. Raises InputError, naming the field."""
     _validate(_ANY_KIND, record, "record")
     identity, kind = record["id"], record["kind"]
-    if kind in _KINDS:
+    if kind == "trial" and isinstance(given := record.get("candidate"), Encoded) and given.text.startswith("{"):
+        _validate(_KINDS[kind], record | {"candidate": {}}, kind)
+    elif kind in _KINDS:
         _validate(_KINDS[kind], record, kind)
-    candidate = _plain(record["candidate"]) if kind == "trial" else ""
-    if candidate and not body:
-        body = _plain_with(record, "candidate", candidate)
+    if kind == "trial":
+        candidate = _plain(record["candidate"], encoded)
+        body = body or _plain_with(record, "candidate", candidate.text)
     body = _body(record, body)
     if kind not in ("trial", "final"):
         return RecordRow(identity, kind, 0, body)
@@ -220,7 +223,7 @@ def record_row(record: Any, body: str | None = None) -> RecordRow:
     if status == "ok" and record["check"]["kind"] == "unchecked":
         status = "unchecked"
     microseconds = record["microseconds"] and float(record["microseconds"])  # SQLite's integers end at 2**63
-    return RecordRow(*common, record["node"], status, microseconds, digest_of_text(candidate))
+    return RecordRow(*common, record["node"], status, microseconds, candidate.key)
 
 
 def workload_row(workload: Any) -> WorkloadRow:
@@ -244,9 +247,9 @@ def _validate(adapter: TypeAdapter[Any], value: Any, what: str) -> None:
         raise InputError(f"malformed {what}: {place}{first['msg'].removeprefix('Value error, ')}") from None
 
 
-def _plain(value: Any) -> str:
+def _plain(value: Any, encode: Callable[[Any], Any] = canonical) -> Any:
     try:
-        return canonical(value)
+        return encode(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"not plain JSON: {error}") from None
 

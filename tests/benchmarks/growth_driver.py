@@ -3,10 +3,13 @@
     python tests/benchmarks/growth_driver.py [--trials 100000] [--tasks 200] [--slots 32] [--traces] [--database URL]
 
 The driver, Ray, the database and the publishing to MLflow are the real ones. All tasks stay open until the end, as
-under a `minutes` budget where none converges, the worst case for memory. Prints one JSON line.
+under a `minutes` budget where none converges, the worst case for memory. The driver gets one core, and the
+worker, which stands for other machines, the rest. Ends with a JSON line for a tenth of the trials and
+tasks, and one for all.
 """
 
 import argparse
+import gc
 import json
 import math
 import os
@@ -14,6 +17,7 @@ import random
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -32,23 +36,29 @@ from farm.tuners.protocol import Site
 from farm.tuners.registry import tuner_named
 
 TOY_TUNER = str(Path(__file__).parents[1] / "support" / "plugin")
-TRACE = (Path(__file__).parent / "data" / "dense-trace.json").read_text()
+CPUS = sorted(os.sched_getaffinity(0))
+TRACE = json.loads((Path(__file__).parent / "data" / "dense-trace.json").read_text())
+
+
+def pin(cpus):
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cpus)
 
 
 def candidate_number(number, is_trace):
     if not is_trace:
         return {"n": number, "BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 32, "num_warps": 4, "num_stages": 3}
-    return {"n": number, "trace": json.loads(TRACE)}
+    return {"n": number, "trace": TRACE}
 
 
-def timing(candidate):
-    microseconds = round(random.Random(candidate["n"]).lognormvariate(5, 0.5), 4)
+def timing():
+    microseconds = round(random.lognormvariate(5, 0.5), 4)
     return {"samples": [microseconds] * 3, "microseconds": microseconds}
 
 
 def measured(task, slot, kind):
     return {
-        **stamp(),
         **{key: task.workload[key] for key in ("tuner", "name", "shape")},
         "kind": kind,
         "workload": task.workload["key"],
@@ -76,13 +86,14 @@ class ReplayNode:
         return [candidate_number(number, self._is_trace) for number in range(first, first + count)]
 
     def measure(self, task, slot, candidates, best):
-        trials = [{"candidate": each, "outcome": "ok", **timing(each)} for each in candidates]
-        return Results([measured(task, slot, "trial") | trial for trial in trials], 0)
+        trials = [{"candidate": each, "outcome": "ok", **timing()} for each in candidates]
+        context = measured(task, slot, "trial")
+        return Results([stamp() | context | trial for trial in trials], 0)
 
     def final(self, task, slot, finalists, holders):
-        ranked = [{"candidate": each, "stock": False, **timing(each)} for each in finalists]
+        ranked = [{"candidate": each, "stock": False, **timing()} for each in finalists]
         final = {"finalists": ranked, "baseline": None, "rivals": sorted(map(digest, finalists))}
-        return Results([measured(task, slot, "final") | final], 0)
+        return Results([stamp() | measured(task, slot, "final") | final], 0)
 
     def warm_up(self, *_):
         pass
@@ -90,12 +101,14 @@ class ReplayNode:
     release = close = warm_up
 
 
-def replay_worker(slots, is_trace):
+def replay_worker(slots, is_trace, cpus):
     class ReplayWorker(Worker):
         def probe(self, *_):
             return Inventory("replay", cpu_class(1), tuple(Core(cpu, cpu, 0) for cpu in range(slots)), ())
 
         def enlist(self, *_):
+            pin(cpus)
+            gc.disable()
             self._node = ReplayNode(is_trace)
             return False
 
@@ -105,10 +118,12 @@ def replay_worker(slots, is_trace):
 class Gauge:
     """Reads the clocks and the driver's memory, twice a second as the live display would."""
 
-    def __init__(self):
-        self.readings, self._next = [], 0
+    def __init__(self, cpu):
+        self.readings, self._next, self._cpu = [], 0, cpu
 
     def __call__(self, describe):
+        if not self.readings:  # only now, or Ray's processes and the publisher would inherit it
+            pin([self._cpu])
         if time.monotonic() >= self._next:
             self._next = time.monotonic() + 0.5
             self.read(sum(task.trials for task in describe().tasks))
@@ -121,31 +136,27 @@ class Gauge:
         return next(reading for reading in self.readings if reading["trials"] >= trials)
 
 
-def run(options, folder):
-    each = options.trials // options.tasks
+def run(options, trials, tasks, folder):
+    each = trials // tasks
     campaign = {
         "name": "growth",
         "budget": {"trials": each, "minutes": 1e6},
-        "workloads": [{"toy": f"task-{number}"} for number in range(options.tasks)],
+        "workloads": [{"toy": f"task-{number}-of-{tasks}"} for number in range(tasks)],
     }
     os.environ["FARM_HOME"] = folder
-    budget._CONVERGED_AFTER = math.inf
-    database, gauge = options.database or f"sqlite:///{folder}/farm.db", Gauge()
-    with ray_session(None):
-        import ray
-
-        from farm.cluster import fleet
-
-        worker = replay_worker(options.slots, options.traces)
-        fleet._WorkerActor = ray.remote(num_cpus=0, max_concurrency=2000)(worker)
-        summary = tune(campaign, database=database, tracking_uri=f"sqlite:///{folder}/mlflow.db", on_progress=gauge)
-    stored = sum(record["kind"] == "trial" for record in open_store(database).records())
-    assert not summary.failures and stored == summary.measured == each * options.tasks, (stored, summary.failures)
+    database, gauge = options.database or f"sqlite:///{folder}/farm.db", Gauge(CPUS[0])
+    started = time.monotonic()
+    summary = tune(campaign, database=database, tracking_uri=f"sqlite:///{folder}/mlflow.db", on_progress=gauge)
+    returned = time.monotonic()
+    pin(CPUS)
+    ours = {task.id for task in summary.tasks}
+    stored = sum(standing.trials for standing in open_store(database).winners() if standing.task in ours)
+    assert not summary.failures and stored == summary.measured == each * tasks, (stored, summary.failures)
     first, tenth, last = gauge.at(1), gauge.at(stored / 10), gauge.readings[-1]
     assert last["trials"] > first["trials"], "too few trials to take a rate from"
     return {
         "trials": stored,
-        "tasks": options.tasks,
+        "tasks": tasks,
         "slots": options.slots,
         "candidates": "traces" if options.traces else "configs",
         "database": database.partition(":")[0],
@@ -153,6 +164,7 @@ def run(options, folder):
         "records_per_driver_cpu_second": round((last["trials"] - first["trials"]) / (last["cpu"] - first["cpu"])),
         "megabytes_at_a_tenth": round(tenth["mb"]),
         "megabytes_at_most": round(max(reading["mb"] for reading in gauge.readings)),
+        "seconds_awaiting_mlflow": round(returned - started - summary.seconds, 1),
         "notes": [note for note in summary.notes if "MLflow at" in note],
     }
 
@@ -160,15 +172,24 @@ def run(options, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--trials", type=int, default=100_000)
-    parser.add_argument("--tasks", type=int, default=200)
+    parser.add_argument("--tasks", type=int, default=200, help="10 or more")
     parser.add_argument("--slots", type=int, default=32)
     parser.add_argument("--traces", action="store_true", help="each candidate holds a real TVM trace of 5 KB")
     parser.add_argument("--database", help="an empty one; default: a temporary SQLite file")
     options = parser.parse_args()
     sys.path.append(TOY_TUNER)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [TOY_TUNER, os.environ.get("PYTHONPATH")]))
-    with tempfile.TemporaryDirectory(prefix="farm-growth-") as folder:
-        print(json.dumps(run(options, folder)))
+    budget._CONVERGED_AFTER = math.inf
+    with ray_session(None):
+        import ray
+
+        from farm.cluster import fleet
+
+        worker = replay_worker(options.slots, options.traces, CPUS[1:] or CPUS)
+        fleet._WorkerActor = ray.remote(num_cpus=0, max_concurrency=2000)(worker)
+        for part in (10, 1):
+            with tempfile.TemporaryDirectory(prefix="farm-growth-") as folder:
+                print(json.dumps(run(options, options.trials // part, options.tasks // part, folder)), flush=True)
 
 
 if __name__ == "__main__":

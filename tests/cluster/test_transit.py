@@ -1,0 +1,40 @@
+import pickle
+
+import pytest
+
+from farm.canonical import canonical, digest, encoded
+from farm.cluster import transit
+from farm.cluster.node import Results
+from farm.database.rows import record_row
+from farm.errors import InputError
+from tests.support.records import trial
+
+CANDIDATES = [{"split": 1}, {"split": True}, {"split": 1.0}]  # equal in Python, and three kernels
+
+
+class Node:
+    def propose(self):
+        return CANDIDATES
+
+    def measure(self, task, slot, candidates, best):
+        assert list(map(canonical, candidates)) == list(map(canonical, CANDIDATES))
+        first, second, third = candidates
+        return Results([trial(0, best, candidate=third), trial(0, best, candidate=dict(second))], 0, [first])
+
+
+def sent(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+def test_each_record_keeps_its_own_candidate_on_the_way_through_the_driver():
+    proposals = sent(transit.call(Node(), "propose"))
+    assert list(map(digest, proposals)) == list(map(digest, CANDIDATES))
+    results = sent(transit.call(Node(), "measure", "task", "slot", proposals, 5.0))
+    for record, candidate in zip(results.records, CANDIDATES[:0:-1], strict=True):
+        assert record_row(record) == record_row(record | {"candidate": candidate})
+    assert list(map(digest, results.unbuilt)) == [digest(CANDIDATES[0])]
+
+
+def test_an_encoded_candidate_is_checked_like_any_other():
+    with pytest.raises(InputError, match="malformed trial: candidate"):
+        record_row(trial(0, 5.0, candidate=encoded([1])))
