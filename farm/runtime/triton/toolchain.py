@@ -24,9 +24,17 @@ def toolchain(hardware: HardwareClass) -> Toolchain:
     if hardware.kind == "cuda":
         # Which of its two assemblers Triton uses for an architecture changes between releases, so both count.
         bundled = package.parent / "backends" / "nvidia" / "bin"
-        paths = (Path(os.environ.get(variable) or bundled / name) for name, variable in _ASSEMBLERS.items())
+        paths = (_chosen_assembler(variable) or bundled / name for name, variable in _ASSEMBLERS.items())
         versions["ptxas"] = "+".join(dict.fromkeys(_release(path) for path in paths if path.is_file()))
     return versions
+
+
+def _chosen_assembler(variable: str) -> Path | None:
+    """The user's. Inductor names PyTorch's own at its first compilation, which must not change a running program's
+    toolchain, or that of its subprocesses."""
+    if not (value := os.environ.get(variable)):
+        return None
+    return None if Path(value).parts[-3:] == ("torch", "bin", "ptxas") else Path(value)
 
 
 @cache
