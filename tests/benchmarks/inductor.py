@@ -211,7 +211,7 @@ def main():
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--mode", default="max-autotune-no-cudagraphs", help="CUDA graphs would hide the host's part")
     parser.add_argument("--gemm-trials", type=int, default=16)
-    parser.add_argument("--fusion-trials", type=int, default=10)
+    parser.add_argument("--fusion-trials", type=int, default=16)
     parser.add_argument("--patience", type=float, default=120, help="seconds for one first call")
     parser.add_argument("--tuning-patience", type=float, default=900)
     parser.add_argument("--json", type=Path)

@@ -29,10 +29,18 @@ OPTIONS: dict[str, type] = {
     "layout_optimization": bool,
     "force_layout_optimization": bool,
     "conv_1x1_as_mm": bool,
+    "max_autotune_pointwise": bool,
+    "coordinate_descent_tuning": bool,
 }
 FUSION_KINDS = ("pointwise", "into_reduction", "after_reduction", "horizontal")
 FUSION_ORDERS = ("roofline", "nearest")
-SETTINGS = OPTIONS | {f"fuse_{kind}": bool for kind in FUSION_KINDS} | {"fusion_order": str, "flops_per_byte": int}
+LAUNCH_LIMITS = {"pointwise_block": 4096, "pointwise_warps": 16}  # powers of two
+SETTINGS = (
+    OPTIONS
+    | {f"fuse_{kind}": bool for kind in FUSION_KINDS}
+    | {"fusion_order": str, "flops_per_byte": int}
+    | dict.fromkeys(LAUNCH_LIMITS, int)
+)
 
 
 @dataclass(frozen=True)
@@ -66,5 +74,7 @@ def check_setting(name: str, value: Any) -> None:
         raise ValueError(f"{name} should be true or false, not {value!r}")
     if kind is int and (type(value) is not int or value < 1):
         raise ValueError(f"{name} should be a positive integer, not {value!r}")
+    if name in LAUNCH_LIMITS and (value.bit_count() > 1 or value > LAUNCH_LIMITS[name]):
+        raise ValueError(f"{name} should be a power of two up to {LAUNCH_LIMITS[name]}, not {value!r}")
     if kind is str and value not in FUSION_ORDERS:
         raise ValueError(f"{name} should be {' or '.join(FUSION_ORDERS)}, not {value!r}")

@@ -62,7 +62,7 @@ class FusionSearcher:
         ranked = sorted(self._results.values(), key=lambda result: result[1])
         leaders = [candidate for candidate, time in ranked if time < math.inf] or self._stock
         effects = sorted(((self._effect(move), move) for move in self._moves), key=lambda pair: pair[0])
-        gains = [move for effect, move in effects if effect < _GAIN]
+        gains = _compatible([move for effect, move in effects if effect < _GAIN])
         yield from reversed(list(accumulate(gains, applied, initial=leaders[0])))
         for leader in leaders:
             yield from (applied(leader, move) for _, move in effects)
@@ -84,6 +84,16 @@ class FusionSearcher:
             return False
         offered = [each.get("gemms", {}) for each in (*self._stock, *self._moves)]
         return all(any(each.get(key, ATEN) == choice for each in offered) for key, choice in gemms.items())
+
+
+def _compatible(moves: list[Move]) -> list[Move]:
+    """Without those that would undo an earlier one."""
+    kept: list[Move] = []
+    for move in moves:
+        settings = [each["settings"] for each in kept]
+        if all(earlier.get(name, value) == value for earlier in settings for name, value in move["settings"].items()):
+            kept.append(move)
+    return kept
 
 
 def _is_distinct(candidate: Candidate) -> bool:

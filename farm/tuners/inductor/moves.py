@@ -40,6 +40,13 @@ _CUDA_SETTINGS: list[tuple[Json, tuple[str, ...]]] = [
     ({"triton.persistent_reductions": False}, _REDUCTIONS),
     ({"split_reductions": False}, _REDUCTIONS),
 ]
+# What max-autotune finds by coordinate descent, in every first call.
+_LAUNCH_SETTINGS: list[Json] = [
+    {"pointwise_block": 2048, "pointwise_warps": 4},
+    {"pointwise_block": 4096, "pointwise_warps": 4},
+    {"max_autotune_pointwise": True},
+    {"pointwise_block": 1024, "pointwise_warps": 1},
+]
 _TEMPLATE_SETTINGS: list[Json] = [
     {"epilogue_fusion_first": True},
     {"prologue_fusion": False},
@@ -111,6 +118,8 @@ def _gemm_moves(space: Json, variants: list[Json], fusing: Json) -> Iterator[tup
 def _setting_moves(space: Json) -> Iterator[tuple[float, Move]]:
     generated = _microseconds(space, space["generated"])
     fused = {kind: _microseconds(space, works) for kind, works in space["fusions"].items()}
+    if space["device"] == "cuda":
+        yield from ((generated, {"settings": settings}) for settings in _LAUNCH_SETTINGS)
     for kind in FUSION_KINDS:
         yield min(generated, fused.get(kind, 0)), {"settings": {f"fuse_{kind}": False}}
     for settings, kinds in _CUDA_SETTINGS * (space["device"] == "cuda") + _SETTINGS:

@@ -35,3 +35,8 @@ def test_max_autotune_has_nothing_to_benchmark_where_aten_won(found):
 def test_an_epilogue_is_fused_only_where_the_whole_model_was_checked(found):
     assert found["fused"] == ["triton_tem"] * 3
     assert found["other model"] == ["triton_tem", "triton_poi", "triton_tem", "triton_tem"]
+
+
+def test_launch_settings_reach_the_kernels_that_are_large_enough(found):
+    fixed, usual = ("".join(each.split()) for each in found["launches"])
+    assert (fixed, usual) == ("fixed_config(config={'XBLOCK':2048,'num_warps':2}", "pointwise(")

@@ -22,9 +22,8 @@ def mixer(x, up, down, bias):
     return torch.nn.functional.linear(torch.bmm(hidden, hidden.transpose(1, 2)), down, bias)
 
 
-def trace(backend):
+def trace(backend, model=mixer, sizes=((2, 128, 72), (256, 72), (64, 128), (64,))):
     with FakeTensorMode(allow_non_fake_inputs=True):
-        sizes = [(2, 128, 72), (256, 72), (64, 128), (64,)]
         inputs = [torch.empty(size, dtype=torch.half, device="cuda") for size in sizes]
 
     def once(graph, example_inputs):
@@ -33,7 +32,7 @@ def trace(backend):
 
     torch.compiler.reset()
     with suppress(Interruption), torch.no_grad():
-        torch.compile(mixer, backend=once, dynamic=False)(*inputs)
+        torch.compile(model, backend=once, dynamic=False)(*inputs)
 
 
 def calls(recipe, **options):
@@ -41,6 +40,15 @@ def calls(recipe, **options):
     with mock.patch.object(GraphLowering, "save_output_code", staticmethod(sources.append)):
         trace(lambda graph, inputs: compile_with(recipe, "h100", graph, inputs, **options))
     return re.findall(r"extern_kernels\.\w+|triton_(?:tem|poi)(?=\w+\.run)", sources[-1])
+
+
+def launch_configs(settings):
+    """Of a large pointwise kernel and a small one."""
+    sources = []
+    with mock.patch.object(GraphLowering, "save_output_code", staticmethod(sources.append)):
+        backend = lambda graph, inputs: compile_with(Recipe(settings), "h100", graph, inputs)  # noqa: E731
+        trace(backend, lambda large, small: (large.sin(), small.cos()), [(1 << 21,), (1 << 12,)])
+    return sorted(re.findall(r"@triton_heuristics\.(\w+\(\s*(?:config=\{.*\})?)", sources[-1]))
 
 
 if __name__ == "__main__":
@@ -55,5 +63,6 @@ if __name__ == "__main__":
         "defaults": calls(Recipe(), may_search=True, **searching),
         "fused": calls(Recipe(fusing, gemms)),
         "other model": calls(Recipe(fusing, gemms, whole=False), may_search=True, **searching),
+        "launches": launch_configs({"pointwise_block": 2048, "pointwise_warps": 2}),
     }
     print(json.dumps(results))

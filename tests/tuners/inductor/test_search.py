@@ -1,5 +1,6 @@
 """The two searches, on made-up timings."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -123,6 +124,16 @@ def test_the_fusion_search_combines_the_moves_that_gained(budget):
     assert len(trials) == budget and tuple(trial["candidate"] for trial in trials[:2]) == task.stock
     best = min(trials, key=lambda trial: trial["microseconds"])["candidate"]
     assert best["settings"]["conv_1x1_as_mm"] and best["settings"]["aggressive_fusion"] and "conv" in best["gemms"]
+
+
+def test_a_lesser_gain_does_not_undo_a_greater_one():
+    def latency(candidate):
+        settings = Recipe.of(candidate).settings
+        factors = [0.8 if settings.get("conv_1x1_as_mm") else 1, 0.98 if settings.get("max_autotune_pointwise") else 1]
+        return 100 * math.prod(factors) * {2048: 0.9, 4096: 0.95}.get(settings.get("pointwise_block"), 1)
+
+    trials = drive(FusionSearcher(fusion_task(), Knowledge(budget=16)), latency)
+    assert min(trial["microseconds"] for trial in trials) == pytest.approx(100 * 0.8 * 0.98 * 0.9)
 
 
 def test_a_seed_cannot_bring_back_a_gemm_choice_that_no_longer_stands():

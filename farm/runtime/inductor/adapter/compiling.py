@@ -39,7 +39,7 @@ def compile_with(
     findings = Findings()
     patches = _options(recipe) | (keywords.pop("config_patches", None) or {})
     if not may_search:
-        patches |= dict.fromkeys(_SEARCHES, False)
+        patches |= {name: recipe.settings.get(name, False) for name in _SEARCHES}
     # Every cache key holds this option's values, those of a backward graph that is compiled later included.
     stamp = digest([__version__, hardware, asdict(recipe)])
     marked = patches.get("unsafe_marked_cacheable_functions", config.unsafe_marked_cacheable_functions)
