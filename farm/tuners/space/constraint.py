@@ -1,4 +1,4 @@
-"""Conditions on configs, written as a small subset of Python expressions and never given to `eval`."""
+"""Formulas and conditions, written as a small subset of Python expressions and never given to `eval`."""
 
 import ast
 import difflib
@@ -64,8 +64,8 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], int | None]] = {
 }
 
 
-class Constraint:
-    """A condition such as `BLOCK_M * BLOCK_N <= 32768`. Anything wrong with it is a ValueError that quotes it."""
+class Expression:
+    """A formula such as `2 * M * N * K`. Anything wrong with it is a ValueError that quotes it."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -81,10 +81,10 @@ class Constraint:
         self.names = frozenset(self._names)
 
     def __repr__(self) -> str:
-        return f"Constraint({self.text!r})"
+        return f"{type(self).__name__}({self.text!r})"
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
-        return Constraint, (self.text,)
+        return type(self), (self.text,)
 
     def check_names(self, known: Iterable[str]) -> None:
         known = sorted(set(known))
@@ -93,12 +93,9 @@ class Constraint:
             hint = f" (did you mean {close[0]}?)" if close else ""
             raise self._error(f"unknown name {name}{hint}; known names: {', '.join(known) or 'none'}")
 
-    def holds(self, values: Mapping[str, Any]) -> bool:
-        """A division by zero does not hold, so `K % SPLIT == 0` rules out `SPLIT = 0`."""
+    def value(self, values: Mapping[str, Any]) -> Any:
         try:
-            return bool(self._term(values))
-        except ZeroDivisionError:
-            return False
+            return self._term(values)
         except KeyError as error:
             raise self._error(f"unknown name {error.args[0]}") from None
         except (TypeError, ValueError, OverflowError) as error:
@@ -106,7 +103,7 @@ class Constraint:
             raise self._error(f"{error}, at {where}") from None
 
     def _error(self, cause: str) -> ValueError:
-        return ValueError(f"constraint {self.text!r}: {cause}")
+        return ValueError(f"{type(self).__name__.lower()} {self.text!r}: {cause}")
 
     def _compile(self, node: ast.expr) -> _Term:
         match node:
@@ -147,6 +144,17 @@ class Constraint:
         if len(arguments) != (arity or max(len(arguments), 2)):
             raise self._error(f"{name} takes {arity or 'at least 2'} argument(s), not {len(arguments)}")
         return lambda values: function(*(argument(values) for argument in arguments))
+
+
+class Constraint(Expression):
+    """A condition such as `BLOCK_M * BLOCK_N <= 32768`."""
+
+    def holds(self, values: Mapping[str, Any]) -> bool:
+        """A division by zero does not hold, so `K % SPLIT == 0` rules out `SPLIT = 0`."""
+        try:
+            return bool(self.value(values))
+        except ZeroDivisionError:
+            return False
 
 
 def _short_circuit(parts: list[_Term], *, stop_at: bool) -> _Term:

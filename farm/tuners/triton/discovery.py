@@ -21,6 +21,7 @@ from farm.tuners.triton.exports import KNOBS, TORCHAO_KERNELS
 from farm.tuners.triton.ordering import Found, ordered
 from farm.tuners.triton.sightings import Sighting, sight_captured, sight_function, sight_host_function
 from farm.tuners.triton.spaces import JIT_SPACE, default_trials, fit_space
+from farm.tuners.triton.work import work_of
 
 _RUN_SECONDS = 30
 
@@ -50,6 +51,8 @@ def _kernel_tasks(request: Request, site: Site) -> list[Found]:
     for name in entry["buckets"]:
         _require_known("buckets", name.lower(), {size.lower() for size in sizes}, "integer argument")
     several = len({launch.function.__name__ for launch in launches}) > 1
+    if entry["work"] and several:
+        raise InputError("work: the function launches several kernels, which one formula cannot describe")
     return [
         Found(
             _kernel_task(key, sightings, request, site, several),
@@ -78,6 +81,9 @@ def _kernel_task(key: str, sightings: list[Sighting], request: Request, site: Si
             "arguments": bucketed(launch.task_arguments(), entry["buckets"]),
         },
     )
+    if entry["work"]:
+        samples = [(s.launch, _scalars(s.case.spec["shape"]) | _numbers(s.launch), s.case.weight) for s in sightings]
+        workload["work"] = work_of(entry["work"], samples, site.hardware.device)
     own = launch.stock()
     for other in (other for sighting in sightings for other in sighting.launches[:8]):
         own = other.admitted(own) or own
@@ -119,6 +125,8 @@ def _host_task(request: Request, part: Json, site: Site) -> Found:
     workload = Workload(
         key=key, tuner="triton", name=request.name, shape=part["shape"], family=family, definition={"export": export}
     )
+    if entry["work"] and launches:
+        workload["work"] = work_of(entry["work"], [(launches[-1], _scalars(part["shape"]), 1)], site.hardware.device)
     space = fit_space(asked, [], None, _scalars(part["shape"]))
     assert space
     task = Task(workload, (_on_device(case, site),), spaces=(space,), default_trials=default_trials(space, []))

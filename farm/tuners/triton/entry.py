@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from farm.canonical import Json
 from farm.tuners.entry import Amount, Count, Entry, OneOrMore, Section, Shape
-from farm.tuners.space import Constraint, Space
+from farm.tuners.space import Constraint, Expression, Space
 
 _SPACE_KEYS = ("auto", "configs", "constraints")
 
@@ -58,6 +58,22 @@ def _comparison(value: Any) -> Any:
     return {"sum": axes}
 
 
+Formula = Annotated[
+    str,
+    BeforeValidator(
+        lambda value: str(value) if type(value) in (int, float) else value, json_schema_input_type=str | float
+    ),
+    AfterValidator(lambda text: Expression(text).text),
+]
+
+
+class WorkSpec(Section):
+    """Of one launch, in terms of the shape's keys and the kernel's scalar arguments."""
+
+    flops: Formula | None = None
+    bytes: Formula | None = None
+
+
 class CapturedLaunch(Section):
     file: str
     count: Amount = 1
@@ -107,6 +123,7 @@ class TritonEntry(Entry):
     compare: dict[str, Annotated[Any, AfterValidator(_comparison)]] = Field(default_factory=dict)
     jit: bool = Field(False, description="Also tune num_warps and num_stages of plain @triton.jit launches.")
     export: Export | None = None
+    work: WorkSpec | None = Field(None, description="Formulas that give the winner a share of the roofline.")
 
     @model_validator(mode="after")
     def _keys_fit_the_kind(self) -> "TritonEntry":

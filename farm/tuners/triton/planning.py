@@ -19,7 +19,8 @@ _SAMPLE_KEYS = {"format", "home", "args", "kwargs", "grid", "buffers", "code", "
 
 def plan(entry: TritonEntry, sources: Sources) -> list[Request]:
     parts = _captured_parts(entry, sources) if entry.launches else _function_parts(entry, sources)
-    common = entry.model_dump(include={"name", "space", "buckets", "tie", "tolerance", "compare", "jit", "timeouts"})
+    keys = {"name", "space", "buckets", "tie", "tolerance", "compare", "jit", "timeouts", "work"}
+    common = entry.model_dump(include=keys)
     name = entry.name or entry.triton.rpartition(":")[2]
     if entry.tie:  # one request sees every shape, and so can make the others wait for one
         first = parts[0]["shape"]

@@ -3,7 +3,7 @@
 import pytest
 
 from farm.errors import InputError
-from tests.support.triton.worker import worker
+from tests.support.triton.worker import JOBS, worker
 
 SOURCE = """
 import torch
@@ -130,3 +130,21 @@ def test_a_space_too_large_to_list_is_searched_after_the_kernels_own_configs():
 def test_bad_entries_name_their_cause(function, entry, message):
     with pytest.raises(InputError, match=message):
         worker().discover(f"tricky.py:{function}", **{"shapes": [{"n": 40}]} | entry)
+
+
+def work(**formulas):
+    (task,) = worker().discover("kernels.py:run_matmul", JOBS, shapes=[{"m": 8, "n": 16, "k": 32}], work=formulas)
+    return task.workload["work"]
+
+
+def test_formulas_give_a_kernel_its_work():
+    assert work(flops="2 * m * N * K") == {"flops": 8192, "bytes": 2 * (8 * 32 + 32 * 16 + 8 * 16), "dtype": "float16"}
+    assert work(bytes=100) == {"flops": 0, "bytes": 100, "dtype": "float16"}
+
+
+@pytest.mark.parametrize(
+    ("formula", "cause"), [("2 * rows", "unknown name rows"), ("m / 0", "zero"), ("-m", "no count")]
+)
+def test_a_faulty_formula_is_named(formula, cause):
+    with pytest.raises(InputError, match=f"work.flops: .*{cause}"):
+        work(flops=formula)
