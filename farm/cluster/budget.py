@@ -10,6 +10,7 @@ _CONVERGED_AFTER = 96  # trials without a gain, and at least half of all
 _NEAR_ROOFLINE = 0.9
 _OVERTIME_TRIALS = 16  # for a task that time has left with nothing to serve
 _FIRST_TRIALS = 4
+_FEWEST_ROUNDS, _ONE_ROUND = 4, 16
 _FINAL_SECONDS = 3.0
 
 
@@ -53,6 +54,13 @@ def allowance(limit: int | None, ledger: Ledger, in_flight: int, seconds: float,
     # A roofline is what the vendor's library reaches, which a kernel may beat, so it only shortens the patience.
     patience = _CONVERGED_AFTER / (4 if roofline >= _NEAR_ROOFLINE * ledger.best else 1)
     return 0 if ledger.since_gain >= max(patience, len(ledger.trials) / 2) else left
+
+
+def most_in_flight(limit: int | None, ledger: Ledger) -> float:
+    """A search learns nothing from trials that are under way, so its budget must last for several rounds."""
+    if limit is None or (ledger.untried_stock and _ONE_ROUND < ledger.stock_size <= limit):
+        return math.inf
+    return max(_ONE_ROUND, limit // _FEWEST_ROUNDS)
 
 
 def expected_gain(weight: float, ledger: Ledger, in_flight: int) -> float:

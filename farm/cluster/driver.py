@@ -10,13 +10,14 @@ from functools import partial
 
 from farm.campaign.plan import Item, Plan
 from farm.canonical import digest
-from farm.cluster.budget import Clock, most_trials
+from farm.cluster.budget import Clock
 from farm.cluster.demand import Demand
 from farm.cluster.fleet import NO_CPUS, Fleet, Member, Reply
 from farm.cluster.queues import Commons, Queue, explained
-from farm.cluster.reports import ClassReport, Progress, TaskReport, label
+from farm.cluster.reports import ClassReport, Progress, TaskReport
 from farm.cluster.tasks import TaskRun, with_settings
 from farm.cluster.wants import Wants, classes_for
+from farm.database.descriptions import describe_workload
 from farm.database.recorder import Recorder
 from farm.database.records import TaskId
 from farm.database.store import Store
@@ -161,7 +162,7 @@ class Driver:
         self._discoveries.remove(discovery)
         if reply.lost or reply.error:
             why = explained(reply.error) if reply.error else "its workers keep dying"
-            problem = f"{item.place}: {label(item.request.name, item.request.shape)} on {hardware}: {why}"
+            problem = f"{item.place}: {item.label} on {hardware}: {why}"
             has_results = any(run.outcomes for queue in self._queues.values() for run in queue.runs.values())
             if isinstance(reply.error, InputError) and not has_results:
                 raise InputError(problem)
@@ -257,11 +258,11 @@ class Driver:
         rough_baseline = run.baseline if run.baseline < math.inf else None
         return TaskReport(
             id=run.id,
-            label=label(workload["name"], workload["shape"]),
+            label=describe_workload(workload),
             stage=run.stage,
             reused=run.reused,
             outcomes=dict(run.outcomes),
-            most_trials=most_trials(run.budget, run.task.default_trials),
+            most_trials=run.most_trials,
             seconds_left=queue.seconds_left(run),
             microseconds=winner.microseconds if winner else run.ledger.best,
             baseline_microseconds=winner.baseline_microseconds if winner else rough_baseline,

@@ -71,7 +71,8 @@ class Queue:
         ]
         for member, _ in self.places[:1]:  # a batch gives every core a build
             cores_per_slot = len(member.inventory.cores) // len(member.inventory.slots(self.hardware))
-            self._batch_size = max(_SMALLEST_BATCH, cores_per_slot)
+            # A GPU times while all of those build, so it needs some that are ready besides.
+            self._batch_size = max(_SMALLEST_BATCH, cores_per_slot * (3 if self.hardware.kind == "cuda" else 2) // 2)
         self._cores = sum(len(member.inventory.cores) for member in {member for member, _ in self.places})
 
     def begin(self, run: TaskRun) -> None:
@@ -138,8 +139,7 @@ class Queue:
     def _allowance(self, run: TaskRun) -> float:
         if run.owed is not None:  # on top of the budget
             return len(run.proposed) or max(run.offers_left, 1)
-        limit = budget.most_trials(run.budget, run.task.default_trials)
-        return budget.allowance(limit, run.ledger, run.in_flight, self.seconds_left(run), run.roofline)
+        return budget.allowance(run.most_trials, run.ledger, run.in_flight, self.seconds_left(run), run.roofline)
 
     def _opening(self) -> Place | None:
         """The idlest place, if it has room for enough to be worth a call."""
@@ -154,9 +154,10 @@ class Queue:
         if run.stage != "searching" or run.proposed or run.is_exhausted:
             return 0
         one_each, searchers = self._batch_size * len(self.places), run.searchers
-        room = BATCHES_PER_SLOT * one_each - run.in_flight - searchers.asked
+        window = min(BATCHES_PER_SLOT * one_each, budget.most_in_flight(run.most_trials, run.ledger))
+        room = window - run.in_flight - searchers.asked
         allowance = self._allowance(run) - searchers.asked
-        if allowance < 1 or 2 * room < min(self._batch_size, allowance):
+        if allowance < 1 or 2 * room < min(self._batch_size, window / 2, allowance):
             return 0
         searchers.grow(self._cores / len(self.active), allowance)
         left = count = int(min(room, allowance, min(one_each, _LARGEST_PROPOSAL) * len(searchers.seats)))
@@ -185,9 +186,9 @@ class Queue:
                 seeds += self._store.seeds(run.id, _SEEDS)
                 workload = run.task.workload
                 related = self._store.related(workload["family"], run.id, _RELATED_TRIALS, workload["shape"])
-        limit = budget.most_trials(run.budget, run.task.default_trials)
         seeds = list(run.owed.values()) if run.owed else seeds
-        return Knowledge(list(run.ledger.trials.values()), seeds, related, limit, (seat.index, run.searchers.founders))
+        trials = list(run.ledger.trials.values())
+        return Knowledge(trials, seeds, related, run.most_trials, (seat.index, run.searchers.founders))
 
     def _proposed(self, run: TaskRun, seat: Seat, reply: Reply) -> None:
         seat.asked = 0
@@ -265,8 +266,7 @@ class Queue:
         run.is_exhausted = True
         run.proposed.clear()
         if run.common and run.shortlist is None:
-            searched = budget.most_trials(run.budget, run.task.default_trials)
-            run.shortlist = sharing.shortlist(run.ledger.trials.values(), searched, run.common)
+            run.shortlist = sharing.shortlist(run.ledger.trials.values(), run.most_trials, run.common)
         if run.common and run.owed is None:
             return  # until its family's other shapes are searched
         if not run.has_held_final:

@@ -100,7 +100,7 @@ class Service:
         return name
 
     def time(self, key: str, after_another: bool) -> float:
-        if after_another:
+        if after_another and self._site.hardware.kind != "cuda":
             wait_for_idle_threads()
         return float(self._timers[key]())
 

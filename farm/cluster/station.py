@@ -22,8 +22,8 @@ from farm.hardware.roofline import estimated_microseconds
 from farm.measure.ranking import is_undecided
 from farm.tuners.protocol import Task
 
-HOPELESS = {1: 3.0, 2: 1.4}  # after this many samples, this many times the best so far
-SCREEN_SAMPLES = 3
+# After one sample and after two, this many times the best so far. A GPU's samples vary far less.
+HOPELESS = {"cpu": (3.0, 1.4), "cuda": (1.6, 1.2)}
 FEWEST_ROUNDS, MOST_ROUNDS, FINAL_SECONDS = 5, 15, 2.0
 OVERTIME = 4  # times as long, while noise alone keeps a slower finalist ahead
 DISTURBED = 1.35  # times the reference kernel's best
@@ -93,7 +93,8 @@ class Station:
             for built in batch:
                 if built.key in heat.failures:
                     continue
-                action = partial(_screen, runner, task, built, fastest)
+                limits = [fastest * factor for factor in HOPELESS[self.slot.hardware.device]]
+                action = partial(_screen, runner, task, built, limits)
                 result = runner.attempt(task, action)
                 if isinstance(result, Failure) and result.outcome in RETRIED and built.key not in struck:
                     result = runner.attempt(task, action)
@@ -185,10 +186,10 @@ def _sample(task: Task, key: str, after_another: bool, child: Child) -> float:
     return round(microseconds, 4)
 
 
-def _screen(runner: Runner, task: Task, built: Built, best: float, child: Child) -> list[float]:
+def _screen(runner: Runner, task: Task, built: Built, limits: Sequence[float], child: Child) -> list[float]:
     _check(task, built, child)
     samples = [_sample(task, built.key, True, child)]
-    while len(samples) < SCREEN_SAMPLES and min(samples) < HOPELESS[len(samples)] * best:
+    while len(samples) <= len(limits) and min(samples) < limits[len(samples) - 1]:
         samples.append(_sample(task, built.key, False, child))
     runner.unload(child, built.key)
     return samples

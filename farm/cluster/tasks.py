@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 
 from farm.campaign.plan import Item
 from farm.canonical import canonical, digest
-from farm.cluster.budget import more_generous
+from farm.cluster.budget import more_generous, most_trials
 from farm.cluster.ledger import Ledger
 from farm.cluster.searchers import Searchers
 from farm.database.history import History
@@ -54,6 +54,10 @@ class TaskRun:
     @property
     def has_ended(self) -> bool:
         return self.stage in ("done", "failed")
+
+    @property
+    def most_trials(self) -> int | None:
+        return most_trials(self.budget, self.task.default_trials)
 
     def join(self, other: "TaskRun") -> None:
         """Takes on another entry's task with the same key."""

@@ -13,6 +13,7 @@ Call = Callable[[], object]
 _SAMPLE_MICROSECONDS = 3000
 _STILL_WARM_SECONDS = 0.001  # too short for another kernel's sample
 _MOST_GPU_LAUNCHES = 7
+_STEADY_MICROSECONDS = 100  # a longer launch repeats within a percent or two
 _LEAD_CYCLES, _MOST_LEAD_CYCLES = 400_000, 30_000_000
 
 
@@ -59,7 +60,10 @@ class GpuTimer:
 
     def __call__(self) -> float:
         if not self._launches:
-            self._launches = min(_MOST_GPU_LAUNCHES, math.ceil(_SAMPLE_MICROSECONDS / max(self._calibrate(), 1.0)))
+            microseconds = self._calibrate()
+            self._launches = min(_MOST_GPU_LAUNCHES, math.ceil(_SAMPLE_MICROSECONDS / max(microseconds, 1.0)))
+            if microseconds > _STEADY_MICROSECONDS:
+                return microseconds  # most candidates get no second sample
         return statistics.median(self._launch()[0] for _ in range(self._launches))
 
     def _calibrate(self) -> float:

@@ -132,7 +132,7 @@ def triton(options):
     with Arena(CORES) as arena:
         stock_seconds, output = arena.stock(HELPERS / "matmul.py", SIZE=str(size))
         stock, operands = json.loads(output.splitlines()[-1]), kernels.operands("cuda", size)
-        guided = [options.trials] if options.trials else [budget for budget in (24, 48, 96) if budget < count]
+        guided = [options.trials] if options.trials else [budget for budget in (48, 96) if budget < count]
         for row, budgets, margin in (("triton", [count], 0.02), ("triton-guided", guided, 0.03)):
             for budget in budgets:
                 campaign = arena.tune(entry, files=[kernels.__file__], hardware=["cuda"], budget={"trials": budget})
@@ -179,13 +179,13 @@ def kernels(options):
 
 
 def scaling(options):
-    """One task, with the same trials for each worker. The clock starts at its first record."""
+    """One task and one budget. The clock starts at its first record, and counts those that come later."""
     entry, rates = {"op": options.op, "shapes": [options.shape or SHAPES[options.op]]}, {}
     for workers in (1, min(4, CORES)):
         with Arena(workers) as arena:
-            budget = {"trials": (options.trials or 96) * workers}
-            trials = arena.tune(entry, hardware=["cpu"], threads=[1], budget=budget).trials
-        rates[workers] = round(len(trials) / (trials[-1]["time"] - trials[0]["time"]), 2)
+            trials = arena.tune(entry, hardware=["cpu"], threads=[1], budget={"trials": options.trials or 192}).trials
+        first, last = trials[0]["time"], trials[-1]["time"]
+        rates[workers] = round(sum(trial["time"] > first + 0.05 for trial in trials) / (last - first), 2)
     yield {"row": "scaling", "trials_per_second": rates, "ratio": round(rates[workers] / rates[1], 2)}
 
 

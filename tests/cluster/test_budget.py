@@ -1,6 +1,7 @@
 import math
+from dataclasses import replace
 
-from farm.cluster.budget import allowance
+from farm.cluster.budget import allowance, most_in_flight
 from farm.cluster.ledger import Ledger
 from farm.database.history import History
 from farm.tuners.protocol import Case, Task
@@ -22,3 +23,9 @@ def test_minutes_stop_a_converged_task_and_sooner_near_its_roofline():
 
 def test_trials_alone_are_spent_in_full():
     assert allowance(128, stagnant(100), 8, math.inf, roofline=100) == 20
+
+
+def test_a_budget_lasts_for_several_rounds_unless_the_candidates_are_given():
+    assert [most_in_flight(limit, stagnant(0)) for limit in (8, 96, None)] == [16, 24, math.inf]
+    given = Ledger(replace(TASK, stock=tuple({"BLOCK": block} for block in range(90))), History())
+    assert [most_in_flight(limit, given) for limit in (80, 96)] == [20, math.inf]

@@ -156,7 +156,7 @@ def test_one_task_is_split_across_nodes_and_searchers_and_toolchains_stay_apart(
     cluster.add_node("twin", 2, FARM_HARDWARE="cpu")
     cluster.add_node("triplet", FARM_HARDWARE="cpu")
     cluster.add_node("upgraded", FARM_HARDWARE="cpu", TOY_VERSION="2")
-    task = toy("split", count=160, seconds=0.015, searchers=8, register=str(tmp_path / "seats"))
+    task = toy("split", count=160, seconds=0.015, searchers=8, roll_call=str(tmp_path / "seats"))
     try:
         farm("tune", farm.campaign(task, threads=1))
     finally:

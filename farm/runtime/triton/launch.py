@@ -111,7 +111,7 @@ class Launch:
         """Those that stock autotuning would choose from."""
         if not self.autotuned:
             return [triton.Config({}, **{name: self.kwargs.get(name) or usual for name, usual in JIT_KNOBS.items()})]
-        if len(self.kernel.configs) == 1:
+        if len(self.kernel.configs) == 1 or not (self._prunes or self.kernel.perf_model):
             return list(self.kernel.configs)
         return self._pruned(self.kernel.configs, self.kernel.perf_model)
 
@@ -121,9 +121,7 @@ class Launch:
     def admitted(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """Those that the kernel's own pruning lets through, which often encodes what is valid."""
         candidates = list(candidates)
-        if not self.autotuned:
-            return candidates
-        if not self.kernel.early_config_prune and type(self.kernel).prune_configs is Autotuner.prune_configs:
+        if not self.autotuned or not self._prunes:
             return candidates
         configs = [self.config(candidate) for candidate in candidates]
         names, kept = [canonical(flatten(config)) for config in configs], set(map(canonical, self.stock()))
@@ -134,6 +132,9 @@ class Launch:
 
     def config(self, candidate: Candidate) -> triton.Config:
         """The kernel's own, so that its pre_hook survives. A widened one borrows that of the most similar."""
+        for config in self.own_configs:  # flattening hundreds would take longer than checking the kernel
+            if _has_same_numbers(config, candidate) and flatten(config) == candidate:
+                return config
         own = self._flat_configs
         flat, similar = max(own, key=lambda pair: (pair[0] == candidate, _likeness(pair[0], candidate)))
         if flat == candidate:
@@ -199,6 +200,10 @@ class Launch:
                 meta[name] = rule(meta)
         return constexprs(self.function) | meta
 
+    @property
+    def _prunes(self) -> bool:
+        return bool(self.kernel.early_config_prune) or type(self.kernel).prune_configs is not Autotuner.prune_configs
+
     @cached_property
     def _flat_configs(self) -> list[tuple[Candidate, triton.Config]]:
         return [(flatten(config), config) for config in (*self.own_configs, *getattr(self.kernel, "configs", ()))]
@@ -219,6 +224,10 @@ def _copied(config: triton.Config) -> triton.Config:
     duplicate = copy.copy(config)
     vars(duplicate).update(vars(config), kwargs=dict(config.kwargs))
     return duplicate
+
+
+def _has_same_numbers(config: triton.Config, candidate: Candidate) -> bool:
+    return all(candidate.get(name) == value for name, value in config.kwargs.items() if type(value) is int)
 
 
 def _likeness(own: Candidate, candidate: Candidate) -> tuple[int, int]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaLauncher
 from triton.runtime.driver import driver
 from triton.runtime.errors import OutOfResources
 
@@ -34,6 +36,15 @@ def build(task: Task, candidate: Candidate, site: Site) -> None:
                 _rehearse(case.spec, candidate, site, compiler)
             if compiler.failure:
                 raise compiler.failure
+            if compiler.binary:
+                _compile_launcher_once(compiler.binary, scratch_path(site, "launchers", case.digest))
+
+
+def _compile_launcher_once(binary: Any, mark: Path) -> None:
+    """Triton compiles a C module at a kernel's first launch, which would keep the GPU waiting."""
+    with suppress(Exception):
+        mark.touch(exist_ok=False)
+        CudaLauncher(binary.src, binary.metadata)
 
 
 def _rehearse(spec: Json, candidate: Candidate, site: Site, compiler: "_Compiler") -> None:
@@ -55,6 +66,7 @@ class _Compiler(Handler):
     def __init__(self, hardware: HardwareClass, shared_memory: int) -> None:
         self._hardware, self._shared_memory = hardware, shared_memory
         self.failure: CandidateError | None = None
+        self.binary: Any = None
 
     def autotuned(self, kernel: Any, args: Arguments, kwargs: Keywords) -> None:
         """One that a host-side function launches along the way, and that tunes itself."""
@@ -75,6 +87,7 @@ class _Compiler(Handler):
             self.failure = BuildError(f"{name}: {type(cause).__name__}: {str(cause)[-1500:]}")
         if self.failure:
             raise self.failure
+        self.binary = binary
         return binary
 
 

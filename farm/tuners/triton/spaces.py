@@ -15,7 +15,7 @@ Prune = Callable[[list[Config]], list[Config]]
 
 JIT_SPACE = {"num_warps": [1, 2, 4, 8, 16, 32], "num_stages": [1, 2, 3, 4]}
 
-_MOST_LISTED = 4096
+_MOST_LISTED, _MOST_IN_ORDER = 4096, 32
 _MOST_EXHAUSTIVE, _GUIDED_TRIALS = 512, 96
 
 
@@ -70,7 +70,7 @@ class TritonSearcher:
         self._search = Search(
             space,
             budget=knowledge.budget,
-            first=_distinct([*(own if fits_budget else own[:1]), *space.members(knowledge.seeds)]),
+            first=_distinct([*(_spread(own) if fits_budget else own[:1]), *space.members(knowledge.seeds)]),
             context=_context(task.workload["shape"]) | place,
             related=_groups(knowledge.related),
         )
@@ -85,6 +85,11 @@ class TritonSearcher:
     def observe(self, trials: list[Trial]) -> None:
         for trial in trials:
             self._search.observe(trial["candidate"], trial["microseconds"])
+
+
+def _spread(own: list[Config]) -> list[Config]:
+    """Long lists go from small tiles to large. In another order a good one comes early, and cuts the rest short."""
+    return own if len(own) <= _MOST_IN_ORDER else [own[0], *sorted(own[1:], key=digest)]
 
 
 def _space(part: Json, prune: Prune | None = None) -> Space:

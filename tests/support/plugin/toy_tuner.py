@@ -29,7 +29,7 @@ class ToyEntry(Entry):
     function: str | None = None  # the user's code; what it returns goes into the definition
     after: str | None = None
     searchers: int = 1
-    register: str | None = None  # a file that gets each searcher's seat
+    roll_call: str | None = None  # a file that gets each searcher's seat
 
 
 def misbehave(fault):
@@ -52,8 +52,8 @@ def misbehave(fault):
 class ToySearcher:
     def __init__(self, space, knowledge):
         self._fault = space["task_fault"]
-        if space["register"]:
-            with open(space["register"], "a") as file:
+        if space["roll_call"]:
+            with open(space["roll_call"], "a") as file:
                 print(knowledge.seat[0], file=file)
         tried = {trial["candidate"]["n"] for trial in knowledge.trials}
         order = dict.fromkeys([seed["n"] for seed in knowledge.seeds] + list(range(space["count"])))
