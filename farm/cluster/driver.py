@@ -68,8 +68,8 @@ class Driver:
         try:
             while True:
                 self._fleet.attend(0.25)
-                self._commons.save()
                 self._advance()
+                self._commons.save()  # only now, so that the workers need not wait for the disk
                 on_progress(self.progress)
                 deserted = self._deserted_queues()
                 is_patient = time.monotonic() - started < self._patience.never_seen

@@ -17,7 +17,8 @@ from farm.cluster.slots import Slot
 from farm.cluster.tasks import TaskRun
 from farm.database.connection import UnavailableError
 from farm.database.recorder import Recorder
-from farm.database.records import Alias, Candidate, Final, Toolchain, Trial, Workload, names_of
+from farm.database.records import Alias, Candidate, Toolchain, Workload, names_of
+from farm.database.rows import RecordRow, record_row
 from farm.database.store import Store
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
@@ -39,7 +40,7 @@ class Commons:
     store: Store
     recorder: Recorder
     load: Counter[Place] = field(default_factory=Counter)  # candidates at each slot
-    records: list[Trial | Final] = field(default_factory=list)  # that have arrived since the last `save`
+    records: list[RecordRow] = field(default_factory=list)  # that have arrived since the last `save`
     workloads: dict[str, Workload] = field(default_factory=dict)
 
     def save(self) -> None:
@@ -47,7 +48,7 @@ class Commons:
         records, workloads = self.records, self.workloads
         self.records, self.workloads = [], {}
         if records or workloads:
-            self.recorder.add(records, workloads.values())
+            self.recorder.add_rows(records, workloads.values())
 
 
 class Queue:
@@ -172,7 +173,7 @@ class Queue:
         knowledge = None
         if seat.member is None or not seat.member.alive:
             seat.member, seat.unobserved, knowledge = self.least_busy_member(), [], self._knowledge(run, seat)
-        results, seat.unobserved, seat.asked = [run.ledger.trials[key] for key in seat.unobserved], [], count
+        results, seat.unobserved, seat.asked = run.ledger.trials.packed(seat.unobserved), [], count
         arguments = (run.task, self.hardware, knowledge, results, count, seat.index)
         self._fleet.call(seat.member, "propose", *arguments, then=partial(self._proposed, run, seat))
 
@@ -187,7 +188,7 @@ class Queue:
                 workload = run.task.workload
                 related = self._store.related(workload["family"], run.id, _RELATED_TRIALS, workload["shape"])
         seeds = list(run.owed.values()) if run.owed else seeds
-        trials = list(run.ledger.trials.values())
+        trials = run.ledger.trials.packed()
         return Knowledge(trials, seeds, related, run.most_trials, (seat.index, run.searchers.founders))
 
     def _proposed(self, run: TaskRun, seat: Seat, reply: Reply) -> None:
@@ -247,9 +248,10 @@ class Queue:
             if record["kind"] == "final" and run.ledger.history.finals:
                 # The newest final names the winner, and this node's clock may be behind another's.
                 record["time"] = max(record["time"], run.ledger.history.finals[-1]["time"] + 0.001)
-        self._commons.records += records
+        rows = list(map(record_row, records))
+        self._commons.records += rows
         self._commons.workloads[run.id.workload] = run.task.workload
-        keys = run.ledger.add(records)
+        keys = run.ledger.add(records, rows)
         run.seen.difference_update(keys)
         run.setbacks = 0
         if is_final:
@@ -278,6 +280,7 @@ class Queue:
 
     def _catch_up(self, run: TaskRun) -> None:
         """Another campaign, a merge or a revocation may have touched this task meanwhile."""
+        self._commons.save()
         if run.outcomes and not self._recorder.backlog:
             with suppress(UnavailableError):
                 if self._store.has_changed(run.id, run.ledger.history):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import farm
+from farm.cluster import transit
 from farm.cluster.node import Node, installed_toolchain
 from farm.cluster.scratch import Scratch
 from farm.cluster.session import REAL_HOME
@@ -51,7 +52,7 @@ class Worker:
         self._mirror.write(path, offset, data)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._node, method)(*arguments)
+        return transit.call(self._node, method, *arguments)
 
     def close(self) -> None:
         if self._node:

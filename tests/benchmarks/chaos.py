@@ -39,13 +39,13 @@ from farm.canonical import digest
 from farm.cli.main import main
 from farm.database.recorder import Recorder
 
-add, journal = Recorder.add, open(os.environ["CHAOS_JOURNAL"], "a")
+add, journal = Recorder.add_rows, open(os.environ["CHAOS_JOURNAL"], "a")
 
 def add_and_note(self, records, *rest):
     add(self, records, *rest)
-    print(json.dumps({record["id"]: digest(record) for record in records}), file=journal, flush=True)
+    print(json.dumps({row.id: digest(json.loads(row.body)) for row in records}), file=journal, flush=True)
 
-Recorder.add = add_and_note
+Recorder.add_rows = add_and_note
 main()
 """
 
