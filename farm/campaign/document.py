@@ -87,17 +87,19 @@ def read_document(path: Path) -> Document:
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        raise InputError(f"{path}{line}: {cause}{_invisible_cause(error.problem_mark)}") from None
+        raise InputError(f"{path}{line}: {cause}{_likely_cause(error.problem_mark)}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}") from None
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def _invisible_cause(mark: Any) -> str:
+def _likely_cause(mark: Any) -> str:
     """YAML notices a false space only on its line or the next."""
     lines = mark.buffer.splitlines()[: mark.line + 1] if mark and mark.buffer else []
     for number, text in list(enumerate(lines, 1))[-2:]:
+        if text.startswith("```"):
+            return f"; line {number} is a Markdown code fence: remove it"
         for character, name in (("\t", "a tab"), ("\N{NO-BREAK SPACE}", "a no-break space")):
             if character in text:
                 return f"; line {number} has {name}, where YAML needs plain spaces"

@@ -1,5 +1,6 @@
 """A plan's work, beside what a local database already has for it."""
 
+import glob
 from contextlib import suppress
 
 from farm.campaign.plan import Plan
@@ -20,6 +21,7 @@ def overview(plan: Plan, database: str | None) -> list[Json]:
         {
             "workload": item.request.name,
             "shape": item.request.shape,
+            "options": item.options,
             "tuner": item.tuner.name,
             "hardware": list(item.hardware),
             "threads": list(item.threads) if "cpu" in item.tuner.kinds else [],
@@ -31,12 +33,10 @@ def overview(plan: Plan, database: str | None) -> list[Json]:
 
 
 def _tuned(plan: Plan, store: Store) -> list[tuple[str, Workload]]:
-    """The class and workload of each winner that has one of the plan's shapes."""
-    finals = [
-        each.record
-        for each in store.winners(Selection(tuners=list({item.tuner.name for item in plan.items})))
-        if each.winner and any(item.has_shape(each.record["shape"]) for item in plan.items)
-    ]
+    """The class and workload of each winner that has one of the plan's names."""
+    names = [pattern for item in plan.items for pattern in (item.request.name, f"{glob.escape(item.request.name)}/*")]
+    selection = Selection(list(set(names)), tuners=list({item.tuner.name for item in plan.items}))
+    finals = [each.record for each in store.winners(selection) if each.winner]
     workloads = store.workloads({final["workload"] for final in finals})
     return [
         (final["hardware"], {**workloads[final["workload"]], "name": final["name"], "shape": final["shape"]})

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from farm.campaign.document import Document, read_document
 from farm.campaign.schema import Campaign, parse_campaign, parse_entry
 from farm.canonical import Json, canonical
+from farm.database.descriptions import as_typed, label, operator_options
 from farm.database.records import Workload, names_of
 from farm.errors import InputError
 from farm.hardware.classes import selector_kind
@@ -34,6 +35,15 @@ class Item:
     timeouts: Timeouts
     weight: float
     common: int = 0
+
+    @property
+    def options(self) -> Json:
+        """Only a built-in operator's are known before its code has run."""
+        return operator_options(self.request.spec)
+
+    @property
+    def label(self) -> str:
+        return label(self.request.name, self.request.shape, self.options)
 
     def is_origin_of(self, workload: Workload) -> bool:
         """Whether a workload looks like one of this request's, which are named NAME or NAME/KERNEL."""
@@ -91,7 +101,7 @@ def plan_campaign(campaign: str | os.PathLike[str] | Mapping[str, Any]) -> Plan:
             raise InputError(f"{place}: {error}") from None
         if len(items) > MOST_REQUESTS:
             raise InputError(f"{place}: a campaign may have at most {MOST_REQUESTS:,} shapes in all")
-    return Plan(whole.name or Path(document.name).stem, items, sources)
+    return Plan(as_typed(whole.name or "") or as_typed(Path(document.name).stem), items, sources)
 
 
 def _items(whole: Campaign, tuner: Tuner, entry: Entry, sources: Sources, place: str) -> list[Item]:

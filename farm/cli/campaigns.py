@@ -1,7 +1,7 @@
 """Commands about campaigns and the cluster that runs them."""
 
 import json
-import signal
+import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from farm.cli.options import AsJson, Database, TrackingUri
+from farm.verbosity import VERBOSE_VARIABLE, is_verbose
 
 CampaignFile = Annotated[Path, typer.Argument(metavar="CAMPAIGN", help="A campaign's YAML file.")]
 Address = Annotated[
@@ -31,14 +32,23 @@ def tune(
             help="How long to wait for hardware that a joined cluster lacks. Default: 0.5, or 30 once it is lost.",
         ),
     ] = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Show Ray's messages, and plain lines of progress.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Run or resume a campaign, on a private local cluster unless there is one to join."""
     from farm import api
+    from farm.cli.interrupts import stopping_on_signals
     from farm.cli.progress import print_summary, progress_display
 
-    stop_signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    with redirect_stdout(sys.stderr), progress_display(stop_signals) as display:  # Ray prints when a node dies
+    if verbose:
+        os.environ[VERBOSE_VARIABLE] = "1"
+    with (
+        stopping_on_signals() as catch_again,
+        redirect_stdout(sys.stderr),  # Ray prints when a node dies
+        progress_display(on_start=catch_again, plain=is_verbose()) as display,
+    ):
         summary = api.tune(
             campaign, database=database, tracking_uri=tracking_uri, address=address, wait=wait, on_progress=display
         )
@@ -52,37 +62,24 @@ def plan(campaign: CampaignFile, database: Database = None, as_json: AsJson = Fa
     """Validate a campaign and list its work, with no cluster, GPU or network."""
     from farm.campaign.overview import overview
     from farm.campaign.plan import plan_campaign
-    from farm.cli.tables import console, table
-    from farm.database.standings import describe_shape
+    from farm.cli.tables import print_plan
 
     work = overview(plan_campaign(campaign), database)
     if as_json:
         return print(json.dumps(work))
-    rows = [
-        [
-            each["workload"],
-            describe_shape(each["shape"]),
-            each["tuner"],
-            ", ".join(each["hardware"]) or "all present",
-            ", ".join(map(str, each["threads"])) or "default",
-            ", ".join(f"{amount:g} {unit}" for unit, amount in each["budget"].items()) or "default",
-            ", ".join(each["tuned_on"]) or "-",
-        ]
-        for each in work
-    ]
-    console().print(table(["workload", "shape", "tuner", "hardware", "threads", "budget", "tuned on"], rows))
+    print_plan(work)
 
 
 def nodes(address: Address = None, as_json: AsJson = False) -> None:
     """List the cluster's hardware classes, or with no cluster this machine's, and say why a node is unusable."""
-    from farm.cli.tables import console, table
+    from farm.cli.layout import console, print_table
     from farm.cluster.census import census
 
     found = census(address)
     if as_json:
         return print(json.dumps(found))
     rows = [[each["node"], each["hardware"] or "-", str(each["slots"]), each["problem"] or ""] for each in found]
-    console().print(table(["node", "hardware", "slots", ""], rows, ["slots"]))
+    print_table(console(), ["node", "hardware", "slots", "problem"], rows, ["slots"])
 
 
 def verify(
@@ -91,7 +88,7 @@ def verify(
     campaign: Annotated[Path | None, typer.Option(metavar="FILE", help="A campaign that it must cover.")] = None,
 ) -> None:
     """Check a pulled folder's integrity, versions and coverage; then rebuild, check and re-time its winners here."""
-    from farm.cli.tables import printable
+    from farm.cli.layout import printable
     from farm.results import verifying
 
     has_failed = False

@@ -30,7 +30,7 @@ def merge(
     as_json: AsJson = False,
 ) -> None:
     """Add the records that the database lacks."""
-    from farm.cli.tables import printable
+    from farm.cli.layout import printable
     from farm.database.merge import Problem
     from farm.database.store import open_store
     from farm.heuristics.logs import require_consistent
@@ -74,7 +74,7 @@ def revoke(
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Withdraw a workload's winner, a node's records or single records, for good."""
-    from farm.cli.tables import printable
+    from farm.cli.layout import printable
     from farm.database.store import open_store
     from farm.results import revoking
     from farm.tracking.uris import checked_uri

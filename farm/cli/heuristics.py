@@ -32,7 +32,7 @@ def learn(
     as_json: AsJson = False,
 ) -> None:
     """Train heuristics for shapes that nobody tuned. The next pull takes those that beat every fixed config."""
-    from farm.cli.tables import printable
+    from farm.cli.layout import printable
     from farm.database.store import open_store
     from farm.heuristics import learning
     from farm.heuristics.emitting import python_source

@@ -31,7 +31,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="One JSON value on stdout; 
 Workloads = Annotated[
     list[str] | None, typer.Option("--workload", metavar="NAME", help="A name, a glob of names, or the start of a key.")
 ]
-Shape = Annotated[list[str] | None, typer.Option("--shape", metavar="NAME=VALUE", help="As m=128; may be repeated.")]
+Shape = Annotated[
+    list[str] | None, typer.Option("--shape", metavar="NAME=VALUE", help="As m=128 or dtype=float16; may be repeated.")
+]
 Hardware = Annotated[
     list[str] | None,
     typer.Option("--hardware", metavar="CLASS", help="A class, or cpu, avx2, avx512, cuda, interpreter."),

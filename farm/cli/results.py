@@ -27,26 +27,26 @@ def show(
     from farm.cli import tables
     from farm.database.connection import NoDatabaseError
     from farm.database.store import open_store
-    from farm.results.explaining import explanation, summary
+    from farm.results.explaining import described
 
     wanted = selection(workload, shape, hardware, campaign, tuner)
     try:
         store = open_store(database)
-        standings = store.winners(wanted)
+        winners = list(described(store, store.winners(wanted), explain))
         nothing = f"No winners in {store.name}{' match' * any(vars(wanted).values())}."
     except NoDatabaseError as error:
         if database:
             raise
-        standings, nothing = [], f"No winners: {error}."
-    if not standings:
+        winners, nothing = [], f"No winners: {error}."
+    if not winners:
         print(nothing, file=sys.stderr)
     if as_json:
-        print(json.dumps([explanation(store, each) if explain else summary(each) for each in standings]))
+        print(json.dumps(winners))
     elif explain:
-        for standing in standings:
-            tables.print_explanation(explanation(store, standing))
-    elif standings:
-        tables.print_winners(standings)
+        for winner in winners:
+            tables.print_explanation(winner)
+    elif winners:
+        tables.print_winners(winners)
 
 
 def diff(
@@ -66,7 +66,7 @@ def diff(
     if as_json:
         print(json.dumps([asdict(change) for change in changes]))
     elif different:
-        tables.console().print(tables.changes_table(different))
+        tables.print_changes(different)
     counts = f"{len(changes)} compared, {len(different)} different, {regressions} slower or lost."
     print(counts, file=sys.stderr if as_json else sys.stdout)
     raise typer.Exit(1 if regressions else 0)
@@ -110,7 +110,7 @@ def pull_database(
     as_json: AsJson = False,
 ) -> None:
     """Write a machine's winners to a folder."""
-    from farm.cli.tables import printable
+    from farm.cli.layout import printable
     from farm.results.pulling import pull
     from farm.runtime.folder import describe_toolchain
 

@@ -1,83 +1,88 @@
-"""Results for a terminal. What users and kernels wrote is printed as text, never as markup or control codes."""
+"""Plans, winners and their differences, for a terminal."""
 
-import pprint
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
 from farm.canonical import Json
-from farm.database.standings import Standing, describe_shape
-from farm.hardware.roofline import share_of_roofline
+from farm.cli.layout import console, format_microseconds, format_speedup, print_table, printable, table
+from farm.database.descriptions import describe_candidate, describe_options, describe_shape, label
 from farm.runtime.folder import describe_toolchain
 
 if TYPE_CHECKING:
     from farm.results.comparing import Change
 
-_UNLIMITED_WIDTH = 10_000
 _CANDIDATE_LINES = 200
-_MOST_TABLE_ROWS = 300  # Rich takes a millisecond for each
-_WINNER_NUMBERS = ["µs", "baseline µs", "speed-up", "roofline", "trials"]
-_WINNER_HEADINGS = ["workload", "shape", "tuner", "hardware", *_WINNER_NUMBERS, "check", "toolchain"]
+_MOST_NAMES = 3
 
 
-def console(stderr: bool = False) -> Console:
-    """Into a pipe it folds no line, so that grep finds whole names."""
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNLIMITED_WIDTH
-    return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
+def print_plan(work: Iterable[Json]) -> None:
+    rows = [
+        [
+            each["workload"],
+            describe_options(each["options"]),
+            describe_shape(each["shape"]),
+            each["tuner"],
+            ", ".join(each["hardware"]) or "all present",
+            ", ".join(map(str, each["threads"])),
+            ", ".join(f"{amount:g} {unit}" for unit, amount in each["budget"].items()) or "default",
+            ", ".join(each["tuned_on"]) or "-",
+        ]
+        for each in work
+    ]
+    headings = ["workload", "dtype", "shape", "tuner", "hardware", "threads", "budget", "tuned on"]
+    print_table(console(), headings, rows, sections=["tuner", "hardware", "threads", "budget"])
 
 
-def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+def print_winners(winners: Sequence[Json]) -> None:
+    """It names toolchains only where a tuner has several on one class, and keys only where rows would look alike."""
+    toolchains, keys = defaultdict(set), defaultdict(set)
+    looks = [(_names(each), describe_options(each["options"]), describe_shape(each["shape"])) for each in winners]
+    for each, look in zip(winners, looks, strict=True):
+        toolchains[each["tuner"], each["hardware"]].add(describe_toolchain(each["toolchain"]))
+        keys[look, each["tuner"], each["hardware"]].add(each["workload_key"])
+    several = any(len(names) > 1 for names in toolchains.values())
+    rows = [
+        [
+            *look,
+            each["workload_key"][:8] if len(keys[look, each["tuner"], each["hardware"]]) > 1 else "",
+            each["tuner"],
+            each["hardware"],
+            format_microseconds(each["microseconds"]),
+            format_microseconds(each["baseline_microseconds"]),
+            format_speedup(each["microseconds"], each["baseline_microseconds"]),
+            f"{each['roofline']:.0%}" if each["roofline"] else "",
+            str(each["trials"]),
+            each["check"] + ", provisional" * each["provisional"],
+            describe_toolchain(each["toolchain"]) if several else "",
+        ]
+        for each, look in zip(winners, looks, strict=True)
+    ]
+    numbers = ["µs", "baseline", "speed-up", "roof", "trials"]
+    headings = ["workload", "dtype", "shape", "key", "tuner", "hardware", *numbers, "check", "toolchain"]
+    print_table(console(), headings, rows, numbers, sections=["tuner", "hardware", "check", "toolchain"])
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[str] = ()) -> Table:
-    columns = [Column(name, justify="right" if name in numbers else "left", overflow="fold") for name in headings]
-    made = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in rows:
-        made.add_row(*(Text(printable(cell)) for cell in row))
-    return made
-
-
-def winners_table(standings: Sequence[Standing]) -> Table:
-    """It names toolchains only where a tuner has several on one class."""
-    sections = {
-        (each.record["tuner"], each.record["hardware"], describe_toolchain(each.toolchain)) for each in standings
-    }
-    several = len(sections) > len({section[:2] for section in sections})
-    headings = _WINNER_HEADINGS if several else _WINNER_HEADINGS[:-1]
-    return table(headings, (row[: len(headings)] for row in _winner_rows(standings)), _WINNER_NUMBERS)
-
-
-def print_winners(standings: Sequence[Standing]) -> None:
-    if len(standings) <= _MOST_TABLE_ROWS:
-        return console().print(winners_table(standings))
-    rows = [_WINNER_HEADINGS, *([printable(cell) for cell in row] for row in _winner_rows(standings))]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
-
-
-def changes_table(changes: Iterable["Change"]) -> Table:
-    numbers = ["old µs", "new µs", "change"]
+def print_changes(changes: Iterable["Change"]) -> None:
     rows = []
     for change in changes:
         old, new = change.old_microseconds, change.new_microseconds
         times = [format_microseconds(old), format_microseconds(new), f"{new / old - 1:+.1%}" if old and new else "-"]
-        rows.append([change.workload, describe_shape(change.shape), change.hardware, *times, change.verdict])
-    return table(["workload", "shape", "hardware", *numbers, "verdict"], rows, numbers)
+        task = [change.workload, describe_options(change.options), describe_shape(change.shape), change.hardware]
+        rows.append([*task, *times, change.verdict])
+    numbers = ["old µs", "new µs", "change"]
+    print_table(console(), ["workload", "dtype", "shape", "hardware", *numbers, "verdict"], rows, numbers, ["hardware"])
 
 
 def print_explanation(found: Json) -> None:
     out, best = console(), found["microseconds"]
     verdict = "provisional: its best trial, with no final" if found["provisional"] else "won the newest final"
-    key = found["workload_key"][:12]
+    workload = label(found["workload"], found["shape"], found["options"])
     facts = {
-        "workload": f"{found['workload']} {describe_shape(found['shape'])} ({found['tuner']}, key {key})",
+        "workload": f"{workload} ({found['tuner']}, key {found['workload_key'][:12]})",
+        "also": ", ".join(found["aliases"]),
         "hardware": f"{found['hardware']}, with {describe_toolchain(found['toolchain'])}",
         "standing": f"{verdict}; record {found['record']}",
         "when": f"{found['time']}, in the campaign {found['campaign']}",
@@ -86,7 +91,8 @@ def print_explanation(found: Json) -> None:
         "trials": ", ".join(f"{count} {outcome}" for outcome, count in found["outcomes"].items()) or "none",
     }
     for name, fact in facts.items():
-        out.print(f"{name:9} {printable(fact)}", soft_wrap=True)
+        if fact:
+            out.print(f"{name:9} {printable(fact)}", soft_wrap=True)
     timed = [(each["key"][:12] + " (stock)" * bool(each["stock"]), each) for each in found["ranking"]]
     timed += [(f"baseline: {found['baseline']['name']}", found["baseline"])] if found["baseline"] else []
     rows = [
@@ -99,45 +105,18 @@ def print_explanation(found: Json) -> None:
         for name, each in timed
     ]
     out.print(Text(), table(["candidate", "µs", "behind", "samples"], rows, ["µs", "behind"]), Text())
-    for line in pprint.pformat(found["candidate"], width=120).splitlines()[:_CANDIDATE_LINES]:
-        out.print(line, soft_wrap=True)
+    lines = describe_candidate(found["candidate"]).splitlines()
+    for line in lines[:_CANDIDATE_LINES] + ["... (--json has the rest)"] * (len(lines) > _CANDIDATE_LINES):
+        out.print(printable(line), soft_wrap=True)
     out.print()
 
 
-def _winner_rows(standings: Sequence[Standing]) -> Iterable[list[str]]:
-    """Workloads that share a name and a shape, as one op in two dtypes, also show the start of their keys."""
-    rows, keys = list(map(_winner_row, standings)), defaultdict(set)
-    for row, standing in zip(rows, standings, strict=True):
-        keys[tuple(row[:4])].add(standing.record["workload"])
-    for row, standing in zip(rows, standings, strict=True):
-        yield [f"{row[0]} ({standing.record['workload'][:8]})", *row[1:]] if len(keys[tuple(row[:4])]) > 1 else row
-
-
-def _winner_row(standing: Standing) -> list[str]:
-    record, microseconds = standing.record, standing.best["microseconds"]
-    baseline = standing.winner.baseline_microseconds if standing.winner else None
-    return [
-        record["name"],
-        describe_shape(record["shape"]),
-        record["tuner"],
-        record["hardware"],
-        format_microseconds(microseconds),
-        format_microseconds(baseline),
-        f"{baseline / microseconds:.2f}x" if baseline else "-",
-        f"{share:.0%}" if (share := share_of_roofline(record, microseconds)) else "-",
-        str(standing.trials),
-        record["check"]["kind"] + ("" if standing.winner else ", provisional"),
-        describe_toolchain(standing.toolchain),
-    ]
-
-
-def format_microseconds(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2}f}"
+def _names(winner: Json) -> str:
+    names = [winner["workload"], *winner["aliases"]]
+    return ", ".join(names[:_MOST_NAMES] + ["..."] * (len(names) > _MOST_NAMES))
 
 
 def _spread(samples: list[float]) -> str:
-    return (
-        f"{len(samples)}, from {format_microseconds(min(samples))} to {format_microseconds(max(samples))}"
-        if samples
-        else "-"
-    )
+    if not samples:
+        return "-"
+    return f"{len(samples)}, from {format_microseconds(min(samples))} to {format_microseconds(max(samples))}"

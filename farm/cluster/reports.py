@@ -5,11 +5,6 @@ from dataclasses import dataclass, field
 
 from farm.canonical import Json
 from farm.database.records import TaskId
-from farm.database.standings import describe_shape
-
-
-def label(name: str, shape: Json) -> str:
-    return f"{name} {describe_shape(shape)}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -22,13 +17,21 @@ class TaskReport:
     most_trials: int | None
     seconds_left: float  # infinite with no time limit
     microseconds: float  # the winner's, or the best so far; infinite with none
-    baseline_microseconds: float | None
+    baseline_microseconds: float | None  # rough until its final
     error: str | None
     slowdown: float  # of the reference kernel during its final
 
     @property
+    def measured(self) -> int:
+        return sum(self.outcomes.values())
+
+    @property
     def trials(self) -> int:
-        return self.reused + sum(self.outcomes.values())
+        return self.reused + self.measured
+
+    @property
+    def has_ended(self) -> bool:
+        return self.stage in ("done", "failed")
 
 
 @dataclass(frozen=True)

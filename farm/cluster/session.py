@@ -18,6 +18,7 @@ import psutil
 
 from farm.cluster.janitor import janitor
 from farm.errors import FarmError, InputError
+from farm.verbosity import is_verbose
 
 REAL_HOME = "FARM_REAL_HOME"
 
@@ -70,7 +71,7 @@ def _joined(address: str) -> Iterator[None]:
     if (without_passwords := list(map(shown, sys.orig_argv))) != sys.orig_argv:
         ray._raylet.setproctitle(" ".join(without_passwords))
     try:
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(address=address, **_logging())
     except Exception as error:
         raise FarmError(f"cannot join the Ray cluster at {address}: {error}") from None
     try:
@@ -95,16 +96,19 @@ def _private() -> Iterator[None]:
                 num_cpus=len(os.sched_getaffinity(0)),
                 include_dashboard=False,
                 object_store_memory=256 << 20,
-                logging_level=logging.ERROR,
-                log_to_driver=False,
                 _node_ip_address="127.0.0.1",
                 _temp_dir=str(folder),
                 _system_config={"enable_metrics_collection": False, "enable_worker_prestart": False},
+                **_logging(),
             )
         started = [child for child in psutil.Process().children() if child not in older]
         cleanup.enter_context(janitor(folder, started + [each for one in started for each in one.children()]))
         cleanup.callback(ray.shutdown)
         yield
+
+
+def _logging() -> dict[str, int]:
+    return {"logging_level": logging.INFO if is_verbose() else logging.ERROR, "log_to_driver": is_verbose()}
 
 
 @contextmanager

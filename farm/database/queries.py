@@ -27,12 +27,14 @@ def bodies(connection: Connection, serials: Iterable[int]) -> Iterator[str]:
         yield from connection.scalars(query).all()
 
 
+def each_workload(connection: Connection, keys: Iterable[str]) -> Iterator[Workload]:
+    """A few at a time, since a definition may hold a whole function."""
+    for batch in batched(set(keys), 500):
+        yield from map(json.loads, connection.scalars(select(workloads.c.body).where(workloads.c.key.in_(batch))).all())
+
+
 def workloads_by_key(connection: Connection, keys: Iterable[str]) -> dict[str, Workload]:
-    return {
-        key: json.loads(body)
-        for batch in batched(set(keys), 5000)
-        for key, body in connection.execute(select(workloads.c.key, workloads.c.body).where(workloads.c.key.in_(batch)))
-    }
+    return {workload["key"]: workload for workload in each_workload(connection, keys)}
 
 
 def records_of_kind(connection: Connection, kind: str) -> list[Any]:

@@ -5,16 +5,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 from sqlalchemy import Connection, func, select
 
 from farm.canonical import Json, digest
+from farm.database.descriptions import as_typed, describe_size, options_of
 from farm.database.history import History, Winner
-from farm.database.queries import Revoked, batched, bodies
-from farm.database.records import Final, Measured, TaskId, Toolchain, Trial, task_id
+from farm.database.queries import Revoked, batched, bodies, each_workload
+from farm.database.records import Final, TaskId, Toolchain, Trial, names_of, task_id
 from farm.database.rows import TaskRow, candidate_key, label, task_key
-from farm.database.schema import labels, records, tasks
+from farm.database.schema import labels, records, tasks, workloads
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, parse_class
 
@@ -27,10 +29,18 @@ class Selection:
     hardware: Sequence[str] = ()  # a selector or an exact class
     campaigns: Sequence[str] = ()
     tuners: Sequence[str] = ()
-    shape: Sequence[str] = ()  # NAME=VALUE, all of which must hold
+    shape: Sequence[str] = ()  # NAME=VALUE, all of which must hold; also dtype, bias and activation
+
+    def has_name(self, name: str) -> bool:
+        name = as_typed(name)
+        return any(label(name) == label(wanted) or fnmatchcase(name, wanted) for wanted in self._patterns)
+
+    @cached_property
+    def _patterns(self) -> list[str]:
+        return list(map(as_typed, self.workloads))
 
     def has_shape(self, shape: Json) -> bool:
-        return not self.shape or set(self.shape) <= {f"{name}={_describe_size(value)}" for name, value in shape.items()}
+        return set(self.shape) <= {f"{name}={describe_size(value)}" for name, value in shape.items()}
 
 
 @dataclass(frozen=True)
@@ -55,18 +65,6 @@ class Standing:
         return self.winner.ranking[0] if self.winner else self.record
 
 
-def describe_task(record: Measured) -> str:
-    return " ".join(filter(None, [record["name"], describe_shape(record["shape"]), "on", record["hardware"]]))
-
-
-def describe_shape(shape: Json) -> str:
-    return " ".join(f"{name}={_describe_size(value)}" for name, value in sorted(shape.items()))
-
-
-def _describe_size(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-
-
 def known_class(name: str) -> HardwareClass | None:
     """None for a kind of device that only a later version knows."""
     try:
@@ -84,18 +82,39 @@ def selected_tasks(connection: Connection, selection: Selection) -> list[TaskRow
         names = {hardware.name for hardware in classes if any(map(hardware.matches, selection.hardware))}
         found = [row for row in found if row.hardware in names]
     if selection.campaigns:
-        query = select(labels.c.task).where(labels.c.campaign.in_(map(label, selection.campaigns)))
+        spellings = {*selection.campaigns, *map(as_typed, selection.campaigns)}
+        query = select(labels.c.task).where(labels.c.campaign.in_(map(label, spellings)))
         in_campaigns = set(connection.scalars(query))
         found = [row for row in found if row.task in in_campaigns]
     if selection.workloads:
-        named = {
-            task
-            for task, name in connection.execute(select(labels.c.task, labels.c.name))
-            if any(name == label(wanted) or fnmatchcase(name, wanted) for wanted in selection.workloads)
-        }
+        called = connection.execute(select(labels.c.task, labels.c.name))
+        named = {task for task, name in called if selection.has_name(name)}
+        aliased = _aliased(connection, selection)
         keys = tuple(wanted for wanted in selection.workloads if len(wanted) >= 6)
-        found = [row for row in found if row.task in named or row.workload.startswith(keys)]
+        found = [row for row in found if row.task in named or row.workload in aliased or row.workload.startswith(keys)]
     return found
+
+
+def selected(connection: Connection, selection: Selection) -> list[Standing]:
+    found = list(standings(connection, [row.task for row in selected_tasks(connection, selection)]))
+    if not selection.shape:
+        return found
+    shaped = {
+        workload["key"]
+        for workload in each_workload(connection, (each.record["workload"] for each in found))
+        if any(selection.has_shape(options_of(workload) | alias["shape"]) for alias in names_of(workload))
+    }
+    return [each for each in found if each.record["workload"] in shaped or selection.has_shape(each.record["shape"])]
+
+
+def _aliased(connection: Connection, selection: Selection) -> set[str]:
+    """Keys of the workloads that an entry has called by a wanted name. Records carry only the first entry's."""
+    keys = connection.scalars(select(workloads.c.key).where(workloads.c.body.contains('"aliases":'))).all()
+    return {
+        workload["key"]
+        for workload in each_workload(connection, keys)
+        if any(selection.has_name(alias["name"]) for alias in names_of(workload))
+    }
 
 
 def winners(connection: Connection, keys: Sequence[str], revoked: Revoked) -> dict[str, Winner]:

@@ -113,12 +113,9 @@ class Store:
 
     def winners(self, selection: Selection = _EVERYTHING) -> list[Standing]:
         """Provisional ones too. Their order follows from the records alone."""
-
-        def work(connection: Connection) -> list[Standing]:
-            keys = [row.task for row in standings.selected_tasks(connection, selection)]
-            return [each for each in standings.standings(connection, keys) if selection.has_shape(each.record["shape"])]
-
-        return sorted(self.database.read(work), key=_reading_order)
+        return sorted(
+            self.database.read(lambda connection: standings.selected(connection, selection)), key=_reading_order
+        )
 
     def tasks(self, selection: Selection = _EVERYTHING) -> list[TaskId]:
         """All that have a record, good or bad."""

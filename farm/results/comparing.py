@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Literal
 
 from farm.canonical import Json
+from farm.database.descriptions import describe_shape, options_of
 from farm.database.records import Toolchain
-from farm.database.standings import Selection, describe_shape
+from farm.database.standings import Selection
 from farm.database.store import open_store
 from farm.errors import InputError
 from farm.results.pulling import pulled_winner
@@ -29,6 +30,7 @@ class Change:
     verdict: Verdict
     old_microseconds: float | None
     new_microseconds: float | None
+    options: Json
 
     @property
     def is_regression(self) -> bool:
@@ -64,11 +66,12 @@ def read_side(text: str, database: str | None) -> Side:
 def compare(old: Side, new: Side, threshold: float) -> list[Change]:
     """A time counts as different if it moved by more than `threshold`, a fraction, and by more than its noise."""
     changes = []
-    for key in old.keys() | new.keys():
+    for key in sorted(old.keys() | new.keys()):
         workload = (new.get(key) or old[key])[1].workload
         times = [side[key][1].microseconds if key in side else None for side in (old, new)]
         verdict = "new" if key not in old else "lost" if key not in new else _verdict(old[key], new[key], threshold)
-        changes.append(Change(workload["name"], workload["tuner"], key[0], workload["shape"], verdict, *times))
+        task = (workload["name"], workload["tuner"], key[0], workload["shape"])
+        changes.append(Change(*task, verdict, times[0], times[1], options_of(workload)))
     return sorted(changes, key=lambda change: (change.hardware, change.workload, describe_shape(change.shape)))
 
 

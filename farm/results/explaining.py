@@ -1,10 +1,14 @@
 """`farm show`: each winner in a line, or with all that stands behind it."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from farm.canonical import Json, digest
+from farm.database.descriptions import options_of
+from farm.database.queries import batched
+from farm.database.records import Workload, names_of
 from farm.database.standings import Standing
 from farm.database.store import Store
 from farm.hardware.roofline import share_of_roofline
@@ -12,8 +16,17 @@ from farm.hardware.roofline import share_of_roofline
 _RUNNERS_UP = 5
 
 
-def summary(standing: Standing) -> Json:
+def described(store: Store, standings: Sequence[Standing], explain: bool = False) -> Iterator[Json]:
+    for batch in batched(standings, 500):
+        workloads = store.workloads(standing.record["workload"] for standing in batch)
+        for standing in batch:
+            summary = _summary(standing, workloads.get(standing.record["workload"]))
+            yield summary | _explanation(store, standing) if explain else summary
+
+
+def _summary(standing: Standing, workload: Workload | None) -> Json:
     record = standing.record
+    names = {alias["name"] for alias in names_of(workload)} if workload else set()
     return {
         "workload": record["name"],
         "tuner": record["tuner"],
@@ -26,16 +39,18 @@ def summary(standing: Standing) -> Json:
         "check": record["check"]["kind"],
         "provisional": standing.winner is None,
         "roofline": share_of_roofline(record, standing.best["microseconds"]),
+        "options": options_of(workload),
+        "aliases": sorted(names - {record["name"]}),
+        "workload_key": record["workload"],
+        "toolchain": record["toolchain"],
     }
 
 
-def explanation(store: Store, standing: Standing) -> Json:
+def _explanation(store: Store, standing: Standing) -> Json:
     record, winner = standing.record, standing.winner
     history = store.history(standing.task)
     contenders: list[Any] = winner.ranking if winner else [record]
-    return summary(standing) | {
-        "workload_key": record["workload"],
-        "toolchain": record["toolchain"],
+    return {
         "record": record["id"],
         "time": datetime.fromtimestamp(record["time"], UTC).isoformat(timespec="seconds"),
         "campaign": record["campaign"],

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from farm.cluster.ledger import TOO_DISTURBED
 from farm.database.connection import NoDatabaseError
+from farm.database.descriptions import describe_task
 from farm.database.records import Workload
-from farm.database.standings import Selection, Standing, describe_task
+from farm.database.standings import Selection, Standing
 from farm.database.store import Store
 from farm.errors import FarmError, InputError
 from farm.hardware.classes import INTERPRETER, SELECTORS, HardwareClass, parse_class, parse_selector

@@ -6,9 +6,10 @@ from datetime import datetime
 from sqlalchemy import case, func, select
 
 from farm.canonical import digest
+from farm.database.descriptions import describe_task
 from farm.database.records import Revocation, stamp
 from farm.database.schema import records
-from farm.database.standings import Selection, describe_task
+from farm.database.standings import Selection
 from farm.database.store import Store
 from farm.errors import InputError
 
@@ -61,22 +62,23 @@ def of_candidate(
             f"candidate whose key starts with {candidate} ({_SHORTEST_KEY} digits at least)" if candidate else "winner"
         )
         raise InputError(f"{store.name} has no such {what}: see `farm show --explain`")
+    workloads = store.workloads(key for key, _, _ in named)
     if len(named) > 1:
         lines = [
-            f"{describe_task(each.record)}: workload {key[0][:12]}, candidate {key[2][:12]}"
+            f"{describe_task(each.record, workloads.get(key[0]))}: workload {key[0][:12]}, candidate {key[2][:12]}"
             for key, each in named.items()
         ]
-        heading = f"that names {len(named)} candidates; choose one with --shape, --hardware or --candidate:"
+        heading = (
+            f"that names {len(named)} candidates; choose one with --shape, --hardware, --candidate or --workload KEY:"
+        )
         raise InputError("\n  ".join([heading, *lines[:_TASKS_QUOTED]]))
     (((workload, hardware, key), standing),) = named.items()
     revocation = _revocation(reason)
     revocation.update({"workload": workload, "candidate": key})
     if hardware:
         revocation["hardware"] = hardware
-    return (
-        revocation,
-        f"candidate {key[:12]} of {describe_task(standing.record)}{' and every other class' * everywhere}",
-    )
+    task = describe_task(standing.record, workloads.get(workload))
+    return revocation, f"candidate {key[:12]} of {task}{' and every other class' * everywhere}"
 
 
 def _revocation(reason: str) -> Revocation:

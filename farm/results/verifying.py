@@ -9,11 +9,11 @@ from typing import Literal, cast
 from farm.campaign.plan import Item, Plan, plan_campaign
 from farm.canonical import digest
 from farm.cluster.node import Node
-from farm.cluster.reports import label
 from farm.cluster.runner import TaskError
 from farm.cluster.scratch import Scratch
 from farm.cluster.slots import Inventory, Slot, take_inventory
 from farm.cluster.tasks import joined, with_settings
+from farm.database.descriptions import describe_workload
 from farm.database.history import Winner
 from farm.database.records import Final, Finalist
 from farm.errors import InputError
@@ -95,7 +95,7 @@ def _coverage(
     item: Item, classes: list[HardwareClass], sections: list[Section], known: list[HardwareClass]
 ) -> Iterator[Finding]:
     """By name and shape. On the `known` classes, discovery will give the exact keys instead."""
-    subject = label(item.request.name, item.request.shape)
+    subject = item.label
     if not any(_is_for(item, hardware) for hardware in classes):
         yield Finding("failed" if item.hardware else "skipped", subject, "the folder has no class that it is tuned for")
     for hardware in classes:
@@ -114,16 +114,16 @@ def _on_device(
         try:
             found = node.discover(item.tuner.name, slot.hardware, item.request) if _is_for(item, hardware) else []
         except TaskError as error:
-            yield Finding("failed", label(item.request.name, item.request.shape), str(error))
+            yield Finding("failed", item.label, str(error))
             continue
         for task in (with_settings(each, item) for each in found):
             key = task.workload["key"]
             tasks[key] = joined(tasks[key], task) if key in tasks else task
     for key, task in tasks.items():
         if key not in winners:
-            yield Finding("failed", label(task.workload["name"], task.workload["shape"]), f"no winner for {hardware}")
+            yield Finding("failed", describe_workload(task.workload), f"no winner for {hardware}")
     for key, winner in winners.items():
-        subject = f"{label(winner.workload['name'], winner.workload['shape'])} on {hardware}"
+        subject = f"{describe_workload(winner.workload)} on {hardware}"
         try:
             yield _rerun(node, slot, subject, tasks.get(key), winner, winners)
         except (TaskError, InputError) as error:

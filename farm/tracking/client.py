@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
 
 from farm.tracking.uris import EXPERIMENT, artifact_folder, is_http, store_file
+from farm.tracking.views import view_tags
 
 PAGE = 1000
 
@@ -35,9 +37,15 @@ def experiment_id(client: MlflowClient, uri: str) -> str:
     if experiment is None:
         served = is_http(uri) or uri.startswith("databricks")
         location = None if served else artifact_folder(uri).as_uri()  # MLflow's default is the working directory
-        return client.create_experiment(EXPERIMENT, location, {"mlflow.experimentKind": "custom_model_development"})
+        return client.create_experiment(
+            EXPERIMENT, location, {"mlflow.experimentKind": "custom_model_development"} | view_tags()
+        )
     if experiment.lifecycle_stage != "active":  # a deleted experiment keeps its name taken
         client.restore_experiment(experiment.experiment_id)
+    for key, view in view_tags().items():
+        if key not in experiment.tags:
+            with suppress(MlflowException):  # a server may let this user add runs, and no more
+                client.set_experiment_tag(experiment.experiment_id, key, view)
     return experiment.experiment_id
 
 

@@ -1,9 +1,7 @@
 """What the runs say, within MLflow's limits on keys and values."""
 
 import json
-import pprint
 import re
-import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,19 +10,22 @@ from statistics import geometric_mean
 from typing import Any
 
 from farm.canonical import Json, digest
-from farm.database.history import History, Winner
+from farm.database.descriptions import describe_shape, describe_task, options_of
+from farm.database.history import History
 from farm.database.outbox import Run
-from farm.database.records import Measured, Trial
-from farm.database.standings import describe_shape, describe_task
+from farm.database.records import Measured, Trial, Workload
 from farm.hardware.roofline import share_of_roofline
 from farm.runtime.folder import describe_toolchain
+from farm.tracking.notes import NOTE_TAG, task_note
 
-_LONGEST_KEY, _LONGEST_TEXT, _LONGEST_NOTE = 200, 250, 4500
+_LONGEST_KEY, _LONGEST_TEXT = 200, 250
 _MOST_ENTRIES = 200
 
 
 @dataclass(frozen=True)
-class TaskReport:
+class TaskPage:
+    """What the run of one task shows."""
+
     label: str
     metrics: dict[str, float]
     curve: list[tuple[int, float]]
@@ -37,7 +38,7 @@ class TaskReport:
     def has_winner(self) -> bool:
         return "microseconds" in self.metrics
 
-    def without_files(self) -> "TaskReport":
+    def without_files(self) -> "TaskPage":
         return replace(self, tags={}, files={})
 
 
@@ -55,16 +56,16 @@ def flattened(values: Json, prefix: str = "") -> Json:
     return dict(list(flat.items())[:_MOST_ENTRIES])
 
 
-def task_name(record: Measured) -> str:
-    return text(describe_task(record))
+def task_name(record: Measured, workload: Workload | None) -> str:
+    return text(describe_task(record, workload))
 
 
-def task_tags(record: Measured) -> dict[str, str]:
-    return {key: text(value) for key, value in _facets(record).items()}
+def task_tags(record: Measured, workload: Workload | None) -> dict[str, str]:
+    return {key: text(value) for key, value in _facets(record, workload).items()}
 
 
-def task_params(record: Measured) -> Json:
-    return _facets(record) | flattened({"shape": record["shape"], "toolchain": record["toolchain"]})
+def task_params(record: Measured, workload: Workload | None) -> Json:
+    return _facets(record, workload) | flattened({"shape": record["shape"], "toolchain": record["toolchain"]})
 
 
 def best_so_far(results: Sequence[tuple[str, float | None]]) -> list[tuple[int, float]]:
@@ -80,7 +81,7 @@ def best_so_far(results: Sequence[tuple[str, float | None]]) -> list[tuple[int, 
     return curve
 
 
-def task_report(label: str, history: History, run: Run) -> TaskReport:
+def task_page(label: str, history: History, run: Run) -> TaskPage:
     records: list[Any] = [*history.trials, *history.finals]
     events = [
         (f"{record['node']} {record['device']}", record["time"], record.get("outcome", "final"))
@@ -107,18 +108,17 @@ def task_report(label: str, history: History, run: Run) -> TaskReport:
             "microseconds": winner.microseconds,
             "final": winner.final["id"],
         }
-    tags["mlflow.note.content"] = _note(winner, failures)
+    metrics = {name: float(f"{value:.6g}") for name, value in metrics.items()}  # MLflow prints every digit
+    tags[NOTE_TAG] = task_note(winner, failures)
     curve = best_so_far([(trial["outcome"], trial["microseconds"]) for trial in history.trials])
-    return TaskReport(
-        label, metrics, curve, events, max((time for _, time, _ in events), default=run.ended), tags, files
-    )
+    return TaskPage(label, metrics, curve, events, max((time for _, time, _ in events), default=run.ended), tags, files)
 
 
-def campaign_metrics(summary: Json, reports: list[TaskReport]) -> dict[str, float]:
+def campaign_metrics(summary: Json, pages: list[TaskPage]) -> dict[str, float]:
     metrics = {
         key: value for key, value in flattened(summary).items() if type(value) in (int, float) and isfinite(value)
     }
-    if speedups := [report.metrics["speedup"] for report in reports if "speedup" in report.metrics]:
+    if speedups := [page.metrics["speedup"] for page in pages if "speedup" in page.metrics]:
         metrics["speedup"] = geometric_mean(speedups)
     return metrics
 
@@ -143,7 +143,7 @@ def failures_by_cause(trials: list[Trial]) -> list[Json]:
     return sorted(groups.values(), key=lambda group: -group["count"])
 
 
-def _facets(record: Measured) -> Json:
+def _facets(record: Measured, workload: Workload | None) -> Json:
     return {
         "workload": record["name"],
         "shape": describe_shape(record["shape"]),
@@ -151,19 +151,4 @@ def _facets(record: Measured) -> Json:
         "hardware": record["hardware"],
         "toolchain": describe_toolchain(record["toolchain"]),
         "campaign": record["campaign"],
-    }
-
-
-def _note(winner: Winner | None, failures: list[Json]) -> str:
-    """Markdown. What users and compilers wrote is indented as code, so that it stays text."""
-    parts = ["No winner."]
-    if winner:
-        candidate = textwrap.indent(pprint.pformat(winner.candidate, width=110), "    ")
-        shortened = candidate if len(candidate) <= 3000 else f"{candidate[:3000]}\n    ... (see winner.json)"
-        baseline = winner.baseline_microseconds
-        against = f", {baseline / winner.microseconds:.2f}x the baseline's speed" if baseline else ""
-        parts = [f"**Winner: {winner.microseconds:,.2f} µs{against}**", shortened]
-    if failures:
-        lines = (f"    {group['count']:5} {group['outcome']}: {text(group['cause'], 120)}" for group in failures[:8])
-        parts += ["**Failures**", "\n".join(lines)]
-    return "\n\n".join(parts)[:_LONGEST_NOTE]
+    } | {name: value for name, value in options_of(workload).items() if value is not None}

@@ -18,7 +18,8 @@ from farm.database.store import Store
 from farm.heuristics.emitting import picture, python_source
 from farm.tracking import contents
 from farm.tracking.client import experiment_id, pages, writing_client
-from farm.tracking.uris import RECORDS_FOLDER, RECORDS_TAG, RUN_TAG, TASK_TAG, link_to
+from farm.tracking.notes import NOTE_TAG, campaign_note
+from farm.tracking.uris import RECORDS_FOLDER, RECORDS_TAG, RUN_TAG, TASK_TAG, link_to, route_to
 
 _CAN_DRAW = find_spec("matplotlib") is not None  # mlflow-skinny comes without it
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
@@ -85,14 +86,15 @@ class Mirror:
         return parent
 
     def _create_child(self, run: Run, parent: Any, record: Any) -> Any:
+        workload = self._store.workloads([record["workload"]]).get(record["workload"])
         tags = {
             "mlflow.parentRunId": parent.info.run_id,
             RUN_TAG: _run_tag(run),
             TASK_TAG: " ".join(task_id(record)),
             "farm.kind": "task",
-            **contents.task_tags(record),
+            **contents.task_tags(record, workload),
         }
-        name = contents.task_name(record)
+        name = contents.task_name(record, workload)
         return self._client.create_run(parent.info.experiment_id, _milliseconds(record["time"]), tags, name)
 
     def _upload(self, target: Any, by_task: dict[TaskId | None, list[str]]) -> None:
@@ -104,7 +106,10 @@ class Mirror:
             write_archive(file, records, workloads.values())
             self._client.log_artifact(target.info.run_id, str(file), RECORDS_FOLDER)
         if RECORDS_TAG not in target.data.tags:
-            params = contents.task_params(json.loads(records[0])) if TASK_TAG in target.data.tags else {}
+            first = json.loads(records[0])
+            params = (
+                contents.task_params(first, workloads.get(first["workload"])) if TASK_TAG in target.data.tags else {}
+            )
             self._log(target, params=params, tags={RECORDS_TAG: "true"})
             target.data.tags[RECORDS_TAG] = "true"
 
@@ -124,20 +129,28 @@ class Mirror:
         status, ended = _STATUS.get(run.status, "FAILED"), _milliseconds(run.ended)
         reports = []
         for task, child in children.items():
-            report = contents.task_report(child.info.run_name, self._store.history(task), run)
+            report = contents.task_page(child.info.run_name, self._store.history(task), run)
             self._log(child, metrics=report.metrics, tags=report.tags)
             self._attach(child, report.files)
             outcome = "FINISHED" if report.has_winner else "KILLED" if status == "KILLED" else "FAILED"
             self._client.set_terminated(child.info.run_id, outcome, _milliseconds(report.ended))
             reports.append(report.without_files())
-        self._log(parent, metrics=contents.campaign_metrics(run.summary, reports))
+        metrics = contents.campaign_metrics(run.summary, reports)
+        self._log(parent, metrics=metrics)
         self._attach(parent, {"summary.json": run.summary} if run.summary else {})
         self._client.set_terminated(parent.info.run_id, status, ended)
-        if reports and _CAN_DRAW:
-            from farm.tracking.pictures import pictures
+        if reports:
+            tasks = [(report.label, report.metrics) for report in reports]
+            route = route_to(parent.info.experiment_id, parent.info.run_id)
+            note = campaign_note(tasks, metrics.get("speedup"), route, self._draw(parent, reports))
+            self._log(parent, tags={NOTE_TAG: note})
 
-            for name, figure in pictures(reports):
-                self._client.log_figure(parent.info.run_id, figure, name)
+    def _draw(self, parent: Any, reports: list[contents.TaskPage]) -> list[str]:
+        names = []
+        for name, figure in import_module("farm.tracking.pictures").pictures(reports) if _CAN_DRAW else ():
+            self._client.log_figure(parent.info.run_id, figure, name)
+            names.append(name)
+        return names
 
     def _show_model(self, target: Any, record: Json) -> None:
         self._client.log_text(target.info.run_id, picture(record), "tree.svg")

@@ -3,20 +3,26 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import cycle
 from typing import Any
 
 from matplotlib import rcParams
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
-from farm.tracking.contents import TaskReport
+from farm.tracking.contents import TaskPage
 
 _MOST_BARS, _MOST_CURVES, _MOST_WORKERS = 60, 10, 60
-_COLOURS = {"ok": "tab:blue", "failed": "tab:red", "final": "tab:green"}
+_MARKERS = "os^vDx+<>p"
 
 
-def pictures(reports: list[TaskReport]) -> Iterator[tuple[str, Figure]]:
+def pictures(reports: list[TaskPage]) -> Iterator[tuple[str, Figure]]:
     rcParams.update({"text.parse_math": False, "font.size": 9, "savefig.bbox": "tight"})  # a $ in a name is text
     warnings.filterwarnings("ignore", "Glyph .* missing")
+    classes = {report.label.rpartition(" on ")[2] for report in reports}
+    if len(classes) == 1:  # then it only lengthens every label
+        reports = [replace(report, label=report.label.rpartition(" on ")[0] or report.label) for report in reports]
     if won := [report for report in reports if "speedup" in report.metrics]:
         yield "speedups.png", _speedups(won)
     if timed := [report for report in reports if report.curve]:
@@ -27,31 +33,34 @@ def pictures(reports: list[TaskReport]) -> Iterator[tuple[str, Figure]]:
         yield "timeline.png", _timeline(reports)
 
 
-def _speedups(reports: list[TaskReport]) -> Figure:
+def _speedups(reports: list[TaskPage]) -> Figure:
     longest = sorted(reports, key=lambda report: -report.metrics["baseline_microseconds"])[:_MOST_BARS]
     shown = sorted(longest, key=lambda report: report.metrics["speedup"])
     speedups = [report.metrics["speedup"] for report in shown]
     figure, axes = _figure("Speed-up over the baseline" + _part(len(shown), len(reports), "longest tasks"), len(shown))
-    colours = [_COLOURS["ok" if speedup >= 1 else "failed"] for speedup in speedups]
+    colours = ["tab:blue" if speedup >= 1 else "tab:red" for speedup in speedups]
     bars = axes.barh(range(len(shown)), speedups, color=colours, tick_label=[report.label for report in shown])
     axes.bar_label(bars, fmt="%.2fx", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(x=0.1)
     return figure
 
 
-def _convergence(reports: list[TaskReport]) -> Figure:
+def _convergence(reports: list[TaskPage]) -> Figure:
     shown = sorted(reports, key=lambda report: -report.curve[-1][0])[:_MOST_CURVES]
     figure, axes = _figure("Convergence" + _part(len(shown), len(reports), "tasks with most trials"), 10)
     lines = []
-    for report in shown:
+    for report, marker in zip(shown, cycle(_MARKERS)):  # hollow, since curves coincide at the top
         numbers, times = zip(*report.curve, strict=True)
-        lines += axes.step(numbers, [times[-1] / time for time in times], where="post", marker=".")
+        shares = [times[-1] / time for time in times]
+        lines += axes.step(numbers, shares, where="post", marker=marker, fillstyle="none", linewidth=1)
+    axes.locator_params("x", integer=True)
     axes.set(xlabel="trial", ylabel="speed so far, as a share of the best", ylim=(0, 1.05))
     axes.legend(lines, [report.label for report in shown], loc="upper left", bbox_to_anchor=(0, -0.15), frameon=False)
     return figure
 
 
-def _roofline(reports: list[TaskReport]) -> Figure:
+def _roofline(reports: list[TaskPage]) -> Figure:
     """Both axes are relative to a task's own device and dtype, so that all tasks lie under one roof."""
     shown = sorted(reports, key=lambda report: -report.metrics["microseconds"])[:_MOST_CURVES]
     figure, axes = _figure("Roofline" + _part(len(shown), len(reports), "longest tasks"), 10)
@@ -64,27 +73,46 @@ def _roofline(reports: list[TaskReport]) -> Figure:
     points = []
     for report, intensity in zip(shown, intensities, strict=True):
         points += axes.plot(intensity, report.metrics["roofline"] * min(intensity, 1), "o")
-    axes.set(xlabel="operations per byte, over the device's own ratio", ylabel="share of peak arithmetic")
+    caveat = "\nThe roof is PyTorch's matmul and main memory: a better kernel, or data in a cache, passes it."
+    passes = any(report.metrics["roofline"] > 1 for report in shown)
+    axes.set(
+        xlabel=f"operations per byte, over the device's own ratio{caveat * passes}", ylabel="share of peak arithmetic"
+    )
     labels = [f"{report.label}: {report.metrics['roofline']:.0%} of the roof" for report in shown]
-    axes.legend(points, labels, loc="upper left", bbox_to_anchor=(0, -0.15), frameon=False)
+    axes.legend(points, labels, loc="upper left", bbox_to_anchor=(0, -0.2), frameon=False)
     return figure
 
 
-def _timeline(reports: list[TaskReport]) -> Figure:
-    events = [event for report in reports for event in report.events]
-    start = min(time for _, time, _ in events)
-    workers = sorted({worker for worker, _, _ in events})
+def _timeline(reports: list[TaskPage]) -> Figure:
+    """A worker's time until a result is put down to that result's task, building and waiting included."""
+    shown = sorted((report for report in reports if report.events), key=lambda report: -len(report.events))
+    events = sorted(
+        (time, worker, outcome, rank) for rank, each in enumerate(shown) for worker, time, outcome in each.events
+    )
+    workers = sorted({worker for _, worker, _, _ in events})
     rows = {worker: row for row, worker in enumerate(workers[:_MOST_WORKERS])}
-    marks = defaultdict(list)
-    for worker, time, outcome in events:
-        if worker in rows:
-            marks[outcome if outcome in _COLOURS else "failed"].append((time - start, rows[worker]))
-    figure, axes = _figure("When each worker delivered results" + _part(len(rows), len(workers), "first"), len(rows))
-    for outcome, colour in _COLOURS.items():
+    spans: defaultdict[tuple[int, int], list[tuple[float, float]]] = defaultdict(list)  # by row and task
+    marks, latest = defaultdict(list), dict[int, float]()
+    for time, worker, outcome, rank in events:
+        if (row := rows.get(worker)) is None:
+            continue
+        now, bars = time - events[0][0], spans[row, min(rank, _MOST_CURVES - 1)]
+        since, latest[row] = latest.get(row, now), now
+        bars.append((bars.pop()[0] if bars and bars[-1][1] == since else since, now))
+        if outcome != "ok":
+            marks["final" if outcome == "final" else "failed"].append((now, row))
+    figure, axes = _figure("What each worker did" + _part(len(rows), len(workers), "first"), len(rows))
+    for (row, rank), bars in spans.items():
+        axes.broken_barh([(start, end - start) for start, end in bars], (row - 0.3, 0.6), color=f"C{rank}")
+    labels = [report.label for report in shown]
+    labels = labels if len(labels) <= _MOST_CURVES else [*labels[: _MOST_CURVES - 1], "other tasks"]
+    handles: list[Any] = [Patch(color=f"C{rank}") for rank in range(len(labels))]
+    for outcome, marker in (("final", "d"), ("failed", "x")):
         if marks[outcome]:
-            axes.plot(*zip(*marks[outcome], strict=True), "|", markersize=14, color=colour, label=outcome)
+            handles += axes.plot(*zip(*marks[outcome], strict=True), marker, color="black", markersize=4)
+            labels.append(outcome)
     axes.set(xlabel="seconds", yticks=range(len(rows)), yticklabels=list(rows), ylim=(len(rows) - 0.5, -0.5))
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure
 
 

@@ -52,10 +52,9 @@ def read_mlflow(uri: str) -> Iterator[Item]:
         raise FarmError("\n".join(failures))
 
 
-def find_experiment(uri: str) -> str | None:
+def find_experiment(uri: str) -> Any:
     with _connected(uri) as client:
-        experiment = client.get_experiment_by_name(EXPERIMENT)
-    return experiment.experiment_id if experiment else None
+        return client.get_experiment_by_name(EXPERIMENT)
 
 
 @contextmanager

@@ -2,8 +2,8 @@
 
 import os
 import socket
-import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,10 +11,12 @@ from importlib.util import find_spec
 
 import psutil
 
-from farm.database.urls import shown
+from farm.database.urls import redact, shown
 from farm.errors import FarmError, InputError
 from farm.tracking.reader import find_experiment
 from farm.tracking.uris import link_to, mlflow_environment, store_file
+from farm.tracking.views import CAMPAIGNS_VIEW, view_tag
+from farm.verbosity import is_verbose
 
 _ONLY_PAGES = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
@@ -28,7 +30,8 @@ def campaigns_link(uri: str, host: str = "127.0.0.1", port: int = 5000) -> str:
         raise InputError(f"there is no MLflow store at {file}: `farm tune` makes one")
     if (experiment := find_experiment(uri)) is None:
         raise FarmError(f"no campaign has reached MLflow at {shown(uri)} yet")
-    return link_to(uri, experiment, local_ui=f"http://{f'[{host}]' if ':' in host else host}:{port}")
+    link = link_to(uri, experiment.experiment_id, local_ui=f"http://{f'[{host}]' if ':' in host else host}:{port}")
+    return f"{link}&viewStateShareKey={CAMPAIGNS_VIEW}" if view_tag(CAMPAIGNS_VIEW) in experiment.tags else link
 
 
 def serve(uri: str, host: str, port: int, on_ready: Callable[[], object]) -> None:
@@ -40,21 +43,26 @@ def serve(uri: str, host: str, port: int, on_ready: Callable[[], object]) -> Non
     except OSError as error:
         raise InputError(f"cannot listen on {host}:{port} ({error.strerror}): choose another --port") from None
     command = [sys.executable, "-m", "mlflow", "server", "--host", host, "--port", str(port), "--workers", "1"]
-    server = psutil.Popen(
-        [*command, "--no-serve-artifacts", "--uvicorn-opts", "--log-level error"],
-        env=os.environ | mlflow_environment() | _ONLY_PAGES | {"MLFLOW_BACKEND_STORE_URI": uri},
-        stdout=subprocess.DEVNULL,
-    )
-    try:
-        while server.poll() is None and not _listening(host, port):
-            time.sleep(0.2)
-        if server.poll() is None:
-            on_ready()
-        raise FarmError(f"MLflow's server ended with status {server.wait()}")
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            for process in [*server.children(recursive=True), server]:
-                process.kill()
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        output = None if is_verbose() else log
+        server = psutil.Popen(
+            [*command, "--no-serve-artifacts", "--uvicorn-opts", "--log-level error"],
+            env=os.environ | mlflow_environment() | _ONLY_PAGES | {"MLFLOW_BACKEND_STORE_URI": uri},
+            stdout=output,
+            stderr=output,
+        )
+        try:
+            while server.poll() is None and not _listening(host, port):
+                time.sleep(0.2)
+            if server.poll() is None:
+                on_ready()
+            status = server.wait()
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for process in [*server.children(recursive=True), server]:
+                    process.kill()
+        log.seek(0)
+        raise FarmError(f"MLflow's server ended with status {status}\n{redact(log.read())[-2000:]}".rstrip())
 
 
 def _listening(host: str, port: int) -> bool:

@@ -8,6 +8,7 @@ from farm.database.connection import Database, is_mlflow_store
 from farm.database.urls import parse_url, redact, shown
 from farm.errors import InputError
 from farm.home import farm_home
+from farm.verbosity import is_verbose
 
 EXPERIMENT = "farm"
 RUN_TAG, TASK_TAG, RECORDS_TAG = "farm.run", "farm.task", "farm.has_records"
@@ -16,7 +17,6 @@ RECORDS_FOLDER = "records"
 _IMPATIENT = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
 }
 _QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -70,7 +70,11 @@ def link_to(uri: str, experiment: str, run: str | None = None, local_ui: str = "
     """MLflow opens on its GenAI view unless the link says otherwise."""
     parts = urlsplit(uri)
     base = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl() if is_http(uri) else local_ui
-    return f"{base}/#/experiments/{experiment}/runs{f'/{run}' if run else ''}?workflowType=machine_learning"
+    return f"{base}/{route_to(experiment, run)}?workflowType=machine_learning"
+
+
+def route_to(experiment: str, run: str | None = None) -> str:
+    return f"#/experiments/{experiment}/runs{f'/{run}' if run else ''}"
 
 
 def cause_of(error: BaseException) -> str:
@@ -84,4 +88,5 @@ def cause_of(error: BaseException) -> str:
 
 def mlflow_environment() -> dict[str, str]:
     """Variables to set before MLflow is imported. Left alone, its client would retry a dead server for four minutes."""
-    return {name: os.environ.get(name, value) for name, value in _IMPATIENT.items()} | _QUIET
+    defaults = _IMPATIENT | {"MLFLOW_LOGGING_LEVEL": "INFO" if is_verbose() else "ERROR"}
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | _QUIET

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -47,6 +48,7 @@ def essence(plan):
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("café", "cafe\N{COMBINING ACUTE ACCENT}\N{NO-BREAK SPACE}"),
         CLEAN.replace("[avx2]", "avx2").replace("[2]", "2").replace("[{m: 4, n: 8, k: 16}]", "{m: 4, n: 8, k: 16}"),
         CLEAN.replace("workloads", "Workloads").replace("op: dense", "OP: Dense").replace("trials", "Trials"),
         CLEAN.replace("avx2", "AVX2").replace("cuda", "CUDA"),
@@ -83,6 +85,7 @@ def test_a_users_own_arguments_keep_their_case(plan):
         (", k: 16", "", r"c.yaml:6: workloads\[0\].*k"),
         ("1.5", "1:30", r"c.yaml:4: budget.minutes: should be a valid number.*'1:30'"),
         ("name: ", "name:\N{NO-BREAK SPACE}", r"line 1 has a no-break space"),
+        ("name:", "```yaml\nname:", r"line 1 is a Markdown code fence"),
         ("    dtype", "\tdtype", r"line 7 has a tab"),
         *(("name: café", f"files: '{bad}'", r"c.yaml:1: files: .*not a relative pattern") for bad in ("", "/a")),
         ("  - op:", "  - {tir: 'a.b:c', shapes: {clip: .inf}}\n  - op:", r"c.yaml:6: .*must be finite"),
@@ -132,20 +135,32 @@ def test_a_winner_covers_an_entry_under_any_of_its_names_but_only_in_its_dtype(p
     assert item.is_origin_of(workload | {"name": "q_proj", "aliases": [named]})
 
 
+@pytest.fixture(scope="module")
+def validator():
+    jsonschema.Draft202012Validator.check_schema(schema := json_schema())
+    return jsonschema.Draft202012Validator(schema)
+
+
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: job.name)
-def test_every_job_plans_and_fits_the_schema(job):
+def test_every_job_plans_and_fits_the_schema(job, validator):
     assert plan_campaign(job).items
-    jsonschema.validate(yaml.safe_load(job.read_text()), json_schema())
+    validator.validate(yaml.safe_load(job.read_text()))
 
 
-def test_planning_imports_no_framework(tmp_path):
+def test_planning_imports_no_framework_and_prints_in_an_ascii_locale(plan, tmp_path):
+    plan(CLEAN.replace("    dtype", "    name: größe\n    dtype"))
     code = f"""
 import sys
-from farm.cli.main import app
-for job in {list(map(str, JOBS))}:
-    app(["plan", job], standalone_mode=False)
+from farm.cli.main import main
+for job in {[*map(str, JOBS), str(tmp_path / "c.yaml")]}:
+    sys.argv = ["farm", "plan", job]
+    try:
+        main()
+    except SystemExit as ending:
+        assert not ending.code
 sys.exit(", ".join({{"torch", "tvm", "triton", "ray", "mlflow"}} & set(sys.modules)) or None)
 """
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=REPOSITORY)
+    only_ascii = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=only_ascii)
     assert result.returncode == 0, result.stderr
-    assert "dense" in result.stdout
+    assert r"gr\xf6\xdfe" in result.stdout and "float16" in result.stdout

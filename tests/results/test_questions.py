@@ -3,7 +3,7 @@
 import pytest
 
 from farm.canonical import digest
-from tests.support.records import CPU, GPU, final, trial, workload
+from tests.support.records import CPU, GPU, TOOLCHAIN, final, trial, workload
 
 
 @pytest.fixture
@@ -13,8 +13,8 @@ def revoke(command, monkeypatch):
     return lambda *options: command("revoke", *options)
 
 
-def shown(command):
-    return [row["candidate"]["BLOCK"] for row in command("show", "--json").json]
+def shown(command, *options):
+    return [row["candidate"]["BLOCK"] for row in command("show", "--json", *options).json]
 
 
 def test_show_gives_the_documented_fields(command, home_store):
@@ -32,11 +32,42 @@ def test_show_gives_the_documented_fields(command, home_store):
         "check": "reference",
         "provisional": False,
         "roofline": None,
+        "options": {},
+        "aliases": [],
+        "workload_key": digest("dense"),
+        "toolchain": TOOLCHAIN,
     }
     assert (provisional["provisional"], provisional["baseline_microseconds"]) == (True, None)
     assert command("show", "--json", "--workload", "d*", "--hardware", "avx2", "--shape", "m=128").json == [won]
     assert command("show", "--json", "--campaign", "other").json == []
     assert command("show", "--hardware", "tpu").status == 2
+
+
+def test_a_shared_task_answers_to_the_name_and_shape_of_every_entry(command, revoke, store):
+    aliases = [{"name": "dense", "shape": {"m": 128}}, {"name": "q_proj", "shape": {"tokens": 128}}]
+    store.add([final({1: 5.0, 2: 6.0}), final({3: 5.0}, "conv")], [workload(aliases=aliases), workload("conv")])
+    there = ["--database", store.database.url.render_as_string(hide_password=False)]
+    for options in (["--workload", "q_proj"], ["--workload", "q_*"], ["--shape", "tokens=128"]):
+        assert [(row["workload"], row["aliases"]) for row in command("show", "--json", *options, *there).json] == [
+            ("dense", ["q_proj"])
+        ]
+    assert "dense, q_proj" in command("show", *there).out
+    assert revoke("--workload", "q_proj", *there).status == 0
+    assert shown(command, *there) == [3, 2]
+
+
+def test_one_operator_in_two_dtypes_is_told_apart(command, revoke, home_store):
+    for dtype in ("float16", "float32"):
+        operator = {"dtype": dtype, "bias": True, "activation": "relu"}
+        both = {"name": "dense"}
+        home_store.add(
+            [final({1: 5.0, 2: 6.0}, dtype) | both], [workload(dtype, definition={"operator": operator}) | both]
+        )
+    ambiguous = revoke("--workload", "dense")
+    for text in (command("show").out, ambiguous.err):
+        assert "float16+bias+relu" in text and "float32+bias+relu" in text
+    revoke("--workload", "dense", "--shape", "dtype=float16")
+    assert [shown(command, "--shape", f"dtype={dtype}") for dtype in ("float16", "float32")] == [[2], [1]]
 
 
 def test_show_creates_no_database(command, own_home):

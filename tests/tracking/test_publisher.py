@@ -30,7 +30,7 @@ def campaign(store, name="dense"):
     records = [*failures, trial(1, 9.0, name), trial(2, 4.0, name), trial(3, 6.0, name)]
     roof = {"work": {"flops": 1000, "bytes": 10, "dtype": "float32"}, "peak": {"flops": 1e9, "bandwidth": 1e9}}
     records.append(final({2: 5.0, 3: 6.0}, name, **roof))
-    store.add(records, [workload(name)], run)
+    store.add(records, [workload(name, work=roof["work"])], run)
     store.end_run(run, "finished", {"measured": 5, "outcomes": {"ok": 3}})
     return run
 
@@ -57,7 +57,7 @@ def test_a_campaign_becomes_a_parent_run_with_a_child_for_each_task(home_store, 
     (child,) = runs(uri, f"params.hardware = '{CPU}' AND params.`shape.m` = '128' AND tags.toolchain = 'compiler 1.0'")
     assert f"/runs/{parent.info.run_id}?" in publisher.link(run)
     assert child.data.tags["mlflow.parentRunId"] == parent.info.run_id
-    assert child.info.run_name == rf"dense $\x$ m=128 on {CPU}"
+    assert child.info.run_name == rf"dense $\x$ float32 m=128 on {CPU}"
     assert (parent.info.status, child.info.status) == ("FINISHED", "FINISHED")
     assert parent.data.metrics == {"measured": 5, "outcomes.ok": 3, "speedup": pytest.approx(20)}
     assert child.data.metrics["roofline"] == pytest.approx(0.2)
@@ -70,6 +70,10 @@ def test_a_campaign_becomes_a_parent_run_with_a_child_for_each_task(home_store, 
     ]
     pictures = {each.path for each in client.list_artifacts(parent.info.run_id)}
     assert pictures >= {"speedups.png", "convergence.png", "roofline.png", "timeline.png"}
+    assert child.data.params["dtype"] == "float32"
+    assert "        2 build_error: needs N bytes" in child.data.tags["mlflow.note.content"]
+    note = parent.data.tags["mlflow.note.content"]
+    assert f"5.0 µs  20.00x  {child.info.run_name}" in note and f"{parent.info.run_id}/artifacts/speedups.png" in note
 
 
 def test_mlflow_alone_rebuilds_every_record_also_after_it_was_moved(command, store, mlflow_uri, tmp_path, monkeypatch):
