@@ -163,6 +163,7 @@ def run(options, trials, tasks, folder):
         "records_per_second": round((last["trials"] - first["trials"]) / (last["wall"] - first["wall"])),
         "records_per_driver_cpu_second": round((last["trials"] - first["trials"]) / (last["cpu"] - first["cpu"])),
         "megabytes_at_a_tenth": round(tenth["mb"]),
+        "megabytes_by_fifth": [round(gauge.at(last["trials"] * fifth / 5)["mb"]) for fifth in range(1, 6)],
         "megabytes_at_most": round(max(reading["mb"] for reading in gauge.readings)),
         "seconds_awaiting_mlflow": round(returned - started - summary.seconds, 1),
         "notes": [note for note in summary.notes if "MLflow at" in note],
