@@ -7,13 +7,14 @@ from farm.campaign.plan import Plan
 from farm.canonical import Json
 from farm.database.connection import NoDatabaseError
 from farm.database.records import Workload
-from farm.database.standings import Selection
+from farm.database.standings import Selection, known_class
 from farm.database.store import Store, open_store
+from farm.hardware.classes import HardwareClass
 
 
 def overview(plan: Plan, database: str | None) -> list[Json]:
     """Keys are known only once a worker has run the code, so winners are matched by name and shape."""
-    tuned: list[tuple[str, Workload]] = []
+    tuned: list[tuple[HardwareClass, Workload]] = []
     if not database or "://" not in database or database.startswith("sqlite"):  # planning needs no network
         with suppress(NoDatabaseError):
             tuned = _tuned(plan, open_store(database, create=False))
@@ -26,20 +27,22 @@ def overview(plan: Plan, database: str | None) -> list[Json]:
             "hardware": list(item.hardware),
             "threads": list(item.threads) if "cpu" in item.tuner.kinds else [],
             "budget": item.budget.model_dump(exclude_none=True),
-            "tuned_on": sorted({hardware for hardware, workload in tuned if item.is_origin_of(workload)}),
+            "tuned_on": sorted(
+                {each.name for each, workload in tuned if item.is_origin_of(workload) and item.is_for(each)}
+            ),
         }
         for item in plan.items
     ]
 
 
-def _tuned(plan: Plan, store: Store) -> list[tuple[str, Workload]]:
+def _tuned(plan: Plan, store: Store) -> list[tuple[HardwareClass, Workload]]:
     """The class and workload of each winner that has one of the plan's names."""
     names = [pattern for item in plan.items for pattern in (item.request.name, f"{glob.escape(item.request.name)}/*")]
     selection = Selection(list(set(names)), tuners=list({item.tuner.name for item in plan.items}))
     finals = [each.record for each in store.winners(selection) if each.winner]
     workloads = store.workloads({final["workload"] for final in finals})
     return [
-        (final["hardware"], {**workloads[final["workload"]], "name": final["name"], "shape": final["shape"]})
+        (hardware, {**workloads[final["workload"]], "name": final["name"], "shape": final["shape"]})
         for final in finals
-        if final["workload"] in workloads
+        if final["workload"] in workloads and (hardware := known_class(final["hardware"]))
     ]

@@ -12,7 +12,7 @@ from farm.canonical import Json, canonical
 from farm.database.descriptions import as_typed, label, operator_options
 from farm.database.records import Workload, names_of
 from farm.errors import InputError
-from farm.hardware.classes import selector_kind
+from farm.hardware.classes import HardwareClass, selector_kind
 from farm.tuners.entry import Budget, Entry, Section, Timeouts
 from farm.tuners.protocol import Request, Tuner
 from farm.tuners.sources import Sources
@@ -44,6 +44,11 @@ class Item:
     @property
     def label(self) -> str:
         return label(self.request.name, self.request.shape, self.options)
+
+    def is_for(self, hardware: HardwareClass) -> bool:
+        named = any(map(hardware.matches, self.hardware)) if self.hardware else True
+        with_its_threads = hardware.kind != "cpu" or not self.threads or hardware.threads in self.threads
+        return named and hardware.kind in self.tuner.kinds and (with_its_threads or hardware.name in self.hardware)
 
     def is_origin_of(self, workload: Workload) -> bool:
         """Whether a workload looks like one of this request's, which are named NAME or NAME/KERNEL."""

@@ -31,6 +31,7 @@ class _Pace:
 class Forecast:
     def __init__(self) -> None:
         self._paces: dict[TaskId | str, _Pace] = {}  # of each task that has results, and of each class
+        self._previous: float | None = None
 
     def seconds_left(self, tasks: Sequence[TaskReport], now: float) -> dict[TaskId, float]:
         """For each task that is searching; infinite where nothing can be said yet. Call it as the campaign goes.
@@ -41,7 +42,10 @@ class Forecast:
         for task in tasks:
             classes[task.id.hardware].append(task)
         left = {}
+        previous, self._previous = self._previous, now
         for hardware, members in classes.items():
+            if previous is not None:  # it may have begun, and delivered, since then
+                self._paces.setdefault(hardware, _Pace(previous, 0))
             shared, queued = self._pace(hardware, sum(task.measured for task in members), now), 0.0
             for task in (task for task in members if task.stage == "searching"):
                 trials = max(0, task.most_trials - task.trials) if task.most_trials else math.inf

@@ -27,13 +27,13 @@ def show(
     from farm.cli import tables
     from farm.database.connection import NoDatabaseError
     from farm.database.store import open_store
-    from farm.results.explaining import described
+    from farm.results.explaining import described, why_nothing
 
     wanted = selection(workload, shape, hardware, campaign, tuner)
     try:
         store = open_store(database)
         winners = list(described(store, store.winners(wanted), explain))
-        nothing = f"No winners in {store.name}{' match' * any(vars(wanted).values())}."
+        nothing = "" if winners else why_nothing(store, wanted)
     except NoDatabaseError as error:
         if database:
             raise

@@ -5,13 +5,17 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from sqlalchemy import select
+
 from farm.canonical import Json, digest
 from farm.database.descriptions import options_of
 from farm.database.queries import batched
 from farm.database.records import Workload, names_of
-from farm.database.standings import Standing
+from farm.database.schema import labels
+from farm.database.standings import Selection, Standing
 from farm.database.store import Store
 from farm.hardware.roofline import share_of_roofline
+from farm.tuners.sources import suggestion
 
 _RUNNERS_UP = 5
 
@@ -22,6 +26,15 @@ def described(store: Store, standings: Sequence[Standing], explain: bool = False
         for standing in batch:
             summary = _summary(standing, workloads.get(standing.record["workload"]))
             yield summary | _explanation(store, standing) if explain else summary
+
+
+def why_nothing(store: Store, wanted: Selection) -> str:
+    if wanted == Selection():
+        return f"No winners in {store.name}."
+    called = store.database.read(lambda connection: connection.execute(select(labels.c.campaign, labels.c.name)).all())
+    asked = [(wanted.campaigns, {row.campaign for row in called}), (wanted.workloads, {row.name for row in called})]
+    guesses = (suggestion(name, known) for names, known in asked for name in names if name not in known)
+    return f"No winners in {store.name} match{next(filter(None, guesses), '.')}"
 
 
 def _summary(standing: Standing, workload: Workload | None) -> Json:

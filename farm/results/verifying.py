@@ -52,9 +52,12 @@ def verify(
         finding = _versions(section, matters=section.hardware in slots or not slots)
         yield finding
         runnable += [section] if finding.verdict == "ok" and section.hardware in slots else []
-    for item in plan.items:
-        yield from _coverage(item, folder.classes, sections, known=[] if offline else list(slots))
+    known = [] if offline else list(slots)
+    gaps = [finding for item in plan.items for finding in _coverage(item, folder.classes, sections, known)]
+    yield from gaps
     if offline:
+        if plan.items and not gaps:
+            yield Finding("ok", "coverage", f"each of the campaign's {len(plan.items)} shapes has a winner, by name")
         return
     if not slots:
         here = ", ".join(each.name for each in inventory.classes())
@@ -85,21 +88,15 @@ def _versions(section: Section, matters: bool) -> Finding:
     return Finding("failed" if matters else "skipped", subject, detail)
 
 
-def _is_for(item: Item, hardware: HardwareClass) -> bool:
-    named = any(map(hardware.matches, item.hardware)) if item.hardware else True
-    with_its_threads = hardware.kind != "cpu" or not item.threads or hardware.threads in item.threads
-    return named and hardware.kind in item.tuner.kinds and (with_its_threads or hardware.name in item.hardware)
-
-
 def _coverage(
     item: Item, classes: list[HardwareClass], sections: list[Section], known: list[HardwareClass]
 ) -> Iterator[Finding]:
     """By name and shape. On the `known` classes, discovery will give the exact keys instead."""
     subject = item.label
-    if not any(_is_for(item, hardware) for hardware in classes):
+    if not any(item.is_for(hardware) for hardware in classes):
         yield Finding("failed" if item.hardware else "skipped", subject, "the folder has no class that it is tuned for")
     for hardware in classes:
-        if _is_for(item, hardware) and hardware not in known:
+        if item.is_for(hardware) and hardware not in known:
             workloads = [each.workload for one in sections if one.hardware == hardware for each in one.winners]
             if not any(map(item.is_origin_of, workloads)):
                 yield Finding("failed", subject, f"no winner for {hardware}")
@@ -112,7 +109,7 @@ def _on_device(
     tasks: dict[str, Task] = {}
     for item in plan.items:
         try:
-            found = node.discover(item.tuner.name, slot.hardware, item.request) if _is_for(item, hardware) else []
+            found = node.discover(item.tuner.name, slot.hardware, item.request) if item.is_for(hardware) else []
         except TaskError as error:
             yield Finding("failed", item.label, str(error))
             continue

@@ -96,10 +96,10 @@ def task_page(label: str, history: History, run: Run) -> TaskPage:
     if winner := history.winner():
         metrics["microseconds"] = winner.microseconds
         if baseline := winner.baseline_microseconds:
-            metrics |= {"baseline_microseconds": baseline, "speedup": baseline / winner.microseconds}
+            metrics |= {"baseline_microseconds": baseline, "speedup": _short(baseline / winner.microseconds)}
         if share := share_of_roofline(winner.final, winner.microseconds):
             work, peak = winner.final["work"], winner.final["peak"]
-            metrics |= {"roofline": share, "gflops": work["flops"] / winner.microseconds / 1e3}
+            metrics |= {"roofline": _short(share), "gflops": work["flops"] / winner.microseconds / 1e3}
             if work["flops"] and work["bytes"]:
                 metrics["relative_intensity"] = work["flops"] / work["bytes"] * peak["bandwidth"] / peak["flops"]
         tags = {"check": winner.final["check"]["kind"], "winner": digest(winner.candidate)}
@@ -108,7 +108,6 @@ def task_page(label: str, history: History, run: Run) -> TaskPage:
             "microseconds": winner.microseconds,
             "final": winner.final["id"],
         }
-    metrics = {name: float(f"{value:.6g}") for name, value in metrics.items()}  # MLflow prints every digit
     tags[NOTE_TAG] = task_note(winner, failures)
     curve = best_so_far([(trial["outcome"], trial["microseconds"]) for trial in history.trials])
     return TaskPage(label, metrics, curve, events, max((time for _, time, _ in events), default=run.ended), tags, files)
@@ -119,7 +118,7 @@ def campaign_metrics(summary: Json, pages: list[TaskPage]) -> dict[str, float]:
         key: value for key, value in flattened(summary).items() if type(value) in (int, float) and isfinite(value)
     }
     if speedups := [page.metrics["speedup"] for page in pages if "speedup" in page.metrics]:
-        metrics["speedup"] = geometric_mean(speedups)
+        metrics["speedup"] = _short(geometric_mean(speedups))
     return metrics
 
 
@@ -141,6 +140,11 @@ def failures_by_cause(trials: list[Trial]) -> list[Json]:
         }
         groups.setdefault((trial["outcome"], cause), first)["count"] += 1
     return sorted(groups.values(), key=lambda group: -group["count"])
+
+
+def _short(ratio: float) -> float:
+    """MLflow prints every digit, and cuts off what its column cannot hold."""
+    return float(f"{ratio:.7g}")
 
 
 def _facets(record: Measured, workload: Workload | None) -> Json:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from farm.canonical import Json
 from farm.database.descriptions import describe_candidate
 from farm.database.history import Winner
+from farm.tracking.uris import MACHINE_LEARNING
 
 NOTE_TAG = "mlflow.note.content"
 
@@ -32,7 +33,7 @@ def campaign_note(tasks: Sequence[tuple[str, Json]], speedup: float | None, page
     """`tasks` are labels with their metrics, and `page` is the route of the campaign's own run."""
     won = [(label, metrics) for label, metrics in tasks if "microseconds" in metrics]
     mean = f", at {speedup:.2f}x the baseline's speed (geometric mean)" if speedup else ""
-    links = " · ".join(f"[{name.partition('.')[0]}]({page}/artifacts/{name})" for name in pictures)
+    links = " · ".join(f"[{name.partition('.')[0]}]({page}/artifacts/{name}{MACHINE_LEARNING})" for name in pictures)
     lines = [f"{'no winner':>23}  {label}" for label, metrics in tasks if "microseconds" not in metrics]
     for label, metrics in sorted(won, key=lambda each: -each[1]["microseconds"]):
         gain = f"{metrics['speedup']:.2f}x" if "speedup" in metrics else ""

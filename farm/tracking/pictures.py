@@ -1,5 +1,6 @@
 """A campaign's pictures."""
 
+import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,15 +15,14 @@ from matplotlib.patches import Patch
 from farm.tracking.contents import TaskPage
 
 _MOST_BARS, _MOST_CURVES, _MOST_WORKERS = 60, 10, 60
+_LABEL_WIDTH = 64
 _MARKERS = "os^vDx+<>p"
 
 
 def pictures(reports: list[TaskPage]) -> Iterator[tuple[str, Figure]]:
     rcParams.update({"text.parse_math": False, "font.size": 9, "savefig.bbox": "tight"})  # a $ in a name is text
     warnings.filterwarnings("ignore", "Glyph .* missing")
-    classes = {report.label.rpartition(" on ")[2] for report in reports}
-    if len(classes) == 1:  # then it only lengthens every label
-        reports = [replace(report, label=report.label.rpartition(" on ")[0] or report.label) for report in reports]
+    reports = _with_short_labels(reports)
     if won := [report for report in reports if "speedup" in report.metrics]:
         yield "speedups.png", _speedups(won)
     if timed := [report for report in reports if report.curve]:
@@ -31,6 +31,15 @@ def pictures(reports: list[TaskPage]) -> Iterator[tuple[str, Figure]]:
         yield "roofline.png", _roofline(placed)
     if any(report.events for report in reports):
         yield "timeline.png", _timeline(reports)
+
+
+def _with_short_labels(reports: list[TaskPage]) -> list[TaskPage]:
+    """A class is named only where there are several, and a label takes two lines at most."""
+    labels = [report.label for report in reports]
+    if len({label.rpartition(" on ")[2] for label in labels}) == 1:
+        labels = [label.rpartition(" on ")[0] or label for label in labels]
+    wrapped = (textwrap.fill(label, _LABEL_WIDTH, max_lines=2, placeholder=" …") for label in labels)
+    return [replace(report, label=label) for report, label in zip(reports, wrapped, strict=True)]
 
 
 def _speedups(reports: list[TaskPage]) -> Figure:
@@ -112,12 +121,12 @@ def _timeline(reports: list[TaskPage]) -> Figure:
             handles += axes.plot(*zip(*marks[outcome], strict=True), marker, color="black", markersize=4)
             labels.append(outcome)
     axes.set(xlabel="seconds", yticks=range(len(rows)), yticklabels=list(rows), ylim=(len(rows) - 0.5, -0.5))
-    axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False)
     return figure
 
 
 def _figure(title: str, rows: int) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(8, 1 + 0.3 * rows), dpi=110)
+    figure = Figure(figsize=(8, 1 + 0.35 * rows), dpi=110)
     axes = figure.subplots()
     axes.set_title(title, loc="left")
     axes.spines[["top", "right"]].set_visible(False)

@@ -13,6 +13,7 @@ from farm.verbosity import is_verbose
 EXPERIMENT = "farm"
 RUN_TAG, TASK_TAG, RECORDS_TAG = "farm.run", "farm.task", "farm.has_records"
 RECORDS_FOLDER = "records"
+MACHINE_LEARNING = "?workflowType=machine_learning"  # MLflow opens on its GenAI view unless a link says otherwise
 
 _IMPATIENT = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
@@ -67,10 +68,9 @@ def artifact_folder(uri: str) -> Path:
 
 
 def link_to(uri: str, experiment: str, run: str | None = None, local_ui: str = "http://127.0.0.1:5000") -> str:
-    """MLflow opens on its GenAI view unless the link says otherwise."""
     parts = urlsplit(uri)
     base = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl() if is_http(uri) else local_ui
-    return f"{base}/{route_to(experiment, run)}?workflowType=machine_learning"
+    return f"{base}/{route_to(experiment, run)}{MACHINE_LEARNING}"
 
 
 def route_to(experiment: str, run: str | None = None) -> str:

@@ -35,6 +35,10 @@ def test_a_trials_budget_is_forecast_from_the_pace_so_far_and_counts_down_betwee
     ]
 
 
+def test_a_class_that_is_first_seen_with_results_began_at_the_look_before():
+    assert forecasts((0, []), (20, [report("a", 10)])) == [[], [60]]
+
+
 def test_tasks_that_run_side_by_side_go_at_their_own_pace():
     moments = [(10 * step, [report("a", 10 * step), report("b", 5 * step)]) for step in range(3)]
     assert forecasts(*moments)[-1] == [20, 60]

@@ -1,4 +1,6 @@
-"""show, diff and revoke."""
+"""show, plan, diff and revoke."""
+
+import json
 
 import pytest
 
@@ -40,6 +42,7 @@ def test_show_gives_the_documented_fields(command, home_store):
     assert (provisional["provisional"], provisional["baseline_microseconds"]) == (True, None)
     assert command("show", "--json", "--workload", "d*", "--hardware", "avx2", "--shape", "m=128").json == [won]
     assert command("show", "--json", "--campaign", "other").json == []
+    assert "did you mean 'nightly'" in command("show", "--campaign", "nigthly").err
     assert command("show", "--hardware", "tpu").status == 2
 
 
@@ -68,6 +71,18 @@ def test_one_operator_in_two_dtypes_is_told_apart(command, revoke, home_store):
         assert "float16+bias+relu" in text and "float32+bias+relu" in text
     revoke("--workload", "dense", "--shape", "dtype=float16")
     assert [shown(command, "--shape", f"dtype={dtype}") for dtype in ("float16", "float32")] == [[2], [1]]
+
+
+def test_plan_says_on_which_of_an_entrys_own_classes_it_is_tuned(command, home_store, tmp_path):
+    named = {"tuner": "metaschedule", "shape": {"m": 4, "n": 8}}
+    aliases = [{"name": "scores", "shape": named["shape"]}]
+    finals = [final({1: 5.0}, "softmax", hardware=name, **named) for name in (CPU, GPU)]
+    home_store.add(finals, [workload("softmax", aliases=aliases, **named)])
+    settings = [{}, {"name": "scores"}, {"hardware": "cuda"}, {"hardware": "cpu", "threads": 2}, {"name": "other"}]
+    entries = [{"op": "softmax", "shapes": named["shape"], **each} for each in settings]
+    (tmp_path / "c.yaml").write_text(json.dumps({"workloads": entries}))
+    planned = command("plan", tmp_path / "c.yaml", "--json").json
+    assert [each["tuned_on"] for each in planned] == [[CPU, GPU], [CPU, GPU], [GPU], [], []]
 
 
 def test_show_creates_no_database(command, own_home):

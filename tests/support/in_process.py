@@ -26,6 +26,7 @@ class ExportingTuner:
     """The part of a tuner that merging and pulling use."""
 
     name = "toy"
+    entries = ()
     formats = ("lines",)
 
     def toolchain(self, hardware):
