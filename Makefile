@@ -9,6 +9,7 @@ demo: install
 	$(BIN)/farm tune jobs/quickstart.yaml
 	$(BIN)/farm pull-database --out .demo/winners
 	$(BIN)/farm verify .demo/winners --campaign jobs/quickstart.yaml
+	@echo "To browse these results: FARM_HOME=.demo $(BIN)/farm ui"
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
