@@ -1,61 +1,96 @@
-"""The built wheel, used far from the checkout."""
+"""The README, followed with the built wheel, far from the checkout."""
 
 import json
+import os
+import re
+import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
+from tests.support import readme
 from tests.support.clusters import REPOSITORY
 from tests.support.commands import Farm
 
+BIN = Path(sys.executable).parent
 SERVER_SIDE = ("alembic", "mlflow", "psutil", "pydantic", "ray", "rich", "sklearn", "sqlalchemy", "typer", "yaml")
+NOT_RUN = ["make test", "ray job submit"]
+RUN_BY = {
+    "make demo": "tests/test_installation.py",
+    "farm ui": "tests/tracking/test_ui.py",
+    "farm pull-database": "tests/test_installation.py",
+    "farm run": "tests/test_installation.py",
+}
 
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory, tracking_uri):
+    """After the demo, with two trials for each task, and a pull."""
     farm = Farm(tmp_path_factory.mktemp("installed"), tracking_uri)
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", farm.folder, REPOSITORY]
     subprocess.run(build, check=True, capture_output=True)
     zipfile.ZipFile(next(farm.folder.glob("*.whl"))).extractall(farm.folder / "site")
-    farm.environment["PYTHONPATH"] = str(farm.folder / "site")
-    campaign = farm.campaign({"op": "dense", "activation": "relu", "shapes": {"m": 5, "n": 7, "k": 3}})
-    campaign.write_text(campaign.read_text() + "budget: {trials: 2}\n")
-    assert farm.json("tune", campaign)["outcomes"] == {"ok": 2}
-    farm("pull-database", "--out", "winners")
+    farm.environment |= {"PYTHONPATH": str(farm.folder / "site"), "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    shutil.copy(REPOSITORY / "Makefile", farm.folder)
+    campaign = shutil.copytree(REPOSITORY / "jobs", farm.folder / "jobs") / "quickstart.yaml"
+    campaign.write_text(re.sub(r"trials: \d+", "trials: 2", campaign.read_text()))
+    farm.demo = run(farm, *readme.command("make demo"), "--old-file=install", f"BIN={BIN}")
+    run(farm, *readme.command("farm pull-database"))
     return farm
 
 
-def python(farm, code):
-    result = subprocess.run([sys.executable, "-c", code], cwd=farm.folder, env=farm.environment, capture_output=True)
-    assert result.returncode == 0, result.stderr.decode()
-    return result.stdout.decode()
+def run(farm, *command):
+    result = subprocess.run(command, cwd=farm.folder, env=farm.environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
-def test_a_winner_runs_without_the_farms_own_dependencies(installed):
-    code = f"""
-import sys, torch
+def test_a_test_runs_each_of_the_readmes_commands():
+    for start, file in RUN_BY.items():
+        assert f'readme.command("{start}")' in (REPOSITORY / file).read_text()
+    assert sorted(readme.commands()) == sorted(map(readme.command, [*RUN_BY, *NOT_RUN]))
+
+
+def test_the_demo_prints_the_winners_beside_pytorchs_times(installed):
+    assert re.search(r"dense float32 k=768 m=128 n=3072 on cpu\S+: right; .*pytorch takes", installed.demo)
+    assert re.search(r"\((\d+) ok\) and 0 reused", installed.demo)
+
+
+def test_the_readmes_code_runs_without_the_farms_own_dependencies(installed):
+    (code,) = readme.blocks("python")
+    (installed.folder / "app.py").write_text(f"""
+import sys
+assert not set({SERVER_SIDE}) & set(sys.modules)
 sys.modules.update(dict.fromkeys({SERVER_SIDE}))
-import farm
+import farm, torch
 farm.apply("winners")
-x, weight = torch.randn(5, 3), torch.randn(7, 3)
-torch.testing.assert_close(farm.load("winners", "dense", m=5, n=7, k=3)(x, weight), (x @ weight.T).relu())
+model = eager = torch.nn.ReLU()
+{code}
+x, weight = torch.randn(128, 768), torch.randn(3072, 768) / 32
+torch.testing.assert_close(dense(x, weight), x @ weight.T, atol=1e-4, rtol=1e-4)
+torch.testing.assert_close(model(x), eager(x))
 print(farm.__file__)
-"""
-    assert python(installed, code).startswith(str(installed.folder / "site"))
+""")
+    package = Path(run(installed, *readme.command("farm run")).strip()).parent
+    assert package == installed.folder / "site" / "farm" and (package / "py.typed").exists()
 
 
 def test_help_imports_nothing_slow(installed):
     code = "import sys, json, farm.cli.main; print(json.dumps(list(sys.modules)))"
-    assert not {"torch", "tvm", "triton", "ray", "mlflow", "sqlalchemy"} & set(json.loads(python(installed, code)))
+    imported = json.loads(run(installed, "python", "-c", code))
+    assert not {"torch", "tvm", "triton", "ray", "mlflow", "sqlalchemy"} & set(imported)
 
 
-def test_verify_offline_finds_gaps_and_damage(installed):
-    assert "failed" not in installed("verify", "winners", "--offline", "--campaign", "campaign.yaml").stdout
-    wider = installed.campaign({"op": "dense", "shapes": {"m": 6, "n": 7, "k": 3}}, file="wider.yaml")
-    assert "m=6 n=7: no winner" in installed("verify", "winners", "--offline", "--campaign", wider, status=1).stdout
-    installed("pull-database", "--out", "damaged")
-    next((installed.folder / "damaged").glob("*/*/winners.json")).write_text("[]")
-    assert "does not match its checksum" in installed("verify", "damaged", "--offline", status=1).stdout
-    assert "does not exist" in installed("verify", "nowhere", status=2).stderr
+def test_verify_offline_finds_gaps_and_damage(installed, command, monkeypatch):
+    monkeypatch.chdir(installed.folder)
+    assert command("verify", "winners", "--offline", "--campaign", "jobs/quickstart.yaml").status == 0
+    wider = installed.campaign({"op": "dense", "shapes": {"m": 6, "n": 7, "k": 3}})
+    gap = command("verify", "winners", "--offline", "--campaign", wider)
+    assert gap.status == 1 and "m=6 n=7: no winner" in gap.out
+    next(Path(shutil.copytree("winners", "damaged")).glob("*/*/winners.json")).write_text("[]")
+    damage, nowhere = command("verify", "damaged", "--offline"), command("verify", "nowhere")
+    assert damage.status == 1 and "does not match its checksum" in damage.out
+    assert nowhere.status == 2 and "does not exist" in nowhere.err

@@ -8,6 +8,7 @@ import pytest
 
 from farm.database.store import open_store
 from farm.tracking.mirror import Mirror
+from tests.support import readme
 from tests.support.clusters import free_port, wait_until
 from tests.support.servers import answers, is_gone
 
@@ -21,9 +22,9 @@ def link(empty_mlflow_store, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ui")
     uri = f"sqlite:///{shutil.copy(empty_mlflow_store, folder)}"
     with closing(open_store(str(folder / "farm.db"), create=True)) as store:
-        store.start_run("<b>nightly</b>", {})
+        store.end_run(store.start_run("<b>nightly</b>", {}), "finished", {"measured": 4321})
         Mirror(store, uri).catch_up()
-    arguments = [sys.executable, "-m", "farm", "ui", "--tracking-uri", uri, "--port", str(free_port())]
+    arguments = [sys.executable, "-m", *readme.command("farm ui"), "--tracking-uri", uri, "--port", str(free_port())]
     with psutil.Popen(arguments, stdout=subprocess.PIPE, text=True) as ui:
         yield ui.stdout.readline().removeprefix("Campaigns: ").strip()
         children = ui.children(recursive=True)
@@ -34,7 +35,7 @@ def link(empty_mlflow_store, tmp_path_factory):
 
 def test_the_link_is_printed_once_the_store_is_served(link):
     base, _, page = link.partition("/#")
-    assert page == "/experiments/1/runs?workflowType=machine_learning"
+    assert page == "/experiments/1/runs?workflowType=machine_learning&viewStateShareKey=farm-campaigns"
     assert answers(f"{base}/api/2.0/mlflow/experiments/get-by-name?experiment_name=farm")
 
 
@@ -42,8 +43,10 @@ def test_the_link_is_printed_once_the_store_is_served(link):
 def test_a_browser_opens_on_the_campaigns_and_shows_names_as_text(link, tmp_path):
     offline = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     browser = [CHROMIUM, "--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={tmp_path}", *offline]
-    page = [*browser, "--window-size=1500,850", "--virtual-time-budget=20000", "--dump-dom", link]
-    assert "&lt;b&gt;nightly&lt;/b&gt;" in subprocess.run(page, capture_output=True, text=True, timeout=240).stdout
+    page = [*browser, "--window-size=2000,850", "--virtual-time-budget=20000", "--dump-dom", link]
+    shown = subprocess.run(page, capture_output=True, text=True, timeout=240).stdout
+    assert "&lt;b&gt;nightly&lt;/b&gt;" in shown
+    assert ">4321<" in shown, "the saved view gives results their columns"
 
 
 def test_with_no_store_none_is_made(command, own_home):
