@@ -123,7 +123,7 @@ def campaign_metrics(summary: Json, pages: list[TaskPage]) -> dict[str, float]:
 
 
 def failures_by_cause(trials: list[Trial]) -> list[Json]:
-    """Commonest first. Messages that differ only in their numbers have one cause."""
+    """Commonest first. Messages that differ only in their numbers have one cause, which has N in their place."""
     groups: dict[tuple[str, str], Json] = {}
     for trial in trials:
         if trial["outcome"] == "ok":
@@ -133,12 +133,13 @@ def failures_by_cause(trials: list[Trial]) -> list[Json]:
         cause = re.sub(r"\b(0x[0-9a-f]+|\d[\d.]*(e[-+]?\d+)?)\b", "N", headline)[:200]
         first = {
             "outcome": trial["outcome"],
-            "cause": cause,
+            "cause": headline[:200],
             "count": 0,
             "record": trial["id"],
             "error": trial.get("error"),
         }
-        groups.setdefault((trial["outcome"], cause), first)["count"] += 1
+        group = groups.setdefault((trial["outcome"], cause), first)
+        group.update(count=group["count"] + 1, cause=group["cause"] if group["cause"] == first["cause"] else cause)
     return sorted(groups.values(), key=lambda group: -group["count"])
 
 

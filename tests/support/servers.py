@@ -176,13 +176,6 @@ def mlflow_uri(empty_mlflow_store, tmp_path_factory):
     return f"sqlite:///{shutil.copy(empty_mlflow_store, tmp_path_factory.mktemp('mlflow'))}"
 
 
-@pytest.fixture(scope="session")
-def mlflow_server(empty_mlflow_store):
-    pytest.importorskip("flask", reason="mlflow-skinny has no server")
-    with Mlflow(empty_mlflow_store) as server:
-        yield server
-
-
 @pytest.fixture(params=["sqlite", "postgres"])
 def database_url(request, tmp_path_factory):
     """Of each kind in turn, with nothing there yet."""

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -19,7 +20,7 @@ from farm.tracking.publisher import Publisher
 from farm.tracking.uris import artifact_folder, checked_uri, store_file
 from tests.support.clusters import wait_until
 from tests.support.records import CPU, final, revocation, task, trial, workload
-from tests.support.servers import is_gone
+from tests.support.servers import Mlflow, is_gone
 
 PATIENCE = 240
 
@@ -136,13 +137,22 @@ def test_a_failed_download_fails_a_pull_and_a_merge_keeps_the_rest(command, home
     assert open_store(str(tmp_path / "other.db")).winners() == home_store.winners()
 
 
+@pytest.fixture
+def mlflow_server(empty_mlflow_store):
+    """Not started yet."""
+    pytest.importorskip("flask", reason="mlflow-skinny has no server")
+    with ExitStack() as cleanup:
+        yield cleanup.push(Mlflow(empty_mlflow_store))
+
+
 def test_a_server_that_is_down_or_hangs_stops_nothing_and_is_caught_up_later(
     command, home_store, mlflow_server, tmp_path
 ):
     with_password = mlflow_server.uri.replace("//", "//user:hunter2@")
-    with mlflow_server.down(), Publisher(home_store, with_password, patience=PATIENCE) as publisher:
+    with Publisher(home_store, with_password, patience=PATIENCE) as publisher:
         campaign(home_store, "outage")
     assert "refused" in publisher.problem and "hunter2" not in publisher.problem
+    mlflow_server.start()
     with mlflow_server.paused(), Publisher(home_store, mlflow_server.uri, patience=1) as publisher:
         pass
     assert "took over 1 s" in publisher.problem
