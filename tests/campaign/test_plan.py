@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -61,6 +62,13 @@ def essence(plan):
 )
 def test_files_as_people_write_them_plan_as_clean_ones_do(plan, variant):
     assert essence(plan(variant)) == essence(plan(CLEAN))
+
+
+def test_a_triton_entrys_own_words_may_come_in_any_case(plan):
+    words = "    space: auto\n    buckets: {N: pow2}\n    export: {format: torchao}\n"
+    assert essence(plan(CLEAN + re.sub(r"auto|pow2|torchao", lambda word: word[0].upper(), words))) == essence(
+        plan(CLEAN + words)
+    )
 
 
 def test_a_users_own_arguments_keep_their_case(plan):

@@ -27,8 +27,13 @@ class SpaceSpec(Section):
         return self
 
 
+def _word(value: Any) -> Any:
+    """Our own words may come in any letter case."""
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 def _space_fields(value: Any) -> Any:
-    if value == "auto":
+    if _word(value) == "auto":
         return {"auto": True}
     if isinstance(value, list):
         return {"configs": value}
@@ -41,7 +46,7 @@ def _space_fields(value: Any) -> Any:
 
 
 def _bounds(value: Any) -> Any:
-    if value == "pow2":
+    if _word(value) == "pow2":
         return [1 << bits for bits in range(41)]
     if not isinstance(value, list):
         raise ValueError("should be `pow2` or a list of upper bounds")
@@ -51,8 +56,8 @@ def _bounds(value: Any) -> Any:
 def _comparison(value: Any) -> Any:
     axes = value.get("sum") if isinstance(value, dict) and len(value) == 1 else None
     axes = axes if isinstance(axes, list) else [axes]
-    if value in ("ignore", "sum"):
-        return value
+    if _word(value) in ("ignore", "sum"):
+        return _word(value)
     if not axes or any(type(axis) is not int for axis in axes):
         raise ValueError("should be `ignore`, `sum` or {sum: AXES}")
     return {"sum": axes}
@@ -83,7 +88,7 @@ class CapturedLaunch(Section):
 class Export(Section):
     """E, N and M are numbers, or keys of the entry's shapes."""
 
-    format: Literal["vllm", "torchao"]
+    format: Annotated[Literal["vllm", "torchao"], BeforeValidator(_word)]
     E: Count | str | None = None
     N: Count | str | None = None
     M: Count | str | None = None
