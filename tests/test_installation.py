@@ -17,9 +17,10 @@ from tests.support.commands import Farm
 
 BIN = Path(sys.executable).parent
 SERVER_SIDE = ("alembic", "mlflow", "psutil", "pydantic", "ray", "rich", "sklearn", "sqlalchemy", "typer", "yaml")
-NOT_RUN = ["make test", "ray job submit"]
+NOT_RUN = ["make test"]
 RUN_BY = {
     "make demo": "tests/test_installation.py",
+    "ray job submit": "tests/cluster/test_joined.py",
     "farm ui": "tests/tracking/test_ui.py",
     "farm pull-database": "tests/test_installation.py",
     "farm run": "tests/test_installation.py",

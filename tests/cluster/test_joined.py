@@ -13,6 +13,7 @@ import pytest
 from farm.cluster.ledger import TOO_DISTURBED
 from farm.hardware.cpu import cpu_class
 from tests.cluster.toys import diary, outcomes, toy
+from tests.support import readme
 from tests.support.clusters import REPOSITORY, wait_until
 
 ONE_THREAD = cpu_class(1).name
@@ -39,16 +40,17 @@ def farm_children(cluster, node):
 
 
 def test_ray_job_submit_measures_each_record_on_its_own_class(cluster, farm):
-    (farm.folder / "job").mkdir()
-    (farm.folder / "job" / "kernels.py").write_text((REPOSITORY / "jobs" / "kernels.py").read_text())
+    (farm.folder / "jobs").mkdir()
+    (farm.folder / "jobs" / "kernels.py").write_text((REPOSITORY / "jobs" / "kernels.py").read_text())
     farm.campaign(
         {"op": "dense", "shapes": [{"m": 8, "n": 48, "k": 16}]},
         {"triton": "kernels.py:run_matmul", "shapes": [{"m": 16, "n": 32, "k": 32}]},
         hardware=["cpu", "interpreter"],
         budget={"trials": 3},
-        file="job/both.yaml",
+        file="jobs/quickstart.yaml",
     )
-    job = submit(cluster, farm, "farm", "tune", "both.yaml", options=["--working-dir", "job"])
+    words = readme.command("ray job submit")
+    job = submit(cluster, farm, *words[words.index("--") + 1 :], options=words[3 : words.index("--")])
     assert job.returncode == 0, job.stdout + job.stderr
     assert "The results lie on" in job.stdout
     places = Counter((each["kind"], each["tuner"], each["hardware"], each["node"]) for each in farm.records())
@@ -59,7 +61,7 @@ def test_ray_job_submit_measures_each_record_on_its_own_class(cluster, farm):
         ("final", "triton", "interpreter", "interpreter-node"): 1,
     }
     farm("pull-database", "--out", "winners", "--hardware", "cpu", "--hardware", "interpreter")
-    report = farm("verify", "winners", "--campaign", "job/both.yaml").stdout
+    report = farm("verify", "winners", "--campaign", "jobs/quickstart.yaml").stdout
     assert report.count("right;") == 2, report
 
 
