@@ -15,8 +15,7 @@ from farm.cli.forecast import Forecast
 from farm.cli.layout import console, format_microseconds, format_speedup, print_table, printable, table
 from farm.cluster.reports import ClassReport, Progress, Summary, TaskReport
 from farm.database.records import TaskId
-from farm.database.urls import redact
-from farm.tracking.uris import is_http
+from farm.passwords import redact
 
 _LIVE_SECONDS, _PLAIN_SECONDS = 0.5, 15.0
 _MOST_PLAIN_TASKS = 8
@@ -72,6 +71,8 @@ def progress_display(on_start: Callable[[], None], plain: bool = False) -> Itera
 
 
 def print_summary(summary: Summary, database: str | None, tracking_uri: str | None, stderr: bool) -> None:
+    from farm.tracking.uris import is_http  # with SQLAlchemy, which would delay the workers' start
+
     out = console(stderr)
     if summary.tasks:
         outcomes = ", ".join(f"{count} {outcome}" for outcome, count in summary.outcomes.items())

@@ -46,9 +46,10 @@ class Patience:
 
 
 class Driver:
-    def __init__(self, plan: Plan, store: Store, recorder: Recorder, patience: Patience) -> None:
+    def __init__(self, plan: Plan, fleet: Fleet, store: Store, recorder: Recorder, patience: Patience) -> None:
         self._plan, self._patience = plan, patience
-        self._fleet = Fleet(plan, self._welcome, lambda member: self._refresh_places())
+        self._fleet = fleet
+        fleet.on_join, fleet.on_loss = self._welcome, self._refresh_places
         self._commons = Commons(self._fleet, store, recorder)
         self._queues: dict[tuple[str, HardwareClass, str], Queue] = {}
         self._clocks: defaultdict[HardwareClass, Clock] = defaultdict(Clock)
@@ -84,10 +85,7 @@ class Driver:
             demand.update(set())
         finally:
             gc.set_threshold(*thresholds)
-            try:
-                self._commons.save()
-            finally:
-                self._fleet.close()
+            self._commons.save()
 
     def notes(self) -> list[str]:
         failed = {node: why for node, why in self._fleet.unusable.items() if why != NO_CPUS}
@@ -116,10 +114,6 @@ class Driver:
                         self._planned.add((item, queue))
                         self._discoveries.append(_Discovery(item, queue))
         self._refresh_places()
-        unfinished = {(queue.tuner, queue.hardware) for queue in self._queues.values() if queue.active}
-        for tuner, hardware in member.toolchains:
-            if self._discoveries or (tuner, hardware) in unfinished:
-                self._fleet.call(member, "warm_up", tuner, hardware)
 
     def _queue(self, tuner: str, hardware: HardwareClass, member: Member) -> Queue:
         toolchain = member.toolchains[tuner, hardware]

@@ -52,10 +52,12 @@ class Reply:
 
 
 class Fleet:
-    """Callbacks run in the thread that calls `attend`."""
+    """It starts recruiting at once. Callbacks run in the thread that calls `attend`."""
 
-    def __init__(self, plan: Plan | None, on_join: Callable[[Member], None], on_loss: Callable[[Member], None]) -> None:
-        self._plan, self._on_join, self._on_loss = plan, on_join, on_loss
+    def __init__(self, plan: Plan | None) -> None:
+        self._plan = plan
+        self.on_join: Callable[[Member], None] = lambda member: None
+        self.on_loss: Callable[[], None] = lambda: None
         self.members: dict[str, Member] = {}
         self.unusable: dict[str, str] = {}  # by node id
         self.hosts: dict[str, str] = {}
@@ -64,6 +66,7 @@ class Fleet:
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._recruiters = ThreadPoolExecutor(16)
         self._next_look = 0.0
+        self._look_for_nodes()
 
     @property
     def is_recruiting(self) -> bool:
@@ -107,7 +110,7 @@ class Fleet:
             member.alive = False
             del self.members[member.node_id]
             self._dismiss(member.node_id, why)
-            self._on_loss(member)
+            self.on_loss()
 
     def _dismiss(self, node_id: str, why: str, for_good: bool = False) -> None:
         ray.kill(self._actors.pop(node_id))
@@ -154,13 +157,16 @@ class Fleet:
         }
         if not wanted:
             return
+        origin = origin_of(plan.sources, bool(ray.get_runtime_context().runtime_env.get("working_dir")))
+        needs_files = ray.get(member.actor.enlist.remote(plan.name, origin))
+        for tuner, hardware in wanted:
+            self.call(member, "warm_up", tuner, hardware)
         found = ray.get(member.actor.toolchains.remote(list(wanted)))
         member.toolchains = {key: toolchain for key, toolchain in found.items() if not isinstance(toolchain, str)}
         member.lacks = sorted({why for why in found.values() if isinstance(why, str)})
         if not member.toolchains:
             raise FarmError(member.lacks[0])
-        origin = origin_of(plan.sources, bool(ray.get_runtime_context().runtime_env.get("working_dir")))
-        if ray.get(member.actor.enlist.remote(plan.name, origin)):
+        if needs_files:
             sent: list[Any] = []
             for chunk in chunks(plan.sources):
                 sent.append(member.actor.receive.remote(*chunk))
@@ -170,12 +176,12 @@ class Fleet:
 
     def _admit(self, member: Member) -> None:
         self.members[member.node_id] = member
-        self._on_join(member)
+        self.on_join(member)
 
 
 def survey() -> Fleet:
     """The nodes of the connected cluster, probed."""
-    fleet = Fleet(None, lambda member: None, lambda member: None)
+    fleet = Fleet(None)
     try:
         while fleet.is_recruiting:
             fleet.attend(0.2)

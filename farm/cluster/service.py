@@ -61,8 +61,10 @@ class Service:
         return self._tuner.build(task, candidate, self._site)
 
     def wake(self) -> None:
+        from farm.measure.outputs import rehearse
+
         self.reference_seconds()
-        self._tuner.wake(self._site)
+        rehearse(self._site.hardware.device)
 
     def open_bench(self, task: Task) -> str:
         key = (task.workload["key"], task.check["digest"])

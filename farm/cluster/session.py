@@ -18,6 +18,7 @@ import psutil
 
 from farm.cluster.janitor import janitor
 from farm.errors import FarmError, InputError
+from farm.passwords import shown
 from farm.verbosity import is_verbose
 
 REAL_HOME = "FARM_REAL_HOME"
@@ -61,8 +62,6 @@ def ray_session(address: str | None) -> Iterator[None]:
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
     import ray
-
-    from farm.database.urls import shown  # with SQLAlchemy, which workers need not import
 
     if ray.is_initialized():
         yield

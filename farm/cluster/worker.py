@@ -1,12 +1,13 @@
 """The Ray actor on each node."""
 
 import os
+import threading
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import farm
 from farm.cluster import transit
-from farm.cluster.node import Node, installed_toolchain
 from farm.cluster.scratch import Scratch
 from farm.cluster.session import REAL_HOME
 from farm.cluster.shipping import Mirror, Origin
@@ -15,6 +16,9 @@ from farm.database.records import Toolchain
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
 
+if TYPE_CHECKING:
+    from farm.cluster.node import Node
+
 
 class Worker:
     def __init__(self) -> None:
@@ -22,6 +26,7 @@ class Worker:
             os.environ["HOME"] = home  # user code looks there for models and caches
         self._scratch: Scratch | None = None
         self._node: Node | None = None
+        threading.Thread(target=import_module, args=["farm.cluster.node"]).start()  # while the probe waits for CUDA
 
     def probe(self, cpus: int, gpus: int, skipped_cpus: int, version: str) -> Inventory:
         if version != farm.__version__:
@@ -31,6 +36,8 @@ class Worker:
 
     def toolchains(self, wanted: list[tuple[str, HardwareClass]]) -> dict[tuple[str, HardwareClass], Toolchain | str]:
         """For each tuner and class, its toolchain or why there is none."""
+        from farm.cluster.node import installed_toolchain
+
         found: dict[tuple[str, HardwareClass], Toolchain | str] = {}
         for tuner, hardware in wanted:
             try:
@@ -41,6 +48,8 @@ class Worker:
 
     def enlist(self, campaign: str, origin: Origin) -> bool:
         """Returns whether it needs the campaign's files."""
+        from farm.cluster.node import Node
+
         self._scratch = Scratch()
         self._mirror = None if origin.is_visible() else Mirror(origin, self._scratch.path / "files")
         root = self._mirror.root if self._mirror else origin.root

@@ -16,8 +16,9 @@ from sqlalchemy.exc import DBAPIError, InterfaceError, NoSuchModuleError, Operat
 
 from farm.database.records import FORMAT_VERSION
 from farm.database.schema import VERSION_TABLE
-from farm.database.urls import describe_url, redact, sqlite_file
+from farm.database.urls import describe_url, sqlite_file
 from farm.errors import FarmError, InputError
+from farm.passwords import redact
 
 T = TypeVar("T")
 

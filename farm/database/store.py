@@ -17,7 +17,8 @@ from farm.database.history import History
 from farm.database.records import Candidate, TaskId, Trial, Workload, stamp
 from farm.database.rows import RecordRow, WorkloadRow, candidate_key, record_row, task_key, workload_row
 from farm.database.standings import Selection, Standing
-from farm.database.urls import parse_url, redact
+from farm.database.urls import parse_url
+from farm.passwords import redact
 
 if TYPE_CHECKING:
     from farm.database.families import Families

@@ -1,6 +1,5 @@
 """Database URLs as people write them, and as messages may show them."""
 
-import re
 from pathlib import Path
 
 from sqlalchemy import URL, make_url
@@ -8,19 +7,7 @@ from sqlalchemy.exc import ArgumentError
 
 from farm.errors import InputError
 from farm.home import farm_home
-
-_USER_PASSWORD = re.compile(r":(?!//)\S*@")
-_QUERY_SECRET = re.compile(r"(password|passwd|pwd|token|secret)=[^&\s]*", re.IGNORECASE)
-
-
-def redact(text: str) -> str:
-    """`text` without the passwords of any URLs in it, well formed or not."""
-    return _QUERY_SECRET.sub(r"\1=***", _USER_PASSWORD.sub(":***@", text))
-
-
-def shown(url: str) -> str:
-    """One URL without its password, which may hold even spaces."""
-    return redact(re.sub(r"(://[^/:@]*):.*@", r"\1:***@", url))
+from farm.passwords import redact, shown
 
 
 def parse_url(text: str | None) -> URL:

@@ -72,6 +72,14 @@ class Expected:
             raise WrongResultError(problem)
 
 
+def rehearse(device: str) -> None:
+    """Loads what most checks need: CUDA reads each of torch's kernels at its first use."""
+    matrix = torch.randn(64, 64, device=device)
+    product = (matrix @ matrix).half()
+    require_checkable([product])
+    Expected(product, tolerance(product.dtype, len(matrix))).require(product)
+
+
 def _typical(magnitude: torch.Tensor) -> torch.Tensor:
     """The size of each element's peers: a sum that cancels is only as exact as its terms.
 

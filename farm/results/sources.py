@@ -13,9 +13,10 @@ from farm.database.connection import Database, is_mlflow_store
 from farm.database.merge import Item, Problem, checked, merge, read_store
 from farm.database.rows import record_row, workload_row
 from farm.database.store import Store, open_store
-from farm.database.urls import parse_url, shown
+from farm.database.urls import parse_url
 from farm.errors import InputError
 from farm.heuristics.logs import read_logs
+from farm.passwords import shown
 from farm.tracking.reader import read_mlflow
 from farm.tracking.uris import checked_uri
 from farm.tuners.registry import tuners

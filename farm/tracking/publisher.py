@@ -10,8 +10,8 @@ from typing import Self
 
 from farm.database.outbox import Outbox
 from farm.database.store import Store
-from farm.database.urls import shown
 from farm.errors import FarmError
+from farm.passwords import shown
 from farm.tracking.uris import checked_uri, mlflow_environment, store_file
 
 _LOWEST_PRIORITY = 19

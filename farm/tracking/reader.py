@@ -10,8 +10,8 @@ from typing import Any
 from farm.database.archive import read_archive
 from farm.database.merge import Item, Problem
 from farm.database.queries import batched
-from farm.database.urls import shown
 from farm.errors import FarmError, InputError
+from farm.passwords import shown
 from farm.tracking.uris import (
     EXPERIMENT,
     RECORDS_FOLDER,

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 
 import psutil
 
-from farm.database.urls import redact, shown
 from farm.errors import FarmError, InputError
+from farm.passwords import redact, shown
 from farm.tracking.reader import find_experiment
 from farm.tracking.uris import link_to, mlflow_environment, store_file
 from farm.tracking.views import CAMPAIGNS_VIEW, view_tag

@@ -5,9 +5,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from farm.database.connection import Database, is_mlflow_store
-from farm.database.urls import parse_url, redact, shown
+from farm.database.urls import parse_url
 from farm.errors import InputError
 from farm.home import farm_home
+from farm.passwords import redact, shown
 from farm.verbosity import is_verbose
 
 EXPERIMENT = "farm"

@@ -187,10 +187,6 @@ class Tuner(ABC):
     @abstractmethod
     def bench(self, task: Task, site: Site) -> Bench: ...
 
-    def wake(self, site: Site) -> None:
-        """Does the slow first steps of any bench on a GPU, while tasks are still being discovered."""
-        return None
-
     def revive(self, workload: Workload, winner: Candidate, site: Site) -> Task | None:
         """The task for a pulled winner, where its definition is enough; `farm verify` needs no campaign then."""
         return None

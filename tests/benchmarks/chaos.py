@@ -24,7 +24,7 @@ import yaml
 
 from farm.canonical import digest
 from farm.database.store import open_store
-from farm.database.urls import redact
+from farm.passwords import redact
 from farm.tracking.reader import read_mlflow
 from tests.support.clusters import Cluster, marked_processes
 from tests.support.servers import Mlflow, Postgres

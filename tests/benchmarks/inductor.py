@@ -3,8 +3,9 @@
     python tests/benchmarks/inductor.py [--models transformer_block conv_net] [--json FILE]
 
 One campaign tunes the models. Each contender is then a new process with empty caches, whose first call is timed alone.
-The processes stay alive and are timed in turns: `latency` is wall time over back-to-back calls, and `device` is the
-GPU's own time for one call after an L2 flush. The farm's program is the max-autotune one, under `farm run`.
+The processes stay alive and are timed in turns: `latency` is wall time over back-to-back calls, `graphed` the same
+over replays of a CUDA graph, and `device` the GPU's own time for one call after an L2 flush. The farm's program is the
+max-autotune one, under `farm run`.
 The last line of output is JSON.
 """
 
@@ -29,6 +30,7 @@ SMALL = {  # for a CPU
     "conv_net": {"batch": 1, "size": 64, "width": 64, "blocks": 1, "dtype": "float32"},
 }
 ROUNDS, ROUND_SECONDS = 9, 0.04
+TIMES = ("latency", "graphed", "device")
 
 
 def program(name, mode, device, interactive):
@@ -42,11 +44,11 @@ def program(name, mode, device, interactive):
     model, inputs = model.to(device), [tensor.to(device) for tensor in inputs]
     finish = torch.cuda.synchronize if device == "cuda" else lambda: None
 
-    def seconds(calls):
+    def seconds(calls, call=lambda: compiled(*inputs)):
         finish()
         start = time.perf_counter()
         for _ in range(calls):
-            compiled(*inputs)
+            call()
         finish()
         return (time.perf_counter() - start) / calls
 
@@ -65,11 +67,22 @@ def program(name, mode, device, interactive):
         error = ((compiled(*inputs).float() - expected).norm() / expected.norm()).item()
         counts = {key: counters["inductor"][key] for key in ("select_algorithm_autotune", "fxgraph_cache_hit")}
         calls = max(1, int(ROUND_SECONDS / min(seconds(3), seconds(3))))
+        replay = captured(lambda: compiled(*inputs)) if device == "cuda" else lambda: compiled(*inputs)
         print(json.dumps({"first_call_seconds": round(first, 2), "error": round(error, 6)} | counts), flush=True)
         on_device = timer(device, lambda: compiled(*inputs))
         for _ in sys.stdin:
             seconds(3)
-            print(json.dumps({"latency": 1e6 * seconds(calls), "device": on_device()}), flush=True)
+            times = {"latency": 1e6 * seconds(calls), "graphed": 1e6 * seconds(calls, replay), "device": on_device()}
+            print(json.dumps(times), flush=True)
+
+
+def captured(call):
+    import torch
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
 
 
 class Contender:
@@ -166,13 +179,13 @@ def compare(name, contenders, options, results):
             print(f"{name}, {label}: {found[label]}", flush=True)
     rounds = [{label: contenders[label].ask(options.patience) for label in found} for _ in range(ROUNDS)]
     for label in found:
-        for kind in ("latency", "device"):
+        for kind in TIMES:
             found[label][kind] = round(statistics.median(each[label][kind] for each in rounds), 1)
     rival = found.get("max-autotune")
     for label, own in found.items():
         cells = [
             f"{kind} {own[kind]:8.1f}" + (f" ({rival[kind] / own[kind]:.3f}x max-autotune)" if rival else "")
-            for kind in ("first_call_seconds", "latency", "device")
+            for kind in ("first_call_seconds", *TIMES)
         ]
         print(f"{name:18} {label:20} {'  '.join(cells)}", flush=True)
 
@@ -209,7 +222,7 @@ def main():
     contenders = ["farm", "farm with artifacts", "default", "max-autotune"]
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--mode", default="max-autotune-no-cudagraphs", help="CUDA graphs would hide the host's part")
+    parser.add_argument("--mode", default="max-autotune-no-cudagraphs", help="the program captures a graph afterwards")
     parser.add_argument("--gemm-trials", type=int, default=16)
     parser.add_argument("--fusion-trials", type=int, default=16)
     parser.add_argument("--patience", type=float, default=120, help="seconds for one first call")

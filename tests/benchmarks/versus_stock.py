@@ -77,9 +77,10 @@ def metaschedule(options):
             for budget in budgets:
                 campaign = arena.tune(entry, hardware=[hardware.name], budget={"trials": budget})
                 times = interleaved(timers | {"farm": right_kernel(campaign.winner, task, bench, site).time})
+                report(budget, campaign, times)
                 if times["farm"] <= 1.03 * times["stock"]:
                     break
-            valid = sum(trial["outcome"] == "ok" for trial in stock_trials)
+            valid = [trial["microseconds"] for trial in stock_trials if trial["outcome"] == "ok"]
             yield {
                 "row": options.row,
                 "hardware": hardware.name,
@@ -87,7 +88,8 @@ def metaschedule(options):
                 "seed": seed,
                 "cheap_import": options.cheap_import,
                 "stock_trials": len(stock_trials),
-                "stock_valid": valid,
+                "stock_valid": len(valid),
+                "stock_own_microseconds": round(min(valid), 2),
                 **comparison(arena, campaign, stock_seconds, times, 0.03),
             }
 
@@ -141,10 +143,16 @@ def triton(options):
                     name: GpuTimer(partial(kernels.matmul, *operands, config)) for name, config in configs.items()
                 }
                 times = interleaved(timers | {"pytorch": GpuTimer(partial(torch.mm, *operands))})
+                report(budget, campaign, times)
                 if times["farm"] <= (1 + margin) * times["stock"] or budget == budgets[-1]:
                     facts = {"row": row, "hardware": campaign.finals[-1]["hardware"], "size": size, "configs": count}
                     yield facts | comparison(arena, campaign, stock_seconds, times, margin)
                     break
+
+
+def report(budget, campaign, times):
+    timed = ", ".join(f"{name} {value:.1f}" for name, value in times.items())
+    print(f"farm: {budget} trials in {campaign.seconds:.1f} s; microseconds: {timed}", file=sys.stderr, flush=True)
 
 
 def comparison(arena, campaign, stock_seconds, times, margin):

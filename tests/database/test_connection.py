@@ -8,8 +8,8 @@ from alembic.migration import MigrationContext
 from farm.database import schema
 from farm.database.connection import NoDatabaseError
 from farm.database.store import open_store
-from farm.database.urls import shown
 from farm.errors import InputError
+from farm.passwords import shown
 from tests.support.clusters import free_port
 from tests.support.records import final, trial, workload
 

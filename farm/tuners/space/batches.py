@@ -1,7 +1,6 @@
 """Three ways to fill a batch. Each returns distinct row numbers."""
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
 
 def cover(candidates: np.ndarray, tried: np.ndarray, count: int, rng: np.random.Generator) -> list[int]:
@@ -21,6 +20,8 @@ def cover(candidates: np.ndarray, tried: np.ndarray, count: int, rng: np.random.
 
 def scout(candidates: np.ndarray, tried: np.ndarray, hope: np.ndarray, count: int) -> list[int]:
     """Hopeful rows far from all that were tried. Landscapes have several peaks, and a model settles on one."""
+    from scipy.spatial.distance import cdist
+
     distance = cdist(candidates, tried).min(axis=1)
     rows: list[int] = []
     for _ in range(count):

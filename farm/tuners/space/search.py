@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from farm.tuners.space.surrogate import Surrogate
 
 _SCORED = 2048  # a space up to this size is scored whole; a larger one by a sample and the leaders' neighbours
+_COVERING = 12  # observations before a cold model is asked
 _LEADERS = 6
 _MUTANTS = 64  # per leader
 
@@ -88,7 +89,20 @@ class Search:
             return candidates
         observations = sorted(self._observed.values(), key=lambda observation: repr(sorted(observation[0].items())))
         pending = [*self._pending.values(), *chosen]
-        return self._surrogate.choose(candidates, count, observations, pending, seed=rng.getrandbits(32))
+        seed = rng.getrandbits(32)
+        if not self._related and (len(observations) < _COVERING or not self.best):
+            return self._cover(candidates, count, [*(config for config, _ in observations), *pending], seed)
+        return self._surrogate.choose(candidates, count, observations, pending, seed=seed)
+
+    def _cover(self, candidates: list[Config], count: int, tried: list[Config], seed: int) -> list[Config]:
+        import numpy as np
+
+        from farm.tuners.space.batches import cover
+        from farm.tuners.space.encoding import Encoding
+
+        features = Encoding(self._examples)([*tried, *candidates])
+        rows = cover(features[len(tried) :], features[: len(tried)], count, np.random.default_rng(seed))
+        return [candidates[row] for row in rows]
 
     def _untried(self, configs: Iterable[Config], chosen: Iterable[Config] = ()) -> list[Config]:
         tried = {*self._observed, *self._pending, *map(key_of, chosen)}
@@ -117,15 +131,19 @@ class Search:
 
     @cached_property
     def _surrogate(self) -> "Surrogate":
-        from farm.tuners.space.surrogate import Surrogate  # a search that lists its space never pays for this import
+        from farm.tuners.space.surrogate import Surrogate  # SciPy is slow to import, and an opening needs none
 
         related = [
             Group(group.context, [(config, t) for config, t in group.observations if t is None or _is_time(t)])
             for group in self._related
         ]
+        return Surrogate(self._examples, self._context, related, self._seed % 2**32)
+
+    @cached_property
+    def _examples(self) -> list[Config]:
+        """Between them, they show every value of every knob."""
         base = self._sample[-1] if self._sample else {}
-        every_value = [base | {name: value} for name, values in self._space.values.items() for value in values]
-        return Surrogate([*self._sample, *every_value], self._context, related, self._seed % 2**32)
+        return [*self._sample, *(base | {name: v} for name, values in self._space.values.items() for v in values)]
 
 
 def _is_time(microseconds: float | None) -> bool:

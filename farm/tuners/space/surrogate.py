@@ -6,14 +6,13 @@ import numpy as np
 from scipy.special import ndtr
 from threadpoolctl import ThreadpoolController
 
-from farm.tuners.space.batches import cover, improve, scout
+from farm.tuners.space.batches import improve, scout
 from farm.tuners.space.config import Config, Context, Group, Observation
 from farm.tuners.space.encoding import Encoding
 from farm.tuners.space.gaussian_process import GaussianProcess, Points
 from farm.tuners.space.observations import relative_speeds, thin
 from farm.tuners.space.transfer import Transfer
 
-_COVERING = 12  # observations before a cold model is asked
 _TRUSTING = 32  # observations before a warm search sends scouts too
 _SCOUT_SHARE = 1 / 3
 _FITTED = 192  # observations; the cost of a fit grows with their cube
@@ -43,9 +42,6 @@ class Surrogate:
         any_ran = not np.isnan(speeds).all()
         configs = [*(config for config, _ in observations), *pending, *candidates]
         seen, tried = len(observations), len(observations) + len(pending)
-        if not self._transfer and (seen < _COVERING or not any_ran):
-            features = self._encoding(configs)
-            return [candidates[row] for row in cover(features[tried:], features[:tried], count, rng)]
 
         points, risk = self._describe(configs)
         model = self._speed_model(points[:seen], speeds)

@@ -1,12 +1,13 @@
 """Compiles a candidate into the node's Triton cache, with no GPU, no real input and no launch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.driver import CudaLauncher
+from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 from triton.runtime.driver import driver
 from triton.runtime.errors import OutOfResources
 
@@ -26,6 +27,7 @@ from farm.tuners.triton.scratch import locked, scratch_path
 def build(task: Task, candidate: Candidate, site: Site) -> None:
     if site.hardware.kind != "cuda":
         return
+    _once(scratch_path(site, "modules", "driver"), CudaUtils)
     is_our_guess = candidate not in task.stock and bool(task.spaces) and all(space["auto"] for space in task.spaces)
     # Shapes often share a binary: whoever comes second waits, and finds it in the cache.
     with locked(scratch_path(site, "builds", task.workload["family"], candidate)):
@@ -36,15 +38,15 @@ def build(task: Task, candidate: Candidate, site: Site) -> None:
                 _rehearse(case.spec, candidate, site, compiler)
             if compiler.failure:
                 raise compiler.failure
-            if compiler.binary:
-                _compile_launcher_once(compiler.binary, scratch_path(site, "launchers", case.digest))
+            if binary := compiler.binary:
+                _once(scratch_path(site, "modules", case.digest), partial(CudaLauncher, binary.src, binary.metadata))
 
 
-def _compile_launcher_once(binary: Any, mark: Path) -> None:
-    """Triton compiles a C module at a kernel's first launch, which would keep the GPU waiting."""
+def _once(mark: Path, compile_module: Callable[[], object]) -> None:
+    """Triton compiles C modules for its driver and for each launcher at first use, which would keep the GPU waiting."""
     with suppress(Exception):
         mark.touch(exist_ok=False)
-        CudaLauncher(binary.src, binary.metadata)
+        compile_module()
 
 
 def _rehearse(spec: Json, candidate: Candidate, site: Site, compiler: "_Compiler") -> None:

@@ -22,7 +22,8 @@ from farm.tuners.triton.answers import Answer, flaw_of, outputs_of
 def seed() -> None:
     random.seed(0)
     numpy.random.seed(0)
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # torch.manual_seed also records a traceback for each absent device
+    torch.cuda.manual_seed_all(0)
 
 
 def takes_config(function: Callable[..., Any]) -> bool:

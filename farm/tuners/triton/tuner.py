@@ -1,5 +1,6 @@
 """The Triton tuner. Its parts import Triton and torch, so they are imported only where they run."""
 
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -33,7 +34,7 @@ class TritonTuner(Tuner):
         return {"TRITON_INTERPRET": "1" if hardware.kind == "interpreter" else "0"}
 
     def preload(self, hardware: HardwareClass) -> None:
-        from triton.runtime.cache import triton_key
+        from triton.runtime import cache
 
         from farm.runtime.triton.intercept import intercept_autotuners, intercept_jit
 
@@ -41,8 +42,9 @@ class TritonTuner(Tuner):
             import_module(f"{__package__}.{part}")
         intercept_autotuners()
         intercept_jit()
-        if hardware.kind == "cuda":
-            triton_key()  # hashes the compiler, once for all children
+        # Only this process's children share compiled kernels, so a token does for the slow hash of the compiler.
+        token = uuid.uuid4().hex
+        cache.triton_key = lambda: token
 
     def discover(self, request: Request, site: Site) -> list[Task]:
         from farm.tuners.triton.discovery import discover
@@ -79,12 +81,6 @@ class TritonTuner(Tuner):
 
         share_compile_cache(site)
         return TritonBench(task, site)
-
-    def wake(self, site: Site) -> None:
-        from triton.runtime.driver import driver
-
-        share_compile_cache(site)
-        driver.active.get_current_target()  # compiles the driver's C module
 
     def export_as(
         self,

@@ -53,7 +53,9 @@ class Arena:
         self._empty_caches()
         started = time.monotonic()
         output = _run([sys.executable, *command], os.environ | self._variables | variables)
-        return time.monotonic() - started, output
+        seconds = time.monotonic() - started
+        print(f"stock: {seconds:.1f} s", file=sys.stderr, flush=True)
+        return seconds, output
 
     def tune(self, *entries, files=(), **settings):
         """Runs a campaign on an empty database."""
