@@ -1,6 +1,5 @@
 """The Triton tuner. Its parts import Triton and torch, so they are imported only where they run."""
 
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -42,8 +41,8 @@ class TritonTuner(Tuner):
             import_module(f"{__package__}.{part}")
         intercept_autotuners()
         intercept_jit()
-        # Only this process's children share compiled kernels, so a token does for the slow hash of the compiler.
-        token = uuid.uuid4().hex
+        # The cache lasts only as long as the worker, so the compiler's version does for the slow hash of its files.
+        token = digest(toolchain(hardware))
         cache.triton_key = lambda: token
 
     def discover(self, request: Request, site: Site) -> list[Task]:
