@@ -61,7 +61,8 @@ class Section(BaseModel):
         """Our own keys only: those inside shapes and spaces are the user's."""
         if not isinstance(value, dict):
             return value
-        keys = [str(key).lower() if str(key).lower() in cls.model_fields else key for key in value]
+        ours = {(field.alias or name).lower(): field.alias or name for name, field in cls.model_fields.items()}
+        keys = [ours.get(str(key).lower(), key) for key in value]
         if repeated := [key for key, count in Counter(keys).items() if count > 1]:
             raise ValueError(f"{repeated[0]!r} is repeated")
         return dict(zip(keys, value.values(), strict=True))

@@ -10,6 +10,7 @@ import yaml
 from farm.campaign.plan import plan_campaign
 from farm.campaign.schema import json_schema
 from farm.errors import InputError
+from farm.tuners.triton.entry import TritonEntry
 from tests.support.clusters import REPOSITORY
 
 CLEAN = """\
@@ -69,6 +70,33 @@ def test_a_triton_entrys_own_words_may_come_in_any_case(plan):
     assert essence(plan(CLEAN + re.sub(r"auto|pow2|torchao", lambda word: word[0].upper(), words))) == essence(
         plan(CLEAN + words)
     )
+
+
+@pytest.mark.parametrize(
+    ("written", "clean"),
+    [
+        ({"buckets": {"N": 64}}, {"buckets": {"N": [64]}}),
+        ({"buckets": {"N": "64"}}, {"buckets": {"N": [64]}}),
+        (
+            {"export": {"format": "vllm", "e": 8, "n": "N", "m": 1}},
+            {"export": {"format": "vllm", "E": 8, "N": "N", "M": 1}},
+        ),
+    ],
+)
+def test_a_triton_entrys_parts_may_be_written_loosely(written, clean):
+    common = {"triton": "kernels.py:run", "space": {"BLOCK": [16]}}
+    assert TritonEntry.model_validate(common | written) == TritonEntry.model_validate(common | clean)
+
+
+def test_summed_axes_may_be_written_loosely():
+    entry = {"triton": "kernels.py:kernel", "launches": [{"file": "a.pt"}], "compare": {"X": {"Sum": ["0", "-1"]}}}
+    assert TritonEntry.model_validate(entry).compare == {"X": {"sum": [0, -1]}}
+
+
+def test_too_many_shapes_are_refused(plan, monkeypatch):
+    monkeypatch.setattr("farm.campaign.plan.MOST_REQUESTS", 1)
+    with pytest.raises(InputError, match="at most 1 shapes"):
+        plan(CLEAN)
 
 
 def test_a_users_own_arguments_keep_their_case(plan):

@@ -32,6 +32,10 @@ def _word(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _number(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.strip().removeprefix("-").isdecimal() else value
+
+
 def _space_fields(value: Any) -> Any:
     if _word(value) == "auto":
         return {"auto": True}
@@ -48,14 +52,16 @@ def _space_fields(value: Any) -> Any:
 def _bounds(value: Any) -> Any:
     if _word(value) == "pow2":
         return [1 << bits for bits in range(41)]
+    if type(_number(value)) is int:
+        return [value]
     if not isinstance(value, list):
         raise ValueError("should be `pow2` or a list of upper bounds")
     return value
 
 
 def _comparison(value: Any) -> Any:
-    axes = value.get("sum") if isinstance(value, dict) and len(value) == 1 else None
-    axes = axes if isinstance(axes, list) else [axes]
+    axes = next(iter(value.values())) if isinstance(value, dict) and [*map(_word, value)] == ["sum"] else None
+    axes = [_number(axis) for axis in (axes if isinstance(axes, list) else [axes])]
     if _word(value) in ("ignore", "sum"):
         return _word(value)
     if not axes or any(type(axis) is not int for axis in axes):
@@ -107,7 +113,7 @@ class Export(Section):
 
 Bounds = Annotated[
     list[Count],
-    BeforeValidator(_bounds, json_schema_input_type=Literal["pow2"] | list[int]),
+    BeforeValidator(_bounds, json_schema_input_type=Literal["pow2"] | list[int] | int),
     Field(min_length=1),
     AfterValidator(lambda v: sorted(set(v))),
 ]
