@@ -86,7 +86,8 @@ def print_summary(summary: Summary, database: str | None, tracking_uri: str | No
             f"in {summary.seconds:.0f} s."
         )
     if summary.link:
-        server = "" if is_http(tracking_uri or "") else "farm ui, then "
+        store = f" --tracking-uri {shlex.quote(redact(tracking_uri))}" if tracking_uri else ""
+        server = "" if is_http(tracking_uri or "") else f"farm ui{store}, then "
         out.print(f"Results: {server}{summary.link}", soft_wrap=True)
     if any(task.stage == "done" for task in summary.tasks):
         source = f" --from {shlex.quote(redact(database))}" if database else ""

@@ -34,10 +34,10 @@ def pictures(reports: list[TaskPage]) -> Iterator[tuple[str, Figure]]:
 
 
 def _with_short_labels(reports: list[TaskPage]) -> list[TaskPage]:
-    """A class is named only where there are several, and a label takes two lines at most."""
-    labels = [report.label for report in reports]
-    if len({label.rpartition(" on ")[2] for label in labels}) == 1:
-        labels = [label.rpartition(" on ")[0] or label for label in labels]
+    """A label takes two lines at most. A class is named only where there are several, and first, so it is never cut."""
+    parts = [report.label.rpartition(" on ") for report in reports]
+    has_several = len({hardware for *_, hardware in parts}) > 1
+    labels = [f"{hardware}: {task}" if task and has_several else task or hardware for task, _, hardware in parts]
     wrapped = (textwrap.fill(label, _LABEL_WIDTH, max_lines=2, placeholder=" …") for label in labels)
     return [replace(report, label=label) for report, label in zip(reports, wrapped, strict=True)]
 

@@ -107,3 +107,16 @@ def test_the_results_break_no_word_and_a_pipe_has_the_class_on_every_row(capsys,
     rows = [line for line in out.splitlines() if tasks[0].label in line and " 2.00x" in line]
     assert CPU in out and GPU in out and "farm pull-database --out winners" in out
     assert [GPU in row for row in rows] == [False, not is_narrow]
+
+
+@pytest.mark.parametrize(
+    ("uri", "first"),
+    [
+        (None, "farm ui, then "),
+        ("sqlite:///a b.db", "farm ui --tracking-uri 'sqlite:///a b.db', then "),
+        ("http://x", ""),
+    ],
+)
+def test_the_summary_says_how_to_serve_the_store_that_holds_the_run(uri, first, capsys):
+    print_summary(Summary([], 1.0, [], link="LINK"), None, uri, stderr=False)
+    assert capsys.readouterr().out == f"Results: {first}LINK\n"
