@@ -218,13 +218,14 @@ class Queue:
         self._send(run, place, "measure", batch, run.ledger.best, batch=batch)
 
     def _send(self, run: TaskRun, place: Place, method: str, *arguments: Any, batch: list[Candidate]) -> None:
-        self._load[place] += len(batch) or self._batch_size
-        then = partial(self._measured, run, place, batch)
+        load = len(batch) or self._batch_size  # which may change before the reply, as nodes come and go
+        self._load[place] += load
+        then = partial(self._measured, run, place, batch, load)
         self._fleet.call(place[0], method, run.task, place[1], *arguments, then=then)
 
-    def _measured(self, run: TaskRun, place: Place, batch: list[Candidate], reply: Reply) -> None:
+    def _measured(self, run: TaskRun, place: Place, batch: list[Candidate], load: int, reply: Reply) -> None:
         """Of a batch, or with none, of a final."""
-        self._load[place] -= len(batch) or self._batch_size
+        self._load[place] -= load
         run.in_flight -= len(batch)
         if not batch and not run.has_ended:
             run.is_in_final, run.stage = False, "searching"
