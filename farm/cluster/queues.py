@@ -152,12 +152,14 @@ class Queue:
 
     def _propose(self, run: TaskRun) -> int:
         """Returns how many candidates it asked for."""
-        if run.stage != "searching" or run.proposed or run.is_exhausted:
-            return 0
         one_each, searchers = self._batch_size * len(self.places), run.searchers
-        window = min(BATCHES_PER_SLOT * one_each, budget.most_in_flight(run.most_trials, run.ledger))
-        room = window - run.in_flight - searchers.asked
-        allowance = self._allowance(run) - searchers.asked
+        # Where tasks compete for time it keeps a full batch ready, or the next opening would go to a lesser one.
+        spare = one_each if run.budget.minutes and len(self.active) > 1 else 0
+        if run.stage != "searching" or len(run.proposed) >= max(1, spare) or run.is_exhausted:
+            return 0
+        window = min(BATCHES_PER_SLOT * one_each + spare, budget.most_in_flight(run.most_trials, run.ledger))
+        unsent = searchers.asked + len(run.proposed)
+        room, allowance = window - run.in_flight - unsent, self._allowance(run) - unsent
         if allowance < 1 or 2 * room < min(self._batch_size, window / 2, allowance):
             return 0
         searchers.grow(self._cores / len(self.active), allowance)
