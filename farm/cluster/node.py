@@ -151,9 +151,9 @@ class Node:
     def measure(self, task: Task, slot: Slot, candidates: Sequence[Candidate], best: float = math.inf) -> Results:
         """A trial for each candidate, except those that build so slowly that they would hold up the others."""
         state, station, nursery = self._workplace(task, slot)
-        state.builds.start(task, candidates)
         if not state.is_opened:
             state.is_opened = True
+            state.builds.start(task, candidates)
             state.preview = station.preview(nursery, task)
         # Timing on a GPU pauses no builder, so there it need not wait for a full batch.
         unbuilt = state.builds.unfinished(task, candidates, is_eager=slot.gpu is not None)
