@@ -1,6 +1,5 @@
 """What the runs say, within MLflow's limits on keys and values."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -17,8 +16,9 @@ from farm.database.records import Measured, Trial, Workload
 from farm.hardware.roofline import share_of_roofline
 from farm.runtime.folder import describe_toolchain
 from farm.tracking.notes import NOTE_TAG, task_note
+from farm.tracking.texts import text
 
-_LONGEST_KEY, _LONGEST_TEXT = 200, 250
+_LONGEST_KEY = 200
 _MOST_ENTRIES = 200
 
 
@@ -40,11 +40,6 @@ class TaskPage:
 
     def without_files(self) -> "TaskPage":
         return replace(self, tags={}, files={})
-
-
-def text(value: Any, longest: int = _LONGEST_TEXT) -> str:
-    written = value if isinstance(value, str) else json.dumps(value)
-    return "".join(character if character.isprintable() else " " for character in written[:longest])
 
 
 def flattened(values: Json, prefix: str = "") -> Json:

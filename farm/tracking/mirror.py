@@ -19,6 +19,7 @@ from farm.heuristics.emitting import picture, python_source
 from farm.tracking import contents
 from farm.tracking.client import experiment_id, pages, writing_client
 from farm.tracking.notes import NOTE_TAG, campaign_note
+from farm.tracking.texts import text
 from farm.tracking.uris import RECORDS_FOLDER, RECORDS_TAG, RUN_TAG, TASK_TAG, link_to, route_to
 
 _CAN_DRAW = find_spec("matplotlib") is not None  # mlflow-skinny comes without it
@@ -78,7 +79,7 @@ class Mirror:
     def _prepare_parent(self, run: Run, parent: Any, experiment: str) -> Any:
         if parent is None:
             tags = {RUN_TAG: _run_tag(run), "farm.kind": run.kind}
-            parent = self._client.create_run(experiment, _milliseconds(run.started), tags, contents.text(run.name))
+            parent = self._client.create_run(experiment, _milliseconds(run.started), tags, text(run.name))
         if not parent.data.params:
             self._log(parent, params=contents.flattened(run.details))
         if (link := link_to(self._uri, experiment, parent.info.run_id)) != run.link:
@@ -166,11 +167,7 @@ class Mirror:
         self._client.log_batch(
             target.info.run_id,
             [Metric(key, value, _milliseconds(None), 0) for key, value in (metrics or {}).items()],
-            [
-                Param(key, contents.text(value))
-                for key, value in (params or {}).items()
-                if key not in target.data.params
-            ],
+            [Param(key, text(value)) for key, value in (params or {}).items() if key not in target.data.params],
             [RunTag(key, value) for key, value in (tags or {}).items()],
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from farm.canonical import Json
 from farm.database.descriptions import describe_candidate
 from farm.database.history import Winner
+from farm.tracking.texts import text
 from farm.tracking.uris import MACHINE_LEARNING
 
 NOTE_TAG = "mlflow.note.content"
@@ -47,5 +48,5 @@ def _code(lines: Iterable[str], rest: str) -> str:
     for line in lines:
         if len(block) > _LONGEST_BLOCK:
             return f"{block}    ... (see {rest})"
-        block += f"    {''.join(each if each.isprintable() else ' ' for each in line[:_LONGEST_LINE])}\n"
+        block += f"    {text(line, _LONGEST_LINE)}\n"
     return block.rstrip("\n")
