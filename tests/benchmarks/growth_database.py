@@ -3,13 +3,15 @@
     python tests/benchmarks/growth_database.py [--records 1000000] [--postgres] [--random-ids] [--again]
 
 Each figure is a whole `farm` command, start-up included; a merge also makes an MLflow store and sends it every
-record. Ends with one JSON line for each size.
+record. The baseline is SQLite itself, copying the same JSON into a table with the same unique key.
+Ends with one JSON line for each size.
 """
 
 import argparse
 import json
 import os
 import random
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -73,6 +75,17 @@ def fill(file, count, has_random_ids):
     return len(names)
 
 
+def bare_copy(source, target):
+    start = time.perf_counter()
+    with closing(sqlite3.connect(source)) as reader, closing(sqlite3.connect(target)) as writer:
+        writer.executescript("PRAGMA journal_mode=WAL; CREATE TABLE records (id TEXT UNIQUE, body TEXT)")
+        for batch in batched(reader.execute("SELECT id, body FROM records"), 10_000):
+            with writer:
+                writer.executemany("INSERT INTO records VALUES (?, ?)", batch)
+    target.unlink()
+    return time.perf_counter() - start
+
+
 def run(arguments, environment):
     """Its JSON output, what it cost, and the seconds that passed before it began to print."""
     start = time.perf_counter()
@@ -94,6 +107,7 @@ def measure(count, folder, database, options):
     source = folder / "source.db"
     with ProcessPoolExecutor(1) as other:  # a child's peak memory starts at its parent's, so this one stays small
         tasks = other.submit(fill, source, count, options.random_ids).result()
+        bare = other.submit(bare_copy, source, folder / "bare.db").result()
     environment = os.environ | {"FARM_HOME": str(folder), "FARM_DATABASE": database, "MLFLOW_TRACKING_URI": ""}
     merged, merge, stored = run(["merge", source], environment)
     shown, show, _ = run(["show"], environment)
@@ -109,6 +123,7 @@ def measure(count, folder, database, options):
         "ids": "random" if options.random_ids else "by time",
         "source_mib": source.stat().st_size >> 20,
         "merge": merge | {"mlflow_seconds": round(merge["seconds"] - stored, 2)},
+        "merge_times_bare_sqlite": round(merge["seconds"] / bare, 1),
         "show": show,
         "pull": pull,
     }
