@@ -3,9 +3,12 @@
     python tests/benchmarks/inductor.py [--models transformer_block conv_net] [--json FILE]
 
 One campaign tunes the models. Each contender is then a new process with empty caches, whose first call is timed alone.
-The processes stay alive and are timed in turns: `latency` is wall time over back-to-back calls, `graphed` the same
-over replays of a CUDA graph, and `device` the GPU's own time for one call after an L2 flush. The farm's program is the
-max-autotune one, under `farm run`.
+The farm's program is the max-autotune one, under `farm run`. The processes stay alive, compile their mode's twin with
+or without CUDA graphs, and are timed in turns:
+
+  graphed, ungraphed   wall time over back-to-back calls
+  device, host         of one ungraphed call: the GPU's own time after an L2 flush, and the time to queue it
+
 The last line of output is JSON.
 """
 
@@ -29,8 +32,12 @@ SMALL = {  # for a CPU
     "transformer_block": {"batch": 1, "length": 128, "width": 512, "dtype": "float32"},
     "conv_net": {"batch": 1, "size": 64, "width": 64, "blocks": 1, "dtype": "float32"},
 }
-ROUNDS, ROUND_SECONDS = 9, 0.04
-TIMES = ("latency", "graphed", "device")
+MODES = {  # ungraphed and graphed
+    "default": ("default", "reduce-overhead"),
+    "max-autotune": ("max-autotune-no-cudagraphs", "max-autotune"),
+}
+ROUNDS, ROUND_SECONDS = 21, 0.03
+TIMES = ("graphed", "ungraphed", "device", "host")
 
 
 def program(name, mode, device, interactive):
@@ -44,45 +51,44 @@ def program(name, mode, device, interactive):
     model, inputs = model.to(device), [tensor.to(device) for tensor in inputs]
     finish = torch.cuda.synchronize if device == "cuda" else lambda: None
 
-    def seconds(calls, call=lambda: compiled(*inputs)):
+    def seconds(compiled, calls, wait=finish):
         finish()
         start = time.perf_counter()
         for _ in range(calls):
-            call()
-        finish()
+            compiled(*inputs)
+        wait()
         return (time.perf_counter() - start) / calls
+
+    def answer(**facts):
+        print(json.dumps(facts), flush=True)
+        return sys.stdin.readline()
 
     with torch.no_grad():
         expected = model(*inputs).float()
-        compiled = torch.compile(model, mode=mode)
+        twins = {each: torch.compile(model, mode=each) for each in MODES[mode]}
         if not interactive:
-            return seconds(3)
-        print("{}", flush=True)
-        input()
-        first = seconds(1)
+            return seconds(twins[mode], 3)
+        answer()
+        first = seconds(twins[mode], 1)
         from torch._dynamo.utils import counters
 
         from farm.measure.timers import timer
 
-        error = ((compiled(*inputs).float() - expected).norm() / expected.norm()).item()
         counts = {key: counters["inductor"][key] for key in ("select_algorithm_autotune", "fxgraph_cache_hit")}
-        calls = max(1, int(ROUND_SECONDS / min(seconds(3), seconds(3))))
-        replay = captured(lambda: compiled(*inputs)) if device == "cuda" else lambda: compiled(*inputs)
-        print(json.dumps({"first_call_seconds": round(first, 2), "error": round(error, 6)} | counts), flush=True)
-        on_device = timer(device, lambda: compiled(*inputs))
-        for _ in sys.stdin:
-            seconds(3)
-            times = {"latency": 1e6 * seconds(calls), "graphed": 1e6 * seconds(calls, replay), "device": on_device()}
-            print(json.dumps(times), flush=True)
-
-
-def captured(call):
-    import torch
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
-    return graph.replay
+        answer(first_call_seconds=round(first, 2), **counts)
+        ungraphed, graphed = twins.values()
+        calls = max(1, int(ROUND_SECONDS / min(seconds(each, 3) for each in (ungraphed, graphed) * 2)))
+        error = max(((each(*inputs).float() - expected).norm() / expected.norm()).item() for each in twins.values())
+        on_device = timer(device, lambda: ungraphed(*inputs))
+        facts = {"error": round(error, 6), "graphs_skipped": counters["inductor"]["cudagraph_skips"]}
+        while answer(**facts):
+            seconds(graphed, 3)
+            facts = {
+                "graphed": 1e6 * seconds(graphed, calls),
+                "ungraphed": 1e6 * seconds(ungraphed, calls),
+                "host": 1e6 * seconds(ungraphed, 8, wait=lambda: None),  # too few to fill the GPU's queue
+                "device": on_device(),
+            }
 
 
 class Contender:
@@ -100,8 +106,11 @@ class Contender:
             raise RuntimeError(f"no answer:\n{self.log.read_text()[-3000:]}")
         return json.loads(line)
 
-    def ask(self, patience):
+    def prompt(self):
         print(file=self.process.stdin, flush=True)
+
+    def ask(self, patience):
+        self.prompt()
         return self.answer(patience)
 
 
@@ -147,7 +156,7 @@ def pull(options, folder, results):
     """With each model's artifacts. Nothing is being timed, so they are made side by side."""
     started, pulls = time.monotonic(), {}
     for name in options.models:
-        command = shlex.join(user_command(name, options.mode, options))
+        command = shlex.join(user_command(name, "max-autotune", options))
         pulls[name] = subprocess.Popen([*FARM, "pull-database", "--out", folder / name, "--artifacts-from", command])
     for name, process in pulls.items():
         if process.wait(options.patience):
@@ -157,7 +166,7 @@ def pull(options, folder, results):
 
 
 def start(name, options, folder):
-    tuned, run = user_command(name, options.mode, options), [*FARM, "run", "--database", folder / name]
+    tuned, run = user_command(name, "max-autotune", options), [*FARM, "run", "--database", folder / name]
     commands = {
         "farm": [*run, "--", *tuned],
         "farm with artifacts": [*run, "--load-artifacts", "--", *tuned],
@@ -177,6 +186,10 @@ def compare(name, contenders, options, results):
         with part(f"{name}, {label}", results):
             found[label] = contender.ask(options.patience) | {"misses": contender.log.read_text().count("MissWarning")}
             print(f"{name}, {label}: {found[label]}", flush=True)
+    for label in found:
+        contenders[label].prompt()  # the twins compile side by side
+    for label in found:
+        found[label] |= contenders[label].answer(options.patience)
     rounds = [{label: contenders[label].ask(options.patience) for label in found} for _ in range(ROUNDS)]
     for label in found:
         for kind in TIMES:
@@ -222,13 +235,13 @@ def main():
     contenders = ["farm", "farm with artifacts", "default", "max-autotune"]
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--mode", default="max-autotune-no-cudagraphs", help="the program captures a graph afterwards")
     parser.add_argument("--gemm-trials", type=int, default=16)
     parser.add_argument("--fusion-trials", type=int, default=16)
-    parser.add_argument("--patience", type=float, default=120, help="seconds for one first call")
+    parser.add_argument("--patience", type=float, default=300, help="seconds for one first call")
     parser.add_argument("--tuning-patience", type=float, default=900)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--program", help=argparse.SUPPRESS)
+    parser.add_argument("--mode", help=argparse.SUPPRESS)
     parser.add_argument("--interactive", action="store_true", help=argparse.SUPPRESS)
     options, results = parser.parse_args(), {}
     if options.program:
