@@ -4,7 +4,7 @@
   avx512, cuda   the time to match stock MetaSchedule's best after 256 trials (fp32), or 128 (fp16)
   triton         all of 432 configs, then a guided search of them, against @triton.autotune
   kernels        fp32 dense and conv2d winners against PyTorch
-  scaling        trials a second with four one-thread workers against one
+  scaling        trials a second with four one-core workers against one: as four nodes, and as one node's slots
 
 Both tuners start from empty caches, and their clocks include starting Python. The farm's runs from submitting to a
 running cluster until the winner is decided. To match, it tries growing budgets, each on an empty database.
@@ -188,13 +188,17 @@ def kernels(options):
 
 def scaling(options):
     """One task and one budget. The clock starts at its first record, and counts those that come later."""
-    entry, rates = {"op": options.op, "shapes": [options.shape or SHAPES[options.op]]}, {}
-    for workers in (1, min(4, CORES)):
-        with Arena(workers) as arena:
+    entry, workers = {"op": options.op, "shapes": [options.shape or SHAPES[options.op]]}, min(4, CORES)
+    rates = {}
+    for name, nodes, cores in (("one", 1, 1), ("nodes", workers, 1), ("slots", 1, workers)):
+        with Arena(cores, nodes) as arena:
             trials = arena.tune(entry, hardware=["cpu"], threads=[1], budget={"trials": options.trials or 192}).trials
         first, last = trials[0]["time"], trials[-1]["time"]
-        rates[workers] = round(sum(trial["time"] > first + 0.05 for trial in trials) / (last - first), 2)
-    yield {"row": "scaling", "trials_per_second": rates, "ratio": round(rates[workers] / rates[1], 2)}
+        rates[name] = round(sum(trial["time"] > first + 0.05 for trial in trials) / (last - first), 2)
+        repeated = sum("repeats" in trial for trial in trials)
+        print(f"{name}: {rates[name]} trials a second; {repeated} timed again for noise", file=sys.stderr, flush=True)
+    ratios = {name: round(rates[name] / rates["one"], 2) for name in ("nodes", "slots")}
+    yield {"row": "scaling", "workers": workers, "trials_per_second": rates, "ratios": ratios}
 
 
 ROWS = dict.fromkeys(("cpu", "avx512", "cuda"), metaschedule) | {

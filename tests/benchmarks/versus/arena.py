@@ -35,10 +35,10 @@ class Campaign:
 
 
 class Arena:
-    def __init__(self, cores, **variables):
+    def __init__(self, cores, nodes=1, **variables):
         self.folder = Path(tempfile.mkdtemp(prefix="farm-versus-"))
         self._cores, self._variables = cores, variables | {"TRITON_CACHE_DIR": str(self.folder / "triton")}
-        self._cluster = None
+        self._nodes, self._cluster = nodes, None
 
     def __enter__(self):
         return self
@@ -62,7 +62,8 @@ class Arena:
         if self._cluster is None:
             started = time.monotonic()
             self._cluster = Cluster(dashboard=False)
-            self._cluster.add_node("worker", self._cores, **self._variables)
+            for index in range(self._nodes):
+                self._cluster.add_node(f"worker{index}", self._cores, **self._variables)
             self.cluster_seconds = time.monotonic() - started
         self._empty_caches()
         home, job = (Path(tempfile.mkdtemp(dir=self.folder)) for _ in range(2))
