@@ -50,10 +50,13 @@ class Background:
         with self._core(urgent=True) as core:
             return self._call(child, core, None, method, arguments, SETUP_SECONDS)
 
-    @contextmanager
-    def avoiding(self, cores: Sequence[Core]) -> Iterator[None]:
+    def avoid(self, cores: Sequence[Core]) -> None:
         with self._changed:
             self._timing.update(cores)
+
+    @contextmanager
+    def avoiding(self, cores: Sequence[Core]) -> Iterator[None]:
+        self.avoid(cores)
         try:
             yield
         finally:

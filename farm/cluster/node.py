@@ -81,9 +81,8 @@ class Node:
 
     def __init__(self, inventory: Inventory, root: Path, scratch: Path, campaign: str) -> None:
         self._inventory, self._root, self._scratch, self._campaign = inventory, root, scratch, campaign
-        cores = inventory.background_cores()
-        self._background = Background(cores)
-        self._builders = ThreadPoolExecutor(len(cores))
+        self._background = Background(inventory.cores)
+        self._builders = ThreadPoolExecutor(len(inventory.cores))
         self._mutex = threading.Lock()
         self._nurseries: dict[tuple[str, HardwareClass], Nursery] = {}
         self._stations: dict[Slot, Station] = {}
@@ -273,7 +272,10 @@ class Node:
 
     def _station(self, slot: Slot) -> Station:
         with self._mutex:
-            return self._stations.setdefault(slot, Station(slot, self._background))
+            if slot not in self._stations:
+                self._stations[slot] = Station(slot, self._background)
+                self._background.avoid(self._inventory.spared_cores(slot))
+            return self._stations[slot]
 
     def _nursery(self, tuner: str, hardware: HardwareClass) -> Nursery:
         with self._mutex:

@@ -61,11 +61,9 @@ class Inventory:
             for start in range(0, len(cores) - size + 1, size)
         ]
 
-    def background_cores(self) -> list[Core]:
-        """For builds and searches. A GPU's host core is mostly timing, so it is spared where that is cheap."""
-        if len(self.cores) > 3 * len(self.gpus):
-            return [core for core in self.cores if core not in self._gpu_hosts()]
-        return list(self.cores)
+    def spared_cores(self, slot: Slot) -> tuple[Core, ...]:
+        """Those that build nothing once the slot is in use: a GPU's host core, where enough others are left."""
+        return slot.cores if slot.gpu and len(self.cores) > 3 * len(self.gpus) else ()
 
     def _gpu_hosts(self) -> list[Core]:
         return [self.cores[-1 - index % len(self.cores)] for index in range(len(self.gpus))]

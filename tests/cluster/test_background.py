@@ -1,0 +1,38 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from farm.cluster.node import Node
+from farm.cluster.slots import Inventory
+from farm.hardware.classes import parse_class
+from farm.hardware.cpu import Core, cpu_class, usable_cores
+from farm.hardware.gpus import Gpu
+from farm.tuners.protocol import Request
+from tests.support.clusters import TOY_TUNER
+
+MEETING = """
+import os, pathlib, time
+
+def attend():
+    room, deadline = pathlib.Path(__file__).parent, time.monotonic() + 20
+    (room / f"{os.getpid()}.guest").touch()
+    while len(guests := list(room.glob("*.guest"))) < 4 and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return len(guests)
+"""
+
+
+def test_an_unused_gpu_takes_no_core_from_cpu_work(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(TOY_TUNER)
+    monkeypatch.setenv("PYTHONPATH", str(TOY_TUNER))
+    monkeypatch.setenv("FARM_LOCKS", str(tmp_path / "locks"))
+    (tmp_path / "meeting.py").write_text(MEETING)
+    hardware, gpu = cpu_class(1), Gpu(parse_class("cuda-h100-sm90"), "GPU-a", "0")
+    cores = tuple(Core(usable_cores()[0].cpu, identity, 0) for identity in range(4))
+    spec = dict.fromkeys(("task_fault", "data", "after", "reference")) | {"toy": "a", "searchers": 1}
+    request = Request("a", {}, spec | {"function": "meeting.py:attend"})
+    with (
+        closing(Node(Inventory("box", hardware, cores, (gpu,)), tmp_path, tmp_path, "meeting")) as node,
+        ThreadPoolExecutor(4) as threads,
+    ):
+        found = list(threads.map(lambda _: node.discover("toy", hardware, request), cores))
+    assert [task.workload["definition"]["function"] for (task,) in found] == [4] * 4
