@@ -40,11 +40,10 @@ _CUDA_SETTINGS: list[tuple[Json, tuple[str, ...]]] = [
     ({"triton.persistent_reductions": False}, _REDUCTIONS),
     ({"split_reductions": False}, _REDUCTIONS),
 ]
-# What max-autotune finds by coordinate descent, in every first call.
+# Fixed sizes: max_autotune_pointwise and coordinate descent would look for them again in every first call.
 _LAUNCH_SETTINGS: list[Json] = [
     {"pointwise_block": 2048, "pointwise_warps": 4},
     {"pointwise_block": 4096, "pointwise_warps": 4},
-    {"max_autotune_pointwise": True},
     {"pointwise_block": 1024, "pointwise_warps": 1},
 ]
 _TEMPLATE_SETTINGS: list[Json] = [

@@ -112,6 +112,15 @@ def test_moves_are_ranked_by_the_time_at_stake_and_leave_out_fusions_that_never_
     assert {"settings": {"fusion_order": "roofline", "flops_per_byte": 256}} in moves
 
 
+def test_settings_that_benchmark_in_the_first_call_are_tried_only_on_request():
+    def searches(**space):
+        names = {name for move in ranked_moves(fusion_task(**space).spaces[0]) for name in move["settings"]}
+        return names & {"max_autotune_pointwise", "coordinate_descent_tuning"}
+
+    assert searches() == set()
+    assert searches(settings={"max_autotune_pointwise": [True]}) == {"max_autotune_pointwise"}
+
+
 @pytest.mark.parametrize("budget", [24, 64])
 def test_the_fusion_search_combines_the_moves_that_gained(budget):
     def latency(candidate):
@@ -129,7 +138,7 @@ def test_the_fusion_search_combines_the_moves_that_gained(budget):
 def test_a_lesser_gain_does_not_undo_a_greater_one():
     def latency(candidate):
         settings = Recipe.of(candidate).settings
-        factors = [0.8 if settings.get("conv_1x1_as_mm") else 1, 0.98 if settings.get("max_autotune_pointwise") else 1]
+        factors = [0.8 if settings.get("conv_1x1_as_mm") else 1, 0.98 if settings.get("combo_kernels") else 1]
         return 100 * math.prod(factors) * {2048: 0.9, 4096: 0.95}.get(settings.get("pointwise_block"), 1)
 
     trials = drive(FusionSearcher(fusion_task(), Knowledge(budget=16)), latency)
