@@ -23,7 +23,7 @@ def encoded(value: Any) -> Encoded:
     if isinstance(value, Encoded):
         return value
     text = canonical(value)
-    return Encoded(text, hashlib.sha256(text.encode()).hexdigest())
+    return Encoded(text, digest_of_text(text))
 
 
 def canonical(value: Any) -> str:
@@ -37,3 +37,7 @@ def canonical(value: Any) -> str:
 
 def digest(value: Any) -> str:
     return encoded(value).key
+
+
+def digest_of_text(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

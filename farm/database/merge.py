@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from farm.database import schema
-from farm.database.rows import RecordRow, WorkloadRow, parse, record_row, workload_row
+from farm.database.rows import RecordRow, WorkloadRow, parse, stored_record_row, workload_row
 from farm.database.store import Store
 from farm.errors import FarmError, InputError
 
@@ -40,9 +40,10 @@ def checked(to_row: Callable[[Any], Item], value: Any, place: str) -> Item:
 
 def read_store(store: Store) -> Iterator[Item]:
     """Workloads come first, so that an interrupted merge leaves no record without one, and last, for a live source."""
-    yield from _read_table(store, schema.workloads, _workload)
-    yield from _read_table(store, schema.records, _record)
-    yield from (item for item in _read_table(store, schema.workloads, _workload) if not isinstance(item, Problem))
+    yield from _read_workloads(store)
+    for serial, *stored in store.scan(schema.records, "candidate"):
+        yield checked(lambda columns: stored_record_row(*columns), stored, f"{store.name}: row {serial} of records")
+    yield from (item for item in _read_workloads(store) if not isinstance(item, Problem))
 
 
 def merge(
@@ -62,13 +63,9 @@ def merge(
     return merged
 
 
-def _read_table(store: Store, table: Any, to_row: Callable[[Any], Item]) -> Iterator[Item]:
-    for key, body in store.scan(table):
-        yield checked(to_row, body, f"{store.name}: row {key} of {table.name}")
-
-
-def _record(body: str) -> RecordRow:
-    return record_row(*parse(body.encode()))
+def _read_workloads(store: Store) -> Iterator[Item]:
+    for key, body in store.scan(schema.workloads):
+        yield checked(_workload, body, f"{store.name}: row {key} of workloads")
 
 
 def _workload(body: str) -> WorkloadRow:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
-from farm.canonical import Encoded, Json, canonical, digest, encoded
+from farm.canonical import Encoded, Json, canonical, digest, digest_of_text, encoded
 from farm.database.records import TaskId
 from farm.errors import InputError
 
@@ -224,6 +224,22 @@ def record_row(record: Any, body: str | None = None) -> RecordRow:
         status = "unchecked"
     microseconds = record["microseconds"] and float(record["microseconds"])  # SQLite's integers end at 2**63
     return RecordRow(*common, record["node"], status, microseconds, candidate.key)
+
+
+def stored_record_row(body: str, candidate: str | None) -> RecordRow:
+    """A record from another farm database, where `candidate` was the key that indexed it.
+
+    Checking a trace takes four fifths of the time. Text that still has its key was checked on its way in there.
+    """
+    head, opening, rest = body.partition('"candidate":')
+    text, closing, tail = rest.rpartition(',"check":')
+    if candidate and candidate_key(key := digest_of_text(text)) == candidate:
+        with suppress(InputError):
+            record, fit = parse(f"{head}{opening}{{}}{closing}{tail}".encode())
+            row = record_row(record, fit)
+            if fit and row.kind == "trial" and not record["candidate"]:
+                return row._replace(body=body, candidate=key)
+    return record_row(*parse(body.encode()))
 
 
 def workload_row(workload: Any) -> WorkloadRow:

@@ -135,10 +135,10 @@ class Store:
         """All of them, revoked ones too, a page at a time."""
         return (json.loads(body) for _, body in self.scan(schema.records))
 
-    def scan(self, table: Any) -> Iterator[tuple[Any, str]]:
-        """The primary key and the JSON of each row of `records` or `workloads`."""
+    def scan(self, table: Any, *columns: str) -> Iterator[tuple[Any, ...]]:
+        """The primary key, the JSON and any further `columns` of each row of `records` or `workloads`."""
         (key,) = table.primary_key
-        query = first_page = select(key, table.c.body).order_by(key).limit(_PAGE)
+        query = first_page = select(key, table.c.body, *(table.c[name] for name in columns)).order_by(key).limit(_PAGE)
         while page := self._rows(query):
             yield from page
             query = first_page.where(key > page[-1][0])

@@ -1,6 +1,6 @@
 """Merge, pull and show on a database of synthetic records, at the given size and a tenth of it.
 
-    python tests/benchmarks/growth_database.py [--records 1000000] [--postgres] [--random-ids] [--again]
+    python tests/benchmarks/growth_database.py [--records 1000000] [--traces] [--postgres] [--random-ids] [--again]
 
 Each figure is a whole `farm` command, start-up included; a merge also makes an MLflow store and sends it every
 record. The baseline is SQLite itself, copying the same JSON into a table with the same unique key.
@@ -34,13 +34,15 @@ from tests.support.servers import Postgres
 RECORDS_PER_TASK = 200
 TASKS_AT_ONCE = 50
 TRITON = {"tuner": "triton", "hardware": GPU, "toolchain": {"triton": "3.6.0", "ptxas": "12.8"}}
+TRACE = json.loads((Path(__file__).parent / "data" / "dense-trace.json").read_text())
 
 
-def config(block):
-    return {"BLOCK": block} | ({"BLOCK_K": 32, "BLOCK_N": 64, "num_stages": 3, "num_warps": 4} if block >= 5 else {})
+def config(block, has_trace):
+    rest = {"trace": TRACE} if has_trace else {"BLOCK_K": 32, "BLOCK_N": 64, "num_stages": 3, "num_warps": 4}
+    return {"BLOCK": block} | (rest if block >= 5 else {})
 
 
-def synthetic(names, has_random_ids):
+def synthetic(names, options):
     """Tasks advance side by side, as in a campaign. One trial in twenty is wrong; one task in ten has no final.
 
     Trials are made as rows, unchecked, or making them would take longer than merging them.
@@ -50,12 +52,13 @@ def synthetic(names, has_random_ids):
         models = [record_row(trial(0, 1.0, name, **TRITON)) for name in group]
         records = [json.loads(model.body) for model in models]
         for block in range(RECORDS_PER_TASK - 1):
-            candidate, key = config(block), digest(config(block))
+            candidate = config(block, options.traces)
+            key = digest(candidate)
             for model, record in zip(models, records, strict=True):
                 samples = [10 + 90 * chance() for _ in range(5)] if block < 5 or chance() > 0.05 else []
                 outcome, microseconds = ("ok", min(samples)) if samples else ("wrong", None)
                 now, node = time.time_ns(), f"node-{int(16 * chance())}"
-                identity = f"{random.getrandbits(64) if has_random_ids else now:016x}{random.getrandbits(64):016x}"
+                identity = f"{random.getrandbits(64) if options.random_ids else now:016x}{random.getrandbits(64):016x}"
                 record.update(id=identity, time=now / 1e9, node=node, candidate=candidate)
                 record.update(outcome=outcome, samples=samples, microseconds=microseconds)
                 head = (identity, "trial", record["time"], to_json(record).decode(), model.task, model.label)
@@ -66,11 +69,11 @@ def synthetic(names, has_random_ids):
             yield record_row(last)
 
 
-def fill(file, count, has_random_ids):
+def fill(file, count, options):
     names = [f"kernel_{number}" for number in range(count // RECORDS_PER_TASK)]
     with closing(open_store(str(file), create=True)) as store:
         store.add([revocation(node="node-3")], [workload(name, tuner="triton") for name in names])
-        for batch in batched(synthetic(names, has_random_ids), 50_000):
+        for batch in batched(synthetic(names, options), 10_000):
             store.add_rows(batch, [], None, publish=False)
     return len(names)
 
@@ -106,7 +109,7 @@ def run(arguments, environment):
 def measure(count, folder, database, options):
     source = folder / "source.db"
     with ProcessPoolExecutor(1) as other:  # a child's peak memory starts at its parent's, so this one stays small
-        tasks = other.submit(fill, source, count, options.random_ids).result()
+        tasks = other.submit(fill, source, count, options).result()
         bare = other.submit(bare_copy, source, folder / "bare.db").result()
     environment = os.environ | {"FARM_HOME": str(folder), "FARM_DATABASE": database, "MLFLOW_TRACKING_URI": ""}
     merged, merge, stored = run(["merge", source], environment)
@@ -119,6 +122,7 @@ def measure(count, folder, database, options):
     result = {
         "records": count,
         "tasks": tasks,
+        "candidates": "traces" if options.traces else "configs",
         "database": database.partition(":")[0],
         "ids": "random" if options.random_ids else "by time",
         "source_mib": source.stat().st_size >> 20,
@@ -136,6 +140,7 @@ def measure(count, folder, database, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, default=1_000_000, help="a multiple of 2000")
+    parser.add_argument("--traces", action="store_true", help="each candidate holds a real TVM trace of 5 KB")
     parser.add_argument("--postgres", action="store_true", help="merge into a throw-away PostgreSQL server")
     parser.add_argument("--random-ids", action="store_true", help="the worst case for the index; farm's sort by time")
     parser.add_argument("--again", action="store_true", help="also time a second merge, which adds nothing")

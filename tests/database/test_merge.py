@@ -1,5 +1,6 @@
 import json
 import shutil
+import sqlite3
 import tempfile
 from contextlib import ExitStack, closing, contextmanager
 from itertools import count
@@ -13,6 +14,7 @@ from farm.database.archive import read_archive, write_archive
 from farm.database.history import History
 from farm.database.merge import merge, read_store
 from farm.database.records import task_id
+from farm.database.rows import record_row
 from farm.database.store import open_store
 from tests.support.records import CHECK, CPU, GPU, UNCHECKED, final, revocation, trial, workload
 
@@ -157,3 +159,38 @@ def test_a_changed_record_never_replaces_the_stored_one(store):
         merge(store, read_store(other), problems.append)
     assert [problem.place for problem in problems] == [f"record {original['id']}"]
     assert list(store.records()) == [original]
+
+
+def test_a_database_gives_the_rows_that_its_records_would(store):
+    lookalike = {"candidate": {"BLOCK": 1}, "check": 'a,"check":b'}
+    records = [
+        trial(1, 5.0),
+        trial(1, 5.0, candidate={}),
+        trial(1, 5.0, candidate=lookalike),
+        trial(1, 5.0, annex=lookalike),
+        trial(1, 5.0, shape=lookalike),
+        trial(1, None, error='"candidate": gr\u00f6\u00dfer'),
+        final({1: 5.0}),
+    ]
+    store.add(records)
+    assert sorted(read_store(store)) == sorted(map(record_row, records))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"BLOCK":1', '"BLOCK":', "not JSON"),
+        ('{"BLOCK":1}', "[1]", "candidate"),
+        ('"BLOCK":1', f'"BLOCK":{"[" * 120}{"]" * 120}', "deep"),
+        ('"microseconds":5.0', '"microseconds":-5.0', "microseconds"),
+        ('"cache"', f'"annex":{"[" * 120}{"]" * 120},"cache"', "deep"),
+    ],
+    ids=["torn candidate", "odd candidate", "deep candidate", "odd time", "deep field"],
+)
+def test_damage_inside_a_database_is_found(tmp_path, old, new, cause):
+    with closing(open_store(f"{tmp_path}/farm.db", create=True)) as source:
+        source.add([trial(1, 5.0)])
+        with closing(sqlite3.connect(tmp_path / "farm.db")) as connection, connection:
+            connection.execute("UPDATE records SET body = replace(body, ?, ?)", (old, new))
+        (problem,) = read_store(source)
+    assert cause in problem.cause
