@@ -23,6 +23,15 @@ def graph_key(graph: GraphModule, inputs: Sequence[Any]) -> str:
     return digest([_structure(graph), [_described(value) for value in inputs], state])
 
 
+def inputs_key(inputs: Sequence[Any]) -> str:
+    """The same whether the graph was traced with fixed shapes or with dynamic ones, which add scalar inputs."""
+    return digest(sorted(_described(value) for value in inputs if isinstance(value, torch.Tensor) and value.ndim))
+
+
+def is_dynamic(inputs: Sequence[Any]) -> bool:
+    return any(isinstance(value, torch.SymInt) for value in inputs)
+
+
 def graph_device(graph: GraphModule, inputs: Sequence[Any]) -> torch.device:
     """Its first accelerator, or else the CPU."""
     values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]

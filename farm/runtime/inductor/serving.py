@@ -10,11 +10,11 @@ import torch
 from farm.errors import InputError, MissError, MissWarning
 from farm.hardware.classes import HardwareClass, cuda_class
 from farm.hardware.cpu import cpu_class
-from farm.runtime.activation import Activation, active
+from farm.runtime.activation import Activation, active, on_change
 from farm.runtime.heuristics.products import heuristics_by_operator
 from farm.runtime.heuristics.pulled import Heuristics
 from farm.runtime.inductor import artifacts
-from farm.runtime.inductor.graphs import graph_device, graph_key, needs_gradients
+from farm.runtime.inductor.graphs import graph_device, graph_key, inputs_key, is_dynamic, needs_gradients
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME, toolchain
 
@@ -26,6 +26,7 @@ class Catalogue:
         served = activation.folder.winners(TUNER_NAME, hardware, toolchain(hardware))
         self.why_empty = served.why_empty
         self.graphs: dict[str, tuple[Recipe, bool]] = {}  # and whether Inductor's own search has more to tune
+        self.inputs: set[str] = set()  # of those graphs
         gemms = {}
         try:
             # Where two models share a graph, the one that takes longer has more to lose.
@@ -33,6 +34,7 @@ class Catalogue:
                 definition = winner.workload["definition"]
                 if "gemm" in definition:
                     gemms[key] = winner.candidate
+                self.inputs.update(definition.get("inputs", ()))
                 for graph in definition.get("graphs", ()):
                     self.graphs[graph] = (Recipe.of(winner.candidate), bool(definition["other_templates"]))
             learned = heuristics_by_operator(Heuristics(activation.folder), hardware) if activation.top_k else {}
@@ -52,12 +54,22 @@ def install() -> None:
             _miss(activation, str(unsupported))
         return
     adapter.intercept(_compile)
+    on_change(_forget_compiled)
+
+
+def _forget_compiled() -> None:
+    """Or a function that was compiled under one folder would keep its code under the next."""
+    if _catalogue.cache_info().currsize:
+        _catalogue.cache_clear()
+        torch.compiler.reset()
 
 
 def _compile(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
     from farm.runtime.inductor.adapter import compile_as_usual
-    from farm.runtime.inductor.adapter.compiling import compile_with, has_foreign_choices
+    from farm.runtime.inductor.adapter.compiling import compile_with, freezes_weights, has_foreign_choices
+    from farm.runtime.inductor.adapter.retracing import end_retracing, retrace_with_fixed_shapes
 
+    is_retraced = end_retracing()
     activation = active()
     hardware = activation and _hardware(graph_device(graph, inputs))
     if not activation or not hardware:
@@ -68,12 +80,16 @@ def _compile(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
         _miss(activation, catalogue.why_empty or "the program has its own InductorChoices")
         return compile_as_usual(graph, inputs, **keywords)
 
+    is_frozen = freezes_weights(keywords.get("config_patches"))
+    may_match = not (is_retraced or is_frozen or needs_gradients(inputs))
+    if may_match and is_dynamic(inputs) and inputs_key(inputs) in catalogue.inputs:
+        retrace_with_fixed_shapes()
     key = graph_key(graph, inputs)
-    if key in catalogue.graphs:
+    if key in catalogue.graphs and not is_frozen:
         recipe, may_search = catalogue.graphs[key]
     else:
         recipe, may_search = catalogue.for_other_graphs, True
-        _miss(activation, f"no fusion settings for graph {key[:12]}: {_why_missing(inputs)}")
+        _miss(activation, f"no fusion settings for graph {key[:12]}: {_why_missing(inputs, is_frozen)}")
     compiled, findings = compile_with(recipe, hardware.name, graph, inputs, may_search=may_search, **keywords)
     if findings.predicted:
         message = f"the choices for {', '.join(dict.fromkeys(findings.predicted))} are predicted, not checked"
@@ -89,10 +105,12 @@ def _hardware(device: torch.device) -> HardwareClass | None:
     return cpu_class(torch.get_num_threads()) if device.type == "cpu" else None
 
 
-def _why_missing(inputs: Sequence[Any]) -> str:
+def _why_missing(inputs: Sequence[Any], is_frozen: bool) -> str:
     if needs_gradients(inputs):
         return "it records gradients, and models are tuned for inference, as under torch.no_grad()"
-    if any(isinstance(value, torch.SymInt) for value in inputs):
+    if is_frozen:
+        return "its weights are frozen, and models are tuned without `freezing`"
+    if is_dynamic(inputs):
         return "its shapes are dynamic, and models are tuned for fixed ones, as with dynamic=False"
     return "no tuned model has these operations, shapes and dtypes"
 

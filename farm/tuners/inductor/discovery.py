@@ -14,12 +14,13 @@ from farm.errors import InputError
 from farm.hardware.roofline import estimated_microseconds
 from farm.measure.peaks import measure_peak
 from farm.runtime.inductor.adapter.choices import Findings
-from farm.runtime.inductor.adapter.compiling import survey, tensors_in, unlimited_recompiles
-from farm.runtime.inductor.graphs import graph_key
+from farm.runtime.inductor.adapter.compiling import survey, unlimited_recompiles
+from farm.runtime.inductor.graphs import graph_key, inputs_key
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME
 from farm.tuners.inductor.models import Model
 from farm.tuners.inductor.tasks import CHECK_VERSION, gemm_task, gemm_workload, model_task
+from farm.tuners.inductor.tensors import tensors_in
 from farm.tuners.protocol import Case, Request, Site, Task
 
 _ALIGNMENT_BYTES = 16
@@ -31,9 +32,11 @@ class _Survey:
     settings: Json
     findings: Findings = field(default_factory=Findings)
     graphs: list[str] = field(default_factory=list)
+    inputs: list[str] = field(default_factory=list)
 
     def __call__(self, graph: Any, inputs: Sequence[Any]) -> Any:
         self.graphs.append(graph_key(graph, inputs))
+        self.inputs.append(inputs_key(inputs))
         return survey(Recipe(self.settings), graph, inputs, self.findings)
 
     @property
@@ -73,7 +76,11 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
         "name": request.name,
         "shape": request.shape,
         "family": f"inductor model {request.name}",
-        "definition": {"graphs": default.graphs, "other_templates": sorted(found.other_templates)},
+        "definition": {
+            "graphs": default.graphs,
+            "inputs": default.inputs,
+            "other_templates": sorted(found.other_templates),
+        },
         "work": work,
     }
     space = {

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from farm.canonical import Json
 from farm.errors import InputError
 from farm.measure.outcomes import UncheckableError, WrongResultError
 from farm.measure.outputs import Expected, require_checkable, tolerance
-from farm.runtime.inductor.adapter.compiling import map_tensors, tensors_in
 from farm.tuners.inductor.gemm_bench import use_tf32
+from farm.tuners.inductor.tensors import map_tensors, moved, tensors_in
 from farm.tuners.sources import load_object
 
 _REDUCTION = 1024
@@ -45,7 +46,7 @@ class Model:
 
     def to(self, device: str, weights: bool = True) -> "Model":
         module = self.module.to(device) if weights or device == "cpu" else self.module.to_empty(device=device)
-        return Model(module, map_tensors(lambda tensor: tensor.detach().to(device), self.inputs), self.tf32)
+        return Model(module, moved(self.inputs, device), self.tf32)
 
     def compiled(self, backend: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(self.module, backend=backend, dynamic=False)
@@ -57,24 +58,42 @@ class Model:
     @contextmanager
     def inferring(self) -> Iterator[None]:
         """Puts back any buffers that the model changes."""
-        buffers = [(buffer, buffer.clone()) for buffer in self.module.buffers()]
+        buffers = [
+            (layer, name, buffer, buffer.clone())
+            for layer in self.module.modules()
+            for name, buffer in layer.named_buffers(recurse=False)
+        ]
         use_tf32(self.tf32)
         with torch.no_grad():
             try:
                 yield
             finally:
-                for buffer, before in buffers:
-                    buffer.copy_(before)
+                for layer, name, buffer, before in buffers:
+                    if not _is_same(buffer, before):  # an expanded one cannot be written to
+                        buffer.copy_(before)
+                    setattr(layer, name, buffer)
 
     def run(self, function: Callable[..., Any]) -> list[torch.Tensor]:
-        """The tensors that it returns."""
+        """The tensors that it returns, then the inputs and buffers that it changes, such as a decoder's cache."""
+        inputs = self.copy_of_inputs()
         with self.inferring():
-            output = function(*self.copy_of_inputs())
-            return [tensor.clone() for tensor in tensors_in(output)]
+            before = [tensor.clone() for tensor in self._state(inputs)]
+            returned = tensors_in(function(*inputs))
+            pairs = zip_longest(self._state(inputs), before)
+            changed = [now for now, then in pairs if now is not None and (then is None or not _is_same(now, then))]
+            return [tensor.clone() for tensor in (*returned, *changed)]
 
     def widened(self, dtype: torch.dtype) -> "Model":
         inputs = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, self.inputs)
         return Model(copy.deepcopy(self.module).to(dtype), inputs, False)
+
+    def _state(self, inputs: tuple[Any, ...]) -> list[torch.Tensor]:
+        return [*self.module.buffers(), *tensors_in(inputs)]
+
+
+def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    one, other = one.to_dense(), other.to_dense()
+    return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
 class EagerOutputs:
@@ -83,7 +102,7 @@ class EagerOutputs:
     def __init__(self, model: Model) -> None:
         self.tensors = model.run(model.module)
         if not self.tensors:
-            raise UncheckableError("uncheckable: the model returns no tensor")
+            raise UncheckableError("uncheckable: the model returns no tensor, and changes none")
         require_checkable(self.tensors)
         floats = [each for each in (*self.tensors, *model.module.parameters()) if each.is_floating_point()]
         coarsest = min((each.dtype for each in floats), key=lambda dtype: dtype.itemsize, default=torch.float32)
@@ -104,6 +123,6 @@ class EagerOutputs:
 
     def require(self, actual: list[torch.Tensor]) -> None:
         if len(actual) != len(self._expected):
-            raise WrongResultError(f"it returns {len(actual)} tensors, not {len(self._expected)}")
+            raise WrongResultError(f"it returns or changes {len(actual)} tensors, not {len(self._expected)}")
         for expected, tensor in zip(self._expected, actual, strict=True):
             expected.require(tensor)

@@ -56,6 +56,9 @@ def runs(user):
         max_autotune=tuned | {"mode": "max-autotune"},
         refused=tuned | {"rows": 7, "on_miss": "error"},
         other_shape=tuned | {"rows": 7},
+        frozen=tuned | {"compiling": {"freezing": True}, "on_miss": "error"},
+        second_shape={"model": "waves", "calls": [["winners", 7], [None, 256], [None, 9], [None, 11]]},
+        second_folder={"model": "waves", "calls": [["winners", 256], [None, 256], ["older", 256]]},
         foreign_option=with_settings(user, "foreign", {"cpp.cxx": "touch"}),
     )
 
@@ -103,6 +106,20 @@ def test_a_miss_is_reported_and_compiles_as_usual(runs):
     assert "no fusion settings" in graph and "float32 addmm(m=7, n=1024, k=8)" in gemm
     assert runs["other_shape"]["difference"] < 1e-5
     assert "MissError" in runs["refused"]["error"]
+
+
+def test_frozen_weights_are_a_miss(runs):
+    assert "weights are frozen" in runs["frozen"]["error"]
+
+
+def test_a_tuned_shape_is_served_though_it_is_not_the_programs_first(runs):
+    _, tuned, untuned, further = runs["second_shape"]
+    assert tuned == {"compiled": 1, "misses": []}
+    assert "its shapes are dynamic" in untuned["misses"][0] and further["compiled"] == 0
+
+
+def test_another_folder_replaces_what_the_process_has_compiled(runs):
+    assert [call["compiled"] for call in runs["second_folder"]] == [1, 0, 1]
 
 
 def test_a_folder_cannot_set_other_options(runs):

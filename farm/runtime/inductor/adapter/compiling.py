@@ -14,7 +14,6 @@ from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.triton_compat import triton_key
 from torch._inductor.virtualized import V
-from torch.utils import _pytree
 
 from farm import __version__
 from farm.canonical import Json, digest
@@ -25,11 +24,16 @@ from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.recipes import OPTIONS, Recipe
 
 # What mode="max-autotune" turns on. The farm has done the search for a graph that it tuned whole.
-_SEARCHES = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning")
+_POINTWISE_SEARCHES = ("max_autotune_pointwise", "coordinate_descent_tuning")
+_SEARCHES = ("max_autotune", "max_autotune_gemm", *_POINTWISE_SEARCHES)
 
 
 def has_foreign_choices() -> bool:
     return type(V.choices) is not InductorChoices or config.inductor_choices_class is not None
+
+
+def freezes_weights(options: Json | None) -> bool:
+    return bool((options or {}).get("freezing", config.freezing))
 
 
 def compile_with(
@@ -37,9 +41,11 @@ def compile_with(
 ) -> tuple[Any, Findings]:
     """The compiled graph. The options that the caller passed to torch.compile override the recipe's."""
     findings = Findings()
-    patches = _options(recipe) | (keywords.pop("config_patches", None) or {})
+    asked = keywords.pop("config_patches", None) or {}
+    patches = _options(recipe) | asked
     if not may_search:
-        patches |= {name: recipe.settings.get(name, False) for name in _SEARCHES}
+        own = () if asked.get("max_autotune") else asked.keys() & _POINTWISE_SEARCHES  # a mode looks like options
+        patches |= {name: recipe.settings.get(name, False) for name in _SEARCHES if name not in own}
     # Every cache key holds this option's values, those of a backward graph that is compiled later included.
     stamp = digest([__version__, hardware, asdict(recipe)])
     marked = patches.get("unsafe_marked_cacheable_functions", config.unsafe_marked_cacheable_functions)
@@ -119,14 +125,6 @@ def unlimited_recompiles() -> Iterator[None]:
     limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20, "suppress_errors": False}
     with torch._dynamo.config.patch(limits):
         yield
-
-
-def tensors_in(nested: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in _pytree.tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
-
-
-def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:
-    return _pytree.tree_map_only(torch.Tensor, function, nested)
 
 
 def warm_up(device: str) -> None:
