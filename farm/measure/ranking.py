@@ -5,24 +5,35 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 _LEAST_GAIN = 0.01
+_CHANCE_UPSETS = 0.01  # the share of long finals between equals that a challenger may win
 _MAD_TO_ERROR_OF_MEDIAN = 1.4826 * 1.2533  # for normal noise, times the root of the number of samples
 
 
-def beats(challenger: Sequence[float], holder: Sequence[float]) -> bool:
-    """Whether the gain exceeds the noise. Samples are paired by round, which cancels a drifting clock speed."""
+def beats(challenger: Sequence[float], holder: Sequence[float], challengers: int = 1) -> bool:
+    """Whether the gain exceeds the noise, which gives each of several `challengers` a chance to look fast.
+
+    Samples are paired by round, which cancels a drifting clock speed.
+    """
     gains = [math.log(max(old, 1e-9) / max(new, 1e-9)) for new, old in zip(challenger, holder, strict=True)]
     gain = statistics.median(gains)
     spread = statistics.median(abs(each - gain) for each in gains)
-    return gain > max(_LEAST_GAIN, 2 * _MAD_TO_ERROR_OF_MEDIAN * spread / math.sqrt(len(gains)))
+    errors = statistics.NormalDist().inv_cdf(1 - _CHANCE_UPSETS / challengers)
+    errors += (errors**3 + errors) / (2 * len(gains))  # toward Student's t: few samples may also look steady by chance
+    return gain > max(_LEAST_GAIN, errors * _MAD_TO_ERROR_OF_MEDIAN * spread / math.sqrt(len(gains)))
 
 
 def rank(samples: Mapping[str, Sequence[float]], holders: Sequence[str]) -> list[str]:
-    """Fastest first, except that the first of `holders` that nobody beats keeps its place."""
+    """Fastest first, after the winner: the first of `holders` that nobody beats, or else whoever beats the most."""
     order = sorted(samples, key=lambda key: statistics.median(samples[key]))
-    for holder in holders:
-        if holder in samples and not any(beats(samples[key], samples[holder]) for key in order):
-            return [holder, *(key for key in order if key != holder)]
-    return order
+    challengers = max(1, len(order) - 1)
+    beaten_by = {
+        holder: {key for key in order if beats(samples[key], samples[holder], challengers)}
+        for holder in holders
+        if holder in samples
+    }
+    unbeaten = [holder for holder, victors in beaten_by.items() if not victors]
+    winner = unbeaten[:1] or sorted(order, key=lambda key: -sum(key in victors for victors in beaten_by.values()))[:1]
+    return [*winner, *(key for key in order if key not in winner)]
 
 
 def is_undecided(samples: Mapping[str, Sequence[float]], holders: Sequence[str]) -> bool:

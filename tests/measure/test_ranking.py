@@ -26,3 +26,18 @@ def test_more_rounds_are_wanted_only_where_noise_hides_a_gain():
     assert is_undecided({"old": [100, 60, 140, 100, 100], "new": [85, 140, 60, 150, 70]}, holders=["old"])
     assert not is_undecided(timings(0, old=100, new=99.5), holders=["old"])
     assert not is_undecided(timings(0, old=100, new=80), holders=["old"])
+
+
+def test_equal_challengers_seldom_win_however_many_there_are():
+    generator = random.Random(0)
+
+    def is_upset():
+        samples = {str(key): [generator.lognormvariate(0, 0.1) for _ in range(30)] for key in range(9)}
+        return rank(samples, holders=["0"])[0] != "0"
+
+    assert sum(is_upset() for _ in range(500)) < 25
+
+
+def test_the_title_goes_to_one_that_beat_the_holder():
+    samples = {"old": [100] * 5, "steady": [95] * 5, "lucky": [40, 160, 90, 170, 50]}
+    assert rank(samples, holders=["old"]) == ["steady", "lucky", "old"]
