@@ -27,20 +27,20 @@ _compiled_for: set[HardwareClass] = set()
 
 
 @cache
-def before_compiling(activation: Activation, hardware: HardwareClass) -> None:
+def before_compiling(activation: Activation, hardware: HardwareClass) -> bool:
+    """Whether artifacts are loaded."""
     if SAVE_ARTIFACTS_VARIABLE in os.environ:
         if not _compiled_for:
             atexit.register(_save, Path(os.environ[SAVE_ARTIFACTS_VARIABLE]))
         _compiled_for.add(hardware)
-    if activation.load_artifacts:
-        _load(activation, hardware)
+    return activation.load_artifacts and _load(activation, hardware)
 
 
 def _environment(classes: set[HardwareClass]) -> Json:
     return {"python": sys.implementation.cache_tag, "classes": {each.name: toolchain(each) for each in classes}}
 
 
-def _load(activation: Activation, hardware: HardwareClass) -> None:
+def _load(activation: Activation, hardware: HardwareClass) -> bool:
     """Only for this very class, whichever others the folder accepts."""
     files = activation.folder.files
     fitting = [_environment({hardware}), _environment({hardware, cpu_class(torch.get_num_threads())})]
@@ -50,6 +50,7 @@ def _load(activation: Activation, hardware: HardwareClass) -> None:
     if not any(loaded):
         why = f"{activation.folder.path} holds no compiled artifacts for {canonical(fitting[0])}"
         warnings.warn(f"farm: torch.compile: {why}; compiling afresh", MissWarning, stacklevel=1)
+    return any(loaded)
 
 
 def _save(root: Path) -> None:

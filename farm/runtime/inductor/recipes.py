@@ -72,8 +72,9 @@ def check_setting(name: str, value: Any) -> None:
     kind = SETTINGS[name]
     if kind is bool and type(value) is not bool:
         raise ValueError(f"{name} should be true or false, not {value!r}")
-    if kind is int and (type(value) is not int or value < 1):
-        raise ValueError(f"{name} should be a positive integer, not {value!r}")
+    may_be_zero = name.endswith("_threshold")
+    if kind is int and (type(value) is not int or value < (0 if may_be_zero else 1)):
+        raise ValueError(f"{name} should be {'0 or ' * may_be_zero}a positive integer, not {value!r}")
     if name in LAUNCH_LIMITS and (value.bit_count() > 1 or value > LAUNCH_LIMITS[name]):
         raise ValueError(f"{name} should be a power of two up to {LAUNCH_LIMITS[name]}, not {value!r}")
     if kind is str and value not in FUSION_ORDERS:

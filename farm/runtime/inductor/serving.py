@@ -75,7 +75,7 @@ def _compile(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
     if not activation or not hardware:
         return compile_as_usual(graph, inputs, **keywords)
     catalogue = _catalogue(activation, hardware)
-    artifacts.before_compiling(activation, hardware)
+    has_artifacts = artifacts.before_compiling(activation, hardware)
     if catalogue.why_empty or has_foreign_choices():
         _miss(activation, catalogue.why_empty or "the program has its own InductorChoices")
         return compile_as_usual(graph, inputs, **keywords)
@@ -91,9 +91,12 @@ def _compile(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
         recipe, may_search = catalogue.for_other_graphs, True
         _miss(activation, f"no fusion settings for graph {key[:12]}: {_why_missing(inputs, is_frozen)}")
     compiled, findings = compile_with(recipe, hardware.name, graph, inputs, may_search=may_search, **keywords)
+    if has_artifacts and not findings.is_cached:
+        _warn(f"the compiled artifacts lack graph {key[:12]} in this mode; it was compiled afresh")
     if findings.predicted:
-        message = f"the choices for {', '.join(dict.fromkeys(findings.predicted))} are predicted, not checked"
-        warnings.warn(f"farm: torch.compile: {message}", MissWarning, stacklevel=1)
+        _warn(f"the choices for {', '.join(dict.fromkeys(findings.predicted))} are predicted, not checked")
+    elif findings.is_cached and recipe.heuristics:
+        _warn(f"the cached code of graph {key[:12]} may hold GEMM choices that are predicted, not checked")
     if findings.missed:
         _miss(activation, f"no GEMM choice for {', '.join(dict.fromkeys(findings.missed))}")
     return compiled
@@ -119,4 +122,8 @@ def _miss(activation: Activation, why: str) -> None:
     # A folder that was pulled for Triton kernels alone promises nothing about Inductor.
     if activation.on_miss == "error" and any(each.tuner == TUNER_NAME for each in activation.folder.sections()):
         raise MissError(f"torch.compile: {why}")
-    warnings.warn(f"farm: torch.compile: {why}; Inductor decides as usual", MissWarning, stacklevel=1)
+    _warn(f"{why}; Inductor decides as usual")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"farm: torch.compile: {message}", MissWarning, stacklevel=1)

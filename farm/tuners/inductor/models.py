@@ -1,7 +1,7 @@
 """The user's model, and what it returns in eager mode."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -23,6 +23,15 @@ _MARGIN = 3  # times eager mode's own error: the compiled model has as much agai
 _LOOSEST = 0.25
 
 
+class _ByKeyword(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, inputs: dict[str, Any]) -> Any:
+        return self.module(**inputs)
+
+
 @dataclass
 class Model:
     module: torch.nn.Module
@@ -40,9 +49,10 @@ class Model:
         except Exception as error:
             raise InputError(f"{place} failed: {type(error).__name__}: {error}") from error
         is_pair = isinstance(made, tuple | list) and len(made) == 2
-        if not (is_pair and isinstance(made[0], torch.nn.Module) and isinstance(made[1], tuple | list)):
-            raise InputError(f"{place} should return (a torch.nn.Module, a tuple of example inputs)")
-        return cls(made[0].eval(), tuple(made[1]), torch.backends.cuda.matmul.fp32_precision == "tf32")
+        if not (is_pair and isinstance(made[0], torch.nn.Module) and isinstance(made[1], tuple | list | Mapping)):
+            raise InputError(f"{place} should return (a torch.nn.Module, a tuple or a dict of example inputs)")
+        module, inputs = (_ByKeyword(made[0]), [dict(made[1])]) if isinstance(made[1], Mapping) else made
+        return cls(module.eval(), tuple(inputs), torch.backends.cuda.matmul.fp32_precision == "tf32")
 
     def to(self, device: str, weights: bool = True) -> "Model":
         module = self.module.to(device) if weights or device == "cpu" else self.module.to_empty(device=device)

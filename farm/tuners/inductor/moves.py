@@ -17,7 +17,7 @@ from farm.canonical import Json, canonical
 from farm.database.records import Candidate
 from farm.hardware.roofline import estimated_microseconds
 from farm.runtime.inductor.gemms import ATEN
-from farm.runtime.inductor.recipes import FUSION_KINDS
+from farm.runtime.inductor.recipes import FUSION_KINDS, LAUNCH_LIMITS
 
 Move = Json
 
@@ -46,6 +46,7 @@ _LAUNCH_SETTINGS: list[Json] = [
     {"pointwise_block": 4096, "pointwise_warps": 4},
     {"pointwise_block": 1024, "pointwise_warps": 1},
 ]
+_FOR_TRITON = {*LAUNCH_LIMITS, "max_autotune_pointwise", "coordinate_descent_tuning", "triton.persistent_reductions"}
 _TEMPLATE_SETTINGS: list[Json] = [
     {"epilogue_fusion_first": True},
     {"prologue_fusion": False},
@@ -75,7 +76,8 @@ def default_candidates(space: Json) -> list[Candidate]:
 def ranked_moves(space: Json) -> list[Move]:
     """Most time at stake first."""
     if space.get("settings") is not None:
-        chosen = [{"settings": {name: value}} for name, values in space["settings"].items() for value in values]
+        names = [name for name in space["settings"] if space["device"] == "cuda" or name not in _FOR_TRITON]
+        chosen = [{"settings": {name: value}} for name in names for value in space["settings"][name]]
         staked = [*((math.inf, move) for move in chosen), *_gemm_moves(space, space["variants"][:1], {})]
     else:
         staked = [*_gemm_moves(space, space["variants"], _FOR_EPILOGUES), *_setting_moves(space)]

@@ -34,7 +34,7 @@ class ModelBench(Bench):
         require_checkable([output.nan_to_num(0, 0, 0) if output.is_floating_point() else output for output in outputs])
         self._expected = [Expected(x, _tolerance(x), f"output {number}") for number, x in enumerate(outputs)]
         self._loaded: dict[str, _Model] = {}
-        torch._dynamo.reset()
+        torch.compiler.reset()
 
     def load(self, candidate: Candidate, artifact: Any) -> "_Model":
         def compiler(traced: Traced) -> Runner:

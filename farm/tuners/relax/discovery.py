@@ -76,7 +76,7 @@ def _programs_run(request: Request, site: Site) -> dict[Attention | None, list[P
         return run
 
     example = load_example(site.root, request.spec["model"], request.shape, site.hardware.device)
-    torch._dynamo.reset()
+    torch.compiler.reset()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FallbackWarning)
         example.outputs(example.compiled(record))

@@ -29,6 +29,10 @@ def short():
 def branching():
     return Branching(nn.Linear(16, 64), nn.Linear(64, 64, bias=False)), (torch.randn(8, 16),)
 
+def by_keyword():
+    module, (x,) = short()
+    return module, {"input": x}
+
 def misfed():
     return nn.Linear(4, 4), (torch.randn(5),)
 """
@@ -58,6 +62,10 @@ def test_models_share_gemms_and_the_longest_comes_first(site):
     assert len(model.workload["definition"]["graphs"]) == 2
     assert set(model.after) == {repeated.workload["key"], shared.workload["key"]}
     assert discover("short", site)[0].workload["key"] == shared.workload["key"]
+
+
+def test_inputs_by_keyword_give_the_same_graph(site):
+    assert discover("by_keyword", site)[-1].workload["key"] == discover("short", site)[-1].workload["key"]
 
 
 def test_a_model_that_cannot_run_is_bad_input(site):

@@ -54,6 +54,7 @@ def runs(user):
         borrowed=for_another_class(user) | {"forget": True, "load_artifacts": True},
         loaded=tuned | {"forget": True, "load_artifacts": True},
         max_autotune=tuned | {"mode": "max-autotune"},
+        unshipped=tuned | {"compiling": {"size_asserts": False}, "load_artifacts": True},
         refused=tuned | {"rows": 7, "on_miss": "error"},
         other_shape=tuned | {"rows": 7},
         frozen=tuned | {"compiling": {"freezing": True}, "on_miss": "error"},
@@ -94,6 +95,7 @@ def test_artifacts_are_loaded_only_on_request_and_for_their_own_class(runs):
     assert (runs["unasked"]["cached"], runs["borrowed"]["cached"], runs["loaded"]["cached"]) == (0, 0, 1)
     assert "holds no compiled artifacts" in runs["borrowed"]["misses"][0]
     assert runs["loaded"]["misses"] == [] and runs["loaded"]["difference"] < 1e-5
+    assert "the compiled artifacts lack graph" in runs["unshipped"]["misses"][0]
 
 
 def test_max_autotune_gets_the_same_code_and_benchmarks_nothing(runs):

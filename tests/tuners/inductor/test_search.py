@@ -119,6 +119,7 @@ def test_settings_that_benchmark_in_the_first_call_are_tried_only_on_request():
 
     assert searches() == set()
     assert searches(settings={"max_autotune_pointwise": [True]}) == {"max_autotune_pointwise"}
+    assert searches(settings={"max_autotune_pointwise": [True]}, device="cpu") == set()
 
 
 @pytest.mark.parametrize("budget", [24, 64])

@@ -28,6 +28,7 @@ class Findings:
 
     gemms: list[Gemm] = field(default_factory=list)  # one for each call
     stock: dict[str, list[Candidate]] = field(default_factory=dict)  # what max-autotune would time, by key
+    is_cached: bool = False  # then Inductor asked nothing, and the rest is empty
     missed: list[str] = field(default_factory=list)
     predicted: list[str] = field(default_factory=list)
     other_templates: set[str] = field(default_factory=set)  # operators that only Inductor's own search tunes

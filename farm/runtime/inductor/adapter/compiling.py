@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._dynamo.utils import counters
 from torch._inductor import codecache, config, cpu_vec_isa
 from torch._inductor.choices import InductorChoices
 from torch._inductor.compile_fx import compile_fx_inner
@@ -50,7 +51,10 @@ def compile_with(
     stamp = digest([__version__, hardware, asdict(recipe)])
     marked = patches.get("unsafe_marked_cacheable_functions", config.unsafe_marked_cacheable_functions)
     patches["unsafe_marked_cacheable_functions"] = marked | {__name__: stamp}
-    return _compile(Choices(recipe, findings), graph, inputs, config_patches=patches, **keywords), findings
+    hits = counters["inductor"]["fxgraph_cache_hit"]
+    compiled = _compile(Choices(recipe, findings), graph, inputs, config_patches=patches, **keywords)
+    findings.is_cached = counters["inductor"]["fxgraph_cache_hit"] > hits
+    return compiled, findings
 
 
 def _options(recipe: Recipe) -> Json:

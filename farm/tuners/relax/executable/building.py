@@ -117,7 +117,7 @@ def _trace(example: Example, hardware: HardwareClass) -> tuple[Program, Interfac
 
     inputs = torch.utils._pytree.tree_map(own_memory, example.inputs)
     flat = Example(lambda *args: [tensor.clone() for tensor in tensors_in(example.module(*args))], inputs)
-    torch._dynamo.reset()
+    torch.compiler.reset()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", FallbackWarning)
