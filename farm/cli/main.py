@@ -1,5 +1,6 @@
 """The `farm` command. Commands import what they need when they run, so that --help answers at once."""
 
+import gc
 import io
 import sys
 from collections.abc import Callable
@@ -10,6 +11,8 @@ import typer
 from farm import __version__
 from farm.cli import build, campaigns, changes, heuristics, programs, results
 from farm.errors import FarmError, InputError
+
+_ALLOCATIONS_PER_COLLECTION = 100_000  # records hold no cycles, and looking for some slows a large `show` or merge
 
 app = typer.Typer(
     help="Tune TVM and Triton kernels on a Ray cluster, check every result, and deploy the winners.",
@@ -44,6 +47,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is: an ASCII locale has no µ
     try:

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from farm.canonical import Json, digest
@@ -176,7 +176,7 @@ def write_folder(
         entry = {"toolchain": section.toolchain, "winners": len(section.winners), "fields": section.fields}
         classes.setdefault(section.hardware.name, {})[section.tuner] = entry
         ordered = sorted(section.winners, key=lambda winner: winner.workload["key"])
-        lines = ",\n".join(json.dumps(asdict(winner), sort_keys=True) for winner in ordered)
+        lines = ",\n".join(json.dumps(vars(winner), sort_keys=True) for winner in ordered)
         contents[f"{section.hardware}/{section.tuner}/{_WINNERS}"] = f"[\n{lines}\n]\n".encode()
     if outside := [name for name in contents if not _INSIDE.fullmatch(name)]:
         raise InputError(f"{outside[0]} is not a path inside a class's folder")
