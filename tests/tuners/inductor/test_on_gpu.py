@@ -63,10 +63,12 @@ def test_a_campaign_is_served_with_no_benchmark(tmp_path, tracking_uri):
     gemms = [replace(each, candidate=TRITON) for each in section.winners if "gemm" in each.workload["definition"]]
     write_folder(tmp_path / "gemms", [replace(section, winners=gemms)])
     step = {"model": "mixer", "device": "cuda", "mode": "max-autotune-no-cudagraphs"}
-    runs = deploy(user, tuned=step | {"folder": "winners"}, gemms=step | {"folder": "gemms"})
+    tuned = step | {"folder": "winners"}
+    runs = deploy(user, tuned=tuned, graphed=tuned | {"mode": "max-autotune"}, gemms=step | {"folder": "gemms"})
     for name, run in runs.items():
         assert "error" not in run, run
         assert run["benchmarks"] == 0 and run["difference"] < 5e-3, (name, run["misses"])
-    assert runs["tuned"]["misses"] == []
+    assert runs["tuned"]["misses"] == runs["graphed"]["misses"] == []
+    assert (runs["tuned"]["has_cuda_graph"], runs["graphed"]["has_cuda_graph"]) == (False, True)
     assert runs["gemms"]["code"].count("BLOCK_N : tl.constexpr = 32") == 3
     assert "extern_kernels." not in runs["gemms"]["code"]
