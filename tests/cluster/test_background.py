@@ -1,12 +1,15 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import pytest
+
 from farm.cluster.node import Node
 from farm.cluster.slots import Inventory
 from farm.hardware.classes import parse_class
 from farm.hardware.cpu import Core, cpu_class, usable_cores
 from farm.hardware.gpus import Gpu
 from farm.tuners.protocol import Request
+from farm.tuners.registry import tuners
 from tests.support.clusters import TOY_TUNER
 
 MEETING = """
@@ -21,9 +24,17 @@ def attend():
 """
 
 
-def test_an_unused_gpu_takes_no_core_from_cpu_work(tmp_path, monkeypatch):
+@pytest.fixture
+def toy_tuner(monkeypatch):
     monkeypatch.syspath_prepend(TOY_TUNER)
     monkeypatch.setenv("PYTHONPATH", str(TOY_TUNER))
+    tuners.cache_clear()  # a process looks for its tuners once, and other tests share this one
+    yield
+    tuners.cache_clear()
+
+
+@pytest.mark.usefixtures("toy_tuner")
+def test_an_unused_gpu_takes_no_core_from_cpu_work(tmp_path, monkeypatch):
     monkeypatch.setenv("FARM_LOCKS", str(tmp_path / "locks"))
     (tmp_path / "meeting.py").write_text(MEETING)
     hardware, gpu = cpu_class(1), Gpu(parse_class("cuda-h100-sm90"), "GPU-a", "0")
