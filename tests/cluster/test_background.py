@@ -1,3 +1,4 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -10,7 +11,7 @@ from farm.hardware.cpu import Core, cpu_class, usable_cores
 from farm.hardware.gpus import Gpu
 from farm.tuners.protocol import Request
 from farm.tuners.registry import tuners
-from tests.support.clusters import TOY_TUNER
+from tests.support.clusters import TOY_TUNER, with_toy_tuner
 
 MEETING = """
 import os, pathlib, time
@@ -27,7 +28,7 @@ def attend():
 @pytest.fixture
 def toy_tuner(monkeypatch):
     monkeypatch.syspath_prepend(TOY_TUNER)
-    monkeypatch.setenv("PYTHONPATH", str(TOY_TUNER))
+    monkeypatch.setenv("PYTHONPATH", with_toy_tuner(os.environ)["PYTHONPATH"])
     tuners.cache_clear()  # a process looks for its tuners once, and other tests share this one
     yield
     tuners.cache_clear()
