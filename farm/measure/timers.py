@@ -95,5 +95,6 @@ def timer(device: str, call: Call, prepare: Call | None = None) -> Callable[[], 
 
 
 @cache
+@torch.inference_mode(False)  # so that it can be written in any mode
 def _flush_buffer() -> torch.Tensor:
     return torch.empty(4 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.int8, device="cuda")

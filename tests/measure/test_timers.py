@@ -3,7 +3,7 @@ import time
 import pytest
 import torch
 
-from farm.measure.timers import timer
+from farm.measure.timers import _flush_buffer, timer
 
 
 def test_every_call_is_prepared_for():
@@ -21,3 +21,11 @@ def test_a_slow_host_is_not_charged_to_the_kernel():
         data.add_(1)
 
     assert timer("cuda", dawdling_launch)() < 1000
+
+
+@pytest.mark.gpu
+def test_the_first_timing_may_be_in_inference_mode():
+    _flush_buffer.cache_clear()
+    sample = timer("cuda", torch.ones(1024, device="cuda").sum)
+    assert torch.inference_mode()(sample)() > 0
+    assert sample() > 0
