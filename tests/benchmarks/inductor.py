@@ -2,9 +2,10 @@
 
     python tests/benchmarks/inductor.py [--models transformer_block conv_net] [--json FILE]
 
-One campaign tunes the models. Each contender is then a new process with empty caches, whose first call is timed alone.
-The farm's program is the max-autotune one, under `farm run`. The processes stay alive, compile their mode's twin with
-or without CUDA graphs, and are timed in turns:
+One campaign tunes the models, with and without CUDA graphs. Each contender is then a new process with empty caches,
+whose first call is timed alone. The farm's program is the max-autotune one, under `farm run`. The processes stay alive
+and compile their mode's twin with or without CUDA graphs. The same code runs some percent apart in two processes, so
+copies join each on its caches, and all are timed in turns:
 
   graphed, ungraphed   wall time over back-to-back calls
   device, host         of one ungraphed call: the GPU's own time after an L2 flush, and the time to queue it
@@ -24,6 +25,7 @@ import tempfile
 import time
 import traceback
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 MODELS = Path(__file__).parents[2] / "jobs" / "torch_models.py"
@@ -92,9 +94,9 @@ def program(name, mode, device, interactive):
 
 
 class Contender:
-    def __init__(self, command, folder):
-        folder.mkdir(parents=True)
-        self.log = folder / "log"
+    def __init__(self, command, folder, copy):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.log = folder / f"{copy}.log"
         caches = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log.open("w")}
         self.process = subprocess.Popen(command, env=os.environ | caches, text=True, **pipes)
@@ -126,7 +128,7 @@ def part(name, results):
 def tune(options, folder):
     entries = [
         {"inductor": f"{MODELS.name}:{name}", "shapes": [SMALL[name] if options.device == "cpu" else {}]}
-        | {"gemm_trials": options.gemm_trials, "fusion_trials": options.fusion_trials}
+        | {"gemm_trials": options.gemm_trials, "fusion_trials": options.fusion_trials, "cuda_graphs": [True, False]}
         for name in options.models
     ]
     (folder / MODELS.name).write_text(MODELS.read_text())
@@ -174,26 +176,38 @@ def start(name, options, folder):
         "max-autotune": tuned,
     }
     return {
-        label: Contender([*commands[label], "--interactive"], folder / "contenders" / name / label.replace(" ", "-"))
-        for label in commands
+        label: [
+            Contender([*command, "--interactive"], folder / "contenders" / name / label.replace(" ", "-"), copy)
+            for copy in range(options.copies)
+        ]
+        for label, command in commands.items()
         if label in options.contenders
     }
 
 
+def ask_together(contenders, patience):
+    for contender in contenders:
+        contender.prompt()
+    return [contender.answer(patience) for contender in contenders]
+
+
 def compare(name, contenders, options, results):
     found = results.setdefault(name, {})
-    for label, contender in contenders.items():
+    for label, (contender, *_) in contenders.items():
         with part(f"{name}, {label}", results):
             found[label] = contender.ask(options.patience) | {"misses": contender.log.read_text().count("MissWarning")}
             print(f"{name}, {label}: {found[label]}", flush=True)
-    for label in found:
-        contenders[label].prompt()  # the twins compile side by side
-    for label in found:
-        found[label] |= contenders[label].answer(options.patience)
-    rounds = [{label: contenders[label].ask(options.patience) for label in found} for _ in range(ROUNDS)]
-    for label in found:
+    firsts = [contenders[label][0] for label in found]
+    for own, facts in zip(found.values(), ask_together(firsts, options.patience), strict=True):
+        own |= facts
+    copies = [contenders[label][copy] for copy in range(1, options.copies) for label in found]
+    for _ in ("the first call", "the twin"):
+        ask_together(copies, options.patience)
+    rounds = [{each: each.ask(options.patience) for each in (*firsts, *copies)} for _ in range(ROUNDS)]
+    for label, own in found.items():
         for kind in TIMES:
-            found[label][kind] = round(statistics.median(each[label][kind] for each in rounds), 1)
+            medians = [statistics.median(times[each][kind] for times in rounds) for each in contenders[label]]
+            own[kind], own[f"{kind}_by_copy"] = round(statistics.median(medians), 1), sorted(map(round, medians))
     rival = found.get("max-autotune")
     for label, own in found.items():
         cells = [
@@ -217,15 +231,16 @@ def measure(options, folder, results):
     contenders = {name: start(name, options, folder) for name in options.models}
     try:
         for name, own in contenders.items():
-            for label, contender in own.items():
+            for label, copies in own.items():
                 with part(f"starting {name}, {label}", results):
-                    contender.answer(options.patience)
+                    for contender in copies:
+                        contender.answer(options.patience)
         for name, own in contenders.items():
             with part(name, results):
                 compare(name, own, options, results)
     finally:
         for own in contenders.values():
-            for contender in own.values():
+            for contender in chain.from_iterable(own.values()):
                 contender.process.kill()
 
 
@@ -234,6 +249,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=list(SMALL), default=list(SMALL))
     contenders = ["farm", "farm with artifacts", "default", "max-autotune"]
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
+    parser.add_argument("--copies", type=int, default=3, help="processes for each contender")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--gemm-trials", type=int, default=16)
     parser.add_argument("--fusion-trials", type=int, default=16)
