@@ -13,7 +13,6 @@ Call = Callable[[], object]
 _SAMPLE_MICROSECONDS = 3000
 _STILL_WARM_SECONDS = 0.001  # too short for another kernel's sample
 _MOST_GPU_LAUNCHES = 7
-_FEWEST_QUEUED_CALLS = 2
 _STEADY_MICROSECONDS = 100  # a longer launch repeats within a percent or two
 _LEAD_CYCLES, _MOST_LEAD_CYCLES = 400_000, 30_000_000
 
@@ -89,29 +88,6 @@ class GpuTimer:
         host_was_ahead = not start.query()
         end.synchronize()
         return start.elapsed_time(end) * 1000, host_was_ahead
-
-
-class GpuThroughputTimer:
-    """The mean of back-to-back calls: the GPU's time or the host's to queue them, whichever is longer."""
-
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._repeats = 0
-
-    def __call__(self) -> float:
-        if not self._repeats:
-            self._repeats = max(_FEWEST_QUEUED_CALLS, math.ceil(_SAMPLE_MICROSECONDS / max(self._mean(1), 1.0)))
-        return self._mean(self._repeats)
-
-    def _mean(self, repeats: int) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        self._call()  # fills the queue and the caches
-        start.record()
-        for _ in range(repeats):
-            self._call()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1000 / repeats
 
 
 def timer(device: str, call: Call, prepare: Call | None = None) -> Callable[[], float]:

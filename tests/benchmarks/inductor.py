@@ -2,10 +2,9 @@
 
     python tests/benchmarks/inductor.py [--models transformer_block conv_net] [--json FILE]
 
-One campaign tunes the models, with and without CUDA graphs. Each contender is then a new process with empty caches,
-whose first call is timed alone. The farm's program is the max-autotune one, under `farm run`. The processes stay alive
-and compile their mode's twin with or without CUDA graphs. The same code runs some percent apart in two processes, so
-copies join each on its caches, and all are timed in turns:
+One campaign tunes the models. Each contender is then a new process with empty caches, whose first call is timed alone.
+The farm's program is the max-autotune one, under `farm run`. The processes stay alive and compile their mode's twin
+with or without CUDA graphs. Copies join each on its caches, to show the noise, and all are timed in turns:
 
   graphed, ungraphed   wall time over back-to-back calls
   device, host         of one ungraphed call: the GPU's own time after an L2 flush, and the time to queue it
@@ -128,7 +127,7 @@ def part(name, results):
 def tune(options, folder):
     entries = [
         {"inductor": f"{MODELS.name}:{name}", "shapes": [SMALL[name] if options.device == "cpu" else {}]}
-        | {"gemm_trials": options.gemm_trials, "fusion_trials": options.fusion_trials, "cuda_graphs": [True, False]}
+        | {"gemm_trials": options.gemm_trials, "fusion_trials": options.fusion_trials}
         for name in options.models
     ]
     (folder / MODELS.name).write_text(MODELS.read_text())

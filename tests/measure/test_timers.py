@@ -3,7 +3,7 @@ import time
 import pytest
 import torch
 
-from farm.measure.timers import GpuThroughputTimer, _flush_buffer, timer
+from farm.measure.timers import _flush_buffer, timer
 
 
 def test_every_call_is_prepared_for():
@@ -13,19 +13,14 @@ def test_every_call_is_prepared_for():
 
 
 @pytest.mark.gpu
-def test_a_slow_host_is_charged_to_throughput_and_not_to_the_kernel():
+def test_a_slow_host_is_not_charged_to_the_kernel():
     data = torch.zeros(1024, device="cuda")
 
     def dawdling_launch():
         time.sleep(0.002)
         data.add_(1)
 
-    assert timer("cuda", dawdling_launch)() < 1000 < GpuThroughputTimer(dawdling_launch)()
-
-
-@pytest.mark.gpu
-def test_throughput_waits_for_the_gpu():
-    assert GpuThroughputTimer(lambda: torch.cuda._sleep(10_000_000))() > 2000  # cycles, at under 5 GHz
+    assert timer("cuda", dawdling_launch)() < 1000
 
 
 @pytest.mark.gpu

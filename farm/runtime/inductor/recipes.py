@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from farm.canonical import Json
-from farm.database.records import Candidate, Workload
+from farm.database.records import Candidate
 from farm.runtime.heuristics.pulled import Heuristic
 from farm.runtime.inductor.gemms import check_choice
 
@@ -64,11 +64,6 @@ class Recipe:
     @classmethod
     def of(cls, candidate: Candidate) -> "Recipe":
         return cls(candidate.get("settings", {}), candidate.get("gemms", {}))
-
-
-def is_for_cuda_graphs(model: Workload) -> bool:
-    """Whether its recipes are ranked by the device's time alone, as they always are on a CPU."""
-    return bool(model["definition"].get("cuda_graphs", True))
 
 
 def check_setting(name: str, value: Any) -> None:

@@ -15,7 +15,7 @@ from farm.runtime.heuristics.products import heuristics_by_operator
 from farm.runtime.heuristics.pulled import Heuristics
 from farm.runtime.inductor import artifacts
 from farm.runtime.inductor.graphs import graph_device, graph_key, inputs_key, is_dynamic, needs_gradients
-from farm.runtime.inductor.recipes import Recipe, is_for_cuda_graphs
+from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME, toolchain
 
 
@@ -25,8 +25,8 @@ class Catalogue:
     def __init__(self, activation: Activation, hardware: HardwareClass) -> None:
         served = activation.folder.winners(TUNER_NAME, hardware, toolchain(hardware))
         self.why_empty = served.why_empty
-        self._recipes: dict[tuple[str, bool], tuple[Recipe, bool]] = {}  # by graph, and whether it is for CUDA graphs
-        self.inputs: set[str] = set()  # of their graphs
+        self.graphs: dict[str, tuple[Recipe, bool]] = {}  # and whether Inductor's own search has more to tune
+        self.inputs: set[str] = set()  # of those graphs
         gemms = {}
         try:
             # Where two models share a graph, the one that takes longer has more to lose.
@@ -36,16 +36,11 @@ class Catalogue:
                     gemms[key] = winner.candidate
                 self.inputs.update(definition.get("inputs", ()))
                 for graph in definition.get("graphs", ()):
-                    recipe = Recipe.of(winner.candidate), bool(definition["other_templates"])
-                    self._recipes[graph, is_for_cuda_graphs(winner.workload)] = recipe
+                    self.graphs[graph] = (Recipe.of(winner.candidate), bool(definition["other_templates"]))
             learned = heuristics_by_operator(Heuristics(activation.folder), hardware) if activation.top_k else {}
             self.for_other_graphs = Recipe(gemms=gemms, whole=False, heuristics=learned, top_k=activation.top_k)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{served.path} holds a winner that this farm cannot apply: {error}") from None
-
-    def recipe(self, graph: str, is_graphed: bool) -> tuple[Recipe, bool] | None:
-        """And whether Inductor's own search has more to tune. One for the other way to launch is just as right."""
-        return self._recipes.get((graph, is_graphed)) or self._recipes.get((graph, not is_graphed))
 
 
 _catalogue = cache(Catalogue)
@@ -71,12 +66,7 @@ def _forget_compiled() -> None:
 
 def _compile(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
     from farm.runtime.inductor.adapter import compile_as_usual
-    from farm.runtime.inductor.adapter.compiling import (
-        compile_with,
-        freezes_weights,
-        has_foreign_choices,
-        uses_cuda_graphs,
-    )
+    from farm.runtime.inductor.adapter.compiling import compile_with, freezes_weights, has_foreign_choices
     from farm.runtime.inductor.adapter.retracing import end_retracing, retrace_with_fixed_shapes
 
     is_retraced = end_retracing()
@@ -95,9 +85,8 @@ def _compile(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
     if may_match and is_dynamic(inputs) and inputs_key(inputs) in catalogue.inputs:
         retrace_with_fixed_shapes()
     key = graph_key(graph, inputs)
-    tuned = catalogue.recipe(key, uses_cuda_graphs(keywords.get("config_patches")))
-    if tuned and not is_frozen:
-        recipe, may_search = tuned
+    if key in catalogue.graphs and not is_frozen:
+        recipe, may_search = catalogue.graphs[key]
     else:
         recipe, may_search = catalogue.for_other_graphs, True
         _miss(activation, f"no fusion settings for graph {key[:12]}: {_why_missing(inputs, is_frozen)}")

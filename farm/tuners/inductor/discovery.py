@@ -19,7 +19,7 @@ from farm.runtime.inductor.graphs import graph_key, inputs_key
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME
 from farm.tuners.inductor.models import Model
-from farm.tuners.inductor.tasks import CHECK_VERSION, gemm_task, gemm_workload, model_task, without_cuda_graphs
+from farm.tuners.inductor.tasks import CHECK_VERSION, gemm_task, gemm_workload, model_task
 from farm.tuners.inductor.tensors import tensors_in
 from farm.tuners.protocol import Case, Request, Site, Task
 
@@ -96,8 +96,7 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
     }
     inputs = _fingerprint([*tensors_in(model.inputs), *model.module.parameters()])
     case = Case(inputs[:16], "reference", digest([CHECK_VERSION, workload["key"], inputs]), spec)
-    whole, modes = model_task(workload, case, space), set(request.spec["cuda_graphs"]) if device == "cuda" else {True}
-    return [*tasks, *(whole if is_graphed else without_cuda_graphs(whole) for is_graphed in sorted(modes))]
+    return [*tasks, model_task(workload, case, space)]
 
 
 def _surveys(model: Model, device: str) -> list[_Survey]:

@@ -1,6 +1,6 @@
 """The `inductor:` entry of a campaign."""
 
-from pydantic import Field, JsonValue, StrictBool, field_validator
+from pydantic import Field, JsonValue, field_validator
 
 from farm.runtime.inductor.recipes import SETTINGS, check_setting
 from farm.tuners.entry import Count, Entry, OneOrMore, Shape
@@ -17,9 +17,6 @@ class InductorEntry(Entry):
     )
     gemm_trials: Count | None = Field(None, description="At most this many of the budget's trials for each GEMM.")
     fusion_trials: Count | None = Field(None, description="At most this many for the whole model.")
-    cuda_graphs: OneOrMore[StrictBool] = Field(
-        [True], description="Whether the program uses CUDA graphs. Without them, the host's time to launch counts too."
-    )
 
     @field_validator("space")
     @classmethod
@@ -35,7 +32,5 @@ class InductorEntry(Entry):
         definition = sources.function(self.inductor)
         for shape in self.shapes:
             require_callable_with(definition, self.inductor, shape)
-        spec = self.model_dump(
-            mode="json", include={"inductor", "space", "gemm_trials", "fusion_trials", "cuda_graphs"}
-        )
+        spec = self.model_dump(mode="json", include={"inductor", "space", "gemm_trials", "fusion_trials"})
         return [Request(self.name or self.inductor.rpartition(":")[2], shape, spec) for shape in self.shapes]

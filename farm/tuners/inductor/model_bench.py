@@ -10,14 +10,12 @@ import torch
 
 from farm.database.records import Candidate
 from farm.measure.outcomes import BuildError
-from farm.measure.timers import Call, GpuThroughputTimer, timer
+from farm.measure.timers import timer
 from farm.runtime.inductor.adapter.compiling import Interruption, compile_with, unlimited_recompiles
-from farm.runtime.inductor.recipes import Recipe, is_for_cuda_graphs
+from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor.gemm_bench import naming_resource_errors, poison_next, use_tf32
 from farm.tuners.inductor.models import EagerOutputs, Model
 from farm.tuners.protocol import Bench, Site, Task
-
-_NewTimer = Callable[[Call], Callable[[], float]]
 
 _loaded: "weakref.WeakSet[ModelKernel]" = weakref.WeakSet()
 
@@ -64,25 +62,23 @@ class ModelBench(Bench):
 
     def __init__(self, task: Task, site: Site) -> None:
         self._site = site
-        is_graphed = is_for_cuda_graphs(task.workload)
-        self._new_timer: _NewTimer = partial(timer, site.hardware.device) if is_graphed else GpuThroughputTimer
-        self.cache = "cold" if site.hardware.kind == "cuda" and is_graphed else "warm"
+        self.cache = "cold" if site.hardware.kind == "cuda" else "warm"
         models = (Model.load(site.root, case.spec).to(site.hardware.device) for case in task.cases)
         self._cases = [(model, EagerOutputs(model)) for model in models]
 
     def load(self, candidate: Candidate, artifact: None) -> "ModelKernel":
         if not _loaded:
             torch.compiler.reset()  # or every earlier candidate stays in Dynamo's cache
-        kernel = ModelKernel(self._cases, _Backend(candidate, self._site), self._new_timer)
+        kernel = ModelKernel(self._cases, _Backend(candidate, self._site), self._site.hardware.device)
         _loaded.add(kernel)
         return kernel
 
 
 class ModelKernel:
-    def __init__(self, cases: list[tuple[Model, EagerOutputs]], backend: _Backend, new_timer: _NewTimer) -> None:
+    def __init__(self, cases: list[tuple[Model, EagerOutputs]], backend: _Backend, device: str) -> None:
         self._cases, self._backend, self._timed = cases, backend, cases[0][0]
         compiled, inputs = self._timed.compiled(backend), self._timed.copy_of_inputs()
-        self._timer = new_timer(lambda: compiled(*inputs))
+        self._timer = timer(device, lambda: compiled(*inputs))
 
     def check(self) -> None:
         for model, eager in self._cases:

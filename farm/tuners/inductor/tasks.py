@@ -58,14 +58,6 @@ def model_task(workload: Workload, case: Case, space: Json) -> Task:
     )
 
 
-def without_cuda_graphs(task: Task) -> Task:
-    """The same model under a key of its own, since its times include the host's."""
-    workload, mark = task.workload.copy(), {"cuda_graphs": False}
-    workload["key"] = digest([workload["key"], mark])
-    workload["shape"], workload["definition"] = workload["shape"] | mark, workload["definition"] | mark
-    return replace(task, workload=workload)
-
-
 def with_gemm_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
     """Adds each GEMM's winner and its best templates, which may win once an epilogue is fused into it."""
     found: Json = {"winners": {}, "templates": {}}

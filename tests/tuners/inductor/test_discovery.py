@@ -12,9 +12,7 @@ from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor import gemm_bench
 from farm.tuners.inductor.discovery import model_tasks
-from farm.tuners.inductor.entries import InductorEntry
-from farm.tuners.protocol import Site
-from farm.tuners.sources import Sources
+from farm.tuners.protocol import Request, Site
 
 MODELS = """
 import torch
@@ -49,9 +47,9 @@ def site(tmp_path_factory):
         yield Site(cpu_class(1), root, root)
 
 
-def discover(name, site, **keys):
-    (request,) = InductorEntry(inductor=f"layered.py:{name}", **keys).requests(Sources(site.root))
-    return model_tasks(request, site)
+def discover(name, site):
+    spec = {"inductor": f"layered.py:{name}", "space": None, "gemm_trials": None, "fusion_trials": None}
+    return model_tasks(Request(name, {}, spec), site)
 
 
 def test_models_share_gemms_and_the_longest_comes_first(site):
@@ -68,11 +66,6 @@ def test_models_share_gemms_and_the_longest_comes_first(site):
 
 def test_inputs_by_keyword_give_the_same_graph(site):
     assert discover("by_keyword", site)[-1].workload["key"] == discover("short", site)[-1].workload["key"]
-
-
-def test_a_cpu_has_one_task_for_a_model_whatever_is_said_of_cuda_graphs(site):
-    _, model = discover("short", site, cuda_graphs=[True, False])
-    assert model.workload == discover("short", site)[-1].workload
 
 
 def test_a_model_that_cannot_run_is_bad_input(site):

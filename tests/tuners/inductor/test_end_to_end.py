@@ -7,8 +7,6 @@ from dataclasses import replace
 import pytest
 
 from farm.runtime.folder import PulledFolder, write_folder
-from farm.tuners.inductor.tasks import without_cuda_graphs
-from farm.tuners.protocol import Task
 from tests.support.inductor.campaigns import deploy, program, user_with_models
 
 STORED_ENVELOPE = {"settings": {"realize_opcount_threshold": 4}}
@@ -34,15 +32,6 @@ def with_settings(user, name, settings):
     return {"model": "waves", "folder": name}
 
 
-def with_recipe_for_launches(user, name, alone=False):
-    """The model's winner, and Inductor's defaults as the winner without CUDA graphs."""
-    (section,) = PulledFolder(user.folder / "winners").sections()
-    (model,) = (winner for winner in section.winners if winner.workload["name"] == "waves")
-    launched = replace(model, workload=without_cuda_graphs(Task(model.workload, ())).workload, candidate={})
-    write_folder(user.folder / name, [replace(section, winners=[launched] if alone else [model, launched])])
-    return {"model": "waves", "folder": name}
-
-
 def for_another_class(user):
     folder = PulledFolder(user.folder / "winners")
     (section,) = folder.sections()
@@ -55,7 +44,6 @@ def for_another_class(user):
 @pytest.fixture(scope="module")
 def runs(user):
     tuned = {"model": "waves", "folder": "winners"}
-    both = with_recipe_for_launches(user, "both")
     return deploy(
         user,
         plain={"model": "waves"},
@@ -67,9 +55,6 @@ def runs(user):
         loaded=tuned | {"forget": True, "load_artifacts": True},
         max_autotune=tuned | {"mode": "max-autotune"},
         unshipped=tuned | {"compiling": {"size_asserts": False}, "load_artifacts": True},
-        launched=both,
-        graphed=both | {"mode": "reduce-overhead"},
-        graphed_without_its_own=with_recipe_for_launches(user, "launched", alone=True) | {"mode": "reduce-overhead"},
         refused=tuned | {"rows": 7, "on_miss": "error"},
         other_shape=tuned | {"rows": 7},
         frozen=tuned | {"compiling": {"freezing": True}, "on_miss": "error"},
@@ -116,12 +101,6 @@ def test_artifacts_are_loaded_only_on_request_and_for_their_own_class(runs):
 def test_max_autotune_gets_the_same_code_and_benchmarks_nothing(runs):
     assert kernels(runs["max_autotune"]) == kernels(runs["tuned"])
     assert runs["max_autotune"]["benchmarks"] == 0
-
-
-def test_a_program_gets_the_recipe_for_its_use_of_cuda_graphs_or_else_the_other(runs):
-    assert kernels(runs["graphed"]) == kernels(runs["tuned"])
-    assert kernels(runs["launched"]) == kernels(runs["graphed_without_its_own"]) == kernels(runs["plain"])
-    assert runs["graphed_without_its_own"]["misses"] == []
 
 
 def test_a_miss_is_reported_and_compiles_as_usual(runs):

@@ -19,7 +19,6 @@ from farm.tuners.inductor.tensors import moved, tensors_in
         ("space: {fusion_order: best}", "roofline or nearest"),
         ("shapes: [{rows: 4}]", "unknown key 'rows'"),
         ("fusion_trials: 0", "fusion_trials"),
-        ("cuda_graphs: [1]", "cuda_graphs"),
     ],
 )
 def test_a_bad_entry_is_refused_without_running_the_model(tmp_path, keys, complaint):

@@ -53,13 +53,10 @@ def test_a_kernel_that_drops_terms_is_wrong(site):
 
 def test_a_campaign_is_served_with_no_benchmark(tmp_path, tracking_uri):
     user = user_with_models(tmp_path, tracking_uri)
-    entry = {"inductor": "tiny_models.py:mixer", "gemm_trials": 3, "fusion_trials": 4, "cuda_graphs": [True, False]}
+    entry = {"inductor": "tiny_models.py:mixer", "gemm_trials": 3, "fusion_trials": 4}
     outcomes = user.json("tune", user.campaign(entry, hardware="cuda"))["outcomes"]
     assert set(outcomes) == {"ok"}, {trial.get("error") for trial in user.records("trial")}
-    rows = sorted(user.json("show"), key=lambda row: (row["workload"], len(row["shape"])))
-    assert [row["workload"] for row in rows] == ["mixer", "mixer", "mixer/addmm", "mixer/bmm", "mixer/mm"]
-    assert [row["shape"] for row in rows[:2]] == [{}, {"cuda_graphs": False}]
-    assert {final["cache"] for final in user.records("final") if final["name"] == "mixer"} == {"cold", "warm"}
+    assert sorted(row["workload"] for row in user.json("show")) == ["mixer", "mixer/addmm", "mixer/bmm", "mixer/mm"]
     user("pull-database", "--out", "winners")
 
     (section,) = PulledFolder(tmp_path / "winners").sections()

@@ -37,10 +37,6 @@ def freezes_weights(options: Json | None) -> bool:
     return bool((options or {}).get("freezing", config.freezing))
 
 
-def uses_cuda_graphs(options: Json | None) -> bool:
-    return bool((options or {}).get("triton.cudagraphs", config.triton.cudagraphs))
-
-
 def compile_with(
     recipe: Recipe, hardware: str, graph: Any, inputs: Sequence[Any], *, may_search: bool = False, **keywords: Any
 ) -> tuple[Any, Findings]:
