@@ -38,7 +38,7 @@ LAUNCH_LIMITS = {"pointwise_block": 4096, "pointwise_warps": 16}  # powers of tw
 SETTINGS = (
     OPTIONS
     | {f"fuse_{kind}": bool for kind in FUSION_KINDS}
-    | {"fusion_order": str, "flops_per_byte": int}
+    | {"fusion_order": str, "flops_per_byte": int, "narrow_epilogue_loads": bool}
     | dict.fromkeys(LAUNCH_LIMITS, int)
 )
 

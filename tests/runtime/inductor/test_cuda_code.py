@@ -37,6 +37,14 @@ def test_an_epilogue_is_fused_only_where_the_whole_model_was_checked(found):
     assert found["other model"] == ["triton_tem", "triton_poi", "triton_tem", "triton_tem"]
 
 
+def test_an_epilogue_loads_a_row_or_a_column_once_for_its_tile(found):
+    assert found["narrow loads"] == [
+        ["idx_m", "[BLOCK_M, 1]", "(idx_m < M)"],
+        ["idx_n", "[1, BLOCK_N]", "(idx_n < N)"],
+        ["idx_n + 136*idx_m", "[BLOCK_M, BLOCK_N]", "mask"],
+    ]
+
+
 def test_launch_settings_reach_the_kernels_that_are_large_enough(found):
     fixed, usual = ("".join(each.split()) for each in found["launches"])
     assert (fixed, usual) == ("fixed_config(config={'XBLOCK':2048,'num_warps':2}", "pointwise(")

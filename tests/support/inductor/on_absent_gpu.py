@@ -51,6 +51,22 @@ def launch_configs(settings):
     return sorted(re.findall(r"@triton_heuristics\.(\w+\(\s*(?:config=\{.*\})?)", sources[-1]))
 
 
+def epilogue_loads(settings):
+    """The index, shape and mask of each, for a product whose left operand is scaled by column beforehand."""
+
+    def model(x, weight, by_row, by_column, whole, by_depth):
+        return ((x * by_depth) @ weight - by_row) * by_column.sqrt() + whole
+
+    found, sources = Findings(), []
+    sizes = [(250, 72), (72, 136), (250, 1), (136,), (250, 136), (72,)]
+    trace(lambda graph, inputs: survey(Recipe(), graph, inputs, found), model, sizes)
+    recipe = Recipe(settings, {gemm.key: TILE | {"template": "triton"} for gemm in found.gemms})
+    with mock.patch.object(GraphLowering, "save_output_code", staticmethod(sources.append)):
+        trace(lambda graph, inputs: compile_with(recipe, "h100", graph, inputs), model, sizes)
+    suffix = sources[-1].partition("# inductor generates a suffix")[2]
+    return re.findall(r"tl\.load\(\w+ \+ \(tl\.broadcast_to\((.*?), (\[.*?\])\)\), (.*?),", suffix)
+
+
 if __name__ == "__main__":
     pretend()
     found = Findings()
@@ -63,6 +79,7 @@ if __name__ == "__main__":
         "defaults": calls(Recipe(), may_search=True, **searching),
         "fused": calls(Recipe(fusing, gemms)),
         "other model": calls(Recipe(fusing, gemms, whole=False), may_search=True, **searching),
+        "narrow loads": epilogue_loads({"narrow_epilogue_loads": True}),
         "launches": launch_configs({"pointwise_block": 2048, "pointwise_warps": 2}),
     }
     print(json.dumps(results))

@@ -2,11 +2,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 
 from farm.hardware.gpus import visible_gpus
 from farm.measure.outcomes import WrongResultError
 from farm.runtime.folder import PulledFolder, write_folder
+from farm.runtime.inductor.adapter.choices import Findings
+from farm.runtime.inductor.adapter.compiling import compile_with, survey
 from farm.runtime.inductor.gemms import ATEN, Gemm
+from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor import gemm_bench
 from farm.tuners.protocol import Site
 from tests.support.inductor.campaigns import deploy, user_with_models
@@ -49,6 +53,22 @@ def test_a_kernel_that_drops_terms_is_wrong(site):
     assert "(K - k_idx * BLOCK_K)" in source
     with pytest.raises(WrongResultError):
         gemm_bench.GemmBench(RAGGED, site).load(TRITON, source.replace("(K - k_idx", "(K - 8 - k_idx")).check()
+
+
+@pytest.mark.parametrize("batch", [(), (3,)], ids=["mm", "bmm"])
+def test_narrow_epilogue_loads_are_right_on_ragged_tiles(batch):
+    def model(x, weight, by_row, by_column, whole):
+        return (x @ weight - by_row) * by_column.sqrt() + whole
+
+    sizes = [(*batch, 250, 72), (*batch, 72, 136), (250, 1), (136,), (*batch, 250, 136)]
+    inputs, found = [torch.rand(size, dtype=torch.half, device="cuda") for size in sizes], Findings()
+    torch.compiler.reset()
+    torch.compile(model, backend=lambda graph, example: survey(Recipe(), graph, example, found))(*inputs)
+    recipe = Recipe({"narrow_epilogue_loads": True}, {gemm.key: TRITON for gemm in found.gemms})
+    compiled = torch.compile(model, backend=lambda graph, example: compile_with(recipe, "gpu", graph, example)[0])
+    output, (code,) = run_and_get_code(compiled, *inputs)
+    assert "[BLOCK_M, 1]" in code and "[1, BLOCK_N]" in code
+    torch.testing.assert_close(output.float(), model(*(each.float() for each in inputs)), rtol=3e-3, atol=1e-3)
 
 
 def test_a_campaign_is_served_with_no_benchmark(tmp_path, tracking_uri):

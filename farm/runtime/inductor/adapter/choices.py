@@ -15,6 +15,7 @@ from torch._inductor.virtualized import V
 from farm.canonical import Json
 from farm.database.records import Candidate
 from farm.runtime.heuristics.products import predicted_choices
+from farm.runtime.inductor.adapter.epilogues import with_narrow_loads
 from farm.runtime.inductor.gemms import ATEN, OPERATORS, PARAMETERS, Gemm
 from farm.runtime.inductor.recipes import Recipe
 
@@ -143,6 +144,8 @@ class Choices(InductorChoices):
             option.layout = inputs.output_layout(flexible=False)
             if option.choice is None:
                 return []
+        if choice["template"] == "triton" and self._recipe.settings.get("narrow_epilogue_loads"):
+            option.choice.make_kernel_render = with_narrow_loads(option.choice.make_kernel_render)
         self._renderers.append(getattr(option.choice, "make_kernel_render", None))
         return [option.choice]
 
