@@ -3,8 +3,8 @@
     python tests/benchmarks/inductor.py [--models transformer_block conv_net] [--json FILE]
 
 One campaign tunes the models. Each contender is then a new process with empty caches, whose first call is timed alone.
-The farm's program is the max-autotune one, under `farm run`. The processes stay alive and compile their mode's twin
-with or without CUDA graphs. Copies join each on its caches, to show the noise, and all are timed in turns:
+The farm's program is the max-autotune one, under `farm run`. The processes stay alive, compile their mode's twin with
+or without CUDA graphs, and are timed in turns:
 
   graphed, ungraphed   wall time over back-to-back calls
   device, host         of one ungraphed call: the GPU's own time after an L2 flush, and the time to queue it
@@ -24,7 +24,6 @@ import tempfile
 import time
 import traceback
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 
 MODELS = Path(__file__).parents[2] / "jobs" / "torch_models.py"
@@ -93,9 +92,9 @@ def program(name, mode, device, interactive):
 
 
 class Contender:
-    def __init__(self, command, folder, copy):
-        folder.mkdir(parents=True, exist_ok=True)
-        self.log = folder / f"{copy}.log"
+    def __init__(self, command, folder):
+        folder.mkdir(parents=True)
+        self.log = folder / "log"
         caches = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log.open("w")}
         self.process = subprocess.Popen(command, env=os.environ | caches, text=True, **pipes)
@@ -175,38 +174,26 @@ def start(name, options, folder):
         "max-autotune": tuned,
     }
     return {
-        label: [
-            Contender([*command, "--interactive"], folder / "contenders" / name / label.replace(" ", "-"), copy)
-            for copy in range(options.copies)
-        ]
-        for label, command in commands.items()
+        label: Contender([*commands[label], "--interactive"], folder / "contenders" / name / label.replace(" ", "-"))
+        for label in commands
         if label in options.contenders
     }
 
 
-def ask_together(contenders, patience):
-    for contender in contenders:
-        contender.prompt()
-    return [contender.answer(patience) for contender in contenders]
-
-
 def compare(name, contenders, options, results):
     found = results.setdefault(name, {})
-    for label, (contender, *_) in contenders.items():
+    for label, contender in contenders.items():
         with part(f"{name}, {label}", results):
             found[label] = contender.ask(options.patience) | {"misses": contender.log.read_text().count("MissWarning")}
             print(f"{name}, {label}: {found[label]}", flush=True)
-    firsts = [contenders[label][0] for label in found]
-    for own, facts in zip(found.values(), ask_together(firsts, options.patience), strict=True):
-        own |= facts
-    copies = [contenders[label][copy] for copy in range(1, options.copies) for label in found]
-    for _ in ("the first call", "the twin"):
-        ask_together(copies, options.patience)
-    rounds = [{each: each.ask(options.patience) for each in (*firsts, *copies)} for _ in range(ROUNDS)]
-    for label, own in found.items():
+    for label in found:
+        contenders[label].prompt()  # the twins compile side by side
+    for label in found:
+        found[label] |= contenders[label].answer(options.patience)
+    rounds = [{label: contenders[label].ask(options.patience) for label in found} for _ in range(ROUNDS)]
+    for label in found:
         for kind in TIMES:
-            medians = [statistics.median(times[each][kind] for times in rounds) for each in contenders[label]]
-            own[kind], own[f"{kind}_by_copy"] = round(statistics.median(medians), 1), sorted(map(round, medians))
+            found[label][kind] = round(statistics.median(each[label][kind] for each in rounds), 1)
     rival = found.get("max-autotune")
     for label, own in found.items():
         cells = [
@@ -230,16 +217,15 @@ def measure(options, folder, results):
     contenders = {name: start(name, options, folder) for name in options.models}
     try:
         for name, own in contenders.items():
-            for label, copies in own.items():
+            for label, contender in own.items():
                 with part(f"starting {name}, {label}", results):
-                    for contender in copies:
-                        contender.answer(options.patience)
+                    contender.answer(options.patience)
         for name, own in contenders.items():
             with part(name, results):
                 compare(name, own, options, results)
     finally:
         for own in contenders.values():
-            for contender in chain.from_iterable(own.values()):
+            for contender in own.values():
                 contender.process.kill()
 
 
@@ -248,7 +234,6 @@ def main():
     parser.add_argument("--models", nargs="+", choices=list(SMALL), default=list(SMALL))
     contenders = ["farm", "farm with artifacts", "default", "max-autotune"]
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
-    parser.add_argument("--copies", type=int, default=3, help="processes for each contender")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--gemm-trials", type=int, default=16)
     parser.add_argument("--fusion-trials", type=int, default=16)
