@@ -53,7 +53,7 @@ _TEMPLATE_SETTINGS: list[Json] = [
     {"epilogue_fusion": False},
 ]
 # While Inductor keeps loops apart to reorder them later, no epilogue fuses across a reshape, as after most layers.
-_FOR_EPILOGUES = {"loop_ordering_after_fusion": False}
+_FOR_EPILOGUES = {"loop_ordering_after_fusion": False, "narrow_epilogue_loads": True}
 
 
 def applied(candidate: Candidate, move: Move) -> Candidate:
@@ -103,11 +103,15 @@ def _gemm_moves(space: Json, variants: list[Json], fusing: Json) -> Iterator[tup
     times = {key: _microseconds(space, [work]) for key, work in space["gemms"].items()}
     winners, templates = space.get("winners", {}), space.get("templates", {})
     best = {key: choices[0] for key, choices in templates.items()}
+    # The TMA template cannot narrow its epilogue's loads, so the best that is not one gets a turn too.
+    plain = {key: min(choices, key=lambda each: each["template"] != "triton") for key, choices in templates.items()}
     for variant in reversed(variants):
         fused = variant | {"settings": variant["settings"] | fusing}
         everything = sum(times[key] for key in variant["gemms"]) + _microseconds(space, space["generated"])
         if set(best) & set(variant["gemms"]):
             yield everything, _with(fused, best)
+        if _with(fused, plain) != _with(fused, best):
+            yield everything, _with(fused, plain)
         yield everything, _with(variant, winners)
         for key in variant["gemms"]:
             for place, choice in enumerate(templates.get(key, ()), start=1):

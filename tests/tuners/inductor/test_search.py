@@ -106,10 +106,16 @@ def test_moves_are_ranked_by_the_time_at_stake_and_leave_out_fusions_that_never_
     moves = ranked_moves(fusion_task().spaces[0])
     vetoes = [name for move in moves for name in move["settings"] if name.startswith("fuse_")]
     assert vetoes == ["fuse_into_reduction", "fuse_horizontal"]
-    fusing = {"conv_1x1_as_mm": True, "loop_ordering_after_fusion": False}
+    fusing = {"conv_1x1_as_mm": True, "loop_ordering_after_fusion": False, "narrow_epilogue_loads": True}
     templated = [list(move["gemms"]) for move in moves if move["settings"] == fusing]
     assert templated == [["big", "conv", "small"], ["big"], ["conv"], ["small"]] and moves[0]["settings"] == fusing
     assert {"settings": {"fusion_order": "roofline", "flops_per_byte": 256}} in moves
+
+
+def test_templates_that_can_narrow_their_loads_are_tried_together_though_tma_is_faster_alone():
+    tma = tile(128, 64, "persistent_tma")
+    first, second, *_ = ranked_moves(fusion_task(WINNERS | {"conv": won(tma, tile(32, 32), tile(16, 16))}).spaces[0])
+    assert (first["gemms"]["conv"], second["gemms"]) == (tma, first["gemms"] | {"conv": tile(32, 32)})
 
 
 def test_settings_that_benchmark_in_the_first_call_are_tried_only_on_request():
