@@ -2,8 +2,10 @@ import importlib.util
 
 import pytest
 import torch
+from torch._inductor.async_compile import AsyncCompile
 
 from farm.errors import InputError
+from farm.runtime.inductor.adapter import start_compilers_with_tracing
 from farm.runtime.inductor.adapter.compiling import Interruption, compile_with
 from farm.runtime.inductor.graphs import graph_key
 from farm.runtime.inductor.recipes import OPTIONS, Recipe
@@ -49,6 +51,19 @@ def test_a_modes_searches_are_dropped_and_the_programs_own_options_stay(asked, e
     with pytest.raises(Interruption) as interruption:
         torch.compile(lambda x: x.sin() + 17, backend=backend)(torch.ones(3))
     assert interruption.value.args == expected
+
+
+@pytest.mark.parametrize("uses_gpu", [True, False])
+def test_a_gpu_programs_compilers_start_before_its_graph_is_traced(uses_gpu, monkeypatch):
+    events = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: uses_gpu)
+    monkeypatch.setattr(AsyncCompile, "warm_pool", lambda: None)
+    monkeypatch.setattr(AsyncCompile, "wakeup", lambda: events.append("started"))
+    torch.compiler.reset()
+    start_compilers_with_tracing()
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: events.append("traced") or graph)(torch.ones(3))
+    torch.compiler.reset()
+    assert events == ["started"] * uses_gpu + ["traced"]
 
 
 def test_an_unsupported_pytorch_is_named(monkeypatch):

@@ -34,6 +34,16 @@ def intercept(handler: Compiler) -> None:
     entry.compile_fx = compile_fx
 
 
+def start_compilers_with_tracing() -> None:
+    """Inductor starts its workers only once a graph is traced, and compiles one kernel at a time until they are up."""
+
+    def start(_: object) -> None:
+        if torch.cuda.is_initialized():
+            import_module("torch._inductor.async_compile").maybe_warm_pool()
+
+    torch._dynamo.on_compile_start(start)
+
+
 def compile_as_usual(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
     token = _is_compiling.set(True)
     try:
