@@ -164,6 +164,15 @@ class Launch:
         if not self.autotuned:
             options = {name: getattr(config, name) for name in JIT_KNOBS}
             return lambda *args, **kwargs: stock_run(kernel, *args, **kwargs | options)
+        if stock_run is Autotuner.farm_run and config.pre_hook is None:
+            values = config.all_kwargs()
+
+            def run_directly(*args: Any, **kwargs: Any) -> Any:
+                """All that Triton's autotuner has left to do, which wins back the time spent on finding the winner."""
+                kernel.best_config = config
+                return kernel.fn.run(*args, **kwargs, **values)
+
+            return run_directly
         pinned = self.pinned(config)
 
         def run(*args: Any, **kwargs: Any) -> Any:
