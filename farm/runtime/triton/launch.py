@@ -60,6 +60,12 @@ class Launch:
     def interpreted(self) -> bool:
         return type(list(layers(self.kernel))[-1]).__name__ == "InterpretedFunction"
 
+    @property
+    def has_tritons_own_run(self) -> bool:
+        """Not a subclass's or a library's patch. It goes by the file, since `functools.wraps` copies the names."""
+        code = getattr(self.kernel.farm_run, "__code__", None)
+        return code is not None and code.co_filename == inspect.getfile(Autotuner)
+
     @cached_property
     def function(self) -> FunctionType:
         return python_function(self.kernel)
@@ -164,7 +170,7 @@ class Launch:
         if not self.autotuned:
             options = {name: getattr(config, name) for name in JIT_KNOBS}
             return lambda *args, **kwargs: stock_run(kernel, *args, **kwargs | options)
-        if stock_run is Autotuner.farm_run and config.pre_hook is None:
+        if self.has_tritons_own_run and config.pre_hook is None:
             values = config.all_kwargs()
 
             def run_directly(*args: Any, **kwargs: Any) -> Any:
@@ -178,6 +184,19 @@ class Launch:
         def run(*args: Any, **kwargs: Any) -> Any:
             kernel.best_config = config
             return stock_run(pinned, *args, **kwargs)
+
+        return run
+
+    def cached_runner(self, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+        """Launches this task on the config that stock autotuning chose, without building its key again."""
+        kernel, key = self.kernel, self.stock_key()
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            config = kernel.cache.get(key) if len(kernel.configs) > 1 else None
+            if config is None or config.pre_hook is not None:
+                return otherwise(*args, **kwargs)
+            kernel.best_config = config
+            return kernel.fn.run(*args, **kwargs, **config.all_kwargs())
 
         return run
 

@@ -149,7 +149,7 @@ class Server(Handler):
             if launch.autotuned and (launch.kernel, launch.stock_key()) in self._left_in_cache and not launch.resets:
                 self._left_in_cache.remove((launch.kernel, launch.stock_key()))
                 launch.kernel.cache.pop(launch.stock_key(), None)
-            return None
+            return self._stock_runner(launch)
         config = launch.config(candidate)
         if launch.autotuned and len(launch.kernel.configs) > 1 and launch.stock_key() not in launch.kernel.cache:
             # Stock autotuning would run now. Programs come to rely on what it leaves: zeroed buffers, a cached config.
@@ -160,4 +160,12 @@ class Server(Handler):
         runner = launch.runner(config)
         if winner is None:
             self._missing.add(runner)
+        return runner
+
+    def _stock_runner(self, launch: Launch) -> Runner | None:
+        if not launch.has_tritons_own_run:
+            return None
+        kernel, stock = launch.kernel, super().autotuned
+        runner = launch.cached_runner(lambda *args, **kwargs: stock(kernel, args, kwargs))
+        self._missing.add(runner)
         return runner

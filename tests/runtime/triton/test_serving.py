@@ -26,6 +26,16 @@ def test_a_miss_autotunes_and_is_reported_once(tmp_path):
     assert "N=90" in misses[0] and "other arguments" in misses[0]
 
 
+def test_a_miss_follows_the_programs_edits_of_its_autotuner(tmp_path):
+    blocks, _ = worker().serve(bump_folder(tmp_path, {100: 32}), "programs.py:bump_on_an_edited_cache", 90)
+    assert blocks == [16, 16, 32, 16]
+
+
+def test_a_librarys_patch_of_the_autotuner_sees_every_launch(tmp_path):
+    calls, _ = worker().serve(bump_folder(tmp_path, {100: 32}), "programs.py:bump_under_a_patch", 100, 100, 90, 90)
+    assert calls == 4
+
+
 def test_the_nearest_winner_must_pass_the_kernels_pruning(tmp_path):
     folder = bump_folder(tmp_path, {40: 32, 130: 128, 1000: 512})
     (runs, benchmarks), misses = worker().serve(folder, "programs.py:bump", 200, 120, 700, on_miss="nearest")

@@ -1,6 +1,8 @@
 """Small programs that report what Triton did for them."""
 
+import functools
 import pickle
+from unittest import mock
 
 import torch
 import tricky
@@ -8,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from farm.runtime.triton.intercept import Handler, handled_by
+from farm.runtime.triton.intercept import Handler, _intercept_autotuner, handled_by
 
 
 def fresh(kernel):
@@ -28,6 +30,31 @@ def bump(*sizes, device="cpu"):
         torch.manual_seed(0)
         runs.append((result.allclose(tricky.expected_bump(device, n)), tricky.bump_tuner.best_config.kwargs["BLOCK"]))
     return runs, len(benchmarks)
+
+
+def bump_under_a_patch(*sizes):
+    """How many launches reach a library's wrapper of `Autotuner.run`, as if it was there before the farm's."""
+    kind, calls = triton.runtime.Autotuner, []
+    stock = kind.farm_run
+
+    def patch(*args, **kwargs):
+        return calls.append(1) or stock(*args, **kwargs)
+
+    with mock.patch.object(kind, "run", functools.wraps(stock)(patch)), mock.patch.object(kind, "farm_run"):
+        _intercept_autotuner(kind)
+        bump(*sizes)
+    return len(calls)
+
+
+def bump_on_an_edited_cache(n):
+    """The blocks that ran: once tuned, after the program replaced the cached config, and after it kept one config."""
+    kernel, blocks = tricky.bump_tuner, [block for _, block in bump(n, n)[0]]
+    kernel.cache.update(dict.fromkeys(kernel.cache, kernel.configs[1]))
+    for configs in (kernel.configs, kernel.configs[:1]):
+        with mock.patch.object(kernel, "configs", configs):
+            tricky.run_bump("cpu", n)
+        blocks.append(kernel.best_config.kwargs["BLOCK"])
+    return blocks
 
 
 def accumulate_twice(stock):
