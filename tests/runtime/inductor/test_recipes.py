@@ -2,6 +2,7 @@ import importlib.util
 
 import pytest
 import torch
+from torch._inductor import compile_fx
 from torch._inductor.async_compile import AsyncCompile
 
 from farm.errors import InputError
@@ -53,17 +54,27 @@ def test_a_modes_searches_are_dropped_and_the_programs_own_options_stay(asked, e
     assert interruption.value.args == expected
 
 
-@pytest.mark.parametrize("uses_gpu", [True, False])
-def test_a_gpu_programs_compilers_start_before_its_graph_is_traced(uses_gpu, monkeypatch):
+@pytest.mark.parametrize(
+    ("uses_gpu", "asked", "expected"),
+    [
+        (True, {}, ["started", "traced"]),
+        (False, {}, ["traced"]),
+        (True, {"options": {"compile_threads": 1}}, ["traced"]),
+        (True, {"backend": "eager"}, []),
+    ],
+)
+def test_a_gpu_programs_compilers_start_before_its_graph_is_traced(uses_gpu, asked, expected, monkeypatch):
     events = []
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: uses_gpu)
     monkeypatch.setattr(AsyncCompile, "warm_pool", lambda: None)
     monkeypatch.setattr(AsyncCompile, "wakeup", lambda: events.append("started"))
-    torch.compiler.reset()
+    monkeypatch.setattr(compile_fx, "compile_fx", lambda graph, *_, **__: events.append("traced") or graph)
+    monkeypatch.setattr(compile_fx, "get_patched_config_dict", compile_fx.get_patched_config_dict)
     start_compilers_with_tracing()
-    torch.compile(lambda x: x + 1, backend=lambda graph, _: events.append("traced") or graph)(torch.ones(3))
     torch.compiler.reset()
-    assert events == ["started"] * uses_gpu + ["traced"]
+    torch.compile(lambda x: x + 1, **asked)(torch.ones(3))
+    torch.compiler.reset()
+    assert events == expected
 
 
 def test_an_unsupported_pytorch_is_named(monkeypatch):
