@@ -98,5 +98,5 @@ def _compatible(moves: list[Move]) -> list[Move]:
 
 def _is_distinct(candidate: Candidate) -> bool:
     """With no template, the settings for templates give the same code again."""
-    about_templates = ("epilogue_fusion", "prologue_fusion", "narrow_epilogue_loads")
+    about_templates = ("epilogue_fusion", "prologue_fusion")
     return "gemms" in candidate or not any(name.startswith(about_templates) for name in candidate.get("settings", ()))

@@ -38,11 +38,10 @@ def test_an_epilogue_is_fused_only_where_the_whole_model_was_checked(found):
 
 
 def test_an_epilogue_loads_a_row_or_a_column_once_for_its_tile(found):
-    assert found["narrow loads"] == [
-        ["idx_m", "[BLOCK_M, 1]", "(idx_m < M)"],
-        ["idx_n", "[1, BLOCK_N]", "(idx_n < N)"],
-        ["idx_n + 136*idx_m", "[BLOCK_M, BLOCK_N]", "mask"],
-    ]
+    prologue, (by_row, by_column, whole, padded) = found["narrow loads"]
+    assert (by_row, by_column) == ("idx_m, [BLOCK_M, 1]", "idx_n, [1, BLOCK_N]")
+    assert (whole, padded) == ("idx_n + 136*idx_m, [BLOCK_M, BLOCK_N]", "idx_n, [BLOCK_M, BLOCK_N]")
+    assert "idx_n, [BLOCK_M, BLOCK_K]" in prologue
 
 
 def test_launch_settings_reach_the_kernels_that_are_large_enough(found):

@@ -22,9 +22,9 @@ def mixer(x, up, down, bias):
     return torch.nn.functional.linear(torch.bmm(hidden, hidden.transpose(1, 2)), down, bias)
 
 
-def trace(backend, model=mixer, sizes=((2, 128, 72), (256, 72), (64, 128), (64,))):
+def trace(backend, model=mixer, sizes=((2, 128, 72), (256, 72), (64, 128), (64,)), dtype=torch.half):
     with FakeTensorMode(allow_non_fake_inputs=True):
-        inputs = [torch.empty(size, dtype=torch.half, device="cuda") for size in sizes]
+        inputs = [torch.empty(size, dtype=dtype, device="cuda") for size in sizes]
 
     def once(graph, example_inputs):
         backend(graph, example_inputs)
@@ -52,19 +52,19 @@ def launch_configs(settings):
 
 
 def epilogue_loads(settings):
-    """The index, shape and mask of each, for a product whose left operand is scaled by column beforehand."""
+    """The shapes of a template's loads, before its product and after it. Only float32 lets this prologue fuse."""
 
-    def model(x, weight, by_row, by_column, whole, by_depth):
-        return ((x * by_depth) @ weight - by_row) * by_column.sqrt() + whole
+    def model(x, weight, by_row, by_column, whole, by_depth, short):
+        return ((x * by_depth) @ weight - by_row) * by_column.sqrt() + whole + torch.nn.functional.pad(short, (0, 6))
 
     found, sources = Findings(), []
-    sizes = [(250, 72), (72, 136), (250, 1), (136,), (250, 136), (72,)]
-    trace(lambda graph, inputs: survey(Recipe(), graph, inputs, found), model, sizes)
+    sizes = [(250, 72), (72, 136), (250, 1), (136,), (250, 136), (72,), (130,)]
+    trace(lambda graph, inputs: survey(Recipe(), graph, inputs, found), model, sizes, torch.float)
     recipe = Recipe(settings, {gemm.key: TILE | {"template": "triton"} for gemm in found.gemms})
     with mock.patch.object(GraphLowering, "save_output_code", staticmethod(sources.append)):
-        trace(lambda graph, inputs: compile_with(recipe, "h100", graph, inputs), model, sizes)
-    suffix = sources[-1].partition("# inductor generates a suffix")[2]
-    return re.findall(r"tl\.load\(\w+ \+ \(tl\.broadcast_to\((.*?), (\[.*?\])\)\), (.*?),", suffix)
+        trace(lambda graph, inputs: compile_with(recipe, "h100", graph, inputs), model, sizes, torch.float)
+    parts = sources[-1].partition("def triton_tem")[2].split("# inductor generates a suffix")
+    return [re.findall(r"tl\.load\(in_ptr\d+ \+ \(tl\.broadcast_to\((.*?, \[.*?\])\)", part) for part in parts]
 
 
 if __name__ == "__main__":
