@@ -35,20 +35,21 @@ def trace(backend, model=mixer, sizes=((2, 128, 72), (256, 72), (64, 128), (64,)
         torch.compile(model, backend=once, dynamic=False)(*inputs)
 
 
-def calls(recipe, **options):
+def source_of(recipe, *traced, **options):
     sources = []
     with mock.patch.object(GraphLowering, "save_output_code", staticmethod(sources.append)):
-        trace(lambda graph, inputs: compile_with(recipe, "h100", graph, inputs, **options))
-    return re.findall(r"extern_kernels\.\w+|triton_(?:tem|poi)(?=\w+\.run)", sources[-1])
+        trace(lambda graph, inputs: compile_with(recipe, "h100", graph, inputs, **options), *traced)
+    return sources[-1]
+
+
+def calls(recipe, **options):
+    return re.findall(r"extern_kernels\.\w+|triton_(?:tem|poi)(?=\w+\.run)", source_of(recipe, **options))
 
 
 def launch_configs(settings):
     """Of a large pointwise kernel and a small one."""
-    sources = []
-    with mock.patch.object(GraphLowering, "save_output_code", staticmethod(sources.append)):
-        backend = lambda graph, inputs: compile_with(Recipe(settings), "h100", graph, inputs)  # noqa: E731
-        trace(backend, lambda large, small: (large.sin(), small.cos()), [(1 << 21,), (1 << 12,)])
-    return sorted(re.findall(r"@triton_heuristics\.(\w+\(\s*(?:config=\{.*\})?)", sources[-1]))
+    source = source_of(Recipe(settings), lambda large, small: (large.sin(), small.cos()), [(1 << 21,), (1 << 12,)])
+    return sorted(re.findall(r"@triton_heuristics\.(\w+\(\s*(?:config=\{.*\})?)", source))
 
 
 def epilogue_loads(settings):
@@ -57,13 +58,12 @@ def epilogue_loads(settings):
     def model(x, weight, by_row, by_column, whole, by_depth, short):
         return ((x * by_depth) @ weight - by_row) * by_column.sqrt() + whole + torch.nn.functional.pad(short, (0, 6))
 
-    found, sources = Findings(), []
+    found = Findings()
     sizes = [(250, 72), (72, 136), (250, 1), (136,), (250, 136), (72,), (130,)]
     trace(lambda graph, inputs: survey(Recipe(), graph, inputs, found), model, sizes, torch.float)
     recipe = Recipe(settings, {gemm.key: TILE | {"template": "triton"} for gemm in found.gemms})
-    with mock.patch.object(GraphLowering, "save_output_code", staticmethod(sources.append)):
-        trace(lambda graph, inputs: compile_with(recipe, "h100", graph, inputs), model, sizes, torch.float)
-    parts = sources[-1].partition("def triton_tem")[2].split("# inductor generates a suffix")
+    source = source_of(recipe, model, sizes, torch.float)
+    parts = source.partition("def triton_tem")[2].split("# inductor generates a suffix")
     return [re.findall(r"tl\.load\(in_ptr\d+ \+ \(tl\.broadcast_to\((.*?, \[.*?\])\)", part) for part in parts]
 
 
