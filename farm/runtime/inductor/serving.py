@@ -54,7 +54,6 @@ def install() -> None:
             _miss(activation, str(unsupported))
         return
     adapter.intercept(_compile)
-    adapter.start_compilers_with_tracing()
     on_change(_forget_compiled)
 
 

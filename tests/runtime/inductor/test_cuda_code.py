@@ -47,3 +47,12 @@ def test_an_epilogue_loads_a_row_or_a_column_once_for_its_tile(found):
 def test_launch_settings_reach_the_kernels_that_are_large_enough(found):
     fixed, usual = ("".join(each.split()) for each in found["launches"])
     assert (fixed, usual) == ("fixed_config(config={'XBLOCK':2048,'num_warps':2}", "pointwise(")
+
+
+def test_kernels_are_compiled_once_and_in_threads_until_the_workers_are_up(found):
+    assert found["two threads"] == ["thread", "thread"]
+    assert found["one thread"] == ["main", "main"]
+
+
+def test_a_threads_failure_is_reported(found):
+    assert "RuntimeError: ptxas is missing" in found["failing thread"]

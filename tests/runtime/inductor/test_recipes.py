@@ -2,11 +2,8 @@ import importlib.util
 
 import pytest
 import torch
-from torch._inductor import compile_fx
-from torch._inductor.async_compile import AsyncCompile
 
 from farm.errors import InputError
-from farm.runtime.inductor.adapter import start_compilers_with_tracing
 from farm.runtime.inductor.adapter.compiling import Interruption, compile_with
 from farm.runtime.inductor.graphs import graph_key
 from farm.runtime.inductor.recipes import OPTIONS, Recipe
@@ -52,29 +49,6 @@ def test_a_modes_searches_are_dropped_and_the_programs_own_options_stay(asked, e
     with pytest.raises(Interruption) as interruption:
         torch.compile(lambda x: x.sin() + 17, backend=backend)(torch.ones(3))
     assert interruption.value.args == expected
-
-
-@pytest.mark.parametrize(
-    ("uses_gpu", "asked", "expected"),
-    [
-        (True, {}, ["started", "traced"]),
-        (False, {}, ["traced"]),
-        (True, {"options": {"compile_threads": 1}}, ["traced"]),
-        (True, {"backend": "eager"}, []),
-    ],
-)
-def test_a_gpu_programs_compilers_start_before_its_graph_is_traced(uses_gpu, asked, expected, monkeypatch):
-    events = []
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: uses_gpu)
-    monkeypatch.setattr(AsyncCompile, "warm_pool", lambda: None)
-    monkeypatch.setattr(AsyncCompile, "wakeup", lambda: events.append("started"))
-    monkeypatch.setattr(compile_fx, "compile_fx", lambda graph, *_, **__: events.append("traced") or graph)
-    monkeypatch.setattr(compile_fx, "get_patched_config_dict", compile_fx.get_patched_config_dict)
-    start_compilers_with_tracing()
-    torch.compiler.reset()
-    torch.compile(lambda x: x + 1, **asked)(torch.ones(3))
-    torch.compiler.reset()
-    assert events == expected
 
 
 def test_an_unsupported_pytorch_is_named(monkeypatch):

@@ -2,10 +2,13 @@
 
 import json
 import re
+import threading
 from contextlib import suppress
 from unittest import mock
 
 import torch
+import triton
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 
@@ -67,6 +70,28 @@ def epilogue_loads(settings):
     return [re.findall(r"tl\.load\(in_ptr\d+ \+ \(tl\.broadcast_to\((.*?, \[.*?\])\)", part) for part in parts]
 
 
+def compilations(operator, threads, error=None):
+    """Where each of two kernels is compiled while Inductor's workers are not up, and the error that comes of it."""
+    stock, places = triton.compile, []
+
+    def compile_kernel(*arguments, **keywords):
+        places.append("main" if threading.current_thread() is threading.main_thread() else "thread")
+        if error:
+            raise RuntimeError(error)
+        return stock(*arguments, **keywords)
+
+    with (
+        mock.patch.object(AsyncCompile, "use_process_pool", return_value=False),
+        mock.patch.object(triton, "compile", compile_kernel),
+    ):
+        try:
+            model, sizes = lambda first, second: (operator(first), operator(second)), [(24,), (40,)]
+            source_of(Recipe(), model, sizes, config_patches={"compile_threads": threads})
+        except Exception as raised:
+            return str(raised)
+    return places
+
+
 if __name__ == "__main__":
     pretend()
     found = Findings()
@@ -81,5 +106,8 @@ if __name__ == "__main__":
         "other model": calls(Recipe(fusing, gemms, whole=False), may_search=True, **searching),
         "narrow loads": epilogue_loads({"narrow_epilogue_loads": True}),
         "launches": launch_configs({"pointwise_block": 2048, "pointwise_warps": 2}),
+        "two threads": compilations(torch.exp, 2),
+        "one thread": compilations(torch.tanh, 1),
+        "failing thread": compilations(torch.log, 2, error="ptxas is missing"),
     }
     print(json.dumps(results))

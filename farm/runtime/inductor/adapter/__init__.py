@@ -17,7 +17,6 @@ if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED:
 Compiler = Callable[..., Any]
 
 _ENTRY = "torch._inductor.compile_fx"
-_WORKER_OPTIONS = {"compile_threads", "worker_start_method", "quiesce_async_compile_pool"}
 _is_compiling = ContextVar("is_compiling", default=False)
 
 
@@ -33,25 +32,6 @@ def intercept(handler: Compiler) -> None:
         return handler(model_, example_inputs_, **dict(zip(names, arguments, strict=False)), **keywords)
 
     entry.compile_fx = compile_fx
-
-
-def start_compilers_with_tracing() -> None:
-    """Inductor starts its workers only once a graph is traced, and compiles one kernel at a time until they are up."""
-    entry: Any = import_module(_ENTRY)
-    stock, named = entry.get_patched_config_dict, set[str]()
-
-    def start(_: object) -> None:
-        if torch.cuda.is_initialized() and not named & _WORKER_OPTIONS:  # those apply only after tracing
-            import_module("torch._inductor.async_compile").maybe_warm_pool()
-
-    def get_patched_config_dict(config_patches: Any = None) -> Any:
-        """Each torch.compile for Inductor calls this with its options. A reset may have dropped the callback."""
-        named.update(config_patches or ())
-        if start not in torch._dynamo.callback_handler.start_callbacks:
-            torch._dynamo.on_compile_start(start)
-        return stock(config_patches)
-
-    entry.get_patched_config_dict = get_patched_config_dict
 
 
 def compile_as_usual(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:

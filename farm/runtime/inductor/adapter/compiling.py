@@ -21,6 +21,7 @@ from farm.canonical import Json, digest
 from farm.database.records import Candidate
 from farm.runtime.inductor.adapter import Compiler, compile_as_usual
 from farm.runtime.inductor.adapter.choices import Choices, Findings, operation_name, work_of
+from farm.runtime.inductor.adapter.threads import threads_until_workers_are_up
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.recipes import OPTIONS, Recipe
 
@@ -52,7 +53,8 @@ def compile_with(
     marked = patches.get("unsafe_marked_cacheable_functions", config.unsafe_marked_cacheable_functions)
     patches["unsafe_marked_cacheable_functions"] = marked | {__name__: stamp}
     hits = counters["inductor"]["fxgraph_cache_hit"]
-    compiled = _compile(Choices(recipe, findings), graph, inputs, config_patches=patches, **keywords)
+    with threads_until_workers_are_up():
+        compiled = _compile(Choices(recipe, findings), graph, inputs, config_patches=patches, **keywords)
     findings.is_cached = counters["inductor"]["fxgraph_cache_hit"] > hits
     return compiled, findings
 

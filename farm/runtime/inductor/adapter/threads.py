@@ -1,0 +1,46 @@
+"""Compiling Triton kernels in threads until Inductor's worker processes are up.
+
+Those import PyTorch first, which takes about as long as a small model's whole first call, and meanwhile Inductor
+compiles one kernel at a time. Triton's passes and ptxas run without the GIL.
+"""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager
+from contextvars import copy_context
+from functools import partial
+from typing import Any
+from unittest import mock
+
+from torch._inductor import config
+from torch._inductor.async_compile import AsyncCompile, CompiledTritonKernels, get_compile_threads
+from torch._inductor.codecache import LambdaFuture, PyCodeCache
+
+
+@contextmanager
+def threads_until_workers_are_up() -> Iterator[None]:
+    stock = AsyncCompile.triton
+
+    def triton(self: AsyncCompile, kernel_name: str, source_code: str, *arguments: Any, **keywords: Any) -> Any:
+        as_usual = partial(stock, self, kernel_name, source_code, *arguments, **keywords)
+        if not _is_waiting_for_workers() or CompiledTritonKernels.get(source_code):
+            return as_usual()
+        kernel = getattr(PyCodeCache.load(source_code), kernel_name)
+        compiling = self.pool().submit(copy_context().run, kernel.precompile, warm_cache_only=True)
+
+        def finish() -> Any:
+            """Inductor's serial path finds the kernel compiled, or meets its error again and reports it."""
+            wait([compiling])
+            with mock.patch.object(AsyncCompile, "use_process_pool", return_value=False):
+                return as_usual()
+
+        return LambdaFuture(finish)
+
+    with mock.patch.object(AsyncCompile, "triton", triton):
+        yield
+
+
+def _is_waiting_for_workers() -> bool:
+    is_serial = get_compile_threads() <= 1 or config.triton.proton_profiling or os.getenv("TRITON_INTERPRET") == "1"
+    return not is_serial and not AsyncCompile.use_process_pool()
