@@ -2,9 +2,9 @@
 
     python tests/benchmarks/inductor.py [--models transformer_block conv_net] [--json FILE]
 
-One campaign tunes the models. Each contender is then a new process with empty caches, whose first call is timed alone.
-The farm's program is the max-autotune one, under `farm run`. The processes stay alive, compile their mode's twin with
-or without CUDA graphs, and are timed in turns:
+One campaign tunes the models. Each contender is then a new process with empty caches, whose first call is timed alone;
+the figure is the median of `--first-calls` such processes. The farm's program is the max-autotune one, under
+`farm run`. The last ones stay alive, compile their mode's twin with or without CUDA graphs, and are timed in turns:
 
   graphed, ungraphed   wall time over back-to-back calls
   device, host         of one ungraphed call: the GPU's own time after an L2 flush, and the time to queue it
@@ -166,6 +166,7 @@ def pull(options, folder, results):
 
 
 def start(name, options, folder):
+    caches = Path(tempfile.mkdtemp(dir=folder))
     tuned, run = user_command(name, "max-autotune", options), [*FARM, "run", "--database", folder / name]
     commands = {
         "farm": [*run, "--", *tuned],
@@ -174,18 +175,39 @@ def start(name, options, folder):
         "max-autotune": tuned,
     }
     return {
-        label: Contender([*commands[label], "--interactive"], folder / "contenders" / name / label.replace(" ", "-"))
+        label: Contender([*commands[label], "--interactive"], caches / label.replace(" ", "-"))
         for label in commands
         if label in options.contenders
     }
 
 
-def compare(name, contenders, options, results):
+@contextmanager
+def ready_contenders(options, folder, results):
+    contenders = {name: start(name, options, folder) for name in options.models}
+    try:
+        for name, own in contenders.items():
+            for label, contender in own.items():
+                with part(f"starting {name}, {label}", results):
+                    contender.answer(options.patience)
+        yield contenders
+    finally:
+        for own in contenders.values():
+            for contender in own.values():
+                contender.process.kill()
+
+
+def time_first_calls(name, contenders, options, results):
     found = results.setdefault(name, {})
     for label, contender in contenders.items():
         with part(f"{name}, {label}", results):
-            found[label] = contender.ask(options.patience) | {"misses": contender.log.read_text().count("MissWarning")}
-            print(f"{name}, {label}: {found[label]}", flush=True)
+            facts = contender.ask(options.patience) | {"misses": contender.log.read_text().count("MissWarning")}
+            print(f"{name}, {label}: {facts}", flush=True)
+            calls = [*found.get(label, {}).get("first_calls", ()), facts["first_call_seconds"]]
+            found[label] = facts | {"first_calls": calls, "first_call_seconds": statistics.median(calls)}
+
+
+def compare(name, contenders, options, results):
+    found = results[name]
     for label in found:
         contenders[label].prompt()  # the twins compile side by side
     for label in found:
@@ -214,19 +236,13 @@ def measure(options, folder, results):
     with part("pulling", results):
         results["winners"] = winners()
         pull(options, folder, results)
-    contenders = {name: start(name, options, folder) for name in options.models}
-    try:
-        for name, own in contenders.items():
-            for label, contender in own.items():
-                with part(f"starting {name}, {label}", results):
-                    contender.answer(options.patience)
-        for name, own in contenders.items():
-            with part(name, results):
-                compare(name, own, options, results)
-    finally:
-        for own in contenders.values():
-            for contender in own.values():
-                contender.process.kill()
+    for remaining in reversed(range(options.first_calls)):
+        with ready_contenders(options, folder, results) as contenders:
+            for name, own in contenders.items():
+                time_first_calls(name, own, options, results)
+                if not remaining:
+                    with part(name, results):
+                        compare(name, own, options, results)
 
 
 def main():
@@ -235,6 +251,7 @@ def main():
     contenders = ["farm", "farm with artifacts", "default", "max-autotune"]
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--first-calls", type=int, default=3)
     parser.add_argument("--gemm-trials", type=int, default=16)
     parser.add_argument("--fusion-trials", type=int, default=16)
     parser.add_argument("--patience", type=float, default=300, help="seconds for one first call")
