@@ -75,13 +75,15 @@ def compilations(operator, threads, error=None):
     stock, places = triton.compile, []
 
     def compile_kernel(*arguments, **keywords):
-        places.append("main" if threading.current_thread() is threading.main_thread() else "thread")
+        place = "main" if threading.current_thread() is threading.main_thread() else "thread"
+        places.append(place if choose_ptxas.called else "before ptxas is chosen")
         if error:
             raise RuntimeError(error)
         return stock(*arguments, **keywords)
 
     with (
         mock.patch.object(AsyncCompile, "use_process_pool", return_value=False),
+        mock.patch("torch._inductor.async_compile._set_triton_ptxas_path") as choose_ptxas,
         mock.patch.object(triton, "compile", compile_kernel),
     ):
         try:

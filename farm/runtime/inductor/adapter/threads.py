@@ -6,7 +6,6 @@ compiles one kernel at a time. Triton's passes and ptxas run without the GIL.
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import wait
 from contextlib import contextmanager
 from contextvars import copy_context
 from functools import partial
@@ -27,13 +26,17 @@ def threads_until_workers_are_up() -> Iterator[None]:
         if not _is_waiting_for_workers() or CompiledTritonKernels.get(source_code):
             return as_usual()
         kernel = getattr(PyCodeCache.load(source_code), kernel_name)
+        # Inductor's own path still comes first: it picks the ptxas and libdevice that the kernel was tuned with.
+        with mock.patch.object(kernel, "precompile") as deferred:
+            outcome = as_usual()
+        if not deferred.called:  # the workers have just come up
+            return outcome
         compiling = self.pool().submit(copy_context().run, kernel.precompile, warm_cache_only=True)
 
         def finish() -> Any:
-            """Inductor's serial path finds the kernel compiled, or meets its error again and reports it."""
-            wait([compiling])
-            with mock.patch.object(AsyncCompile, "use_process_pool", return_value=False):
-                return as_usual()
+            compiling.result()
+            kernel.precompile(*deferred.call_args.args, **deferred.call_args.kwargs)
+            return kernel
 
         return LambdaFuture(finish)
 
