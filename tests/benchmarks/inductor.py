@@ -2,19 +2,21 @@
 
     python tests/benchmarks/inductor.py [--models transformer_block conv_net] [--json FILE]
 
-One campaign tunes the models. Each contender is then a new process with empty caches, whose first call is timed alone;
-the figure is the median of `--first-calls` such processes. The farm's program is the max-autotune one, under
-`farm run`. The last ones stay alive, compile their mode's twin with or without CUDA graphs, and are timed in turns:
+One campaign tunes the models. Each contender is then a new process with empty caches, whose first call is timed alone.
+The farm's program is the max-autotune one, under `farm run`. The processes stay alive, compile their mode's twin with
+or without CUDA graphs, and are timed in turns, in a new order each round:
 
   graphed, ungraphed   wall time over back-to-back calls
   device, host         of one ungraphed call: the GPU's own time after an L2 flush, and the time to queue it
 
+Processes that run the same code differ by a few percent, so each figure is the median of `--processes` of them.
 The last line of output is JSON.
 """
 
 import argparse
 import json
 import os
+import random
 import select
 import shlex
 import statistics
@@ -196,31 +198,33 @@ def ready_contenders(options, folder, results):
                 contender.process.kill()
 
 
-def time_first_calls(name, contenders, options, results):
-    found = results.setdefault(name, {})
+def time_processes(name, contenders, options, results):
+    found = {}
     for label, contender in contenders.items():
         with part(f"{name}, {label}", results):
-            facts = contender.ask(options.patience) | {"misses": contender.log.read_text().count("MissWarning")}
-            print(f"{name}, {label}: {facts}", flush=True)
-            calls = [*found.get(label, {}).get("first_calls", ()), facts["first_call_seconds"]]
-            found[label] = facts | {"first_calls": calls, "first_call_seconds": statistics.median(calls)}
-
-
-def compare(name, contenders, options, results):
-    found = results[name]
+            found[label] = contender.ask(options.patience) | {"misses": contender.log.read_text().count("MissWarning")}
     for label in found:
         contenders[label].prompt()  # the twins compile side by side
     for label in found:
         found[label] |= contenders[label].answer(options.patience)
-    rounds = [{label: contenders[label].ask(options.patience) for label in found} for _ in range(ROUNDS)]
-    for label in found:
-        for kind in TIMES:
-            found[label][kind] = round(statistics.median(each[label][kind] for each in rounds), 1)
-    rival = found.get("max-autotune")
+    turns = (random.sample(list(found), len(found)) for _ in range(ROUNDS))
+    rounds = [{label: contenders[label].ask(options.patience) for label in order} for order in turns]
     for label, own in found.items():
+        own |= {kind: round(statistics.median(each[label][kind] for each in rounds), 1) for kind in TIMES}
+        results.setdefault(name, {}).setdefault(label, []).append(own)
+        print(f"{name}, {label}: {own}", flush=True)
+
+
+def compare(name, processes):
+    medians = {
+        label: {kind: statistics.median(each[kind] for each in own) for kind in ("first_call_seconds", *TIMES)}
+        for label, own in processes.items()
+    }
+    rival = medians.get("max-autotune")
+    for label, own in medians.items():
         cells = [
-            f"{kind} {own[kind]:8.1f}" + (f" ({rival[kind] / own[kind]:.3f}x max-autotune)" if rival else "")
-            for kind in ("first_call_seconds", *TIMES)
+            f"{kind} {value:8.1f}" + (f" ({rival[kind] / value:.3f}x max-autotune)" if rival else "")
+            for kind, value in own.items()
         ]
         print(f"{name:18} {label:20} {'  '.join(cells)}", flush=True)
 
@@ -236,13 +240,14 @@ def measure(options, folder, results):
     with part("pulling", results):
         results["winners"] = winners()
         pull(options, folder, results)
-    for remaining in reversed(range(options.first_calls)):
+    random.seed(0)
+    for _ in range(options.processes):
         with ready_contenders(options, folder, results) as contenders:
             for name, own in contenders.items():
-                time_first_calls(name, own, options, results)
-                if not remaining:
-                    with part(name, results):
-                        compare(name, own, options, results)
+                with part(name, results):
+                    time_processes(name, own, options, results)
+    for name in options.models:
+        compare(name, results.get(name, {}))
 
 
 def main():
@@ -251,7 +256,7 @@ def main():
     contenders = ["farm", "farm with artifacts", "default", "max-autotune"]
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--first-calls", type=int, default=3)
+    parser.add_argument("--processes", type=int, default=3)
     parser.add_argument("--gemm-trials", type=int, default=16)
     parser.add_argument("--fusion-trials", type=int, default=16)
     parser.add_argument("--patience", type=float, default=300, help="seconds for one first call")
