@@ -34,7 +34,7 @@ OPTIONS: dict[str, type] = {
 }
 FUSION_KINDS = ("pointwise", "into_reduction", "after_reduction", "horizontal")
 FUSION_ORDERS = ("roofline", "nearest")
-LAUNCH_LIMITS = {"pointwise_block": 4096, "pointwise_warps": 16}  # powers of two
+LAUNCH_LIMITS = {"pointwise_block": 4096, "pointwise_warps": 16, "row_elements_per_thread": 64}  # powers of two
 SETTINGS = (
     OPTIONS
     | {f"fuse_{kind}": bool for kind in FUSION_KINDS}

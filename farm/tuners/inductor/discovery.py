@@ -93,6 +93,7 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
         "generated": found.generated,
         "fusions": {kind: [found.operations[name] for name in sorted(names)] for kind, names in found.fusions.items()},
         "convolutions": found.has_convolutions,
+        "long_rows": found.has_long_rows,
     }
     inputs = _fingerprint([*tensors_in(model.inputs), *model.module.parameters()])
     case = Case(inputs[:16], "reference", digest([CHECK_VERSION, workload["key"], inputs]), spec)

@@ -6,6 +6,7 @@ A move is part of a candidate: {"settings": {...}, "gemms": {...}}. A space is w
     variants     [{"settings", "gemms": keys}]: the defaults first, then settings under which other GEMMs appear
     fusions      {kind: the work of each operation that it would join}
     generated    the work of each kernel that calls no library
+    long_rows    whether one of those reduces long rows, on a GPU
     winners      {key: choice} where ATen lost
     templates    {key: its best tiled choices, each with another tile}
 """
@@ -46,6 +47,7 @@ _LAUNCH_SETTINGS: list[Json] = [
     {"pointwise_block": 4096, "pointwise_warps": 4},
     {"pointwise_block": 1024, "pointwise_warps": 1},
 ]
+_ROW_SETTINGS: list[Json] = [{"row_elements_per_thread": 16}, {"row_elements_per_thread": 32}]
 _FOR_TRITON = {*LAUNCH_LIMITS, "max_autotune_pointwise", "coordinate_descent_tuning", "triton.persistent_reductions"}
 _TEMPLATE_SETTINGS: list[Json] = [
     {"epilogue_fusion_first": True},
@@ -124,7 +126,8 @@ def _setting_moves(space: Json) -> Iterator[tuple[float, Move]]:
     generated = _microseconds(space, space["generated"])
     fused = {kind: _microseconds(space, works) for kind, works in space["fusions"].items()}
     if space["device"] == "cuda":
-        yield from ((generated, {"settings": settings}) for settings in _LAUNCH_SETTINGS)
+        launches = _ROW_SETTINGS * space["long_rows"] + _LAUNCH_SETTINGS
+        yield from ((generated, {"settings": settings}) for settings in launches)
     for kind in FUSION_KINDS:
         yield min(generated, fused.get(kind, 0)), {"settings": {f"fuse_{kind}": False}}
     for settings, kinds in _CUDA_SETTINGS * (space["device"] == "cuda") + _SETTINGS:

@@ -55,6 +55,31 @@ def launch_configs(settings):
     return sorted(re.findall(r"@triton_heuristics\.(\w+\(\s*(?:config=\{.*\})?)", source))
 
 
+def row_launch(model, size):
+    """Whether discovery offers the setting, and the warps that it fixes for the kernels that then have no loop."""
+    found = Findings()
+    trace(lambda graph, inputs: survey(Recipe(), graph, inputs, found), model, [size])
+    kernels = source_of(Recipe({"row_elements_per_thread": 16}), model, [size]).split("@triton_heuristics.")[1:]
+    fixed = [each for each in kernels if each.startswith("fixed_config") and "for r0_offset in" not in each]
+    return [found.has_long_rows, [int(re.search(r"'num_warps': (\d+)", each)[1]) for each in fixed]]
+
+
+def row_launches():
+    def norm(x):
+        return torch.nn.functional.layer_norm(x, x.shape[-1:])
+
+    return {
+        "norm": row_launch(norm, (4, 512, 2048)),
+        "ragged softmax": row_launch(lambda x: x.softmax(-1), (600, 700)),
+        "longest": row_launch(lambda x: x.sum(-1), (512, 16384)),
+        "too long": row_launch(lambda x: x.sum(-1), (512, 16400)),
+        "short": row_launch(lambda x: x.sum(-1), (2048, 64)),
+        "few": row_launch(lambda x: x.sum(-1), (8, 2048)),
+        "columns": row_launch(lambda x: x.sum(0), (1024, 65536)),
+        "scan": row_launch(lambda x: x.cumsum(-1), (512, 1024)),
+    }
+
+
 def epilogue_loads(settings):
     """The shapes of a template's loads, before its product and after it. Only float32 lets this prologue fuse."""
 
@@ -108,6 +133,7 @@ if __name__ == "__main__":
         "other model": calls(Recipe(fusing, gemms, whole=False), may_search=True, **searching),
         "narrow loads": epilogue_loads({"narrow_epilogue_loads": True}),
         "launches": launch_configs({"pointwise_block": 2048, "pointwise_warps": 2}),
+        "rows": row_launches(),
         "two threads": compilations(torch.exp, 2),
         "one thread": compilations(torch.tanh, 1),
         "failing thread": compilations(torch.log, 2, error="ptxas is missing"),

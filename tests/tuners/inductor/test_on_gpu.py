@@ -71,6 +71,20 @@ def test_narrow_epilogue_loads_are_right_on_ragged_tiles(batch):
     torch.testing.assert_close(output.float(), model(*(each.float() for each in inputs)), rtol=3e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("length", [700, 2048])
+def test_rows_held_in_registers_are_right(length):
+    def model(x, scale):
+        return torch.nn.functional.layer_norm(x, [length], scale), x.softmax(-1)
+
+    inputs = [torch.randn(size, device="cuda") - 3 for size in ((600, length), (length,))]
+    recipe = Recipe({"row_elements_per_thread": 16})
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=lambda graph, example: compile_with(recipe, "gpu", graph, example)[0])
+    outputs, (code,) = run_and_get_code(compiled, *inputs)
+    assert "triton_heuristics.fixed_config" in code
+    torch.testing.assert_close(outputs, model(*inputs), rtol=1e-4, atol=1e-5)
+
+
 def test_a_campaign_is_served_with_no_benchmark(tmp_path, tracking_uri):
     user = user_with_models(tmp_path, tracking_uri)
     entry = {"inductor": "tiny_models.py:mixer", "gemm_trials": 3, "fusion_trials": 4}

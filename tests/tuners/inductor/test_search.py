@@ -88,6 +88,7 @@ def fusion_task(winners=WINNERS, **changes):
         "generated": [[0, 9e7], [0, 3e6]],
         "fusions": {"into_reduction": [[0, 6e7]], "horizontal": [[0, 3e6]]},
         "convolutions": True,
+        "long_rows": False,
     }
     model = workload("model", work={"flops": 1, "bytes": 1, "dtype": "float16"})
     return with_gemm_winners(model_task(model, Case("inputs", "reference", "check", {}), space | changes), winners)
@@ -116,6 +117,12 @@ def test_templates_that_can_narrow_their_loads_are_tried_together_though_tma_is_
     tma = tile(128, 64, "persistent_tma")
     first, second, *_ = ranked_moves(fusion_task(WINNERS | {"conv": won(tma, tile(32, 32), tile(16, 16))}).spaces[0])
     assert (first["gemms"]["conv"], second["gemms"]) == (tma, first["gemms"] | {"conv": tile(32, 32)})
+
+
+@pytest.mark.parametrize(("long_rows", "sizes"), [(True, {16, 32}), (False, set())])
+def test_a_short_search_tries_row_launches_only_on_a_model_with_long_rows(long_rows, sizes):
+    trials = drive(FusionSearcher(fusion_task(long_rows=long_rows), Knowledge(budget=16)), lambda each: 1)
+    assert {Recipe.of(each["candidate"]).settings.get("row_elements_per_thread") for each in trials} == {None, *sizes}
 
 
 def test_settings_that_benchmark_in_the_first_call_are_tried_only_on_request():

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch._inductor import config, ir, utils
 from torch._inductor.choices import InductorChoices
-from torch._inductor.codegen.triton import FixedTritonConfig
 from torch._inductor.kernel import bmm, mm
 from torch._inductor.kernel_inputs import MMKernelInputs
 from torch._inductor.select_algorithm import ExternKernelChoice, realize_inputs
@@ -16,11 +15,11 @@ from farm.canonical import Json
 from farm.database.records import Candidate
 from farm.runtime.heuristics.products import predicted_choices
 from farm.runtime.inductor.adapter.epilogues import with_narrow_loads
+from farm.runtime.inductor.adapter.launches import pointwise_launch, row_launch
 from farm.runtime.inductor.gemms import ATEN, OPERATORS, PARAMETERS, Gemm
 from farm.runtime.inductor.recipes import Recipe
 
 _OFFER_TEMPLATES = {"max_autotune_gemm": True, "triton.enable_persistent_tma_matmul": True}
-_FEWEST_BLOCKS = 512  # that fill a GPU
 
 
 @dataclass
@@ -38,6 +37,7 @@ class Findings:
     kernels: list[tuple[int, int]] = field(default_factory=list)  # the same, after fusion
     generated: list[tuple[int, int]] = field(default_factory=list)  # those of them that call no library
     has_convolutions: bool = False
+    has_long_rows: bool = False  # in a GPU kernel that reduces them
 
 
 class Choices(InductorChoices):
@@ -85,13 +85,10 @@ class Choices(InductorChoices):
         return super().get_flex_attention_fwd_configs(*arguments, **keywords)
 
     def triton_kernel_kwargs(self, kernel_cls: Any, features: Any, groups: Any, kernel_kwargs: Any) -> Any:
-        """Inductor gives a thread 2 to 8 elements. With more, it reuses what it computed from a broadcast operand."""
-        settings, (tiling, *_) = self._recipe.settings, groups
-        block, is_flat = settings.get("pointwise_block", 0), not features.is_reduction() and "y" not in tiling
-        if block and is_flat and features.numel.is_number and features.numel >= _FEWEST_BLOCKS * block:
-            launch = {"XBLOCK": block, "num_warps": settings.get("pointwise_warps", 4)}
-            return kernel_kwargs | {"fixed_config": FixedTritonConfig(launch)}
-        return kernel_kwargs
+        if kernel_kwargs.get("mix_order_reduction"):
+            return kernel_kwargs  # it reduces both ways, with sizes of its own
+        launch = row_launch if features.is_reduction() else pointwise_launch
+        return kernel_kwargs | launch(self._recipe.settings, features, groups[0])
 
     def can_fuse(self, scheduler: Any, node1: Any, node2: Any, shared_data_score: int) -> bool:
         kind = _fusion_kind(node1, node2)

@@ -21,6 +21,7 @@ from farm.canonical import Json, digest
 from farm.database.records import Candidate
 from farm.runtime.inductor.adapter import Compiler, compile_as_usual
 from farm.runtime.inductor.adapter.choices import Choices, Findings, operation_name, work_of
+from farm.runtime.inductor.adapter.launches import row_length
 from farm.runtime.inductor.adapter.threads import threads_until_workers_are_up
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.recipes import OPTIONS, Recipe
@@ -90,6 +91,7 @@ def survey(recipe: Recipe, graph: Any, inputs: Sequence[Any], findings: Findings
     def after_fusion(nodes: list[Any]) -> list[Any]:
         findings.kernels += map(work_of, nodes)
         findings.generated += (work_of(node) for node in nodes if not node.is_extern())
+        findings.has_long_rows |= any(row_length(node.get_nodes()) for node in nodes)
         convolution = torch.ops.aten.convolution.default
         findings.has_convolutions |= any(node.target is convolution for node in V.graph.graph.nodes)
         raise Interruption

@@ -1,0 +1,53 @@
+"""Launch sizes that a recipe fixes for generated GPU kernels, which max-autotune would benchmark in a first call."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch._inductor import ir
+from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
+from torch._inductor.codegen.triton import FixedTritonConfig
+from torch._inductor.runtime.hints import ReductionHint
+from torch._inductor.runtime.runtime_utils import next_power_of_2
+
+from farm.canonical import Json
+
+_FEWEST_BLOCKS = 512  # that fill a GPU
+_ROW_LENGTHS = range(512, 16384 + 1)  # shorter ones share a block, and longer ones do not fit its registers
+_WARP_THREADS, _MOST_WARPS = 32, 16
+
+
+def pointwise_launch(settings: Json, features: Any, tiling: Any) -> Json:
+    """Inductor gives a thread 2 to 8 elements. With more, it reuses what it computed from a broadcast operand."""
+    block = settings.get("pointwise_block", 0)
+    if block and "y" not in tiling and features.numel.is_number and features.numel >= _FEWEST_BLOCKS * block:
+        return {"fixed_config": FixedTritonConfig({"XBLOCK": block, "num_warps": settings.get("pointwise_warps", 4)})}
+    return {}
+
+
+def row_launch(settings: Json, features: Any, tiling: Any) -> Json:
+    """A block holds one row in registers. Beyond 1024 elements Inductor would loop, and read the row twice."""
+    elements, length = settings.get("row_elements_per_thread"), row_length(features.scheduler_nodes())
+    if not elements or not length or set(tiling) != {"x", "r0_"}:
+        return {}
+    warps = min(max(1, next_power_of_2(length) // (elements * _WARP_THREADS)), _MOST_WARPS)
+    return {
+        "fixed_config": FixedTritonConfig({"XBLOCK": 1, "num_warps": warps}),
+        "override_persistent_reduction": True,
+        "override_cooperative_reduction": False,
+    }
+
+
+def row_length(nodes: Iterable[Any]) -> int:
+    """Of the many long, contiguous rows that a GPU kernel reduces, as a norm or a softmax does. Otherwise 0."""
+    reductions = [node for node in nodes if node.is_reduction()]
+    shapes = {node.group[1] for node in reductions}
+    if len(shapes) != 1 or not all(map(_is_along_rows, reductions)):
+        return 0
+    ((rows, length),) = shapes
+    fits = rows.is_number and length.is_number and rows >= _FEWEST_BLOCKS and int(length) in _ROW_LENGTHS
+    return int(length) if fits else 0
+
+
+def _is_along_rows(node: Any) -> bool:
+    is_plain = node.is_gpu() and isinstance(node.node.data, ir.Reduction)  # scans and sorts count as reductions too
+    return is_plain and SIMDKernelFeatures.reduction_hint(node) == ReductionHint.INNER
