@@ -10,7 +10,7 @@ or without CUDA graphs, and are timed in turns, in a new order each round:
   device, host         of one ungraphed call: the GPU's own time after an L2 flush, and the time to queue it
 
 Processes that run the same code differ by a few percent, so each figure is the median of `--processes` of them.
-The last line of output is JSON.
+Each process ends with a profile of its kernels, which `--json` keeps. The last line of output is JSON.
 """
 
 import argparse
@@ -26,6 +26,7 @@ import tempfile
 import time
 import traceback
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 
 MODELS = Path(__file__).parents[2] / "jobs" / "torch_models.py"
@@ -38,7 +39,7 @@ MODES = {  # ungraphed and graphed
     "default": ("default", "reduce-overhead"),
     "max-autotune": ("max-autotune-no-cudagraphs", "max-autotune"),
 }
-ROUNDS, ROUND_SECONDS = 21, 0.03
+ROUNDS, ROUND_SECONDS, PROFILED_CALLS = 21, 0.03, 50
 TIMES = ("graphed", "ungraphed", "device", "host")
 
 
@@ -83,7 +84,7 @@ def program(name, mode, device, interactive):
         error = max(((each(*inputs).float() - expected).norm() / expected.norm()).item() for each in twins.values())
         on_device = timer(device, lambda: ungraphed(*inputs))
         facts = {"error": round(error, 6), "graphs_skipped": counters["inductor"]["cudagraph_skips"]}
-        while answer(**facts):
+        while answer(**facts) == "\n":
             seconds(graphed, 3)
             facts = {
                 "graphed": 1e6 * seconds(graphed, calls),
@@ -91,6 +92,18 @@ def program(name, mode, device, interactive):
                 "host": 1e6 * seconds(ungraphed, 8, wait=lambda: None),  # too few to fill the GPU's queue
                 "device": on_device(),
             }
+        answer(**kernel_times(device, lambda: seconds(ungraphed, PROFILED_CALLS)))
+
+
+def kernel_times(device, run):
+    """Microseconds a call, longest first. The profiler slows a process for good, so it comes last."""
+    from torch.profiler import ProfilerActivity, profile
+
+    with profile(activities=[ProfilerActivity.CUDA if device == "cuda" else ProfilerActivity.CPU]) as profiled:
+        run()
+    total = attrgetter("self_device_time_total" if device == "cuda" else "self_cpu_time_total")
+    events = sorted(filter(total, profiled.key_averages()), key=total, reverse=True)
+    return {event.key: round(total(event) / PROFILED_CALLS, 1) for event in events}
 
 
 class Contender:
@@ -108,11 +121,11 @@ class Contender:
             raise RuntimeError(f"no answer:\n{self.log.read_text()[-3000:]}")
         return json.loads(line)
 
-    def prompt(self):
-        print(file=self.process.stdin, flush=True)
+    def prompt(self, line=""):
+        print(line, file=self.process.stdin, flush=True)
 
-    def ask(self, patience):
-        self.prompt()
+    def ask(self, patience, line=""):
+        self.prompt(line)
         return self.answer(patience)
 
 
@@ -213,6 +226,10 @@ def time_processes(name, contenders, options, results):
         own |= {kind: round(statistics.median(each[label][kind] for each in rounds), 1) for kind in TIMES}
         results.setdefault(name, {}).setdefault(label, []).append(own)
         print(f"{name}, {label}: {own}", flush=True)
+    for label in found:
+        with part(f"profiling {name}, {label}", results):
+            kernels = contenders[label].ask(options.patience, "profile")
+            results.setdefault("profiles", {}).setdefault(f"{name}, {label}", []).append(kernels)
 
 
 def compare(name, processes):
@@ -273,7 +290,7 @@ def main():
         measure(options, Path(folder), results)
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))
-    print(json.dumps({key: value for key, value in results.items() if key != "winners"}))
+    print(json.dumps({key: value for key, value in results.items() if key not in ("winners", "profiles")}))
     sys.exit(1 if "failed" in results else 0)
 
 
