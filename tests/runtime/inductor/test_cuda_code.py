@@ -49,7 +49,7 @@ def test_launch_settings_reach_the_kernels_that_are_large_enough(found):
     assert (fixed, usual) == ("fixed_config(config={'XBLOCK':2048,'num_warps':2}", "pointwise(")
 
 
-@pytest.mark.parametrize(("case", "warps"), [("norm", 4), ("ragged softmax", 2), ("longest", 16)])
+@pytest.mark.parametrize(("case", "warps"), [("norm", 4), ("ragged softmax", 2), ("padded norm", 2), ("longest", 16)])
 def test_a_long_row_is_held_by_one_block(found, case, warps):
     assert found["rows"][case] == [True, [warps]]
 
@@ -57,6 +57,10 @@ def test_a_long_row_is_held_by_one_block(found, case, warps):
 @pytest.mark.parametrize("case", ["too long", "short", "few", "columns", "scan"])
 def test_other_reductions_are_left_to_inductor(found, case):
     assert found["rows"][case] == [False, []]
+
+
+def test_row_launches_give_way_to_a_programs_option_that_needs_other_blocks(found):
+    assert found["rows"]["descriptors"] == [True, []]
 
 
 def test_kernels_are_compiled_once_and_in_threads_until_the_workers_are_up(found):

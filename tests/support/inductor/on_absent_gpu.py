@@ -55,11 +55,13 @@ def launch_configs(settings):
     return sorted(re.findall(r"@triton_heuristics\.(\w+\(\s*(?:config=\{.*\})?)", source))
 
 
-def row_launch(model, size):
+def row_launch(model, size, **options):
     """Whether discovery offers the setting, and the warps that it fixes for the kernels that then have no loop."""
     found = Findings()
     trace(lambda graph, inputs: survey(Recipe(), graph, inputs, found), model, [size])
-    kernels = source_of(Recipe({"row_elements_per_thread": 16}), model, [size]).split("@triton_heuristics.")[1:]
+    source = source_of(Recipe({"row_elements_per_thread": 16}), model, [size], config_patches=options)
+    assert "'no_x_dim': True" not in source  # PyTorch 2.11 cannot generate the padded case so
+    kernels = source.split("@triton_heuristics.")[1:]
     fixed = [each for each in kernels if each.startswith("fixed_config") and "for r0_offset in" not in each]
     return [found.has_long_rows, [int(re.search(r"'num_warps': (\d+)", each)[1]) for each in fixed]]
 
@@ -71,6 +73,8 @@ def row_launches():
     return {
         "norm": row_launch(norm, (4, 512, 2048)),
         "ragged softmax": row_launch(lambda x: x.softmax(-1), (600, 700)),
+        "padded norm": row_launch(lambda x: norm(torch.nn.functional.pad(x, (0, 0, 0, 4))), (8, 196, 768)),
+        "descriptors": row_launch(norm, (512, 2048), **{"triton.use_tensor_descriptor": True}),
         "longest": row_launch(lambda x: x.sum(-1), (512, 16384)),
         "too long": row_launch(lambda x: x.sum(-1), (512, 16400)),
         "short": row_launch(lambda x: x.sum(-1), (2048, 64)),

@@ -74,7 +74,8 @@ def test_narrow_epilogue_loads_are_right_on_ragged_tiles(batch):
 @pytest.mark.parametrize("length", [700, 2048])
 def test_rows_held_in_registers_are_right(length):
     def model(x, scale):
-        return torch.nn.functional.layer_norm(x, [length], scale), x.softmax(-1)
+        padded = torch.nn.functional.pad(x, (0, 0, 0, 4))
+        return torch.nn.functional.layer_norm(padded, [length], scale), x.softmax(-1)
 
     inputs = [torch.randn(size, device="cuda") - 3 for size in ((600, length), (length,))]
     recipe = Recipe({"row_elements_per_thread": 16})

@@ -21,7 +21,7 @@ from farm.canonical import Json, digest
 from farm.database.records import Candidate
 from farm.runtime.inductor.adapter import Compiler, compile_as_usual
 from farm.runtime.inductor.adapter.choices import Choices, Findings, operation_name, work_of
-from farm.runtime.inductor.adapter.launches import row_length
+from farm.runtime.inductor.adapter.launches import row_length, two_dimensional_rows
 from farm.runtime.inductor.adapter.threads import threads_until_workers_are_up
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.recipes import OPTIONS, Recipe
@@ -70,7 +70,7 @@ def _compile(choices: Choices, graph: Any, inputs: Sequence[Any], **keywords: An
     stock_inner = keywords.pop("inner_compile", compile_fx_inner)
 
     def inner_compile(*arguments: Any, **inner_keywords: Any) -> Any:
-        with V.set_choices_handler(choices):
+        with V.set_choices_handler(choices), two_dimensional_rows():
             return stock_inner(*arguments, **inner_keywords)
 
     return compile_as_usual(graph, inputs, inner_compile=inner_compile, **keywords)

@@ -1,11 +1,13 @@
 """Launch sizes that a recipe fixes for generated GPU kernels, which max-autotune would benchmark in a first call."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
-from torch._inductor.codegen.triton import FixedTritonConfig
+from torch._inductor.codegen.triton import FixedTritonConfig, TritonKernel
 from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 
@@ -14,6 +16,8 @@ from farm.canonical import Json
 _FEWEST_BLOCKS = 512  # that fill a GPU
 _ROW_LENGTHS = range(512, 16384 + 1)  # shorter ones share a block, and longer ones do not fit its registers
 _WARP_THREADS, _MOST_WARPS = 32, 16
+# Options of config.triton under which a reduction needs other block sizes. A program may set them when it is served.
+_OWN_BLOCK_SIZES = ("use_block_ptr", "use_tensor_descriptor", "nested_reduction")
 
 
 def pointwise_launch(settings: Json, features: Any, tiling: Any) -> Json:
@@ -29,12 +33,19 @@ def row_launch(settings: Json, features: Any, tiling: Any) -> Json:
     elements, length = settings.get("row_elements_per_thread"), row_length(features.scheduler_nodes())
     if not elements or not length or set(tiling) != {"x", "r0_"}:
         return {}
+    if any(getattr(config.triton, name, False) for name in _OWN_BLOCK_SIZES):
+        return {}
     warps = min(max(1, next_power_of_2(length) // (elements * _WARP_THREADS)), _MOST_WARPS)
     return {
         "fixed_config": FixedTritonConfig({"XBLOCK": 1, "num_warps": warps}),
         "override_persistent_reduction": True,
         "override_cooperative_reduction": False,
     }
+
+
+def two_dimensional_rows() -> AbstractContextManager[Any]:
+    """Inductor drops a dimension of a block that is fixed to one row, and 2.11 then fails on masked loads."""
+    return mock.patch.object(TritonKernel, "want_no_x_dim", lambda kernel: False)
 
 
 def row_length(nodes: Iterable[Any]) -> int:
