@@ -30,10 +30,11 @@ def pointwise_launch(settings: Json, features: Any, tiling: Any) -> Json:
 
 def row_launch(settings: Json, features: Any, tiling: Any) -> Json:
     """A block holds one row in registers. Beyond 1024 elements Inductor would loop, and read the row twice."""
-    elements, length = settings.get("row_elements_per_thread"), row_length(features.scheduler_nodes())
-    if not elements or not length or set(tiling) != {"x", "r0_"}:
+    elements = settings.get("row_elements_per_thread")
+    if not elements or any(getattr(config.triton, name, False) for name in _OWN_BLOCK_SIZES):
         return {}
-    if any(getattr(config.triton, name, False) for name in _OWN_BLOCK_SIZES):
+    length = row_length(features.scheduler_nodes())
+    if not length or set(tiling) != {"x", "r0_"}:
         return {}
     warps = min(max(1, next_power_of_2(length) // (elements * _WARP_THREADS)), _MOST_WARPS)
     return {
