@@ -39,4 +39,4 @@ def rank(samples: Mapping[str, Sequence[float]], holders: Sequence[str]) -> list
 def is_undecided(samples: Mapping[str, Sequence[float]], holders: Sequence[str]) -> bool:
     """Whether a holder keeps its place only because the noise hides a gain that would matter."""
     medians = {key: statistics.median(times) for key, times in samples.items()}
-    return medians[rank(samples, holders)[0]] > min(medians.values()) * (1 + 2 * _LEAST_GAIN)
+    return medians[rank(samples, holders)[0]] > min(medians.values()) * (1 + _LEAST_GAIN)

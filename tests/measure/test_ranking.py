@@ -28,6 +28,21 @@ def test_more_rounds_are_wanted_only_where_noise_hides_a_gain():
     assert not is_undecided(timings(0, old=100, new=80), holders=["old"])
 
 
+def test_a_small_true_gain_is_seldom_lost_to_an_early_stop():
+    generator = random.Random(0)
+    means = {"old": 100, "new": 97.8, "second": 100, "third": 100, "fourth": 100}
+
+    def winner():
+        samples = {key: [mean * generator.lognormvariate(0, 0.017) for _ in range(60)] for key, mean in means.items()}
+        for rounds in range(15, 61):
+            so_far = {key: times[:rounds] for key, times in samples.items()}
+            if not is_undecided(so_far, holders=["old"]):
+                break
+        return rank(so_far, holders=["old"])[0]
+
+    assert sum(winner() == "new" for _ in range(200)) > 160
+
+
 def test_equal_challengers_seldom_win_however_many_there_are():
     generator = random.Random(0)
 
