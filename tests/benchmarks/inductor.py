@@ -257,6 +257,8 @@ def measure(options, folder, results):
     with part("pulling", results):
         results["winners"] = winners()
         pull(options, folder, results)
+    if {"tuning", "pulling"} & set(results.get("failed", ())):
+        return
     random.seed(0)
     for _ in range(options.processes):
         with ready_contenders(options, folder, results) as contenders:
