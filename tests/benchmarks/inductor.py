@@ -147,7 +147,8 @@ def tune(options, folder):
     (folder / MODELS.name).write_text(MODELS.read_text())
     (folder / "campaign.yaml").write_text(json.dumps({"hardware": options.device, "workloads": entries}))
     command = [*FARM, "tune", folder / "campaign.yaml", "--json"]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, timeout=options.tuning_patience).stdout)
+    finished = subprocess.run(command, stdout=subprocess.PIPE, timeout=options.tuning_patience, check=True)
+    return json.loads(finished.stdout)
 
 
 def winners():
@@ -176,7 +177,7 @@ def pull(options, folder, results):
     for name, process in pulls.items():
         if process.wait(options.patience):
             results.setdefault("failed", []).append(f"artifacts of {name}")
-            subprocess.run([*FARM, "pull-database", "--out", folder / name])
+            subprocess.run([*FARM, "pull-database", "--out", folder / name], check=True)
     print(f"Pulled, with artifacts, in {time.monotonic() - started:.0f} s", flush=True)
 
 
