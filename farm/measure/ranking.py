@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 _LEAST_GAIN = 0.01
-_CHANCE_UPSETS = 0.01  # the share of long finals between equals that a challenger may win
+_CHANCE_UPSETS = 0.01  # of each ranking of equals; short finals and extra rounds make it about 3% of finals
 _MAD_TO_ERROR_OF_MEDIAN = 1.4826 * 1.2533  # for normal noise, times the root of the number of samples
 
 

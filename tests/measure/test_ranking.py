@@ -28,19 +28,25 @@ def test_more_rounds_are_wanted_only_where_noise_hides_a_gain():
     assert not is_undecided(timings(0, old=100, new=80), holders=["old"])
 
 
-def test_a_small_true_gain_is_seldom_lost_to_an_early_stop():
+def winners_with_extra_rounds(finals, **means):
     generator = random.Random(0)
-    means = {"old": 100, "new": 97.8, "second": 100, "third": 100, "fourth": 100}
-
-    def winner():
+    for _ in range(finals):
         samples = {key: [mean * generator.lognormvariate(0, 0.017) for _ in range(60)] for key, mean in means.items()}
         for rounds in range(15, 61):
             so_far = {key: times[:rounds] for key, times in samples.items()}
             if not is_undecided(so_far, holders=["old"]):
                 break
-        return rank(so_far, holders=["old"])[0]
+        yield rank(so_far, holders=["old"])[0]
 
-    assert sum(winner() == "new" for _ in range(200)) > 160
+
+def test_a_small_true_gain_is_seldom_lost_to_an_early_stop():
+    winners = list(winners_with_extra_rounds(200, old=100, new=97.8, second=100, third=100, fourth=100))
+    assert winners.count("new") > 160
+
+
+def test_extra_rounds_seldom_hand_the_title_to_an_equal():
+    winners = list(winners_with_extra_rounds(500, old=100, first=100, second=100, third=100, fourth=100))
+    assert winners.count("old") > 475
 
 
 def test_equal_challengers_seldom_win_however_many_there_are():
