@@ -1,4 +1,4 @@
-"""Every use of Inductor's and Dynamo's private API. Importing it under an unsupported PyTorch raises InputError."""
+"""All the private API that the Inductor tuner uses. Importing it under an unsupported PyTorch raises InputError."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
