@@ -32,6 +32,7 @@ class _Display:
         self._next = 0.0
         self._forecast = Forecast()
         self._told: dict[TaskId, tuple[int, bool]] = {}
+        self._given_up: list[str] = []
 
     def __call__(self, describe: Callable[[], Progress]) -> None:
         if not self._next:
@@ -40,6 +41,7 @@ class _Display:
             return
         progress, seconds = describe(), now - self._started
         self._next = now + (_LIVE_SECONDS if self._live else min(_PLAIN_SECONDS, max(2, seconds / 2)))
+        self._tell_of_nodes(progress.given_up)
         left = self._forecast.seconds_left(progress.tasks, now)
         status = _status(progress, left, seconds)
         if self._live:
@@ -48,6 +50,13 @@ class _Display:
         else:
             lines = [*self._news(progress, left), "; ".join([status, *map(_busy, progress.classes)])]
             print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+
+    def _tell_of_nodes(self, given_up: list[str]) -> None:
+        """The summary says it too, but the campaign may first wait long for another node."""
+        for note in given_up:
+            if note not in self._given_up:
+                _print_note(note)
+        self._given_up = given_up
 
     def _news(self, progress: Progress, left: Left) -> list[str]:
         """Every task that has ended since the last time, and a few of those that have moved."""
@@ -93,7 +102,11 @@ def print_summary(summary: Summary, database: str | None, tracking_uri: str | No
         source = f" --from {shlex.quote(redact(database))}" if database else ""
         out.print(f"Deploy:  farm pull-database --out winners{source}", soft_wrap=True)
     for line in summary.notes + [f"farm: {failure}" for failure in summary.failures]:
-        print("\n  ".join(map(printable, line.splitlines())), file=sys.stderr)
+        _print_note(line)
+
+
+def _print_note(note: str) -> None:
+    print("\n  ".join(map(printable, note.splitlines())), file=sys.stderr)
 
 
 def _class_tables(progress: Progress, left: Left, height: int) -> Iterator[RenderableType]:

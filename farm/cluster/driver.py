@@ -88,11 +88,9 @@ class Driver:
             self._commons.save()
 
     def notes(self) -> list[str]:
-        failed = {node: why for node, why in self._fleet.unusable.items() if why != NO_CPUS}
-        unusable = [f"node {self._fleet.hosts[node]} was not used: {why}" for node, why in failed.items()]
         members = self._fleet.members.values()
         lacking = [f"node {self._fleet.hosts[each.node_id]} has {why}" for each in members for why in each.lacks]
-        return unusable + lacking + self._wants.notes()
+        return self._given_up() + lacking + self._wants.notes()
 
     def progress(self) -> Progress:
         tasks = [self._report(queue, run) for queue in self._queues.values() for run in queue.runs.values()]
@@ -102,7 +100,11 @@ class Driver:
         busy = Counter(slot.hardware.name for (_, slot), load in self._commons.load.items() if load)
         classes = [ClassReport(name, len(slots), busy[name]) for name, slots in places.items()]
         missing = [] if self._fleet.is_recruiting else sorted({selector for selector, _ in self._wants.missing()})
-        return Progress(tasks, classes, len(self._discoveries), missing)
+        return Progress(tasks, classes, len(self._discoveries), missing, self._given_up())
+
+    def _given_up(self) -> list[str]:
+        failed = {node: why for node, why in self._fleet.unusable.items() if why != NO_CPUS}
+        return [f"node {self._fleet.hosts[node]} was not used: {why}" for node, why in failed.items()]
 
     def _welcome(self, member: Member) -> None:
         for item in self._plan.items:

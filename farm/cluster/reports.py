@@ -47,6 +47,7 @@ class Progress:
     classes: list[ClassReport]
     discovering: int
     missing: list[str]  # hardware that the campaign names and the cluster lacks
+    given_up: list[str] = field(default_factory=list)  # nodes, each with why
 
 
 @dataclass

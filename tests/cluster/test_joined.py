@@ -74,6 +74,20 @@ def test_nodes_lists_classes_and_says_why_a_node_is_unusable(farm):
     assert ["none of its CPUs" in each["problem"] for each in nodes if each["problem"]] == [True]
 
 
+def test_a_waiting_campaign_says_why_it_gave_up_a_node(cluster, farm):
+    cluster.add_node("misconfigured", FARM_HARDWARE="abacus")
+    driver = farm.start("tune", farm.campaign(toy("a"), threads=64), "--wait", 1)
+    try:
+        told = next((line for line in driver.stderr if "was not used" in line), "")
+        later = driver.stderr.readline() + driver.stderr.readline()
+    finally:
+        driver.send_signal(signal.SIGINT)
+        driver.communicate()
+        cluster.kill_node("misconfigured")
+    assert "abacus" in told
+    assert "no worker for cpu yet" in later and "was not used" not in later
+
+
 def test_running_again_measures_only_what_is_new(farm):
     def tune(most_finals, **keys):
         summary = farm.json("tune", farm.campaign(toy("a", **keys), toy("b", budget={"trials": 3})))
