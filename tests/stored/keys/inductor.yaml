@@ -1,0 +1,2 @@
+workloads:
+  - inductor: models.py:mixer
