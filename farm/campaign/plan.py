@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from farm.campaign.document import Document, read_document
 from farm.campaign.schema import Campaign, parse_campaign, parse_entry
 from farm.canonical import Json, canonical
-from farm.database.descriptions import as_typed, label, operator_options
-from farm.database.records import Workload, names_of
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, selector_kind
+from farm.records.labels import as_typed, label, operator_options
+from farm.records.types import Workload, names_of
 from farm.tuners.entry import Budget, Entry, Section, Timeouts
 from farm.tuners.protocol import Request, Tuner
 from farm.tuners.sources import Sources

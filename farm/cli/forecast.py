@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from farm.cluster.reports import TaskReport
-from farm.database.records import TaskId
+from farm.records.types import TaskId
 
 
 @dataclass

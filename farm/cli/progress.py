@@ -14,8 +14,8 @@ from rich.text import Text
 from farm.cli.forecast import Forecast
 from farm.cli.layout import console, format_microseconds, format_speedup, print_table, printable, table
 from farm.cluster.reports import ClassReport, Progress, Summary, TaskReport
-from farm.database.records import TaskId
 from farm.passwords import redact
+from farm.records.types import TaskId
 
 _LIVE_SECONDS, _PLAIN_SECONDS = 0.5, 15.0
 _MOST_PLAIN_TASKS = 8

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from farm.canonical import Json
 from farm.cli.layout import console, format_microseconds, format_speedup, print_table, printable, table
-from farm.database.descriptions import describe_candidate, describe_options, describe_shape, label
+from farm.records.labels import describe_candidate, describe_options, describe_shape, label
 from farm.runtime.folder import describe_toolchain
 
 if TYPE_CHECKING:

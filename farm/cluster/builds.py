@@ -11,7 +11,7 @@ from farm.cluster.background import Background
 from farm.cluster.children import Nursery
 from farm.cluster.runner import RETRIED, Built, Failure
 from farm.cluster.zygote import ChildError
-from farm.database.records import Candidate
+from farm.records.types import Candidate
 from farm.tuners.protocol import Task
 
 _STRAGGLER_SECONDS, _EAGER_SECONDS = 2.0, 0.2

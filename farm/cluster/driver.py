@@ -17,12 +17,12 @@ from farm.cluster.queues import Commons, Queue, explained
 from farm.cluster.reports import ClassReport, Progress, TaskReport
 from farm.cluster.tasks import TaskRun, with_settings
 from farm.cluster.wants import Wants, classes_for
-from farm.database.descriptions import describe_workload
 from farm.database.recorder import Recorder
-from farm.database.records import TaskId
 from farm.database.store import Store
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
+from farm.records.labels import describe_workload
+from farm.records.types import TaskId
 
 _MOST_DISCOVERY_ATTEMPTS = 12
 _LATE_NODE_SECONDS = 120  # one that is still starting when all else is done may bring a class of its own

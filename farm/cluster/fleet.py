@@ -19,9 +19,9 @@ from farm.cluster.shipping import chunks, origin_of
 from farm.cluster.slots import Inventory
 from farm.cluster.wants import classes_for
 from farm.cluster.worker import Worker
-from farm.database.records import Toolchain
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
+from farm.records.types import Toolchain
 
 NO_CPUS = "Ray was given none of its CPUs"
 _LOOK_SECONDS = 1.0

@@ -7,9 +7,9 @@ from functools import cached_property
 
 from farm.canonical import digest
 from farm.cluster.shelf import Shelf, steady_time
-from farm.database.history import History, Winner
-from farm.database.records import Candidate, Final, Trial
 from farm.database.rows import RecordRow, record_row
+from farm.records.history import History, Winner
+from farm.records.types import Candidate, Final, Trial
 from farm.tuners.protocol import Task
 
 FINALISTS = 4

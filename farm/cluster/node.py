@@ -20,11 +20,11 @@ from farm.cluster.service import BASELINE
 from farm.cluster.slots import Inventory, Slot
 from farm.cluster.station import Heat, Preview, Station
 from farm.cluster.zygote import ChildError
-from farm.database.history import Winner
-from farm.database.records import Candidate, Final, Toolchain, Trial, Workload, stamp
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
 from farm.measure.ranking import rank
+from farm.records.history import Winner
+from farm.records.types import Candidate, Final, Toolchain, Trial, Workload, stamp
 from farm.tuners.protocol import Knowledge, Request, Site, Task
 from farm.tuners.registry import tuner_named
 

@@ -17,11 +17,11 @@ from farm.cluster.slots import Slot
 from farm.cluster.tasks import TaskRun
 from farm.database.connection import UnavailableError
 from farm.database.recorder import Recorder
-from farm.database.records import Alias, Candidate, Toolchain, Workload, names_of
 from farm.database.rows import RecordRow, record_row
 from farm.database.store import Store
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
+from farm.records.types import Alias, Candidate, Toolchain, Workload, names_of
 from farm.tuners.protocol import Knowledge
 
 BATCHES_PER_SLOT = 2  # one is built while the other is timed

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from farm.canonical import Json
-from farm.database.records import TaskId
+from farm.records.types import TaskId
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from farm.cluster.children import LEAK_BYTES, Child, Nursery
 from farm.cluster.locks import Hold
 from farm.cluster.slots import Slot
 from farm.cluster.zygote import ChildError
-from farm.database.records import Candidate, Outcome
 from farm.errors import FarmError
+from farm.records.types import Candidate, Outcome
 from farm.tuners.protocol import Task
 
 T = TypeVar("T")

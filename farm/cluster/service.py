@@ -10,9 +10,9 @@ from typing import Any
 import psutil
 from threadpoolctl import threadpool_limits
 
-from farm.database.history import Winner
-from farm.database.records import Candidate, Peak, Trial
 from farm.measure.noise import reference_seconds, wait_for_idle_threads
+from farm.records.history import Winner
+from farm.records.types import Candidate, Peak, Trial
 from farm.tuners.protocol import Bench, Knowledge, Request, Site, Task, Tuner
 
 BASELINE = "baseline"

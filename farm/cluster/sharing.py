@@ -7,7 +7,7 @@ from itertools import islice
 
 from farm.canonical import digest
 from farm.cluster.tasks import Shortlist, TaskRun
-from farm.database.records import Candidate, Trial
+from farm.records.types import Candidate, Trial
 
 _UNKNOWN = math.log(1.5)  # the loss assumed of a candidate that is not on a shape's shortlist
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
-from farm.database.records import Trial
+from farm.records.types import Trial
 
 _numbers = itertools.count()
 

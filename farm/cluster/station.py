@@ -17,9 +17,9 @@ from farm.cluster.runner import RETRIED, Built, Failure, Runner, TaskError
 from farm.cluster.service import BASELINE
 from farm.cluster.slots import Slot, lock_names
 from farm.cluster.zygote import ChildError
-from farm.database.records import Peak
 from farm.hardware.roofline import estimated_microseconds
 from farm.measure.ranking import is_undecided
+from farm.records.types import Peak
 from farm.tuners.protocol import Task
 
 # After one sample and after two, this many times the best so far. A GPU's samples vary far less.

@@ -10,8 +10,8 @@ from farm.canonical import canonical, digest
 from farm.cluster.budget import more_generous, most_trials
 from farm.cluster.ledger import Ledger
 from farm.cluster.searchers import Searchers
-from farm.database.history import History
-from farm.database.records import Candidate, TaskId, names_of
+from farm.records.history import History
+from farm.records.types import Candidate, TaskId, names_of
 from farm.tuners.entry import Budget
 from farm.tuners.protocol import Case, Task
 

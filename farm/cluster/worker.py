@@ -12,9 +12,9 @@ from farm.cluster.scratch import Scratch
 from farm.cluster.session import REAL_HOME
 from farm.cluster.shipping import Mirror, Origin
 from farm.cluster.slots import Inventory, take_inventory
-from farm.database.records import Toolchain
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
+from farm.records.types import Toolchain
 
 if TYPE_CHECKING:
     from farm.cluster.node import Node

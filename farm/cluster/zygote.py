@@ -13,10 +13,10 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
 from farm.cluster.service import Service
-from farm.database.records import Outcome
 from farm.errors import FarmError, InputError
 from farm.hardware.classes import HardwareClass
 from farm.measure.outcomes import CandidateError, UncheckableError
+from farm.records.types import Outcome
 from farm.tuners.protocol import Site
 from farm.tuners.registry import tuner_named
 

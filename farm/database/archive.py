@@ -6,9 +6,9 @@ from pathlib import Path
 
 from farm.canonical import canonical
 from farm.database.merge import Item, Problem, checked
-from farm.database.records import FORMAT_VERSION, Workload
 from farm.database.rows import parse, record_row, workload_row
 from farm.errors import InputError
+from farm.records.types import FORMAT_VERSION, Workload
 
 _HEADER, _WORKLOAD = "farm_format", "farm_workload"
 

@@ -14,11 +14,11 @@ from sqlalchemy import URL, Connection, Engine, Table, create_engine, func, insp
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError, InterfaceError, NoSuchModuleError, OperationalError
 
-from farm.database.records import FORMAT_VERSION
 from farm.database.schema import VERSION_TABLE
 from farm.database.urls import describe_url, sqlite_file
 from farm.errors import FarmError, InputError
 from farm.passwords import redact
+from farm.records.types import FORMAT_VERSION
 
 T = TypeVar("T")
 

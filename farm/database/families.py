@@ -12,10 +12,10 @@ from sqlalchemy import Connection, func, select
 
 from farm.canonical import Json, canonical
 from farm.database.queries import batched
-from farm.database.records import TaskId
 from farm.database.rows import label, task_key
 from farm.database.schema import records, tasks, workloads
 from farm.database.transfer import device_kind
+from farm.records.types import TaskId
 
 _MEMBERS = select(workloads.c.family, tasks.c.task, tasks.c.hardware, workloads.c.body).join_from(
     tasks, workloads, workloads.c.key == tasks.c.workload

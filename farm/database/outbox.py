@@ -10,10 +10,10 @@ from sqlalchemy import Connection, delete, func, or_, select, update
 
 from farm.canonical import Json
 from farm.database.queries import batched
-from farm.database.records import TaskId
 from farm.database.rows import TaskRow, task_key
 from farm.database.schema import outbox, records, runs, tasks
 from farm.database.store import Store
+from farm.records.types import TaskId
 
 _PARCEL_BYTES = 8 << 20
 

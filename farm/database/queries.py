@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Connection, and_, bindparam, not_, select, true
 
-from farm.database.history import History
-from farm.database.records import Revocation, Workload
 from farm.database.schema import records, workloads
+from farm.records.history import History
+from farm.records.types import Revocation, Workload
 
 T = TypeVar("T")
 

@@ -14,11 +14,11 @@ from queue import Empty, SimpleQueue
 from typing import Any, Self
 
 from farm.canonical import digest
-from farm.database.records import Workload, stamp
 from farm.database.rows import RecordRow, WorkloadRow, record_row, workload_row
 from farm.database.store import Store
 from farm.errors import FarmError
 from farm.home import farm_home
+from farm.records.types import Workload, stamp
 
 logger = logging.getLogger(__name__)
 

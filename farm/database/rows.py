@@ -11,8 +11,8 @@ from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
 from farm.canonical import Encoded, Json, canonical, digest, digest_of_text, encoded
-from farm.database.records import TaskId
 from farm.errors import InputError
+from farm.records.types import TaskId
 
 _Word = Annotated[str, Field(pattern=r"^[^\x00-\x20\x7f]+$", max_length=200)]
 _Label = Annotated[str, Field(pattern=r"^[^\x00]*$")]

@@ -11,14 +11,14 @@ from typing import Any
 from sqlalchemy import Connection, func, select
 
 from farm.canonical import Json, digest
-from farm.database.descriptions import as_typed, describe_size, options_of
-from farm.database.history import History, Winner
 from farm.database.queries import Revoked, batched, bodies, each_workload
-from farm.database.records import Final, TaskId, Toolchain, Trial, names_of, task_id
 from farm.database.rows import TaskRow, candidate_key, label, task_key
 from farm.database.schema import labels, records, tasks, workloads
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, parse_class
+from farm.records.history import History, Winner
+from farm.records.labels import as_typed, describe_size, options_of
+from farm.records.types import Final, TaskId, Toolchain, Trial, names_of, task_id
 
 
 @dataclass(frozen=True)

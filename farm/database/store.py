@@ -13,12 +13,12 @@ from sqlalchemy import Connection, func, select, text, tuple_, update
 from farm.canonical import Json, canonical
 from farm.database import queries, schema, standings, transfer
 from farm.database.connection import Database
-from farm.database.history import History
-from farm.database.records import Candidate, TaskId, Trial, Workload, stamp
 from farm.database.rows import RecordRow, WorkloadRow, candidate_key, record_row, task_key, workload_row
 from farm.database.standings import Selection, Standing
 from farm.database.urls import parse_url
 from farm.passwords import redact
+from farm.records.history import History
+from farm.records.types import Candidate, TaskId, Trial, Workload, stamp
 
 if TYPE_CHECKING:
     from farm.database.families import Families

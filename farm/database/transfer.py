@@ -5,12 +5,12 @@ import json
 from sqlalchemy import Connection, select
 
 from farm.canonical import digest
-from farm.database.history import History
 from farm.database.queries import Revoked, bodies
-from farm.database.records import Candidate, TaskId, Trial
 from farm.database.rows import task_key
 from farm.database.schema import records, tasks
 from farm.database.standings import winners
+from farm.records.history import History
+from farm.records.types import Candidate, TaskId, Trial
 
 _MOST_RELATED_TASKS = 32
 _MOST_RELATED_BYTES = 3 << 20  # of JSON; a trace takes ten times that once it is parsed

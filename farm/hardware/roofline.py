@@ -1,6 +1,6 @@
 """The least time that a kernel can take, from its arithmetic and its memory traffic."""
 
-from farm.database.records import Final, Peak, Trial, Work
+from farm.records.types import Final, Peak, Trial, Work
 
 
 def estimated_microseconds(work: Work, peak: Peak) -> float:

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from farm.canonical import Json, digest
-from farm.database.records import Workload
 from farm.hardware.classes import parse_class
 from farm.heuristics.lessons import Lesson
 from farm.heuristics.shipping import file_stem
+from farm.records.types import Workload
 from farm.runtime.heuristics import dialect
 from farm.runtime.heuristics.features import Context, is_number
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from farm.canonical import Json, canonical
-from farm.database.records import Candidate
+from farm.records.types import Candidate
 from farm.tuners.space import Group
 
 _FAILURE = math.log(4)  # or the shape's slowest config, if that is worse

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from functools import partial
 
 from farm.canonical import Json, digest
-from farm.database.records import Candidate, stamp
 from farm.database.standings import Selection
 from farm.database.store import Store
 from farm.heuristics.landscape import Landscape
@@ -14,6 +13,7 @@ from farm.heuristics.learner import fit
 from farm.heuristics.lessons import Lesson, lessons
 from farm.heuristics.shipping import KIND, newest_records, place_of
 from farm.heuristics.validation import beats_fixed, best_fixed, cross_validate, scores
+from farm.records.types import Candidate, stamp
 from farm.runtime.folder import describe_toolchain
 from farm.runtime.heuristics.features import is_number
 from farm.runtime.heuristics.model import MODEL_FORMAT, nodes

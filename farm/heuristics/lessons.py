@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 
 from farm.canonical import Json, digest
-from farm.database.history import History
-from farm.database.records import TaskId, Toolchain, Trial, Workload
 from farm.database.standings import Selection, known_class
 from farm.database.store import Store
+from farm.records.history import History
+from farm.records.types import TaskId, Toolchain, Trial, Workload
 from farm.runtime.heuristics.subjects import AUTOHEURISTIC, LEARNABLE, Subject, situate
 from farm.tuners.space import Group
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from farm.canonical import Json, digest
-from farm.database.records import Trial, Workload
 from farm.database.standings import Selection, known_class
 from farm.database.store import Store
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, cuda_class
+from farm.records.types import Trial, Workload
 from farm.runtime.heuristics.subjects import AUTOHEURISTIC
 from farm.tuners.protocol import Imported
 

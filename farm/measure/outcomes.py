@@ -1,7 +1,7 @@
 """How a tuner says that a candidate, or a whole task, is no good."""
 
-from farm.database.records import Outcome
 from farm.errors import FarmError
+from farm.records.types import Outcome
 
 
 class CandidateError(FarmError):

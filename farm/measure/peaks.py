@@ -5,8 +5,8 @@ from functools import cache
 
 import torch
 
-from farm.database.records import Peak
 from farm.measure.timers import timer
+from farm.records.types import Peak
 
 _SAMPLES = 3
 _STREAMED_BYTES = {"cpu": 256 << 20, "cuda": 1 << 30}  # several times the last cache

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Literal
 
 from farm.canonical import Json
-from farm.database.descriptions import describe_shape, options_of
-from farm.database.records import Toolchain
 from farm.database.standings import Selection
 from farm.database.store import open_store
 from farm.errors import InputError
+from farm.records.labels import describe_shape, options_of
+from farm.records.types import Toolchain
 from farm.results.pulling import pulled_winner
 from farm.results.toolchains import WantedToolchain
 from farm.runtime.folder import PulledFolder, PulledWinner, describe_toolchain

@@ -8,13 +8,13 @@ from typing import Any
 from sqlalchemy import select
 
 from farm.canonical import Json, digest
-from farm.database.descriptions import options_of
 from farm.database.queries import batched
-from farm.database.records import Workload, names_of
 from farm.database.schema import labels
 from farm.database.standings import Selection, Standing
 from farm.database.store import Store
 from farm.hardware.roofline import share_of_roofline
+from farm.records.labels import options_of
+from farm.records.types import Workload, names_of
 from farm.tuners.sources import suggestion
 
 _RUNNERS_UP = 5

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from farm.database.merge import Merged, Problem, merge
-from farm.database.records import stamp
 from farm.database.store import Store
+from farm.records.types import stamp
 from farm.results.sources import Source
 
 

@@ -9,8 +9,6 @@ from pathlib import Path
 
 from farm.cluster.ledger import TOO_DISTURBED
 from farm.database.connection import NoDatabaseError
-from farm.database.descriptions import describe_task
-from farm.database.records import Workload
 from farm.database.standings import Selection, Standing
 from farm.database.store import Store
 from farm.errors import FarmError, InputError
@@ -18,6 +16,8 @@ from farm.hardware.classes import INTERPRETER, SELECTORS, HardwareClass, parse_c
 from farm.hardware.cpu import cpu_class, usable_cores
 from farm.hardware.gpus import visible_gpus
 from farm.heuristics.shipping import heuristic_files
+from farm.records.labels import describe_task
+from farm.records.types import Workload
 from farm.results.artifacts import compiled_artifacts, parse_command
 from farm.results.sources import as_store
 from farm.results.toolchains import WantedToolchain

@@ -6,12 +6,12 @@ from datetime import datetime
 from sqlalchemy import case, func, select
 
 from farm.canonical import digest
-from farm.database.descriptions import describe_task
-from farm.database.records import Revocation, stamp
 from farm.database.schema import records
 from farm.database.standings import Selection
 from farm.database.store import Store
 from farm.errors import InputError
+from farm.records.labels import describe_task
+from farm.records.types import Revocation, stamp
 
 _SHORTEST_KEY = 6
 _TASKS_QUOTED = 10

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from farm.canonical import digest
-from farm.database.records import Toolchain
 from farm.database.standings import Standing
 from farm.errors import InputError
+from farm.records.types import Toolchain
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from farm.cluster.runner import TaskError
 from farm.cluster.scratch import Scratch
 from farm.cluster.slots import Inventory, Slot, take_inventory
 from farm.cluster.tasks import joined, with_settings
-from farm.database.descriptions import describe_workload
-from farm.database.history import Winner
-from farm.database.records import Final, Finalist
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
+from farm.records.history import Winner
+from farm.records.labels import describe_workload
+from farm.records.types import Final, Finalist
 from farm.runtime.folder import MANIFEST, PulledFolder, PulledWinner, Section, describe_toolchain
 from farm.tuners.protocol import Task
 from farm.tuners.registry import tuners

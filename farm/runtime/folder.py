@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from farm.canonical import Json, digest
-from farm.database.records import Candidate, Check, Toolchain, Workload
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, parse_class
+from farm.records.types import Candidate, Check, Toolchain, Workload
 from farm.runtime.swapping import no_swap_in_progress, swap_in
 
 FOLDER_FORMAT = 1

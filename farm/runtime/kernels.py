@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from farm.canonical import Json
-from farm.database.records import names_of
 from farm.errors import InputError, MissError
 from farm.hardware.classes import HardwareClass, cuda_class
 from farm.hardware.cpu import cpu_class
+from farm.records.types import names_of
 from farm.runtime.folder import PulledFolder, PulledWinner, Served
 from farm.runtime.launching import FunctionKernel, OperatorKernel
 from farm.tuners.metaschedule.functions import from_definition, workload_key

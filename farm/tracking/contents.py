@@ -9,11 +9,11 @@ from statistics import geometric_mean
 from typing import Any
 
 from farm.canonical import Json, digest
-from farm.database.descriptions import describe_shape, describe_task, options_of
-from farm.database.history import History
 from farm.database.outbox import Run
-from farm.database.records import Measured, Trial, Workload
 from farm.hardware.roofline import share_of_roofline
+from farm.records.history import History
+from farm.records.labels import describe_shape, describe_task, options_of
+from farm.records.types import Measured, Trial, Workload
 from farm.runtime.folder import describe_toolchain
 from farm.tracking.notes import NOTE_TAG, task_note
 from farm.tracking.texts import text

@@ -13,9 +13,9 @@ from mlflow.entities import Metric, Param, RunTag
 from farm.canonical import Json, digest
 from farm.database.archive import write_archive
 from farm.database.outbox import Outbox, Run
-from farm.database.records import TaskId, task_id
 from farm.database.store import Store
 from farm.heuristics.emitting import picture, python_source
+from farm.records.types import TaskId, task_id
 from farm.tracking import contents
 from farm.tracking.client import experiment_id, pages, writing_client
 from farm.tracking.notes import NOTE_TAG, campaign_note

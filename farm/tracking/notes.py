@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from farm.canonical import Json
-from farm.database.descriptions import describe_candidate
-from farm.database.history import Winner
+from farm.records.history import Winner
+from farm.records.labels import describe_candidate
 from farm.tracking.texts import text
 from farm.tracking.uris import MACHINE_LEARNING
 

@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from farm.canonical import Json, digest
-from farm.database.history import Winner
-from farm.database.records import Candidate, Check, Toolchain, Trial, Workload
 from farm.hardware.classes import HardwareClass, Kind
+from farm.records.history import Winner
+from farm.records.types import Candidate, Check, Toolchain, Trial, Workload
 from farm.tuners.entry import Entry
 from farm.tuners.sources import Sources
 

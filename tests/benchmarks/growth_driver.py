@@ -29,9 +29,9 @@ from farm.cluster.node import Results
 from farm.cluster.session import ray_session
 from farm.cluster.slots import Inventory
 from farm.cluster.worker import Worker
-from farm.database.records import stamp
 from farm.database.store import open_store
 from farm.hardware.cpu import Core, cpu_class
+from farm.records.types import stamp
 from farm.tuners.protocol import Site
 from farm.tuners.registry import tuner_named
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 from farm.cluster.budget import allowance, most_in_flight
 from farm.cluster.ledger import Ledger
-from farm.database.history import History
+from farm.records.history import History
 from farm.tuners.protocol import Case, Task
 from tests.support import records
 

@@ -1,6 +1,6 @@
 from farm.canonical import digest
 from farm.cluster.ledger import Ledger
-from farm.database.history import History
+from farm.records.history import History
 from farm.tuners.protocol import Case, Task
 from tests.support import records
 

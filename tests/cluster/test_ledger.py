@@ -3,8 +3,8 @@ import tracemalloc
 
 from farm.canonical import digest
 from farm.cluster.ledger import Ledger
-from farm.database.history import History
 from farm.database.rows import record_row
+from farm.records.history import History
 from farm.tuners.protocol import Case, Task
 from tests.support import records
 

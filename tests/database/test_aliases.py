@@ -2,8 +2,8 @@ from farm.cluster.budget import Clock
 from farm.cluster.queues import Commons, Queue
 from farm.cluster.tasks import TaskRun
 from farm.database.recorder import Recorder
-from farm.database.records import TaskId, names_of
 from farm.hardware.classes import INTERPRETER
+from farm.records.types import TaskId, names_of
 from farm.tuners.entry import Budget
 from farm.tuners.protocol import Case, Task
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from farm.database.records import FORMAT_VERSION
 from farm.database.store import open_store
+from farm.records.types import FORMAT_VERSION
 from farm.runtime.folder import FOLDER_FORMAT, PulledFolder
 from tests.support.clusters import free_port
 from tests.support.records import CPU, final, workload

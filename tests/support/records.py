@@ -1,7 +1,7 @@
 """Records for tests, with plain defaults."""
 
 from farm.canonical import digest
-from farm.database.records import TaskId, stamp
+from farm.records.types import TaskId, stamp
 
 CPU = "cpu-znver3-avx2-4t"
 GPU = "cuda-h100-80gb-hbm3-sm90"

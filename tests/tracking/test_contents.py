@@ -1,4 +1,4 @@
-from farm.database.history import History
+from farm.records.history import History
 from farm.tracking.contents import failures_by_cause
 from farm.tracking.notes import campaign_note, task_note
 from tests.support.records import final, trial

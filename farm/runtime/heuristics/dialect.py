@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from farm.canonical import Json
-from farm.database.records import Candidate
+from farm.records.types import Candidate
 from farm.runtime.heuristics.subjects import AUTOHEURISTIC, Subject, gemm_context, gemm_subject
 
 # Bytes that a block may opt into, by capability. With the capability, it is how AutoHeuristic tells GPUs apart.

@@ -5,8 +5,8 @@ from itertools import islice
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from farm.database.records import Candidate
 from farm.hardware.classes import HardwareClass
+from farm.records.types import Candidate
 from farm.runtime.heuristics.pulled import Heuristics
 from farm.runtime.heuristics.subjects import kernel_subject, plain_context
 from farm.runtime.triton.fingerprint import kernel_fingerprint

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from farm.canonical import Json
-from farm.database.records import Candidate
+from farm.records.types import Candidate
 from farm.runtime.heuristics.features import FUNCTIONS, Context, is_number
 
 MODEL_FORMAT = 1

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from farm.database.records import Candidate
 from farm.hardware.classes import HardwareClass
+from farm.records.types import Candidate
 from farm.runtime.heuristics.pulled import Heuristic, Heuristics
 from farm.runtime.heuristics.subjects import gemm_context, gemm_subject
 from farm.runtime.inductor.gemms import OPERATORS, Gemm, check_choice

@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from farm.canonical import Json
-from farm.database.records import Candidate, Toolchain
 from farm.errors import InputError, MissError
 from farm.hardware.classes import INTERPRETER, HardwareClass, cuda_class, parse_class
 from farm.hardware.cpu import cpu_class
+from farm.records.types import Candidate, Toolchain
 from farm.runtime.folder import PulledFolder, describe_toolchain
 from farm.runtime.heuristics.features import is_number
 from farm.runtime.heuristics.model import MODEL_FORMAT, Model, Prediction

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from farm.canonical import Json, canonical, digest
-from farm.database.records import Workload
+from farm.records.types import Workload
 
 AUTOHEURISTIC = "autoheuristic"  # stands for the tuner, in what was read from its logs
 LEARNABLE = ("triton", "inductor", AUTOHEURISTIC)

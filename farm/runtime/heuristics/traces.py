@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from tvm.tirx import PrimFunc
 
-from farm.database.records import Candidate
 from farm.hardware.classes import HardwareClass
 from farm.measure.outputs import Expected, poison, require_checkable
 from farm.measure.timers import timer
+from farm.records.types import Candidate
 from farm.runtime.folder import PulledWinner
 from farm.tuners.metaschedule.candidates import candidate_of
 from farm.tuners.metaschedule.dataflow import Dataflow

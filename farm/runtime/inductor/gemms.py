@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 
 from farm.canonical import Json, digest
-from farm.database.records import Candidate, Work
+from farm.records.types import Candidate, Work
 
 OPERATORS = ("mm", "addmm", "bmm")
 ATEN: Candidate = {"template": "aten"}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from farm.canonical import Json
-from farm.database.records import Candidate
+from farm.records.types import Candidate
 from farm.runtime.heuristics.pulled import Heuristic
 from farm.runtime.inductor.gemms import check_choice
 

@@ -4,9 +4,9 @@ import importlib.util
 import re
 from pathlib import Path
 
-from farm.database.records import Toolchain
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
+from farm.records.types import Toolchain
 from farm.runtime.triton.toolchain import toolchain as triton_toolchain
 
 TUNER_NAME = "inductor"

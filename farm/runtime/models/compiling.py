@@ -11,8 +11,8 @@ from tvm import s_tir, tirx
 from tvm.target import Target
 
 from farm.canonical import digest
-from farm.database.records import Candidate
 from farm.hardware.classes import HardwareClass
+from farm.records.types import Candidate
 from farm.runtime.models.memory import mapped
 from farm.tuners.metaschedule.candidates import replay
 from farm.tuners.metaschedule.functions import normalized

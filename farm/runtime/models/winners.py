@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from farm.database.records import Candidate
 from farm.hardware.classes import HardwareClass
+from farm.records.types import Candidate
 from farm.runtime.folder import PulledFolder, PulledWinner
 from farm.tuners.metaschedule import toolchain as kernel_toolchain
 from farm.tuners.metaschedule.functions import workload_key

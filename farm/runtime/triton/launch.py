@@ -12,7 +12,7 @@ import triton
 from triton.runtime.autotuner import Autotuner, Heuristics
 
 from farm.canonical import Json, canonical, digest
-from farm.database.records import Candidate
+from farm.records.types import Candidate
 from farm.runtime.triton.fingerprint import describe, kernel_fingerprint, kernel_outline, layers, python_function
 from farm.runtime.triton.intercept import Arguments, Keywords
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from farm.database.records import Candidate
 from farm.errors import MissError, MissWarning
 from farm.hardware.classes import INTERPRETER, HardwareClass, cuda_class
+from farm.records.types import Candidate
 from farm.runtime.activation import Activation
 from farm.runtime.folder import PulledWinner
 from farm.runtime.heuristics.launches import predict

@@ -7,9 +7,9 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-from farm.database.records import Toolchain
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
+from farm.records.types import Toolchain
 
 _ASSEMBLERS = {"ptxas": "TRITON_PTXAS_PATH", "ptxas-blackwell": "TRITON_PTXAS_BLACKWELL_PATH"}
 

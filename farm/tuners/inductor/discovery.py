@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from farm.canonical import Json, digest
-from farm.database.records import Work, Workload
 from farm.errors import InputError
 from farm.hardware.roofline import estimated_microseconds
 from farm.measure.peaks import measure_peak
+from farm.records.types import Work, Workload
 from farm.runtime.inductor.adapter.choices import Findings
 from farm.runtime.inductor.adapter.compiling import survey, unlimited_recompiles
 from farm.runtime.inductor.graphs import graph_key, inputs_key

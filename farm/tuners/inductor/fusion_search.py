@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate, chain, islice
 
 from farm.canonical import canonical, digest
-from farm.database.records import Candidate, Trial
+from farm.records.types import Candidate, Trial
 from farm.runtime.inductor.gemms import ATEN
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor.moves import Move, applied, ranked_moves

@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from farm.database.records import Candidate
 from farm.measure.outcomes import BuildError, OutOfResourcesError
 from farm.measure.outputs import TF32_EPSILON, Expected, poison, require_checkable, tolerance
 from farm.measure.timers import timer
+from farm.records.types import Candidate
 from farm.runtime.inductor.adapter.compiling import gemm_source, load_source
 from farm.runtime.inductor.gemms import Gemm
 from farm.tuners.protocol import Bench, Site

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import product, zip_longest
 
 from farm.canonical import Json, canonical
-from farm.database.records import Candidate, Trial
 from farm.hardware.classes import HardwareClass
 from farm.hardware.roofline import estimated_microseconds
+from farm.records.types import Candidate, Trial
 from farm.runtime.inductor.gemms import Gemm, check_choice
 from farm.tuners.inductor.tasks import most_trials
 from farm.tuners.protocol import Knowledge, Task

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from farm.database.records import Candidate
 from farm.measure.outcomes import BuildError
 from farm.measure.timers import timer
+from farm.records.types import Candidate
 from farm.runtime.inductor.adapter.compiling import Interruption, compile_with, unlimited_recompiles
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor.gemm_bench import naming_resource_errors, poison_next, use_tf32

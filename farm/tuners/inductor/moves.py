@@ -15,8 +15,8 @@ import math
 from collections.abc import Iterator
 
 from farm.canonical import Json, canonical
-from farm.database.records import Candidate
 from farm.hardware.roofline import estimated_microseconds
+from farm.records.types import Candidate
 from farm.runtime.inductor.gemms import ATEN
 from farm.runtime.inductor.recipes import FUSION_KINDS, LAUNCH_LIMITS
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
 from farm.canonical import Json, digest
-from farm.database.history import Winner
-from farm.database.records import Candidate, Workload
+from farm.records.history import Winner
+from farm.records.types import Candidate, Workload
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.toolchain import TUNER_NAME
 from farm.tuners.inductor.moves import default_candidates

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from farm.database.history import Winner
-from farm.database.records import Candidate, Toolchain, Workload
 from farm.hardware.classes import HardwareClass
+from farm.records.history import Winner
+from farm.records.types import Candidate, Toolchain, Workload
 from farm.runtime.inductor import toolchain
 from farm.tuners.inductor.entries import InductorEntry
 from farm.tuners.inductor.fusion_search import FusionSearcher

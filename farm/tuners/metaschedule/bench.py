@@ -11,10 +11,10 @@ import tvm_ffi
 from tvm.tirx import PrimFunc
 
 from farm.canonical import Json
-from farm.database.records import Candidate
 from farm.measure.outcomes import OutOfResourcesError, WrongResultError
 from farm.measure.outputs import Expected, poison
 from farm.measure.timers import timer
+from farm.records.types import Candidate
 from farm.tuners.metaschedule.dataflow import Dataflow
 from farm.tuners.metaschedule.functions import from_definition, layout_free
 from farm.tuners.metaschedule.operators import pytorch

@@ -7,7 +7,7 @@ from tvm.s_tir import Schedule, Trace
 from tvm.target import Target
 from tvm.tirx import FloatImm, IntImm, PrimFunc
 
-from farm.database.records import Candidate
+from farm.records.types import Candidate
 from farm.tuners.metaschedule.functions import compact_json, normalized, require_inert
 from farm.tuners.metaschedule.intrinsics import register_intrinsics
 

@@ -10,8 +10,8 @@ import tvm_ffi
 from tvm.tirx import PrimFunc
 
 from farm.canonical import Json
-from farm.database.records import Workload
 from farm.errors import InputError
+from farm.records.types import Workload
 from farm.tuners.metaschedule.toolchain import TUNER_NAME
 
 # They let a kernel call any function that is registered in the process, Python's too, or read a file into the build.

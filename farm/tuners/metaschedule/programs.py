@@ -12,7 +12,7 @@ from tvm.target import Target
 from tvm.tirx import PrimFunc
 
 from farm.canonical import Json
-from farm.database.records import Candidate
+from farm.records.types import Candidate
 from farm.tuners.metaschedule.candidates import replay
 from farm.tuners.metaschedule.packing import split
 from farm.tuners.metaschedule.targets import pass_context

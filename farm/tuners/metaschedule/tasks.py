@@ -9,8 +9,8 @@ from tvm import tirx
 from tvm.tirx import PrimFunc
 
 from farm.canonical import Json, digest
-from farm.database.records import Workload
 from farm.errors import InputError
+from farm.records.types import Workload
 from farm.tuners.metaschedule.candidates import candidate_of
 from farm.tuners.metaschedule.dataflow import Dataflow
 from farm.tuners.metaschedule.functions import normalized, workload_of

@@ -5,8 +5,8 @@ from functools import cache
 from importlib import metadata
 
 from farm.canonical import Json
-from farm.database.records import Toolchain
 from farm.hardware.classes import HardwareClass
+from farm.records.types import Toolchain
 
 TUNER_NAME = "metaschedule"
 

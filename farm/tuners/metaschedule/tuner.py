@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from farm.canonical import Json
-from farm.database.records import Candidate, Toolchain, Workload
 from farm.hardware.classes import HardwareClass
+from farm.records.types import Candidate, Toolchain, Workload
 from farm.tuners.metaschedule import export, toolchain, workdir
 from farm.tuners.metaschedule.entries import OpEntry, TirEntry
 from farm.tuners.metaschedule.operators.catalog import Operator

@@ -7,7 +7,7 @@ from tvm import IRModule
 from tvm.s_tir.analysis import estimate_tir_flops
 from tvm.tirx import PrimFunc
 
-from farm.database.records import Work
+from farm.records.types import Work
 from farm.tuners.metaschedule.dataflow import Dataflow
 
 

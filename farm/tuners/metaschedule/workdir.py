@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from farm.canonical import Json, digest
-from farm.database.records import Trial, Workload
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, parse_class
+from farm.records.types import Trial, Workload
 from farm.tuners.metaschedule.export import RECORDS_FILE, WORKLOADS_FILE
 from farm.tuners.metaschedule.toolchain import TUNER_NAME
 from farm.tuners.protocol import Imported

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from farm.canonical import digest
-from farm.database.records import Candidate
 from farm.measure.outcomes import WrongResultError
 from farm.measure.outputs import TF32_EPSILON, Expected, require_checkable
 from farm.measure.timers import CpuTimer
+from farm.records.types import Candidate
 from farm.runtime.models.assembly import assemble
 from farm.runtime.models.options import Options
 from farm.runtime.models.winners import Tuned, Winners

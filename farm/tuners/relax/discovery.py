@@ -9,9 +9,9 @@ from typing import Any, get_args
 import torch
 
 from farm.canonical import Json, digest
-from farm.database.history import Winner
-from farm.database.records import Workload
 from farm.errors import FallbackWarning, InputError
+from farm.records.history import Winner
+from farm.records.types import Workload
 from farm.runtime.models.winners import is_checkable
 from farm.tuners.metaschedule.tasks import task_for
 from farm.tuners.protocol import Case, Request, Site, Task

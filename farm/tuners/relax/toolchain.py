@@ -1,7 +1,7 @@
 """What a whole model's record depends on. Importing this imports no framework."""
 
-from farm.database.records import Toolchain
 from farm.hardware.classes import HardwareClass
+from farm.records.types import Toolchain
 from farm.tuners.metaschedule import toolchain as kernels
 
 TUNER_NAME = "relax"

@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import Field
 
 from farm.canonical import digest
-from farm.database.history import Winner
-from farm.database.records import Candidate, Toolchain, Trial
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
+from farm.records.history import Winner
+from farm.records.types import Candidate, Toolchain, Trial
 from farm.tuners.entry import Entry, OneOrMore, Shape
 from farm.tuners.metaschedule.entries import require_callable_with
 from farm.tuners.metaschedule.tuner import TUNER as KERNEL_TUNER

@@ -11,8 +11,8 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from farm.canonical import Json, digest
-from farm.database.records import Candidate
 from farm.measure.outcomes import BuildError, CandidateError, OutOfResourcesError
+from farm.records.types import Candidate
 from farm.tuners.protocol import Bench, Site, Task
 from farm.tuners.triton.captured import CapturedReplay
 from farm.tuners.triton.functions import FunctionReplay

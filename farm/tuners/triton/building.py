@@ -12,9 +12,9 @@ from triton.runtime.driver import driver
 from triton.runtime.errors import OutOfResources
 
 from farm.canonical import Json
-from farm.database.records import Candidate
 from farm.hardware.classes import HardwareClass
 from farm.measure.outcomes import BuildError, CandidateError, OutOfResourcesError
+from farm.records.types import Candidate
 from farm.runtime.triton.intercept import Arguments, Handler, Keywords, handled_by
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Site, Task

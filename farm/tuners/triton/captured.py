@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 
 from farm.canonical import Json
-from farm.database.records import Candidate
+from farm.records.types import Candidate
 from farm.runtime.capture.arguments import tensors_in, view_into
 from farm.tuners.protocol import Site
 from farm.tuners.triton.answers import Answer, Outputs, Testimony, bits, comparable, flaw_of

@@ -13,8 +13,8 @@ import psutil
 import torch
 
 from farm.canonical import digest
-from farm.database.records import Candidate
 from farm.measure.outcomes import CandidateError
+from farm.records.types import Candidate
 
 T = TypeVar("T")
 

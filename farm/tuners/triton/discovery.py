@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 
 from farm.canonical import Json, digest
-from farm.database.records import Workload
 from farm.errors import InputError
+from farm.records.types import Workload
 from farm.runtime.capture.arguments import tensors_in
 from farm.runtime.capture.samples import shape_of, size_of
 from farm.runtime.triton.fingerprint import kernel_fingerprint

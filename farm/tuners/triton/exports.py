@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from farm.canonical import Json, canonical
-from farm.database.records import Candidate, Toolchain, Workload
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
+from farm.records.types import Candidate, Toolchain, Workload
 from farm.tuners.triton.entry import Export
 
 Winners = Sequence[tuple[Workload, Candidate, float]]

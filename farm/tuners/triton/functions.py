@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from farm.canonical import Json
-from farm.database.records import Candidate
 from farm.measure.outcomes import CandidateError
+from farm.records.types import Candidate
 from farm.runtime.triton.intercept import Arguments, Handler, Keywords, handled_by
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Site

@@ -3,9 +3,9 @@
 from typing import Any
 
 from farm.canonical import Json
-from farm.database.records import Candidate
 from farm.measure.outcomes import UncheckableError
 from farm.measure.timers import timer
+from farm.records.types import Candidate
 from farm.runtime.triton.intercept import Arguments, Keywords, handled_by
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Site

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from farm.canonical import Json, digest
-from farm.database.history import Winner
 from farm.errors import FarmError
+from farm.records.history import Winner
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Case, Task
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from farm.database.records import Candidate
 from farm.measure.outcomes import CandidateError
 from farm.measure.timers import timer
+from farm.records.types import Candidate
 from farm.runtime.triton.fingerprint import enclosed
 from farm.runtime.triton.launch import Launch
 from farm.tuners.triton.answers import Answer, Testimony

@@ -6,8 +6,8 @@ from itertools import product
 from math import prod
 
 from farm.canonical import Json, canonical, digest
-from farm.database.records import Candidate, Trial
 from farm.errors import InputError
+from farm.records.types import Candidate, Trial
 from farm.tuners.protocol import Knowledge, Task
 from farm.tuners.space import Config, Constraint, Group, Search, Space, widen
 

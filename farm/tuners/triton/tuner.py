@@ -6,9 +6,9 @@ from importlib import import_module
 from pathlib import Path
 
 from farm.canonical import digest
-from farm.database.history import Winner
-from farm.database.records import Candidate, Toolchain, Workload
 from farm.hardware.classes import HardwareClass
+from farm.records.history import Winner
+from farm.records.types import Candidate, Toolchain, Workload
 from farm.runtime.triton.toolchain import toolchain
 from farm.tuners.protocol import Bench, Knowledge, Request, Searcher, Site, Task, Tuner
 from farm.tuners.sources import Sources

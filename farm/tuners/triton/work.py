@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from farm.canonical import Json
-from farm.database.records import Work
 from farm.errors import InputError
+from farm.records.types import Work
 from farm.runtime.capture.arguments import tensors_in
 from farm.runtime.capture.samples import size_of
 from farm.runtime.triton.launch import Launch

@@ -12,7 +12,7 @@ from torch._inductor.select_algorithm import ExternKernelChoice, realize_inputs
 from torch._inductor.virtualized import V
 
 from farm.canonical import Json
-from farm.database.records import Candidate
+from farm.records.types import Candidate
 from farm.runtime.heuristics.products import predicted_choices
 from farm.runtime.inductor.adapter.epilogues import with_narrow_loads
 from farm.runtime.inductor.adapter.launches import pointwise_launch, row_launch

@@ -18,7 +18,7 @@ from torch._inductor.virtualized import V
 
 from farm import __version__
 from farm.canonical import Json, digest
-from farm.database.records import Candidate
+from farm.records.types import Candidate
 from farm.runtime.inductor.adapter import Compiler, compile_as_usual
 from farm.runtime.inductor.adapter.choices import Choices, Findings, operation_name, work_of
 from farm.runtime.inductor.adapter.launches import row_length, two_dimensional_rows

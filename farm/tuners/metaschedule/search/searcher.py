@@ -12,8 +12,8 @@ import tvm_ffi
 from tvm.s_tir import Schedule
 
 from farm.canonical import Json, digest
-from farm.database.records import Candidate, Trial
 from farm.hardware.classes import parse_class
+from farm.records.types import Candidate, Trial
 from farm.tuners.metaschedule.candidates import candidate_of, replay
 from farm.tuners.metaschedule.dataflow import Dataflow
 from farm.tuners.metaschedule.functions import from_definition

@@ -12,8 +12,8 @@ from tvm.s_tir.meta_schedule import schedule_rule as rules
 from tvm.target import Target
 from tvm.tirx import PrimFunc
 
-from farm.database.records import Candidate
 from farm.hardware.classes import HardwareClass
+from farm.records.types import Candidate
 from farm.tuners.metaschedule.candidates import replay
 from farm.tuners.metaschedule.dataflow import find
 from farm.tuners.metaschedule.intrinsics import register_intrinsics, without_foreign_intrinsics

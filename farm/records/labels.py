@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from farm.canonical import Json
-from farm.database.records import Candidate, Measured, Workload
+from farm.records.types import Candidate, Measured, Workload
 
 _OPERATOR_OPTIONS = ("dtype", "bias", "activation")
 _WIDTH, _LONGEST_ARGUMENT = 110, 60

@@ -1,6 +1,6 @@
 import pytest
 
-from farm.database.descriptions import describe_candidate, describe_workload
+from farm.records.labels import describe_candidate, describe_workload
 from tests.support.records import workload
 
 

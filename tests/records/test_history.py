@@ -1,5 +1,5 @@
 from farm.canonical import digest
-from farm.database.history import History
+from farm.records.history import History
 from tests.support.records import CHECK, GPU, final, revocation, trial
 
 CORRECTED = CHECK | {"digest": "corrected"}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf
 
 from farm.canonical import digest
-from farm.database.records import Candidate, Check, Final, Finalist, Measured, Revocation, Trial
+from farm.records.types import Candidate, Check, Final, Finalist, Measured, Revocation, Trial
 
 
 @dataclass(frozen=True)
