@@ -7,11 +7,11 @@ from farm.errors import FarmError, InputError, MissError, MissWarning
 
 if TYPE_CHECKING:
     from farm.api import tune
+    from farm.compiler.executor.weights import refresh
     from farm.results.pulling import pull
     from farm.runtime.activation import apply
     from farm.runtime.heuristics.pulled import load_heuristic
     from farm.runtime.kernels import load
-    from farm.runtime.models.weights import refresh
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "refresh": "farm.runtime.models.weights",
+    "refresh": "farm.compiler.executor.weights",
     "tune": "farm.api",
     "pull": "farm.results.pulling",
     "apply": "farm.runtime.activation",

@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from farm.api import tune
+from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.program import Program
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
 from farm.results.pulling import pull
 from farm.runtime.folder import MANIFEST, PulledFolder, replaceable_files, write_folder
 from farm.tuners.metaschedule.tuner import TUNER as KERNEL_TUNER
-from farm.tuners.relax.lowering.kernel import Kernel
-from farm.tuners.relax.lowering.program import Program
 
 
 def tune_into(folder: Path, program: Program, misses: Sequence[Kernel], hardware: HardwareClass, trials: int) -> None:

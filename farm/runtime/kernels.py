@@ -7,19 +7,19 @@ from typing import Any
 import torch
 
 from farm.canonical import Json
+from farm.compiler.operators import catalog
+from farm.compiler.operators.catalog import Operator
+from farm.compiler.operators.functions import operator_function
+from farm.compiler.tir.build import Program
+from farm.compiler.tir.targets import runtime_threads, target_for, use_threads
+from farm.compiler.tir.toolchain import TUNER_NAME, toolchain
+from farm.compiler.tir.workloads import from_definition, workload_key
 from farm.errors import InputError, MissError
 from farm.hardware.classes import HardwareClass, cuda_class
 from farm.hardware.cpu import cpu_class
 from farm.records.types import names_of
 from farm.runtime.folder import PulledFolder, PulledWinner, Served
 from farm.runtime.launching import FunctionKernel, OperatorKernel
-from farm.tuners.metaschedule.functions import from_definition, workload_key
-from farm.tuners.metaschedule.operators import catalog
-from farm.tuners.metaschedule.operators.catalog import Operator
-from farm.tuners.metaschedule.operators.tir import operator_function
-from farm.tuners.metaschedule.programs import Program
-from farm.tuners.metaschedule.targets import runtime_threads, target_for, use_threads
-from farm.tuners.metaschedule.toolchain import TUNER_NAME, toolchain
 
 _OPTIONS = ("dtype", "bias", "activation")
 _MOST_LISTED = 20

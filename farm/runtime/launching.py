@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 import torch
 from tvm.tirx import PrimFunc
 
+from farm.compiler.operators.catalog import Operator
+from farm.compiler.operators.pytorch import weight_offsets
+from farm.compiler.tir.build import Layout, Program, is_usable, usable
+from farm.compiler.tir.dataflow import Dataflow
+from farm.compiler.tir.workloads import layout_free
 from farm.errors import InputError
 from farm.runtime.folder import PulledWinner
-from farm.tuners.metaschedule.dataflow import Dataflow
-from farm.tuners.metaschedule.functions import layout_free
-from farm.tuners.metaschedule.operators.catalog import Operator
-from farm.tuners.metaschedule.operators.pytorch import weight_offsets
-from farm.tuners.metaschedule.programs import Layout, Program, is_usable, usable
 
 _SAMPLED_ELEMENTS = 64
 

@@ -23,10 +23,10 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import torch
 
+from farm.compiler.tir.toolchain import STATIC_SHARED_MEMORY, target_config
 from farm.hardware.cpu import cpu_class, usable_cores
 from farm.hardware.gpus import visible_gpus
 from farm.measure.timers import GpuTimer
-from farm.tuners.metaschedule.toolchain import STATIC_SHARED_MEMORY, target_config
 from farm.tuners.metaschedule.tuner import TUNER
 from farm.tuners.protocol import Site
 from tests.benchmarks.versus.arena import Arena, interleaved

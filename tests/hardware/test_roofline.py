@@ -1,9 +1,9 @@
 import pytest
 
+from farm.compiler.operators.catalog import operator
+from farm.compiler.operators.functions import operator_function
 from farm.hardware.roofline import estimated_microseconds, share_of_roofline
 from farm.measure import peaks
-from farm.tuners.metaschedule.operators.catalog import operator
-from farm.tuners.metaschedule.operators.tir import operator_function
 from farm.tuners.metaschedule.work import work_of
 from tests.support.records import final, trial
 

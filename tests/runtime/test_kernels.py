@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 import farm
+from farm.compiler.operators.catalog import operator
 from farm.runtime import launching
-from farm.tuners.metaschedule.operators.catalog import operator
 from farm.tuners.metaschedule.tasks import operator_task
 from tests.support.metaschedule import CONV, cpu_site, discover, gpu_site, pull
 

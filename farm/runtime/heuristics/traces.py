@@ -13,19 +13,19 @@ from typing import NamedTuple
 import torch
 from tvm.tirx import PrimFunc
 
+from farm.compiler.schedules import default_schedule, expert_schedules
+from farm.compiler.schedules.design_space import DesignSpace, is_sampled
+from farm.compiler.tir.build import Layout, Program, usable
+from farm.compiler.tir.dataflow import Dataflow
+from farm.compiler.tir.targets import target_for
+from farm.compiler.tir.traces import candidate_of
+from farm.compiler.tir.workloads import from_definition, normalized, workload_of
 from farm.hardware.classes import HardwareClass
 from farm.measure.outputs import Expected, poison, require_checkable
 from farm.measure.timers import timer
 from farm.records.types import Candidate
 from farm.runtime.folder import PulledWinner
-from farm.tuners.metaschedule.candidates import candidate_of
-from farm.tuners.metaschedule.dataflow import Dataflow
-from farm.tuners.metaschedule.functions import from_definition, normalized, workload_of
-from farm.tuners.metaschedule.programs import Layout, Program, usable
 from farm.tuners.metaschedule.samples import random_inputs, relative_tolerance
-from farm.tuners.metaschedule.schedules import default_schedule, expert_schedules
-from farm.tuners.metaschedule.search.space import DesignSpace, is_sampled
-from farm.tuners.metaschedule.targets import target_for
 
 logger = logging.getLogger(__name__)
 

@@ -3,15 +3,15 @@
 import warnings
 from collections.abc import Mapping
 
+from farm.compiler.executor.executor import Executor
+from farm.compiler.executor.kernels import compile_kernel
+from farm.compiler.executor.memory import release_compiler
+from farm.compiler.graph.program import Program
+from farm.compiler.tir.targets import use_threads
 from farm.errors import FallbackWarning, MissError
 from farm.hardware.classes import HardwareClass
-from farm.runtime.models.compiling import compile_kernel
-from farm.runtime.models.executor import Executor
-from farm.runtime.models.memory import release_compiler
 from farm.runtime.models.options import Options
 from farm.runtime.models.winners import Tuned
-from farm.tuners.metaschedule.targets import use_threads
-from farm.tuners.relax.lowering.program import Program
 
 
 def assemble(program: Program, hits: Mapping[str, Tuned], hardware: HardwareClass, options: Options) -> Executor:

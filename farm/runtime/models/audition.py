@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from farm.tuners.relax.lowering.trace import Runner
+from farm.compiler.graph.trace import Runner
 
 _MOST_ROUNDS, _ENOUGH_SECONDS = 7, 0.5
 

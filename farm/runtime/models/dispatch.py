@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from farm.compiler.graph.importer import UntraceableError
+from farm.compiler.graph.trace import DynamoGraph, Runner, Traced, functional
 from farm.errors import FallbackWarning
 from farm.runtime.models.gradients import with_gradients
-from farm.tuners.relax.lowering.importer import UntraceableError
-from farm.tuners.relax.lowering.trace import DynamoGraph, Runner, Traced, functional
 
 logger = logging.getLogger("farm")
 

@@ -5,6 +5,13 @@ from pathlib import Path
 
 import torch
 
+from farm.compiler.executor.executor import Executor
+from farm.compiler.graph.importer import UntraceableError
+from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.primfunc import prim_func
+from farm.compiler.graph.program import Program, lower
+from farm.compiler.graph.trace import Runner, Traced
+from farm.compiler.tir.targets import runtime_threads, use_threads
 from farm.errors import FallbackWarning, MissError, MissWarning
 from farm.hardware.classes import HardwareClass, cuda_class
 from farm.hardware.cpu import cpu_class
@@ -14,15 +21,8 @@ from farm.runtime.heuristics.traces import borrow_trace
 from farm.runtime.models.assembly import assemble
 from farm.runtime.models.audition import disagreement, race
 from farm.runtime.models.dispatch import PyTorchWinsError
-from farm.runtime.models.executor import Executor
 from farm.runtime.models.options import Options
 from farm.runtime.models.winners import Tuned, Winners, describe_misses
-from farm.tuners.metaschedule.targets import runtime_threads, use_threads
-from farm.tuners.relax.lowering.importer import UntraceableError
-from farm.tuners.relax.lowering.kernel import Kernel
-from farm.tuners.relax.lowering.primfunc import prim_func
-from farm.tuners.relax.lowering.program import Program, lower
-from farm.tuners.relax.lowering.trace import Runner, Traced
 
 # A race at start-up is short, so PyTorch must win it clearly.
 _CLEAR_RATIO, _CLEAR_SECONDS = 1.05, 50e-6

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 import torch
 
+from farm.compiler.executor import toolchain as model_toolchain
+from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.primfunc import prim_func
+from farm.compiler.graph.program import Program
+from farm.compiler.tir import toolchain as kernel_toolchain
+from farm.compiler.tir.workloads import workload_key
 from farm.hardware.classes import HardwareClass
 from farm.records.types import Candidate
 from farm.runtime.folder import PulledFolder, PulledWinner
-from farm.tuners.metaschedule import toolchain as kernel_toolchain
-from farm.tuners.metaschedule.functions import workload_key
-from farm.tuners.relax import toolchain as model_toolchain
-from farm.tuners.relax.lowering.kernel import Kernel
-from farm.tuners.relax.lowering.primfunc import prim_func
-from farm.tuners.relax.lowering.program import Program
 
 _NOISE = 1.03
 

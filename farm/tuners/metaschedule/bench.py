@@ -11,17 +11,17 @@ import tvm_ffi
 from tvm.tirx import PrimFunc
 
 from farm.canonical import Json
+from farm.compiler.operators import pytorch
+from farm.compiler.operators.catalog import Operator
+from farm.compiler.tir.build import ALIGNMENT, Layout, Program
+from farm.compiler.tir.dataflow import Dataflow
+from farm.compiler.tir.targets import use_threads
+from farm.compiler.tir.workloads import from_definition, layout_free
 from farm.measure.outcomes import OutOfResourcesError, WrongResultError
 from farm.measure.outputs import Expected, poison
 from farm.measure.timers import timer
 from farm.records.types import Candidate
-from farm.tuners.metaschedule.dataflow import Dataflow
-from farm.tuners.metaschedule.functions import from_definition, layout_free
-from farm.tuners.metaschedule.operators import pytorch
-from farm.tuners.metaschedule.operators.catalog import Operator
-from farm.tuners.metaschedule.programs import ALIGNMENT, Layout, Program
 from farm.tuners.metaschedule.samples import Tensors, make_sample, relative_tolerance
-from farm.tuners.metaschedule.targets import use_threads
 from farm.tuners.protocol import Bench, Site, Task
 from farm.tuners.sources import load_object
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import Field
 
+from farm.compiler.operators.catalog import SHAPE_KEYS, operator
 from farm.errors import InputError
 from farm.tuners.entry import Entry, OneOrMore, Shape
-from farm.tuners.metaschedule.operators.catalog import SHAPE_KEYS, operator
 from farm.tuners.protocol import Request
 from farm.tuners.sources import Sources
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from farm.canonical import Json
+from farm.compiler.tir.toolchain import target_config
 from farm.hardware.classes import HardwareClass
 from farm.records.types import Candidate, Workload
-from farm.tuners.metaschedule.toolchain import target_config
 
 WORKLOADS_FILE, RECORDS_FILE = "database_workload.json", "database_tuning_record.json"
 

@@ -13,16 +13,16 @@ import tvm
 from tvm.tirx import PrimFunc
 
 from farm.canonical import Json
+from farm.compiler.operators import pytorch
+from farm.compiler.operators.catalog import Operator
+from farm.compiler.schedules.stages import is_plain, stages
+from farm.compiler.tir.build import Layout, usable
+from farm.compiler.tir.dataflow import Dataflow
+from farm.compiler.tir.targets import pass_context, target_for
 from farm.errors import InputError
 from farm.hardware.cpu import cpu_class
 from farm.measure.outcomes import UncheckableError
 from farm.measure.outputs import poison, require_checkable, tolerance
-from farm.tuners.metaschedule.dataflow import Dataflow
-from farm.tuners.metaschedule.operators import pytorch
-from farm.tuners.metaschedule.operators.catalog import Operator
-from farm.tuners.metaschedule.programs import Layout, usable
-from farm.tuners.metaschedule.schedules.stages import is_plain, stages
-from farm.tuners.metaschedule.targets import pass_context, target_for
 from farm.tuners.sources import load_object
 
 if TYPE_CHECKING:  # deployment draws inputs too, and lacks the protocol's dependencies

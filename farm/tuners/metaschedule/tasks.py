@@ -9,15 +9,15 @@ from tvm import tirx
 from tvm.tirx import PrimFunc
 
 from farm.canonical import Json, digest
+from farm.compiler.operators.catalog import Operator
+from farm.compiler.operators.functions import operator_function
+from farm.compiler.schedules import default_schedule
+from farm.compiler.tir.dataflow import Dataflow
+from farm.compiler.tir.targets import target_for
+from farm.compiler.tir.traces import candidate_of
+from farm.compiler.tir.workloads import normalized, workload_of
 from farm.errors import InputError
 from farm.records.types import Workload
-from farm.tuners.metaschedule.candidates import candidate_of
-from farm.tuners.metaschedule.dataflow import Dataflow
-from farm.tuners.metaschedule.functions import normalized, workload_of
-from farm.tuners.metaschedule.operators.catalog import Operator
-from farm.tuners.metaschedule.operators.tir import operator_function
-from farm.tuners.metaschedule.schedules import default_schedule
-from farm.tuners.metaschedule.targets import target_for
 from farm.tuners.metaschedule.work import work_of
 from farm.tuners.protocol import Case, Site, Task
 

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from farm.canonical import Json
+from farm.compiler.operators.catalog import Operator
+from farm.compiler.tir import toolchain
 from farm.hardware.classes import HardwareClass
 from farm.records.types import Candidate, Toolchain, Workload
-from farm.tuners.metaschedule import export, toolchain, workdir
+from farm.tuners.metaschedule import export, workdir
 from farm.tuners.metaschedule.entries import OpEntry, TirEntry
-from farm.tuners.metaschedule.operators.catalog import Operator
 from farm.tuners.protocol import Bench, Imported, Knowledge, Request, Searcher, Site, Task, Tuner
 from farm.tuners.sources import Sources
 
@@ -34,8 +35,8 @@ class MetaScheduleTuner(Tuner):
     def preload(self, hardware: HardwareClass) -> None:
         for module in ("bench", "search.searcher", "user_functions"):
             import_module(f"{__package__}.{module}")
-        from farm.tuners.metaschedule.intrinsics import register_intrinsics
-        from farm.tuners.metaschedule.targets import target_for
+        from farm.compiler.tir.intrinsics import register_intrinsics
+        from farm.compiler.tir.targets import target_for
 
         register_intrinsics(target_for(hardware))
 
@@ -54,8 +55,8 @@ class MetaScheduleTuner(Tuner):
         return TraceSearcher(task, knowledge, site)
 
     def build(self, task: Task, candidate: Candidate, site: Site) -> Json:
-        from farm.tuners.metaschedule.programs import Program
-        from farm.tuners.metaschedule.targets import target_for
+        from farm.compiler.tir.build import Program
+        from farm.compiler.tir.targets import target_for
 
         func = _function(task.workload["definition"]["module"])
         program = Program.build(func, candidate, target_for(site.hardware), checks_arguments=False)
@@ -87,7 +88,7 @@ class MetaScheduleTuner(Tuner):
 
 @lru_cache(maxsize=16)
 def _function(module_json: str) -> Any:
-    from farm.tuners.metaschedule.functions import from_definition
+    from farm.compiler.tir.workloads import from_definition
 
     return from_definition({"module": module_json})
 

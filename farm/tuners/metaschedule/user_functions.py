@@ -9,9 +9,9 @@ from tvm import ir, tirx
 from tvm.tirx import PrimFunc
 
 from farm.canonical import Json, digest
+from farm.compiler.tir.dataflow import find
+from farm.compiler.tir.workloads import workload_of
 from farm.errors import InputError
-from farm.tuners.metaschedule.dataflow import find
-from farm.tuners.metaschedule.functions import workload_of
 from farm.tuners.metaschedule.tasks import make_case, make_task
 from farm.tuners.protocol import Request, Site, Task
 from farm.tuners.sources import load_object

@@ -7,8 +7,8 @@ from tvm import IRModule
 from tvm.s_tir.analysis import estimate_tir_flops
 from tvm.tirx import PrimFunc
 
+from farm.compiler.tir.dataflow import Dataflow
 from farm.records.types import Work
-from farm.tuners.metaschedule.dataflow import Dataflow
 
 
 def work_of(func: PrimFunc) -> Work:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from farm.canonical import Json, digest
+from farm.compiler.tir.toolchain import TUNER_NAME
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, parse_class
 from farm.records.types import Trial, Workload
 from farm.tuners.metaschedule.export import RECORDS_FILE, WORKLOADS_FILE
-from farm.tuners.metaschedule.toolchain import TUNER_NAME
 from farm.tuners.protocol import Imported
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ def _rows(file: Path, parse: Callable[[Any], T], problems: list[str]) -> Iterato
 
 
 def _workload(row: Any) -> Workload:
-    from farm.tuners.metaschedule.functions import load_function, workload_of
+    from farm.compiler.tir.workloads import load_function, workload_of
     from farm.tuners.metaschedule.tasks import require_tunable
 
     match row:
@@ -68,7 +68,7 @@ def _workload(row: Any) -> Workload:
 
 
 def _trial(row: Any, workloads: dict[int, Workload]) -> Trial:
-    from farm.tuners.metaschedule.candidates import checked_trace
+    from farm.compiler.tir.traces import checked_trace
 
     match row:
         case [int(line), [trace, list() | None as seconds, dict(target), _]]:

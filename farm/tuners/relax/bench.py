@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from farm.canonical import digest
+from farm.compiler.graph.program import lower
+from farm.compiler.graph.trace import Runner, Traced
 from farm.measure.outcomes import WrongResultError
 from farm.measure.outputs import TF32_EPSILON, Expected, require_checkable
 from farm.measure.timers import CpuTimer
@@ -14,8 +16,6 @@ from farm.runtime.models.assembly import assemble
 from farm.runtime.models.options import Options
 from farm.runtime.models.winners import Tuned, Winners
 from farm.tuners.protocol import Bench, Site, Task
-from farm.tuners.relax.lowering.program import lower
-from farm.tuners.relax.lowering.trace import Runner, Traced
 from farm.tuners.relax.models import load_example
 
 # Each kernel was checked tightly on its own. Through a whole model, roundings add up.

@@ -9,19 +9,19 @@ from typing import Any, get_args
 import torch
 
 from farm.canonical import Json, digest
+from farm.compiler.executor.toolchain import TUNER_NAME
+from farm.compiler.graph.aten_rules import Attention
+from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.primfunc import prim_func
+from farm.compiler.graph.program import Program, lower
+from farm.compiler.graph.trace import Runner, Traced
 from farm.errors import FallbackWarning, InputError
 from farm.records.history import Winner
 from farm.records.types import Workload
 from farm.runtime.models.winners import is_checkable
 from farm.tuners.metaschedule.tasks import task_for
 from farm.tuners.protocol import Case, Request, Site, Task
-from farm.tuners.relax.lowering.kernel import Kernel
-from farm.tuners.relax.lowering.operators import Attention
-from farm.tuners.relax.lowering.primfunc import prim_func
-from farm.tuners.relax.lowering.program import Program, lower
-from farm.tuners.relax.lowering.trace import Runner, Traced
 from farm.tuners.relax.models import load_example
-from farm.tuners.relax.toolchain import TUNER_NAME
 
 _COMPILE_SECONDS = 1800
 

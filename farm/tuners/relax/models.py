@@ -9,9 +9,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from farm.canonical import Json
+from farm.compiler.graph.trace import Runner, Traced
 from farm.errors import InputError
 from farm.runtime.models.dispatch import Dispatcher
-from farm.tuners.relax.lowering.trace import Runner, Traced
 from farm.tuners.sources import load_object
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from farm.canonical import digest
+from farm.compiler.executor import toolchain
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
 from farm.records.history import Winner
@@ -16,7 +17,6 @@ from farm.tuners.entry import Entry, OneOrMore, Shape
 from farm.tuners.metaschedule.entries import require_callable_with
 from farm.tuners.metaschedule.tuner import TUNER as KERNEL_TUNER
 from farm.tuners.protocol import Bench, Knowledge, Request, Searcher, Site, Task, Tuner
-from farm.tuners.relax import toolchain
 from farm.tuners.sources import Sources
 
 

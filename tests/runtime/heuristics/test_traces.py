@@ -4,17 +4,17 @@ import pytest
 import torch
 
 from farm import MissWarning
+from farm.compiler.operators.catalog import operator
+from farm.compiler.operators.functions import operator_function
+from farm.compiler.schedules import expert_schedules
+from farm.compiler.schedules.design_space import DesignSpace
+from farm.compiler.tir.targets import target_for
+from farm.compiler.tir.toolchain import TUNER_NAME, toolchain
+from farm.compiler.tir.traces import candidate_of
+from farm.compiler.tir.workloads import normalized, workload_of
 from farm.runtime.folder import PulledWinner, Section, write_folder
 from farm.runtime.heuristics import traces
 from farm.runtime.models import winners as model_winners
-from farm.tuners.metaschedule.candidates import candidate_of
-from farm.tuners.metaschedule.functions import normalized, workload_of
-from farm.tuners.metaschedule.operators.catalog import operator
-from farm.tuners.metaschedule.operators.tir import operator_function
-from farm.tuners.metaschedule.schedules import expert_schedules
-from farm.tuners.metaschedule.search.space import DesignSpace
-from farm.tuners.metaschedule.targets import target_for
-from farm.tuners.metaschedule.toolchain import TUNER_NAME, toolchain
 from tests.support.metaschedule import cpu_site
 from tests.support.models import assert_same, dense, in_tvm, inference  # noqa: F401
 

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from farm.compiler.tir.dataflow import Dataflow
+from farm.compiler.tir.workloads import from_definition, workload_key
 from farm.errors import InputError
 from farm.measure.outcomes import UncheckableError, WrongResultError
-from farm.tuners.metaschedule.dataflow import Dataflow
-from farm.tuners.metaschedule.functions import from_definition, workload_key
 from farm.tuners.metaschedule.samples import make_sample
 from farm.tuners.metaschedule.tasks import task_for
 from farm.tuners.metaschedule.tuner import TUNER

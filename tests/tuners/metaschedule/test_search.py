@@ -7,14 +7,14 @@ import pytest
 import tvm_ffi
 
 from farm.canonical import digest
+from farm.compiler.schedules.design_space import DesignSpace, is_sampled
+from farm.compiler.schedules.tile_prior import TilePrior
+from farm.compiler.tir.build import Program
+from farm.compiler.tir.targets import target_for
+from farm.compiler.tir.traces import candidate_of, replay
+from farm.compiler.tir.workloads import from_definition
 from farm.hardware.classes import parse_class
-from farm.tuners.metaschedule.candidates import candidate_of, replay
-from farm.tuners.metaschedule.functions import from_definition
-from farm.tuners.metaschedule.programs import Program
 from farm.tuners.metaschedule.search.evolution import Evolution
-from farm.tuners.metaschedule.search.space import DesignSpace, is_sampled
-from farm.tuners.metaschedule.search.tiles import TilePrior
-from farm.tuners.metaschedule.targets import target_for
 from farm.tuners.metaschedule.tuner import TUNER
 from farm.tuners.protocol import Knowledge
 from tests.support.metaschedule import checked, cpu_site, discover, take, trial

@@ -5,13 +5,13 @@ import sys
 import pytest
 from tvm.s_tir import meta_schedule as ms
 
+from farm.compiler.schedules.design_space import DesignSpace
+from farm.compiler.tir.targets import target_for
+from farm.compiler.tir.traces import candidate_of
+from farm.compiler.tir.workloads import from_definition
 from farm.database.store import open_store
 from farm.errors import InputError
-from farm.tuners.metaschedule.candidates import candidate_of
 from farm.tuners.metaschedule.export import RECORDS_FILE, WORKLOADS_FILE
-from farm.tuners.metaschedule.functions import from_definition
-from farm.tuners.metaschedule.search.space import DesignSpace
-from farm.tuners.metaschedule.targets import target_for
 from farm.tuners.metaschedule.tuner import TUNER
 from farm.tuners.protocol import Knowledge
 from tests.support import tir_kernels

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 import numpy as np
 from tvm.s_tir import Schedule, Trace
 
+from farm.compiler.schedules.design_space import DesignSpace
 from farm.tuners.metaschedule.search.cost_model import CostModel
-from farm.tuners.metaschedule.search.space import DesignSpace
 
 _PARENTS = 16
 _OFFSPRING_PER_PICK = 2

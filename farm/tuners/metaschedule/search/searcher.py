@@ -12,15 +12,15 @@ import tvm_ffi
 from tvm.s_tir import Schedule
 
 from farm.canonical import Json, digest
+from farm.compiler.schedules import expert_schedules
+from farm.compiler.schedules.design_space import DesignSpace, is_sampled, lowered
+from farm.compiler.tir.dataflow import Dataflow
+from farm.compiler.tir.targets import target_for
+from farm.compiler.tir.traces import candidate_of, replay
+from farm.compiler.tir.workloads import from_definition
 from farm.hardware.classes import parse_class
 from farm.records.types import Candidate, Trial
-from farm.tuners.metaschedule.candidates import candidate_of, replay
-from farm.tuners.metaschedule.dataflow import Dataflow
-from farm.tuners.metaschedule.functions import from_definition
-from farm.tuners.metaschedule.schedules import expert_schedules
 from farm.tuners.metaschedule.search.evolution import Evolution
-from farm.tuners.metaschedule.search.space import DesignSpace, is_sampled, lowered
-from farm.tuners.metaschedule.targets import target_for
 from farm.tuners.protocol import Knowledge, Site, Task
 
 logger = logging.getLogger(__name__)

@@ -13,19 +13,19 @@ import tvm
 from tvm import relax
 
 from farm.canonical import Json
+from farm.compiler.executor.kernels import build_target, scheduled
+from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.program import Program, lower
+from farm.compiler.graph.trace import Runner, Traced
+from farm.compiler.tir.targets import pass_context, runtime_threads
+from farm.compiler.tir.toolchain import TUNER_NAME as KERNEL_TUNER
 from farm.errors import FallbackWarning, InputError, MissError
 from farm.hardware.classes import HardwareClass, parse_selector
 from farm.hardware.cpu import cpu_class
 from farm.runtime.folder import PulledFolder
-from farm.runtime.models.compiling import build_target, scheduled
 from farm.runtime.models.winners import Winners, describe_misses
-from farm.tuners.metaschedule.targets import pass_context, runtime_threads
-from farm.tuners.metaschedule.toolchain import TUNER_NAME as KERNEL_TUNER
 from farm.tuners.relax.executable import libraries
 from farm.tuners.relax.executable.module import Interface, Scheduled, relax_module
-from farm.tuners.relax.lowering.kernel import Kernel
-from farm.tuners.relax.lowering.program import Program, lower
-from farm.tuners.relax.lowering.trace import Runner, Traced
 from farm.tuners.relax.models import Example, load_example, tensors_in
 
 _RELAX_PIPELINES = ("default", "default_build", "zero", "target")

@@ -6,12 +6,12 @@ import torch
 import tvm
 from tvm import te, tirx
 
+from farm.compiler.graph.eager import eager_function
+from farm.compiler.graph.kernel import Kernel, parameter_shape
+from farm.compiler.graph.nodes import Node
+from farm.compiler.graph.program import Program
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
-from farm.tuners.relax.lowering.eager import eager_function
-from farm.tuners.relax.lowering.graph import Node
-from farm.tuners.relax.lowering.kernel import Kernel, parameter_shape
-from farm.tuners.relax.lowering.program import Program
 
 _LIBRARIES = {"cblas": "cpu", "mkl": "cpu", "dnnl": "cpu", "cublas": "cuda"}
 _WITHOUT_DENSE = ("cudnn", "cutlass", "tensorrt")

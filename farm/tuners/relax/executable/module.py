@@ -9,14 +9,14 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
+from farm.compiler.executor.kernels import Packer
+from farm.compiler.executor.weights import Weight
+from farm.compiler.graph.kernel import Kernel, parameter_shape
+from farm.compiler.graph.nodes import Node, Shape, View
+from farm.compiler.graph.program import Program
+from farm.compiler.graph.scalars import dtype_name
+from farm.compiler.tir.build import Layout
 from farm.errors import InputError
-from farm.runtime.models.compiling import Packer
-from farm.runtime.models.weights import Weight
-from farm.tuners.metaschedule.programs import Layout
-from farm.tuners.relax.lowering.graph import Node, Shape, View
-from farm.tuners.relax.lowering.kernel import Kernel, parameter_shape
-from farm.tuners.relax.lowering.program import Program
-from farm.tuners.relax.lowering.scalars import dtype_name
 
 Scheduled = tuple[tirx.PrimFunc, dict[int, tirx.PrimFunc]]
 

@@ -1,0 +1,1 @@
+"""Builds a lowered graph's kernels, and runs them on torch tensors."""

@@ -1,0 +1,49 @@
+"""Replays a call as one CUDA graph. A small model spends most of its time launching kernels otherwise."""
+
+from collections.abc import Callable
+
+import torch
+
+from farm.compiler.graph.nodes import Node, View
+from farm.compiler.graph.program import Program
+
+Tensors = dict[Node, torch.Tensor]
+
+# Libraries set themselves up in these, and weights that change on every call never reach a capture.
+_PLAIN_CALLS = 2
+
+
+def is_capturable(program: Program) -> bool:
+    """An operator that we do not know may wait for the device, and an alias of an argument must not be a copy's."""
+    graph = program.graph
+    aliases = any(isinstance(view, View) and view.node.dtype is None for view in graph.outputs)
+    unusual = aliases or program.unsupported or graph.effects or graph.leaves_device
+    return graph.device.type == "cuda" and not unusual
+
+
+class Replay:
+    """For one set of weights and one arena."""
+
+    def __init__(self) -> None:
+        self._calls = 0
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._inputs: Tensors = {}
+        self._results: Tensors = {}
+
+    def __call__(self, inputs: Tensors, run: Callable[[Tensors], Tensors]) -> Tensors:
+        self._calls += 1
+        if self._graph is None:
+            changing = {node: tensor for node, tensor in inputs.items() if not node.static}
+            dense = all(torch.empty_like(x, device="meta").stride() == x.stride() for x in changing.values())
+            if self._calls <= _PLAIN_CALLS or not dense:
+                return run(inputs)
+            with torch.inference_mode(False):  # so that they can be written in any mode
+                self._inputs = {node: torch.empty_like(tensor) for node, tensor in changing.items()}
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+                self._results = run(inputs | self._inputs)
+            self._graph = graph
+        for node, tensor in self._inputs.items():
+            tensor.copy_(inputs[node])
+        self._graph.replay()
+        return {node: tensor.clone() for node, tensor in self._results.items()}

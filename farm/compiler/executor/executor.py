@@ -1,0 +1,154 @@
+"""Runs a program's steps on torch tensors.
+
+All memory comes from torch's allocator, so TVM's kernels and PyTorch's mix freely, on one stream and one thread pool.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from farm.compiler.executor.arena import ArenaPlan
+from farm.compiler.executor.cuda_graphs import Replay, is_capturable
+from farm.compiler.executor.kernels import CompiledKernel
+from farm.compiler.executor.weights import Binder, Binding, Weight
+from farm.compiler.graph.kernel import Kernel, parameter_shape
+from farm.compiler.graph.nodes import Node, Shape, View
+from farm.compiler.graph.program import Program
+from farm.compiler.tir.build import Layout, usable
+from farm.compiler.tir.targets import use_threads
+
+# By node; a buffer in the shape of a kernel's parameter is under (node, shape).
+Values = dict[Any, Any]
+
+
+class Executor:
+    """Several threads may call it at once. A kernel that is not in `compiled` runs in PyTorch."""
+
+    def __init__(
+        self, program: Program, compiled: Mapping[str, CompiledKernel], threads: int, cuda_graphs: bool
+    ) -> None:
+        self._graph, self._threads = program.graph, threads
+        self._device = program.graph.device
+        self._captures = cuda_graphs and is_capturable(program)
+        self._returned = list(dict.fromkeys(view.node for view in self._graph.outputs if isinstance(view, View)))
+        self._weights: dict[Hashable, Weight] = {}
+        self._shapes: dict[Node, set[Shape]] = defaultdict(set)
+        self._steps: list[tuple[Callable[[Values], None], list[Any]]] = []
+        self._plan = ArenaPlan(self._add_steps(program.steps, compiled))
+        self._note_weights(self._returned)
+        # Every weight is watched, also one that PyTorch reads in place: a CUDA graph has its address built in.
+        self._binder = Binder(self._weights, [node for node in self._graph.inputs if node.static])
+        self._idle_arenas: dict[int, list[Values]] = defaultdict(list)  # by stream
+
+    def __call__(self, args: Sequence[torch.Tensor]) -> list[Any]:
+        if self._device.type == "cpu":
+            use_threads(self._threads)
+            return self._call(args, 0)
+        with torch.cuda.device(self._device):
+            return self._call(args, torch.cuda.current_stream().cuda_stream)
+
+    def _call(self, args: Sequence[torch.Tensor], stream: int) -> list[Any]:
+        inputs = dict(zip(self._graph.inputs, (*args, *self._graph.constants), strict=True))
+        binding, idle = self._binder.bind(inputs), self._idle_arenas[stream]
+        being_captured = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if being_captured:
+            idle = []  # the caller's graph must own the memory that it writes to
+        try:
+            arena = idle.pop()
+        except IndexError:
+            arena = self._new_arena()
+        try:
+            if self._captures and not being_captured:
+                replay = binding.replays.setdefault(id(arena), Replay())
+                results = replay(inputs, lambda fixed: self._run(fixed, binding, arena))
+            else:
+                results = self._run(inputs, binding, arena)
+        finally:
+            idle.append(arena)
+        return [x.on(results[x.node]) if isinstance(x, View) else x for x in self._graph.outputs]
+
+    def _run(self, inputs: Values, binding: Binding, arena: Values) -> Values:
+        values = arena | inputs
+        binding.fill(values)
+        for step, dead in self._steps:
+            step(values)
+            for key in dead:
+                values.pop(key, None)
+        return {node: values[node] for node in self._returned}
+
+    def _new_arena(self) -> Values:
+        arena: Values = self._plan.allocate(self._device)
+        for node in self._shapes.keys() & arena.keys():
+            arena |= {(node, shape): arena[node].view(shape) for shape in self._shapes[node]}
+        return arena
+
+    def _add_steps(
+        self, steps: Sequence[Kernel | Node], compiled: Mapping[str, CompiledKernel]
+    ) -> list[tuple[dict[Hashable, Layout], list[Hashable]]]:
+        last_reader = {view.node: step for step in steps for view in _operands(step)}
+        codes = [compiled.get(step.key) if isinstance(step, Kernel) else None for step in steps]
+        for step, code in zip(steps, codes, strict=True):
+            if code and isinstance(step, Kernel):
+                for view in step.inputs:
+                    self._shapes[view.node].add(parameter_shape(view))
+                self._shapes[step.output].add(step.output.shape or (1,))
+        lifetimes, in_arena = [], set()
+        for step, code in zip(steps, codes, strict=True):
+            result = step.output if isinstance(step, Kernel) else step
+            born: dict[Hashable, Layout] = {}
+            if code and isinstance(step, Kernel):
+                born = {(step, n): layout for n, layout in enumerate(code.scratch)}
+                run = self._in_tvm(step, code, list(born))
+            else:
+                run = self._in_pytorch(step, result)
+            dead: list[Hashable] = [*born, *{x.node for x in _operands(step) if last_reader[x.node] is step}]
+            dead = [key for key in dead if key not in self._returned]
+            if code and result not in self._returned:
+                born[result] = Layout(result.shape, result.dtype)
+                in_arena.add(result)
+            lifetimes.append((born, dead))
+            temporary = [x for x in dead if isinstance(x, Node) and x not in in_arena and not x.static]
+            self._steps.append((run, [*temporary, *((x, shape) for x in temporary for shape in self._shapes[x])]))
+        return lifetimes
+
+    def _in_tvm(self, kernel: Kernel, code: CompiledKernel, scratch: list[Hashable]) -> Callable[[Values], None]:
+        keys: list[Hashable] = []
+        for n, view in enumerate(kernel.inputs):
+            if view.node.static:
+                weight = Weight(view.node, parameter_shape(view), code.packers.get(n))
+                self._weights[len(self._weights)] = weight
+            keys.append(len(self._weights) - 1 if view.node.static else (view.node, parameter_shape(view)))
+        output, function, device = kernel.output, code.function, self._device
+        keys += [(output, output.shape or (1,)), *scratch]
+        arguments = itemgetter(*keys)
+        if output not in self._returned:
+            return lambda values: function(*arguments(values))
+        shapes = self._shapes[output]
+
+        def run(values: Values) -> None:
+            _store(values, output, torch.empty(output.shape, dtype=output.dtype, device=device), shapes)
+            function(*arguments(values))
+
+        return run
+
+    def _in_pytorch(self, step: Kernel | Node, result: Node) -> Callable[[Values], None]:
+        self._note_weights([view.node for view in _operands(step)])
+        shapes = self._shapes[result]
+        return lambda values: _store(values, result, step.evaluate(values.__getitem__), shapes)
+
+    def _note_weights(self, nodes: Sequence[Node]) -> None:
+        self._weights |= {node: Weight(node) for node in nodes if node.static and node.kind != "input"}
+
+
+def _operands(step: Kernel | Node) -> list[View]:
+    return step.inputs if isinstance(step, Kernel) else step.operands()
+
+
+def _store(values: Values, node: Node, result: Any, shapes: set[Shape]) -> None:
+    """`shapes` are those in which TVM's kernels take it."""
+    values[node] = result = usable(result) if shapes else result
+    for shape in shapes:
+        values[node, shape] = result.view(shape)

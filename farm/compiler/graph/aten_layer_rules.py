@@ -1,0 +1,164 @@
+"""The rules for convolutions, pools, batch normalisation and attention. Images are stored channels last."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from farm.compiler.graph import winograd
+from farm.compiler.graph.aten_rules import BetterInPyTorchError, Call, require, rule
+from farm.compiler.graph.nodes import Node, View, inverse, memory_order
+
+_TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+
+# Beyond this the scores leave the cache, and PyTorch's fused kernel, which never stores them, wins.
+_MOST_SCORES = 2**21
+
+
+def _pair(values: Sequence[int] | int) -> tuple[int, ...]:
+    values = [values] if isinstance(values, int) else values
+    return tuple(values) * (2 // len(values))
+
+
+def _windowed(call: Call, name: str, x: View, *args: Any, shape: Sequence[int] | None = None) -> View:
+    require(len(x.shape) == 4 and call.dtype.is_floating_point)
+    image, shape = call.build.contiguous(x.permute(_TO_NHWC)), shape or call.shape
+    out = call.build.native("anchor", name, [image, *args], [shape[axis] for axis in _TO_NHWC], call.dtype)
+    return out.permute(_TO_NCHW)
+
+
+@rule("convolution")
+def _convolution(call: Call, x: View, weight: View, bias: View | None, *geometry: Any) -> View:
+    stride, padding, dilation, transposed, _, groups = geometry
+    require(not transposed and len(x.shape) in (3, 4))
+    x, widths = _unpadded(x)
+    shape = call.shape
+    if len(x.shape) == 3:
+        x, weight = (view.through(lambda tensor: tensor.unsqueeze(2)) for view in (x, weight))
+        stride, padding, dilation, widths = (1, *stride), (0, *padding), (1, *dilation), [(0, 0), *widths]
+        shape = (*shape[:2], 1, shape[2])
+    stride, dilation = _pair(stride), _pair(dilation)
+    widths = [(before + own, after + own) for (before, after), own in zip(widths, _pair(padding), strict=True)]
+    suits_winograd = (weight.shape[2:], stride, dilation, groups) == ((3, 3), (1, 1), (1, 1), 1)
+    if suits_winograd and weight.node.static and (call.device, call.dtype) == ("cpu", torch.float32):
+        stored = tuple(shape[axis] for axis in _TO_NHWC)
+        if m := winograd.tile_size(stored, x.shape[1]):
+            out = _winograd(call, x, weight, m, [before for before, _ in widths], stored)
+            return (call.pointwise("add", out, bias) if bias else out).permute(_TO_NCHW)
+    out = _windowed(call, "conv", x, call.build.covering(weight), bias, stride, widths, dilation, groups, shape=shape)
+    return call.build.reshape(out, call.shape)
+
+
+def _unpadded(x: View) -> tuple[View, list[tuple[int, int]]]:
+    """An image without the zeros that were just put around it, and their widths: a convolution can add them."""
+    order = memory_order(x.shape, x.strides)
+    if x.node.name == "pad" and x.permute(order).is_whole:
+        source, stored_widths, fill = x.node.args
+        widths = [stored_widths[axis] for axis in inverse(order)]
+        if fill == 0 and not any(map(any, widths[:2])) and min(map(min, widths)) >= 0:
+            return source.permute(inverse(order)), widths[2:]
+    return x, [(0, 0)] * (len(x.shape) - 2)
+
+
+def _winograd(call: Call, x: View, weight: View, m: int, padding: Sequence[int], shape: Sequence[int]) -> View:
+    build, points, grid = call.build, (m + 2) ** 2, winograd.tile_grid(shape, m)
+    args = [build.contiguous(x.permute(_TO_NHWC)), m, padding, grid]
+    tiles = build.native("anchor", "winograd_input", args, (points, math.prod(grid), x.shape[1]), call.dtype)
+    filters = build.in_pytorch(winograd.transform_weight, [weight, m], (points, x.shape[1], shape[3]), call.dtype)
+    return build.native("anchor", "winograd_output", [build.matmul(tiles, filters), m, shape], shape, call.dtype)
+
+
+@rule("max_pool2d_with_indices")
+def _max_pool(call: Call, x: View, window: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[View]:
+    return [_windowed(call, "max_pool", x, *map(_pair, (window, stride or window, padding, dilation)), ceil)]
+
+
+@rule("avg_pool2d")
+def _average_pool(
+    call: Call, x: View, window: Any, stride: Any, padding: Any, ceil: bool, counts_padding: bool, divisor: int | None
+) -> View:
+    geometry: Any = (*map(_pair, (window, stride or window, padding)), ceil)
+    out = _windowed(call, "average_pool", x, *geometry)
+    if not ceil and not divisor and (counts_padding or not any(geometry[2])):
+        return out
+    args = [x.shape[2:], geometry, counts_padding, divisor, call.dtype, call.examples[0].device]
+    return call.pointwise("mul", out, call.build.in_pytorch(_pool_correction, args, call.shape[2:], call.dtype))
+
+
+def _pool_correction(
+    size: Sequence[int], geometry: Any, counts_padding: bool, divisor: int | None, dtype: torch.dtype, device: Any
+) -> torch.Tensor:
+    """From the mean over the whole window to the one asked for."""
+    ones, pool = torch.ones(1, *size, device=device), torch.nn.functional.avg_pool2d
+    ratio = pool(ones, *geometry, counts_padding, divisor) / pool(ones, *geometry, True, math.prod(geometry[0]))
+    return ratio[0].to(dtype)
+
+
+@rule("_adaptive_avg_pool2d")
+def _adaptive_pool(call: Call, x: View, size: Sequence[int]) -> View:
+    require(not any(extent % parts for extent, parts in zip(x.shape[-2:], size, strict=True)))
+    window = tuple(extent // parts for extent, parts in zip(x.shape[-2:], size, strict=True))
+    return _windowed(call, "average_pool", x, window, window, (0, 0), False)
+
+
+@rule("_native_batch_norm_legit_no_training", "native_batch_norm", "cudnn_batch_norm")
+def _batch_norm(call: Call, x: View, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> list[View]:
+    """One multiplication and one addition, which the convolution before it takes in."""
+    *training, _, epsilon = rest
+    require(not any(training))
+    build, wide = call.build, torch.promote_types(call.dtype, torch.float32)
+    scale = build.in_pytorch(_norm_scale, [weight, variance, epsilon, wide], mean.shape, wide)
+    shift = build.in_pytorch(_norm_shift, [bias, mean, scale], mean.shape, wide)
+    for name, channels in (("mul", scale), ("add", shift)):
+        x = build.pointwise(name, [x, build.reshape(channels, (*mean.shape, *[1] * (len(x.shape) - 2)))], wide)
+    return [build.cast(x, call.dtype)]
+
+
+def running_statistics(node: Node) -> View | None:
+    """The mean or variance that the node folds into a batch normalisation's factors, if it does."""
+    return node.args[1] if node.function in (_norm_scale, _norm_shift) else None
+
+
+def _norm_scale(weight: Any, variance: torch.Tensor, epsilon: float, dtype: torch.dtype) -> torch.Tensor:
+    return (variance.to(dtype) + epsilon).rsqrt() * (1 if weight is None else weight)
+
+
+def _norm_shift(bias: Any, mean: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return (0 if bias is None else bias) - mean * scale
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu")
+def _attention(
+    call: Call, query: View, key: View, value: View, dropout: float, causal: bool, mask: Any, scale: float | None
+) -> list[View]:
+    build, shape = call.build, (*query.shape[:3], key.shape[2])
+    small = call.device == "cpu" and math.prod(shape) * (2 if causal else 1) <= _MOST_SCORES
+    if dropout or (causal and mask) or (call.attention or ("tvm" if small else "pytorch")) == "pytorch":
+        raise BetterInPyTorchError
+    if causal:
+        mask = build.in_pytorch(_causal_mask, [shape[2:], call.examples[0].device], shape[2:], torch.float32)
+    # Query heads that share keys and values become an axis of their own, along which those are broadcast.
+    heads = (key.shape[1], query.shape[1] // key.shape[1])
+    query, mask = (x and x.through(lambda t: t.unflatten(1, heads)) for x in (query, mask and mask.expand(shape)))
+    key, value = (x.through(lambda t: t.unsqueeze(2).expand(-1, -1, heads[1], -1, -1)) for x in (key, value))
+    scores = build.matmul(query, key.permute((0, 1, 2, 4, 3)))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    weights = build.native("row", "softmax", [scores, mask, scale, True], scores.shape, call.dtype)
+    return [build.reshape(build.matmul(weights, value, order=(0, 3, 1, 2, 4)), call.shape)]
+
+
+@rule("_scaled_dot_product_flash_attention.default")
+def _flash_attention(call: Call, query: View, key: View, value: View, *rest: Any) -> list[View]:
+    dropout, causal, _, scale = rest
+    return _attention(call, query, key, value, dropout, causal, None, scale)
+
+
+@rule("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
+def _masked_attention(call: Call, query: View, key: View, value: View, mask: Any, *rest: Any) -> list[View]:
+    _, dropout, causal, *_, scale = rest
+    return _attention(call, query, key, value, dropout, causal, mask, scale)
+
+
+def _causal_mask(shape: Sequence[int], device: Any) -> torch.Tensor:
+    return torch.full(shape, -math.inf, device=device).triu(1)

@@ -1,0 +1,259 @@
+"""ATen's operators, as nodes. A rule takes the call and then the operator's arguments, defaults included."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from farm.compiler.graph.builder import Builder
+from farm.compiler.graph.nodes import Shape, View
+from farm.compiler.graph.scalars import POINTWISE
+
+Attention = Literal["tvm", "pytorch"]
+
+_MOST_SCAN_TERMS = 2**22
+_MOST_PARTS = 64  # TVM takes minutes to compile a concatenation of hundreds
+
+
+class NoRuleError(Exception):
+    """This use of an operator has no TVM form."""
+
+
+class BetterInPyTorchError(NoRuleError):
+    """It has one, but PyTorch's kernel is preferred, which is no cause for a warning."""
+
+
+@dataclass(frozen=True)
+class Call:
+    build: Builder
+    name: str
+    shape: Shape  # of its first result, like `dtype`
+    dtype: torch.dtype
+    examples: Sequence[Any]  # its arguments, with fake tensors
+    device: str  # that the kernels are for
+    attention: Attention | None  # None leaves the choice to the rule
+
+    def pointwise(self, name: str, *operands: Any) -> View:
+        return self.build.pointwise(name, operands, self.dtype)
+
+
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    """A name with no overload stands for all of them."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise NoRuleError
+
+
+@rule(*POINTWISE)
+def _plain(call: Call, *operands: Any) -> View:
+    return call.pointwise(call.name, *operands)
+
+
+@rule("mul")
+def _multiply(call: Call, a: View, b: View | float) -> View:
+    if not isinstance(b, View) and b == 0:  # TVM would fold the product to zero, and lose a NaN
+        b = call.build.zero(call.dtype, call.examples[0].device)
+    return call.pointwise("mul", a, b)
+
+
+@rule("add", "sub", "rsub")
+def _add(call: Call, a: View, b: View | float, alpha: float = 1) -> View:
+    if call.name == "rsub":
+        scaled = call.pointwise("mul", a, -alpha)
+        return call.pointwise("add", scaled, b)
+    if call.name == "sub" and alpha == 1 and a == b:  # which TVM would fold to zero too
+        return _multiply(call, a, 0)
+    if alpha != 1:
+        b = call.pointwise("mul", b, alpha) if isinstance(b, View) else b * alpha
+    return call.pointwise(call.name, a, b)
+
+
+@rule("div", "floor_divide", "remainder")
+def _divide(call: Call, a: View, b: View | float, rounding: str | None = None) -> View:
+    if call.name == "div" and rounding is None:
+        return call.pointwise("div", a, b)
+    # PyTorch raises on an integer division by zero, where a kernel would take the process down.
+    require(not call.dtype.is_floating_point and isinstance(b, int) and b > 0 and rounding != "trunc")
+    return call.pointwise("floor_divide" if call.name == "div" else call.name, a, b)
+
+
+@rule("pow")
+def _power(call: Call, x: View | float, exponent: View | float) -> View:
+    require(call.dtype.is_floating_point or exponent in (1, 2, 3))
+    return call.pointwise("pow", x, exponent)
+
+
+@rule("floor", "ceil", "trunc", "round")
+def _round(call: Call, x: View, decimals: int = 0) -> View:
+    require(not decimals)
+    return call.pointwise(call.name, x) if call.dtype.is_floating_point else x
+
+
+@rule("clamp", "hardtanh", "clamp_min", "clamp_max")
+def _clamp(call: Call, x: View, *bounds: Any) -> View:
+    low, high = {"clamp_min": (*bounds, None), "clamp_max": (None, *bounds)}.get(call.name, bounds)
+    if not isinstance(low, View) and not isinstance(high, View):
+        return call.pointwise("clamp", x, low, high)
+    x = x if low is None else call.pointwise("maximum", x, low)
+    return x if high is None else call.pointwise("minimum", x, high)
+
+
+@rule("eq", "ne", "lt", "le", "gt", "ge", "isnan")
+def _compare(call: Call, *operands: Any) -> View:
+    dtype = torch.result_type(call.examples[0], call.examples[-1])
+    if call.name in ("eq", "le", "ge") and dtype.is_floating_point and operands[0] == operands[1]:
+        # As in isfinite. TVM would fold it to true, and lose a NaN.
+        return call.pointwise("bitwise_not", call.build.pointwise("isnan", operands[:1], dtype, torch.bool))
+    return call.build.pointwise(call.name, operands, dtype, torch.bool)
+
+
+@rule("logical_and", "logical_or", "logical_xor", "logical_not")
+def _logical(call: Call, *operands: View) -> View:
+    return call.pointwise(call.name.replace("logical", "bitwise"), *operands)
+
+
+@rule("masked_fill")
+def _masked_fill(call: Call, x: View, mask: View, value: View | float) -> View:
+    return call.pointwise("where", mask, value, x)
+
+
+@rule("clone", "_to_copy", "convert_element_type", "lift_fresh_copy")
+def _convert(call: Call, x: View, *_: Any) -> View:
+    return call.build.cast(x, call.dtype)
+
+
+@rule("copy", "fill.Tensor")
+def _overwrite(call: Call, _: View, source: View, *__: Any) -> View:
+    return call.build.cast(source, call.dtype).expand(call.shape)
+
+
+@rule("cat")
+def _concatenate(call: Call, parts: Sequence[View], axis: int) -> View:
+    require(len(parts) <= _MOST_PARTS)
+    parts = [call.build.cast(part, call.dtype) for part in parts if math.prod(part.shape)]
+    return parts[0] if len(parts) == 1 else call.build.concatenate(parts, axis % len(call.shape))
+
+
+@rule("constant_pad_nd")
+def _pad(call: Call, x: View, widths: Sequence[int], value: float) -> View:
+    pairs = [widths[n : n + 2] or (0, 0) for n in range(0, 2 * len(x.shape), 2)]
+    return call.build.pad(x, pairs[::-1], value) if any(widths) else x
+
+
+@rule("slice_scatter")
+def _overwrite_slice(call: Call, x: View, part: View, axis: int, start: int | None, end: int | None, step: int) -> View:
+    require(step == 1)
+    start, end, _ = slice(start, end).indices(x.shape[axis])
+    before, _, after = x.through(lambda tensor: tensor.tensor_split([start, end], axis))
+    return _concatenate(call, [before, part, after], axis)
+
+
+@rule("select_scatter")
+def _overwrite_row(call: Call, x: View, row: View, axis: int, index: int) -> View:
+    index %= x.shape[axis]
+    return _overwrite_slice(call, x, row.through(lambda tensor: tensor.unsqueeze(axis)), axis, index, index + 1, 1)
+
+
+def _axes(x: View, named: Sequence[int] | int | None) -> list[int]:
+    require(x.shape)
+    named = [named] if isinstance(named, int) else named
+    return [axis % len(x.shape) for axis in named or range(len(x.shape))]
+
+
+@rule("sum", "mean", "amax", "amin", "max.default", "min.default", "any", "all")
+def _reduce(call: Call, x: View, axes: Any = None, *_: Any) -> View:
+    name = {"max": "amax", "min": "amin", "any": "amax", "all": "amin"}.get(call.name, call.name)
+    axes = _axes(x, None if isinstance(axes, torch.dtype) else axes)
+    x = call.build.cast(x, torch.bool if call.name in ("any", "all") else call.dtype)
+    reduced = call.build.reduce(name, call.build.cast(x, torch.int32) if x.dtype == torch.bool else x, axes)
+    return call.build.reshape(call.build.cast(reduced, call.dtype), call.shape)
+
+
+@rule("argmax", "argmin", "max.dim", "min.dim")
+def _extreme(call: Call, x: View, axis: int | None, _: bool) -> Any:
+    """The first of equals, and the first NaN before all."""
+    build = call.build
+    require(x.dtype != torch.bool)
+    x, axis = (build.reshape(x, [math.prod(x.shape)]), 0) if axis is None else (x, _axes(x, axis)[0])
+    best = build.reduce("amax" if "max" in call.name else "amin", x, [axis])
+    tests = [build.pointwise(name, args, x.dtype, torch.bool) for name, args in (("eq", [x, best]), ("isnan", [x]))]
+    found = [build.pointwise("bitwise_or", tests, torch.bool), _positions(call, x, axis), x.shape[axis]]
+    first = build.reshape(build.reduce("amin", build.pointwise("where", found, torch.int64), [axis]), call.shape)
+    return first if call.name.startswith("arg") else [build.reshape(best, call.shape), first]
+
+
+@rule("cumsum")
+def _running_sum(call: Call, x: View, axis: int, _: Any) -> View:
+    """A masked sum for each element, which suits a sequence's positions and nothing large."""
+    build, (axis,) = call.build, _axes(x, axis)
+    require(math.prod(x.shape) * x.shape[axis] <= _MOST_SCAN_TERMS)
+    terms = x.through(lambda tensor: tensor.unsqueeze(axis))
+    source = _positions(call, terms, axis + 1)
+    target = source.through(lambda tensor: tensor.unsqueeze(-1))
+    chosen = call.pointwise("where", build.pointwise("le", [source, target], torch.int64, torch.bool), terms, 0)
+    return build.reshape(build.reduce("sum", chosen, [axis + 1]), call.shape)
+
+
+def _positions(call: Call, x: View, axis: int) -> View:
+    """0, 1, ... along that axis of `x`."""
+    count = call.build.in_pytorch(_count, [x.shape[axis], call.examples[0].device], (x.shape[axis],), torch.int64)
+    return call.build.reshape(count, [x.shape[axis], *[1] * (len(x.shape) - axis - 1)])
+
+
+def _count(extent: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(extent, device=device)
+
+
+@rule("var.correction", "var_mean.correction", "std.correction")
+def _variance(call: Call, x: View, axes: Any, correction: float | None, _: bool) -> Any:
+    build, axes, wide = call.build, _axes(x, axes), torch.promote_types(call.dtype, torch.float32)
+    mean = build.reduce("mean", build.cast(x, wide), axes)
+    squares = build.pointwise("pow", [build.pointwise("sub", [x, mean], wide), 2], wide)
+    freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
+    require(freedom > 0)
+    spread = build.pointwise("div", [build.reduce("sum", squares, axes), freedom], wide)
+    spread = build.pointwise("sqrt", [spread], wide) if call.name == "std" else spread
+    results = [build.reshape(build.cast(value, call.dtype), call.shape) for value in (spread, mean)]
+    return results if call.name == "var_mean" else results[0]
+
+
+@rule("_softmax", "_safe_softmax")
+def _softmax(call: Call, x: View, axis: int, _: Any) -> View:
+    x = call.build.cast(x, call.dtype)
+    return call.build.along("softmax", x, _axes(x, axis)[0], [None, 1, call.name == "_safe_softmax"])
+
+
+@rule("native_layer_norm")
+def _layer_norm(call: Call, x: View, row: Sequence[int], weight: Any, bias: Any, epsilon: float) -> list[View]:
+    build, outer = call.build, x.shape[: -len(row)]
+    affine = [part and build.reshape(part, [math.prod(row)]) for part in (weight, bias)]
+    rows = build.reshape(build.cast(x, call.dtype), (*outer, math.prod(row)))
+    return [build.reshape(build.along("layer_norm", rows, len(outer), [*affine, epsilon]), x.shape)]
+
+
+@rule("mm", "bmm")
+def _matmul(call: Call, a: View, b: View) -> View:
+    require(a.dtype == call.dtype)
+    return call.build.matmul(a, b)
+
+
+@rule("addmm.default", "baddbmm.default")
+def _add_matmul(call: Call, bias: View, a: View, b: View, beta: float, alpha: float) -> View:
+    if call.name == "addmm" and beta == alpha == 1:
+        return call.build.matmul(a, b, bias)
+    product = call.pointwise("mul", call.build.matmul(a, b), alpha)
+    return call.pointwise("add", product, call.pointwise("mul", bias, beta)) if beta else product

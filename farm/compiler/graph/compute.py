@@ -1,0 +1,249 @@
+"""How each node computes one element, in TVM's tensor expressions.
+
+A value is a function from indices to an expression, so nodes fuse by calling each other. Only reductions and the
+results that many elements share become blocks of their own.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+from tvm import te, tirx
+
+from farm.compiler.graph import scalars
+from farm.compiler.graph.nodes import Node, Shape, View, inverse
+from farm.compiler.graph.scalars import Expr, constant, like, working_dtype
+
+Index = Sequence[Expr]
+Value = Callable[[Index], Expr]
+Pair = Sequence[int]
+
+
+class Computer:
+    """`read` gives the value of an operand. Each public method is the node of that name."""
+
+    def __init__(self, read: Callable[[View], Value], device: str) -> None:
+        self._read, self._device = read, device
+        self._names: Counter[str] = Counter()
+
+    def value_of(self, node: Node) -> Value:
+        if node.name in scalars.POINTWISE:
+            return self._pointwise(node)
+        if node.name in ("sum", "mean", "amax", "amin"):
+            return self._reduction(node, *node.args)
+        return getattr(self, node.name.removeprefix("_unsafe_"))(node, *node.args)
+
+    def block(self, name: str, shape: Shape, value: Value) -> te.Tensor:
+        self._names[name] += 1
+        unique = name if self._names[name] == 1 else f"{name}_{self._names[name]}"
+        return te.compute(shape, lambda *index: value(index), name=unique)
+
+    def stored(self, name: str, shape: Shape, value: Value) -> Value:
+        tensor = self.block(name, shape or (1,), value if shape else lambda _: value(()))
+        return lambda index: tensor(*(index or (0,)))
+
+    def _pointwise(self, node: Node) -> Value:
+        operator, dtype = scalars.operator(node.name, self._device), node.operands()[-1].dtype
+        dtype = node.dtype if node.name == "where" else dtype
+
+        def operand(x: Any) -> Value:
+            if isinstance(x, View):
+                return self._read(x)
+            if x is None or isinstance(x, str):
+                return lambda _: x
+            compared = node.dtype != dtype  # PyTorch rounds the number that it compares with, and no other
+            rounded = constant(x, scalars.dtype_name(dtype)).value if compared else x
+            return lambda _: constant(rounded, working_dtype(dtype))
+
+        operands = [operand(x) for x in node.args]
+        return lambda index: operator(*(value(index) for value in operands))
+
+    def copy(self, node: Node, x: View) -> Value:
+        return self._read(x)
+
+    def cast(self, node: Node, x: View, _: str) -> Value:
+        return lambda index: scalars.convert(self._read(x)(index), node.dtype)
+
+    def cat(self, node: Node, parts: Sequence[View], axis: int) -> Value:
+        def value(index: Index, first: int = 0) -> Expr:
+            start = sum(part.shape[axis] for part in parts[:first])
+            here = self._read(parts[first])([*index[:axis], index[axis] - start, *index[axis + 1 :]])
+            if first == len(parts) - 1:
+                return here
+            return tirx.if_then_else(index[axis] < start + parts[first].shape[axis], here, value(index, first + 1))
+
+        return value
+
+    def pad(self, node: Node, x: View, widths: Sequence[Pair], fill: float) -> Value:
+        return _padded(self._read(x), x.shape, widths, constant(fill, working_dtype(x.dtype)))
+
+    def _reduction(self, node: Node, x: View, axes: Sequence[int]) -> Value:
+        source, dtype = self._read(x), working_dtype(x.dtype)
+        summed, ranges = node.name in ("sum", "mean"), [x.shape[axis] for axis in axes]
+
+        def term(index: Index, steps: Index) -> Expr:
+            value = source([steps[axes.index(axis)] if axis in axes else at for axis, at in enumerate(index)])
+            if summed:
+                return value
+            return scalars.sort_key(value * -1 if node.name == "amin" and "float" in dtype else value)
+
+        combine = te.sum if summed else te.min if node.name == "amin" and "float" not in dtype else te.max
+        total = self._reduced(node.name, node.shape, ranges, term, combine)
+        if summed:
+            return total if node.name == "sum" else lambda index: total(index) * constant(1 / math.prod(ranges), dtype)
+        sign = -1 if node.name == "amin" and "float" in dtype else 1
+        return lambda index: scalars.from_sort_key(total(index), dtype) * sign
+
+    def _reduced(
+        self,
+        name: str,
+        shape: Shape,
+        ranges: Sequence[int],
+        term: Callable[[Index, Index], Expr],
+        combine: Any = te.sum,
+    ) -> Value:
+        axes = [te.reduce_axis((0, extent), f"k{n}") if extent > 1 else None for n, extent in enumerate(ranges)]
+        steps, moving = [0 if axis is None else axis.var for axis in axes], [x for x in axes if x is not None]
+        return self.stored(name, shape, lambda i: combine(term(i, steps), axis=moving) if moving else term(i, steps))
+
+    def _over_rows(self, name: str, shape: Shape, value: Value, combine: Any = te.sum) -> Value:
+        total = self._reduced(name, (*shape[:-1], 1), shape[-1:], lambda i, k: value([*i[:-1], *k]), combine)
+        return lambda index: total([*index[:-1], 0])
+
+    def _per_row(self, name: str, shape: Shape, value: Value) -> Value:
+        stored = self.stored(name, (*shape[:-1], 1), value)
+        return lambda index: stored([*index[:-1], 0])
+
+    def softmax(self, node: Node, x: View, mask: View | None, scale: float, safe: bool) -> Value:
+        """A maximum starts from the lowest finite number, so a fully masked row sums to zero."""
+        exp = scalars.operator("exp", self._device)
+
+        def score(index: Index) -> Expr:
+            value = self._read(x)(index)
+            value = value * like(value, scale)
+            return value + self._read(mask)(index).astype(scalars.dtype_of(value)) if mask else value
+
+        def inverse_total(index: Index) -> Expr:
+            one, zero = like(total(index), 1), like(total(index), 0)
+            return tirx.Select(tirx.EQ(total(index), zero), zero, one / total(index)) if safe else one / total(index)
+
+        peak = self._over_rows("peak", x.shape, score, te.max)
+        powers = self.stored("exp", x.shape, lambda index: exp(score(index) - peak(index)))
+        total = self._over_rows("total", x.shape, powers)
+        factor = self._per_row("factor", x.shape, inverse_total)
+        return lambda index: powers(index) * factor(index)
+
+    def layer_norm(self, node: Node, x: View, weight: View | None, bias: View | None, epsilon: float) -> Value:
+        source, dtype = self._read(x), working_dtype(x.dtype)
+        share, rsqrt = constant(1 / x.shape[-1], dtype), scalars.operator("rsqrt", self._device)
+
+        def centred(index: Index) -> Expr:
+            return source(index) - total(index) * share
+
+        def normalised(index: Index) -> Expr:
+            value = centred(index) * factor(index)
+            value = value * self._read(weight)(index[-1:]).astype(dtype) if weight else value
+            return value + self._read(bias)(index[-1:]).astype(dtype) if bias else value
+
+        total = self._over_rows("total", x.shape, source)
+        squares = self._over_rows("squares", x.shape, lambda index: centred(index) * centred(index))
+        factor = self._per_row("factor", x.shape, lambda i: rsqrt(squares(i) * share + constant(epsilon, dtype)))
+        return normalised
+
+    def matmul(self, node: Node, a: View, b: View, bias: View | None, order: Sequence[int]) -> Value:
+        def logical(index: Index) -> list[Expr]:
+            return [index[axis] for axis in inverse(order)]
+
+        def term(index: Index, k: Index) -> Expr:
+            *batch, i, j = logical(index)
+            return self._read(a)([*batch, i, *k]) * self._read(b)([*batch, *k, j])
+
+        product = self._reduced("matmul", node.shape, a.shape[-1:], term)
+        return (lambda index: product(index) + self._read(bias)(logical(index))) if bias else product
+
+    def conv(self, node: Node, x: View, weight: View, bias: View | None, *geometry: Any) -> Value:
+        stride, widths, dilation, groups = geometry
+        pad = [before for before, _ in widths]
+        filters, channels, *window = weight.shape
+        zero = constant(0, working_dtype(x.dtype))
+        pixel = self._window(node, x.shape, self._read(x), window, stride, pad, dilation, zero)
+
+        def term(index: Index, k: Index) -> Expr:
+            first = index[3] // (filters // groups) * channels if groups > 1 else 0
+            return pixel(index, k, first + k[2]) * self._read(weight)([index[3], k[2], k[0], k[1]])
+
+        product = self._reduced("conv", node.shape, (*window, channels), term)
+        return (lambda index: product(index) + self._read(bias)(index[3:])) if bias else product
+
+    def max_pool(self, node: Node, x: View, window: Pair, stride: Pair, pad: Pair, dilation: Pair, _: bool) -> Value:
+        dtype = working_dtype(x.dtype)
+        pixel = self._window(node, x.shape, self._read(x), window, stride, pad, dilation, constant(-math.inf, dtype))
+        key = self._reduced("pool", node.shape, window, lambda i, k: scalars.sort_key(pixel(i, k, i[3])), te.max)
+        return lambda index: scalars.from_sort_key(key(index), dtype)
+
+    def average_pool(self, node: Node, x: View, window: Pair, stride: Pair, pad: Pair, _: bool) -> Value:
+        dtype = working_dtype(x.dtype)
+        pixel = self._window(node, x.shape, self._read(x), window, stride, pad, (1, 1), constant(0, dtype))
+        total = self._reduced("pool", node.shape, window, lambda i, k: pixel(i, k, i[3]))
+        return lambda index: total(index) * constant(1 / math.prod(window), dtype)
+
+    def _window(
+        self, node: Node, shape: Shape, image: Value, window: Pair, stride: Pair, pad: Pair, dilation: Pair, fill: Expr
+    ) -> Callable[[Index, Index, Expr], Expr]:
+        """(output index, place in the window, channel) -> the padded image's element."""
+        reach = [(node.shape[1 + n] - 1) * stride[n] + (window[n] - 1) * dilation[n] + 1 for n in (0, 1)]
+        widths = [(0, 0), *((pad[n], max(0, reach[n] - pad[n] - shape[1 + n])) for n in (0, 1)), (0, 0)]
+        if any(map(any, widths)):
+            padded_shape = tuple(extent + sum(width) for extent, width in zip(shape, widths, strict=True))
+            image = self.stored("pad", padded_shape, _padded(image, shape, widths, fill))
+        return lambda i, k, channel: image(
+            [i[0], *(i[1 + n] * stride[n] + k[n] * dilation[n] for n in (0, 1)), channel]
+        )
+
+    def embedding(self, node: Node, table: View, ids: View, *_: Any) -> Value:
+        return lambda index: self._look_up(table, [self._read(ids)(index[:-1]), index[-1]], [0])
+
+    def gather(self, node: Node, x: View, axis: int, ids: View) -> Value:
+        axis %= len(x.shape)
+        return lambda index: self._look_up(x, [*index[:axis], self._read(ids)(index), *index[axis + 1 :]], [axis])
+
+    def index_select(self, node: Node, x: View, axis: int, ids: View) -> Value:
+        axis %= len(x.shape)
+        chosen = self._read(ids)
+        return lambda index: self._look_up(
+            x, [*index[:axis], chosen(index[axis : axis + len(ids.shape)]), *index[axis + 1 :]], [axis]
+        )
+
+    def index(self, node: Node, x: View, indices: Sequence[View | None]) -> Value:
+        """NumPy's rule: the indices' axes take their place if they are adjacent, and otherwise come first."""
+        given = {axis: ids for axis, ids in enumerate(indices) if ids}
+        rank = len(node.shape) - len(x.shape) + len(given)
+        first = min(given) if max(given) - min(given) < len(given) else 0
+
+        def value(index: Index) -> Expr:
+            own, position = index[first : first + rank], [*index[:first], *index[first + rank :]]
+            for axis, ids in given.items():
+                at = self._read(ids)(own[rank - len(ids.shape) :])
+                position.insert(axis, tirx.Select(at < 0, at + x.shape[axis], at))
+            return self._look_up(x, position, list(given))
+
+        return value
+
+    def _look_up(self, x: View, position: Index, checked: Sequence[int]) -> Expr:
+        """A kernel cannot raise, so out of range it reads nothing and gives NaN, or zero for integers."""
+        valid = tirx.all(*(tirx.And(position[axis] >= 0, position[axis] < x.shape[axis]) for axis in checked))
+        narrow = [at.astype("int32") if axis in checked else at for axis, at in enumerate(position)]
+        missing = constant(math.nan if x.dtype.is_floating_point else 0, working_dtype(x.dtype))
+        return tirx.if_then_else(valid, self._read(x)(narrow), missing)
+
+
+def _padded(value: Value, shape: Shape, widths: Sequence[Pair], fill: Expr) -> Value:
+    def element(index: Index) -> Expr:
+        inner = [at - before for at, (before, _) in zip(index, widths, strict=True)]
+        tests = [index[axis] >= before for axis, (before, _) in enumerate(widths) if before > 0]
+        tests += [index[axis] < shape[axis] + before for axis, (before, after) in enumerate(widths) if after > 0]
+        return tirx.if_then_else(reduce(tirx.And, tests), value(inner), fill) if tests else value(inner)
+
+    return element

@@ -1,0 +1,69 @@
+"""Each of the graph's operators in PyTorch: the baseline of a kernel, and what runs where that baseline wins."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from farm.compiler.graph import winograd
+
+Pair = Sequence[int]
+
+
+def eager_function(name: str) -> Callable[..., Tensor]:
+    return _FUNCTIONS.get(name) or getattr(torch.ops.aten, name)
+
+
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, order: Sequence[int]) -> Tensor:
+    return (torch.matmul(a, b) if bias is None else torch.addmm(bias, a, b)).permute(order)
+
+
+def _conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, widths: Sequence[Pair], *rest: Any) -> Tensor:
+    (top, bottom), (left, right) = widths
+    if (top, left) != (bottom, right):
+        x, top, left = functional.pad(x, (0, 0, left, right, top, bottom)), 0, 0
+    return _channels_last(functional.conv2d, x, weight, bias, stride, (top, left), *rest)
+
+
+def _max_pool(x: Tensor, window: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil: bool) -> Tensor:
+    return _channels_last(functional.max_pool2d, x, window, stride, padding, dilation, ceil)
+
+
+def _average_pool(x: Tensor, window: Pair, stride: Pair, padding: Pair, ceil: bool) -> Tensor:
+    """Always divides by the whole window."""
+    return _channels_last(functional.avg_pool2d, x, window, stride, padding, ceil, True, window[0] * window[1])
+
+
+def _channels_last(function: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
+    return function(x.permute(0, 3, 1, 2), *args).permute(0, 2, 3, 1)
+
+
+def _softmax(x: Tensor, mask: Tensor | None, scale: float, safe: bool) -> Tensor:
+    x = x if scale == 1 else x * scale
+    x = x if mask is None else x + mask
+    return torch.ops.aten._safe_softmax(x, -1) if safe else x.softmax(-1)
+
+
+def _reduction(name: str) -> Callable[..., Tensor]:
+    return lambda x, axes: getattr(torch, name)(x, list(axes), keepdim=True)
+
+
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "copy": lambda x: x.clone(memory_format=torch.contiguous_format),
+    "cast": lambda x, dtype: x.to(getattr(torch, dtype)),
+    "clamp": torch.clamp,
+    "gelu": lambda x, approximate: functional.gelu(x, approximate=approximate),
+    "where": torch.where,
+    "pad": lambda x, widths, value: functional.pad(x, [n for pair in reversed(widths) for n in pair], value=value),
+    "matmul": _matmul,
+    "conv": _conv,
+    "max_pool": _max_pool,
+    "average_pool": _average_pool,
+    "softmax": _softmax,
+    "layer_norm": lambda x, weight, bias, epsilon: functional.layer_norm(x, x.shape[-1:], weight, bias, epsilon),
+    "winograd_input": winograd.transform_input,
+    "winograd_output": winograd.transform_output,
+    **{name: _reduction(name) for name in ("sum", "mean", "amax", "amin")},
+}

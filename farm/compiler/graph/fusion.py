@@ -1,0 +1,94 @@
+"""Groups nodes into kernels. Only a group's last node is read from outside it."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.nodes import Node, View
+from farm.compiler.graph.scalars import REPEATS
+
+# TVM copies an expression for each use, so chained polynomials would take it minutes to compile.
+_MOST_TERMS = 700
+
+
+def fuse(nodes: Sequence[Node], outputs: Collection[Node]) -> list[Kernel | Node]:
+    """Kernels and PyTorch's nodes, in an order in which they can run. `nodes` are in such an order."""
+    return _Fusion(nodes, outputs).steps()
+
+
+class _Fusion:
+    def __init__(self, nodes: Sequence[Node], outputs: Collection[Node]) -> None:
+        self._nodes, self._outputs = nodes, outputs
+        self._place = {node: place for place, node in enumerate(nodes)}
+        self._uses: dict[Node, list[tuple[Node, View]]] = defaultdict(list)
+        for node in nodes:
+            for view in node.operands():
+                self._uses[view.node].append((node, view))
+        self._starts_afresh = _cuts(nodes)
+        self._root: dict[Node, Node] = {}
+        self._anchored: set[Node] = set()
+
+    def steps(self) -> list[Kernel | Node]:
+        for node in self._nodes:
+            if node.kind == "anchor":
+                group = self._with_epilogue(node)
+                self._root |= dict.fromkeys(group, group[-1])
+                self._anchored.add(group[-1])
+        for node in reversed(self._nodes):
+            if node not in self._root:
+                self._root[node] = self._consumer_to_join(node) or node
+        members = defaultdict(list)
+        for node in self._nodes:
+            members[self._root[node]].append(node)
+        roots = (node for node in self._nodes if self._root[node] is node)
+        return [root if root.kind == "pytorch" else Kernel(tuple(members[root])) for root in roots]
+
+    def _with_epilogue(self, anchor: Node) -> list[Node]:
+        """The longest run of pointwise consumers that leaves no result behind."""
+        group, closed = [anchor], 1
+        waiting: list[int] = []
+        while anchor.name != "winograd_input" and group[-1] not in self._outputs:
+            for place in {self._place[user] for user, _ in self._uses[group[-1]]} - set(waiting):
+                heapq.heappush(waiting, place)
+            if not waiting:
+                break
+            node = self._nodes[heapq.heappop(waiting)]
+            in_place = all(view.is_whole for view in node.operands() if view.node in group)
+            if node.kind != "pointwise" or node in self._root or node in self._starts_afresh or not in_place:
+                break
+            group.append(node)
+            if not waiting:
+                closed = len(group)
+        return group[:closed]
+
+    def _consumer_to_join(self, node: Node) -> Node | None:
+        uses = self._uses[node]
+        roots = {self._root[user] for user, _ in uses}
+        if node.kind not in ("pointwise", "shift", "row") or node in self._outputs or len(roots) != 1:
+            return None
+        (root,) = roots
+        anchored = root in self._anchored
+        for user, view in uses:
+            along_rows = not anchored and view == node.whole.expand((*node.shape[:-1], *view.shape[-1:]))
+            if user.kind not in ("pointwise", "shift", "row") or user in self._starts_afresh:
+                return None
+            if not (view.is_whole or (along_rows and node.shape[-1:] == (1,))):
+                return None
+            if node.kind == "row" and (anchored or user.kind == "shift"):
+                return None
+        return root
+
+
+def _cuts(nodes: Sequence[Node]) -> set[Node]:
+    """The nodes that must not be fused with their operands."""
+    terms: dict[Node, int] = {}
+    cuts = set()
+    for node in nodes:
+        if node.kind in ("pointwise", "shift"):
+            repeats = REPEATS.get(node.name, 1)
+            terms[node] = repeats * sum(terms.get(view.node, 1) for view in node.operands())
+            if terms[node] > _MOST_TERMS:
+                cuts.add(node)
+                terms[node] = repeats * len(node.operands())
+    return cuts

@@ -1,0 +1,261 @@
+"""Turns a functional ATen graph into ours. What no rule takes becomes a PyTorch node, so importing loses nothing."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from farm.compiler.graph import aten_layer_rules  # noqa: F401  (registers its rules)
+from farm.compiler.graph.aten_rules import RULES, Attention, BetterInPyTorchError, Call, NoRuleError
+from farm.compiler.graph.builder import Builder
+from farm.compiler.graph.nodes import Node, View, inverse, memory_order
+
+_DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.bool, torch.uint8}
+_DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
+_RESHAPES = ("view.default", "_unsafe_view.default", "_reshape_alias.default")
+_VIEWS = {"alias", "detach", "diagonal", "expand", "lift_fresh", "permute", "select", "slice", "split", "squeeze", "t"}
+_VIEWS |= {"split_with_sizes", "transpose", "unbind", "unfold", "unsqueeze", "unsafe_split", "unsafe_split_with_sizes"}
+_LOOKUPS = ("embedding", "gather", "index", "index_select", "_unsafe_index")
+_READS_NO_VALUES = ("_like", "new_empty", "new_full", "new_ones", "new_zeros", "new_empty_strided")
+_OVERWRITES = ("fill.Scalar", "zero.default")
+
+
+class UntraceableError(Exception):
+    """The whole graph has to run in PyTorch; the message says why."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: list[Node]  # the arguments, and then the constants
+    constants: list[torch.Tensor]
+    nodes: list[Node]
+    outputs: list[Any]  # views, and values that are not tensors
+    effects: list[Node]  # checks, and draws that move the generator on: they run although nothing reads them
+    unsupported: dict[Node, str]  # with the names of their operators
+    device: torch.device  # that its kernels' tensors are on
+    leaves_device: bool
+
+
+def import_graph(
+    module: fx.GraphModule, weights: Sequence[bool], kind: str | None, attention: Attention | None, standalone: bool
+) -> Graph:
+    """`kind` is that of the device to lower for. A standalone graph's outputs are contiguous, not as in eager."""
+    return _Importer(module, weights, kind, attention).run(standalone)
+
+
+class _Importer:
+    def __init__(
+        self, module: fx.GraphModule, weights: Sequence[bool], kind: str | None, attention: Attention | None
+    ) -> None:
+        self._module, self._weights, self._attention = module, weights, attention
+        devices = [x.device for node in module.graph.nodes for x in _tensors(node.meta.get("val"))]
+        self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        self._kind = kind or self._device.type
+        self._build = Builder()
+        self._values: dict[fx.Node, Any] = {}
+        self._inputs: dict[fx.Node, Node] = {}
+        self._constants: list[torch.Tensor] = []
+        self._effects: list[Node] = []
+        self._unsupported: dict[Node, str] = {}
+        self._returned: dict[Node, fx.Node] = {}
+
+    def run(self, standalone: bool) -> Graph:
+        *body, output = self._module.graph.nodes
+        for node in body:
+            self._values[node] = self._call(node) if node.op == "call_function" else self._input(node)
+        convert = self._contiguous_output if standalone else self._output
+        outputs = [convert(x) if isinstance(x, fx.Node) else x for x in output.args[0]]
+        inputs, nodes = list(self._inputs.values()), list(self._build.nodes)
+        changing = (x for x, view in self._values.items() if isinstance(view, View) and not view.node.static)
+        leaves = any(x.device != self._device for node in changing for x in _tensors(_example(node)))
+        return Graph(inputs, self._constants, nodes, outputs, self._effects, self._unsupported, self._device, leaves)
+
+    def _input(self, node: fx.Node) -> View:
+        if node.op == "get_attr":
+            constant = operator.attrgetter(node.target)(self._module)
+            if not isinstance(constant, torch.Tensor):
+                raise UntraceableError(f"TVM cannot import {next(iter(node.users)).target}")
+            self._constants.append(constant)
+            node.meta.setdefault("val", constant)
+        static = node.op == "get_attr" or self._weights[len(self._inputs)]
+        self._inputs[node] = given = Node("input", node.name, (), (), None, static=static)
+        self._build.add(given, pure=False)
+        return self._in_pytorch(node, "input", _same, [given.whole], {}, static)
+
+    def _call(self, node: fx.Node) -> Any:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        if node.target is operator.getitem:
+            if isinstance(args[0], list):
+                return args[0][args[1]] if node.users else None
+            return self._in_pytorch(node, "getitem", node.target, args, {}, args[0].node.static)
+        if not isinstance(node.target, torch._ops.OpOverload):
+            raise UntraceableError(f"TVM cannot import {node.target}")
+        name, operands = node.target.__name__, [self._values[x] for x in node.all_input_nodes]
+        if name.startswith("_assert_tensor_metadata"):
+            return None
+        if node.target.namespace == "aten" and (view := self._view(node, name, args, kwargs)) is not None:
+            return view
+        if (name in _OVERWRITES or name.split(".")[0].endswith(_READS_NO_VALUES)) and _is_pure(node):
+            example = _example(node.args[0])
+            blank = self._build.zero(example.dtype, example.device)
+            return self._in_pytorch(node, name, node.target, [blank.expand(example.shape), *args[1:]], kwargs, True)
+        if _is_pure(node) and all(view.node.static for view in operands):
+            return self._foreign(node, static=True)
+        try:
+            return self._by_rule(node, args, kwargs)
+        except BetterInPyTorchError:
+            return self._foreign(node)
+        except (NoRuleError, TypeError, AssertionError):  # the last two: an overload that its rule did not foresee
+            result = self._foreign(node)
+            if not name.startswith("_assert"):
+                self._unsupported[result.node] = str(node.target)
+            return result
+
+    def _view(self, node: fx.Node, name: str, args: Any, kwargs: Any) -> Any:
+        if name in _RESHAPES and _example(node).numel() and args[0].dtype in _DTYPES:
+            return self._build.reshape(args[0], _example(node).shape)
+        if name.split(".")[0] in _VIEWS:
+            return args[0].through(lambda tensor: node.target(tensor, *args[1:], **kwargs))
+        if name == "as_strided.default" and (base := _base(node)) not in self._inputs:
+            return self._over(base, self._laid_out(base), node)
+        return None
+
+    def _by_rule(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        overload, packet = node.target.__name__, node.target.overloadpacket.__name__
+        results, examples = _tensors(_example(node)), fx.node.map_arg(node.args, _example)
+        if node.target.namespace not in ("aten", "prims") or not results:
+            raise NoRuleError
+        tensors = [results[0], *(x for used in node.all_input_nodes for x in _tensors(_example(used)))]
+        empty = not all(x.numel() for x in (results[:1] if packet == "cat" else tensors))
+        if empty or any(x.device != self._device for x in tensors):
+            raise BetterInPyTorchError
+        if any(x.dtype not in _DTYPES for x in tensors):
+            raise NoRuleError
+        shape, dtype = tuple(results[0].shape), results[0].dtype
+        if packet in _LOOKUPS and all(x.dtype in (torch.int32, torch.int64) for x in tensors[2:]):
+            return self._build.add(Node("lookup", packet, tuple(args), shape, dtype, node.target, dict(kwargs)))
+        rule = RULES.get(overload) or RULES.get(packet)
+        if rule is None or (node.target.namespace == "prims" and packet != "convert_element_type"):
+            raise NoRuleError
+        call = Call(self._build, packet, shape, dtype, examples, self._kind, self._attention)
+        result = rule(call, *_with_defaults(node.target, args, kwargs))
+        if isinstance(result, list) and any(user.users and user.args[1] >= len(result) for user in node.users):
+            raise NoRuleError
+        first = result[0] if isinstance(result, list) else result
+        assert (first.shape, first.dtype) == (shape, dtype), f"the rule for {node.target} gave {first.shape}"
+        return result
+
+    def _foreign(self, node: fx.Node, static: bool = False) -> View:
+        """Operands lie as in eager, since an operator may count on that."""
+        convert = self._values.__getitem__ if static and not node.target.is_view else self._as_in_eager
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), convert)
+        function = _copied(node.target) if node.target.is_view else node.target
+        result = self._in_pytorch(node, str(node.target), function, args, kwargs, static)
+        if not node.target._schema.returns or draws_random_numbers(node):
+            self._effects.append(result.node)
+        return result
+
+    def _in_pytorch(self, node: fx.Node, name: str, function: Any, args: Any, kwargs: Any, static: bool) -> View:
+        example = node.meta.get("val")
+        made = Node("pytorch", name, tuple(args), (), None, function, dict(kwargs), static=static)
+        if not isinstance(example, torch.Tensor):
+            return self._build.add(made, pure=static)
+        if example.layout != torch.strided or not all(type(extent) is int for extent in example.shape):
+            raise UntraceableError(f"{name} gives a tensor that is sparse, or whose shape depends on the data")
+        order = memory_order(example.shape, example.stride())
+        made.shape, made.dtype = tuple(example.shape[axis] for axis in order), example.dtype
+        made.order = None if order == tuple(sorted(order)) else order
+        return self._build.add(made, pure=static).permute(inverse(order))
+
+    def _as_in_eager(self, node: fx.Node) -> Any:
+        base = _base(node)
+        if not isinstance(node.meta.get("val"), torch.Tensor):
+            return self._values[node]
+        if base not in self._inputs:
+            return self._over(base, self._laid_out(base), node)
+        given, example = self._inputs[base], _example(node)
+        if node is base:
+            return given.whole
+        place = example.shape, example.stride(), example.storage_offset() - _example(base).storage_offset()
+        return self._build.add(Node("pytorch", "alias", (given.whole, *place), (), None, _alias, static=given.static))
+
+    def _laid_out(self, base: fx.Node) -> Node:
+        """A buffer that holds `base` with eager's strides."""
+        example, value = _example(base), self._values[base]
+        value = value.permute(memory_order(example.shape, example.stride()))
+        if example.numel() and example.dtype in _DTYPES and example.device == self._device:
+            return self._build.contiguous(value).node
+        return self._build.in_pytorch(torch.clone, [value], value.shape, value.dtype).node
+
+    def _over(self, base: fx.Node, buffer: Node, node: fx.Node) -> View:
+        whole, example = _example(base), _example(node)
+        order = memory_order(whole.shape, whole.stride())
+        if not whole.permute(order).is_contiguous():  # eager leaves gaps in it, so its strides cannot be had
+            return self._values[node]
+        return View.of(buffer, example.shape, example.stride(), example.storage_offset() - whole.storage_offset())
+
+    def _output(self, node: fx.Node) -> Any:
+        """Shares memory with exactly what it shares memory with in eager."""
+        view, base = self._as_in_eager(node), _base(node)
+        if view.node.dtype is None:
+            return view
+        source = view.node
+        if source.static or source.name == "input" or self._returned.setdefault(source, base) is not base:
+            native = source.size and source.dtype in _DTYPES and _example(node).device == self._device
+            copy = Node("pointwise" if native else "pytorch", "copy", (source.whole,), source.shape, source.dtype)
+            copy.function = torch.clone
+            source = self._build.add(copy, pure=False).node
+        return View(source, view.shape, view.strides, view.offset)
+
+    def _contiguous_output(self, node: fx.Node) -> View:
+        view = self._values[node]
+        return view if view.is_contiguous and view.node.kind != "pytorch" else self._build.copy(view)
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("val")
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, torch.Tensor)]
+
+
+def _base(node: fx.Node) -> fx.Node:
+    """The value that it is a view of, in eager."""
+    source = node.args[0] if node.target is operator.getitem else node
+    is_view = getattr(source.target, "is_view", False) or source.target is torch.ops.aten._unsafe_view.default
+    if is_view and _example(source.args[0]).dtype == _example(node).dtype and not _example(node).is_conj():
+        return _base(source.args[0])
+    return node
+
+
+def draws_random_numbers(node: fx.Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    names = (argument.name for argument in node.target._schema.arguments)
+    arguments = dict(zip(names, _with_defaults(node.target, node.args, node.kwargs), strict=True))
+    return bool(arguments.get("dropout_p", True)) and arguments.get("train") is not False
+
+
+def _is_pure(node: fx.Node) -> bool:
+    ours = node.target.namespace in ("aten", "prims")
+    return ours and bool(node.target._schema.returns) and not draws_random_numbers(node)
+
+
+def _with_defaults(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    return [*args, *(kwargs.get(x.name, x.default_value) for x in target._schema.arguments[len(args) :])]
+
+
+def _copied(view_operator: Any) -> Any:
+    return lambda *args, **kwargs: torch.utils._pytree.tree_map(torch.clone, view_operator(*args, **kwargs))
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _alias(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)

@@ -1,0 +1,118 @@
+"""A kernel is a few fused nodes with one result."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from farm.canonical import Json, digest
+from farm.compiler.graph.eager import eager_function
+from farm.compiler.graph.nodes import Node, Shape, View
+from farm.compiler.graph.scalars import dtype_name
+
+HAND_SCHEDULED = ("winograd_input", "winograd_output")
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    nodes: tuple[Node, ...]
+
+    @property
+    def output(self) -> Node:
+        return self.nodes[-1]
+
+    @cached_property
+    def inputs(self) -> list[View]:
+        """One for each parameter. The output is the parameter after them."""
+        outer = (view for node in self.nodes for view in node.operands() if view.node not in self.nodes)
+        return list(dict.fromkeys(outer))
+
+    @property
+    def weights(self) -> list[int]:
+        """The parameters that a schedule may repack."""
+        second = [node.args[1] for node in self.nodes if node.name in ("matmul", "conv")]
+        return [self.inputs.index(view) for view in second if view.node.static]
+
+    @property
+    def name(self) -> str:
+        names = [node.name.strip("_") for node in self.nodes if node.name != "cast"] or ["cast"]
+        return "_".join(list(dict.fromkeys(names))[:5])
+
+    @property
+    def dimensions(self) -> Json:
+        """For people: enough to tell a model's kernels apart."""
+        sizes = {"in": parameter_shape(self.inputs[0]), "out": self.output.shape}
+        return {name: "x".join(str(extent) for extent in shape if extent != 1) or "1" for name, shape in sizes.items()}
+
+    @property
+    def is_lookup(self) -> bool:
+        return self.output.kind == "lookup"
+
+    @property
+    def is_hand_scheduled(self) -> bool:
+        return any(node.name in HAND_SCHEDULED for node in self.nodes)
+
+    @property
+    def is_tunable(self) -> bool:
+        """Copying, building a mask, looking up rows and Winograd's transforms leave nothing to tune."""
+        copies = all(node.name in ("copy", "cast") for node in self.nodes)
+        reads_floats = any(view.dtype.is_floating_point and view.node.size > 1 for view in self.inputs)
+        return reads_floats and not (copies or self.is_lookup or self.is_hand_scheduled)
+
+    @property
+    def is_product(self) -> bool:
+        return any(node.name in ("matmul", "conv") for node in self.nodes)
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for equal kernels, and far quicker to get than their PrimFunc's."""
+        return digest(self.describe())
+
+    def evaluate(self, value_of: Callable[[Node], Any]) -> torch.Tensor:
+        """In PyTorch."""
+        inner: dict[Node, torch.Tensor] = {}
+        for node in self.nodes:
+            inner[node] = node.evaluate(lambda operand: inner[operand] if operand in inner else value_of(operand))
+        return inner[self.output]
+
+    def describe(self) -> Json:
+        """Buffers are numbered: the parameters, and then the nodes."""
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, View):
+                inner = value.node in self.nodes
+                number = len(self.inputs) + self.nodes.index(value.node) if inner else self.inputs.index(value)
+                return {"buffer": number, "view": [list(value.shape), list(value.strides), value.offset]}
+            if isinstance(value, list | tuple):
+                return [plain(item) for item in value]
+            return {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
+
+        return {
+            "inputs": [[list(parameter_shape(view)), dtype_name(view.dtype)] for view in self.inputs],
+            "weights": self.weights,
+            "nodes": [[x.kind, x.name, plain(x.args), list(x.shape), dtype_name(x.dtype)] for x in self.nodes],
+        }
+
+    @staticmethod
+    def from_description(description: Json) -> "Kernel":
+        buffers = [Node("input", "input", (), tuple(shape), getattr(torch, x)) for shape, x in description["inputs"]]
+
+        for n, buffer in enumerate(buffers):
+            buffer.static = n in description["weights"]
+
+        def rich(value: Any) -> Any:
+            if isinstance(value, dict):
+                return float(value["float"]) if "float" in value else View.of(buffers[value["buffer"]], *value["view"])
+            return [rich(item) for item in value] if isinstance(value, list) else value
+
+        for kind, name, args, shape, x in description["nodes"]:
+            buffers.append(Node(kind, name, tuple(rich(args)), tuple(shape), getattr(torch, x), eager_function(name)))
+        return Kernel(tuple(buffers[len(description["inputs"]) :]))
+
+
+def parameter_shape(view: View) -> Shape:
+    """The shape in which a kernel takes the buffer: one axis for each of the view's, unless it is a slice."""
+    return tuple(view.shape[axis] for axis in view.axes) if view.axes else (view.node.size,)

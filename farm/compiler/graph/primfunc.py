@@ -1,0 +1,90 @@
+"""A kernel as a TVM function of its inputs and then its output."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tvm_ffi
+from tvm import te, tirx
+
+from farm.compiler.graph import winograd
+from farm.compiler.graph.compute import Computer, Index, Value
+from farm.compiler.graph.kernel import HAND_SCHEDULED, Kernel, parameter_shape
+from farm.compiler.graph.nodes import Node, View
+from farm.compiler.graph.scalars import Expr, dtype_name, working_dtype
+
+
+def prim_func(kernel: Kernel, device: str) -> tirx.PrimFunc:
+    """Unscheduled, unless the kernel is hand-scheduled."""
+    if max(x.size for x in (*kernel.nodes, *(view.node for view in kernel.inputs))) >= 2**31:
+        raise OverflowError("it has a tensor too large for 32-bit indices")
+    func = _winograd_transform(kernel) if kernel.is_hand_scheduled else _from_expressions(kernel, device)
+    func = func.with_attrs({"global_symbol": "main", "tirx.noalias": True, "s_tir": True})
+    return func.with_attr("layout_free_buffers", kernel.weights) if kernel.weights else func
+
+
+class _Values:
+    def __init__(self, kernel: Kernel, declare: Callable[..., Any], device: str) -> None:
+        self.parameters: Mapping[View, Any] = {
+            view: declare(parameter_shape(view), dtype_name(view.dtype), f"x{n}")
+            for n, view in enumerate(kernel.inputs)
+        }
+        self.computer = Computer(self.read, device)
+        self.known: dict[Node, Value] = {}
+        self._shared = {view.node for node in kernel.nodes for view in node.operands() if not view.is_whole}
+
+    def compute(self, nodes: Sequence[Node]) -> Value:
+        """The last one's value, as it is stored."""
+        for node in nodes:
+            self.known[node] = self.computer.value_of(node)
+            if node in self._shared and node.kind != "row":
+                self.known[node] = self.computer.stored(node.name, node.shape, self.known[node])
+        return lambda index: self.known[nodes[-1]](index).astype(dtype_name(nodes[-1].dtype))
+
+    def read(self, view: View) -> Value:
+        if view.node in self.known:
+            value = self.known[view.node]
+            return value if view.is_whole else lambda index: value([*index[:-1], 0][: len(view.node.shape)])
+
+        def load(index: Index) -> Expr:
+            if view.axes:
+                place = [index[axis] for axis in view.axes]
+            else:
+                place = [sum((at * step for at, step in zip(index, view.strides, strict=True) if step), view.offset)]
+            return self.parameters[view][tuple(place)].astype(working_dtype(view.dtype))
+
+        return load
+
+
+def _from_expressions(kernel: Kernel, device: str) -> tirx.PrimFunc:
+    values, shape = _Values(kernel, te.placeholder, device), kernel.output.shape
+    value = values.compute(kernel.nodes)
+    output = values.computer.block("out", shape or (1,), value if shape else lambda _: value(()))
+    return te.create_prim_func([*values.parameters.values(), _without_final_copy(output)])
+
+
+def _without_final_copy(output: te.Tensor) -> te.Tensor:
+    """A reduction with no epilogue writes the output itself."""
+    sources, body = output.op.input_tensors, output.op.body[0]
+    if len(sources) == 1 and isinstance(sources[0].op, te.ComputeOp) and len(sources[0].shape) == len(output.shape):
+        same_place = sources[0](*(axis.var for axis in output.op.axis))
+        if tvm_ffi.structural_equal(body, same_place) and str(sources[0].shape) == str(output.shape):
+            return sources[0]
+    return output
+
+
+def _winograd_transform(kernel: Kernel) -> tirx.PrimFunc:
+    values = _Values(kernel, tirx.decl_buffer, "cpu")
+    transform = next(node for node in kernel.nodes if node.name in HAND_SCHEDULED)
+    output = tirx.decl_buffer(kernel.output.shape, dtype_name(kernel.output.dtype), "out")
+    source, *geometry = transform.args
+
+    def store(index: Index, result: Expr) -> tirx.Stmt:
+        values.known[transform] = lambda _: result
+        epilogue = [node for node in kernel.nodes if node is not transform]
+        return tirx.BufferStore(output, values.compute(epilogue)(index) if epilogue else result, list(index))
+
+    if transform.name == "winograd_input":
+        body = winograd.input_loops(values.read(source), store, source.shape, *geometry)
+    else:
+        body = winograd.output_loops(values.read(source), store, *geometry)
+    return tirx.PrimFunc([*values.parameters.values(), output], body)

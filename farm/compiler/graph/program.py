@@ -1,0 +1,52 @@
+"""The lowering's result: the steps of one call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import fx
+
+from farm.canonical import digest
+from farm.compiler.graph.aten_rules import Attention
+from farm.compiler.graph.fusion import fuse
+from farm.compiler.graph.importer import Graph, import_graph
+from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.nodes import Node, View, ancestry
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    graph: Graph
+    steps: list[Kernel | Node]  # a node is PyTorch's; those that depend on weights alone are not among them
+    device: str  # the kind that it is lowered for
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step for step in self.steps if isinstance(step, Kernel)]
+
+    @property
+    def unsupported(self) -> list[str]:
+        """The operators that have no TVM form."""
+        return sorted({name for node, name in self.graph.unsupported.items() if node in self.steps})
+
+    @cached_property
+    def key(self) -> str:
+        """Tells programs apart well enough to say which a timing belongs to."""
+        own = [step for step in self.steps if isinstance(step, Kernel) or step.name not in ("input", "alias")]
+        return digest(sorted(x.key if isinstance(x, Kernel) else f"{x.name}{x.shape}{x.dtype}" for x in own))
+
+
+def lower(
+    module: fx.GraphModule,
+    weights: Sequence[bool],
+    *,
+    attention: Attention | None = None,
+    device: str | None = None,
+    standalone: bool = False,
+) -> Program:
+    """`module` is a functional ATen graph, and `weights` says which of its arguments seldom change."""
+    graph = import_graph(module, weights, device, attention, standalone)
+    outputs = [view.node for view in graph.outputs if isinstance(view, View)]
+    live = set(ancestry([*outputs, *graph.effects]))
+    nodes = [node for node in graph.nodes if node in live and not node.static and node.kind != "input"]
+    return Program(graph, fuse(nodes, set(outputs)), device or graph.device.type)

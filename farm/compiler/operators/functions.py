@@ -1,0 +1,169 @@
+"""Each operator as a PrimFunc. Images are NHWC; weights keep PyTorch's order, since schedules repack them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import te, tirx, topi
+from tvm.tirx import PrimFunc
+
+from farm.compiler.operators.catalog import Operator
+
+
+def operator_function(operator: Operator) -> PrimFunc:
+    """Takes the operator's arguments, then the weight's offsets if it is `unsigned`, then the output."""
+    tensors = {}
+    for name, (shape, dtype) in operator.arguments().items():
+        shape = (shape[0], *shape[2:], shape[1]) if name == "x" and operator.is_convolution else shape
+        tensors[name] = te.placeholder(shape, dtype, name)
+    if operator.unsigned:
+        tensors["offsets"] = te.placeholder((operator.features,), "int32", "offsets")
+    result = _BODIES[operator.op](operator, tensors)
+    for name in ("offsets", "bias"):
+        if name in tensors:
+            result = _plus(result, tensors[name], f"add_{name}")
+    if operator.activation:
+        result = _ACTIVATIONS[operator.activation](result)
+    if str(result.dtype) != operator.output_dtype:
+        result = _map(result, lambda value: value.astype(operator.output_dtype), "narrow")
+    return te.create_prim_func([*tensors.values(), result], index_dtype_override="int32")
+
+
+def _dense(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
+    x, weight = tensors["x"], tensors["weight"]
+    x = _map(x, _to_unsigned, "unsigned") if operator.unsigned else x
+    k = te.reduce_axis((0, x.shape[1]), "k")
+    return te.compute(
+        (x.shape[0], weight.shape[0]),
+        lambda i, j: te.sum(_wide(x[i, k]) * _wide(weight[j, k]), k),
+        "dense",
+        attrs={"layout_free_placeholders": [weight]},
+    )
+
+
+def _batch_matmul(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
+    x, y = tensors["x"], tensors["y"]
+    k = te.reduce_axis((0, x.shape[2]), "k")
+    shape = (x.shape[0], x.shape[1], y.shape[2])
+    return te.compute(shape, lambda b, i, j: te.sum(_wide(x[b, i, k]) * _wide(y[b, k, j]), k), "batch_matmul")
+
+
+def _convolution(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
+    x, weight = _padded(operator, tensors["x"]), tensors["weight"]
+    (step_h, step_w), (gap_h, gap_w) = operator.shape["stride"], operator.shape["dilation"]
+    r, s = te.reduce_axis((0, weight.shape[2]), "r"), te.reduce_axis((0, weight.shape[3]), "s")
+    c = te.reduce_axis((0, weight.shape[1]), "c")
+
+    def element(n: Any, h: Any, w: Any, f: Any) -> Any:
+        row, column = h * step_h + r * gap_h, w * step_w + s * gap_w
+        if operator.op == "depthwise_conv2d":
+            return te.sum(_wide(x[n, row, column, f]) * _wide(weight[f, 0, r, s]), [r, s])
+        return te.sum(_wide(x[n, row, column, c]) * _wide(weight[f, c, r, s]), [r, s, c])
+
+    return te.compute(operator.output_shape, element, operator.op, attrs={"layout_free_placeholders": [weight]})
+
+
+def _padded(operator: Operator, x: te.Tensor) -> te.Tensor:
+    top, left = operator.shape["padding"]
+    if not (top or left):
+        return _map(x, _to_unsigned, "unsigned") if operator.unsigned else x
+    batch, height, width, channels = x.shape
+
+    def element(n: Any, h: Any, w: Any, c: Any) -> Any:
+        inside = tirx.all(h >= top, h < height + top, w >= left, w < width + left)
+        value = tirx.if_then_else(inside, x[n, h - top, w - left, c], tirx.const(0, str(x.dtype)))
+        return _to_unsigned(value) if operator.unsigned else value
+
+    return te.compute((batch, height + 2 * top, width + 2 * left, channels), element, "pad")
+
+
+def _softmax(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
+    x = tensors["x"]
+    peak = _along_rows(x, te.max, lambda i, k: _wide(x[i, k]), "max")
+    exp = te.compute(x.shape, lambda i, j: _wide(x[i, j]) - peak[i], "shift")
+    exp = _keeping_nan(topi.fast_exp, exp)
+    total = _along_rows(x, te.sum, lambda i, k: exp[i, k], "sum")
+    return te.compute(x.shape, lambda i, j: exp[i, j] / total[i], "softmax")
+
+
+def _layer_norm(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
+    """In two passes, because E[x²] - E[x]² cancels when the mean is large."""
+    x, weight, share = tensors["x"], tensors["weight"], 1 / operator.shape["n"]
+    total = _along_rows(x, te.sum, lambda i, k: _wide(x[i, k]), "sum")
+
+    def centred(i: Any, j: Any) -> Any:
+        return _wide(x[i, j]) - total[i] * share
+
+    squares = _along_rows(x, te.sum, lambda i, k: centred(i, k) * centred(i, k), "squares")
+    scale = _map(squares, lambda value: 1.0 / te.sqrt(value * share + operator.shape["eps"]), "scale")
+    return te.compute(x.shape, lambda i, j: centred(i, j) * scale[i] * _wide(weight[j]), "layer_norm")
+
+
+def _along_rows(x: te.Tensor, reducer: Any, term: Callable[[Any, Any], Any], name: str) -> te.Tensor:
+    k = te.reduce_axis((0, x.shape[1]), "k")
+    return te.compute((x.shape[0],), lambda i: reducer(term(i, k), k), name)
+
+
+def _map(x: te.Tensor, function: Callable[[Any], Any], name: str) -> te.Tensor:
+    return te.compute(x.shape, lambda *at: function(x(*at)), name)
+
+
+def _plus(x: te.Tensor, vector: te.Tensor, name: str) -> te.Tensor:
+    return te.compute(x.shape, lambda *at: x(*at) + _wide(vector[at[-1]]), name)
+
+
+def _keeping_nan(approximation: Callable[[te.Tensor], te.Tensor], x: te.Tensor) -> te.Tensor:
+    """TVM's vectorisable approximations clamp their argument, which turns NaN into a number."""
+    y = approximation(x)
+    return te.compute(x.shape, lambda *at: tirx.Select(tirx.isnan(x(*at)), x(*at), y(*at)), "keep_nan")
+
+
+def _clamped(x: te.Tensor, high: int | None = None) -> te.Tensor:
+    def element(value: Any) -> Any:
+        zero = tirx.const(0, str(x.dtype))
+        positive = tirx.Select(value < zero, zero, value)  # unlike max, it keeps NaN
+        return positive if high is None else tirx.Select(value > high, tirx.const(high, str(x.dtype)), positive)
+
+    return _map(x, element, "relu")
+
+
+def _gelu(x: te.Tensor) -> te.Tensor:
+    erf = topi.fast_erf(_map(x, lambda value: value * 0.5**0.5, "gelu_scale"))
+    return te.compute(x.shape, lambda *at: x(*at) * (erf(*at) * 0.5 + 0.5), "gelu")
+
+
+def _silu(x: te.Tensor) -> te.Tensor:
+    exp = topi.fast_exp(_map(x, lambda value: value * -1.0, "negate"))
+    return te.compute(x.shape, lambda *at: x(*at) / (exp(*at) + 1.0), "silu")
+
+
+def _sigmoid(x: te.Tensor) -> te.Tensor:
+    exp = topi.fast_exp(_map(x, lambda value: value * -1.0, "negate"))
+    return _map(exp, lambda value: 1.0 / (value + 1.0), "sigmoid")
+
+
+def _wide(value: Any) -> Any:
+    """Sums are accumulated in 32 bits."""
+    value = value.asobject() if isinstance(value, te.TensorSlice) else value
+    return value.astype("int32" if "int" in str(value.ty) else "float32")
+
+
+def _to_unsigned(value: Any) -> Any:
+    return value.astype("uint8") ^ tirx.const(128, "uint8")
+
+
+_BODIES = {
+    "dense": _dense,
+    "batch_matmul": _batch_matmul,
+    "conv2d": _convolution,
+    "depthwise_conv2d": _convolution,
+    "softmax": _softmax,
+    "layer_norm": _layer_norm,
+}
+_ACTIVATIONS: dict[str, Callable[[te.Tensor], te.Tensor]] = {
+    "relu": _clamped,
+    "relu6": lambda x: _clamped(x, 6),
+    "gelu": _gelu,
+    "silu": _silu,
+    "sigmoid": lambda x: _keeping_nan(_sigmoid, x),
+    "tanh": lambda x: _keeping_nan(topi.fast_tanh, x),
+}

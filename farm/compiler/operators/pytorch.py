@@ -1,0 +1,110 @@
+"""Each operator in PyTorch: its sample inputs, its right answer, and the calls that it must beat."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from farm.compiler.operators.catalog import Operator
+
+
+def sample_arguments(operator: Operator) -> list[torch.Tensor]:
+    """Scaled so that sums stay near 1, where no activation saturates and a lost bias shows."""
+    generator, arguments = torch.Generator().manual_seed(0), []
+    for name, (shape, dtype_name) in operator.arguments().items():
+        dtype = getattr(torch, dtype_name)
+        if operator.is_integer:
+            limits = torch.iinfo(torch.int16 if name == "bias" else dtype)
+            arguments.append(torch.randint(limits.min, limits.max + 1, shape, generator=generator, dtype=dtype))
+        else:
+            terms = {"weight": math.prod(shape[1:]), "y": operator.shape.get("k", 1)}.get(name, 1)
+            arguments.append((torch.randn(shape, generator=generator) * terms**-0.5).to(dtype))
+    return arguments
+
+
+def kernel_inputs(operator: Operator, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+    x, *others = arguments
+    x = x.permute(0, 2, 3, 1).contiguous() if operator.is_convolution else x
+    return [x, *others, *([weight_offsets(others[0])] if operator.unsigned else [])]
+
+
+def weight_offsets(weight: torch.Tensor) -> torch.Tensor:
+    return weight.flatten(1).sum(1, dtype=torch.int32) * -128
+
+
+def expected_output(operator: Operator, arguments: list[torch.Tensor]) -> torch.Tensor:
+    """In the kernel's layout. Computed in float64, which is exact for integers and never uses TF32."""
+    output = _evaluate(operator, *(argument.double() for argument in arguments))
+    output = output.round() if operator.is_integer else output
+    output = output.to(getattr(torch, operator.output_dtype))
+    return output.permute(0, 2, 3, 1).contiguous() if operator.is_convolution else output
+
+
+def baselines(operator: Operator, arguments: list[torch.Tensor]) -> tuple[str, list[Callable[[], object]]]:
+    """A name, and the ways to ask PyTorch for the result."""
+    x, *others = arguments
+    if operator.is_integer:
+        if operator.op == "dense" and operator.dtype == "int8" and _has_integer_matmul(x, others[0]):
+            weights = [others[0].t()] + ([] if x.is_cuda else [others[0].t().contiguous()])
+            return "pytorch", [partial(_integer_dense, operator, x, weight, *others[1:]) for weight in weights]
+        return "pytorch (float32)", _float_baselines(operator, [argument.float() for argument in arguments])
+    return "pytorch", _float_baselines(operator, arguments)
+
+
+def _float_baselines(operator: Operator, arguments: list[torch.Tensor]) -> list[Callable[[], object]]:
+    x, *others = arguments
+    variants = [arguments]
+    if operator.op == "dense":
+        variants.append([x, others[0].t().contiguous().t(), *others[1:]])
+    elif operator.is_convolution:
+        torch.backends.cudnn.benchmark = True
+        variants.append(
+            [*(image.contiguous(memory_format=torch.channels_last) for image in arguments[:2]), *others[1:]]
+        )
+    return [partial(_evaluate, operator, *variant) for variant in variants]
+
+
+def _has_integer_matmul(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Without VNNI, PyTorch's is a plain loop that nobody would run."""
+    if x.is_cuda:
+        return x.shape[0] > 16 and all(extent % 8 == 0 for extent in weight.shape)
+    return bool(torch.backends.cpu.get_cpu_capability() == "AVX512")
+
+
+def _integer_dense(operator: Operator, x: torch.Tensor, weight: torch.Tensor, *bias: torch.Tensor) -> torch.Tensor:
+    product = torch._int_mm(x, weight)
+    return _activate(operator, product.add_(*bias) if bias else product)
+
+
+def _evaluate(
+    operator: Operator, x: torch.Tensor, weight: torch.Tensor | None = None, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    shape = operator.shape
+    if operator.op == "dense":
+        result = functional.linear(x, weight, bias)
+    elif operator.op == "batch_matmul":
+        result = torch.bmm(x, weight) if bias is None else torch.baddbmm(bias, x, weight)
+    elif operator.op == "softmax":
+        result = x.softmax(-1)
+    elif operator.op == "layer_norm":
+        result = functional.layer_norm(x, (shape["n"],), weight, bias, shape["eps"])
+    else:
+        window = shape["stride"], shape["padding"], shape["dilation"]
+        result = functional.conv2d(x, weight, bias, *window, shape.get("channels", 1))
+    return _activate(operator, result)
+
+
+def _activate(operator: Operator, result: torch.Tensor) -> torch.Tensor:
+    return _ACTIVATIONS[operator.activation](result) if operator.activation else result
+
+
+_ACTIVATIONS = {
+    "relu": torch.relu_,
+    "relu6": partial(functional.relu6, inplace=True),
+    "gelu": functional.gelu,
+    "silu": partial(functional.silu, inplace=True),
+    "sigmoid": torch.sigmoid_,
+    "tanh": torch.tanh_,
+}

@@ -1,0 +1,1 @@
+"""Works on single TVM functions: their keys, traces, targets and builds."""

@@ -1,0 +1,177 @@
+"""What a function does with its parameters: which it writes, and which values it can safely be given."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+from tvm.tirx import PrimFunc
+
+from farm.compiler.tir.build import Layout
+
+_NEEDS_POSITIVE = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "asin", "acos", "atanh"}
+_SMALL_FUNCTION_POINTS = 4096
+_DIVISIONS = (tirx.Div, tirx.FloorDiv, tirx.Mod, tirx.FloorMod)
+
+
+def find(node: Any, kind: type | tuple[type, ...]) -> list[Any]:
+    """In program order, with operands before what uses them."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(node, (kind, found.append))
+    return found
+
+
+class Dataflow:
+    """Parameters are named by their index."""
+
+    def __init__(self, func: PrimFunc) -> None:
+        self.layouts = [Layout.of(param) for param in func.params]
+        self._index = {param: index for index, param in enumerate(func.params)}
+        self._body = func.body
+        self._blocks: list[s_tir.SBlock] = find(func.body, s_tir.SBlock)
+        self._stores: list[tirx.BufferStore] = find(func.body, tirx.BufferStore)
+        self._views = {match.buffer: match.source.source for block in self._blocks for match in block.match_buffers}
+        written = [store.buffer for store in self._stores]
+        written += [region.source for block in self._blocks for region in block.writes]
+        self.outputs = sorted(self._parameters(written))
+        self.in_place = sorted(self._read_before_written() & set(self.outputs))
+        self.inputs = [n for n in range(len(self.layouts)) if n not in self.outputs or n in self.in_place]
+
+    @property
+    def reduction(self) -> int:
+        """The most terms in one sum."""
+        return max(map(_terms, self._blocks), default=1)
+
+    @property
+    def points(self) -> int:
+        """How often block bodies run."""
+        return sum(math.prod(_constant(axis.dom.extent) for axis in block.iter_vars) for block in self._blocks)
+
+    @property
+    def has_few_schedules(self) -> bool:
+        """Most are then the same code, which only lowering shows."""
+        return self.points <= _SMALL_FUNCTION_POINTS or self.reduction == 1
+
+    def calls(self, names: set[str]) -> list[ir.Call]:
+        return [call for call in find(self._body, ir.Call) if getattr(call.op, "name", "").rpartition(".")[2] in names]
+
+    def stored_dtypes(self) -> dict[str, int]:
+        """Each dtype that something is rounded to, and the longest sum that is accumulated in it."""
+        dtypes = {str(store.buffer.dtype): 1 for store in self._stores}
+        for block in self._blocks:
+            for region in block.writes:
+                dtypes[str(region.source.dtype)] = max(dtypes.get(str(region.source.dtype), 1), _terms(block))
+        return dtypes
+
+    def summed_factors(self) -> dict[int, int]:
+        """One factor of each sum of products, and the number of terms."""
+        factors: dict[int, int] = {}
+        for block in self._blocks:
+            if _terms(block) > 1 and len(block.reads) > 1:
+                read = self._parameters([region.source for region in block.reads]) - set(self.outputs)
+                factors |= {max(read): _terms(block)} if read else {}
+        return factors
+
+    def index_limits(self) -> dict[int, int]:
+        """For integer parameters that reach an index: values in range(limit) keep every access within its buffer."""
+        origins = self._origins(through_everything=True)
+        largest = dict(self._bindings())
+        limits: dict[int, int] = {}
+        for access in find(self._body, (ir.TensorLoad, tirx.BufferStore)):
+            buffer = access.source if isinstance(access, ir.TensorLoad) else access.buffer
+            for position, extent in zip(access.indices, buffer.shape, strict=False):
+                for index in self._reaching(position, origins, through_everything=True):
+                    if not self.layouts[index].dtype.is_floating_point:
+                        limit = _limit(position, _constant(extent), largest)
+                        limits[index] = min(limit, limits.get(index, limit))
+        return limits
+
+    def needing_positive(self) -> set[int]:
+        """Parameters whose sign reaches a logarithm, a root or a divisor."""
+        origins = self._origins(through_everything=False)
+        operands = [division.b for division in find(self._body, _DIVISIONS)]
+        operands += [call.args[0] for call in self.calls(_NEEDS_POSITIVE)]
+        return set().union(*(self._reaching(operand, origins, through_everything=False) for operand in operands))
+
+    def _parameters(self, buffers: list[ir.Var]) -> set[int]:
+        found = set()
+        for buffer in buffers:
+            while buffer in self._views:
+                buffer = self._views[buffer]
+            if buffer in self._index:
+                found.add(self._index[buffer])
+        return found
+
+    def _read_before_written(self) -> set[int]:
+        initialised = [store.buffer for block in self._blocks for store in find(block.init, tirx.BufferStore)]
+        written, read = self._parameters(initialised), set()
+        for access in find(self._body, (ir.TensorLoad, tirx.BufferStore)):
+            if isinstance(access, tirx.BufferStore):
+                written |= self._parameters([access.buffer])
+            else:
+                read |= self._parameters([access.source]) - written
+        return read
+
+    def _origins(self, through_everything: bool) -> dict[ir.Var, set[int]]:
+        """The input parameters that the value of each buffer and variable comes from."""
+        origins: dict[ir.Var, set[int]] = defaultdict(set)
+        origins.update({param: {index} for param, index in self._index.items() if index in self.inputs})
+        flows = [(store.buffer, store.value) for store in self._stores] + self._bindings() + list(self._views.items())
+        while True:
+            before = sum(map(len, origins.values()))
+            for variable, value in flows:
+                origins[variable] |= self._reaching(value, origins, through_everything)
+            if sum(map(len, origins.values())) == before:
+                return origins
+
+    def _reaching(self, value: Any, origins: dict[ir.Var, set[int]], through_everything: bool) -> set[int]:
+        """Without `through_everything`, only through arithmetic that can pass a sign on."""
+        if isinstance(value, ir.TensorLoad | ir.Var):
+            return set(origins.get(value if isinstance(value, ir.Var) else value.source, ()))
+        if isinstance(value, tirx.Cast):
+            operands = [value.value]
+        elif isinstance(value, tirx.Add | tirx.Sub | tirx.Mul | tirx.Div):
+            is_square = isinstance(value, tirx.Mul) and tvm_ffi.structural_equal(value.a, value.b)
+            operands = [] if is_square and not through_everything else [value.a, value.b]
+        else:
+            operands = find(value, ir.Var) if through_everything else []
+        return set().union(*(self._reaching(operand, origins, through_everything) for operand in operands))
+
+    def _bindings(self) -> list[tuple[ir.Var, Any]]:
+        """Each variable, and an expression for its largest value."""
+        bindings = [(bind.var, bind.value) for bind in find(self._body, (tirx.Bind, tirx.Let))]
+        bindings += [(loop.loop_var, loop.min + loop.extent - 1) for loop in find(self._body, tirx.For)]
+        for realize in find(self._body, s_tir.SBlockRealize):
+            bindings += zip((axis.var for axis in realize.block.iter_vars), realize.iter_values, strict=True)
+        return bindings
+
+
+def _limit(position: Any, extent: int, largest: dict[ir.Var, Any]) -> int:
+    """Solves for an index that is affine in what is loaded; any other is taken to be no more than that."""
+    at_zero, at_one = (_upper_bound(position, loaded, largest) for loaded in (0, 1))
+    if at_zero is None or at_one is None or at_one <= at_zero:
+        return extent
+    return max(1, min(extent, (extent - 1 - at_zero) // (at_one - at_zero) + 1))
+
+
+def _upper_bound(value: Any, loaded: int, largest: dict[ir.Var, Any]) -> int | None:
+    if isinstance(value, tirx.IntImm):
+        return int(value)
+    if isinstance(value, ir.TensorLoad):
+        return loaded
+    if isinstance(value, ir.Var | tirx.Cast):
+        return _upper_bound(value.value if isinstance(value, tirx.Cast) else largest.get(value), loaded, largest)
+    if isinstance(value, tirx.Add | tirx.Sub | tirx.Mul):
+        a, b = (_upper_bound(operand, loaded, largest) for operand in (value.a, value.b))
+        if a is not None and b is not None:
+            return a + b if isinstance(value, tirx.Add) else a - b if isinstance(value, tirx.Sub) else a * b
+    return None
+
+
+def _terms(block: s_tir.SBlock) -> int:
+    return math.prod(_constant(axis.dom.extent) for axis in block.iter_vars if axis.iter_type == axis.CommReduce)
+
+
+def _constant(extent: Any) -> int:
+    return int(extent) if isinstance(extent, tirx.IntImm) else 1

@@ -1,0 +1,52 @@
+"""The settings that tuning and deployment must share for a trace to become the same kernel."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import torch
+import tvm
+from tvm.target import Target
+
+from farm.compiler.tir.openmp import share_torch_threads
+from farm.compiler.tir.toolchain import target_config
+from farm.errors import InputError
+from farm.hardware.classes import HardwareClass
+
+_CUDA_TOOLKIT = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
+
+
+@cache
+def target_for(hardware: HardwareClass) -> Target:
+    if hardware.kind == "cuda" and (_CUDA_TOOLKIT / "include" / "cuda_runtime.h").is_file():
+        # NVRTC needs its headers, and TVM looks beside whatever is called nvcc, which may be a wrapper.
+        os.environ.setdefault("CUDA_PATH", str(_CUDA_TOOLKIT))
+    return Target(target_config(hardware))
+
+
+def pass_context(checks_arguments: bool = True) -> tvm.transform.PassContext:
+    """For the current target: `with target, pass_context():`.
+
+    The code that checks shapes and dtypes takes a third of a build's time, and is apart from the kernel's own.
+    """
+    config = {"tirx.disable_assert": not checks_arguments}
+    if Target.current(allow_none=False).kind.name == "cuda":
+        # StorageRewrite reuses a shared tile for another dtype, so that tensor-core kernels do not build. The other
+        # way to stop it, tirx.merge_static_smem, breaks every reduction across warps.
+        config |= {"tirx.disable_storage_rewrite": True, "tirx.use_async_copy": True}
+    return tvm.transform.PassContext(config=config)
+
+
+def runtime_threads() -> int:
+    """The threads that this process runs CPU kernels on, which are part of its class."""
+    chosen = os.environ.get("TVM_NUM_THREADS")
+    if not chosen:
+        return int(torch.get_num_threads())
+    if not chosen.isdigit() or int(chosen) == 0:
+        raise InputError(f"TVM_NUM_THREADS should be a positive integer, not {chosen!r}")
+    return int(chosen)
+
+
+def use_threads(threads: int) -> None:
+    """Call it before loading a kernel."""
+    share_torch_threads(threads)

@@ -1,0 +1,104 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from farm.compiler.graph import winograd
+from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.program import lower
+from farm.tuners.relax.models import Example
+from tests.support.models import DEVICES, assert_compiles, assert_same, conv_net, in_tvm, transformer
+
+pytestmark = pytest.mark.usefixtures("inference")
+
+
+def program_of(module, inputs):
+    programs = []
+
+    def record(traced):
+        programs.append(lower(traced.module, traced.weights))
+        return traced.eager
+
+    example = Example(module, inputs)
+    example.run(example.compiled(record, whole=True))
+    return programs[0]
+
+
+class Branches(nn.ModuleList):
+    def forward(self, x):
+        return [branch(x) for branch in self]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_convolutions(device):
+    model = Branches(
+        [
+            nn.Conv2d(8, 12, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2)),
+            nn.Conv2d(8, 16, 3, groups=2),
+            nn.Sequential(nn.ZeroPad2d((0, 1, 2, 1)), nn.Conv2d(8, 8, 3, 2, 1, groups=8), nn.ReLU6()),
+            nn.Sequential(nn.Flatten(2), nn.Conv1d(8, 4, 5, 2, 1), nn.BatchNorm1d(4, affine=False)),
+        ]
+    )
+    assert_compiles(model.eval().to(device), torch.randn(2, 8, 9, 11, device=device))
+
+
+@pytest.mark.parametrize(("size", "padding", "m"), [((23, 21), 1, 4), ((9, 10), 0, 2)])
+def test_winograd_is_as_exact_as_a_direct_convolution(size, padding, m):
+    conv, x = nn.Conv2d(48, 64, 3, padding=padding), torch.randn(1, 48, *size)
+    residual = torch.randn_like(conv(x))
+
+    def block(x, residual):
+        return (conv(x) + residual).relu()
+
+    assert winograd.tile_size(residual.permute(0, 2, 3, 1).shape, 48) == m
+    assert_compiles(block, x, residual, tolerance=1e-5)
+    tiles = winograd.transform_input(
+        x.permute(0, 2, 3, 1), m, [padding] * 2, winograd.tile_grid((1, *conv(x).shape[2:]), m)
+    )
+    out = winograd.transform_output(tiles @ winograd.transform_weight(conv.weight, m), m, (1, *conv(x).shape[2:], 64))
+    torch.testing.assert_close(out + conv.bias, conv(x).permute(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_attention_with_masks_groups_and_a_fully_masked_row(device):
+    def attention(q, k, mask):
+        attend = functional.scaled_dot_product_attention
+        return attend(q, q, q, mask), attend(q, k, k, is_causal=True, scale=0.3, enable_gqa=True)
+
+    mask = torch.rand(2, 1, 6, 6, device=device) > 0.3
+    mask[1, 0, 2] = False
+    q, k = torch.randn(2, 4, 6, 8, device=device), torch.randn(2, 2, 9, 8, device=device)
+    masked, _ = assert_compiles(attention, q, k, mask)
+    assert not masked[1, :, 2].any()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_fused_encoder_layer_is_taken_apart(device):
+    layer = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True, activation="gelu").eval().to(device)
+    padding = torch.arange(10, device=device) >= torch.tensor([[10], [6]], device=device)
+    x = torch.randn(2, 10, 32, device=device)
+    assert_compiles(lambda x, padding: layer(x, src_key_padding_mask=padding), x, padding, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_decoder_from_transformers(device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, use_cache=False, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval().to(device)
+    compiled = in_tvm(model)
+    assert_same(lambda x: compiled(x).logits, lambda x: model(x).logits, torch.randint(50, (2, 12), device=device))
+
+
+def test_layers_become_few_kernels_and_equal_ones_share_a_key():
+    names = [kernel.name for kernel in program_of(*conv_net()).kernels]
+    assert names == ["copy", "conv_mul_add_relu", "max_pool", "copy", "matmul"]
+    projections = [kernel for kernel in program_of(*transformer()).kernels if kernel.weights]
+    assert len(projections) == 3
+    assert len({kernel.key for kernel in projections}) == 1
+
+
+def test_a_kernel_survives_its_description():
+    for kernel in program_of(*transformer()).kernels:
+        if kernel.is_tunable:
+            assert Kernel.from_description(kernel.describe()).key == kernel.key

@@ -1,0 +1,64 @@
+from dataclasses import replace
+
+import pytest
+
+from farm.compiler.tir.build import Program
+from farm.compiler.tir.targets import target_for
+from farm.compiler.tir.workloads import from_definition
+from farm.hardware.classes import parse_class
+from farm.tuners.metaschedule.tuner import TUNER
+from farm.tuners.protocol import Knowledge
+from tests.support.metaschedule import CONV, checked, cpu_site, discover, gpu_site, take
+
+DENSE = {"m": 13, "n": 50, "k": 31}
+ROWS = {"m": 5, "n": 37}
+WINDOW = {"kernel_size": [3, 2], "stride": [2, 1], "padding": [1, 0], "dilation": [1, 2]}
+DEPTHWISE = {"batch": 1, "channels": 12, "height": 8, "width": 9} | WINDOW
+ENTRIES = [
+    {"op": "dense", "shapes": DENSE, "bias": True, "activation": "gelu"},
+    {"op": "dense", "shapes": DENSE, "dtype": "float16", "activation": "tanh"},
+    {"op": "dense", "shapes": {"m": 32, "n": 48, "k": 64}, "dtype": "int8", "bias": True, "activation": "relu"},
+    {"op": "dense", "shapes": DENSE, "dtype": "uint8"},
+    {"op": "batch_matmul", "shapes": DENSE | {"batch": 3}, "bias": True, "activation": "sigmoid"},
+    {"op": "conv2d", "shapes": CONV | WINDOW, "bias": True, "activation": "silu"},
+    {"op": "conv2d", "shapes": CONV, "dtype": "int8"},
+    {"op": "conv2d", "shapes": CONV, "dtype": "float16"},
+    {"op": "depthwise_conv2d", "shapes": DEPTHWISE, "activation": "relu6"},
+    {"op": "softmax", "shapes": ROWS},
+    {"op": "softmax", "shapes": {"m": 1, "n": 1}, "dtype": "float16"},
+    {"op": "layer_norm", "shapes": ROWS | {"eps": "1e-2"}},
+    {"op": "layer_norm", "shapes": ROWS, "dtype": "float16", "bias": False},
+]
+SITES = [cpu_site, pytest.param(gpu_site, marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("make_site", SITES)
+@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: f"{entry['op']}-{entry.get('dtype', 'float32')}")
+def test_the_default_schedule_agrees_with_pytorch(entry, make_site, tmp_path):
+    site = make_site(tmp_path)
+    task = discover(site, **entry)
+    bench = TUNER.bench(task, site)
+    assert checked(task, site, bench=bench).time() > 0
+    name, sample = bench.baseline()
+    assert name.startswith("pytorch") and sample() > 0
+
+
+@pytest.mark.parametrize(("op", "shape"), [("dense", {"m": 32, "n": 64, "k": 64}), ("conv2d", CONV)])
+def test_signed_bytes_use_vnni_where_the_class_has_it(op, shape, tmp_path):
+    here = cpu_site(tmp_path)
+    there = replace(here, hardware=parse_class("cpu-sapphirerapids-avx512_vnni_bf16_amx-4t"))
+    task = discover(there, op=op, shapes=shape, dtype="int8", bias=True)
+    program = Program.build(from_definition(task.workload["definition"]), task.stock[0], target_for(there.hardware))
+    assert "vpdpbusd" in program.module.inspect_source("asm")
+    # The unsigned form of the function is right on any processor.
+    checked(TUNER.revive(task.workload, task.stock[0], here), here)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_sampled_gpu_candidates_are_right(dtype, tmp_path):
+    site = gpu_site(tmp_path)
+    task = discover(site, op="dense", shapes={"m": 256, "n": 256, "k": 128}, dtype=dtype, bias=True)
+    bench = TUNER.bench(task, site)
+    for candidate in take(TUNER.searcher(task, Knowledge(), site), 56)[-3:]:
+        assert checked(task, site, candidate, bench).time() > 0
