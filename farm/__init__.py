@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from farm.results.pulling import pull
     from farm.runtime.activation import apply
     from farm.runtime.heuristics.pulled import load_heuristic
-    from farm.runtime.kernels import load
+    from farm.runtime.load import load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,7 +32,7 @@ _HOMES = {
     "tune": "farm.api",
     "pull": "farm.results.pulling",
     "apply": "farm.runtime.activation",
-    "load": "farm.runtime.kernels",
+    "load": "farm.runtime.load",
     "load_heuristic": "farm.runtime.heuristics.pulled",
 }
 

@@ -40,7 +40,7 @@ def build(
 ) -> None:
     """Build a tuned model into a Relax VM executable that TVM alone can run."""
     arguments = _arguments(shape or [])
-    from farm.tuners.relax.executable.building import Choices, build_model
+    from farm.results.executable.building import Choices, build_model
 
     choices = Choices(
         shape=arguments,

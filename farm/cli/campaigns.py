@@ -60,9 +60,9 @@ def tune(
 
 def plan(campaign: CampaignFile, database: Database = None, as_json: AsJson = False) -> None:
     """Validate a campaign and list its work, with no cluster, GPU or network."""
-    from farm.campaign.overview import overview
     from farm.campaign.plan import plan_campaign
     from farm.cli.tables import print_plan
+    from farm.results.plan_status import overview
 
     work = overview(plan_campaign(campaign), database)
     if as_json:

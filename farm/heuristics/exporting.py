@@ -10,7 +10,7 @@ from farm.hardware.classes import parse_class
 from farm.heuristics.lessons import Lesson
 from farm.heuristics.shipping import file_stem
 from farm.records.types import Workload
-from farm.runtime.heuristics import dialect
+from farm.runtime.heuristics import autoheuristic_names
 from farm.runtime.heuristics.features import Context, is_number
 
 
@@ -35,7 +35,7 @@ def _log(lesson: Lesson) -> str:
     numerical = [name for name in names if all(is_number(features.get(name)) for features, _ in shapes)]
     capability = parse_class(lesson.hardware).capability
     metadata = {
-        "shared_memory": dialect.SHARED_MEMORY.get(capability, 0),
+        "shared_memory": autoheuristic_names.SHARED_MEMORY.get(capability, 0),
         "device_capa": list(capability),
         "name": lesson.subject.name,
         "numerical_features": numerical,
@@ -43,14 +43,14 @@ def _log(lesson: Lesson) -> str:
     }
     lines = [json.dumps(metadata | lesson.metadata), ",".join([*names, "choice", "feedback"])]
     for features, observations in shapes:
-        cells = [dialect.cell(features.get(name)) for name in names]
+        cells = [autoheuristic_names.cell(features.get(name)) for name in names]
         for candidate, microseconds in observations:
-            if choice := dialect.choice_name(lesson.subject, candidate):
+            if choice := autoheuristic_names.choice_name(lesson.subject, candidate):
                 lines.append(",".join([*cells, choice, f"{microseconds / 1000:.12g}" if microseconds else "inf"]))
     return "\n".join(lines) + "\n"
 
 
 def _features(lesson: Lesson, workload: Workload, context: Context) -> Json:
-    if lesson.subject == dialect.MM:
-        return dialect.mm_features(workload["definition"]["gemm"])
+    if lesson.subject == autoheuristic_names.MM:
+        return autoheuristic_names.mm_features(workload["definition"]["gemm"])
     return {name: context[name] for name in workload["definition"].get("columns", context)}

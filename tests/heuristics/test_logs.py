@@ -11,7 +11,7 @@ import farm
 from farm.database.standings import Selection
 from farm.heuristics.learning import learn
 from farm.heuristics.logs import read_logs, require_consistent
-from farm.runtime.heuristics import dialect
+from farm.runtime.heuristics import autoheuristic_names
 from farm.runtime.heuristics.subjects import gemm_context
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from tests.support import records
@@ -139,6 +139,6 @@ def test_kernels_and_products_export_in_inductors_words(command, home_store, tmp
             for choice in ("extern_mm", "type=triton_BLOCK-M=1_BLOCK-K=3_BLOCK-N=2_numstages=4_numwarps=5")
         ),
     ]
-    assert dialect.mm_context(dialect.mm_features(gemm)) == gemm_context(gemm)
+    assert autoheuristic_names.mm_context(autoheuristic_names.mm_features(gemm)) == gemm_context(gemm)
     imported = read_logs(tmp_path / "out")
     assert (len(imported.trials), imported.problems) == (2 + len(BLOCKS), [])

@@ -11,7 +11,7 @@ import torch
 from farm.canonical import Json
 from farm.runtime.capture.arguments import ALIGNMENT, Encoder, UnreplayableError, bytes_of, tensors_in
 from farm.runtime.capture.grids import encode_grid
-from farm.runtime.capture.homes import home_of, import_root, user_modules
+from farm.runtime.capture.locations import home_of, import_root, user_modules
 from farm.runtime.triton.fingerprint import describe, is_triton_function, python_function
 from farm.runtime.triton.launch import Launch
 

@@ -111,7 +111,7 @@ class LoadedHeuristic:
 
     def register(self) -> Any:
         """Makes it the first LearnedHeuristic that Inductor's AutoHeuristic consults under its name, and returns it."""
-        from farm.runtime.heuristics.learned import register
+        from farm.runtime.inductor.autoheuristic import register
 
         return register(self._heuristic)
 

@@ -11,10 +11,10 @@ from farm.errors import InputError, MissError, MissWarning
 from farm.hardware.classes import HardwareClass, cuda_class
 from farm.hardware.cpu import cpu_class
 from farm.runtime.activation import Activation, active, on_change
-from farm.runtime.heuristics.products import heuristics_by_operator
 from farm.runtime.heuristics.pulled import Heuristics
 from farm.runtime.inductor import artifacts
 from farm.runtime.inductor.graphs import graph_device, graph_key, inputs_key, is_dynamic, needs_gradients
+from farm.runtime.inductor.predictor import heuristics_by_operator
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME, toolchain
 

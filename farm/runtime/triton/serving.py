@@ -10,12 +10,12 @@ from farm.hardware.classes import INTERPRETER, HardwareClass, cuda_class
 from farm.records.types import Candidate
 from farm.runtime.activation import Activation
 from farm.runtime.folder import PulledWinner
-from farm.runtime.heuristics.launches import predict
 from farm.runtime.heuristics.pulled import Heuristics
-from farm.runtime.triton.catalogue import Catalogue
 from farm.runtime.triton.intercept import Arguments, Handler, Keywords
 from farm.runtime.triton.launch import Launch, nested_dtypes
+from farm.runtime.triton.predictor import predict
 from farm.runtime.triton.toolchain import toolchain
+from farm.runtime.triton.winners import Catalogue
 
 Runner = Callable[..., Any]
 

@@ -17,10 +17,10 @@ from farm.tuners.protocol import Bench, Site, Task
 from farm.tuners.triton.captured import CapturedReplay
 from farm.tuners.triton.functions import FunctionReplay
 from farm.tuners.triton.hosted import HostReplay
-from farm.tuners.triton.jury import Jury
 from farm.tuners.triton.replay import Replay, Timer, mean_timer
 from farm.tuners.triton.scratch import scratch_path
 from farm.tuners.triton.spaces import breaks_tie
+from farm.tuners.triton.vote import Jury
 
 OWN_RUNS, WIDENED_RUNS = 3, 6  # a race shows only now and then, and nobody has run a widened config before
 

@@ -16,7 +16,7 @@ from farm.measure.outcomes import UncheckableError
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Site
 from farm.tuners.sources import load_object
-from farm.tuners.triton.answers import Answer, flaw_of, outputs_of
+from farm.tuners.triton.outputs import Answer, flaw_of, outputs_of
 
 
 def seed() -> None:

@@ -17,9 +17,9 @@ from farm.tuners.protocol import Case, Request, Site, Task
 from farm.tuners.sources import load_object, suggestion
 from farm.tuners.space import Constraint
 from farm.tuners.triton.calls import bucketed, takes_config, task_key
+from farm.tuners.triton.dry_run import Sighting, sight_captured, sight_function, sight_host_function
 from farm.tuners.triton.exports import KNOBS, TORCHAO_KERNELS
 from farm.tuners.triton.ordering import Found, ordered
-from farm.tuners.triton.sightings import Sighting, sight_captured, sight_function, sight_host_function
 from farm.tuners.triton.spaces import JIT_SPACE, default_trials, fit_space
 from farm.tuners.triton.work import work_of
 

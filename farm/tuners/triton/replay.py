@@ -14,8 +14,8 @@ from farm.measure.timers import timer
 from farm.records.types import Candidate
 from farm.runtime.triton.fingerprint import enclosed
 from farm.runtime.triton.launch import Launch
-from farm.tuners.triton.answers import Answer, Testimony
 from farm.tuners.triton.memory import Copies
+from farm.tuners.triton.outputs import Answer, Testimony
 
 Timer = Callable[[], float]
 

@@ -13,7 +13,7 @@ from farm.canonical import Json
 from farm.errors import InputError
 from farm.runtime.capture.arguments import decode, stand_in_buffers
 from farm.runtime.capture.grids import decode_grid
-from farm.runtime.capture.homes import namesakes_in
+from farm.runtime.capture.locations import namesakes_in
 from farm.runtime.triton.fingerprint import python_function
 from farm.runtime.triton.launch import Launch
 from farm.tuners.sources import load_object

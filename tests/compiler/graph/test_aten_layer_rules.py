@@ -6,7 +6,7 @@ from torch.nn import functional
 from farm.compiler.graph import winograd
 from farm.compiler.graph.kernel import Kernel
 from farm.compiler.graph.program import lower
-from farm.tuners.relax.models import Example
+from farm.tuners.model.models import Example
 from tests.support.models import DEVICES, assert_compiles, assert_same, conv_net, in_tvm, transformer
 
 pytestmark = pytest.mark.usefixtures("inference")

@@ -13,10 +13,10 @@ from torch._inductor.virtualized import V
 
 from farm.canonical import Json
 from farm.records.types import Candidate
-from farm.runtime.heuristics.products import predicted_choices
 from farm.runtime.inductor.adapter.epilogues import with_narrow_loads
 from farm.runtime.inductor.adapter.launches import pointwise_launch, row_launch
 from farm.runtime.inductor.gemms import ATEN, OPERATORS, PARAMETERS, Gemm
+from farm.runtime.inductor.predictor import predicted_choices
 from farm.runtime.inductor.recipes import Recipe
 
 _OFFER_TEMPLATES = {"max_autotune_gemm": True, "triton.enable_persistent_tma_matmul": True}

@@ -19,7 +19,7 @@ from farm.hardware.classes import HardwareClass, cuda_class
 from farm.hardware.cpu import cpu_class
 from farm.records.types import names_of
 from farm.runtime.folder import PulledFolder, PulledWinner, Served
-from farm.runtime.launching import FunctionKernel, OperatorKernel
+from farm.runtime.loaded_kernels import FunctionKernel, OperatorKernel
 
 _OPTIONS = ("dtype", "bias", "activation")
 _MOST_LISTED = 20

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import farm
 from farm.compiler.operators.catalog import operator
-from farm.runtime import launching
+from farm.runtime import loaded_kernels
 from farm.tuners.metaschedule.tasks import operator_task
 from tests.support.metaschedule import CONV, cpu_site, discover, gpu_site, pull
 
@@ -85,7 +85,7 @@ def test_weights_are_prepared_once_and_again_when_they_change(dense, randn, monk
 
 def test_a_change_to_an_inference_tensor_is_noticed():
     with torch.inference_mode():
-        weight, doubled = torch.randn(40, 30).t(), launching._Prepared(lambda tensor: tensor * 2)
+        weight, doubled = torch.randn(40, 30).t(), loaded_kernels._Prepared(lambda tensor: tensor * 2)
         assert doubled(weight) is doubled(weight)
         assert torch.equal(doubled(weight.add_(1)), weight * 2)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from farm.runtime.models.options import parse_options
+from farm.runtime.backend.options import parse_options
 
 
 def compile_graph(
@@ -14,8 +14,8 @@ def compile_graph(
     `mode` names presets of Inductor, and changes nothing here.
     """
     checked = parse_options(options or {})
-    from farm.runtime.models.dispatch import Dispatcher
-    from farm.runtime.models.serving import Server
+    from farm.runtime.backend.dispatch import Dispatcher
+    from farm.runtime.backend.serving import Server
 
     dispatcher = Dispatcher(graph, examples, Server(checked))
     return lambda *args: dispatcher(*args)  # Dynamo wraps plain functions

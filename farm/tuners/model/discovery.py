@@ -18,10 +18,10 @@ from farm.compiler.graph.trace import Runner, Traced
 from farm.errors import FallbackWarning, InputError
 from farm.records.history import Winner
 from farm.records.types import Workload
-from farm.runtime.models.winners import is_checkable
+from farm.runtime.backend.winners import is_checkable
 from farm.tuners.metaschedule.tasks import task_for
+from farm.tuners.model.models import load_example
 from farm.tuners.protocol import Case, Request, Site, Task
-from farm.tuners.relax.models import load_example
 
 _COMPILE_SECONDS = 1800
 

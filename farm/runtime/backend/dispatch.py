@@ -12,7 +12,7 @@ from torch import fx
 from farm.compiler.graph.importer import UntraceableError
 from farm.compiler.graph.trace import DynamoGraph, Runner, Traced, functional
 from farm.errors import FallbackWarning
-from farm.runtime.models.gradients import with_gradients
+from farm.runtime.backend.gradients import with_gradients
 
 logger = logging.getLogger("farm")
 

@@ -17,11 +17,11 @@ from farm.runtime.triton.intercept import Arguments, Keywords, handled_by
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Case, Site
 from farm.tuners.sources import load_object, suggestion
-from farm.tuners.triton.answers import outputs_of, precision_of
 from farm.tuners.triton.calls import bound_function, seed, task_key
 from farm.tuners.triton.functions import Steering
 from farm.tuners.triton.hosted import Watching
 from farm.tuners.triton.memory import Allocations, Undo
+from farm.tuners.triton.outputs import outputs_of, precision_of
 from farm.tuners.triton.samples import launch_on, load_kernel, read_buffers
 
 _MOST_ATTEMPTS = 4

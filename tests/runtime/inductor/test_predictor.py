@@ -7,11 +7,11 @@ from farm.hardware.classes import cuda_class
 from farm.hardware.cpu import cpu_class
 from farm.runtime.activation import Activation
 from farm.runtime.folder import write_folder
-from farm.runtime.heuristics.products import predicted_choices
 from farm.runtime.heuristics.pulled import Heuristic
 from farm.runtime.heuristics.subjects import gemm_context, gemm_subject
 from farm.runtime.inductor.adapter.compiling import compile_with
 from farm.runtime.inductor.gemms import ATEN, Gemm
+from farm.runtime.inductor.predictor import predicted_choices
 from farm.runtime.inductor.serving import Catalogue
 from farm.runtime.inductor.toolchain import toolchain
 from tests.support.heuristics import as_files, heuristic_record, one_leaf

@@ -6,10 +6,9 @@ import torch
 from torch import nn
 
 from farm.errors import FallbackWarning, InputError, MissError, MissWarning
-from farm.runtime.backend import compile_graph
+from farm.runtime.backend import compile_graph, serving
+from farm.runtime.backend.options import parse_options
 from farm.runtime.folder import write_folder
-from farm.runtime.models import serving
-from farm.runtime.models.options import parse_options
 from tests.support.models import DEVICES, assert_compiles, assert_same, dense, in_tvm, operators_run, transformer
 
 pytestmark = pytest.mark.usefixtures("inference")

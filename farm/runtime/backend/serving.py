@@ -16,13 +16,13 @@ from farm.errors import FallbackWarning, MissError, MissWarning
 from farm.hardware.classes import HardwareClass, cuda_class
 from farm.hardware.cpu import cpu_class
 from farm.home import farm_home
+from farm.runtime.backend.assembly import assemble
+from farm.runtime.backend.dispatch import PyTorchWinsError
+from farm.runtime.backend.nearest_trace import borrow_trace
+from farm.runtime.backend.options import Options
+from farm.runtime.backend.validation import disagreement, race
+from farm.runtime.backend.winners import Tuned, Winners, describe_misses
 from farm.runtime.folder import MANIFEST, PulledFolder
-from farm.runtime.heuristics.traces import borrow_trace
-from farm.runtime.models.assembly import assemble
-from farm.runtime.models.audition import disagreement, race
-from farm.runtime.models.dispatch import PyTorchWinsError
-from farm.runtime.models.options import Options
-from farm.runtime.models.winners import Tuned, Winners, describe_misses
 
 # A race at start-up is short, so PyTorch must win it clearly.
 _CLEAR_RATIO, _CLEAR_SECONDS = 1.05, 50e-6

@@ -10,8 +10,8 @@ from farm.compiler.graph.program import Program
 from farm.compiler.tir.targets import use_threads
 from farm.errors import FallbackWarning, MissError
 from farm.hardware.classes import HardwareClass
-from farm.runtime.models.options import Options
-from farm.runtime.models.winners import Tuned
+from farm.runtime.backend.options import Options
+from farm.runtime.backend.winners import Tuned
 
 
 def assemble(program: Program, hits: Mapping[str, Tuned], hardware: HardwareClass, options: Options) -> Executor:

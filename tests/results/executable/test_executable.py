@@ -11,9 +11,9 @@ from tvm import relax
 from farm.errors import InputError, MissError
 from farm.hardware.classes import cuda_class, parse_class
 from farm.hardware.cpu import cpu_class
+from farm.results.executable.building import Choices, build_model
 from farm.runtime.folder import Section, write_folder
-from farm.tuners.relax.executable.building import Choices, build_model
-from farm.tuners.relax.models import load_example
+from farm.tuners.model.models import load_example
 from tests.support import models
 
 pytestmark = pytest.mark.usefixtures("inference")

@@ -12,11 +12,11 @@ from farm.measure.outcomes import WrongResultError
 from farm.measure.outputs import TF32_EPSILON, Expected, require_checkable
 from farm.measure.timers import CpuTimer
 from farm.records.types import Candidate
-from farm.runtime.models.assembly import assemble
-from farm.runtime.models.options import Options
-from farm.runtime.models.winners import Tuned, Winners
+from farm.runtime.backend.assembly import assemble
+from farm.runtime.backend.options import Options
+from farm.runtime.backend.winners import Tuned, Winners
+from farm.tuners.model.models import load_example
 from farm.tuners.protocol import Bench, Site, Task
-from farm.tuners.relax.models import load_example
 
 # Each kernel was checked tightly on its own. Through a whole model, roundings add up.
 _ROUNDINGS, _FLOAT32_TOLERANCE = 32, 1e-3

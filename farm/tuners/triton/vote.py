@@ -9,7 +9,7 @@ import torch
 
 from farm.canonical import Json
 from farm.measure.outcomes import UncheckableError
-from farm.tuners.triton.answers import Answer, Testimony
+from farm.tuners.triton.outputs import Answer, Testimony
 from farm.tuners.triton.scratch import locked
 
 

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from farm.canonical import Json
 from farm.compiler.graph.trace import Runner, Traced
 from farm.errors import InputError
-from farm.runtime.models.dispatch import Dispatcher
+from farm.runtime.backend.dispatch import Dispatcher
 from farm.tuners.sources import load_object
 
 

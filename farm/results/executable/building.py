@@ -22,11 +22,11 @@ from farm.compiler.tir.toolchain import TUNER_NAME as KERNEL_TUNER
 from farm.errors import FallbackWarning, InputError, MissError
 from farm.hardware.classes import HardwareClass, parse_selector
 from farm.hardware.cpu import cpu_class
+from farm.results.executable import libraries
+from farm.results.executable.module import Interface, Scheduled, relax_module
+from farm.runtime.backend.winners import Winners, describe_misses
 from farm.runtime.folder import PulledFolder
-from farm.runtime.models.winners import Winners, describe_misses
-from farm.tuners.relax.executable import libraries
-from farm.tuners.relax.executable.module import Interface, Scheduled, relax_module
-from farm.tuners.relax.models import Example, load_example, tensors_in
+from farm.tuners.model.models import Example, load_example, tensors_in
 
 _RELAX_PIPELINES = ("default", "default_build", "zero", "target")
 

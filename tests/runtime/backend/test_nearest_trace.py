@@ -12,9 +12,9 @@ from farm.compiler.tir.targets import target_for
 from farm.compiler.tir.toolchain import TUNER_NAME, toolchain
 from farm.compiler.tir.traces import candidate_of
 from farm.compiler.tir.workloads import normalized, workload_of
+from farm.runtime.backend import nearest_trace
+from farm.runtime.backend import winners as model_winners
 from farm.runtime.folder import PulledWinner, Section, write_folder
-from farm.runtime.heuristics import traces
-from farm.runtime.models import winners as model_winners
 from tests.support.metaschedule import cpu_site
 from tests.support.models import assert_same, dense, in_tvm, inference  # noqa: F401
 
@@ -34,16 +34,18 @@ def expert_winner(func, shape):
 def clock(monkeypatch):
     """The borrowed trace's time, then the default schedule's."""
     times = [1.0, 2.0]
-    monkeypatch.setattr(traces, "timer", lambda device, call: (lambda time: lambda: time)(times.pop(0)))
+    monkeypatch.setattr(nearest_trace, "timer", lambda device, call: (lambda time: lambda: time)(times.pop(0)))
     return times
 
 
 def test_the_nearest_shape_lends_its_trace_if_that_is_faster(clock):
     lenders = [expert_winner(product(m), {"m": m}) for m in (480, 24)]
-    assert traces.borrow_trace(product(48), lenders, HARDWARE).lender is lenders[1]
+    assert nearest_trace.borrow_trace(product(48), lenders, HARDWARE).lender is lenders[1]
     clock += [1.0, 1.0]
-    assert traces.borrow_trace(product(48), lenders, HARDWARE) is None
-    assert traces.borrow_trace(operator_function(operator("softmax", {"m": 4, "n": 8})), lenders, HARDWARE) is None
+    assert nearest_trace.borrow_trace(product(48), lenders, HARDWARE) is None
+    assert (
+        nearest_trace.borrow_trace(operator_function(operator("softmax", {"m": 4, "n": 8})), lenders, HARDWARE) is None
+    )
 
 
 def test_a_sampled_trace_is_refitted(clock):
@@ -51,18 +53,18 @@ def test_a_sampled_trace_is_refitted(clock):
     space = DesignSpace(normalized(func), HARDWARE, seed=0)
     schedule = next(filter(None, (space.apply(space.sample(plausible=True), seed) for seed in range(1, 20))))
     lender = PulledWinner(workload_of(func, "dense", {}), candidate_of(schedule), 1.0)
-    assert traces.borrow_trace(product(12), [lender], HARDWARE).microseconds == 1.0
+    assert nearest_trace.borrow_trace(product(12), [lender], HARDWARE).microseconds == 1.0
 
 
 def test_a_trace_with_other_outputs_is_not_used(clock, monkeypatch):
-    first_run, errors = traces._first_run, [1.0, 0.0]
+    first_run, errors = nearest_trace._first_run, [1.0, 0.0]
 
     def miscompiled(*arguments):
         run, outputs = first_run(*arguments)
         return run, [outputs[0] + errors.pop(0)]
 
-    monkeypatch.setattr(traces, "_first_run", miscompiled)
-    assert traces.borrow_trace(product(48), [expert_winner(product(24), {})], HARDWARE) is None
+    monkeypatch.setattr(nearest_trace, "_first_run", miscompiled)
+    assert nearest_trace.borrow_trace(product(48), [expert_winner(product(24), {})], HARDWARE) is None
     assert (errors, len(clock)) == ([], 2)
 
 

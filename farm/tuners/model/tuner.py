@@ -79,13 +79,13 @@ class RelaxTuner(Tuner):
             import_module(f"{__package__}.{module}")
 
     def discover(self, request: Request, site: Site) -> list[Task]:
-        from farm.tuners.relax import discovery
+        from farm.tuners.model import discovery
 
         find = discovery.described_tasks if "kernels" in request.spec else discovery.model_tasks
         return find(request, site)
 
     def resolve(self, task: Task, winners: Mapping[str, Winner], site: Site) -> Task:
-        from farm.tuners.relax.discovery import with_winners
+        from farm.tuners.model.discovery import with_winners
 
         return with_winners(task, winners)
 
@@ -96,7 +96,7 @@ class RelaxTuner(Tuner):
         return None  # the backend compiles on the model's first call
 
     def bench(self, task: Task, site: Site) -> Bench:
-        from farm.tuners.relax.bench import ModelBench
+        from farm.tuners.model.bench import ModelBench
 
         return ModelBench(task, site)
 

@@ -8,7 +8,7 @@ from torch._inductor.autoheuristic.learnedheuristic_interface import LearnedHeur
 
 from farm.canonical import Json
 from farm.errors import MissWarning
-from farm.runtime.heuristics import dialect
+from farm.runtime.heuristics import autoheuristic_names
 from farm.runtime.heuristics.pulled import Heuristic, argument_names, current_class, installed_toolchain
 from farm.runtime.heuristics.subjects import AUTOHEURISTIC
 
@@ -26,7 +26,7 @@ class FarmHeuristic(LearnedHeuristic):
         """False where it is unsure too, which lets PyTorch's own heuristics answer."""
         heuristic = self.heuristic
         capability = heuristic.hardware.capability
-        shared_memory = heuristic.metadata.get("shared_memory", dialect.SHARED_MEMORY.get(capability, 0))
+        shared_memory = heuristic.metadata.get("shared_memory", autoheuristic_names.SHARED_MEMORY.get(capability, 0))
         if (metadata.shared_memory, tuple(metadata.device_capa)) != (shared_memory, capability):
             return False
         if heuristic.subject.tuner != AUTOHEURISTIC:
@@ -48,12 +48,14 @@ class FarmHeuristic(LearnedHeuristic):
     def _ranked(self, context: Any) -> list[str]:
         subject, model = self.heuristic.subject, self.heuristic.model
         configs = model.predict(self._context(context.context_dict), len(model.configs)).configs
-        names = (dialect.choice_name(subject, each) for each in configs if each not in self.heuristic.oversized)
+        names = (
+            autoheuristic_names.choice_name(subject, each) for each in configs if each not in self.heuristic.oversized
+        )
         return list(dict.fromkeys(filter(None, names)))
 
     def _context(self, features: Json) -> Json:
-        if self.heuristic.subject == dialect.MM:
-            return dialect.mm_context(features) if "using_tf32" in features else {}
+        if self.heuristic.subject == autoheuristic_names.MM:
+            return autoheuristic_names.mm_context(features) if "using_tf32" in features else {}
         given = {name: features[name] for name in argument_names(self.heuristic.model) if name in features}
         return {name: self._categories.get((name, str(value)), _plain(value)) for name, value in given.items()}
 

@@ -1,1 +1,0 @@
-"""What the `farm` backend of torch.compile is made of."""
