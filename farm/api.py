@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any
 
+from farm.campaign.placement import Wants, classes_for
 from farm.campaign.plan import Plan, plan_campaign
-from farm.cluster.reports import Progress, Summary
 from farm.cluster.session import cluster_address, ray_session, require_cluster
-from farm.cluster.slots import take_inventory
-from farm.cluster.wants import Wants, classes_for
+from farm.driver.progress import Progress, Summary
 from farm.errors import FarmError
+from farm.hardware.slots import take_inventory
 
 if TYPE_CHECKING:
-    from farm.cluster.fleet import Fleet
+    from farm.cluster.pool import Fleet
     from farm.database.recorder import Recorder
     from farm.database.store import Store
 
@@ -89,7 +89,7 @@ def tune(
 
 def _recruit(plan: Plan, address: str | None, cluster: ExitStack) -> "Fleet":
     cluster.enter_context(ray_session(address))
-    from farm.cluster.fleet import Fleet  # imports Ray, which reads the session's variables
+    from farm.cluster.pool import Fleet  # imports Ray, which reads the session's variables
 
     return cluster.enter_context(closing(Fleet(plan)))
 
@@ -102,8 +102,8 @@ def _run(
     wait: float | None,
     on_progress: ProgressListener | None,
 ) -> Summary:
-    from farm.cluster.driver import Driver, Patience
-    from farm.cluster.ledger import TOO_DISTURBED
+    from farm.driver.driver import Driver, Patience
+    from farm.driver.trials import TOO_DISTURBED
 
     if wait is None:
         patience = Patience(_PATIENCE_FOR_NEW_HARDWARE, _PATIENCE_FOR_LOST_HARDWARE)

@@ -11,7 +11,7 @@ os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_DISABLE_AGENT_HINT": 
 for variable in ("FARM_DATABASE", "MLFLOW_TRACKING_URI", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
     os.environ.pop(variable, None)
 
-pytest_plugins = ["tests.support.in_process", "tests.support.servers"]
+pytest_plugins = ["tests.support.in_process", "tests.support.servers", "tests.support.shared_cluster"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

@@ -73,7 +73,7 @@ def plan(campaign: CampaignFile, database: Database = None, as_json: AsJson = Fa
 def nodes(address: Address = None, as_json: AsJson = False) -> None:
     """List the cluster's hardware classes, or with no cluster this machine's, and say why a node is unusable."""
     from farm.cli.layout import console, print_table
-    from farm.cluster.census import census
+    from farm.cluster.nodes import census
 
     found = census(address)
     if as_json:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from farm.cluster.reports import TaskReport
+from farm.driver.progress import TaskReport
 from farm.records.types import TaskId
 
 

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from farm.cli.forecast import Forecast
 from farm.cli.layout import console, format_microseconds, format_speedup, print_table, printable, table
-from farm.cluster.reports import ClassReport, Progress, Summary, TaskReport
+from farm.driver.progress import ClassReport, Progress, Summary, TaskReport
 from farm.passwords import redact
 from farm.records.types import TaskId
 

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from farm.cluster.janitor import janitor
+from farm.cluster.cleanup import janitor
 from farm.errors import FarmError, InputError
 from farm.passwords import shown
 from farm.verbosity import is_verbose

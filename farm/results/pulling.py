@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from farm.cluster.ledger import TOO_DISTURBED
 from farm.database.connection import NoDatabaseError
 from farm.database.standings import Selection, Standing
 from farm.database.store import Store
+from farm.driver.trials import TOO_DISTURBED
 from farm.errors import FarmError, InputError
 from farm.hardware.classes import INTERPRETER, SELECTORS, HardwareClass, parse_class, parse_selector
 from farm.hardware.cpu import cpu_class, usable_cores

@@ -8,13 +8,10 @@ from typing import Literal, cast
 
 from farm.campaign.plan import Item, Plan, plan_campaign
 from farm.canonical import digest
-from farm.cluster.node import Node
-from farm.cluster.runner import TaskError
-from farm.cluster.scratch import Scratch
-from farm.cluster.slots import Inventory, Slot, take_inventory
-from farm.cluster.tasks import joined, with_settings
+from farm.driver.task_run import joined, with_settings
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
+from farm.hardware.slots import Inventory, Slot, take_inventory
 from farm.records.history import Winner
 from farm.records.labels import describe_workload
 from farm.records.types import Final, Finalist
@@ -22,6 +19,9 @@ from farm.runtime.folder import MANIFEST, PulledFolder, PulledWinner, Section, d
 from farm.tuners.protocol import Task
 from farm.tuners.registry import tuners
 from farm.tuners.sources import Sources
+from farm.worker.node import Node
+from farm.worker.runner import TaskError
+from farm.worker.scratch import Scratch
 
 
 @dataclass(frozen=True)

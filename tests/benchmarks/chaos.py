@@ -153,7 +153,7 @@ class Chaos:
         if kind == "driver":
             return self._kill_one([psutil.Process(self._drivers.process.pid)])
         if kind in ("child", "worker"):
-            mark = "farm.cluster.zygote" if kind == "child" else "ray::Worker"
+            mark = "farm.worker.fork_server" if kind == "child" else "ray::Worker"
             processes = (process for node in self.nodes for process in self._cluster.processes(node))
             return self._kill_one([process for process in processes if mark in command_line(process)])
         if kind == "node":

@@ -24,16 +24,16 @@ import psutil
 
 from farm.api import tune
 from farm.canonical import digest
-from farm.cluster import budget
-from farm.cluster.node import Results
+from farm.cluster.actor import Worker
 from farm.cluster.session import ray_session
-from farm.cluster.slots import Inventory
-from farm.cluster.worker import Worker
 from farm.database.store import open_store
+from farm.driver import budget
 from farm.hardware.cpu import Core, cpu_class
+from farm.hardware.slots import Inventory
 from farm.records.types import stamp
 from farm.tuners.protocol import Site
 from farm.tuners.registry import tuner_named
+from farm.worker.node import Results
 
 TOY_TUNER = str(Path(__file__).parents[1] / "support" / "plugin")
 CPUS = sorted(os.sched_getaffinity(0))
@@ -184,10 +184,10 @@ def main():
     with ray_session(None):
         import ray
 
-        from farm.cluster import fleet
+        from farm.cluster import pool
 
         worker = replay_worker(options.slots, options.traces, CPUS[1:] or CPUS)
-        fleet._WorkerActor = ray.remote(num_cpus=0, max_concurrency=2000)(worker)
+        pool._WorkerActor = ray.remote(num_cpus=0, max_concurrency=2000)(worker)
         for part in (10, 1):
             with tempfile.TemporaryDirectory(prefix="farm-growth-") as folder:
                 print(json.dumps(run(options, options.trials // part, options.tasks // part, folder)), flush=True)

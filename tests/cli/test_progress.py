@@ -10,7 +10,7 @@ import pytest
 
 from farm.cli.forecast import Forecast
 from farm.cli.progress import print_summary, progress_display
-from farm.cluster.reports import ClassReport, Progress, Summary, TaskReport
+from farm.driver.progress import ClassReport, Progress, Summary, TaskReport
 from tests.support.records import CPU, GPU, task
 
 

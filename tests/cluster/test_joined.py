@@ -10,11 +10,11 @@ from itertools import pairwise
 
 import pytest
 
-from farm.cluster.ledger import TOO_DISTURBED
+from farm.driver.trials import TOO_DISTURBED
 from farm.hardware.cpu import cpu_class
-from tests.cluster.toys import diary, outcomes, toy
 from tests.support import readme
 from tests.support.clusters import REPOSITORY, wait_until
+from tests.support.toys import diary, outcomes, toy
 
 ONE_THREAD = cpu_class(1).name
 
@@ -36,7 +36,7 @@ def submit(cluster, farm, *command, options=()):
 
 
 def farm_children(cluster, node):
-    return [process for process in cluster.processes(node) if "farm.cluster.zygote" in str(process.info["cmdline"])]
+    return [process for process in cluster.processes(node) if "farm.worker.fork_server" in str(process.info["cmdline"])]
 
 
 def test_ray_job_submit_measures_each_record_on_its_own_class(cluster, farm):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.toys import diary, toy
 from tests.support.clusters import marked_processes, wait_until
+from tests.support.toys import diary, toy
 
 
 def is_loopback(address):

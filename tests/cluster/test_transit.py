@@ -4,9 +4,9 @@ import pytest
 
 from farm.canonical import canonical, digest, encoded
 from farm.cluster import transit
-from farm.cluster.node import Results
 from farm.database.rows import record_row
 from farm.errors import InputError
+from farm.worker.node import Results
 from tests.support.records import trial
 
 CANDIDATES = [{"split": 1}, {"split": True}, {"split": 1.0}]  # equal in Python, and three kernels

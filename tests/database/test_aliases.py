@@ -1,7 +1,7 @@
-from farm.cluster.budget import Clock
-from farm.cluster.queues import Commons, Queue
-from farm.cluster.tasks import TaskRun
 from farm.database.recorder import Recorder
+from farm.driver.budget import Clock
+from farm.driver.queues import Commons, Queue
+from farm.driver.task_run import TaskRun
 from farm.hardware.classes import INTERPRETER
 from farm.records.types import TaskId, names_of
 from farm.tuners.entry import Budget

@@ -133,7 +133,7 @@ def test_the_autoscaler_answers_a_waiting_campaign_with_the_right_group(selector
     from ray.autoscaler._private import resource_demand_scheduler as scheduler
     from ray.autoscaler._private.node_provider_availability_tracker import NodeAvailabilitySummary
 
-    from farm.cluster.demand import bundle_for
+    from farm.cluster.autoscaling import bundle_for
 
     def score(*arguments):
         return scheduler._default_utilization_scorer(*arguments, node_availability_summary=NodeAvailabilitySummary({}))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from farm.canonical import digest
-from farm.cluster.tasks import Shortlist, TaskRun
+from farm.driver.task_run import Shortlist, TaskRun
 from farm.records.types import Candidate, Trial
 
 _UNKNOWN = math.log(1.5)  # the loss assumed of a candidate that is not on a shape's shortlist

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from farm.cluster.children import LEAK_BYTES, SETUP_SECONDS, Child, Nursery
-from farm.cluster.locks import Hold
-from farm.cluster.slots import lock_names
-from farm.cluster.zygote import ChildError
 from farm.hardware.cpu import Core
 from farm.hardware.gpus import Gpu
+from farm.hardware.slots import lock_names
+from farm.worker.fork_server import ChildError
+from farm.worker.locks import Hold
+from farm.worker.processes import LEAK_BYTES, SETUP_SECONDS, Child, Nursery
 
 
 class Background:

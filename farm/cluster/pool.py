@@ -14,14 +14,14 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import farm
+from farm.campaign.placement import classes_for
 from farm.campaign.plan import Plan
-from farm.cluster.shipping import chunks, origin_of
-from farm.cluster.slots import Inventory
-from farm.cluster.wants import classes_for
-from farm.cluster.worker import Worker
+from farm.cluster.actor import Worker
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
+from farm.hardware.slots import Inventory
 from farm.records.types import Toolchain
+from farm.worker.files import chunks, origin_of
 
 NO_CPUS = "Ray was given none of its CPUs"
 _LOOK_SECONDS = 1.0

@@ -2,8 +2,8 @@ import pickle
 import tracemalloc
 
 from farm.canonical import digest
-from farm.cluster.ledger import Ledger
 from farm.database.rows import record_row
+from farm.driver.trials import Ledger
 from farm.records.history import History
 from farm.tuners.protocol import Case, Task
 from tests.support import records

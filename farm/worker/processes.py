@@ -18,13 +18,13 @@ from typing import Any
 import psutil
 
 import farm
-from farm.cluster.locks import Hold
-from farm.cluster.service import thread_variables
-from farm.cluster.shipping import working_directory
-from farm.cluster.slots import Slot, lock_names
-from farm.cluster.zygote import ChildError, shortened
 from farm.hardware.cpu import Core
+from farm.hardware.slots import Slot, lock_names
 from farm.tuners.protocol import Site, Tuner
+from farm.worker.child import thread_variables
+from farm.worker.files import working_directory
+from farm.worker.fork_server import ChildError, shortened
+from farm.worker.locks import Hold
 
 SETUP_SECONDS = 1800  # for what is not a candidate: imports, discovery, references, searches
 LEAK_BYTES = 1 << 30
@@ -113,7 +113,7 @@ class _Zygote(Process):
         here = working_directory()
         inherited = [str(here / entry) for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
         last_resorts = [str(here), str(Path(farm.__file__).parent.parent)]
-        code = f"import sys; sys.path += {last_resorts!r}; from farm.cluster.zygote import main; main()"
+        code = f"import sys; sys.path += {last_resorts!r}; from farm.worker.fork_server import main; main()"
         with theirs, log.open("ab") as output:
             # Outside the worker's group it outlives a kill of that group, just long enough to end its children.
             self._process = subprocess.Popen(

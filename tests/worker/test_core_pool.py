@@ -4,13 +4,13 @@ from contextlib import closing
 
 import pytest
 
-from farm.cluster.node import Node
-from farm.cluster.slots import Inventory
 from farm.hardware.classes import parse_class
 from farm.hardware.cpu import Core, cpu_class, usable_cores
 from farm.hardware.gpus import Gpu
+from farm.hardware.slots import Inventory
 from farm.tuners.protocol import Request
 from farm.tuners.registry import tuners
+from farm.worker.node import Node
 from tests.support.clusters import TOY_TUNER, with_toy_tuner
 
 MEETING = """

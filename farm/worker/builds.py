@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 
 from farm.canonical import digest
-from farm.cluster.background import Background
-from farm.cluster.children import Nursery
-from farm.cluster.runner import RETRIED, Built, Failure
-from farm.cluster.zygote import ChildError
 from farm.records.types import Candidate
 from farm.tuners.protocol import Task
+from farm.worker.core_pool import Background
+from farm.worker.fork_server import ChildError
+from farm.worker.processes import Nursery
+from farm.worker.runner import RETRIED, Built, Failure
 
 _STRAGGLER_SECONDS, _EAGER_SECONDS = 2.0, 0.2
 _SHORTEST_LIMIT, _LIMIT_IN_MEDIANS = 20.0, 10

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from farm.campaign.plan import Item, Plan
-from farm.cluster.slots import Inventory
 from farm.hardware.classes import HardwareClass, selector_kind
+from farm.hardware.slots import Inventory
 
 
 def classes_for(item: Item, inventory: Inventory) -> list[HardwareClass]:

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from farm.campaign.placement import Wants, classes_for
 from farm.campaign.plan import Item, Plan
 from farm.canonical import digest
-from farm.cluster.budget import Clock
-from farm.cluster.demand import Demand
-from farm.cluster.fleet import NO_CPUS, Fleet, Member, Reply
-from farm.cluster.queues import Commons, Queue, explained
-from farm.cluster.reports import ClassReport, Progress, TaskReport
-from farm.cluster.tasks import TaskRun, with_settings
-from farm.cluster.wants import Wants, classes_for
+from farm.cluster.autoscaling import Demand
+from farm.cluster.pool import NO_CPUS, Fleet, Member, Reply
 from farm.database.recorder import Recorder
 from farm.database.store import Store
+from farm.driver.budget import Clock
+from farm.driver.progress import ClassReport, Progress, TaskReport
+from farm.driver.queues import Commons, Queue, explained
+from farm.driver.task_run import TaskRun, with_settings
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
 from farm.records.labels import describe_workload

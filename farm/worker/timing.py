@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from farm.cluster.background import Background
-from farm.cluster.children import Child, Nursery
-from farm.cluster.locks import Hold
-from farm.cluster.runner import RETRIED, Built, Failure, Runner, TaskError
-from farm.cluster.service import BASELINE
-from farm.cluster.slots import Slot, lock_names
-from farm.cluster.zygote import ChildError
 from farm.hardware.roofline import estimated_microseconds
+from farm.hardware.slots import Slot, lock_names
 from farm.measure.ranking import is_undecided
 from farm.records.types import Peak
 from farm.tuners.protocol import Task
+from farm.worker.child import BASELINE
+from farm.worker.core_pool import Background
+from farm.worker.fork_server import ChildError
+from farm.worker.locks import Hold
+from farm.worker.processes import Child, Nursery
+from farm.worker.runner import RETRIED, Built, Failure, Runner, TaskError
 
 # After one sample and after two, this many times the best so far. A GPU's samples vary far less.
 HOPELESS = {"cpu": (3.0, 1.4), "cuda": (1.6, 1.2)}

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from farm.canonical import digest
-from farm.cluster.children import LEAK_BYTES, Child, Nursery
-from farm.cluster.locks import Hold
-from farm.cluster.slots import Slot
-from farm.cluster.zygote import ChildError
 from farm.errors import FarmError
+from farm.hardware.slots import Slot
 from farm.records.types import Candidate, Outcome
 from farm.tuners.protocol import Task
+from farm.worker.fork_server import ChildError
+from farm.worker.locks import Hold
+from farm.worker.processes import LEAK_BYTES, Child, Nursery
 
 T = TypeVar("T")
 RETRIED: tuple[Outcome, ...] = ("timeout", "crash")

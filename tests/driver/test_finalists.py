@@ -1,5 +1,5 @@
 from farm.canonical import digest
-from farm.cluster.ledger import Ledger
+from farm.driver.trials import Ledger
 from farm.records.history import History
 from farm.tuners.protocol import Case, Task
 from tests.support import records

@@ -11,22 +11,22 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
 from farm.canonical import digest
-from farm.cluster.background import Background
-from farm.cluster.builds import Builds
-from farm.cluster.children import Child, Nursery, ZygoteLostError
-from farm.cluster.locks import WAITS
-from farm.cluster.runner import RETRIED, Built, Failure, TaskError
-from farm.cluster.service import BASELINE
-from farm.cluster.slots import Inventory, Slot
-from farm.cluster.station import Heat, Preview, Station
-from farm.cluster.zygote import ChildError
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
+from farm.hardware.slots import Inventory, Slot
 from farm.measure.ranking import rank
 from farm.records.history import Winner
 from farm.records.types import Candidate, Final, Toolchain, Trial, Workload, stamp
 from farm.tuners.protocol import Knowledge, Request, Site, Task
 from farm.tuners.registry import tuner_named
+from farm.worker.builds import Builds
+from farm.worker.child import BASELINE
+from farm.worker.core_pool import Background
+from farm.worker.fork_server import ChildError
+from farm.worker.locks import WAITS
+from farm.worker.processes import Child, Nursery, ZygoteLostError
+from farm.worker.runner import RETRIED, Built, Failure, TaskError
+from farm.worker.timing import Heat, Preview, Station
 
 P = ParamSpec("P")
 T = TypeVar("T")

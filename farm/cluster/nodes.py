@@ -2,7 +2,7 @@
 
 from farm.canonical import Json
 from farm.cluster.session import cluster_address, ray_session, require_cluster
-from farm.cluster.slots import Inventory, take_inventory
+from farm.hardware.slots import Inventory, take_inventory
 
 
 def census(address: str | None) -> list[Json]:
@@ -10,7 +10,7 @@ def census(address: str | None) -> list[Json]:
         return _rows(take_inventory())
     require_cluster(address)
     with ray_session(address):
-        from farm.cluster.fleet import survey
+        from farm.cluster.pool import survey
 
         fleet = survey()
     inventories = sorted((member.inventory for member in fleet.members.values()), key=lambda each: each.name)

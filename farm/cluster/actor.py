@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import farm
 from farm.cluster import transit
-from farm.cluster.scratch import Scratch
 from farm.cluster.session import REAL_HOME
-from farm.cluster.shipping import Mirror, Origin
-from farm.cluster.slots import Inventory, take_inventory
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
+from farm.hardware.slots import Inventory, take_inventory
 from farm.records.types import Toolchain
+from farm.worker.files import Mirror, Origin
+from farm.worker.scratch import Scratch
 
 if TYPE_CHECKING:
-    from farm.cluster.node import Node
+    from farm.worker.node import Node
 
 
 class Worker:
@@ -26,7 +26,7 @@ class Worker:
             os.environ["HOME"] = home  # user code looks there for models and caches
         self._scratch: Scratch | None = None
         self._node: Node | None = None
-        threading.Thread(target=import_module, args=["farm.cluster.node"]).start()  # while the probe waits for CUDA
+        threading.Thread(target=import_module, args=["farm.worker.node"]).start()  # while the probe waits for CUDA
 
     def probe(self, cpus: int, gpus: int, skipped_cpus: int, version: str) -> Inventory:
         if version != farm.__version__:
@@ -36,7 +36,7 @@ class Worker:
 
     def toolchains(self, wanted: list[tuple[str, HardwareClass]]) -> dict[tuple[str, HardwareClass], Toolchain | str]:
         """For each tuner and class, its toolchain or why there is none."""
-        from farm.cluster.node import installed_toolchain
+        from farm.worker.node import installed_toolchain
 
         found: dict[tuple[str, HardwareClass], Toolchain | str] = {}
         for tuner, hardware in wanted:
@@ -48,7 +48,7 @@ class Worker:
 
     def enlist(self, campaign: str, origin: Origin) -> bool:
         """Returns whether it needs the campaign's files."""
-        from farm.cluster.node import Node
+        from farm.worker.node import Node
 
         self._scratch = Scratch()
         self._mirror = None if origin.is_visible() else Mirror(origin, self._scratch.path / "files")

@@ -1,8 +1,8 @@
 import math
 from dataclasses import replace
 
-from farm.cluster.budget import allowance, most_in_flight
-from farm.cluster.ledger import Ledger
+from farm.driver.budget import allowance, most_in_flight
+from farm.driver.trials import Ledger
 from farm.records.history import History
 from farm.tuners.protocol import Case, Task
 from tests.support import records

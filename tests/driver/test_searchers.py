@@ -1,6 +1,6 @@
 import math
 
-from farm.cluster.searchers import Searchers
+from farm.driver.searchers import Searchers
 
 
 def seated(most, cores, trials=math.inf):

@@ -1,9 +1,9 @@
 from dataclasses import replace
 
-from farm.cluster.slots import Inventory
 from farm.hardware.classes import parse_class
 from farm.hardware.cpu import Core
 from farm.hardware.gpus import Gpu
+from farm.hardware.slots import Inventory
 
 CPU, H100, L4 = map(parse_class, ("cpu-cascadelake-avx512_vnni-6t", "cuda-h100-sm90", "cuda-l4-sm89"))
 TWO_SOCKETS = Inventory(

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from farm.database.store import open_store
-from tests.cluster.toys import diary, outcomes, toy
 from tests.support.clusters import marked_processes, wait_until
 from tests.support.commands import Farm
+from tests.support.toys import diary, outcomes, toy
 
 IN_BUILD = {1: "build_hang", 2: "build_segfault", 3: "build_raise", 4: "build_too_big", 5: "build_exit"}
 IN_RUN = {1: "hang", 2: "segfault", 3: "raise", 4: "too_big", 5: "wrong"}

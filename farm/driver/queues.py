@@ -8,21 +8,21 @@ from functools import partial
 from typing import Any
 
 from farm.canonical import canonical
-from farm.cluster import budget, sharing
-from farm.cluster.fleet import Fleet, Member, Reply
-from farm.cluster.ledger import Ledger
-from farm.cluster.node import SearcherLostError
-from farm.cluster.searchers import Seat
-from farm.cluster.slots import Slot
-from farm.cluster.tasks import TaskRun
+from farm.cluster.pool import Fleet, Member, Reply
 from farm.database.connection import UnavailableError
 from farm.database.recorder import Recorder
 from farm.database.rows import RecordRow, record_row
 from farm.database.store import Store
+from farm.driver import budget, common_configs
+from farm.driver.searchers import Seat
+from farm.driver.task_run import TaskRun
+from farm.driver.trials import Ledger
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
+from farm.hardware.slots import Slot
 from farm.records.types import Alias, Candidate, Toolchain, Workload, names_of
 from farm.tuners.protocol import Knowledge
+from farm.worker.node import SearcherLostError
 
 BATCHES_PER_SLOT = 2  # one is built while the other is timed
 _SMALLEST_BATCH, _LARGEST_PROPOSAL = 8, 256
@@ -86,7 +86,7 @@ class Queue:
         runs = sorted(self.active, key=self._priority)
         for run in runs:
             self._conclude(run)
-        for run, common in sharing.due(self.runs, self.active):
+        for run, common in common_configs.due(self.runs, self.active):
             run.owe(common)
         if not self.places:
             return
@@ -271,7 +271,7 @@ class Queue:
         run.is_exhausted = True
         run.proposed.clear()
         if run.common and run.shortlist is None:
-            run.shortlist = sharing.shortlist(run.ledger.trials.values(), run.most_trials, run.common)
+            run.shortlist = common_configs.shortlist(run.ledger.trials.values(), run.most_trials, run.common)
         if run.common and run.owed is None:
             return  # until its family's other shapes are searched
         if not run.has_held_final:

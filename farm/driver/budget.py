@@ -3,7 +3,7 @@
 import math
 import time
 
-from farm.cluster.ledger import Ledger
+from farm.driver.trials import Ledger
 from farm.tuners.entry import Budget
 
 _CONVERGED_AFTER = 96  # trials without a gain, and at least half of all

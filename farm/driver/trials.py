@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from farm.canonical import digest
-from farm.cluster.shelf import Shelf, steady_time
 from farm.database.rows import RecordRow, record_row
+from farm.driver.spill import Shelf, steady_time
 from farm.records.history import History, Winner
 from farm.records.types import Candidate, Final, Trial
 from farm.tuners.protocol import Task

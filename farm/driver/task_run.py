@@ -7,9 +7,9 @@ from typing import Literal, TypeVar
 
 from farm.campaign.plan import Item
 from farm.canonical import canonical, digest
-from farm.cluster.budget import more_generous, most_trials
-from farm.cluster.ledger import Ledger
-from farm.cluster.searchers import Searchers
+from farm.driver.budget import more_generous, most_trials
+from farm.driver.searchers import Searchers
+from farm.driver.trials import Ledger
 from farm.records.history import History
 from farm.records.types import Candidate, TaskId, names_of
 from farm.tuners.entry import Budget

@@ -12,13 +12,13 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
-from farm.cluster.service import Service
 from farm.errors import FarmError, InputError
 from farm.hardware.classes import HardwareClass
 from farm.measure.outcomes import CandidateError, UncheckableError
 from farm.records.types import Outcome
 from farm.tuners.protocol import Site
 from farm.tuners.registry import tuner_named
+from farm.worker.child import Service
 
 _PR_SET_PDEATHSIG = 1
 _MESSAGE_LENGTH = 2000

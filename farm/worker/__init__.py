@@ -1,0 +1,1 @@
+"""Searches, builds, checks and times candidates on one machine. It knows no Ray."""
