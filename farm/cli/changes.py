@@ -33,7 +33,7 @@ def merge(
     from farm.cli.layout import printable
     from farm.database.merge import Problem
     from farm.database.store import open_store
-    from farm.heuristics.logs import require_consistent
+    from farm.learning.autoheuristic_import import require_consistent
     from farm.results.merging import merge_source
     from farm.results.sources import open_source
     from farm.tracking.uris import checked_uri

@@ -12,7 +12,7 @@ from farm.cli.options import AsJson, Database, Hardware, TrackingUri, Workloads,
 from farm.errors import FarmError, InputError
 
 if TYPE_CHECKING:
-    from farm.heuristics.learning import Learned
+    from farm.learning.training import Learned
 
 _NOTHING = "{} holds no trials of a Triton kernel or an Inductor operator{}"
 
@@ -34,8 +34,8 @@ def learn(
     """Train heuristics for shapes that nobody tuned. The next pull takes those that beat every fixed config."""
     from farm.cli.layout import printable
     from farm.database.store import open_store
-    from farm.heuristics import learning
-    from farm.heuristics.emitting import python_source
+    from farm.learning import training
+    from farm.learning.codegen import python_source
     from farm.tracking.publisher import Publisher
 
     if emit_python and (emit_python.is_dir() or not emit_python.parent.is_dir()):
@@ -43,7 +43,7 @@ def learn(
     store, wanted = open_store(database), selection(workload, None, hardware)
     results = []
     with Publisher(store, tracking_uri, background=False) as publisher:
-        for result in learning.learn(store, wanted, most_leaves=max_leaves, max_slowdown=max_slowdown):
+        for result in training.learn(store, wanted, most_leaves=max_leaves, max_slowdown=max_slowdown):
             results.append(result)
             print(printable(_sentence(result)), file=sys.stderr if as_json else sys.stdout, flush=True)
     for note in filter(None, [publisher.problem, *(each.run and publisher.link(each.run) for each in results)]):
@@ -53,7 +53,7 @@ def learn(
     if not results:
         nothing = _NOTHING.format(store.name, " that match" if workload or hardware else "")
         raise FarmError(
-            f"{nothing}. Collect {learning.FEWEST_SHAPES} or more shapes of one, with `sample` in a campaign"
+            f"{nothing}. Collect {training.FEWEST_SHAPES} or more shapes of one, with `sample` in a campaign"
         )
     if not any(result.record for result in results):
         raise FarmError("there is too little data to learn from")
@@ -74,8 +74,8 @@ def export_autoheuristic(
 ) -> None:
     """Write trials as the logs of PyTorch's AutoHeuristic."""
     from farm.database.store import open_store
-    from farm.heuristics.exporting import export_logs
-    from farm.heuristics.lessons import lessons
+    from farm.learning.autoheuristic_export import export_logs
+    from farm.learning.datasets import lessons
 
     store = open_store(database)
     try:

@@ -15,7 +15,7 @@ from farm.errors import FarmError, InputError
 from farm.hardware.classes import INTERPRETER, SELECTORS, HardwareClass, parse_class, parse_selector
 from farm.hardware.cpu import cpu_class, usable_cores
 from farm.hardware.gpus import visible_gpus
-from farm.heuristics.shipping import heuristic_files
+from farm.learning.pulling import heuristic_files
 from farm.records.labels import describe_task
 from farm.records.types import Workload
 from farm.results.artifacts import compiled_artifacts, parse_command

@@ -15,7 +15,7 @@ from farm.database.rows import record_row, workload_row
 from farm.database.store import Store, open_store
 from farm.database.urls import parse_url
 from farm.errors import InputError
-from farm.heuristics.logs import read_logs
+from farm.learning.autoheuristic_import import read_logs
 from farm.passwords import shown
 from farm.tracking.reader import read_mlflow
 from farm.tracking.uris import checked_uri

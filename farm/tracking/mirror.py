@@ -14,7 +14,7 @@ from farm.canonical import Json, digest
 from farm.database.archive import write_archive
 from farm.database.outbox import Outbox, Run
 from farm.database.store import Store
-from farm.heuristics.emitting import picture, python_source
+from farm.learning.codegen import picture, python_source
 from farm.records.types import TaskId, task_id
 from farm.tracking import contents
 from farm.tracking.client import experiment_id, pages, writing_client

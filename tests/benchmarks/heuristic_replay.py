@@ -16,9 +16,9 @@ from pathlib import Path
 
 from search_replay import read_landscape
 
-from farm.heuristics.landscape import Landscape
-from farm.heuristics.learner import fit
-from farm.heuristics.validation import best_fixed, cross_validate, judge, scores
+from farm.learning.distill import fit
+from farm.learning.slowdowns import Landscape
+from farm.learning.validation import best_fixed, cross_validate, judge, scores
 from farm.runtime.heuristics.model import nodes
 
 

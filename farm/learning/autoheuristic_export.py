@@ -7,8 +7,8 @@ from pathlib import Path
 
 from farm.canonical import Json, digest
 from farm.hardware.classes import parse_class
-from farm.heuristics.lessons import Lesson
-from farm.heuristics.shipping import file_stem
+from farm.learning.datasets import Lesson
+from farm.learning.pulling import file_stem
 from farm.records.types import Workload
 from farm.runtime.heuristics import autoheuristic_names
 from farm.runtime.heuristics.features import Context, is_number

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from farm.heuristics.emitting import picture, python_source
-from farm.heuristics.landscape import Landscape
-from farm.heuristics.learner import fit
-from farm.heuristics.tree import Examples, grow
-from farm.heuristics.validation import Verdict, beats_fixed, best_fixed, judge, scores
+from farm.learning.codegen import picture, python_source
+from farm.learning.distill import fit
+from farm.learning.slowdowns import Landscape
+from farm.learning.tree import Examples, grow
+from farm.learning.validation import Verdict, beats_fixed, best_fixed, judge, scores
 from farm.runtime.heuristics.features import FUNCTIONS
 from farm.runtime.heuristics.model import Model
 from farm.runtime.heuristics.subjects import Subject

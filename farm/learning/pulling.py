@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from farm.canonical import Json, digest
 from farm.database.standings import Selection, known_class
 from farm.database.store import Store
-from farm.heuristics.lessons import Lesson, lessons
+from farm.learning.datasets import Lesson, lessons
 from farm.runtime.folder import Section
 from farm.runtime.heuristics.model import MODEL_FORMAT
 from farm.runtime.heuristics.pulled import FOLDER

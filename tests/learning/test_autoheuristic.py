@@ -9,8 +9,8 @@ from torch._inductor.autoheuristic.learned_heuristic_controller import LearnedHe
 
 import farm
 from farm.database.standings import Selection
-from farm.heuristics.learning import learn
-from farm.heuristics.logs import read_logs, require_consistent
+from farm.learning.autoheuristic_import import read_logs, require_consistent
+from farm.learning.training import learn
 from farm.runtime.heuristics import autoheuristic_names
 from farm.runtime.heuristics.subjects import gemm_context
 from farm.runtime.inductor.gemms import ATEN, Gemm

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from farm.canonical import Json, canonical
-from farm.heuristics.landscape import Landscape
+from farm.learning.slowdowns import Landscape
 from farm.runtime.heuristics.model import Model
 
 _FOLDS, _FEW_SHAPES = 5, 12

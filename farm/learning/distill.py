@@ -8,10 +8,10 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from farm.canonical import Json, canonical
-from farm.heuristics.features import Features
-from farm.heuristics.landscape import Landscape
-from farm.heuristics.teacher import Teacher
-from farm.heuristics.tree import Examples, grow
+from farm.learning.ensemble import Teacher
+from farm.learning.features import Features
+from farm.learning.slowdowns import Landscape
+from farm.learning.tree import Examples, grow
 from farm.runtime.heuristics.features import is_number
 from farm.runtime.heuristics.model import Model, nodes
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from farm.canonical import Json, canonical
-from farm.heuristics.landscape import Landscape
+from farm.learning.slowdowns import Landscape
 from farm.runtime.heuristics.features import Feature, cdiv, evaluate, is_number
 
 Columns = dict[str, np.ndarray]

@@ -7,8 +7,8 @@ import scipy.linalg
 from sklearn.ensemble import ExtraTreesRegressor, HistGradientBoostingRegressor
 
 from farm.canonical import Json
-from farm.heuristics.features import Features
-from farm.heuristics.landscape import Landscape
+from farm.learning.features import Features
+from farm.learning.slowdowns import Landscape
 
 # The target is log(loss + this): telling 1.01 from 1.05 matters, and telling 3 from 4 does not.
 _RESOLUTION = 0.05

@@ -8,11 +8,11 @@ from functools import partial
 from farm.canonical import Json, digest
 from farm.database.standings import Selection
 from farm.database.store import Store
-from farm.heuristics.landscape import Landscape
-from farm.heuristics.learner import fit
-from farm.heuristics.lessons import Lesson, lessons
-from farm.heuristics.shipping import KIND, newest_records, place_of
-from farm.heuristics.validation import beats_fixed, best_fixed, cross_validate, scores
+from farm.learning.datasets import Lesson, lessons
+from farm.learning.distill import fit
+from farm.learning.pulling import KIND, newest_records, place_of
+from farm.learning.slowdowns import Landscape
+from farm.learning.validation import beats_fixed, best_fixed, cross_validate, scores
 from farm.records.types import Candidate, stamp
 from farm.runtime.folder import describe_toolchain
 from farm.runtime.heuristics.features import is_number
