@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.search_replay import read_landscape
 from farm.learning.codegen import picture, python_source
 from farm.learning.distill import fit
 from farm.learning.slowdowns import Landscape
@@ -18,10 +19,9 @@ from farm.runtime.heuristics.features import FUNCTIONS
 from farm.runtime.heuristics.model import Model
 from farm.runtime.heuristics.subjects import Subject
 from farm.tuners.space import Group
-from tests.benchmarks.search_replay import read_landscape
 from tests.support.heuristics import heuristic_record, one_leaf
 
-RECORDED = Path(__file__).parents[1] / "benchmarks" / "data" / "h100-matmul-landscape.csv.gz"
+RECORDED = Path(__file__).parents[2] / "benchmarks" / "data" / "h100-matmul-landscape.csv.gz"
 
 
 def tiled(rng, dtype):

@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPT = Path(__file__).parents[2] / "benchmarks" / "search_replay.py"
+SCRIPT = Path(__file__).parents[3] / "benchmarks" / "search_replay.py"
 
 
 def replay(path, *options):

@@ -1,6 +1,6 @@
 """torch.compile by default, with max-autotune, and with max-autotune on the farm's winners.
 
-    python tests/benchmarks/inductor.py [--models transformer_block conv_net] [--json FILE]
+    python benchmarks/inductor.py [--models transformer_block conv_net] [--json FILE]
 
 One campaign tunes the models. Each contender is then a new process with empty caches, whose first call is timed alone.
 The farm's program is the max-autotune one, under `farm run`. The processes stay alive, compile their mode's twin with
@@ -29,7 +29,7 @@ from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
 
-MODELS = Path(__file__).parents[2] / "jobs" / "torch_models.py"
+MODELS = Path(__file__).parents[1] / "jobs" / "torch_models.py"
 FARM = [sys.executable, "-m", "farm"]
 SMALL = {  # for a CPU
     "transformer_block": {"batch": 1, "length": 128, "width": 512, "dtype": "float32"},

@@ -1,6 +1,6 @@
 """Train the heuristic learner on a recorded landscape (format: data/README.md) and report its regret on other shapes.
 
-    python tests/benchmarks/heuristic_replay.py tests/benchmarks/data/h100-matmul-landscape.csv.gz [TEST.csv]
+    python benchmarks/heuristic_replay.py benchmarks/data/h100-matmul-landscape.csv.gz [TEST.csv]
 
 Without TEST, each shape in turn is left out of training. Regret is the time of the first choice, or of the best of the
 first five, over the shape's minimum, as a geometric mean over all shapes: where the model is unsure, its best guess

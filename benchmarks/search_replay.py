@@ -1,6 +1,6 @@
 """Replay the config search over a recorded landscape (format: data/README.md) and report its regret.
 
-    python tests/benchmarks/search_replay.py tests/benchmarks/data/h100-matmul-landscape.csv.gz
+    python benchmarks/search_replay.py benchmarks/data/h100-matmul-landscape.csv.gz
 
 Regret is the best time found over the shape's minimum, as a geometric mean over shapes and seeds. `cold_96` is after
 96 evaluations with nothing known, `warm_32` after 32 with the file's other shapes known. A failed config costs an

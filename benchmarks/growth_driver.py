@@ -1,6 +1,6 @@
 """Records a second that the driver sustains, and its memory, with workers that replay timings and run nothing.
 
-    python tests/benchmarks/growth_driver.py [--trials 100000] [--tasks 200] [--slots 32] [--traces] [--database URL]
+    python benchmarks/growth_driver.py [--trials 100000] [--tasks 200] [--slots 32] [--traces] [--database URL]
 
 The driver, Ray, the database and the publishing to MLflow are the real ones. All tasks stay open until the end, as
 under a `minutes` budget where none converges, the worst case for memory. The driver gets one core, and the
@@ -35,7 +35,7 @@ from farm.tuners.protocol import Site
 from farm.tuners.registry import tuner_named
 from farm.worker.node import Results
 
-TOY_TUNER = str(Path(__file__).parents[1] / "support" / "plugin")
+TOY_TUNER = str(Path(__file__).parents[1] / "tests" / "support" / "plugin")
 CPUS = sorted(os.sched_getaffinity(0))
 TRACE = json.loads((Path(__file__).parent / "data" / "dense-trace.json").read_text())
 

@@ -1,8 +1,8 @@
 """Whole models in float32: eager, Inductor with and without freezing, and the farm untuned and tuned.
 
-    python tests/benchmarks/models.py                                   # tunes each model for up to 10 minutes
-    python tests/benchmarks/models.py --model resnet18 --minutes 0      # default schedules alone
-    python tests/benchmarks/models.py --device cuda --random-weights --database pulled
+    python benchmarks/models.py                                   # tunes each model for up to 10 minutes
+    python benchmarks/models.py --model resnet18 --minutes 0      # default schedules alone
+    python benchmarks/models.py --device cuda --random-weights --database pulled
 
 Each contender lives in a process of its own, so that its peak memory is its own. They are timed in turns.
 """
@@ -17,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-JOBS = Path(__file__).resolve().parents[2] / "jobs"
+JOBS = Path(__file__).resolve().parents[1] / "jobs"
 PEERS = ("eager", "inductor", "inductor, freezing")
 
 

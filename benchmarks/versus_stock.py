@@ -19,17 +19,17 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[2]))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
 
+from benchmarks.versus.arena import Arena, interleaved
 from farm.compiler.tir.toolchain import STATIC_SHARED_MEMORY, target_config
 from farm.hardware.cpu import cpu_class, usable_cores
 from farm.hardware.gpus import visible_gpus
 from farm.measure.timers import GpuTimer
 from farm.tuners.metaschedule.tuner import TUNER
 from farm.tuners.protocol import Site
-from tests.benchmarks.versus.arena import Arena, interleaved
 from tests.support.metaschedule import discover
 
 HELPERS = Path(__file__).parent / "versus"
@@ -128,7 +128,7 @@ def best_right_kernel(trials, task, bench, site):
 
 def triton(options):
     os.environ["CONFIG_STRIDE"] = str(options.config_stride)
-    kernels, size = import_module("tests.benchmarks.versus.matmul"), (options.shape or {}).get("size", 4096)
+    kernels, size = import_module("benchmarks.versus.matmul"), (options.shape or {}).get("size", 4096)
     entry = {"triton": "matmul.py:run", "reference": "matmul.py:expected", "shapes": [{"size": size}]}
     count = len(kernels.CONFIGS)
     with Arena(CORES) as arena:

@@ -1,6 +1,6 @@
 """Collect, learn and pull a heuristic for the RMS norm of jobs/heuristics.yaml, then run 20 shapes that it never saw.
 
-    python tests/benchmarks/unseen_shapes.py [--interpreter]
+    python benchmarks/unseen_shapes.py [--interpreter]
 
 Regret is the time of the config that `farm.apply` launches over that of the best in the whole space, as a geometric
 mean; where the heuristic is unsure, stock autotuning runs and its choice counts. `stock` is the best of the kernel's
@@ -28,7 +28,7 @@ from farm.canonical import canonical
 from farm.tuners.entry import Sample
 from farm.tuners.space import Space
 
-JOBS = Path(__file__).parents[2] / "jobs"
+JOBS = Path(__file__).parents[1] / "jobs"
 UNSEEN, ROUNDS = 20, 3
 TINY = {"count": 8, "ranges": {"rows": {"from": 1, "to": 4}, "columns": {"from": 64, "to": 1024, "multiple_of": 16}}}
 TINY_SPACE = {"BLOCK_ROWS": [1, 4], "BLOCK_COLUMNS": [256], "num_warps": [4], "constraints": "num_warps > 0"}

@@ -1,6 +1,6 @@
 """Kills children, workers, nodes, the driver, PostgreSQL and MLflow during one campaign, and audits what is left.
 
-    python -m tests.benchmarks.chaos [--seed 0] [--kills 54] [--real-trials 16]
+    python -m benchmarks.chaos [--seed 0] [--kills 54] [--real-trials 16]
 
 Every kill is a SIGKILL. The seed fixes their order and the downtimes. A record is acknowledged once the driver's
 recorder has returned from taking it; the driver then notes it in a journal of its own, which the audit trusts

@@ -13,7 +13,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 os.environ["TRITON_INTERPRET"] = "1"
-sys.path.insert(0, str(Path(__file__).parents[2] / "jobs"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "jobs"))
 
 import torch
 from kernels import matmul_kernel

@@ -1,6 +1,6 @@
 """Merge, pull and show on a database of synthetic records, at the given size and a tenth of it.
 
-    python tests/benchmarks/growth_database.py [--records 1000000] [--traces] [--postgres] [--random-ids] [--again]
+    python benchmarks/growth_database.py [--records 1000000] [--traces] [--postgres] [--random-ids] [--again]
 
 Each figure is a whole `farm` command, start-up included; a merge also makes an MLflow store and sends it every
 record. The baseline is SQLite itself, copying the same JSON into a table with the same unique key.
@@ -20,7 +20,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[2]))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from pydantic_core import to_json
 

@@ -1,7 +1,7 @@
 """Captures, tunes, pulls and runs other people's Triton kernels, unchanged, and compares with stock autotuning.
 
     pip download --no-deps -d wheels fla-core==0.6.2 liger-kernel==0.8.7 torchao==0.18.0
-    python tests/benchmarks/third_party_kernels.py --wheels wheels
+    python benchmarks/third_party_kernels.py --wheels wheels
 
 First calls start from an empty compile cache. Kernel times are the median of Triton's own `do_bench`, one program
 at a time; stock autotuning chooses again just before, so that it too has had the GPU to itself.
