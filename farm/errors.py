@@ -1,4 +1,7 @@
-"""The errors that users see."""
+"""Defines the errors and warnings that users see."""
+
+import difflib
+from collections.abc import Iterable
 
 
 class FarmError(Exception):
@@ -19,3 +22,9 @@ class FallbackWarning(UserWarning):
 
 class MissWarning(UserWarning):
     """A pulled folder has no winner for what was asked, so something untuned runs."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Returns "; did you mean ...?" for the end of a message, or nothing if no known word is close."""
+    close = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""

@@ -10,11 +10,10 @@ from pydantic.json_schema import GenerateJsonSchema
 from farm.campaign.document import Document, Location
 from farm.campaign.sampling import draw_shapes
 from farm.canonical import Json
-from farm.errors import InputError
+from farm.errors import InputError, suggestion
 from farm.tuners.entry import Entry, OneOrMore, Sample, Settings
 from farm.tuners.protocol import Tuner
 from farm.tuners.registry import tuners
-from farm.tuners.sources import suggestion
 
 Model = TypeVar("Model", bound=BaseModel)
 

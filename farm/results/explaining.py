@@ -12,10 +12,10 @@ from farm.database.queries import batched
 from farm.database.schema import labels
 from farm.database.standings import Selection, Standing
 from farm.database.store import Store
+from farm.errors import suggestion
 from farm.hardware.roofline import share_of_roofline
 from farm.records.labels import options_of
 from farm.records.types import Workload, names_of
-from farm.tuners.sources import suggestion
 
 _RUNNERS_UP = 5
 

@@ -1,7 +1,6 @@
 """The user's files: named in a campaign, checked without running them, and imported on a worker."""
 
 import ast
-import difflib
 import importlib
 import importlib.util
 import sys
@@ -11,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from farm.canonical import digest
-from farm.errors import InputError
+from farm.errors import InputError, suggestion
 from farm.tuners.shadowing import protect_transformers
 
 
@@ -50,11 +49,6 @@ class Sources:
         if not path.is_file():
             raise InputError(f"no file {relative!r} in {self.root}")
         return path
-
-
-def suggestion(word: str, known: Any) -> str:
-    close = difflib.get_close_matches(word.lower(), list(known), n=1)
-    return f"; did you mean {close[0]!r}?" if close else ""
 
 
 def load_object(root: Path, reference: str) -> Any:

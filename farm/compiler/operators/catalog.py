@@ -5,9 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from farm.canonical import Json
-from farm.errors import InputError
+from farm.errors import InputError, suggestion
 from farm.hardware.classes import HardwareClass
-from farm.tuners.sources import suggestion
 
 _WINDOW = {"kernel_size": None, "stride": 1, "padding": 0, "dilation": 1}
 # Each key of a shape, and its default if it has one.

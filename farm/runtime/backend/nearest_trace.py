@@ -16,6 +16,7 @@ from tvm.tirx import PrimFunc
 from farm.compiler.schedules import default_schedule, expert_schedules
 from farm.compiler.schedules.design_space import DesignSpace, is_sampled
 from farm.compiler.tir.build import Layout, Program, usable
+from farm.compiler.tir.checking import random_inputs, relative_tolerance
 from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.targets import target_for
 from farm.compiler.tir.traces import candidate_of
@@ -25,7 +26,6 @@ from farm.measure.outputs import Expected, poison, require_checkable
 from farm.measure.timers import timer
 from farm.records.types import Candidate
 from farm.runtime.folder import PulledWinner
-from farm.tuners.metaschedule.samples import random_inputs, relative_tolerance
 
 logger = logging.getLogger(__name__)
 

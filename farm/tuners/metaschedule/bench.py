@@ -14,6 +14,7 @@ from farm.canonical import Json
 from farm.compiler.operators import pytorch
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.tir.build import ALIGNMENT, Layout, Program
+from farm.compiler.tir.checking import Tensors, relative_tolerance
 from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.targets import use_threads
 from farm.compiler.tir.workloads import from_definition, layout_free
@@ -21,7 +22,7 @@ from farm.measure.outcomes import OutOfResourcesError, WrongResultError
 from farm.measure.outputs import Expected, poison
 from farm.measure.timers import timer
 from farm.records.types import Candidate
-from farm.tuners.metaschedule.samples import Tensors, make_sample, relative_tolerance
+from farm.tuners.metaschedule.samples import make_sample
 from farm.tuners.protocol import Bench, Site, Task
 from farm.tuners.sources import load_object
 

@@ -1,12 +1,7 @@
 """Inputs for a function, and the outputs that they must give."""
 
-from __future__ import annotations
-
-import base64
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
 
 import torch
 import tvm
@@ -17,23 +12,17 @@ from farm.compiler.operators import pytorch
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.schedules.stages import is_plain, stages
 from farm.compiler.tir.build import Layout, usable
+from farm.compiler.tir.checking import Tensors, random_inputs
 from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.targets import pass_context, target_for
 from farm.errors import InputError
 from farm.hardware.cpu import cpu_class
 from farm.measure.outcomes import UncheckableError
-from farm.measure.outputs import poison, require_checkable, tolerance
+from farm.measure.outputs import poison, require_checkable
+from farm.tuners.protocol import Site
 from farm.tuners.sources import load_object
 
-if TYPE_CHECKING:  # deployment draws inputs too, and lacks the protocol's dependencies
-    from farm.tuners.protocol import Site
-
-Tensors = dict[int, torch.Tensor]  # by the index of the parameter
-
-_POSITIVE = (0.25, 1.0)
-_FALLBACK_RANGES = (_POSITIVE, (-0.05, 0.05), (0.001, 0.01), (1.5, 4.0))
 _MOST_HOST_POINTS = 2e9
-_GPU_TANH_EPSILON = 2.0**-11  # TVM always compiles with --use_fast_math
 _FLOAT_MARK = -7.65625  # exact in every float dtype of 16 bits or more
 
 
@@ -64,53 +53,6 @@ def make_sample(func: PrimFunc, flow: Dataflow, spec: Json, site: Site) -> Sampl
             parts = sample.inputs, sample.expected, sample.untouched
             return Sample(*({index: usable(tensor.to(device)) for index, tensor in part.items()} for part in parts))
     raise problem
-
-
-def relative_tolerance(flow: Dataflow, dtype: torch.dtype, device: str) -> float:
-    """An output is only as exact as the coarsest dtype that the function rounds to, or sums in."""
-    epsilon = _GPU_TANH_EPSILON if device == "cuda" and flow.calls({"tanh"}) else 0.0
-    for name, terms in flow.stored_dtypes().items():
-        stored = getattr(torch, name, torch.int32)
-        if stored.is_floating_point:
-            epsilon = max(epsilon, torch.finfo(stored).eps * (max(1.0, terms**0.5 / 4) if stored.itemsize < 4 else 1))
-    return tolerance(dtype, flow.reduction, epsilon)
-
-
-def random_inputs(flow: Dataflow, hints: Json) -> Iterator[Tensors]:
-    limits, positive, factors = flow.index_limits(), flow.needing_positive(), flow.summed_factors()
-    for fallback in (None, *_FALLBACK_RANGES):
-        generator, inputs = torch.Generator().manual_seed(0), {}
-        for index in flow.inputs:
-            layout = flow.layouts[index]
-            # A hint gives way only where it leaves nothing to check, such as a mask that hides nothing.
-            hint = hints.get(str(index), {}) if fallback in (None, _POSITIVE) or index in limits else {}
-            if "bytes" in hint:
-                raw = torch.frombuffer(bytearray(base64.b64decode(hint["bytes"])), dtype=torch.uint8)
-                inputs[index] = usable(raw.view(layout.dtype).reshape(layout.shape))
-            elif layout.dtype.is_floating_point:
-                bounds = hint.get("range") or fallback or (_POSITIVE if index in positive else None)
-                scale = 1.0 if hint else factors.get(index, 1) ** -0.5
-                inputs[index] = (_floats(layout.shape, bounds, generator) * scale).to(layout.dtype)
-            else:
-                low, high = hint.get("range") or _integer_range(layout.dtype, limits.get(index), index in positive)
-                inputs[index] = torch.randint(int(low), int(high), layout.shape, generator=generator).to(layout.dtype)
-        yield inputs
-
-
-def _floats(shape: tuple[int, ...], bounds: Any, generator: torch.Generator) -> torch.Tensor:
-    if bounds is None:
-        return torch.randn(shape, generator=generator)
-    return torch.rand(shape, generator=generator, dtype=torch.float64) * (bounds[1] - bounds[0]) + bounds[0]
-
-
-def _integer_range(dtype: torch.dtype, limit: int | None, positive: bool) -> tuple[int, int]:
-    if dtype == torch.bool:
-        return 0, 2
-    if limit is not None:
-        return int(positive and limit > 1), min(limit, torch.iinfo(dtype).max)
-    if dtype.itemsize == 1 and not positive:
-        return torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1
-    return int(positive), 16
 
 
 def _given_inputs(spec: Json, flow: Dataflow, site: Site) -> Tensors:

@@ -7,14 +7,14 @@ from dataclasses import replace
 import torch
 
 from farm.canonical import Json, digest
-from farm.errors import InputError
+from farm.errors import InputError, suggestion
 from farm.records.types import Workload
 from farm.runtime.capture.arguments import tensors_in
 from farm.runtime.capture.samples import shape_of, size_of
 from farm.runtime.triton.fingerprint import kernel_fingerprint
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Case, Request, Site, Task
-from farm.tuners.sources import load_object, suggestion
+from farm.tuners.sources import load_object
 from farm.tuners.space import Constraint
 from farm.tuners.triton.calls import bucketed, takes_config, task_key
 from farm.tuners.triton.dry_run import Sighting, sight_captured, sight_function, sight_host_function

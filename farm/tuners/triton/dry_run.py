@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any
 
 from farm.canonical import Json, digest
-from farm.errors import InputError
+from farm.errors import InputError, suggestion
 from farm.runtime.capture.arguments import UnreplayableError, tensors_in
 from farm.runtime.capture.samples import outline_launch
 from farm.runtime.triton.fingerprint import host_fingerprint, kernel_fingerprint
 from farm.runtime.triton.intercept import Arguments, Keywords, handled_by
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Case, Site
-from farm.tuners.sources import load_object, suggestion
+from farm.tuners.sources import load_object
 from farm.tuners.triton.calls import bound_function, seed, task_key
 from farm.tuners.triton.functions import Steering
 from farm.tuners.triton.hosted import Watching

@@ -6,10 +6,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from farm.canonical import Json, canonical
-from farm.errors import InputError
+from farm.errors import InputError, suggestion
 from farm.home import farm_home
 from farm.tuners.protocol import Request
-from farm.tuners.sources import Sources, suggestion
+from farm.tuners.sources import Sources
 from farm.tuners.triton.entry import TritonEntry
 from farm.tuners.triton.exports import export_targets
 

@@ -1,0 +1,65 @@
+"""Draws inputs that a function can safely be run on, and says how far its outputs may be off."""
+
+import base64
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from farm.canonical import Json
+from farm.compiler.tir.build import usable
+from farm.compiler.tir.dataflow import Dataflow
+from farm.measure.outputs import tolerance
+
+Tensors = dict[int, torch.Tensor]  # by the index of the parameter
+
+_POSITIVE = (0.25, 1.0)
+_FALLBACK_RANGES = (_POSITIVE, (-0.05, 0.05), (0.001, 0.01), (1.5, 4.0))
+_GPU_TANH_EPSILON = 2.0**-11  # TVM always compiles with --use_fast_math
+
+
+def relative_tolerance(flow: Dataflow, dtype: torch.dtype, device: str) -> float:
+    """An output is only as exact as the coarsest dtype that the function rounds to, or sums in."""
+    epsilon = _GPU_TANH_EPSILON if device == "cuda" and flow.calls({"tanh"}) else 0.0
+    for name, terms in flow.stored_dtypes().items():
+        stored = getattr(torch, name, torch.int32)
+        if stored.is_floating_point:
+            epsilon = max(epsilon, torch.finfo(stored).eps * (max(1.0, terms**0.5 / 4) if stored.itemsize < 4 else 1))
+    return tolerance(dtype, flow.reduction, epsilon)
+
+
+def random_inputs(flow: Dataflow, hints: Json) -> Iterator[Tensors]:
+    limits, positive, factors = flow.index_limits(), flow.needing_positive(), flow.summed_factors()
+    for fallback in (None, *_FALLBACK_RANGES):
+        generator, inputs = torch.Generator().manual_seed(0), {}
+        for index in flow.inputs:
+            layout = flow.layouts[index]
+            # A hint gives way only where it leaves nothing to check, such as a mask that hides nothing.
+            hint = hints.get(str(index), {}) if fallback in (None, _POSITIVE) or index in limits else {}
+            if "bytes" in hint:
+                raw = torch.frombuffer(bytearray(base64.b64decode(hint["bytes"])), dtype=torch.uint8)
+                inputs[index] = usable(raw.view(layout.dtype).reshape(layout.shape))
+            elif layout.dtype.is_floating_point:
+                bounds = hint.get("range") or fallback or (_POSITIVE if index in positive else None)
+                scale = 1.0 if hint else factors.get(index, 1) ** -0.5
+                inputs[index] = (_floats(layout.shape, bounds, generator) * scale).to(layout.dtype)
+            else:
+                low, high = hint.get("range") or _integer_range(layout.dtype, limits.get(index), index in positive)
+                inputs[index] = torch.randint(int(low), int(high), layout.shape, generator=generator).to(layout.dtype)
+        yield inputs
+
+
+def _floats(shape: tuple[int, ...], bounds: Any, generator: torch.Generator) -> torch.Tensor:
+    if bounds is None:
+        return torch.randn(shape, generator=generator)
+    return torch.rand(shape, generator=generator, dtype=torch.float64) * (bounds[1] - bounds[0]) + bounds[0]
+
+
+def _integer_range(dtype: torch.dtype, limit: int | None, positive: bool) -> tuple[int, int]:
+    if dtype == torch.bool:
+        return 0, 2
+    if limit is not None:
+        return int(positive and limit > 1), min(limit, torch.iinfo(dtype).max)
+    if dtype.itemsize == 1 and not positive:
+        return torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1
+    return int(positive), 16
