@@ -15,8 +15,8 @@ from farm.compiler.tir.targets import runtime_threads, target_for, use_threads
 from farm.compiler.tir.toolchain import TUNER_NAME, toolchain
 from farm.compiler.tir.workloads import from_definition, workload_key
 from farm.errors import InputError, MissError
-from farm.hardware.classes import HardwareClass, cuda_class
-from farm.hardware.cpu import cpu_class
+from farm.hardware.classes import HardwareClass
+from farm.hardware.devices import device_class
 from farm.records.types import names_of
 from farm.runtime.folder import PulledFolder, PulledWinner, Served
 from farm.runtime.loaded_kernels import FunctionKernel, OperatorKernel
@@ -36,7 +36,7 @@ def load(
     """
     folder, reasons = PulledFolder(directory), []
     for place in _devices(folder, device):
-        hardware = _class_of(place)
+        hardware = device_class(place, runtime_threads())
         served = folder.winners(TUNER_NAME, hardware, toolchain(hardware))
         if found := _find(served, workload, shape):
             return _kernel(*found, served.hardware, place)
@@ -54,12 +54,6 @@ def _devices(folder: PulledFolder, device: str | torch.device | None) -> list[to
     else:
         chosen = [torch.device("cpu")]
     return [torch.empty(0, device=place).device for place in chosen]  # with the index that its tensors have
-
-
-def _class_of(device: torch.device) -> HardwareClass:
-    if device.type == "cuda":
-        return cuda_class(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
-    return cpu_class(runtime_threads())
 
 
 def _find(served: Served, name: str, shape: Json) -> tuple[PulledWinner, Operator | None] | None:

@@ -13,8 +13,8 @@ from farm.compiler.graph.program import Program, lower
 from farm.compiler.graph.trace import Runner, Traced
 from farm.compiler.tir.targets import runtime_threads, use_threads
 from farm.errors import FallbackWarning, MissError, MissWarning
-from farm.hardware.classes import HardwareClass, cuda_class
-from farm.hardware.cpu import cpu_class
+from farm.hardware.classes import HardwareClass
+from farm.hardware.devices import DEVICE_TYPES, device_class
 from farm.home import farm_home
 from farm.runtime.backend.assembly import assemble
 from farm.runtime.backend.dispatch import PyTorchWinsError
@@ -37,7 +37,10 @@ class Server:
 
     def __call__(self, traced: Traced) -> Runner:
         program = lower(traced.module, traced.weights)
-        hardware = _hardware_of(program.graph.device)
+        device = program.graph.device
+        if device.type not in DEVICE_TYPES:
+            raise UntraceableError(f"it is on {device}, and only CPU and CUDA are compiled")
+        hardware = device_class(device, runtime_threads())
         winners = self._winners(hardware)
         if whole := winners.models.get(program.key):
             program = lower(traced.module, traced.weights, attention=whole.candidate["attention"])
@@ -49,7 +52,7 @@ class Server:
             raise PyTorchWinsError(f"tuning timed {whole.pytorch_microseconds:.0f} µs against {whole.microseconds:.0f}")
         executor = assemble(program, hits, hardware, self._options)
         if not whole and traced.can_repeat:
-            self._audition(executor, traced, program.graph.device)
+            self._audition(executor, traced, device)
         return executor
 
     def _winners(self, hardware: HardwareClass) -> Winners:
@@ -103,11 +106,3 @@ class Server:
             ours, theirs = race([executor, traced.eager], traced.inputs, device)
             if ours > theirs * _CLEAR_RATIO + _CLEAR_SECONDS:
                 raise PyTorchWinsError(f"it took {theirs * 1e6:.0f} µs against {ours * 1e6:.0f} compiled")
-
-
-def _hardware_of(device: torch.device) -> HardwareClass:
-    if device.type == "cuda":
-        return cuda_class(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
-    if device.type != "cpu":
-        raise UntraceableError(f"it is on {device}, and only CPU and CUDA are compiled")
-    return cpu_class(runtime_threads())

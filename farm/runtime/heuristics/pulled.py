@@ -9,8 +9,8 @@ from typing import Any
 
 from farm.canonical import Json
 from farm.errors import InputError, MissError
-from farm.hardware.classes import INTERPRETER, HardwareClass, cuda_class, parse_class
-from farm.hardware.cpu import cpu_class
+from farm.hardware.classes import INTERPRETER, HardwareClass, parse_class
+from farm.hardware.devices import device_class
 from farm.records.types import Candidate, Toolchain
 from farm.runtime.folder import PulledFolder, describe_toolchain
 from farm.runtime.heuristics.features import is_number
@@ -132,9 +132,7 @@ def current_class() -> HardwareClass:
         return INTERPRETER
     import torch
 
-    if torch.cuda.is_available():
-        return cuda_class(torch.cuda.get_device_name(), torch.cuda.get_device_capability())
-    return cpu_class(torch.get_num_threads())
+    return device_class("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def installed_toolchain(tuner: str, hardware: HardwareClass) -> Toolchain:

@@ -17,7 +17,7 @@ import torch
 from farm.canonical import Json, canonical
 from farm.errors import MissWarning
 from farm.hardware.classes import HardwareClass
-from farm.hardware.cpu import cpu_class
+from farm.hardware.devices import device_class
 from farm.runtime.activation import SAVE_ARTIFACTS_VARIABLE, Activation
 from farm.runtime.inductor.toolchain import toolchain
 
@@ -43,7 +43,7 @@ def _environment(classes: set[HardwareClass]) -> Json:
 def _load(activation: Activation, hardware: HardwareClass) -> bool:
     """Only for this very class, whichever others the folder accepts."""
     files = activation.folder.files
-    fitting = [_environment({hardware}), _environment({hardware, cpu_class(torch.get_num_threads())})]
+    fitting = [_environment({hardware}), _environment({hardware, device_class("cpu")})]
     described = [name for name in files if name.startswith(f"{hardware}/{_FOLDER}/") and name.endswith(".json")]
     names = [name.removesuffix(".json") for name in described if json.loads(files[name]) in fitting]
     loaded = [torch.compiler.load_cache_artifacts(files[f"{name}.bin"]) for name in names]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from farm.errors import InputError, MissError, MissWarning
-from farm.hardware.classes import HardwareClass, cuda_class
-from farm.hardware.cpu import cpu_class
+from farm.hardware.classes import HardwareClass
+from farm.hardware.devices import DEVICE_TYPES, device_class
 from farm.runtime.activation import Activation, active, on_change
 from farm.runtime.heuristics.pulled import Heuristics
 from farm.runtime.inductor import artifacts
@@ -71,7 +71,8 @@ def _compile(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
 
     is_retraced = end_retracing()
     activation = active()
-    hardware = activation and _hardware(graph_device(graph, inputs))
+    device = activation and graph_device(graph, inputs)
+    hardware = device_class(device) if device and device.type in DEVICE_TYPES else None
     if not activation or not hardware:
         return compile_as_usual(graph, inputs, **keywords)
     catalogue = _catalogue(activation, hardware)
@@ -100,12 +101,6 @@ def _compile(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
     if findings.missed:
         _miss(activation, f"no GEMM choice for {', '.join(dict.fromkeys(findings.missed))}")
     return compiled
-
-
-def _hardware(device: torch.device) -> HardwareClass | None:
-    if device.type == "cuda":
-        return cuda_class(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
-    return cpu_class(torch.get_num_threads()) if device.type == "cpu" else None
 
 
 def _why_missing(inputs: Sequence[Any], is_frozen: bool) -> str:

@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any
 
 from farm.errors import MissError, MissWarning
-from farm.hardware.classes import INTERPRETER, HardwareClass, cuda_class
+from farm.hardware.classes import INTERPRETER, HardwareClass
+from farm.hardware.devices import device_class
 from farm.records.types import Candidate
 from farm.runtime.activation import Activation
 from farm.runtime.folder import PulledWinner
@@ -32,8 +33,7 @@ def hardware_of(launch: Launch) -> HardwareClass:
 def _gpu_classes() -> list[HardwareClass]:
     import torch
 
-    devices = range(torch.cuda.device_count())
-    return [cuda_class(torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index)) for index in devices]
+    return [device_class(f"cuda:{index}") for index in range(torch.cuda.device_count())]
 
 
 class _Routes:

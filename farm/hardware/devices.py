@@ -1,0 +1,21 @@
+"""Finds the hardware class of a torch device. Importing this imports no framework."""
+
+from typing import Any
+
+from farm.hardware.classes import HardwareClass, cuda_class
+from farm.hardware.cpu import cpu_class
+
+DEVICE_TYPES = ("cpu", "cuda")
+
+
+def device_class(device: Any, threads: int | None = None) -> HardwareClass:
+    """Returns the class of a torch device, or of its name. Its type must be one of `DEVICE_TYPES`.
+
+    A CPU's class includes the threads that kernels run on, which are torch's unless `threads` is given.
+    """
+    import torch
+
+    device = torch.device(device)
+    if device.type == "cuda":
+        return cuda_class(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
+    return cpu_class(threads or torch.get_num_threads())
