@@ -9,9 +9,11 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from farm.database.store import open_store
+from farm.measure.interleaved import time_interleaved
 from farm.measure.noise import wait_for_idle_threads
 from tests.support.clusters import Cluster
 
@@ -92,11 +94,13 @@ class Arena:
 
 def interleaved(timers):
     """The median microseconds of each, taking turns."""
-    samples = {name: [] for name in timers}
-    for _ in range(ROUNDS):
-        for name, sample in timers.items():
-            wait_for_idle_threads()
-            samples[name].append(sample())
+
+    def once_idle(timer):
+        wait_for_idle_threads()
+        return timer()
+
+    waiting = {name: partial(once_idle, timer) for name, timer in timers.items()}
+    samples = time_interleaved(waiting, until=lambda timings: timings.rounds == ROUNDS).samples
     return {name: statistics.median(values) for name, values in samples.items()}
 
 

@@ -1,12 +1,26 @@
-"""Ranking the finalists of one interleaved timing."""
+"""Decides which of several timed kernels is the fastest, allowing for noise."""
 
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 
+from farm.measure.interleaved import Timings
+
+_FEWEST_ROUNDS, _USUAL_ROUNDS, _USUAL_SECONDS = 5, 15, 2.0
+_EXTRA_ROUNDS_FACTOR = 4
 _LEAST_GAIN = 0.01
 _CHANCE_UPSETS = 0.01  # of each ranking of equals; short finals and extra rounds make it about 3% of finals
 _MAD_TO_ERROR_OF_MEDIAN = 1.4826 * 1.2533  # for normal noise, times the root of the number of samples
+_CLEAR_RATIO = 1.03
+_ROUGH_RATIO, _ROUGH_MICROSECONDS = 1.05, 50
+
+
+def is_clearly_faster(microseconds: float, than: float, rough: bool = False) -> bool:
+    """Compares two times whose noise is unknown, by a fixed margin.
+
+    `rough` times are those of single calls by the wall clock, and need a wider margin.
+    """
+    return microseconds * _ROUGH_RATIO + _ROUGH_MICROSECONDS < than if rough else microseconds * _CLEAR_RATIO < than
 
 
 def beats(challenger: Sequence[float], holder: Sequence[float], challengers: int = 1) -> bool:
@@ -34,6 +48,17 @@ def rank(samples: Mapping[str, Sequence[float]], holders: Sequence[str]) -> list
     unbeaten = [holder for holder, victors in beaten_by.items() if not victors]
     winner = unbeaten[:1] or sorted(order, key=lambda key: -sum(key in victors for victors in beaten_by.values()))[:1]
     return [*winner, *(key for key in order if key not in winner)]
+
+
+def is_final_over(timings: Timings, finalists: Sequence[str], holders: Sequence[str]) -> bool:
+    """Says whether a final has had enough rounds.
+
+    If a challenger leads by less than the noise, the final runs more rounds, up to four times as many.
+    """
+    if timings.rounds < _FEWEST_ROUNDS:
+        return False
+    factor = _EXTRA_ROUNDS_FACTOR if is_undecided({key: timings.samples[key] for key in finalists}, holders) else 1
+    return timings.rounds >= _USUAL_ROUNDS * factor or timings.seconds > _USUAL_SECONDS * factor
 
 
 def is_undecided(samples: Mapping[str, Sequence[float]], holders: Sequence[str]) -> bool:

@@ -1,6 +1,5 @@
 """All timing on one slot: brief screening of a batch, and finals."""
 
-import itertools
 import math
 import statistics
 import threading
@@ -12,7 +11,8 @@ from functools import partial
 
 from farm.hardware.roofline import estimated_microseconds
 from farm.hardware.slots import Slot, lock_names
-from farm.measure.ranking import is_undecided
+from farm.measure.interleaved import time_interleaved
+from farm.measure.ranking import is_final_over
 from farm.records.types import Peak
 from farm.tuners.protocol import Task
 from farm.worker.child import BASELINE
@@ -24,8 +24,6 @@ from farm.worker.runner import RETRIED, Built, Failure, Runner, TaskError
 
 # After one sample and after two, this many times the best so far. A GPU's samples vary far less.
 HOPELESS = {"cpu": (3.0, 1.4), "cuda": (1.6, 1.2)}
-FEWEST_ROUNDS, MOST_ROUNDS, FINAL_SECONDS = 5, 15, 2.0
-OVERTIME = 4  # times as long, while noise alone keeps a slower finalist ahead
 DISTURBED = 1.35  # times the reference kernel's best
 _CALM_PATIENCE_SECONDS, _REPEATS = 2.0, 2
 
@@ -203,15 +201,24 @@ def _interleave(
         if failure := runner.attempt(task, partial(_check, task, built)):
             return built.key, failure
     keys = [built.key for built in finalists] + ([BASELINE] if heat.baseline_name else [])
-    started = time.monotonic()
-    for turn in itertools.count():
-        if turn >= FEWEST_ROUNDS:
-            effort = OVERTIME if is_undecided({each.key: heat.samples[each.key] for each in finalists}, holders) else 1
-            if turn >= MOST_ROUNDS * effort or time.monotonic() - started > FINAL_SECONDS * effort:
-                break
-        for key in keys[turn % len(keys) :] + keys[: turn % len(keys)]:
-            sample = runner.attempt(task, partial(_sample, task, key, True))
-            if isinstance(sample, Failure):
-                return key, sample
-            heat.samples.setdefault(key, []).append(sample)
+
+    def sample(key: str) -> float:
+        microseconds = runner.attempt(task, partial(_sample, task, key, True))
+        if isinstance(microseconds, Failure):
+            raise _SampleError(key, microseconds)
+        return microseconds
+
+    is_over = partial(is_final_over, finalists=[built.key for built in finalists], holders=holders)
+    try:
+        heat.samples = time_interleaved({key: partial(sample, key) for key in keys}, until=is_over).samples
+    except _SampleError as error:
+        return error.key, error.failure
     return None
+
+
+@dataclass
+class _SampleError(Exception):
+    """Ends an interleaved timing in which a kernel has failed."""
+
+    key: str
+    failure: Failure

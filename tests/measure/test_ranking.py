@@ -1,6 +1,8 @@
 import random
+from dataclasses import replace
 
-from farm.measure.ranking import is_undecided, rank
+from farm.measure.interleaved import time_interleaved
+from farm.measure.ranking import is_final_over, is_undecided, rank
 
 
 def timings(noise, **means):
@@ -32,11 +34,9 @@ def winners_with_extra_rounds(finals, **means):
     generator = random.Random(0)
     for _ in range(finals):
         samples = {key: [mean * generator.lognormvariate(0, 0.017) for _ in range(60)] for key, mean in means.items()}
-        for rounds in range(15, 61):
-            so_far = {key: times[:rounds] for key, times in samples.items()}
-            if not is_undecided(so_far, holders=["old"]):
-                break
-        yield rank(so_far, holders=["old"])[0]
+        timers = {key: iter(times).__next__ for key, times in samples.items()}
+        timings = time_interleaved(timers, lambda so_far: is_final_over(replace(so_far, seconds=0), means, ["old"]))
+        yield rank(timings.samples, holders=["old"])[0]
 
 
 def test_a_small_true_gain_is_seldom_lost_to_an_early_stop():

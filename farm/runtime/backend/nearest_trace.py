@@ -22,7 +22,9 @@ from farm.compiler.tir.targets import target_for
 from farm.compiler.tir.traces import candidate_of
 from farm.compiler.tir.workloads import from_definition, normalized, workload_of
 from farm.hardware.classes import HardwareClass
+from farm.measure.interleaved import Timings, time_interleaved
 from farm.measure.outputs import Expected, poison, require_checkable
+from farm.measure.ranking import is_clearly_faster
 from farm.measure.timers import timer
 from farm.records.types import Candidate
 from farm.runtime.folder import PulledWinner
@@ -30,7 +32,7 @@ from farm.runtime.folder import PulledWinner
 logger = logging.getLogger(__name__)
 
 _NEIGHBOURS = 3  # of which the first whose trace applies is measured
-_ROUNDS, _HOPELESS, _NOISE = 5, 2.0, 1.03
+_ROUNDS, _HOPELESS = 5, 2.0
 
 
 class Borrowed(NamedTuple):
@@ -96,13 +98,14 @@ def _time_if_faster(func: PrimFunc, candidate: Candidate, hardware: HardwareClas
     require_checkable(expected)
     for ours, theirs in zip(actual, expected, strict=True):
         Expected(theirs, 2 * relative_tolerance(flow, theirs.dtype, device)).require(ours)  # both are rounded
-    timers, rounds = [timer(device, run), timer(device, run_default)], []
-    for _ in range(_ROUNDS):
-        rounds.append([each() for each in timers])
-        if min(borrowed / stock for borrowed, stock in rounds) > _HOPELESS:
-            return None
-    borrowed, stock = map(median, zip(*rounds, strict=True))
-    return borrowed if borrowed * _NOISE < stock else None
+    timers = {"nearest": timer(device, run), "default": timer(device, run_default)}
+    timings = time_interleaved(timers, until=lambda so_far: so_far.rounds >= _ROUNDS or _is_hopeless(so_far))
+    nearest, stock = map(median, timings.samples.values())
+    return nearest if is_clearly_faster(nearest, than=stock) else None
+
+
+def _is_hopeless(timings: Timings) -> bool:
+    return all(nearest > _HOPELESS * stock for nearest, stock in zip(*timings.samples.values(), strict=True))
 
 
 def _first_run(

@@ -16,16 +16,14 @@ from farm.errors import FallbackWarning, MissError, MissWarning
 from farm.hardware.classes import HardwareClass
 from farm.hardware.devices import DEVICE_TYPES, device_class
 from farm.home import farm_home
+from farm.measure.ranking import is_clearly_faster
 from farm.runtime.backend.assembly import assemble
 from farm.runtime.backend.dispatch import PyTorchWinsError
 from farm.runtime.backend.nearest_trace import borrow_trace
 from farm.runtime.backend.options import Options
-from farm.runtime.backend.validation import disagreement, race
+from farm.runtime.backend.validation import disagreement, quick_benchmark
 from farm.runtime.backend.winners import Tuned, Winners, describe_misses
 from farm.runtime.folder import MANIFEST, PulledFolder
-
-# A race at start-up is short, so PyTorch must win it clearly.
-_CLEAR_RATIO, _CLEAR_SECONDS = 1.05, 50e-6
 
 
 class Server:
@@ -103,6 +101,6 @@ class Server:
         if problem := disagreement(executor(traced.inputs), expected):
             raise UntraceableError(f"its compiled form disagrees with PyTorch ({problem})")
         if self._options.keep_pytorch:
-            ours, theirs = race([executor, traced.eager], traced.inputs, device)
-            if ours > theirs * _CLEAR_RATIO + _CLEAR_SECONDS:
-                raise PyTorchWinsError(f"it took {theirs * 1e6:.0f} µs against {ours * 1e6:.0f} compiled")
+            ours, theirs = quick_benchmark([executor, traced.eager], traced.inputs, device)
+            if is_clearly_faster(theirs, than=ours, rough=True):
+                raise PyTorchWinsError(f"it took {theirs:.0f} µs against {ours:.0f} compiled")

@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from farm.compiler.graph.trace import Runner
+from farm.measure.interleaved import Timings, time_interleaved
 
-_MOST_ROUNDS, _ENOUGH_SECONDS = 7, 0.5
+_FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 3, 7, 0.5
 
 
 def disagreement(actual: Sequence[Any], expected: Sequence[Any]) -> str | None:
@@ -28,17 +30,19 @@ def disagreement(actual: Sequence[Any], expected: Sequence[Any]) -> str | None:
     return None
 
 
-def race(runners: Sequence[Runner], inputs: Sequence[torch.Tensor], device: torch.device) -> list[float]:
-    """Each one's best of a few interleaved calls, in seconds."""
-    best, start = [float("inf")] * len(runners), time.perf_counter()
-    for done in range(_MOST_ROUNDS):
-        if done >= 3 and time.perf_counter() - start > _ENOUGH_SECONDS:
-            break
-        for number, runner in enumerate(runners):
-            before = _now(device)
-            runner(inputs)
-            best[number] = min(best[number], _now(device) - before)
-    return best
+def quick_benchmark(runners: Sequence[Runner], inputs: Sequence[torch.Tensor], device: torch.device) -> list[float]:
+    """Returns each runner's best time in a few interleaved calls, in microseconds."""
+
+    def sample(runner: Runner) -> float:
+        before = _now(device)
+        runner(inputs)
+        return (_now(device) - before) * 1e6
+
+    def is_enough(timings: Timings) -> bool:
+        return timings.rounds >= (_FEWEST_ROUNDS if timings.seconds > _ENOUGH_SECONDS else _MOST_ROUNDS)
+
+    timers = {str(number): partial(sample, runner) for number, runner in enumerate(runners)}
+    return [min(samples) for samples in time_interleaved(timers, until=is_enough).samples.values()]
 
 
 def _now(device: torch.device) -> float:

@@ -12,10 +12,9 @@ from farm.compiler.graph.program import Program
 from farm.compiler.tir import toolchain as kernel_toolchain
 from farm.compiler.tir.workloads import workload_key
 from farm.hardware.classes import HardwareClass
+from farm.measure.ranking import is_clearly_faster
 from farm.records.types import Candidate
 from farm.runtime.folder import PulledFolder, PulledWinner
-
-_NOISE = 1.03
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Tuned:
 
     @property
     def pytorch_wins(self) -> bool:
-        return self.pytorch_microseconds is not None and self.pytorch_microseconds * _NOISE < self.microseconds
+        return self.pytorch_microseconds is not None and is_clearly_faster(self.pytorch_microseconds, self.microseconds)
 
 
 @dataclass(frozen=True)

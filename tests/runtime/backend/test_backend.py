@@ -200,7 +200,7 @@ def test_a_miss_is_reported_or_refused(tmp_path):
 
 def test_pytorch_keeps_a_graph_that_it_runs_faster(monkeypatch, caplog):
     model, inputs = dense()
-    monkeypatch.setattr(serving, "race", lambda *_: [2e-3, 1e-3])
+    monkeypatch.setattr(serving, "quick_benchmark", lambda *_: [2000, 1000])
     compiled = in_tvm(model, keep_pytorch=True)
     assert_same(compiled, model, *inputs)
     assert "addmm" in operators_run(compiled, *inputs)
@@ -255,7 +255,7 @@ def test_work_is_ordered_on_the_current_stream(cuda_graphs):
 def test_cublas_and_tvm_share_a_cuda_graph(monkeypatch):
     model, inputs = transformer()
     model, inputs = model.cuda(), [x.cuda() for x in inputs]
-    monkeypatch.setattr(serving, "race", lambda *_: [0, 1])
+    monkeypatch.setattr(serving, "quick_benchmark", lambda *_: [0, 1])
     compiled = in_tvm(model, keep_pytorch=True)
     for _ in range(3):
         assert_same(compiled, model, *inputs, tolerance=1e-4)
