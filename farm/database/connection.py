@@ -1,6 +1,5 @@
 """Transactions on SQLite or PostgreSQL: retried while the database is away, and failing in the user's words."""
 
-import fcntl
 import os
 import sqlite3
 import time
@@ -17,6 +16,7 @@ from sqlalchemy.exc import DBAPIError, InterfaceError, NoSuchModuleError, Operat
 from farm.database.schema import VERSION_TABLE
 from farm.database.urls import describe_url, sqlite_file
 from farm.errors import FarmError, InputError
+from farm.file_locks import locked
 from farm.passwords import redact
 from farm.records.types import FORMAT_VERSION
 
@@ -90,8 +90,7 @@ class Database:
     def outbox_turn(self) -> Iterator[None]:
         """Held by one process at a time, and released when it dies."""
         if self.file:
-            with open(f"{self.file}-outbox", "a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            with locked(Path(f"{self.file}-outbox"), create=True):
                 yield
         else:
             with self._engine.begin() as connection:

@@ -1,6 +1,5 @@
 """Makes a campaign's records durable at once, whatever state the database is in."""
 
-import fcntl
 import json
 import logging
 import os
@@ -13,6 +12,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
+from farm import file_locks
 from farm.canonical import digest
 from farm.database.rows import RecordRow, WorkloadRow, record_row, workload_row
 from farm.database.store import Store
@@ -147,7 +147,7 @@ class Recorder:
 
     def _recover(self, spool: Path) -> None:
         with suppress(BlockingIOError, FileNotFoundError):  # its run lives, or another has just recovered it
-            lock = _lock(spool)
+            lock = file_locks.lock(spool, wait=False)
             try:
                 self._replay(spool)
                 self._store.end_run(spool.name, "killed", {})
@@ -164,16 +164,6 @@ def _claim(spool: Path) -> int:
     """It gets its name only once it is locked, or another run could take it for a dead one's."""
     hidden = spool.with_name(f".{spool.name}")
     hidden.mkdir(parents=True)
-    lock = _lock(hidden)
+    lock = file_locks.lock(hidden, wait=False)
     hidden.rename(spool)
     return lock
-
-
-def _lock(folder: Path) -> int:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(descriptor)
-        raise
-    return descriptor

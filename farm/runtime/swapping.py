@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from farm.errors import FarmError, InputError
+from farm.file_locks import locked
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -24,7 +24,7 @@ def swap_in(path: Path, files: Mapping[str, bytes], replaceable: Callable[[Path]
         raise InputError(f"{path} holds the working directory, which would vanish with it: run this from outside")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(path.parent, fcntl.LOCK_EX):
+        with locked(path.parent):
             if aside.exists() and not path.exists():  # a writer was killed between its two renames
                 aside.rename(path)
             old = replaceable(path)
@@ -48,18 +48,8 @@ def swap_in(path: Path, files: Mapping[str, bytes], replaceable: Callable[[Path]
 def no_swap_in_progress(path: Path) -> Iterator[None]:
     with ExitStack() as stack:
         with suppress(OSError):  # with no parent to lock, there is no writer either
-            stack.enter_context(_locked(Path(os.path.realpath(path)).parent, fcntl.LOCK_SH))
+            stack.enter_context(locked(Path(os.path.realpath(path)).parent, shared=True))
         yield
-
-
-@contextmanager
-def _locked(folder: Path, mode: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, mode)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _stage(staging: Path, files: Mapping[str, bytes]) -> None:

@@ -12,6 +12,7 @@ from triton.runtime.driver import driver
 from triton.runtime.errors import OutOfResources
 
 from farm.canonical import Json
+from farm.file_locks import locked
 from farm.hardware.classes import HardwareClass
 from farm.measure.outcomes import BuildError, CandidateError, OutOfResourcesError
 from farm.records.types import Candidate
@@ -21,7 +22,7 @@ from farm.tuners.protocol import Site, Task
 from farm.tuners.triton.calls import bound_function
 from farm.tuners.triton.limits import early_limits
 from farm.tuners.triton.samples import stand_in_launch
-from farm.tuners.triton.scratch import locked, scratch_path
+from farm.tuners.triton.scratch import scratch_path
 
 
 def build(task: Task, candidate: Candidate, site: Site) -> None:
@@ -30,7 +31,7 @@ def build(task: Task, candidate: Candidate, site: Site) -> None:
     _once(scratch_path(site, "modules", "driver"), CudaUtils)
     is_our_guess = candidate not in task.stock and bool(task.spaces) and all(space["auto"] for space in task.spaces)
     # Shapes often share a binary: whoever comes second waits, and finds it in the cache.
-    with locked(scratch_path(site, "builds", task.workload["family"], candidate)):
+    with locked(scratch_path(site, "builds", task.workload["family"], candidate), create=True):
         for case in task.cases:
             compiler = _Compiler(site.hardware, case.spec["shared_memory"])
             # The user's code may not work on stand-ins. The timing child then compiles for itself.

@@ -1,9 +1,6 @@
 """What the children of one node share: compiled kernels, votes, and locks on them."""
 
-import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from farm.canonical import digest
@@ -18,10 +15,3 @@ def scratch_path(site: Site, purpose: str, *identity: object) -> Path:
 
 def share_compile_cache(site: Site) -> None:
     os.environ["TRITON_CACHE_DIR"] = str(site.scratch / "triton" / "cache")
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from farm.canonical import Json
+from farm.file_locks import locked
 from farm.measure.outcomes import UncheckableError
 from farm.tuners.triton.outputs import Answer, Testimony
-from farm.tuners.triton.scratch import locked
 
 
 class Jury:
@@ -82,7 +82,7 @@ class Jury:
     @contextmanager
     def _votes(self) -> Iterator[Json]:
         file = self._folder / "votes.json"
-        with locked(self._folder / "lock"):
+        with locked(self._folder / "lock", create=True):
             before = file.read_text() if file.exists() else json.dumps({"sides": [], "abstained": {}})
             votes = json.loads(before)
             yield votes
