@@ -18,6 +18,7 @@ from farm.compiler.tir.checking import Tensors, relative_tolerance
 from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.targets import use_threads
 from farm.compiler.tir.workloads import from_definition, layout_free
+from farm.measure.guard_bands import GuardedBuffer
 from farm.measure.outcomes import OutOfResourcesError, WrongResultError
 from farm.measure.outputs import Expected, poison
 from farm.measure.timers import timer
@@ -30,7 +31,7 @@ Timer = Callable[[], float]
 
 # Microseconds, and a multiple of the best. Beyond both, the check's two runs are a kernel's timing, or its first run.
 _SLOW, _HOPELESS = (3_000, 3), (150_000, 10)
-_FENCE_BYTES, _FENCE = 4 * ALIGNMENT, 0xA5
+_GUARD_BYTES, _GUARD_PATTERN = 4 * ALIGNMENT, 0xA5
 _RESOURCE_ERRORS = ("OUT_OF_RESOURCES", "dynamic shared memory size", "out of memory")
 
 
@@ -70,7 +71,7 @@ class _Fixture:
             index: Expected(value, relative_tolerance(flow, value.dtype, self.device), f"output {self._names[index]}")
             for index, value in sample.expected.items()
         }
-        self._outputs = {index: Fenced(flow.layouts[index], self.device) for index in flow.outputs}
+        self._outputs = {index: _GuardedOutput(flow.layouts[index], self.device) for index in flow.outputs}
         self.inputs = {index: tensor.clone() for index, tensor in sample.inputs.items() if index not in flow.outputs}
         # TVM reuses temporaries, so a kernel that fails to fill one could pass on what the last one left there.
         # Hence every run but the checked one is on other values.
@@ -94,7 +95,7 @@ class _Fixture:
                 self._poison(again)
                 microseconds = self.run_once(main, self.arguments(packed, for_timing=False))
                 for index, output in self._outputs.items():
-                    if output.repair_fences():
+                    if output.take_overwritten():
                         raise WrongResultError(f"it wrote outside output {self._names[index]}")
                     self._expected[index].require(output.tensor)
         finally:
@@ -195,21 +196,13 @@ class _Kernel:
         return microseconds > max(limits[0], limits[1] * self._bench.best)
 
 
-class Fenced:
-    """A tensor between two runs of known bytes, which show a write just outside it."""
+class _GuardedOutput(GuardedBuffer):
+    """Holds an output tensor between guard bands."""
 
     def __init__(self, layout: Layout, device: str) -> None:
         size = math.prod(layout.shape) * layout.dtype.itemsize
-        memory = torch.full((size + 2 * _FENCE_BYTES,), _FENCE, dtype=torch.uint8, device=device)
-        self._fences = memory[:_FENCE_BYTES], memory[-_FENCE_BYTES:]
-        self.tensor = memory[_FENCE_BYTES:-_FENCE_BYTES].view(layout.dtype).view(layout.shape)
-
-    def repair_fences(self) -> bool:
-        """Returns whether they were broken."""
-        broken = [fence for fence in self._fences if (fence != _FENCE).any()]
-        for fence in broken:
-            fence.fill_(_FENCE)
-        return bool(broken)
+        super().__init__(size, _GUARD_BYTES, _GUARD_BYTES, _GUARD_PATTERN, device)
+        self.tensor = self.bytes.view(layout.dtype).view(layout.shape)
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from farm.measure.guard_bands import GuardedBuffer
 from farm.measure.outcomes import WrongResultError
 from farm.runtime.capture.arguments import bytes_of, map_tensors, tensors_in, view_into
 from farm.runtime.triton.intercept import Arguments, Handler, Keywords, handled_by
@@ -59,22 +60,20 @@ class Copies:
 
     def __init__(self, args: Arguments, kwargs: Keywords, device: str, turn: int = 0) -> None:
         self._device, self._pattern = device, _PATTERNS[turn % 2]
-        self._copies: dict[int, tuple[torch.UntypedStorage, torch.Tensor, int]] = {}
+        self._copies: dict[int, tuple[torch.UntypedStorage, GuardedBuffer]] = {}
         self.args = tuple(map_tensors(value, self._moved) for value in args)
         self.kwargs = {name: map_tensors(value, self._moved) for name, value in kwargs.items()}
 
     @property
     def buffers(self) -> list[torch.Tensor]:
-        return [padded[start : start + storage.nbytes()] for storage, padded, start in self._copies.values()]
+        return [copy.bytes for _, copy in self._copies.values()]
 
     def write_back(self, names: dict[int, str]) -> None:
         """Raises WrongResultError if a band was touched. `names` are by the id of a storage."""
-        for storage, padded, start in self._copies.values():
-            end = start + storage.nbytes()
-            for side, band in (("before the start", padded[:start]), ("past the end", padded[end:])):
-                if (band != self._pattern).any():
-                    raise WrongResultError(f"it writes {side} of {names[id(storage)]}")
-            bytes_of(storage).copy_(padded[start:end])
+        for storage, copy in self._copies.values():
+            if side := copy.take_overwritten():
+                raise WrongResultError(f"it writes {side} of {names[id(storage)]}")
+            bytes_of(storage).copy_(copy.bytes)
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
         storage = tensor.untyped_storage()
@@ -83,14 +82,12 @@ class Copies:
         if id(storage) not in self._copies:
             band = min(max(storage.nbytes(), _NARROWEST_BAND), _WIDEST_BAND) // _ALIGNMENT * _ALIGNMENT
             start = band + storage.data_ptr() % _ALIGNMENT
-            padded = torch.full(
-                (start + storage.nbytes() + band,), self._pattern, dtype=torch.uint8, device=tensor.device
-            )
-            padded[start : start + storage.nbytes()] = bytes_of(storage)
-            self._copies[id(storage)] = storage, padded, start
-        _, padded, start = self._copies[id(storage)]
-        offset = start + tensor.storage_offset() * tensor.element_size()
-        return view_into(padded, offset, tensor.dtype, tensor.shape, tensor.stride())
+            copy = GuardedBuffer(storage.nbytes(), start, band, self._pattern, tensor.device)
+            copy.bytes.copy_(bytes_of(storage))
+            self._copies[id(storage)] = storage, copy
+        _, copy = self._copies[id(storage)]
+        offset = copy.start + tensor.storage_offset() * tensor.element_size()
+        return view_into(copy.padded, offset, tensor.dtype, tensor.shape, tensor.stride())
 
 
 class Guards(Handler):
