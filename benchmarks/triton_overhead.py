@@ -20,7 +20,7 @@ from kernels import matmul_kernel
 
 import farm
 from farm.hardware.classes import INTERPRETER
-from farm.runtime.folder import PulledWinner, Section, write_folder
+from farm.runtime.folder import PulledSection, PulledWinner, write_folder
 from farm.runtime.triton.launch import Launch
 from farm.runtime.triton.toolchain import toolchain
 
@@ -55,7 +55,7 @@ def write_winners(folder):
         launch = Launch(matmul_kernel, arguments(m), {})
         workload = {"key": launch.key(), "tuner": "triton", "name": "matmul", "shape": {"m": m}}
         winners.append(PulledWinner(workload | {"family": "", "definition": {}}, launch.stock()[0], 1.0))
-    write_folder(folder, [Section(INTERPRETER, "triton", toolchain(INTERPRETER), winners)])
+    write_folder(folder, [PulledSection(INTERPRETER, "triton", toolchain(INTERPRETER), winners)])
 
 
 def main(folder):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any
 
-from farm.campaign.placement import Wants, classes_for
+from farm.campaign.placement import UnmetHardware, classes_for
 from farm.campaign.plan import Plan, plan_campaign
 from farm.cluster.session import cluster_address, ray_session, require_cluster
 from farm.driver.progress import Progress, Summary
@@ -123,7 +123,7 @@ def _run(
 
 
 def _nothing_runs_here(plan: Plan) -> Summary | None:
-    inventory, wants = take_inventory(), Wants(plan)
+    inventory, wants = take_inventory(), UnmetHardware(plan)
     for item in plan.items:
         for hardware in classes_for(item, inventory):
             wants.serve(item, hardware)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from farm.api import tune
-from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.program import Program
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
@@ -17,7 +17,9 @@ from farm.runtime.folder import MANIFEST, PulledFolder, replaceable_files, write
 from farm.tuners.metaschedule.tuner import TUNER as KERNEL_TUNER
 
 
-def tune_into(folder: Path, program: Program, misses: Sequence[Kernel], hardware: HardwareClass, trials: int) -> None:
+def tune_into(
+    folder: Path, program: Program, misses: Sequence[FusedKernel], hardware: HardwareClass, trials: int
+) -> None:
     """The records go where `farm tune` would put them, so a kernel that is already there costs no trial."""
     replaceable_files(folder)  # or the tuning would be for nothing
     calls = Counter(kernel.key for kernel in program.kernels)

@@ -13,7 +13,7 @@ def classes_for(item: Item, inventory: Inventory) -> list[HardwareClass]:
     return [hardware for hardware in dict.fromkeys(found) if hardware.kind in item.tuner.kinds]
 
 
-class Wants:
+class UnmetHardware:
     def __init__(self, plan: Plan) -> None:
         self._unmet = {item: _wants_of(item) for item in plan.items}
         self._unplaced = dict.fromkeys(plan.items)

@@ -40,9 +40,9 @@ def build(
 ) -> None:
     """Build a tuned model into a Relax VM executable that TVM alone can run."""
     arguments = _arguments(shape or [])
-    from farm.results.executable.building import Choices, build_model
+    from farm.results.executable.building import BuildOptions, build_model
 
-    choices = Choices(
+    choices = BuildOptions(
         shape=arguments,
         hardware=hardware,
         exec_mode=exec_mode.value,

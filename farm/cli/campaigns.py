@@ -73,9 +73,9 @@ def plan(campaign: CampaignFile, database: Database = None, as_json: AsJson = Fa
 def nodes(address: Address = None, as_json: AsJson = False) -> None:
     """List the cluster's hardware classes, or with no cluster this machine's, and say why a node is unusable."""
     from farm.cli.layout import console, print_table
-    from farm.cluster.nodes import census
+    from farm.cluster.nodes import list_nodes
 
-    found = census(address)
+    found = list_nodes(address)
     if as_json:
         return print(json.dumps(found))
     rows = [[each["node"], each["hardware"] or "-", str(each["slots"]), each["problem"] or ""] for each in found]

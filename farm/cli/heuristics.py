@@ -75,11 +75,11 @@ def export_autoheuristic(
     """Write trials as the logs of PyTorch's AutoHeuristic."""
     from farm.database.store import open_store
     from farm.learning.autoheuristic_export import export_logs
-    from farm.learning.datasets import lessons
+    from farm.learning.datasets import training_sets
 
     store = open_store(database)
     try:
-        written = export_logs(lessons(store, selection(workload, None, hardware)), out)
+        written = export_logs(training_sets(store, selection(workload, None, hardware)), out)
     except OSError as error:
         raise InputError(f"cannot write in {out}: {error.strerror}") from None
     if not written:

@@ -7,7 +7,7 @@ import typer
 from farm.errors import InputError
 
 if TYPE_CHECKING:
-    from farm.database.standings import Selection
+    from farm.database.task_results import Selection
 
 Database = Annotated[
     str | None,
@@ -47,7 +47,7 @@ def selection(
     campaigns: list[str] | None = None,
     tuners: list[str] | None = None,
 ) -> "Selection":
-    from farm.database.standings import Selection
+    from farm.database.task_results import Selection
     from farm.hardware.classes import parse_selector
 
     selectors = [parse_selector(selector) for selector in hardware or ()]

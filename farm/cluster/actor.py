@@ -13,11 +13,11 @@ from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
 from farm.hardware.slots import Inventory, take_inventory
 from farm.records.types import Toolchain
-from farm.worker.files import Mirror, Origin
+from farm.worker.files import CampaignCopy, Origin
 from farm.worker.scratch import Scratch
 
 if TYPE_CHECKING:
-    from farm.worker.node import Node
+    from farm.worker.node import WorkerNode
 
 
 class Worker:
@@ -25,7 +25,7 @@ class Worker:
         if home := os.environ.get(REAL_HOME):
             os.environ["HOME"] = home  # user code looks there for models and caches
         self._scratch: Scratch | None = None
-        self._node: Node | None = None
+        self._node: WorkerNode | None = None
         threading.Thread(target=import_module, args=["farm.worker.node"]).start()  # while the probe waits for CUDA
 
     def probe(self, cpus: int, gpus: int, skipped_cpus: int, version: str) -> Inventory:
@@ -48,12 +48,12 @@ class Worker:
 
     def enlist(self, campaign: str, origin: Origin) -> bool:
         """Returns whether it needs the campaign's files."""
-        from farm.worker.node import Node
+        from farm.worker.node import WorkerNode
 
         self._scratch = Scratch()
-        self._mirror = None if origin.is_visible() else Mirror(origin, self._scratch.path / "files")
+        self._mirror = None if origin.is_visible() else CampaignCopy(origin, self._scratch.path / "files")
         root = self._mirror.root if self._mirror else origin.root
-        self._node = Node(self._inventory, root, self._scratch.path, campaign)
+        self._node = WorkerNode(self._inventory, root, self._scratch.path, campaign)
         return self._mirror is not None
 
     def receive(self, path: Path, offset: int, data: bytes) -> None:

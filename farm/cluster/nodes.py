@@ -5,7 +5,7 @@ from farm.cluster.session import cluster_address, ray_session, require_cluster
 from farm.hardware.slots import Inventory, take_inventory
 
 
-def census(address: str | None) -> list[Json]:
+def list_nodes(address: str | None) -> list[Json]:
     if not (address := cluster_address(address)):
         return _rows(take_inventory())
     require_cluster(address)

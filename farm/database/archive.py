@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from farm.canonical import canonical
-from farm.database.merge import Item, Problem, checked
+from farm.database.merge import MergeItem, Problem, checked
 from farm.database.rows import parse, record_row, workload_row
 from farm.errors import InputError
 from farm.records.types import FORMAT_VERSION, Workload
@@ -19,7 +19,7 @@ def write_archive(path: Path, records: Iterable[str], workloads: Iterable[Worklo
     path.write_text("\n".join([*map(canonical, head), *records, ""]))
 
 
-def read_archive(path: Path, name: str) -> Iterator[Item]:
+def read_archive(path: Path, name: str) -> Iterator[MergeItem]:
     """Archives may be concatenated. `name` is what problems call the file."""
     readable = True
     with path.open("rb") as file:

@@ -21,7 +21,7 @@ class Problem(NamedTuple):
         return f"{self.place}: {self.cause}"
 
 
-Item = RecordRow | WorkloadRow | Problem
+MergeItem = RecordRow | WorkloadRow | Problem
 
 
 @dataclass
@@ -31,14 +31,14 @@ class Merged:
     skipped: int = 0
 
 
-def checked(to_row: Callable[[Any], Item], value: Any, place: str) -> Item:
+def checked(to_row: Callable[[Any], MergeItem], value: Any, place: str) -> MergeItem:
     try:
         return to_row(value)
     except InputError as error:
         return Problem(place, str(error))
 
 
-def read_store(store: Store) -> Iterator[Item]:
+def read_store(store: Store) -> Iterator[MergeItem]:
     """Workloads come first, so that an interrupted merge leaves no record without one, and last, for a live source."""
     yield from _read_workloads(store)
     for serial, *stored in store.scan(schema.records, "candidate"):
@@ -47,7 +47,11 @@ def read_store(store: Store) -> Iterator[Item]:
 
 
 def merge(
-    store: Store, items: Iterable[Item], report: Callable[[Problem], None], run: str | None = None, publish: bool = True
+    store: Store,
+    items: Iterable[MergeItem],
+    report: Callable[[Problem], None],
+    run: str | None = None,
+    publish: bool = True,
 ) -> Merged:
     merged = Merged()
     for batch in _batches(items):
@@ -63,7 +67,7 @@ def merge(
     return merged
 
 
-def _read_workloads(store: Store) -> Iterator[Item]:
+def _read_workloads(store: Store) -> Iterator[MergeItem]:
     for key, body in store.scan(schema.workloads):
         yield checked(_workload, body, f"{store.name}: row {key} of workloads")
 
@@ -72,8 +76,8 @@ def _workload(body: str) -> WorkloadRow:
     return workload_row(parse(body.encode())[0])
 
 
-def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
-    batch: list[Item] = []
+def _batches(items: Iterable[MergeItem]) -> Iterator[list[MergeItem]]:
+    batch: list[MergeItem] = []
     size = 0
     try:
         for item in items:

@@ -11,10 +11,10 @@ from pydantic_core import to_json
 from sqlalchemy import Connection, func, select, text, tuple_, update
 
 from farm.canonical import Json, canonical
-from farm.database import queries, schema, standings, transfer
+from farm.database import queries, schema, task_results, transfer
 from farm.database.connection import Database
 from farm.database.rows import RecordRow, WorkloadRow, candidate_key, record_row, task_key, workload_row
-from farm.database.standings import Selection, Standing
+from farm.database.task_results import Selection, TaskResult
 from farm.database.urls import parse_url
 from farm.passwords import redact
 from farm.records.history import History
@@ -112,15 +112,15 @@ class Store:
 
         return self.database.read(work)
 
-    def winners(self, selection: Selection = _EVERYTHING) -> list[Standing]:
+    def winners(self, selection: Selection = _EVERYTHING) -> list[TaskResult]:
         """Provisional ones too. Their order follows from the records alone."""
         return sorted(
-            self.database.read(lambda connection: standings.selected(connection, selection)), key=_reading_order
+            self.database.read(lambda connection: task_results.selected(connection, selection)), key=_reading_order
         )
 
     def tasks(self, selection: Selection = _EVERYTHING) -> list[TaskId]:
         """All that have a record, good or bad."""
-        rows = self.database.read(lambda connection: standings.selected_tasks(connection, selection))
+        rows = self.database.read(lambda connection: task_results.selected_tasks(connection, selection))
         return sorted(row.id for row in rows)
 
     def workloads(self, keys: Iterable[str]) -> dict[str, Workload]:
@@ -228,7 +228,7 @@ def _public(value: Json) -> str:
     return json.dumps(cleaned(json.loads(json.dumps(value, default=str))))
 
 
-def _reading_order(standing: Standing) -> tuple[Any, ...]:
+def _reading_order(standing: TaskResult) -> tuple[Any, ...]:
     record = standing.record
     sizes = [value for value in record["shape"].values() if isinstance(value, int | float)]
     return record["hardware"], record["name"], sizes, record["workload"], sorted(record["toolchain"].items())

@@ -8,7 +8,7 @@ from farm.canonical import digest
 from farm.database.queries import Revoked, bodies
 from farm.database.rows import task_key
 from farm.database.schema import records, tasks
-from farm.database.standings import winners
+from farm.database.task_results import winners
 from farm.records.history import History
 from farm.records.types import Candidate, TaskId, Trial
 

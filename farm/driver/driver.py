@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from farm.campaign.placement import Wants, classes_for
+from farm.campaign.placement import UnmetHardware, classes_for
 from farm.campaign.plan import Item, Plan
 from farm.canonical import digest
 from farm.cluster.autoscaling import Demand
@@ -57,7 +57,7 @@ class Driver:
         self._discoveries: list[_Discovery] = []
         self._found: dict[Item, list[tuple[Queue, TaskRun]]] = {}
         self._waiting: list[tuple[Queue, TaskRun]] = []
-        self._wants = Wants(plan)
+        self._wants = UnmetHardware(plan)
         self._last_served: dict[Queue, float] = {}
         self.problems: list[str] = []  # that belong to no task
 

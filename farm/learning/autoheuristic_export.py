@@ -7,14 +7,14 @@ from pathlib import Path
 
 from farm.canonical import Json, digest
 from farm.hardware.classes import parse_class
-from farm.learning.datasets import Lesson
+from farm.learning.datasets import TrainingSet
 from farm.learning.pulling import file_stem
 from farm.records.types import Workload
 from farm.runtime.heuristics import autoheuristic_names
 from farm.runtime.heuristics.features import Context, is_number
 
 
-def export_logs(lessons: Iterable[Lesson], out: Path) -> list[Path]:
+def export_logs(lessons: Iterable[TrainingSet], out: Path) -> list[Path]:
     """OUT/CLASS/NAME.txt. Where versions of a kernel or toolchains share a name, a key follows it."""
     timed = [lesson for lesson in lessons if any(group.observations for _, group in lesson.shapes)]
     namesakes = Counter((lesson.hardware, file_stem(lesson.subject.name)) for lesson in timed)
@@ -29,7 +29,7 @@ def export_logs(lessons: Iterable[Lesson], out: Path) -> list[Path]:
     return written
 
 
-def _log(lesson: Lesson) -> str:
+def _log(lesson: TrainingSet) -> str:
     shapes = [(_features(lesson, workload, group.context), group.observations) for workload, group in lesson.shapes]
     names = list(dict.fromkeys(name for features, _ in shapes for name in features))
     numerical = [name for name in names if all(is_number(features.get(name)) for features, _ in shapes)]
@@ -50,7 +50,7 @@ def _log(lesson: Lesson) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _features(lesson: Lesson, workload: Workload, context: Context) -> Json:
+def _features(lesson: TrainingSet, workload: Workload, context: Context) -> Json:
     if lesson.subject == autoheuristic_names.MM:
         return autoheuristic_names.mm_features(workload["definition"]["gemm"])
     return {name: context[name] for name in workload["definition"].get("columns", context)}

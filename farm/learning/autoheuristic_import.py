@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from farm.canonical import Json, digest
-from farm.database.standings import Selection, known_class
 from farm.database.store import Store
+from farm.database.task_results import Selection, known_class
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, cuda_class
 from farm.records.types import Trial, Workload

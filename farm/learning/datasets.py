@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 
 from farm.canonical import Json, digest
-from farm.database.standings import Selection, known_class
 from farm.database.store import Store
+from farm.database.task_results import Selection, known_class
 from farm.records.history import History
 from farm.records.types import TaskId, Toolchain, Trial, Workload
 from farm.runtime.heuristics.subjects import AUTOHEURISTIC, LEARNABLE, Subject, situate
@@ -18,7 +18,7 @@ _OVERSIZED = ("out_of_resources", "build_error")
 
 
 @dataclass
-class Lesson:
+class TrainingSet:
     subject: Subject
     hardware: str
     toolchain: Toolchain
@@ -32,7 +32,7 @@ class Lesson:
         return dict(self.shapes[0][0]["definition"].get("metadata", {})) if self.shapes else {}
 
 
-def lessons(store: Store, selection: Selection) -> Iterator[Lesson]:
+def training_sets(store: Store, selection: Selection) -> Iterator[TrainingSet]:
     """The selection picks kernels, by their own names or a workload's, and classes. All of their shapes count."""
     tasks = store.tasks(Selection(tuners=LEARNABLE))
     workloads = store.workloads(task.workload for task in tasks)
@@ -54,9 +54,9 @@ def _lessons_of(
     wanted: set[tuple[str, str]],
     store: Store,
     workloads: dict[str, Workload],
-) -> list[Lesson]:
+) -> list[TrainingSet]:
     barred: set[str] = set()
-    found: dict[tuple[str, str], Lesson] = {}
+    found: dict[tuple[str, str], TrainingSet] = {}
     for task, context in members:
         history = store.history(task)
         if not (trials := _current_trials(history, subject)):
@@ -64,7 +64,7 @@ def _lessons_of(
         barred |= history.barred(trials[-1]["check"])
         barred |= {digest(trial["candidate"]) for trial in trials if trial["outcome"] in _UNSAFE}
         if (place := (task.hardware, task.toolchain)) in wanted:
-            lesson = found.setdefault(place, Lesson(subject, task.hardware, trials[0]["toolchain"], barred))
+            lesson = found.setdefault(place, TrainingSet(subject, task.hardware, trials[0]["toolchain"], barred))
             lesson.shapes.append((workloads[task.workload], _group(context, trials)))
             lesson.oversized |= {digest(trial["candidate"]) for trial in trials if trial["outcome"] in _OVERSIZED}
             lesson.trials |= {trial["id"]: trial["time"] for trial in history.trials}

@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 
 from farm.canonical import Json, digest
-from farm.database.standings import Selection, known_class
 from farm.database.store import Store
-from farm.learning.datasets import Lesson, lessons
-from farm.runtime.folder import Section
+from farm.database.task_results import Selection, known_class
+from farm.learning.datasets import TrainingSet, training_sets
+from farm.runtime.folder import PulledSection
 from farm.runtime.heuristics.model import MODEL_FORMAT
 from farm.runtime.heuristics.pulled import FOLDER
 from farm.runtime.heuristics.subjects import AUTOHEURISTIC
@@ -18,7 +18,7 @@ KIND = "heuristic"
 Place = tuple[str, str, str]  # keys of the subject, the class and the toolchain
 
 
-def place_of(lesson: Lesson) -> Place:
+def place_of(lesson: TrainingSet) -> Place:
     return lesson.subject.key, lesson.hardware, digest(lesson.toolchain)
 
 
@@ -31,14 +31,14 @@ def newest_records(store: Store) -> dict[Place, Json]:
 
 
 def heuristic_files(
-    store: Store, sections: Sequence[Section], classes: Sequence[str], stock_only: Sequence[str], notes: list[str]
+    store: Store, sections: Sequence[PulledSection], classes: Sequence[str], stock_only: Sequence[str], notes: list[str]
 ) -> dict[str, bytes]:
     """Those for the sections' classes and toolchains, and those learned from AutoHeuristic's logs for `classes`."""
     records = {place: each for place, each in newest_records(store).items() if _is_wanted(each, sections, classes)}
     if not records:
         return {}
     names, hardware = ([record[key] for record in records.values()] for key in ("name", "hardware"))
-    current = {place_of(lesson): lesson for lesson in lessons(store, Selection(names, hardware))}
+    current = {place_of(lesson): lesson for lesson in training_sets(store, Selection(names, hardware))}
     files = {}
     for place, record in sorted(records.items(), key=lambda item: item[1]["time"]):
         problem = "it may choose widened configs" if record["tuner"] in stock_only else None
@@ -54,7 +54,7 @@ def file_stem(name: str) -> str:
     return re.sub(r"\W", "_", name, flags=re.ASCII)[:100] or "_"
 
 
-def _is_wanted(record: Json, sections: Sequence[Section], classes: Sequence[str]) -> bool:
+def _is_wanted(record: Json, sections: Sequence[PulledSection], classes: Sequence[str]) -> bool:
     if record["withheld"] or not (hardware := known_class(record["hardware"])):
         return False
     if record["tuner"] == AUTOHEURISTIC:
@@ -64,7 +64,7 @@ def _is_wanted(record: Json, sections: Sequence[Section], classes: Sequence[str]
     return any((section.hardware, section.tuner, section.toolchain) == wanted for section in sections)
 
 
-def _why_stale(record: Json, lesson: Lesson | None) -> str | None:
+def _why_stale(record: Json, lesson: TrainingSet | None) -> str | None:
     if lesson is None or sum(time <= record["until"] for time in lesson.trials.values()) < record["trials"]:
         return "it learned from trials that are revoked or missing; run `farm learn` again"
     if lesson.barred & set(map(digest, record["model"]["configs"])):

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from functools import partial
 
 from farm.canonical import Json, digest
-from farm.database.standings import Selection
 from farm.database.store import Store
-from farm.learning.datasets import Lesson, lessons
+from farm.database.task_results import Selection
+from farm.learning.datasets import TrainingSet, training_sets
 from farm.learning.distill import fit
 from farm.learning.pulling import KIND, newest_records, place_of
 from farm.learning.slowdowns import Landscape
@@ -25,7 +25,7 @@ _LEARNER_VERSION = 2  # raise it when the same trials would give another model
 
 @dataclass(frozen=True)
 class Learned:
-    lesson: Lesson
+    lesson: TrainingSet
     record: Json | None  # None if there was too little data
     problem: str | None  # why nothing is published
     run: str | None = None  # in MLflow, if the record is new
@@ -34,7 +34,7 @@ class Learned:
 def learn(store: Store, selection: Selection, *, most_leaves: int, max_slowdown: float) -> Iterator[Learned]:
     """A lesson whose trials have not changed keeps its record."""
     newest = newest_records(store)
-    for lesson in lessons(store, selection):
+    for lesson in training_sets(store, selection):
         evidence = digest([_LEARNER_VERSION, sorted(lesson.trials), sorted(lesson.barred), most_leaves, max_slowdown])
         record, run = newest.get(place_of(lesson)), None
         if not record or record["evidence"] != evidence:
@@ -49,7 +49,7 @@ def learn(store: Store, selection: Selection, *, most_leaves: int, max_slowdown:
         yield Learned(lesson, record, record["withheld"], run)
 
 
-def _train(lesson: Lesson, landscape: Landscape, most_leaves: int, max_slowdown: float) -> Json:
+def _train(lesson: TrainingSet, landscape: Landscape, most_leaves: int, max_slowdown: float) -> Json:
     learner = partial(fit, most_leaves=most_leaves, max_slowdown=max_slowdown)
     model, verdicts = learner(landscape), cross_validate(landscape, learner)
     found, fixed = scores(verdicts), best_fixed(landscape)
@@ -87,7 +87,7 @@ def _train(lesson: Lesson, landscape: Landscape, most_leaves: int, max_slowdown:
     }
 
 
-def _spans(lesson: Lesson, configs: list[Candidate]) -> list[Json]:
+def _spans(lesson: TrainingSet, configs: list[Candidate]) -> list[Json]:
     """For each config, the least and the most of each number at which it passed its check."""
     spans: dict[str, Json] = defaultdict(dict)
     for _, group in lesson.shapes:
@@ -108,7 +108,7 @@ def _keep(store: Store, record: Json) -> str:
     return run
 
 
-def _what_to_collect(lesson: Lesson, usable: int) -> str:
+def _what_to_collect(lesson: TrainingSet, usable: int) -> str:
     shapes = len(lesson.shapes)
     if shapes < FEWEST_SHAPES:
         return (

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from farm.errors import FarmError, InputError
 from farm.runtime.activation import SAVE_ARTIFACTS_VARIABLE
-from farm.runtime.folder import Section, write_folder
+from farm.runtime.folder import PulledSection, write_folder
 from farm.runtime.inductor.toolchain import TUNER_NAME
 from farm.runtime.programs import require_program
 
@@ -29,7 +29,7 @@ def parse_command(command: str | Sequence[str]) -> list[str]:
     return words
 
 
-def compiled_artifacts(command: list[str], sections: Sequence[Section]) -> dict[str, bytes]:
+def compiled_artifacts(command: list[str], sections: Sequence[PulledSection]) -> dict[str, bytes]:
     """By their paths in the pulled folder."""
     classes = {section.hardware.name for section in sections if section.tuner == TUNER_NAME}
     if not classes:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from farm.canonical import Json
-from farm.database.standings import Selection
 from farm.database.store import open_store
+from farm.database.task_results import Selection
 from farm.errors import InputError
 from farm.records.labels import describe_shape, options_of
 from farm.records.types import Toolchain

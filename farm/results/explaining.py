@@ -10,8 +10,8 @@ from sqlalchemy import select
 from farm.canonical import Json, digest
 from farm.database.queries import batched
 from farm.database.schema import labels
-from farm.database.standings import Selection, Standing
 from farm.database.store import Store
+from farm.database.task_results import Selection, TaskResult
 from farm.errors import suggestion
 from farm.hardware.roofline import share_of_roofline
 from farm.records.labels import options_of
@@ -20,7 +20,7 @@ from farm.records.types import Workload, names_of
 _RUNNERS_UP = 5
 
 
-def described(store: Store, standings: Sequence[Standing], explain: bool = False) -> Iterator[Json]:
+def described(store: Store, standings: Sequence[TaskResult], explain: bool = False) -> Iterator[Json]:
     for batch in batched(standings, 500):
         workloads = store.workloads(standing.record["workload"] for standing in batch)
         for standing in batch:
@@ -37,7 +37,7 @@ def why_nothing(store: Store, wanted: Selection) -> str:
     return f"No winners in {store.name} match{next(filter(None, guesses), '.')}"
 
 
-def _summary(standing: Standing, workload: Workload | None) -> Json:
+def _summary(standing: TaskResult, workload: Workload | None) -> Json:
     record = standing.record
     names = {alias["name"] for alias in names_of(workload)} if workload else set()
     return {
@@ -59,7 +59,7 @@ def _summary(standing: Standing, workload: Workload | None) -> Json:
     }
 
 
-def _explanation(store: Store, standing: Standing) -> Json:
+def _explanation(store: Store, standing: TaskResult) -> Json:
     record, winner = standing.record, standing.winner
     history = store.history(standing.task)
     contenders: list[Any] = winner.ranking if winner else [record]

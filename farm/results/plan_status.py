@@ -6,8 +6,8 @@ from contextlib import suppress
 from farm.campaign.plan import Plan
 from farm.canonical import Json
 from farm.database.connection import NoDatabaseError
-from farm.database.standings import Selection, known_class
 from farm.database.store import Store, open_store
+from farm.database.task_results import Selection, known_class
 from farm.hardware.classes import HardwareClass
 from farm.records.types import Workload
 

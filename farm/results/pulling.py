@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from farm.database.connection import NoDatabaseError
-from farm.database.standings import Selection, Standing
 from farm.database.store import Store
+from farm.database.task_results import Selection, TaskResult
 from farm.driver.trials import TOO_DISTURBED
 from farm.errors import FarmError, InputError
 from farm.hardware.classes import INTERPRETER, SELECTORS, HardwareClass, parse_class, parse_selector
@@ -21,7 +21,14 @@ from farm.records.types import Workload
 from farm.results.artifacts import compiled_artifacts, parse_command
 from farm.results.sources import as_store
 from farm.results.toolchains import WantedToolchain
-from farm.runtime.folder import PulledFolder, PulledWinner, Section, describe_toolchain, replaceable_files, write_folder
+from farm.runtime.folder import (
+    PulledFolder,
+    PulledSection,
+    PulledWinner,
+    describe_toolchain,
+    replaceable_files,
+    write_folder,
+)
 from farm.runtime.heuristics.subjects import AUTOHEURISTIC
 from farm.tuners.protocol import Tuner
 from farm.tuners.registry import tuners
@@ -94,7 +101,7 @@ def machine_classes() -> list[HardwareClass]:
     return [*dict.fromkeys(gpu.hardware for gpu in visible_gpus()), *cpus, *interpreter]
 
 
-def pulled_winner(standing: Standing, workload: Workload, stock_only: bool = False) -> PulledWinner | None:
+def pulled_winner(standing: TaskResult, workload: Workload, stock_only: bool = False) -> PulledWinner | None:
     assert standing.winner
     final, ranking = standing.winner.final, standing.winner.ranking
     best_stock = next((finalist for finalist in ranking if finalist["stock"]), None)
@@ -131,8 +138,8 @@ def _accepted(names: list[str], selectors: list[str]) -> list[HardwareClass]:
 
 
 def _sections(
-    store: Store, found: list[Standing], wanted: WantedToolchain, stock_only: list[str], notes: list[str]
-) -> list[Section]:
+    store: Store, found: list[TaskResult], wanted: WantedToolchain, stock_only: list[str], notes: list[str]
+) -> list[PulledSection]:
     groups = defaultdict(list)
     for standing in found:
         if standing.winner:
@@ -155,12 +162,12 @@ def _sections(
                 f"this machine has {describe_toolchain(installed)} (see --toolchain)"
             )
         if winners := list(_winners(chosen, store.workloads(keys), tuner in stock_only, notes)):
-            sections.append(Section(hardware, tuner, chosen[0].toolchain, winners))
+            sections.append(PulledSection(hardware, tuner, chosen[0].toolchain, winners))
     return sections
 
 
 def _winners(
-    chosen: list[Standing], workloads: dict[str, Workload], stock_only: bool, notes: list[str]
+    chosen: list[TaskResult], workloads: dict[str, Workload], stock_only: bool, notes: list[str]
 ) -> Iterable[PulledWinner]:
     for standing in chosen:
         workload = workloads.get(standing.record["workload"])
@@ -173,7 +180,7 @@ def _winners(
             notes.append(f"left out {describe_task(standing.record)}: {cause}")
 
 
-def _exported(sections: list[Section], formats: list[str]) -> tuple[list[Section], dict[str, bytes]]:
+def _exported(sections: list[PulledSection], formats: list[str]) -> tuple[list[PulledSection], dict[str, bytes]]:
     with tempfile.TemporaryDirectory(prefix="farm-export-") as scratch:
         root = Path(scratch)
         exported = [_export(tuners()[section.tuner], section, formats, root) for section in sections]
@@ -183,7 +190,7 @@ def _exported(sections: list[Section], formats: list[str]) -> tuple[list[Section
     return exported, files
 
 
-def _export(tuner: Tuner, section: Section, formats: list[str], root: Path) -> Section:
+def _export(tuner: Tuner, section: PulledSection, formats: list[str], root: Path) -> PulledSection:
     def folder(name: str) -> Path:
         (made := root / section.hardware.name / name).mkdir(parents=True, exist_ok=True)
         return made
@@ -198,7 +205,7 @@ def _export(tuner: Tuner, section: Section, formats: list[str], root: Path) -> S
         raise
     except Exception as error:  # definitions and candidates are opaque, so a damaged one shows only here
         raise FarmError(f"cannot export {section.hardware}/{tuner.name}: {error!r}") from error
-    return Section(section.hardware, section.tuner, section.toolchain, section.winners, fields)
+    return PulledSection(section.hardware, section.tuner, section.toolchain, section.winners, fields)
 
 
 def _nothing_to_pull(store: Store, selectors: list[str], notes: list[str]) -> str:

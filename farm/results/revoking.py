@@ -7,8 +7,8 @@ from sqlalchemy import case, func, select
 
 from farm.canonical import digest
 from farm.database.schema import records
-from farm.database.standings import Selection
 from farm.database.store import Store
+from farm.database.task_results import Selection
 from farm.errors import InputError
 from farm.records.labels import describe_task
 from farm.records.types import Revocation, stamp

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from farm.database.archive import read_archive
 from farm.database.connection import Database, is_mlflow_store
-from farm.database.merge import Item, Problem, checked, merge, read_store
+from farm.database.merge import MergeItem, Problem, checked, merge, read_store
 from farm.database.rows import record_row, workload_row
 from farm.database.store import Store, open_store
 from farm.database.urls import parse_url
@@ -28,7 +28,7 @@ _PROBLEMS_QUOTED = 5
 @dataclass(frozen=True)
 class Source:
     name: str
-    items: Iterator[Item]
+    items: Iterator[MergeItem]
     store: Store | None = None  # if it is a farm database
     tracking_uri: str | None = None  # if it is MLflow
 
@@ -108,9 +108,9 @@ def _mlflow(text: str) -> Source:
     return _begun(shown(uri), read_mlflow(uri), uri)
 
 
-def _begun(name: str, items: Iterator[Item], tracking_uri: str | None = None) -> Source:
+def _begun(name: str, items: Iterator[MergeItem], tracking_uri: str | None = None) -> Source:
     """Reads as far as the first good item, so that a useless source is refused before anything is changed."""
-    read: list[Item] = []
+    read: list[MergeItem] = []
     for item in items:
         read.append(item)
         if not isinstance(item, Problem):

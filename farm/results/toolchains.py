@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from farm.canonical import digest
-from farm.database.standings import Standing
+from farm.database.task_results import TaskResult
 from farm.errors import InputError
 from farm.records.types import Toolchain
 
@@ -35,7 +35,7 @@ class WantedToolchain:
             if name in toolchain
         )
 
-    def choose(self, won: Sequence[Standing], installed: Toolchain | None) -> list[Standing]:
+    def choose(self, won: Sequence[TaskResult], installed: Toolchain | None) -> list[TaskResult]:
         """Of one tuner's winners on one class, those of one toolchain: the installed one, unless another is wanted."""
         allowed = [each for each in won if self.allows(each.toolchain)]
         present = [each for each in allowed if each.toolchain == installed]

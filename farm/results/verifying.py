@@ -15,11 +15,11 @@ from farm.hardware.slots import Inventory, Slot, take_inventory
 from farm.records.history import Winner
 from farm.records.labels import describe_workload
 from farm.records.types import Final, Finalist
-from farm.runtime.folder import MANIFEST, PulledFolder, PulledWinner, Section, describe_toolchain
+from farm.runtime.folder import MANIFEST, PulledFolder, PulledSection, PulledWinner, describe_toolchain
 from farm.tuners.protocol import Task
 from farm.tuners.registry import tuners
 from farm.tuners.sources import Sources
-from farm.worker.node import Node
+from farm.worker.node import WorkerNode
 from farm.worker.runner import TaskError
 from farm.worker.scratch import Scratch
 
@@ -63,7 +63,7 @@ def verify(
         here = ", ".join(each.name for each in inventory.classes())
         yield Finding("failed", "hardware", f"none of its classes is served on this machine, which is {here}")
     scratch = Scratch()
-    node = Node(inventory, plan.sources.root, scratch.path, plan.name)
+    node = WorkerNode(inventory, plan.sources.root, scratch.path, plan.name)
     try:
         for hardware, slot in slots.items():
             yield from _on_device(node, slot, plan, hardware, [each for each in runnable if each.hardware == hardware])
@@ -77,7 +77,7 @@ def _slot_for(hardware: HardwareClass, folder: PulledFolder, inventory: Inventor
     return next((slot for each in (hardware, *stand_ins) for slot in inventory.slots(each)), None)
 
 
-def _versions(section: Section, matters: bool) -> Finding:
+def _versions(section: PulledSection, matters: bool) -> Finding:
     subject, pulled = f"{section.hardware}/{section.tuner}", describe_toolchain(section.toolchain)
     if section.tuner not in tuners():
         return Finding("skipped", subject, "this version of farm has no such tuner")
@@ -89,7 +89,7 @@ def _versions(section: Section, matters: bool) -> Finding:
 
 
 def _coverage(
-    item: Item, classes: list[HardwareClass], sections: list[Section], known: list[HardwareClass]
+    item: Item, classes: list[HardwareClass], sections: list[PulledSection], known: list[HardwareClass]
 ) -> Iterator[Finding]:
     """By name and shape. On the `known` classes, discovery will give the exact keys instead."""
     subject = item.label
@@ -103,7 +103,7 @@ def _coverage(
 
 
 def _on_device(
-    node: Node, slot: Slot, plan: Plan, hardware: HardwareClass, sections: list[Section]
+    node: WorkerNode, slot: Slot, plan: Plan, hardware: HardwareClass, sections: list[PulledSection]
 ) -> Iterator[Finding]:
     winners = {winner.workload["key"]: winner for section in sections for winner in section.winners}
     tasks: dict[str, Task] = {}
@@ -128,7 +128,12 @@ def _on_device(
 
 
 def _rerun(
-    node: Node, slot: Slot, subject: str, task: Task | None, winner: PulledWinner, winners: dict[str, PulledWinner]
+    node: WorkerNode,
+    slot: Slot,
+    subject: str,
+    task: Task | None,
+    winner: PulledWinner,
+    winners: dict[str, PulledWinner],
 ) -> Finding:
     task = task or node.revive(winner.workload, slot.hardware, winner.candidate)
     if task is None:

@@ -34,7 +34,7 @@ class PulledWinner:
 
 
 @dataclass(frozen=True)
-class Section:
+class PulledSection:
     """CLASS/TUNER: one tuner's winners on one class, under one toolchain."""
 
     hardware: HardwareClass
@@ -45,7 +45,7 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedWinners:
     by_key: dict[str, PulledWinner]
     hardware: HardwareClass  # the class that they were tuned on
     path: Path
@@ -64,7 +64,7 @@ class PulledFolder:
             with no_swap_in_progress(self.path):
                 self._load()
 
-    def winners(self, tuner: str, hardware: HardwareClass, toolchain: Toolchain) -> Served:
+    def winners(self, tuner: str, hardware: HardwareClass, toolchain: Toolchain) -> ServedWinners:
         """Those of `hardware` itself, or failing that, of the first accepted class whose code it can run."""
         eligible = [hardware, *(other for other in self.accepted if hardware.can_run(other))]
         present = [other for other in eligible if (other, tuner) in self._entries]
@@ -72,7 +72,7 @@ class PulledFolder:
             if self._entries[other, tuner]["toolchain"] == toolchain:
                 section = self._section(other, tuner)
                 by_key = {winner.workload["key"]: winner for winner in section.winners}
-                return Served(by_key, other, self.path / other.name / tuner, fields=section.fields)
+                return ServedWinners(by_key, other, self.path / other.name / tuner, fields=section.fields)
         if present:
             pulled = describe_toolchain(self._entries[present[0], tuner]["toolchain"])
             why = f"holds {tuner} winners for {pulled}, but this process has {describe_toolchain(toolchain)}"
@@ -80,9 +80,9 @@ class PulledFolder:
             why = f"holds {tuner} winners for {', '.join(others)}, but this device is {hardware}"
         else:
             why = f"holds no {tuner} winners"
-        return Served({}, hardware, self.path / hardware.name / tuner, f"{self.path} {why}")
+        return ServedWinners({}, hardware, self.path / hardware.name / tuner, f"{self.path} {why}")
 
-    def sections(self) -> list[Section]:
+    def sections(self) -> list[PulledSection]:
         return [self._section(hardware, tuner) for hardware, tuner in self._entries]
 
     def _load(self) -> None:
@@ -124,13 +124,13 @@ class PulledFolder:
             if name not in self.files:
                 raise ValueError(f"{name} is not listed in {MANIFEST}")
 
-    def _section(self, hardware: HardwareClass, tuner: str) -> Section:
+    def _section(self, hardware: HardwareClass, tuner: str) -> PulledSection:
         name, entry = f"{hardware}/{tuner}/{_WINNERS}", self._entries[hardware, tuner]
         try:
             winners = [_decode(winner) for winner in json.loads(self.files[name])]
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise self._damaged(f"{name} is malformed ({error!r})") from None
-        return Section(hardware, tuner, entry["toolchain"], winners, entry["fields"])
+        return PulledSection(hardware, tuner, entry["toolchain"], winners, entry["fields"])
 
     def _damaged(self, cause: str) -> InputError:
         return InputError(f"{self.path} is damaged: {cause}. Pull it again with `farm pull-database`.")
@@ -161,7 +161,7 @@ def read_manifest(path: Path) -> Json:
 
 def write_folder(
     path: str | os.PathLike[str],
-    sections: Iterable[Section],
+    sections: Iterable[PulledSection],
     *,
     accepted: Sequence[HardwareClass] = (),
     files: Mapping[str, bytes] | None = None,

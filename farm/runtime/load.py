@@ -10,7 +10,7 @@ from farm.canonical import Json
 from farm.compiler.operators import catalog
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.operators.functions import operator_function
-from farm.compiler.tir.build import Program
+from farm.compiler.tir.build import BuiltFunction
 from farm.compiler.tir.targets import runtime_threads, target_for, use_threads
 from farm.compiler.tir.toolchain import TUNER_NAME, toolchain
 from farm.compiler.tir.workloads import from_definition, workload_key
@@ -18,7 +18,7 @@ from farm.errors import InputError, MissError
 from farm.hardware.classes import HardwareClass
 from farm.hardware.devices import device_class
 from farm.records.types import names_of
-from farm.runtime.folder import PulledFolder, PulledWinner, Served
+from farm.runtime.folder import PulledFolder, PulledWinner, ServedWinners
 from farm.runtime.loaded_kernels import FunctionKernel, OperatorKernel
 
 _OPTIONS = ("dtype", "bias", "activation")
@@ -56,7 +56,7 @@ def _devices(folder: PulledFolder, device: str | torch.device | None) -> list[to
     return [torch.empty(0, device=place).device for place in chosen]  # with the index that its tensors have
 
 
-def _find(served: Served, name: str, shape: Json) -> tuple[PulledWinner, Operator | None] | None:
+def _find(served: ServedWinners, name: str, shape: Json) -> tuple[PulledWinner, Operator | None] | None:
     matches = [
         winner
         for winner in served.by_key.values()
@@ -76,7 +76,7 @@ def _find(served: Served, name: str, shape: Json) -> tuple[PulledWinner, Operato
     return (matches[0], None) if matches else None
 
 
-def _find_operator(served: Served, op: str, shape: Json) -> tuple[PulledWinner, Operator] | None:
+def _find_operator(served: ServedWinners, op: str, shape: Json) -> tuple[PulledWinner, Operator] | None:
     extents = {key.lower(): value for key, value in shape.items() if key not in _OPTIONS}
     options = {key: shape[key] for key in _OPTIONS if key in shape}
     try:
@@ -122,13 +122,13 @@ def _kernel(
     if device.type == "cpu":
         use_threads(runtime_threads())
     func = from_definition(winner.workload["definition"])
-    program = Program.build(func, winner.candidate, target_for(hardware))
+    program = BuiltFunction.build(func, winner.candidate, target_for(hardware))
     if operator:
         return OperatorKernel(winner, func, program, device, operator)
     return FunctionKernel(winner, func, program, device)
 
 
-def _listing(served: Served, name: str) -> str:
+def _listing(served: ServedWinners, name: str) -> str:
     winners = sorted(served.by_key.values(), key=lambda w: (w.workload["name"] != name, w.workload["name"]))
     return f"{len(winners)}:{_lines(winners)}"
 

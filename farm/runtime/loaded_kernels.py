@@ -10,7 +10,7 @@ from tvm.tirx import PrimFunc
 
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.operators.pytorch import weight_offsets
-from farm.compiler.tir.build import Layout, Program, is_usable, usable
+from farm.compiler.tir.build import BuiltFunction, Layout, is_usable, usable
 from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.workloads import layout_free
 from farm.errors import InputError
@@ -25,7 +25,7 @@ class FunctionKernel:
     It is for inference: outputs carry no gradient.
     """
 
-    def __init__(self, winner: PulledWinner, func: PrimFunc, program: Program, device: torch.device) -> None:
+    def __init__(self, winner: PulledWinner, func: PrimFunc, program: BuiltFunction, device: torch.device) -> None:
         self.name: str = winner.workload["name"]
         self.device, self.microseconds = device, winner.microseconds
         self._program, self._main = program, _on_device(device, program.module["main"])
@@ -82,7 +82,7 @@ class OperatorKernel(FunctionKernel):
     """Takes the tensors of PyTorch's own function, in its order and its shapes."""
 
     def __init__(
-        self, winner: PulledWinner, func: PrimFunc, program: Program, device: torch.device, operator: Operator
+        self, winner: PulledWinner, func: PrimFunc, program: BuiltFunction, device: torch.device, operator: Operator
     ) -> None:
         super().__init__(winner, func, program, device)
         self._is_convolution, self._has_rows = operator.is_convolution, "batch" not in operator.shape
@@ -153,7 +153,7 @@ def _on_device(device: torch.device, function: Callable) -> Callable:
     return guarded if device.type == "cuda" and torch.cuda.device_count() > 1 else function
 
 
-def _pack(program: Program, index: int, weight: torch.Tensor) -> torch.Tensor:
+def _pack(program: BuiltFunction, index: int, weight: torch.Tensor) -> torch.Tensor:
     return program.pack(index, usable(weight))
 
 

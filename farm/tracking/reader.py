@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from farm.database.archive import read_archive
-from farm.database.merge import Item, Problem
+from farm.database.merge import MergeItem, Problem
 from farm.database.queries import batched
 from farm.errors import FarmError, InputError
 from farm.passwords import shown
@@ -26,7 +26,7 @@ from farm.tracking.uris import (
 _MOST_FAILURES = 5
 
 
-def read_mlflow(uri: str) -> Iterator[Item]:
+def read_mlflow(uri: str) -> Iterator[MergeItem]:
     """Deleted runs count too: only a revocation withdraws a record.
 
     Ends with FarmError if a download failed, since what is missing may be a revocation.

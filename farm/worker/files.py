@@ -50,7 +50,7 @@ def chunks(sources: Sources) -> Iterator[tuple[Path, int, bytes]]:
                 yield Path(os.path.normpath(place)), offset, file.read(_CHUNK_BYTES)
 
 
-class Mirror:
+class CampaignCopy:
     """The driver's paths under a folder of this node, so that relative references keep their meaning."""
 
     def __init__(self, origin: Origin, folder: Path) -> None:

@@ -76,7 +76,7 @@ def _reporting(method: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-class Node:
+class WorkerNode:
     """Safe to call from many threads. Raises TaskError, or InputError where the campaign is at fault."""
 
     def __init__(self, inventory: Inventory, root: Path, scratch: Path, campaign: str) -> None:

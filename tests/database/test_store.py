@@ -4,8 +4,8 @@ import pytest
 
 from farm.canonical import canonical, digest
 from farm.database.outbox import Outbox, Run
-from farm.database.standings import Selection
 from farm.database.store import open_store
+from farm.database.task_results import Selection
 from farm.errors import InputError
 from tests.support.records import CHECK, CPU, GPU, UNCHECKED, final, revocation, task, trial, workload
 

@@ -8,7 +8,7 @@ from torch._inductor.autoheuristic.autoheuristic_utils import AHContext, AHMetad
 from torch._inductor.autoheuristic.learned_heuristic_controller import LearnedHeuristicController
 
 import farm
-from farm.database.standings import Selection
+from farm.database.task_results import Selection
 from farm.learning.autoheuristic_import import read_logs, require_consistent
 from farm.learning.training import learn
 from farm.runtime.heuristics import autoheuristic_names

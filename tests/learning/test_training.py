@@ -8,8 +8,8 @@ from mlflow import MlflowClient
 
 import farm
 from farm.canonical import digest
-from farm.database.standings import Selection
 from farm.database.store import open_store
+from farm.database.task_results import Selection
 from farm.learning.training import learn
 from tests.support.heuristics import SIZES, collect, kernel_trial, kernel_workload, microseconds
 from tests.support.records import revocation

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from farm.hardware.classes import INTERPRETER
-from farm.runtime.folder import Section, write_folder
+from farm.runtime.folder import PulledSection, write_folder
 
 REPORT = """
 import sys
@@ -47,7 +47,7 @@ def test_bad_input_stops_before_the_program_starts(farm, folder):
 
 
 def test_inductor_is_left_alone_until_a_folder_has_winners_for_it(folder, tmp_path):
-    tuned = write_folder(tmp_path / "tuned", [Section(INTERPRETER, "inductor", {}, [])]).path
+    tuned = write_folder(tmp_path / "tuned", [PulledSection(INTERPRETER, "inductor", {}, [])]).path
     program = f"""
 import farm, sys, types
 sys.modules["torch._inductor.compile_fx"] = types.ModuleType("spares the import of torch")

@@ -10,7 +10,7 @@ import pytest
 from farm.canonical import digest
 from farm.errors import InputError
 from farm.hardware.classes import parse_class
-from farm.runtime.folder import PulledFolder, PulledWinner, Section, write_folder
+from farm.runtime.folder import PulledFolder, PulledSection, PulledWinner, write_folder
 from tests.support.records import CPU, GPU, TOOLCHAIN, workload
 
 WINNERS = f"{CPU}/toy/winners.json"
@@ -18,7 +18,7 @@ WINNERS = f"{CPU}/toy/winners.json"
 
 def section(block=1, hardware=CPU):
     winner = PulledWinner(workload(), {"BLOCK": block}, 5.0, ("torch", 9.0))
-    return Section(parse_class(hardware), "toy", TOOLCHAIN, [winner], {"intrinsics": ["x86"]})
+    return PulledSection(parse_class(hardware), "toy", TOOLCHAIN, [winner], {"intrinsics": ["x86"]})
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 
 from farm.hardware.classes import cuda_class
 from farm.hardware.cpu import cpu_class
-from farm.runtime.folder import PulledWinner, Section, write_folder
+from farm.runtime.folder import PulledSection, PulledWinner, write_folder
 from farm.tuners.metaschedule.tuner import TUNER
 from farm.tuners.protocol import Site
 from farm.tuners.sources import Sources
@@ -64,5 +64,5 @@ def take(searcher, count):
 def pull(folder, site, tasks):
     """A pulled folder in which each task's stock candidate has won."""
     winners = [PulledWinner(task.workload, task.stock[0], 1.0) for task in tasks]
-    write_folder(folder, [Section(site.hardware, TUNER.name, TUNER.toolchain(site.hardware), winners)])
+    write_folder(folder, [PulledSection(site.hardware, TUNER.name, TUNER.toolchain(site.hardware), winners)])
     return folder

@@ -10,7 +10,7 @@ from farm.hardware.gpus import Gpu
 from farm.hardware.slots import Inventory
 from farm.tuners.protocol import Request
 from farm.tuners.registry import tuners
-from farm.worker.node import Node
+from farm.worker.node import WorkerNode
 from tests.support.clusters import TOY_TUNER, with_toy_tuner
 
 MEETING = """
@@ -43,7 +43,7 @@ def test_an_unused_gpu_takes_no_core_from_cpu_work(tmp_path, monkeypatch):
     spec = dict.fromkeys(("task_fault", "data", "after", "reference")) | {"toy": "a", "searchers": 1}
     request = Request("a", {}, spec | {"function": "meeting.py:attend"})
     with (
-        closing(Node(Inventory("box", hardware, cores, (gpu,)), tmp_path, tmp_path, "meeting")) as node,
+        closing(WorkerNode(Inventory("box", hardware, cores, (gpu,)), tmp_path, tmp_path, "meeting")) as node,
         ThreadPoolExecutor(4) as threads,
     ):
         found = list(threads.map(lambda _: node.discover("toy", hardware, request), cores))

@@ -14,7 +14,7 @@ from farm.compiler.executor.arena import ArenaPlan
 from farm.compiler.executor.cuda_graphs import Replay, is_capturable
 from farm.compiler.executor.kernels import CompiledKernel
 from farm.compiler.executor.weights import Binder, Binding, Weight
-from farm.compiler.graph.kernel import Kernel, parameter_shape
+from farm.compiler.graph.kernel import FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node, Shape, View
 from farm.compiler.graph.program import Program
 from farm.compiler.tir.build import Layout, usable
@@ -86,20 +86,20 @@ class Executor:
         return arena
 
     def _add_steps(
-        self, steps: Sequence[Kernel | Node], compiled: Mapping[str, CompiledKernel]
+        self, steps: Sequence[FusedKernel | Node], compiled: Mapping[str, CompiledKernel]
     ) -> list[tuple[dict[Hashable, Layout], list[Hashable]]]:
         last_reader = {view.node: step for step in steps for view in _operands(step)}
-        codes = [compiled.get(step.key) if isinstance(step, Kernel) else None for step in steps]
+        codes = [compiled.get(step.key) if isinstance(step, FusedKernel) else None for step in steps]
         for step, code in zip(steps, codes, strict=True):
-            if code and isinstance(step, Kernel):
+            if code and isinstance(step, FusedKernel):
                 for view in step.inputs:
                     self._shapes[view.node].add(parameter_shape(view))
                 self._shapes[step.output].add(step.output.shape or (1,))
         lifetimes, in_arena = [], set()
         for step, code in zip(steps, codes, strict=True):
-            result = step.output if isinstance(step, Kernel) else step
+            result = step.output if isinstance(step, FusedKernel) else step
             born: dict[Hashable, Layout] = {}
-            if code and isinstance(step, Kernel):
+            if code and isinstance(step, FusedKernel):
                 born = {(step, n): layout for n, layout in enumerate(code.scratch)}
                 run = self._in_tvm(step, code, list(born))
             else:
@@ -114,7 +114,7 @@ class Executor:
             self._steps.append((run, [*temporary, *((x, shape) for x in temporary for shape in self._shapes[x])]))
         return lifetimes
 
-    def _in_tvm(self, kernel: Kernel, code: CompiledKernel, scratch: list[Hashable]) -> Callable[[Values], None]:
+    def _in_tvm(self, kernel: FusedKernel, code: CompiledKernel, scratch: list[Hashable]) -> Callable[[Values], None]:
         keys: list[Hashable] = []
         for n, view in enumerate(kernel.inputs):
             if view.node.static:
@@ -134,7 +134,7 @@ class Executor:
 
         return run
 
-    def _in_pytorch(self, step: Kernel | Node, result: Node) -> Callable[[Values], None]:
+    def _in_pytorch(self, step: FusedKernel | Node, result: Node) -> Callable[[Values], None]:
         self._note_weights([view.node for view in _operands(step)])
         shapes = self._shapes[result]
         return lambda values: _store(values, result, step.evaluate(values.__getitem__), shapes)
@@ -143,8 +143,8 @@ class Executor:
         self._weights |= {node: Weight(node) for node in nodes if node.static and node.kind != "input"}
 
 
-def _operands(step: Kernel | Node) -> list[View]:
-    return step.inputs if isinstance(step, Kernel) else step.operands()
+def _operands(step: FusedKernel | Node) -> list[View]:
+    return step.inputs if isinstance(step, FusedKernel) else step.operands()
 
 
 def _store(values: Values, node: Node, result: Any, shapes: set[Shape]) -> None:

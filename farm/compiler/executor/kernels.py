@@ -12,7 +12,7 @@ from tvm.target import Target
 
 from farm.canonical import digest
 from farm.compiler.executor.memory import mapped
-from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.schedules import default_schedule
 from farm.compiler.tir.build import Layout
@@ -45,7 +45,7 @@ class CompiledKernel:
 
 
 def scheduled(
-    kernel: Kernel, candidate: Candidate | None, hardware: HardwareClass
+    kernel: FusedKernel, candidate: Candidate | None, hardware: HardwareClass
 ) -> tuple[tirx.PrimFunc, dict[int, tirx.PrimFunc]]:
     """The kernel under a tuned schedule, or else the default one, and the functions that pack its weights."""
     func, target = prim_func(kernel, hardware.kind), target_for(hardware)
@@ -66,7 +66,7 @@ def build_target(hardware: HardwareClass, opt_level: int | None) -> Target:
 
 
 def compile_kernel(
-    kernel: Kernel, candidate: Candidate | None, hardware: HardwareClass, opt_level: int | None
+    kernel: FusedKernel, candidate: Candidate | None, hardware: HardwareClass, opt_level: int | None
 ) -> CompiledKernel:
     cell = _cell(kernel.key, digest(candidate), hardware, opt_level)
     if not cell:
@@ -81,7 +81,7 @@ def _cell(*_: object) -> list[CompiledKernel]:
 
 
 def _compile(
-    kernel: Kernel, candidate: Candidate | None, hardware: HardwareClass, opt_level: int | None
+    kernel: FusedKernel, candidate: Candidate | None, hardware: HardwareClass, opt_level: int | None
 ) -> CompiledKernel:
     main, packs = scheduled(kernel, candidate, hardware)
     main, scratch = _with_scratch_parameters(main) if hardware.kind == "cuda" else (main, [])

@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.nodes import Node, View
 from farm.compiler.graph.scalars import REPEATS
 
@@ -12,7 +12,7 @@ from farm.compiler.graph.scalars import REPEATS
 _MOST_TERMS = 700
 
 
-def fuse(nodes: Sequence[Node], outputs: Collection[Node]) -> list[Kernel | Node]:
+def fuse(nodes: Sequence[Node], outputs: Collection[Node]) -> list[FusedKernel | Node]:
     """Kernels and PyTorch's nodes, in an order in which they can run. `nodes` are in such an order."""
     return _Fusion(nodes, outputs).steps()
 
@@ -29,7 +29,7 @@ class _Fusion:
         self._root: dict[Node, Node] = {}
         self._anchored: set[Node] = set()
 
-    def steps(self) -> list[Kernel | Node]:
+    def steps(self) -> list[FusedKernel | Node]:
         for node in self._nodes:
             if node.kind == "anchor":
                 group = self._with_epilogue(node)
@@ -42,7 +42,7 @@ class _Fusion:
         for node in self._nodes:
             members[self._root[node]].append(node)
         roots = (node for node in self._nodes if self._root[node] is node)
-        return [root if root.kind == "pytorch" else Kernel(tuple(members[root])) for root in roots]
+        return [root if root.kind == "pytorch" else FusedKernel(tuple(members[root])) for root in roots]
 
     def _with_epilogue(self, anchor: Node) -> list[Node]:
         """The longest run of pointwise consumers that leaves no result behind."""

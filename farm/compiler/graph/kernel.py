@@ -17,7 +17,7 @@ HAND_SCHEDULED = ("winograd_input", "winograd_output")
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class FusedKernel:
     nodes: tuple[Node, ...]
 
     @property
@@ -97,7 +97,7 @@ class Kernel:
         }
 
     @staticmethod
-    def from_description(description: Json) -> "Kernel":
+    def from_description(description: Json) -> "FusedKernel":
         buffers = [Node("input", "input", (), tuple(shape), getattr(torch, x)) for shape, x in description["inputs"]]
 
         for n, buffer in enumerate(buffers):
@@ -110,7 +110,7 @@ class Kernel:
 
         for kind, name, args, shape, x in description["nodes"]:
             buffers.append(Node(kind, name, tuple(rich(args)), tuple(shape), getattr(torch, x), eager_function(name)))
-        return Kernel(tuple(buffers[len(description["inputs"]) :]))
+        return FusedKernel(tuple(buffers[len(description["inputs"]) :]))
 
 
 def parameter_shape(view: View) -> Shape:

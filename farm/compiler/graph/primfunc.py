@@ -8,12 +8,12 @@ from tvm import te, tirx
 
 from farm.compiler.graph import winograd
 from farm.compiler.graph.compute import Computer, Index, Value
-from farm.compiler.graph.kernel import HAND_SCHEDULED, Kernel, parameter_shape
+from farm.compiler.graph.kernel import HAND_SCHEDULED, FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node, View
 from farm.compiler.graph.scalars import Expr, dtype_name, working_dtype
 
 
-def prim_func(kernel: Kernel, device: str) -> tirx.PrimFunc:
+def prim_func(kernel: FusedKernel, device: str) -> tirx.PrimFunc:
     """Unscheduled, unless the kernel is hand-scheduled."""
     if max(x.size for x in (*kernel.nodes, *(view.node for view in kernel.inputs))) >= 2**31:
         raise OverflowError("it has a tensor too large for 32-bit indices")
@@ -23,7 +23,7 @@ def prim_func(kernel: Kernel, device: str) -> tirx.PrimFunc:
 
 
 class _Values:
-    def __init__(self, kernel: Kernel, declare: Callable[..., Any], device: str) -> None:
+    def __init__(self, kernel: FusedKernel, declare: Callable[..., Any], device: str) -> None:
         self.parameters: Mapping[View, Any] = {
             view: declare(parameter_shape(view), dtype_name(view.dtype), f"x{n}")
             for n, view in enumerate(kernel.inputs)
@@ -55,7 +55,7 @@ class _Values:
         return load
 
 
-def _from_expressions(kernel: Kernel, device: str) -> tirx.PrimFunc:
+def _from_expressions(kernel: FusedKernel, device: str) -> tirx.PrimFunc:
     values, shape = _Values(kernel, te.placeholder, device), kernel.output.shape
     value = values.compute(kernel.nodes)
     output = values.computer.block("out", shape or (1,), value if shape else lambda _: value(()))
@@ -72,7 +72,7 @@ def _without_final_copy(output: te.Tensor) -> te.Tensor:
     return output
 
 
-def _winograd_transform(kernel: Kernel) -> tirx.PrimFunc:
+def _winograd_transform(kernel: FusedKernel) -> tirx.PrimFunc:
     values = _Values(kernel, tirx.decl_buffer, "cpu")
     transform = next(node for node in kernel.nodes if node.name in HAND_SCHEDULED)
     output = tirx.decl_buffer(kernel.output.shape, dtype_name(kernel.output.dtype), "out")

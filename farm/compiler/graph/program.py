@@ -10,19 +10,19 @@ from farm.canonical import digest
 from farm.compiler.graph.aten_rules import Attention
 from farm.compiler.graph.fusion import fuse
 from farm.compiler.graph.importer import Graph, import_graph
-from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.nodes import Node, View, ancestry
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
     graph: Graph
-    steps: list[Kernel | Node]  # a node is PyTorch's; those that depend on weights alone are not among them
+    steps: list[FusedKernel | Node]  # a node is PyTorch's; those that depend on weights alone are not among them
     device: str  # the kind that it is lowered for
 
     @property
-    def kernels(self) -> list[Kernel]:
-        return [step for step in self.steps if isinstance(step, Kernel)]
+    def kernels(self) -> list[FusedKernel]:
+        return [step for step in self.steps if isinstance(step, FusedKernel)]
 
     @property
     def unsupported(self) -> list[str]:
@@ -32,8 +32,8 @@ class Program:
     @cached_property
     def key(self) -> str:
         """Tells programs apart well enough to say which a timing belongs to."""
-        own = [step for step in self.steps if isinstance(step, Kernel) or step.name not in ("input", "alias")]
-        return digest(sorted(x.key if isinstance(x, Kernel) else f"{x.name}{x.shape}{x.dtype}" for x in own))
+        own = [step for step in self.steps if isinstance(step, FusedKernel) or step.name not in ("input", "alias")]
+        return digest(sorted(x.key if isinstance(x, FusedKernel) else f"{x.name}{x.shape}{x.dtype}" for x in own))
 
 
 def lower(

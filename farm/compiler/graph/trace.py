@@ -14,7 +14,7 @@ from torch._functorch.aot_autograd import aot_function
 from farm.compiler.graph import fast_paths
 from farm.compiler.graph.importer import UntraceableError, draws_random_numbers
 
-Runner = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
+GraphRunner = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
 
 # Operators that are compositions of those that have rules.
 _DECOMPOSED = """
@@ -31,7 +31,7 @@ class Traced:
     weights: list[bool]  # for each of its arguments
     inputs: list[torch.Tensor]  # the first call's
     changes_arguments: bool
-    eager: Runner  # what PyTorch would run, without changing the arguments
+    eager: GraphRunner  # what PyTorch would run, without changing the arguments
 
     @property
     def is_random(self) -> bool:
@@ -81,7 +81,7 @@ def _is_wrapped_number(node: fx.Node, example: torch.Tensor) -> bool:
 
 
 def functional(
-    graph: DynamoGraph, module: fx.GraphModule, compiler: Callable[[Traced], Runner]
+    graph: DynamoGraph, module: fx.GraphModule, compiler: Callable[[Traced], GraphRunner]
 ) -> Callable[..., Sequence[Any]]:
     """`module`, a specialization of `graph`, for inference. Its first call traces it for `compiler`.
 
@@ -91,7 +91,7 @@ def functional(
     def compile_later(aten: fx.GraphModule, _: Any) -> Callable[[list[torch.Tensor]], Any]:
         outputs = len(module.graph.output_node().args[0])
         pure = len(aten.graph.output_node().args[0]) == outputs
-        runners: list[Runner] = []
+        runners: list[GraphRunner] = []
 
         # Not now: fake tensors are in force, and the real arguments are wanted.
         def run(args: list[torch.Tensor]) -> Any:

@@ -33,14 +33,16 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Program:
+class BuiltFunction:
     """Work is queued on torch's current CUDA stream, which TVM takes from the tensors that it is passed."""
 
     module: tvm.runtime.Module
     packed: dict[int, Layout]  # by the index of the parameter
 
     @classmethod
-    def build(cls, func: PrimFunc, candidate: Candidate, target: Target, checks_arguments: bool = True) -> "Program":
+    def build(
+        cls, func: PrimFunc, candidate: Candidate, target: Target, checks_arguments: bool = True
+    ) -> "BuiltFunction":
         kernel, packs = split(replay(func, candidate, target).mod["main"])
         functions = {"main": kernel} | {f"pack_{index}": pack for index, pack in packs.items()}
         with target, pass_context(checks_arguments):
@@ -64,7 +66,7 @@ class Program:
             return {"library": library.read_bytes(), "packed": layouts}
 
     @classmethod
-    def from_artifact(cls, artifact: Json, scratch: Path) -> "Program":
+    def from_artifact(cls, artifact: Json, scratch: Path) -> "BuiltFunction":
         with tempfile.NamedTemporaryFile(dir=scratch, suffix=".so") as library:
             library.write(artifact["library"])
             library.flush()

@@ -14,9 +14,9 @@ from tvm import relax
 
 from farm.canonical import Json
 from farm.compiler.executor.kernels import build_target, scheduled
-from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.program import Program, lower
-from farm.compiler.graph.trace import Runner, Traced
+from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.compiler.tir.targets import pass_context, runtime_threads
 from farm.compiler.tir.toolchain import TUNER_NAME as KERNEL_TUNER
 from farm.errors import FallbackWarning, InputError, MissError
@@ -32,7 +32,7 @@ _RELAX_PIPELINES = ("default", "default_build", "zero", "target")
 
 
 @dataclass(frozen=True)
-class Choices:
+class BuildOptions:
     """The options of `farm build`."""
 
     shape: Json = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Built:
     misses: str | None
 
 
-def build_model(place: str, database: Path, out: Path, choices: Choices) -> Built:
+def build_model(place: str, database: Path, out: Path, choices: BuildOptions) -> Built:
     """Writes nothing unless all of it succeeds."""
     folder = PulledFolder(database)
     hardware = _chosen_class(folder, choices.hardware)
@@ -67,7 +67,7 @@ def build_model(place: str, database: Path, out: Path, choices: Choices) -> Buil
     if misses and choices.strict:
         raise MissError(misses)
 
-    def schedule(kernel: Kernel) -> Scheduled:
+    def schedule(kernel: FusedKernel) -> Scheduled:
         if choices.library and kernel.name == libraries.EXTERNAL:
             return libraries.library_call(kernel, choices.library), {}
         return scheduled(kernel, hits[kernel.key].candidate if kernel.key in hits else None, hardware)
@@ -90,7 +90,7 @@ def _chosen_class(folder: PulledFolder, selector: str | None) -> HardwareClass:
     raise InputError(f"{folder.path} holds {problem}; choose with --hardware among: {', '.join(map(str, held))}")
 
 
-def _check(choices: Choices, hardware: HardwareClass, out: Path) -> None:
+def _check(choices: BuildOptions, hardware: HardwareClass, out: Path) -> None:
     if choices.relax_pipeline not in _RELAX_PIPELINES:
         raise InputError(f"--relax-pipeline takes {', '.join(_RELAX_PIPELINES)}, not {choices.relax_pipeline!r}")
     if choices.tir_pipeline not in ("default", "s_tir"):
@@ -105,7 +105,7 @@ def _trace(example: Example, hardware: HardwareClass) -> tuple[Program, Interfac
     """Dynamo orders a graph's arguments and results as it likes, so they are recognised by their addresses."""
     calls: list[tuple[Traced, Sequence[Any]]] = []
 
-    def record(traced: Traced) -> Runner:
+    def record(traced: Traced) -> GraphRunner:
         def run(inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
             calls.append((traced, traced.eager(inputs)))
             return calls[-1][1]
@@ -137,7 +137,7 @@ def _trace(example: Example, hardware: HardwareClass) -> tuple[Program, Interfac
     return program, Interface(given, fixed, [view_at[output.data_ptr()] for output in outputs])
 
 
-def _compile(module: tvm.IRModule, hardware: HardwareClass, choices: Choices) -> Any:
+def _compile(module: tvm.IRModule, hardware: HardwareClass, choices: BuildOptions) -> Any:
     target = build_target(hardware, choices.opt_level)
     with target, pass_context():
         # "zero" only optimises, so the default follows it.

@@ -7,7 +7,7 @@ import tvm
 from tvm import te, tirx
 
 from farm.compiler.graph.eager import eager_function
-from farm.compiler.graph.kernel import Kernel, parameter_shape
+from farm.compiler.graph.kernel import FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node
 from farm.compiler.graph.program import Program
 from farm.errors import InputError
@@ -32,9 +32,9 @@ def require_library(name: str, hardware: HardwareClass) -> None:
 
 def with_products_apart(program: Program) -> Program:
     """Each float32 dense product becomes a kernel named EXTERNAL, and its bias and epilogue another."""
-    steps: list[Kernel | Node] = []
+    steps: list[FusedKernel | Node] = []
     for step in program.steps:
-        node = next((x for x in step.nodes if _is_dense(x)), None) if isinstance(step, Kernel) else None
+        node = next((x for x in step.nodes if _is_dense(x)), None) if isinstance(step, FusedKernel) else None
         if node is None or isinstance(step, Node):
             steps.append(step)
             continue
@@ -42,11 +42,11 @@ def with_products_apart(program: Program) -> Program:
         product = Node("anchor", EXTERNAL, (a, b), node.shape, node.dtype)
         node.kind, node.name = "pointwise", "add" if bias else "copy"
         node.args, node.function = (product.whole, bias) if bias else (product.whole,), eager_function(node.name)
-        steps += [Kernel((product,)), Kernel(step.nodes)]
+        steps += [FusedKernel((product,)), FusedKernel(step.nodes)]
     return replace(program, steps=steps)
 
 
-def library_call(kernel: Kernel, library: str) -> tirx.PrimFunc:
+def library_call(kernel: FusedKernel, library: str) -> tirx.PrimFunc:
     operands = [te.placeholder(parameter_shape(view), "float32") for view in kernel.inputs]
     transposed = [view.axes == [1, 0] for view in kernel.inputs]
     product = te.extern(

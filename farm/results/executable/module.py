@@ -11,7 +11,7 @@ from tvm import relax, s_tir, tirx
 
 from farm.compiler.executor.kernels import Packer
 from farm.compiler.executor.weights import Weight
-from farm.compiler.graph.kernel import Kernel, parameter_shape
+from farm.compiler.graph.kernel import FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node, Shape, View
 from farm.compiler.graph.program import Program
 from farm.compiler.graph.scalars import dtype_name
@@ -59,7 +59,7 @@ class _Writer:
 
 
 def relax_module(
-    program: Program, interface: Interface, schedule: Callable[[Kernel], Scheduled], embeds: bool
+    program: Program, interface: Interface, schedule: Callable[[FusedKernel], Scheduled], embeds: bool
 ) -> tuple[tvm.IRModule, list[Any]]:
     """Also returns the parameters that `main` takes after its inputs, packed, unless it embeds them."""
     writer = _Writer(interface, embeds)

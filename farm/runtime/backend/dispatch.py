@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from farm.compiler.graph.importer import UntraceableError
-from farm.compiler.graph.trace import DynamoGraph, Runner, Traced, functional
+from farm.compiler.graph.trace import DynamoGraph, GraphRunner, Traced, functional
 from farm.errors import FallbackWarning
 from farm.runtime.backend.gradients import with_gradients
 
@@ -25,7 +25,9 @@ class PyTorchWinsError(Exception):
 
 
 class Dispatcher:
-    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], compiler: Callable[[Traced], Runner]) -> None:
+    def __init__(
+        self, module: fx.GraphModule, examples: Sequence[Any], compiler: Callable[[Traced], GraphRunner]
+    ) -> None:
         self._graph, self._compiler = DynamoGraph(module, examples), compiler
         outputs = module.graph.output_node().args[0]
         self._has_outputs = bool(outputs)
@@ -63,7 +65,7 @@ class Dispatcher:
         module, places, differentiable = self._graph.specialized(args), self._graph.tensors, self._differentiable
         tracked = bool(differentiable) or (torch.is_grad_enabled() and any(args[n].requires_grad for n in places))
 
-        def compiler(traced: Traced) -> Runner:
+        def compiler(traced: Traced) -> GraphRunner:
             if tracked and (traced.changes_arguments or traced.is_random):
                 raise UntraceableError("it trains; for inference, call eval() and use torch.no_grad()")
             return self._compiler(traced)

@@ -15,7 +15,7 @@ from tvm.tirx import PrimFunc
 
 from farm.compiler.schedules import default_schedule, expert_schedules
 from farm.compiler.schedules.design_space import DesignSpace, is_sampled
-from farm.compiler.tir.build import Layout, Program, usable
+from farm.compiler.tir.build import BuiltFunction, Layout, usable
 from farm.compiler.tir.checking import random_inputs, relative_tolerance
 from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.targets import target_for
@@ -93,7 +93,7 @@ def _time_if_faster(func: PrimFunc, candidate: Candidate, hardware: HardwareClas
         return None
     inputs = {index: usable(tensor.to(device)) for index, tensor in next(random_inputs(flow, {})).items()}
     (run, actual), (run_default, expected) = (
-        _first_run(Program.build(func, each, target), flow, inputs, device) for each in (candidate, default)
+        _first_run(BuiltFunction.build(func, each, target), flow, inputs, device) for each in (candidate, default)
     )
     require_checkable(expected)
     for ours, theirs in zip(actual, expected, strict=True):
@@ -109,7 +109,7 @@ def _is_hopeless(timings: Timings) -> bool:
 
 
 def _first_run(
-    program: Program, flow: Dataflow, inputs: dict[int, torch.Tensor], device: str
+    program: BuiltFunction, flow: Dataflow, inputs: dict[int, torch.Tensor], device: str
 ) -> tuple[Callable[[], object], list[torch.Tensor]]:
     def argument(index: int) -> torch.Tensor:
         if index not in inputs:

@@ -7,10 +7,10 @@ import torch
 
 from farm.compiler.executor.executor import Executor
 from farm.compiler.graph.importer import UntraceableError
-from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.graph.program import Program, lower
-from farm.compiler.graph.trace import Runner, Traced
+from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.compiler.tir.targets import runtime_threads, use_threads
 from farm.errors import FallbackWarning, MissError, MissWarning
 from farm.hardware.classes import HardwareClass
@@ -33,7 +33,7 @@ class Server:
         self._options = options
         self._named: set[str] = set()
 
-    def __call__(self, traced: Traced) -> Runner:
+    def __call__(self, traced: Traced) -> GraphRunner:
         program = lower(traced.module, traced.weights)
         device = program.graph.device
         if device.type not in DEVICE_TYPES:
@@ -84,7 +84,7 @@ class Server:
             warnings.warn(f"{message}. They run untuned{note}.", MissWarning, stacklevel=2)
         return hits
 
-    def _borrowed(self, misses: list[Kernel], winners: Winners, hardware: HardwareClass) -> dict[str, Tuned]:
+    def _borrowed(self, misses: list[FusedKernel], winners: Winners, hardware: HardwareClass) -> dict[str, Tuned]:
         """On a GPU an untuned product stays with PyTorch, which the default schedule is no match for."""
         if hardware.kind == "cpu":
             use_threads(hardware.threads)

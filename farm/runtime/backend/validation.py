@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from farm.compiler.graph.trace import Runner
+from farm.compiler.graph.trace import GraphRunner
 from farm.measure.interleaved import Timings, time_interleaved
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 3, 7, 0.5
@@ -30,10 +30,12 @@ def disagreement(actual: Sequence[Any], expected: Sequence[Any]) -> str | None:
     return None
 
 
-def quick_benchmark(runners: Sequence[Runner], inputs: Sequence[torch.Tensor], device: torch.device) -> list[float]:
+def quick_benchmark(
+    runners: Sequence[GraphRunner], inputs: Sequence[torch.Tensor], device: torch.device
+) -> list[float]:
     """Returns each runner's best time in a few interleaved calls, in microseconds."""
 
-    def sample(runner: Runner) -> float:
+    def sample(runner: GraphRunner) -> float:
         before = _now(device)
         runner(inputs)
         return (_now(device) - before) * 1e6

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from farm.compiler.executor import toolchain as model_toolchain
-from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.graph.program import Program
 from farm.compiler.tir import toolchain as kernel_toolchain
@@ -48,8 +48,8 @@ class Winners:
             list(kernels.by_key.values()),
         )
 
-    def look_up(self, program: Program) -> tuple[dict[str, Tuned], list[Kernel]]:
-        """The hits, by `Kernel.key`, and the misses."""
+    def look_up(self, program: Program) -> tuple[dict[str, Tuned], list[FusedKernel]]:
+        """The hits, by `FusedKernel.key`, and the misses."""
         hits, misses = {}, []
         for key, kernel in {kernel.key: kernel for kernel in program.kernels if kernel.is_tunable}.items():
             if self.kernels and (tuned := self.kernels.get(workload_key(prim_func(kernel, program.device)))):
@@ -59,7 +59,7 @@ class Winners:
         return hits, misses
 
 
-def is_checkable(kernel: Kernel) -> bool:
+def is_checkable(kernel: FusedKernel) -> bool:
     """One that gives infinities or only zeros on plain inputs, as a mask's does, is never tuned, and so no miss."""
     if kernel.is_product and len(kernel.nodes) == 1:
         return True
@@ -77,7 +77,7 @@ def is_checkable(kernel: Kernel) -> bool:
     return False
 
 
-def describe_misses(misses: list[Kernel], hardware: HardwareClass, why: str | None) -> str:
+def describe_misses(misses: list[FusedKernel], hardware: HardwareClass, why: str | None) -> str:
     named = ", ".join(f"{kernel.name} {list(kernel.output.shape)}" for kernel in misses)
     count = "1 kernel has" if len(misses) == 1 else f"{len(misses)} kernels have"
     return f"miss: {count} no tuned winner for {hardware}{f' ({why})' if why else ''}: {named}"

@@ -5,13 +5,13 @@ from collections import defaultdict
 from typing import Any
 
 from farm.canonical import Json
-from farm.runtime.folder import PulledWinner, Served
+from farm.runtime.folder import PulledWinner, ServedWinners
 from farm.runtime.triton.fingerprint import kernel_fingerprint
 from farm.runtime.triton.launch import Launch
 
 
 class Catalogue:
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: ServedWinners) -> None:
         self._served = served
         self._by_name: dict[tuple[str, bool], list[PulledWinner]] = defaultdict(list)
         for winner in served.by_key.values():

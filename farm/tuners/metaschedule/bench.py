@@ -13,7 +13,7 @@ from tvm.tirx import PrimFunc
 from farm.canonical import Json
 from farm.compiler.operators import pytorch
 from farm.compiler.operators.catalog import Operator
-from farm.compiler.tir.build import ALIGNMENT, Layout, Program
+from farm.compiler.tir.build import ALIGNMENT, BuiltFunction, Layout
 from farm.compiler.tir.checking import Tensors, relative_tolerance
 from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.targets import use_threads
@@ -50,7 +50,7 @@ class ProgramBench(Bench):
         self.fixtures = [_Fixture(func, spec, share, site, is_cold) for spec, share in shares.values()]
 
     def load(self, candidate: Candidate, artifact: Any) -> "_Kernel":
-        return _Kernel(Program.from_artifact(artifact, self._site.scratch), self)
+        return _Kernel(BuiltFunction.from_artifact(artifact, self._site.scratch), self)
 
     def baseline(self) -> tuple[str, Timer] | None:
         # Every case has the same shapes, so one that knows its PyTorch call speaks for all.
@@ -157,7 +157,7 @@ class _Fixture:
 
 
 class _Kernel:
-    def __init__(self, program: Program, bench: ProgramBench) -> None:
+    def __init__(self, program: BuiltFunction, bench: ProgramBench) -> None:
         self._program, self._bench, self._main = program, bench, program.module["main"]
         self._slow_run: float | None = None
         self._packed, self._timers = [], []

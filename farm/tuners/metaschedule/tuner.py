@@ -55,11 +55,11 @@ class MetaScheduleTuner(Tuner):
         return TraceSearcher(task, knowledge, site)
 
     def build(self, task: Task, candidate: Candidate, site: Site) -> Json:
-        from farm.compiler.tir.build import Program
+        from farm.compiler.tir.build import BuiltFunction
         from farm.compiler.tir.targets import target_for
 
         func = _function(task.workload["definition"]["module"])
-        program = Program.build(func, candidate, target_for(site.hardware), checks_arguments=False)
+        program = BuiltFunction.build(func, candidate, target_for(site.hardware), checks_arguments=False)
         return program.to_artifact(site.scratch)
 
     def bench(self, task: Task, site: Site) -> Bench:

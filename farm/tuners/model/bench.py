@@ -7,7 +7,7 @@ import torch
 
 from farm.canonical import digest
 from farm.compiler.graph.program import lower
-from farm.compiler.graph.trace import Runner, Traced
+from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.measure.outcomes import WrongResultError
 from farm.measure.outputs import TF32_EPSILON, Expected, require_checkable
 from farm.measure.timers import CpuTimer
@@ -37,7 +37,7 @@ class ModelBench(Bench):
         torch.compiler.reset()
 
     def load(self, candidate: Candidate, artifact: Any) -> "_Model":
-        def compiler(traced: Traced) -> Runner:
+        def compiler(traced: Traced) -> GraphRunner:
             program = lower(traced.module, traced.weights, attention=candidate["attention"])
             return assemble(program, self._winners.look_up(program)[0], self._hardware, Options(strict=True))
 

@@ -11,10 +11,10 @@ import torch
 from farm.canonical import Json, digest
 from farm.compiler.executor.toolchain import TUNER_NAME
 from farm.compiler.graph.aten_rules import Attention
-from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.graph.program import Program, lower
-from farm.compiler.graph.trace import Runner, Traced
+from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.errors import FallbackWarning, InputError
 from farm.records.history import Winner
 from farm.records.types import Workload
@@ -39,7 +39,7 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
 
 def described_tasks(request: Request, site: Site) -> list[Task]:
     try:
-        kernels = [(Kernel.from_description(x["kernel"]), x["calls"]) for x in request.spec["kernels"]]
+        kernels = [(FusedKernel.from_description(x["kernel"]), x["calls"]) for x in request.spec["kernels"]]
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
         raise InputError(f"that is not a file of fused kernels: {error!r}") from error
     return [_kernel_task(kernel, calls, request, site) for kernel, calls in kernels]
@@ -47,7 +47,7 @@ def described_tasks(request: Request, site: Site) -> list[Task]:
 
 def pytorch_kernel(description: Json, inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
     """The baseline of a kernel: what the backend runs if it keeps PyTorch's."""
-    kernel = Kernel.from_description(description)
+    kernel = FusedKernel.from_description(description)
     buffers = {view.node: tensor for view, tensor in zip(kernel.inputs, inputs, strict=True)}
     return lambda: kernel.evaluate(buffers.__getitem__)
 
@@ -65,7 +65,7 @@ def _programs_run(request: Request, site: Site) -> dict[Attention | None, list[P
     """The program of each graph that one call runs, for each way of running attention."""
     runs: dict[Attention | None, list[Program]] = {way: [] for way in (None, *get_args(Attention))}
 
-    def record(traced: Traced) -> Runner:
+    def record(traced: Traced) -> GraphRunner:
         programs = {way: lower(traced.module, traced.weights, attention=way) for way in runs}
 
         def run(inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
@@ -86,7 +86,7 @@ def _programs_run(request: Request, site: Site) -> dict[Attention | None, list[P
     return runs
 
 
-def _kernel_task(kernel: Kernel, calls: int, request: Request, site: Site) -> Task:
+def _kernel_task(kernel: FusedKernel, calls: int, request: Request, site: Site) -> Task:
     description = kernel.describe()
     return task_for(
         prim_func(kernel, site.hardware.kind),

@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from farm.canonical import Json
-from farm.compiler.graph.trace import Runner, Traced
+from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.errors import InputError
 from farm.runtime.backend.dispatch import Dispatcher
 from farm.tuners.sources import load_object
@@ -29,7 +29,7 @@ class Example:
         inputs = pytree.tree_map_only(torch.Tensor, torch.clone, self.inputs)
         return tensors_in(Example(self.module, inputs).run(form))
 
-    def compiled(self, compiler: Callable[[Traced], Runner], whole: bool = False) -> Callable[..., Any]:
+    def compiled(self, compiler: Callable[[Traced], GraphRunner], whole: bool = False) -> Callable[..., Any]:
         def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
             dispatcher = Dispatcher(graph, examples, compiler)
             return lambda *args: dispatcher(*args)

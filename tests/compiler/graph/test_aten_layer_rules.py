@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional
 
 from farm.compiler.graph import winograd
-from farm.compiler.graph.kernel import Kernel
+from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.program import lower
 from farm.tuners.model.models import Example
 from tests.support.models import DEVICES, assert_compiles, assert_same, conv_net, in_tvm, transformer
@@ -101,4 +101,4 @@ def test_layers_become_few_kernels_and_equal_ones_share_a_key():
 def test_a_kernel_survives_its_description():
     for kernel in program_of(*transformer()).kernels:
         if kernel.is_tunable:
-            assert Kernel.from_description(kernel.describe()).key == kernel.key
+            assert FusedKernel.from_description(kernel.describe()).key == kernel.key

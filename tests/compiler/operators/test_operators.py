@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from farm.compiler.tir.build import Program
+from farm.compiler.tir.build import BuiltFunction
 from farm.compiler.tir.targets import target_for
 from farm.compiler.tir.workloads import from_definition
 from farm.hardware.classes import parse_class
@@ -48,7 +48,9 @@ def test_signed_bytes_use_vnni_where_the_class_has_it(op, shape, tmp_path):
     here = cpu_site(tmp_path)
     there = replace(here, hardware=parse_class("cpu-sapphirerapids-avx512_vnni_bf16_amx-4t"))
     task = discover(there, op=op, shapes=shape, dtype="int8", bias=True)
-    program = Program.build(from_definition(task.workload["definition"]), task.stock[0], target_for(there.hardware))
+    program = BuiltFunction.build(
+        from_definition(task.workload["definition"]), task.stock[0], target_for(there.hardware)
+    )
     assert "vpdpbusd" in program.module.inspect_source("asm")
     # The unsigned form of the function is right on any processor.
     checked(TUNER.revive(task.workload, task.stock[0], here), here)

@@ -11,8 +11,8 @@ from tvm import relax
 from farm.errors import InputError, MissError
 from farm.hardware.classes import cuda_class, parse_class
 from farm.hardware.cpu import cpu_class
-from farm.results.executable.building import Choices, build_model
-from farm.runtime.folder import Section, write_folder
+from farm.results.executable.building import BuildOptions, build_model
+from farm.runtime.folder import PulledSection, write_folder
 from farm.tuners.model.models import load_example
 from tests.support import models
 
@@ -45,8 +45,8 @@ def sorting():
 @pytest.fixture
 def build(tmp_path):
     def run(place, classes=(cpu_class(1),), out="model.so", **choices):  # noqa: B008
-        folder = write_folder(tmp_path / "pulled", [Section(x, "metaschedule", {}, []) for x in classes])
-        return build_model(place, folder.path, tmp_path / out, Choices(**choices))
+        folder = write_folder(tmp_path / "pulled", [PulledSection(x, "metaschedule", {}, []) for x in classes])
+        return build_model(place, folder.path, tmp_path / out, BuildOptions(**choices))
 
     return run
 

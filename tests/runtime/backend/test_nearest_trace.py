@@ -14,7 +14,7 @@ from farm.compiler.tir.traces import candidate_of
 from farm.compiler.tir.workloads import normalized, workload_of
 from farm.runtime.backend import nearest_trace
 from farm.runtime.backend import winners as model_winners
-from farm.runtime.folder import PulledWinner, Section, write_folder
+from farm.runtime.folder import PulledSection, PulledWinner, write_folder
 from tests.support.metaschedule import cpu_site
 from tests.support.models import assert_same, dense, in_tvm, inference  # noqa: F401
 
@@ -74,7 +74,7 @@ def test_the_backend_serves_a_borrowed_trace_and_says_so(clock, tmp_path, monkey
     monkeypatch.setattr(model_winners, "workload_key", lambda func: seen.append(func) or look_up(func))
 
     def run(rows, winner):
-        write_folder(tmp_path / "pulled", [Section(HARDWARE, TUNER_NAME, toolchain(HARDWARE), [winner])])
+        write_folder(tmp_path / "pulled", [PulledSection(HARDWARE, TUNER_NAME, toolchain(HARDWARE), [winner])])
         model, inputs = dense(rows)
         torch._dynamo.reset()
         with pytest.warns(MissWarning) as caught:

@@ -2,7 +2,7 @@ import pytest
 
 from farm import MissError
 from farm.hardware.classes import cuda_class
-from farm.runtime.folder import PulledWinner, Section, write_folder
+from farm.runtime.folder import PulledSection, PulledWinner, write_folder
 from tests.support.triton.worker import worker
 
 
@@ -57,7 +57,7 @@ def test_a_bucket_serves_all_of_its_sizes(tmp_path):
 def test_another_class_is_never_served(tmp_path):
     (task,) = worker().discover("tricky.py:run_bump", shapes=[{"n": 100}])
     winners = [PulledWinner(task.workload, task.stock[1], 1.0)]
-    write_folder(tmp_path / "winners", [Section(cuda_class("NVIDIA H100", (9, 0)), "triton", {}, winners)])
+    write_folder(tmp_path / "winners", [PulledSection(cuda_class("NVIDIA H100", (9, 0)), "triton", {}, winners)])
     (runs, _), misses = worker().serve(tmp_path / "winners", "programs.py:bump", 100)
     assert runs == [(True, 16)]
     assert "cuda-h100-sm90" in misses[0]

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 from farm.hardware.classes import INTERPRETER
 from farm.measure.outcomes import UncheckableError
-from farm.runtime.folder import PulledWinner, Section, write_folder
+from farm.runtime.folder import PulledSection, PulledWinner, write_folder
 from farm.tuners.protocol import Knowledge, Site, Task
 from farm.tuners.sources import Sources, load_object
 from farm.tuners.triton.entry import TritonEntry
@@ -61,7 +61,9 @@ class Worker:
     def pull(self, path, choices):
         """A folder in which each task has the given winner."""
         winners = [PulledWinner(task.workload, candidate, 1.0, best_stock=task.stock[0]) for task, candidate in choices]
-        return write_folder(path, [Section(self.hardware, "triton", TUNER.toolchain(self.hardware), winners)]).path
+        return write_folder(
+            path, [PulledSection(self.hardware, "triton", TUNER.toolchain(self.hardware), winners)]
+        ).path
 
     def serve(self, folder, reference, *args, root=HERE, on_miss="stock"):
         """What the function returns under `farm.apply`, and the misses that were reported."""

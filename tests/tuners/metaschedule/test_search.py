@@ -9,7 +9,7 @@ import tvm_ffi
 from farm.canonical import digest
 from farm.compiler.schedules.design_space import DesignSpace, is_sampled
 from farm.compiler.schedules.tile_prior import TilePrior
-from farm.compiler.tir.build import Program
+from farm.compiler.tir.build import BuiltFunction
 from farm.compiler.tir.targets import target_for
 from farm.compiler.tir.traces import candidate_of, replay
 from farm.compiler.tir.workloads import from_definition
@@ -117,5 +117,7 @@ def test_sampled_tensor_core_candidates_lower_without_a_gpu(site):
     candidates = sampled(task, site, 4)
     assert len(set(map(digest, candidates))) == 4
     for candidate in candidates:
-        program = Program.build(from_definition(task.workload["definition"]), candidate, target_for(site.hardware))
+        program = BuiltFunction.build(
+            from_definition(task.workload["definition"]), candidate, target_for(site.hardware)
+        )
         assert "wmma::mma_sync" in program.module.imports[0].inspect_source()

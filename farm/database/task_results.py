@@ -44,7 +44,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Standing:
+class TaskResult:
     """A task that has a winner, or failing that, a best trial."""
 
     record: Final | Trial  # the one that names the candidate
@@ -95,7 +95,7 @@ def selected_tasks(connection: Connection, selection: Selection) -> list[TaskRow
     return found
 
 
-def selected(connection: Connection, selection: Selection) -> list[Standing]:
+def selected(connection: Connection, selection: Selection) -> list[TaskResult]:
     found = list(standings(connection, [row.task for row in selected_tasks(connection, selection)]))
     if not selection.shape:
         return found
@@ -131,7 +131,7 @@ def winners(connection: Connection, keys: Sequence[str], revoked: Revoked) -> di
     return found
 
 
-def standings(connection: Connection, keys: Sequence[str]) -> Iterator[Standing]:
+def standings(connection: Connection, keys: Sequence[str]) -> Iterator[TaskResult]:
     revoked = Revoked(connection)
     for batch in batched(keys, 500):
         won = winners(connection, batch, revoked)
@@ -142,8 +142,8 @@ def standings(connection: Connection, keys: Sequence[str]) -> Iterator[Standing]
             .group_by(records.c.task)
         )
         counts = dict(connection.execute(counting).all())
-        yield from (Standing(winner.final, winner, counts.get(key, 0)) for key, winner in won.items())
-        yield from (Standing(trial, None, counts.get(key, 0)) for key, trial in leading.items())
+        yield from (TaskResult(winner.final, winner, counts.get(key, 0)) for key, winner in won.items())
+        yield from (TaskResult(trial, None, counts.get(key, 0)) for key, trial in leading.items())
 
 
 def _best_trials(connection: Connection, keys: list[str], revoked: Revoked) -> dict[str, Trial]:
