@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from sqlalchemy import Connection, func, select, text, tuple_, update
 
 from farm.canonical import Json, canonical
-from farm.database import queries, schema, task_results, transfer
+from farm.database import queries, schema, task_results, warm_start
 from farm.database.connection import Database
 from farm.database.rows import RecordRow, WorkloadRow, candidate_key, record_row, task_key, workload_row
 from farm.database.task_results import Selection, TaskResult
@@ -21,7 +21,7 @@ from farm.records.history import History
 from farm.records.types import Candidate, TaskId, Trial, Workload, stamp
 
 if TYPE_CHECKING:
-    from farm.database.families import Families
+    from farm.database.shape_index import Families
 
 RunKind = Literal["campaign", "merge", "revocation", "heuristic"]
 RunStatus = Literal["finished", "failed", "killed"]
@@ -96,7 +96,7 @@ class Store:
 
     def seeds(self, task: TaskId, limit: int) -> list[Candidate]:
         """This workload's winners under other toolchains, then its best imports, then other classes' winners."""
-        return self.database.read(lambda connection: transfer.seeds(connection, task, limit))
+        return self.database.read(lambda connection: warm_start.seeds(connection, task, limit))
 
     def related(self, family: str, exclude: TaskId, limit: int, shape: Json | None = None) -> list[Trial]:
         """Checked trials of the family's tasks on the same kind of device that are nearest to `exclude`.
@@ -107,8 +107,8 @@ class Store:
         def work(connection: Connection) -> list[Trial]:
             stored = queries.workloads_by_key(connection, [] if shape else [exclude.workload]).get(exclude.workload)
             sizes = stored["shape"] if stored else shape or {}
-            nearest = self._families.nearest(connection, family, exclude, sizes, transfer.most_related_tasks(limit))
-            return transfer.related(connection, nearest, limit)
+            nearest = self._families.nearest(connection, family, exclude, sizes, warm_start.most_related_tasks(limit))
+            return warm_start.related(connection, nearest, limit)
 
         return self.database.read(work)
 
@@ -170,7 +170,7 @@ class Store:
 
     @cached_property
     def _families(self) -> "Families":
-        from farm.database.families import Families  # brings NumPy, which only a campaign needs
+        from farm.database.shape_index import Families  # brings NumPy, which only a campaign needs
 
         return Families()
 

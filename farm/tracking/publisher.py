@@ -42,7 +42,7 @@ class Publisher:
     def __enter__(self) -> Self:
         self._log = tempfile.TemporaryFile()
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "farm.tracking.drain"],
+            [sys.executable, "-P", "-m", "farm.tracking.publisher_child"],
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=subprocess.STDOUT,

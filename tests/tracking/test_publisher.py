@@ -15,9 +15,9 @@ from farm.database.outbox import Outbox
 from farm.database.store import open_store
 from farm.errors import InputError
 from farm.runtime.folder import PulledFolder
-from farm.tracking.mirror import Mirror
 from farm.tracking.publisher import Publisher
 from farm.tracking.uris import artifact_folder, checked_uri, store_file
+from farm.tracking.writer import Mirror
 from tests.support.clusters import wait_until
 from tests.support.records import CPU, final, revocation, task, trial, workload
 from tests.support.servers import Mlflow, is_gone
@@ -79,7 +79,7 @@ def test_a_campaign_becomes_a_parent_run_with_a_child_for_each_task(home_store, 
 
 def test_mlflow_alone_rebuilds_every_record_also_after_it_was_moved(command, store, mlflow_uri, tmp_path, monkeypatch):
     monkeypatch.setattr("farm.tracking.client.PAGE", 2)
-    monkeypatch.setattr("farm.tracking.mirror._CAN_DRAW", False)  # as with mlflow-skinny
+    monkeypatch.setattr("farm.tracking.writer._CAN_DRAW", False)  # as with mlflow-skinny
     mirror = Mirror(store, mlflow_uri)
     run = store.start_run("long", {})
     for name in ("a", "b", "c", "a"):

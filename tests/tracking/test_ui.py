@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from farm.database.store import open_store
-from farm.tracking.mirror import Mirror
+from farm.tracking.writer import Mirror
 from tests.support import readme
 from tests.support.clusters import free_port, wait_until
 from tests.support.servers import answers, is_gone

@@ -14,7 +14,7 @@ from farm.canonical import Json, canonical
 from farm.database.queries import batched
 from farm.database.rows import label, task_key
 from farm.database.schema import records, tasks, workloads
-from farm.database.transfer import device_kind
+from farm.database.warm_start import device_kind
 from farm.records.types import TaskId
 
 _MEMBERS = select(workloads.c.family, tasks.c.task, tasks.c.hardware, workloads.c.body).join_from(

@@ -15,7 +15,7 @@ from farm.database.store import Store, open_store
 from farm.tracking.uris import cause_of
 
 if TYPE_CHECKING:
-    from farm.tracking.mirror import Mirror
+    from farm.tracking.writer import Mirror
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 3.0, 120.0
 _ALLOCATIONS_PER_COLLECTION = 100_000  # collections would add a quarter to loading MLflow
@@ -62,7 +62,7 @@ def _store(database: str) -> Store:
 
 @cache
 def _mirror(store: Store, uri: str) -> "Mirror":
-    from farm.tracking.mirror import Mirror
+    from farm.tracking.writer import Mirror
 
     return Mirror(store, uri)
 
