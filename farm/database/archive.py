@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from farm.canonical import canonical
+from farm.database.json_text import parse
 from farm.database.merge import MergeItem, Problem, checked
-from farm.database.rows import parse, record_row, workload_row
+from farm.database.rows import record_row, workload_row
 from farm.errors import InputError
 from farm.records.types import FORMAT_VERSION, Workload
 

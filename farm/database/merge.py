@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from farm.database import schema
-from farm.database.rows import RecordRow, WorkloadRow, parse, stored_record_row, workload_row
+from farm.database.json_text import parse
+from farm.database.rows import RecordRow, WorkloadRow, stored_record_row, workload_row
 from farm.database.store import Store
 from farm.errors import FarmError, InputError
 

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, func, select
 
 from farm.canonical import Json, canonical
 from farm.database.queries import batched
-from farm.database.rows import label, task_key
+from farm.database.rows import short_label, task_key
 from farm.database.schema import records, tasks, workloads
 from farm.database.warm_start import device_kind
 from farm.records.types import TaskId
@@ -35,7 +35,7 @@ class Families:
 
     def nearest(self, connection: Connection, family: str, task: TaskId, shape: Json, count: int) -> list[str]:
         """Keys of other tasks on the same kind of device. Of equally near ones, those of the same class come first."""
-        name = label(family)
+        name = short_label(family)
         with self._lock:
             self._catch_up(connection)
             if name not in self._families:

@@ -13,7 +13,7 @@ from sqlalchemy import Connection, func, select, text, tuple_, update
 from farm.canonical import Json, canonical
 from farm.database import queries, schema, task_results, warm_start
 from farm.database.connection import Database
-from farm.database.rows import RecordRow, WorkloadRow, candidate_key, record_row, task_key, workload_row
+from farm.database.rows import RecordRow, WorkloadRow, record_row, short_key, task_key, workload_row
 from farm.database.task_results import Selection, TaskResult
 from farm.database.urls import parse_url
 from farm.passwords import redact
@@ -202,7 +202,7 @@ class Store:
             connection.execute(self.database.insert(schema.tasks).on_conflict_do_nothing(), tasks)
             connection.execute(self.database.insert(schema.labels).on_conflict_do_nothing(), labels)
         rows = [
-            (identity, task.task if task else "", kind, status, timed, key and candidate_key(key), node, at, run, body)
+            (identity, task.task if task else "", kind, status, timed, key and short_key(key), node, at, run, body)
             for identity, kind, at, body, task, _, node, status, timed, key in records
         ]
         rows.sort(key=itemgetter(0))

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, func, select
 
 from farm.canonical import Json, digest
 from farm.database.queries import Revoked, batched, bodies, each_workload
-from farm.database.rows import TaskRow, candidate_key, label, task_key
+from farm.database.rows import TaskRow, short_key, short_label, task_key
 from farm.database.schema import labels, records, tasks, workloads
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, parse_class
@@ -33,7 +33,7 @@ class Selection:
 
     def has_name(self, name: str) -> bool:
         name = as_typed(name)
-        return any(label(name) == label(wanted) or fnmatchcase(name, wanted) for wanted in self._patterns)
+        return any(short_label(name) == short_label(wanted) or fnmatchcase(name, wanted) for wanted in self._patterns)
 
     @cached_property
     def _patterns(self) -> list[str]:
@@ -83,7 +83,7 @@ def selected_tasks(connection: Connection, selection: Selection) -> list[TaskRow
         found = [row for row in found if row.hardware in names]
     if selection.campaigns:
         spellings = {*selection.campaigns, *map(as_typed, selection.campaigns)}
-        query = select(labels.c.task).where(labels.c.campaign.in_(map(label, spellings)))
+        query = select(labels.c.task).where(labels.c.campaign.in_(map(short_label, spellings)))
         in_campaigns = set(connection.scalars(query))
         found = [row for row in found if row.task in in_campaigns]
     if selection.workloads:
@@ -184,7 +184,7 @@ def _found_wrong(connection: Connection, candidates: dict[str, list[Any]]) -> di
         records.c.task.in_(candidates), records.c.kind == "trial", records.c.status == "wrong"
     )
     rows = connection.execute(query).all()
-    suspects = {(key, candidate_key(digest(each))) for key in {row.task for row in rows} for each in candidates[key]}
+    suspects = {(key, short_key(digest(each))) for key in {row.task for row in rows} for each in candidates[key]}
     found = defaultdict(list)
     for body in bodies(connection, (serial for key, candidate, serial in rows if (key, candidate) in suspects)):
         trial = json.loads(body)

@@ -1,132 +1,186 @@
-"""The stored facts. Each is plain JSON and never changes; readers keep the kinds and fields that they do not know."""
+"""Defines the stored records and workloads. A record is plain JSON, and never changes once it is made.
+
+These types describe what this release writes. They are also the schema that `farm.database.validation` checks on the
+way into a database: `Limits` narrows a field's type and `Accepts` widens it. Kinds and fields that are not listed
+here are kept unchecked, since a later release may have written them.
+
+Serving imports this module, so it uses only the standard library.
+"""
 
 import secrets
 import time
-from typing import Literal, NamedTuple, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from farm.canonical import Json, digest
 
 FORMAT_VERSION = 1
 
+
+class Limits:
+    """Restricts the values that validation accepts for a field. The keywords are those of `pydantic.Field`."""
+
+    def __init__(self, **keywords: str | float) -> None:
+        self.keywords = keywords
+
+
+class Accepts:
+    """Makes validation check a field against the wider type `hint`. With `Any`, the field is not checked."""
+
+    def __init__(self, hint: Any) -> None:
+        self.hint = hint
+
+
+_NO_NUL = r"^[^\x00]*$"  # PostgreSQL cannot store NUL in a text column
+
+_Word = Annotated[str, Limits(pattern=r"^[^\x00-\x20\x7f]+$", max_length=200)]  # no spaces or control characters
+_Label = Annotated[str, Limits(pattern=_NO_NUL)]
+_Time = Annotated[float, Limits(ge=0, lt=1e11)]  # seconds since 1970
+_Positive = Annotated[float, Limits(gt=1e-30, lt=1e30)]  # safe to divide by
+_Count = Annotated[int, Accepts(Annotated[float, Limits(ge=0, lt=1e30)])]
+
 Candidate = Json  # what a tuner builds a kernel from; its key is its digest
-Toolchain = dict[str, str]
+Toolchain = dict[str, str]  # the version of each compiler and library, by name
 Outcome = Literal["ok", "wrong", "build_error", "out_of_resources", "run_error", "timeout", "crash"]
 CheckKind = Literal["reference", "agreement", "unchecked"]
 
 
 class Work(TypedDict):
-    """What one call must do at the least."""
+    """Counts the least arithmetic and memory traffic that one call of a kernel needs."""
 
-    flops: int
-    bytes: int
-    dtype: str  # of its arithmetic
+    flops: _Count
+    bytes: _Count
+    dtype: str  # of the arithmetic
 
 
 class Peak(TypedDict):
-    """What a device was measured to do in a second."""
+    """Holds a device's measured peak rates."""
 
-    flops: float  # in the work's dtype
-    bandwidth: float
+    flops: _Positive  # per second, in the work's dtype
+    bandwidth: _Positive  # bytes per second
 
 
 class Alias(TypedDict):
+    """Holds a name and a shape that a campaign entry has given to a workload."""
+
     name: str
     shape: Json
 
 
 class Workload(TypedDict):
-    """What is tuned, whatever the hardware."""
+    """Describes what is tuned, independently of the hardware."""
 
-    key: str
-    tuner: str
+    key: _Word
+    tuner: _Word
     name: str
     shape: Json
-    family: str  # shared by workloads that differ only in shape: their records warm-start each other
-    definition: Json  # the tuner's own: enough to export and to serve a winner
-    work: NotRequired[Work]
-    aliases: NotRequired[list[Alias]]  # if entries have called it by several names
+    family: _Label  # shared by workloads that differ only in shape, whose records warm-start each other
+    definition: Json  # in the tuner's own form, and enough to export and to serve a winner
+    work: NotRequired[Annotated[Work, Accepts(Any)]]
+    aliases: NotRequired[list[Alias]]  # present if campaign entries have given it several names
 
 
 class Check(TypedDict):
-    kind: CheckKind
+    """Says how a candidate's outputs were checked."""
+
+    kind: Annotated[CheckKind, Accepts(_Word)]
     digest: str  # of the inputs and of whatever decides the right answer
     inputs: list[str]  # one name for each input that the kernel was checked on
 
 
+class AnyRecord(TypedDict):
+    """Holds the fields that a record must have even if its kind is unknown."""
+
+    id: _Word
+    kind: _Word
+
+
 class Stamp(TypedDict):
-    id: str
-    time: float  # seconds since 1970
+    """Holds a record's unique id and the time when it was made."""
+
+    id: _Word
+    time: _Time
 
 
 class Measured(Stamp):
-    workload: str
-    tuner: str
-    name: str
+    """Holds the fields that trials and finals share: what was measured, where, and under which check."""
+
+    workload: _Word  # its key
+    tuner: _Word
+    name: _Label
     shape: Json
-    hardware: str
+    hardware: _Word  # the class
     toolchain: Toolchain
     check: Check
-    cache: Literal["warm", "cold"]
-    node: str
+    cache: Annotated[Literal["warm", "cold"], Accepts(str)]
+    node: Annotated[str, Limits(pattern=_NO_NUL, max_length=500)]
     device: str
-    campaign: str
-    repeats: NotRequired[int]  # times that the timing was repeated, because a reference kernel ran slowly
-    slowdown: NotRequired[float]  # of that kernel, where the device never calmed down
+    campaign: _Label
+    # If a reference kernel runs slowly, the device is disturbed and the timing is repeated. `repeats` says how often.
+    # If the disturbance lasted, `slowdown` says how many times slower than usual the reference kernel ran.
+    repeats: NotRequired[Annotated[int, Accepts(Any)]]
+    slowdown: NotRequired[Annotated[float, Accepts(Any)]]
 
 
 class Trial(Measured):
+    """Records the check and the brief timing of one candidate."""
+
     kind: Literal["trial"]
     candidate: Candidate
-    outcome: Outcome
-    samples: list[float]  # microseconds; empty unless ok
-    microseconds: float | None
-    error: NotRequired[str]
+    outcome: Annotated[Outcome, Accepts(_Word)]
+    samples: list[float]  # microseconds; empty unless the outcome is ok
+    microseconds: _Positive | None
+    error: NotRequired[Annotated[str, Accepts(str | None)]]
 
 
 class Timing(TypedDict):
+    """Holds the samples of one kernel in a final, and the time that is reported for them. Both are in microseconds."""
+
     samples: list[float]
-    microseconds: float
+    microseconds: _Positive
 
 
 class Finalist(Timing):
+    """Holds a candidate that passed a final, with its timing."""
+
     candidate: Candidate
-    stock: bool  # among those that the user would get with no farm
+    stock: bool  # whether it is among the candidates that the user would get without farm
 
 
 class Baseline(Timing):
+    """Holds the timing that a final's speed-up is measured against."""
+
     name: str
 
 
 class Final(Measured):
-    """Finalists and baseline, checked again and timed interleaved on one device."""
+    """Records a final, in which the finalists are checked again, and timed interleaved with the baseline."""
 
     kind: Literal["final"]
-    finalists: list[Finalist]  # in rank order: the first is the winner
-    baseline: Baseline | None
-    rivals: list[str]  # keys of all candidates that were invited, whether or not they passed
     work: NotRequired[Work]
-    peak: NotRequired[Peak]  # with the work, the winner's roofline
+    peak: NotRequired[Peak]  # with `work`, it gives the winner's roofline
+    finalists: list[Finalist]  # in rank order, so the first is the winner
+    baseline: Baseline | None
+    rivals: list[str]  # the keys of all candidates that entered the final, whether or not they passed
 
 
 class Revocation(Stamp):
-    """Names records, a candidate of a workload, or a node and a time span."""
+    """Withdraws records by id, one candidate of a workload, or what a node measured in a span of time."""
 
     kind: Literal["revocation"]
     reason: str
-    records: NotRequired[list[str]]
-    workload: NotRequired[str]
-    candidate: NotRequired[str]  # its key
-    hardware: NotRequired[str]  # narrows `candidate` to one class
-    node: NotRequired[str]
+    records: NotRequired[list[_Word]]
+    workload: NotRequired[_Word]
+    candidate: NotRequired[_Word]  # its key
+    hardware: NotRequired[_Word]  # narrows `candidate` to one class
+    node: NotRequired[_Label]
     since: NotRequired[float]
     until: NotRequired[float]
 
 
-Record = Trial | Final | Revocation
-
-
 class TaskId(NamedTuple):
-    workload: str
+    """Identifies a task, which is one workload on one hardware class under one toolchain."""
+
+    workload: str  # its key
     hardware: str
     toolchain: str  # its digest
 
@@ -136,11 +190,11 @@ def task_id(record: Measured) -> TaskId:
 
 
 def stamp() -> Stamp:
-    """Ids sort by time, which keeps a database's index compact."""
+    """Returns a new id and the current time. Ids sort by time, which keeps a database's index compact."""
     now = time.time_ns()
     return {"id": f"{now:016x}{secrets.token_hex(8)}", "time": now / 1e9}
 
 
 def names_of(workload: Workload) -> list[Alias]:
-    """Each name and shape that entries have given it."""
+    """Returns each name and shape that campaign entries have given to the workload, starting with its own."""
     return [{"name": workload["name"], "shape": workload["shape"]}, *workload.get("aliases", ())]

@@ -1,0 +1,87 @@
+"""Checks records and workloads against the types in `farm.records.types`, so that nothing stored breaks a reader."""
+
+from collections.abc import Callable
+from functools import reduce
+from operator import or_
+from types import UnionType
+from typing import Annotated, Any, NotRequired, Union, get_args, get_origin, get_type_hints, is_typeddict
+
+import typing_extensions
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
+
+from farm.canonical import Encoded
+from farm.errors import InputError
+from farm.records.types import Accepts, AnyRecord, Final, Revocation, Trial, Workload
+
+
+def _pydantic_type(hint: Any) -> Any:
+    """Rebuilds a record type for pydantic, with its `Limits` and `Accepts` markers applied.
+
+    Each TypedDict becomes one of `typing_extensions`, since pydantic refuses the standard library's on Python 3.11.
+    """
+    if is_typeddict(hint):
+        fields = {name: _pydantic_type(field) for name, field in get_type_hints(hint, include_extras=True).items()}
+        return typing_extensions.TypedDict(hint.__name__, fields)  # type: ignore[operator]
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        base, marker = arguments
+        if isinstance(marker, Accepts):
+            return _pydantic_type(marker.hint)
+        return Annotated[base, Field(**marker.keywords)]
+    if origin in (Union, UnionType):
+        return reduce(or_, map(_pydantic_type, arguments))
+    if origin in (list, NotRequired):
+        return origin[_pydantic_type(arguments[0])]
+    return hint
+
+
+def _adapter(record_type: Any, rule: Callable[[Any], Any] | None = None) -> TypeAdapter[Any]:
+    """Returns a validator for the type. `rule` runs once each field has passed on its own."""
+    hint = _pydantic_type(record_type)
+    return TypeAdapter(Annotated[hint, AfterValidator(rule)] if rule else hint)
+
+
+def _require_time_if_ok(trial: Trial) -> Trial:
+    if trial["outcome"] == "ok" and trial["microseconds"] is None:
+        raise ValueError("an ok trial needs microseconds")
+    return trial
+
+
+def _require_check(final: Final) -> Final:
+    if final["check"]["kind"] == "unchecked":
+        raise ValueError("a final cannot be unchecked")
+    return final
+
+
+_ANY_RECORD = _adapter(AnyRecord)
+_KNOWN_KINDS = {
+    "trial": _adapter(Trial, _require_time_if_ok),
+    "final": _adapter(Final, _require_check),
+    "revocation": _adapter(Revocation),
+}
+_WORKLOAD = _adapter(Workload)
+
+
+def validate_record(record: Any) -> None:
+    """Raises InputError, naming the first bad field. A record of an unknown kind needs only an id."""
+    _validate(_ANY_RECORD, record, "record")
+    kind, candidate = record["kind"], record.get("candidate")
+    if kind == "trial" and isinstance(candidate, Encoded) and candidate.text.startswith("{"):
+        record = record | {"candidate": {}}  # any JSON object is a valid candidate, so it need not be decoded
+    if kind in _KNOWN_KINDS:
+        _validate(_KNOWN_KINDS[kind], record, kind)
+
+
+def validate_workload(workload: Any) -> None:
+    """Raises InputError, naming the first bad field."""
+    _validate(_WORKLOAD, workload, "workload")
+
+
+def _validate(adapter: TypeAdapter[Any], value: Any, what: str) -> None:
+    try:
+        adapter.validator.validate_python(value, strict=True)
+    except ValidationError as error:
+        first = error.errors(include_url=False)[0]
+        field = ".".join(map(str, first["loc"]))
+        cause = first["msg"].removeprefix("Value error, ")
+        raise InputError(f"malformed {what}: {field}: {cause}" if field else f"malformed {what}: {cause}") from None
