@@ -1,10 +1,10 @@
-"""Merge, pull and show on a database of synthetic records, at the given size and a tenth of it.
+"""Times merge, pull and show on a database of synthetic records, at the given size and a tenth of it.
 
     python benchmarks/growth_database.py [--records 1000000] [--traces] [--postgres] [--random-ids] [--again]
 
 Each figure is a whole `farm` command, start-up included; a merge also makes an MLflow store and sends it every
 record. The baseline is SQLite itself, copying the same JSON into a table with the same unique key.
-Ends with one JSON line for each size.
+It prints one JSON line for each size.
 """
 
 import argparse
@@ -38,30 +38,32 @@ TRACE = json.loads((Path(__file__).parent / "data" / "dense-trace.json").read_te
 
 
 def config(block, has_trace):
+    """Returns a candidate. Blocks below 5 are the finalists, so they have the form that `final` gives them."""
     rest = {"trace": TRACE} if has_trace else {"BLOCK_K": 32, "BLOCK_N": 64, "num_stages": 3, "num_warps": 4}
     return {"BLOCK": block} | (rest if block >= 5 else {})
 
 
-def synthetic(names, options):
-    """Tasks advance side by side, as in a campaign. One trial in twenty is wrong; one task in ten has no final.
+def synthetic_rows(names, options):
+    """Yields the records of tasks that advance side by side, as in a campaign.
 
-    Trials are made as rows, unchecked, or making them would take longer than merging them.
+    One trial in twenty is wrong, and one task in ten has no final. Trials are made directly as rows, without
+    validation, since making them would otherwise take longer than merging them.
     """
     chance = random.Random(0).random
     for group in batched(names, TASKS_AT_ONCE):
-        models = [record_row(trial(0, 1.0, name, **TRITON)) for name in group]
-        records = [json.loads(model.body) for model in models]
+        templates = [record_row(trial(0, 1.0, name, **TRITON)) for name in group]
+        records = [json.loads(template.body) for template in templates]
         for block in range(RECORDS_PER_TASK - 1):
             candidate = config(block, options.traces)
             key = digest(candidate)
-            for model, record in zip(models, records, strict=True):
+            for template, record in zip(templates, records, strict=True):
                 samples = [10 + 90 * chance() for _ in range(5)] if block < 5 or chance() > 0.05 else []
                 outcome, microseconds = ("ok", min(samples)) if samples else ("wrong", None)
                 now, node = time.time_ns(), f"node-{int(16 * chance())}"
                 identity = f"{random.getrandbits(64) if options.random_ids else now:016x}{random.getrandbits(64):016x}"
                 record.update(id=identity, time=now / 1e9, node=node, candidate=candidate)
                 record.update(outcome=outcome, samples=samples, microseconds=microseconds)
-                head = (identity, "trial", record["time"], to_json(record).decode(), model.task, model.label)
+                head = (identity, "trial", record["time"], to_json(record).decode(), template.task, template.label)
                 yield RecordRow(*head, node, outcome, microseconds, key)
         for number, name in enumerate(group):
             times = {block: 10.0 + block for block in range(5)}
@@ -70,15 +72,17 @@ def synthetic(names, options):
 
 
 def fill(file, count, options):
+    """Creates a database of `count` records and one revocation, and returns the number of its tasks."""
     names = [f"kernel_{number}" for number in range(count // RECORDS_PER_TASK)]
     with closing(open_store(str(file), create=True)) as store:
         store.add([revocation(node="node-3")], [workload(name, tuner="triton") for name in names])
-        for batch in batched(synthetic(names, options), 10_000):
+        for batch in batched(synthetic_rows(names, options), 10_000):
             store.add_rows(batch, [], None, publish=False)
     return len(names)
 
 
 def bare_copy(source, target):
+    """Returns the seconds that SQLite alone takes to copy the records' JSON into a table with a unique id."""
     start = time.perf_counter()
     with closing(sqlite3.connect(source)) as reader, closing(sqlite3.connect(target)) as writer:
         writer.executescript("PRAGMA journal_mode=WAL; CREATE TABLE records (id TEXT UNIQUE, body TEXT)")
@@ -90,12 +94,12 @@ def bare_copy(source, target):
 
 
 def run(arguments, environment):
-    """Its JSON output, what it cost, and the seconds that passed before it began to print."""
+    """Runs a `farm` command. Returns its JSON output, its time and memory, and the seconds until it began to print."""
     start = time.perf_counter()
     command = [sys.executable, "-m", "farm", *map(str, arguments), "--json"]
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log)
-        output, answered = process.stdout.readline(), time.perf_counter() - start
+        output, first_line_seconds = process.stdout.readline(), time.perf_counter() - start
         output += process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
@@ -103,16 +107,17 @@ def run(arguments, environment):
         messages = log.read()
         assert status == 0 and "not up to date" not in messages, messages
     cost = {"seconds": round(seconds, 2), "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 2)}
-    return json.loads(output), cost | {"peak_mib": usage.ru_maxrss // 1024}, answered
+    return json.loads(output), cost | {"peak_mib": usage.ru_maxrss // 1024}, first_line_seconds
 
 
 def measure(count, folder, database, options):
+    """Returns the figures for one size of database."""
     source = folder / "source.db"
     with ProcessPoolExecutor(1) as other:  # a child's peak memory starts at its parent's, so this one stays small
         tasks = other.submit(fill, source, count, options).result()
         bare = other.submit(bare_copy, source, folder / "bare.db").result()
     environment = os.environ | {"FARM_HOME": str(folder), "FARM_DATABASE": database, "MLFLOW_TRACKING_URI": ""}
-    merged, merge, stored = run(["merge", source], environment)
+    merged, merge, store_seconds = run(["merge", source], environment)
     shown, show, _ = run(["show"], environment)
     pulled, pull, _ = run(
         ["pull-database", "--out", folder / "out", "--hardware", GPU, "--toolchain", "newest"], environment
@@ -126,7 +131,7 @@ def measure(count, folder, database, options):
         "database": database.partition(":")[0],
         "ids": "random" if options.random_ids else "by time",
         "source_mib": source.stat().st_size >> 20,
-        "merge": merge | {"mlflow_seconds": round(merge["seconds"] - stored, 2)},
+        "merge": merge | {"mlflow_seconds": round(merge["seconds"] - store_seconds, 2)},
         "merge_times_bare_sqlite": round(merge["seconds"] / bare, 1),
         "show": show,
         "pull": pull,

@@ -1,4 +1,4 @@
-"""Keys: SHA-256 of canonical JSON, equal across processes and machines."""
+"""Computes keys, which are the SHA-256 of a value's canonical JSON, and so are equal across processes and machines."""
 
 import hashlib
 import json
@@ -6,12 +6,15 @@ from typing import Any
 
 Json = dict[str, Any]
 
-# Looking out for cycles would take almost half of a trace's time, and one ends in a RecursionError anyway.
+# Checking for cycles would take almost half of the time to encode a trace, and a cycle raises RecursionError anyway.
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 class Encoded:
-    """Stands for a value that is only passed on. `canonical` and `digest` take it whole, but not inside another."""
+    """Holds a value's canonical JSON and its key, so that code which only passes it on need not encode it again.
+
+    `canonical` and `digest` accept it in place of the value, but not nested inside another value.
+    """
 
     __slots__ = ("key", "text")
 
@@ -27,6 +30,7 @@ def encoded(value: Any) -> Encoded:
 
 
 def canonical(value: Any) -> str:
+    """Returns the value as compact JSON with sorted keys. Raises TypeError or ValueError if it is not plain JSON."""
     if isinstance(value, Encoded):
         return value.text
     try:
@@ -36,6 +40,7 @@ def canonical(value: Any) -> str:
 
 
 def digest(value: Any) -> str:
+    """Returns the value's key, as 64 hexadecimal digits."""
     return encoded(value).key
 
 

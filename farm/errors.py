@@ -5,23 +5,23 @@ from collections.abc import Iterable
 
 
 class FarmError(Exception):
-    """Something failed, and the message says what. Exit status 1."""
+    """Raised when something fails and the message can say what. A command then exits with status 1."""
 
 
 class InputError(FarmError):
-    """The user's input is at fault; the message names the place and the cause. Exit status 2."""
+    """Raised when the user's input is at fault. The message names the place and the cause. The exit status is 2."""
 
 
 class MissError(FarmError, LookupError):
-    """A pulled folder has no winner for what was asked, and the user wants no fallback."""
+    """Raised when a pulled folder has no winner for what was asked, and the user wants no fallback."""
 
 
 class FallbackWarning(UserWarning):
-    """A model, or a part of one, runs in PyTorch because it could not be compiled."""
+    """Warns that a model, or a part of one, runs in PyTorch because it could not be compiled."""
 
 
 class MissWarning(UserWarning):
-    """A pulled folder has no winner for what was asked, so something untuned runs."""
+    """Warns that a pulled folder has no winner for what was asked, so that something untuned runs."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

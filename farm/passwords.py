@@ -1,4 +1,4 @@
-"""Keeping passwords out of messages."""
+"""Keeps passwords out of messages."""
 
 import re
 
@@ -7,10 +7,10 @@ _QUERY_SECRET = re.compile(r"(password|passwd|pwd|token|secret)=[^&\s]*", re.IGN
 
 
 def redact(text: str) -> str:
-    """`text` without the passwords of any URLs in it, well formed or not."""
+    """Returns the text with the password of each URL in it masked, even if the URL is malformed."""
     return _QUERY_SECRET.sub(r"\1=***", _USER_PASSWORD.sub(":***@", text))
 
 
 def shown(url: str) -> str:
-    """One URL without its password, which may hold even spaces."""
+    """Returns one URL with its password masked. Unlike `redact`, it also masks a password that holds spaces."""
     return redact(re.sub(r"(://[^/:@]*):.*@", r"\1:***@", url))

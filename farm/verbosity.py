@@ -1,4 +1,4 @@
-"""Whether the user has asked for the libraries' own messages."""
+"""Tells whether the user has asked to see the messages of the libraries that farm uses."""
 
 import os
 

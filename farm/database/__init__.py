@@ -1,1 +1,1 @@
-"""Records, the SQL store that keeps them, and the winners that follow from them."""
+"""Stores records in SQLite or PostgreSQL, and finds each task's winner among them."""

@@ -1,4 +1,7 @@
-"""Records as JSON Lines, with the workloads that they name: the form in which they travel through MLflow."""
+"""Writes and reads archives, the JSON Lines files in which records travel through MLflow.
+
+An archive has a line with its format version, then a line for each workload that its records name, then the records.
+"""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -15,13 +18,16 @@ _HEADER, _WORKLOAD = "farm_format", "farm_workload"
 
 
 def write_archive(path: Path, records: Iterable[str], workloads: Iterable[Workload]) -> None:
-    """Each of `records` is a line of JSON."""
+    """Writes an archive. Each of `records` is already a line of JSON."""
     head = [{_HEADER: FORMAT_VERSION}, *({_WORKLOAD: workload} for workload in workloads)]
     path.write_text("\n".join([*map(canonical, head), *records, ""]))
 
 
 def read_archive(path: Path, name: str) -> Iterator[MergeItem]:
-    """Archives may be concatenated. `name` is what problems call the file."""
+    """Yields a row for each record and workload, and a `Problem` for each bad line. Problems call the file `name`.
+
+    The file may be several archives joined together. One in a newer format is skipped as a whole.
+    """
     readable = True
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
@@ -33,12 +39,15 @@ def read_archive(path: Path, name: str) -> Iterator[MergeItem]:
             except InputError as error:
                 yield Problem(place, str(error))
                 continue
-            marks = value if isinstance(value, dict) and "id" not in value else {}
-            if _HEADER in marks:
-                readable = marks[_HEADER] in range(1, FORMAT_VERSION + 1)
+            # A record may have fields of any name, but only a record has an id.
+            metadata = value if isinstance(value, dict) and "id" not in value else {}
+            if _HEADER in metadata:
+                readable = metadata[_HEADER] in range(1, FORMAT_VERSION + 1)
                 if not readable:
-                    yield Problem(place, f"format version {marks[_HEADER]} is newer than this farm reads: upgrade farm")
-            elif readable and _WORKLOAD in marks:
-                yield checked(workload_row, marks[_WORKLOAD], place)
+                    yield Problem(
+                        place, f"format version {metadata[_HEADER]} is newer than this farm reads: upgrade farm"
+                    )
+            elif readable and _WORKLOAD in metadata:
+                yield checked(workload_row, metadata[_WORKLOAD], place)
             elif readable:
                 yield checked(partial(record_row, body=body), value, place)

@@ -1,4 +1,4 @@
-"""Transactions on SQLite or PostgreSQL: retried while the database is away, and failing in the user's words."""
+"""Runs transactions on SQLite or PostgreSQL, retries them during an outage, and turns failures into farm's errors."""
 
 import os
 import sqlite3
@@ -22,26 +22,26 @@ from farm.records.types import FORMAT_VERSION
 
 T = TypeVar("T")
 
-_MIGRATION_LOCK, _OUTBOX_LOCK = 0x6661726D01, 0x6661726D02  # "farm", among PostgreSQL's advisory locks
+_MIGRATION_LOCK, _OUTBOX_LOCK = 0x6661726D01, 0x6661726D02  # PostgreSQL advisory locks: "farm" in ASCII, and a number
 _POSTGRES_TIMEOUTS = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "30000"}
 
 
 class UnavailableError(FarmError):
-    """The database is locked, down or full. Nothing was changed, and a later attempt may work."""
+    """Raised when the database is locked, down or full. Nothing was changed, and a later attempt may work."""
 
 
 class NoDatabaseError(InputError):
-    """Nothing has been stored at this place yet."""
+    """Raised when a reader finds that no database has been created at the URL yet."""
 
 
 class Database:
-    """Safe to share between threads. Connects at the first use."""
+    """Runs transactions on one database. It connects at its first use, and threads may share it."""
 
     def __init__(self, url: URL, cache_megabytes: int = 128) -> None:
         self.url = url
         self.name = describe_url(url)
-        self.file = sqlite_file(url)
-        self.patience = 60.0  # seconds for which a transaction is tried again
+        self.file = sqlite_file(url)  # None for PostgreSQL
+        self.timeout = 60.0  # seconds for which a transaction is retried, unless its caller says otherwise
         try:
             self._engine = self._new_engine(cache_megabytes)
         except (ImportError, NoSuchModuleError):
@@ -49,31 +49,39 @@ class Database:
         # Closing the last connection folds SQLite's log into its file, so that the file alone can be copied.
         self.close = weakref.finalize(self, self._engine.dispose)
 
-    def read(self, work: Callable[[Connection], T], patience: float | None = None) -> T:
-        """Runs `work` on one snapshot. It may be run again, so it has no other effect."""
+    def read(self, work: Callable[[Connection], T], timeout: float | None = None) -> T:
+        """Runs `work` on one snapshot. It may be retried for `timeout` seconds, so it must have no side effects."""
         begin = "BEGIN" if self.file else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY"
-        return self._transact(begin, work, patience)
+        return self._transact(begin, work, timeout)
 
-    def write(self, work: Callable[[Connection], T], patience: float | None = None) -> T:
-        return self._transact("BEGIN IMMEDIATE" if self.file else None, work, patience)
+    def write(self, work: Callable[[Connection], T], timeout: float | None = None) -> T:
+        """Runs `work` in one transaction. It may be retried for `timeout` seconds, so it must have no other effect."""
+        return self._transact("BEGIN IMMEDIATE" if self.file else None, work, timeout)
 
     def insert(self, table: Table) -> Any:
-        """An INSERT that takes ON CONFLICT clauses."""
+        """Returns an INSERT in this database's dialect, which takes ON CONFLICT clauses."""
         return sqlite.insert(table) if self.file else postgresql.insert(table)
 
     def table_names(self) -> set[str]:
-        """The first contact, so a database that cannot be reached is the user's to correct."""
+        """Returns the names of the tables, and none for a SQLite file that does not exist.
+
+        This is the first contact with a database, so an unreachable server raises InputError at once: its URL may be
+        wrong.
+        """
         if self.file and not self.file.exists():
             return set()
         if self.file and not self.file.is_file():
             raise InputError(f"{self.name} is not a database file")
         try:
-            return self.read(_table_names, patience=None if self.file else 0)
+            return self.read(_table_names, timeout=None if self.file else 0)
         except UnavailableError as error:
             raise (error if self.file else InputError(str(error))) from None
 
     def prepare(self, create: bool) -> None:
-        """Makes sure that it is ours and in this format. Only with `create` is anything made or migrated."""
+        """Checks that this is a farm database in the current format, or raises InputError.
+
+        With `create`, a missing database is created and an old one is migrated. Without it, nothing is changed.
+        """
         names = self.table_names()
         if not names and not create:
             raise NoDatabaseError(f"there is no farm database at {self.name}: `farm tune` or `farm merge` makes one")
@@ -87,8 +95,8 @@ class Database:
             raise InputError(f"the database {self.name} is read-only")
 
     @contextmanager
-    def outbox_turn(self) -> Iterator[None]:
-        """Held by one process at a time, and released when it dies."""
+    def outbox_lock(self) -> Iterator[None]:
+        """Holds the lock that lets one process at a time publish the outbox. It is released if that process dies."""
         if self.file:
             with locked(Path(f"{self.file}-outbox"), create=True):
                 yield
@@ -103,8 +111,8 @@ class Database:
         url = self.url.update_query_dict(_POSTGRES_TIMEOUTS | dict(self.url.query))
         return create_engine(url, pool_pre_ping=True)
 
-    def _transact(self, begin: str | None, work: Callable[[Connection], T], patience: float | None) -> T:
-        deadline = time.monotonic() + (self.patience if patience is None else patience)
+    def _transact(self, begin: str | None, work: Callable[[Connection], T], timeout: float | None) -> T:
+        deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
         while True:
             try:
                 with self._engine.begin() as connection:
@@ -112,20 +120,23 @@ class Database:
                         connection.exec_driver_sql(begin)
                     return work(connection)
             except DBAPIError as error:
-                if not _may_pass(error) or time.monotonic() >= deadline:
+                if not _is_transient(error) or time.monotonic() >= deadline:
                     raise self._explain(error) from None
             time.sleep(0.25)
 
     def _explain(self, error: DBAPIError) -> FarmError:
+        """Turns a driver's error into InputError if the user must correct something, or else into UnavailableError."""
         cause = redact(str(error.orig).strip().partition("\n")[0])
         code = getattr(error.orig, "sqlite_errorname", "") or getattr(error.orig, "sqlstate", "") or ""
         if code.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_ERROR")):
             return InputError(f"{self.name} is not a farm database, or is damaged: {cause}")
+        # PostgreSQL's class 42 includes missing privileges, and 25006 is a write on a read-only server.
         if code.startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN", "42", "25006")):
             return InputError(f"cannot use the database {self.name}: {cause}")
         return UnavailableError(f"cannot use the database {self.name}: {cause}")
 
     def _version(self, connection: Connection) -> int:
+        """Returns the format version, or 0 for an empty database. Raises InputError for a foreign or newer one."""
         names = _table_names(connection)
         if not names:
             return 0
@@ -145,8 +156,9 @@ class Database:
             return
         try:
             self.file.parent.mkdir(parents=True, exist_ok=True)
-            with self.outbox_turn():  # SQLite refuses at once, without waiting, two that switch to WAL together
-                connection = sqlite3.connect(self.file, timeout=self.patience)
+            # If two processes switch to WAL together, SQLite refuses one without waiting. Any lock prevents that.
+            with self.outbox_lock():
+                connection = sqlite3.connect(self.file, timeout=self.timeout)
                 connection.execute("PRAGMA journal_mode=WAL")  # so that no reader ever holds up a writer
                 connection.close()
         except (OSError, sqlite3.Error) as error:
@@ -174,14 +186,15 @@ def _table_names(connection: Connection) -> set[str]:
 
 def _connect_sqlite(file: Path, cache_megabytes: int) -> sqlite3.Connection:
     # A reader of a WAL database makes files beside it, unless it is told that nobody is writing.
-    frozen = not os.access(file.parent, os.W_OK) and not Path(f"{file}-wal").exists()
-    uri = f"{file.as_uri()}?{'immutable=1' if frozen else 'mode=rw'}"
+    immutable = not os.access(file.parent, os.W_OK) and not Path(f"{file}-wal").exists()
+    uri = f"{file.as_uri()}?{'immutable=1' if immutable else 'mode=rw'}"
     connection = sqlite3.connect(uri, uri=True, timeout=1, isolation_level=None, check_same_thread=False)
     connection.executescript(f"PRAGMA synchronous=FULL; PRAGMA cache_size=-{cache_megabytes * 1024}")
     return connection
 
 
-def _may_pass(error: DBAPIError) -> bool:
+def _is_transient(error: DBAPIError) -> bool:
+    """Tells whether the error may go away by itself, as a held lock or a lost connection does."""
     if isinstance(error.orig, sqlite3.Error):
         return getattr(error.orig, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_PROTOCOL"))
     return isinstance(error, OperationalError | InterfaceError)

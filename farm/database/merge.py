@@ -1,4 +1,4 @@
-"""Union by id, from any stream of records, in batches that leave room for other writers."""
+"""Merges a stream of records into a store as a union by id. It commits in batches, so other writers get their turn."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +15,8 @@ _BATCH_RECORDS, _BATCH_BYTES = 10_000, 32 << 20
 
 
 class Problem(NamedTuple):
+    """Says where in a source something was skipped, and why."""
+
     place: str
     cause: str
 
@@ -27,12 +29,15 @@ MergeItem = RecordRow | WorkloadRow | Problem
 
 @dataclass
 class Merged:
+    """Counts what a merge did with the records of its source."""
+
     added: int = 0
-    known: int = 0
-    skipped: int = 0
+    known: int = 0  # stored already, with the same content
+    skipped: int = 0  # one for each `Problem`
 
 
 def checked(to_row: Callable[[Any], MergeItem], value: Any, place: str) -> MergeItem:
+    """Returns `to_row(value)`, or a `Problem` at `place` if the value is invalid."""
     try:
         return to_row(value)
     except InputError as error:
@@ -40,7 +45,11 @@ def checked(to_row: Callable[[Any], MergeItem], value: Any, place: str) -> Merge
 
 
 def read_store(store: Store) -> Iterator[MergeItem]:
-    """Workloads come first, so that an interrupted merge leaves no record without one, and last, for a live source."""
+    """Yields the workloads and records of another farm database.
+
+    Workloads come first, so that an interrupted merge leaves no record without its workload. They come again at the
+    end, since the source may have gained some meanwhile.
+    """
     yield from _read_workloads(store)
     for serial, *stored in store.scan(schema.records, "candidate"):
         yield checked(lambda columns: stored_record_row(*columns), stored, f"{store.name}: row {serial} of records")
@@ -54,6 +63,10 @@ def merge(
     run: str | None = None,
     publish: bool = True,
 ) -> Merged:
+    """Adds the items to the store, and calls `report` for each one that is skipped.
+
+    With `publish`, the new records also enter the outbox for MLflow, under `run`.
+    """
     merged = Merged()
     for batch in _batches(items):
         records = [item for item in batch if isinstance(item, RecordRow)]
@@ -70,10 +83,10 @@ def merge(
 
 def _read_workloads(store: Store) -> Iterator[MergeItem]:
     for key, body in store.scan(schema.workloads):
-        yield checked(_workload, body, f"{store.name}: row {key} of workloads")
+        yield checked(_stored_workload_row, body, f"{store.name}: row {key} of workloads")
 
 
-def _workload(body: str) -> WorkloadRow:
+def _stored_workload_row(body: str) -> WorkloadRow:
     return workload_row(parse(body.encode())[0])
 
 
@@ -88,14 +101,18 @@ def _batches(items: Iterable[MergeItem]) -> Iterator[list[MergeItem]]:
                 yield batch
                 batch, size = [], 0
     except FarmError:
-        yield batch  # what a failing source did give is kept
+        yield batch  # keeps what the source gave before it failed
         raise
     if batch:
         yield batch
 
 
 def _conflicts(store: Store, records: list[RecordRow]) -> list[Problem]:
+    """Returns a problem for each record whose id is stored with different content."""
     stored = store.stored_bodies([row.id for row in records])
     cause = "differs from the stored record with that id, which stays"
-    unlike = (row for row in records if stored[row.id] != row.body)
-    return [Problem(f"record {row.id}", cause) for row in unlike if json.loads(stored[row.id]) != json.loads(row.body)]
+    return [Problem(f"record {row.id}", cause) for row in records if not _same_json(stored[row.id], row.body)]
+
+
+def _same_json(first: str, second: str) -> bool:
+    return first == second or json.loads(first) == json.loads(second)

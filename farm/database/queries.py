@@ -1,4 +1,4 @@
-"""The reads that several modules share. Each runs inside its caller's transaction."""
+"""Holds the queries that several modules share. Each runs inside its caller's transaction."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -13,22 +13,25 @@ from farm.records.types import Revocation, Workload
 
 T = TypeVar("T")
 
+KEYS_PER_QUERY = 5000  # in one IN clause, since databases limit the parameters of a statement
+
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Yields the items in lists of `size`. The last list may be shorter."""
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
 
 
 def bodies(connection: Connection, serials: Iterable[int]) -> Iterator[str]:
-    """Records as JSON, in the order that they were stored."""
-    for batch in batched(sorted(serials), 5000):
+    """Yields the JSON of the records with these serials, in the order that they were stored."""
+    for batch in batched(sorted(serials), KEYS_PER_QUERY):
         query = select(records.c.body).where(records.c.serial.in_(batch)).order_by(records.c.serial)
         yield from connection.scalars(query).all()
 
 
 def each_workload(connection: Connection, keys: Iterable[str]) -> Iterator[Workload]:
-    """A few at a time, since a definition may hold a whole function."""
+    """Yields the workloads with these keys. It reads a few at a time, since a definition may hold a whole function."""
     for batch in batched(set(keys), 500):
         yield from map(json.loads, connection.scalars(select(workloads.c.body).where(workloads.c.key.in_(batch))).all())
 
@@ -38,26 +41,26 @@ def workloads_by_key(connection: Connection, keys: Iterable[str]) -> dict[str, W
 
 
 def records_of_kind(connection: Connection, kind: str) -> list[Any]:
-    """Those of a kind that belongs to no task, by id."""
+    """Returns the records of a kind that belongs to no task, such as revocations, ordered by id."""
     query = select(records.c.body).where(records.c.task == "", records.c.kind == kind).order_by(records.c.id)
     return [json.loads(body) for body in connection.scalars(query)]
 
 
-class Revoked:
-    """The database's revocations, ready to apply in Python and in SQL."""
+class Revocations:
+    """Reads the database's revocations once, and applies them in SQL or through a `History`."""
 
     def __init__(self, connection: Connection) -> None:
-        self.revocations: list[Revocation] = records_of_kind(connection, "revocation")
-        named = {identity for revocation in self.revocations for identity in revocation.get("records", ())}
+        self.all: list[Revocation] = records_of_kind(connection, "revocation")
+        named = {identity for revocation in self.all for identity in revocation.get("records", ())}
         self._serials = [
             serial
-            for batch in batched(named, 5000)
+            for batch in batched(named, KEYS_PER_QUERY)
             for serial in connection.scalars(select(records.c.serial).where(records.c.id.in_(batch)))
         ]
 
     @property
-    def spared(self) -> ColumnElement[bool]:
-        """Holds for the rows of `records` that `history.is_revoked` lets through."""
+    def unrevoked(self) -> ColumnElement[bool]:
+        """Returns the SQL condition for the unrevoked rows of `records`. It must agree with `is_revoked`."""
         terms = [
             not_(
                 and_(
@@ -65,7 +68,7 @@ class Revoked:
                     records.c.time.between(span.get("since", 0), span.get("until", 1e11)),
                 )
             )
-            for span in self.revocations
+            for span in self.all
             if "node" in span
         ]
         if self._serials:
@@ -73,5 +76,6 @@ class Revoked:
         return and_(true(), *terms)
 
     def history(self, connection: Connection, task: str) -> History:
+        """Reads the whole history of the task with this key."""
         found = connection.scalars(select(records.c.body).where(records.c.task == task))
-        return History(map(json.loads, found), self.revocations)
+        return History(map(json.loads, found), self.all)

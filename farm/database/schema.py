@@ -1,8 +1,11 @@
-"""The tables. A record's JSON is the truth; its other columns, `tasks` and `labels` only index it."""
+"""Defines the tables.
+
+A record's `body` is the record itself. Its other columns, and the tables `tasks` and `labels`, only index it.
+"""
 
 from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text
 
-VERSION_TABLE = "farm_format"  # Alembic's: a revision is named after the format version that it makes
+VERSION_TABLE = "farm_format"  # Alembic's version table; each revision is named after the format that it makes
 
 _Ordered = Text().with_variant(Text(collation="C"), "postgresql")  # compares as Python does, whatever the locale
 _Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -27,6 +30,7 @@ tasks = Table(
     Column("toolchain", Text, nullable=False),
 )
 
+# The campaign names and workload names under which each task has been measured.
 labels = Table(
     "labels",
     metadata,
@@ -42,14 +46,14 @@ records = Table(
     Column("id", _Ordered, nullable=False, unique=True),
     Column("task", _Ordered, nullable=False),  # empty for revocations and unknown kinds
     Column("kind", _Ordered, nullable=False),
-    Column("status", _Ordered),  # a trial's outcome, but `unchecked` for an ok that nobody checked
+    Column("status", _Ordered),  # a trial's outcome, or "unchecked" for an ok that was not checked
     Column("microseconds", Double),
-    Column("candidate", _Ordered),
+    Column("candidate", _Ordered),  # the start of its key
     Column("node", Text),
     Column("time", Double, nullable=False),
-    Column("run", _Ordered),  # the one that brought it to this database
+    Column("run", _Ordered),  # the run that added it to this database
     Column("body", Text, nullable=False),
-    # Holds all that choosing winners asks for, so that only the chosen records are read.
+    # Covers the queries that choose winners, so that only the chosen records are read.
     Index("ix_records_task", "task", "kind", "status", "microseconds", "candidate", "node", "time"),
 )
 
@@ -64,10 +68,11 @@ runs = Table(
     Column("ended", Double),
     Column("details", Text, nullable=False),
     Column("summary", Text, nullable=False),
-    Column("published", Text),  # the status that MLflow shows, or null while it lacks something
+    Column("published", Text),  # the status that MLflow shows, or null while MLflow is not up to date
     Column("link", Text),
 )
 
+# The records that MLflow does not have yet.
 outbox = Table(
     "outbox",
     metadata,

@@ -1,4 +1,4 @@
-"""The shared database, as the rest of farm sees it."""
+"""Defines `Store`, through which the rest of farm reads and writes the shared database."""
 
 import json
 import time
@@ -21,16 +21,16 @@ from farm.records.history import History
 from farm.records.types import Candidate, TaskId, Trial, Workload, stamp
 
 if TYPE_CHECKING:
-    from farm.database.shape_index import Families
+    from farm.database.shape_index import ShapeIndex
 
 RunKind = Literal["campaign", "merge", "revocation", "heuristic"]
 RunStatus = Literal["finished", "failed", "killed"]
 
-NO_RUN = ""
-_PAGE = 2000
+_NO_RUN = ""
+_PAGE_ROWS = 2000
 _EVERYTHING = Selection()
 
-# Written out, since binding each value through SQLAlchemy takes longer than storing it.
+# These are written as SQL text, since binding each value through SQLAlchemy takes longer than storing it.
 _INSERT = "INSERT INTO records (id, task, kind, status, microseconds, candidate, node, time, run, body)"
 _SQLITE_INSERT = f"{_INSERT} VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
 _POSTGRES_INSERT = text(
@@ -40,16 +40,20 @@ _POSTGRES_INSERT = text(
 
 
 def open_store(url: str | None = None, create: bool = False, cache_megabytes: int = 128) -> "Store":
-    """Raises InputError, having changed nothing, if `url` is not a farm database and may not become one."""
+    """Opens the database at `url`, by default the one in farm's home. With `create`, it is made or upgraded.
+
+    Raises InputError, having changed nothing, if `url` is not a farm database and may not become one.
+    """
     database = Database(parse_url(url), cache_megabytes)
     database.prepare(create)
     return Store(database)
 
 
 class Store:
-    """Each method is one transaction, and may be called from any thread.
+    """Reads and writes records, workloads and runs. Its methods may be called from any thread.
 
-    While the database is locked or down a method waits for a minute, and then raises UnavailableError.
+    Each method is one transaction, except those that read in pages. While the database is locked or down, a method
+    retries for a minute and then raises UnavailableError.
     """
 
     def __init__(self, database: Database) -> None:
@@ -59,7 +63,7 @@ class Store:
     def add(
         self, records: Iterable[Mapping[str, Any]], workloads: Iterable[Workload] = (), run: str | None = None
     ) -> int:
-        """Union by id. Returns how many records were new; those also wait in the outbox for MLflow."""
+        """Validates and stores the records whose ids are new, and returns their number. They also enter the outbox."""
         return self.add_rows(list(map(record_row, records)), list(map(workload_row, workloads)), run)
 
     def add_rows(
@@ -69,99 +73,115 @@ class Store:
         run: str | None,
         *,
         publish: bool = True,
-        patience: float | None = None,
+        timeout: float | None = None,
     ) -> int:
+        """Stores validated rows, and returns the number of new records. With `publish`, those enter the outbox."""
+
         def work(connection: Connection) -> int:
             self._insert_workloads(connection, workloads)
             serials = self._insert_records(connection, records, run)
             if serials and publish:
-                parcels = queries.batched(sorted(serials), _PAGE)
-                rows = [{"run": run or NO_RUN, "records": canonical(parcel)} for parcel in parcels]
+                pages = queries.batched(sorted(serials), _PAGE_ROWS)
+                rows = [{"run": run or _NO_RUN, "records": canonical(page)} for page in pages]
                 connection.execute(schema.outbox.insert(), rows)
             return len(serials)
 
-        return self.database.write(work, patience)
+        return self.database.write(work, timeout)
 
     def history(self, task: TaskId) -> History:
-        return self.database.read(lambda connection: queries.Revoked(connection).history(connection, task_key(task)))
+        return self.database.read(
+            lambda connection: queries.Revocations(connection).history(connection, task_key(task))
+        )
 
     def has_changed(self, task: TaskId, history: History) -> bool:
-        """Whether the task has records, or there are revocations, other than those that `history` was given."""
+        """Tells whether the task has records, or the database has revocations, that `history` was not given."""
         count, columns = select(func.count()).select_from(schema.records), schema.records.c
         counts = (
             count.where(columns.task == task_key(task)),
             count.where(columns.task == "", columns.kind == "revocation"),
         )
-        return self.database.read(lambda connection: tuple(map(connection.scalar, counts))) != history.extent
+        return self.database.read(lambda connection: tuple(map(connection.scalar, counts))) != history.input_counts
 
     def seeds(self, task: TaskId, limit: int) -> list[Candidate]:
-        """This workload's winners under other toolchains, then its best imports, then other classes' winners."""
+        """Returns up to `limit` candidates that did well for this workload elsewhere, for a search to try first."""
         return self.database.read(lambda connection: warm_start.seeds(connection, task, limit))
 
     def related(self, family: str, exclude: TaskId, limit: int, shape: Json | None = None) -> list[Trial]:
-        """Checked trials of the family's tasks on the same kind of device that are nearest to `exclude`.
+        """Returns up to `limit` checked trials of the family's other tasks, for a cost model to train on.
 
-        Give its `shape` unless the database knows its workload.
+        They come from the tasks on the same kind of device whose shapes are nearest to that of `exclude`. Pass its
+        `shape` unless its workload is already stored.
         """
 
         def work(connection: Connection) -> list[Trial]:
             stored = queries.workloads_by_key(connection, [] if shape else [exclude.workload]).get(exclude.workload)
             sizes = stored["shape"] if stored else shape or {}
-            nearest = self._families.nearest(connection, family, exclude, sizes, warm_start.most_related_tasks(limit))
+            nearest = self._shape_index.nearest(
+                connection, family, exclude, sizes, warm_start.related_task_count(limit)
+            )
             return warm_start.related(connection, nearest, limit)
 
         return self.database.read(work)
 
     def winners(self, selection: Selection = _EVERYTHING) -> list[TaskResult]:
-        """Provisional ones too. Their order follows from the records alone."""
-        return sorted(
-            self.database.read(lambda connection: task_results.selected(connection, selection)), key=_reading_order
-        )
+        """Returns the result of each selected task that has one, provisional results included.
+
+        The order depends only on the records, and not on when they were stored.
+        """
+        results = self.database.read(lambda connection: task_results.selected_results(connection, selection))
+        return sorted(results, key=_display_order)
 
     def tasks(self, selection: Selection = _EVERYTHING) -> list[TaskId]:
-        """All that have a record, good or bad."""
+        """Returns the selected tasks that have any record, even if all their trials failed."""
         rows = self.database.read(lambda connection: task_results.selected_tasks(connection, selection))
         return sorted(row.id for row in rows)
 
     def workloads(self, keys: Iterable[str]) -> dict[str, Workload]:
+        """Returns the stored workloads by key. Unknown keys are left out."""
         wanted = list(keys)
         return self.database.read(lambda connection: queries.workloads_by_key(connection, wanted))
 
     def records_of_kind(self, kind: str) -> list[Json]:
-        """Revocations, or any other kind that is neither trial nor final."""
+        """Returns the records of a kind other than trial and final, such as revocations."""
         return self.database.read(lambda connection: queries.records_of_kind(connection, kind))
 
     def records(self) -> Iterator[Json]:
-        """All of them, revoked ones too, a page at a time."""
+        """Yields every record, revoked ones too. It reads a page at a time."""
         return (json.loads(body) for _, body in self.scan(schema.records))
 
     def scan(self, table: Any, *columns: str) -> Iterator[tuple[Any, ...]]:
-        """The primary key, the JSON and any further `columns` of each row of `records` or `workloads`."""
+        """Yields the primary key, the JSON and any further `columns` of each row of `records` or `workloads`."""
         (key,) = table.primary_key
-        query = first_page = select(key, table.c.body, *(table.c[name] for name in columns)).order_by(key).limit(_PAGE)
+        query = first_page = (
+            select(key, table.c.body, *(table.c[name] for name in columns)).order_by(key).limit(_PAGE_ROWS)
+        )
         while page := self._rows(query):
             yield from page
             query = first_page.where(key > page[-1][0])
 
     def stored_bodies(self, ids: Sequence[str]) -> dict[str, str]:
+        """Returns the JSON of the records with these ids, by id."""
         query = select(schema.records.c.id, schema.records.c.body)
-        batches = queries.batched(ids, 5000)
+        batches = queries.batched(ids, queries.KEYS_PER_QUERY)
         return {key: body for batch in batches for key, body in self._rows(query.where(schema.records.c.id.in_(batch)))}
 
     def start_run(self, name: str, details: Json, kind: RunKind = "campaign", run: str | None = None) -> str:
-        """`details` become the MLflow run's params."""
+        """Records that a run has started, and returns its id. `details` become the MLflow run's params."""
         run = run or stamp()["id"]
         row = {"id": run, "kind": kind, "name": redact(name), "status": "running", "started": time.time()}
-        insert = self.database.insert(schema.runs).values(**row, details=_public(details), summary="{}")
+        insert = self.database.insert(schema.runs).values(**row, details=_redacted_json(details), summary="{}")
         self.database.write(lambda connection: connection.execute(insert.on_conflict_do_nothing()))
         return run
 
     def end_run(self, run: str, status: RunStatus, summary: Json, patience: float | None = None) -> None:
-        """The numbers in `summary` become the MLflow run's metrics. The first ending stands."""
+        """Records how a run ended, unless it has ended already. The numbers in `summary` become MLflow metrics.
+
+        `patience` is the number of seconds for which an unavailable database is retried.
+        """
         ending = (
             update(schema.runs)
             .where(schema.runs.c.id == run, schema.runs.c.status == "running")
-            .values(status=status, ended=time.time(), summary=_public(summary))
+            .values(status=status, ended=time.time(), summary=_redacted_json(summary))
         )
         self.database.write(lambda connection: connection.execute(ending), patience)
 
@@ -169,18 +189,21 @@ class Store:
         self.database.close()
 
     @cached_property
-    def _families(self) -> "Families":
-        from farm.database.shape_index import Families  # brings NumPy, which only a campaign needs
+    def _shape_index(self) -> "ShapeIndex":
+        from farm.database.shape_index import ShapeIndex  # imports NumPy, which only a campaign needs
 
-        return Families()
+        return ShapeIndex()
 
     def _rows(self, query: Any) -> Sequence[Any]:
         return self.database.read(lambda connection: connection.execute(query).all())
 
-    # Rows go in by order of their keys, so that two writers never wait for each other in a circle.
+    # Both methods below insert rows in the order of their keys, so that two writers cannot deadlock.
 
     def _insert_workloads(self, connection: Connection, workloads: Sequence[WorkloadRow]) -> None:
-        """Of two bodies with one key the longer stays, as it may hold newer fields; of equal lengths, the greater."""
+        """Stores the workloads. Of two bodies with one key, the longer is kept, since it may hold newer fields.
+
+        Of two that are equally long, the greater is kept, so that the order of merges does not matter.
+        """
         if not workloads:
             return
         best = {row.key: row for row in sorted(workloads, key=lambda row: (row.key, len(row.body), row.body))}
@@ -194,6 +217,7 @@ class Store:
         connection.execute(upsert, [row._asdict() for row in best.values()])
 
     def _insert_records(self, connection: Connection, records: Sequence[RecordRow], run: str | None) -> list[int]:
+        """Stores the records whose ids are new, with their tasks and labels, and returns their serials."""
         if not records:
             return []
         if labelled := sorted({(row.task, row.label) for row in records if row.task}):
@@ -207,28 +231,28 @@ class Store:
         ]
         rows.sort(key=itemgetter(0))
         if not self.database.file:
-            pages = (to_json(page).decode() for page in queries.batched(rows, _PAGE))
+            pages = (to_json(page).decode() for page in queries.batched(rows, _PAGE_ROWS))
             return [serial for page in pages for serial in connection.scalars(_POSTGRES_INSERT, {"rows": page})]
-        # SQLite has one writer at a time, and no RETURNING before 3.35, which RHEL 9 lacks.
+        # RETURNING needs SQLite 3.35, which RHEL 9 lacks. With one writer at a time, new serials are consecutive.
         last = connection.scalar(select(func.max(schema.records.c.serial))) or 0
         added = connection.exec_driver_sql(_SQLITE_INSERT, rows).rowcount
         return list(range(last + 1, last + 1 + added))
 
 
-def _public(value: Json) -> str:
-    """As JSON, with no password in any string."""
+def _redacted_json(value: Json) -> str:
+    """Returns the value as JSON, with the passwords removed from all its strings."""
 
-    def cleaned(item: Any) -> Any:
+    def redacted(item: Any) -> Any:
         if isinstance(item, dict):
-            return {key: cleaned(inner) for key, inner in item.items()}
+            return {key: redacted(inner) for key, inner in item.items()}
         if isinstance(item, list):
-            return list(map(cleaned, item))
+            return list(map(redacted, item))
         return redact(item) if isinstance(item, str) else item
 
-    return json.dumps(cleaned(json.loads(json.dumps(value, default=str))))
+    return json.dumps(redacted(json.loads(json.dumps(value, default=str))))
 
 
-def _reading_order(standing: TaskResult) -> tuple[Any, ...]:
-    record = standing.record
+def _display_order(result: TaskResult) -> tuple[Any, ...]:
+    record = result.record
     sizes = [value for value in record["shape"].values() if isinstance(value, int | float)]
     return record["hardware"], record["name"], sizes, record["workload"], sorted(record["toolchain"].items())

@@ -1,4 +1,8 @@
-"""Where each task stands. The index picks the few records that decide it, and `History` judges those."""
+"""Finds each task's winner, or else its best trial.
+
+Reading whole histories would be slow. So the index picks the few records that decide a task's result, and `History`
+applies its rules to those.
+"""
 
 import json
 from collections import defaultdict
@@ -11,7 +15,7 @@ from typing import Any
 from sqlalchemy import Connection, func, select
 
 from farm.canonical import Json, digest
-from farm.database.queries import Revoked, batched, bodies, each_workload
+from farm.database.queries import Revocations, batched, bodies, each_workload
 from farm.database.rows import TaskRow, short_key, short_label, task_key
 from farm.database.schema import labels, records, tasks, workloads
 from farm.errors import InputError
@@ -20,10 +24,13 @@ from farm.records.history import History, Winner
 from farm.records.labels import as_typed, describe_size, options_of
 from farm.records.types import Final, TaskId, Toolchain, Trial, names_of, task_id
 
+_SHORTEST_KEY_PREFIX = 6
+_TASKS_PER_QUERY = 500
+
 
 @dataclass(frozen=True)
 class Selection:
-    """Tasks that match every field that is set, and any of the values in a field."""
+    """Selects the tasks that match every field that is set. Except in `shape`, one of a field's values is enough."""
 
     workloads: Sequence[str] = ()  # a name, a glob of names, or the start of a key
     hardware: Sequence[str] = ()  # a selector or an exact class
@@ -31,7 +38,7 @@ class Selection:
     tuners: Sequence[str] = ()
     shape: Sequence[str] = ()  # NAME=VALUE, all of which must hold; also dtype, bias and activation
 
-    def has_name(self, name: str) -> bool:
+    def matches_name(self, name: str) -> bool:
         name = as_typed(name)
         return any(short_label(name) == short_label(wanted) or fnmatchcase(name, wanted) for wanted in self._patterns)
 
@@ -39,17 +46,17 @@ class Selection:
     def _patterns(self) -> list[str]:
         return list(map(as_typed, self.workloads))
 
-    def has_shape(self, shape: Json) -> bool:
+    def matches_shape(self, shape: Json) -> bool:
         return set(self.shape) <= {f"{name}={describe_size(value)}" for name, value in shape.items()}
 
 
 @dataclass(frozen=True)
 class TaskResult:
-    """A task that has a winner, or failing that, a best trial."""
+    """Holds a task's winner. If it has none, the result is provisional and holds its best trial."""
 
-    record: Final | Trial  # the one that names the candidate
+    record: Final | Trial  # the winner's final, or else the best trial
     winner: Winner | None
-    trials: int  # distinct candidates
+    trials: int  # the number of distinct candidates that were tried
 
     @property
     def task(self) -> TaskId:
@@ -61,12 +68,12 @@ class TaskResult:
 
     @property
     def best(self) -> Any:
-        """The finalist or the trial: either has `candidate`, `microseconds` and `samples`."""
+        """Returns the winning finalist or the best trial. Either has `candidate`, `microseconds` and `samples`."""
         return self.winner.ranking[0] if self.winner else self.record
 
 
 def known_class(name: str) -> HardwareClass | None:
-    """None for a kind of device that only a later version knows."""
+    """Parses a hardware class's name. Returns None if it cannot, as for a device that only a later release knows."""
     try:
         return parse_class(name)
     except InputError:
@@ -74,6 +81,7 @@ def known_class(name: str) -> HardwareClass | None:
 
 
 def selected_tasks(connection: Connection, selection: Selection) -> list[TaskRow]:
+    """Returns the tasks that match the selection. It ignores `shape`, which only `selected_results` applies."""
     found = [TaskRow(*row) for row in connection.execute(select(tasks))]
     if selection.tuners:
         found = [row for row in found if row.tuner in selection.tuners]
@@ -87,81 +95,91 @@ def selected_tasks(connection: Connection, selection: Selection) -> list[TaskRow
         in_campaigns = set(connection.scalars(query))
         found = [row for row in found if row.task in in_campaigns]
     if selection.workloads:
-        called = connection.execute(select(labels.c.task, labels.c.name))
-        named = {task for task, name in called if selection.has_name(name)}
-        aliased = _aliased(connection, selection)
-        keys = tuple(wanted for wanted in selection.workloads if len(wanted) >= 6)
+        task_names = connection.execute(select(labels.c.task, labels.c.name))
+        named = {task for task, name in task_names if selection.matches_name(name)}
+        aliased = _aliased_workloads(connection, selection)
+        keys = tuple(wanted for wanted in selection.workloads if len(wanted) >= _SHORTEST_KEY_PREFIX)
         found = [row for row in found if row.task in named or row.workload in aliased or row.workload.startswith(keys)]
     return found
 
 
-def selected(connection: Connection, selection: Selection) -> list[TaskResult]:
-    found = list(standings(connection, [row.task for row in selected_tasks(connection, selection)]))
+def selected_results(connection: Connection, selection: Selection) -> list[TaskResult]:
+    """Returns the results of the tasks that match the selection. A shape may be that of any of a workload's aliases."""
+    found = list(_task_results(connection, [row.task for row in selected_tasks(connection, selection)]))
     if not selection.shape:
         return found
-    shaped = {
+    matching = {
         workload["key"]
         for workload in each_workload(connection, (each.record["workload"] for each in found))
-        if any(selection.has_shape(options_of(workload) | alias["shape"]) for alias in names_of(workload))
+        if any(selection.matches_shape(options_of(workload) | alias["shape"]) for alias in names_of(workload))
     }
-    return [each for each in found if each.record["workload"] in shaped or selection.has_shape(each.record["shape"])]
+    return [
+        each for each in found if each.record["workload"] in matching or selection.matches_shape(each.record["shape"])
+    ]
 
 
-def _aliased(connection: Connection, selection: Selection) -> set[str]:
-    """Keys of the workloads that an entry has called by a wanted name. Records carry only the first entry's."""
+def _aliased_workloads(connection: Connection, selection: Selection) -> set[str]:
+    """Returns the keys of the workloads that have a selected name among their aliases.
+
+    Records carry only the name that the first campaign entry gave, so the `labels` table lacks the others.
+    """
     keys = connection.scalars(select(workloads.c.key).where(workloads.c.body.contains('"aliases":'))).all()
     return {
         workload["key"]
         for workload in each_workload(connection, keys)
-        if any(selection.has_name(alias["name"]) for alias in names_of(workload))
+        if any(selection.matches_name(alias["name"]) for alias in names_of(workload))
     }
 
 
-def winners(connection: Connection, keys: Sequence[str], revoked: Revoked) -> dict[str, Winner]:
-    """By task key, for those of `keys` that have one."""
+def winners(connection: Connection, keys: Sequence[str], revocations: Revocations) -> dict[str, Winner]:
+    """Returns the winners of the tasks with these keys, by key. Tasks without one are left out."""
     found = {}
-    for batch in batched(keys, 500):
+    for batch in batched(keys, _TASKS_PER_QUERY):
         newest = (records.c.time.desc(), records.c.id.desc())
-        finals = _first(connection, batch, (records.c.kind == "final") & revoked.spared, newest)
-        contenders = {key: [each["candidate"] for each in final["finalists"]] for key, final in finals.items()}
-        wrong = _found_wrong(connection, contenders)
+        finals = _first_records(connection, batch, (records.c.kind == "final") & revocations.unrevoked, newest)
+        finalists = {key: [each["candidate"] for each in final["finalists"]] for key, final in finals.items()}
+        wrong = _wrong_trials(connection, finalists)
         for key, final in finals.items():
-            if winner := History([final, *wrong[key]], revoked.revocations).winner():
+            if winner := History([final, *wrong[key]], revocations.all).winner():
                 found[key] = winner
     return found
 
 
-def standings(connection: Connection, keys: Sequence[str]) -> Iterator[TaskResult]:
-    revoked = Revoked(connection)
-    for batch in batched(keys, 500):
-        won = winners(connection, batch, revoked)
-        leading = _best_trials(connection, [key for key in batch if key not in won], revoked)
+def _task_results(connection: Connection, keys: Sequence[str]) -> Iterator[TaskResult]:
+    """Yields the result of each of these tasks that has a winner or a usable trial."""
+    revocations = Revocations(connection)
+    for batch in batched(keys, _TASKS_PER_QUERY):
+        won = winners(connection, batch, revocations)
+        provisional = _best_trials(connection, [key for key in batch if key not in won], revocations)
         counting = (
             select(records.c.task, func.count(records.c.candidate.distinct()))
-            .where(records.c.task.in_(batch), records.c.kind == "trial", revoked.spared)
+            .where(records.c.task.in_(batch), records.c.kind == "trial", revocations.unrevoked)
             .group_by(records.c.task)
         )
         counts = dict(connection.execute(counting).all())
         yield from (TaskResult(winner.final, winner, counts.get(key, 0)) for key, winner in won.items())
-        yield from (TaskResult(trial, None, counts.get(key, 0)) for key, trial in leading.items())
+        yield from (TaskResult(trial, None, counts.get(key, 0)) for key, trial in provisional.items())
 
 
-def _best_trials(connection: Connection, keys: list[str], revoked: Revoked) -> dict[str, Trial]:
+def _best_trials(connection: Connection, keys: list[str], revocations: Revocations) -> dict[str, Trial]:
+    """Returns each task's `_best_trial`, by key. Tasks without one are left out."""
     fastest: dict[str, Trial] = {}
     for status in ("ok", "unchecked"):
-        wanted = (records.c.kind == "trial") & (records.c.status == status) & revoked.spared
+        wanted = (records.c.kind == "trial") & (records.c.status == status) & revocations.unrevoked
         left = [key for key in keys if key not in fastest]
-        fastest |= _first(connection, left, wanted, (records.c.microseconds, records.c.candidate))
-    wrong = _found_wrong(connection, {key: [trial["candidate"]] for key, trial in fastest.items()})
+        fastest |= _first_records(connection, left, wanted, (records.c.microseconds, records.c.candidate))
+    wrong = _wrong_trials(connection, {key: [trial["candidate"]] for key, trial in fastest.items()})
+    # Only if the fastest trial's candidate is barred must the task's whole history be read.
     best = {
-        key: _best_trial(History([trial, *wrong[key]], revoked.revocations))
-        or _best_trial(revoked.history(connection, key))
+        key: _best_trial(History([trial, *wrong[key]], revocations.all))
+        or _best_trial(revocations.history(connection, key))
         for key, trial in fastest.items()
     }
     return {key: trial for key, trial in best.items() if trial}
 
 
 def _best_trial(history: History) -> Trial | None:
+    """Returns the fastest ok trial whose candidate is not barred. An unchecked one counts only if no other is left."""
     timed = [trial for trial in history.trials if trial["outcome"] == "ok"]
     timed.sort(key=lambda trial: (trial["check"]["kind"] == "unchecked", trial["microseconds"]))
     allowed = (
@@ -170,16 +188,16 @@ def _best_trial(history: History) -> Trial | None:
     return next(allowed, None)
 
 
-def _first(connection: Connection, keys: list[str], wanted: Any, order: tuple[Any, ...]) -> dict[str, Any]:
-    """For each task, the first in `order` of its `wanted` records."""
+def _first_records(connection: Connection, keys: list[str], wanted: Any, order: tuple[Any, ...]) -> dict[str, Any]:
+    """Returns, by task key, the first in `order` of each task's records that meet the condition `wanted`."""
     first = select(records.c.serial).where(records.c.task == tasks.c.task, wanted).order_by(*order).limit(1)
     serials = connection.scalars(select(first.scalar_subquery()).select_from(tasks).where(tasks.c.task.in_(keys)))
     found = map(json.loads, bodies(connection, filter(None, serials)))
     return {task_key(task_id(record)): record for record in found}
 
 
-def _found_wrong(connection: Connection, candidates: dict[str, list[Any]]) -> dict[str, list[Trial]]:
-    """For each task, the wrong trials of these candidates."""
+def _wrong_trials(connection: Connection, candidates: dict[str, list[Any]]) -> dict[str, list[Trial]]:
+    """Returns the trials that found these candidates wrong. Both the argument and the result are by task key."""
     query = select(records.c.task, records.c.candidate, records.c.serial).where(
         records.c.task.in_(candidates), records.c.kind == "trial", records.c.status == "wrong"
     )

@@ -1,4 +1,4 @@
-"""Database URLs as people write them, and as messages may show them."""
+"""Parses database URLs as people write them, and describes them for messages."""
 
 from pathlib import Path
 
@@ -11,7 +11,10 @@ from farm.passwords import redact, shown
 
 
 def parse_url(text: str | None) -> URL:
-    """A SQLite URL with an absolute path, or a PostgreSQL one. A plain path means SQLite."""
+    """Returns a PostgreSQL URL, or a SQLite URL with an absolute path. Raises InputError for anything else.
+
+    A plain path means SQLite, and no text means the database in farm's home.
+    """
     if not text:
         return _sqlite(str(farm_home() / "farm.db"))
     if ":" not in text or ("://" not in text and Path(text).parent.is_dir() and text.startswith(("/", "."))):
@@ -36,10 +39,12 @@ def parse_url(text: str | None) -> URL:
 
 
 def sqlite_file(url: URL) -> Path | None:
+    """Returns the database's file, or None for PostgreSQL."""
     return Path(str(url.database)) if url.get_backend_name() == "sqlite" else None
 
 
 def describe_url(url: URL) -> str:
+    """Returns the file's path, or the URL without its password."""
     return str(sqlite_file(url) or redact(url.render_as_string(hide_password=True)))
 
 

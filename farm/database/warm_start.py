@@ -1,31 +1,36 @@
-"""What other tasks' records can teach a search: candidates to try first, and trials to train on."""
+"""Warm-starts a search from other tasks' records, with candidates to try first and trials to train on."""
 
 import json
 
 from sqlalchemy import Connection, select
 
 from farm.canonical import digest
-from farm.database.queries import Revoked, bodies
+from farm.database.queries import Revocations, bodies
 from farm.database.rows import task_key
 from farm.database.schema import records, tasks
 from farm.database.task_results import winners
 from farm.records.history import History
 from farm.records.types import Candidate, TaskId, Trial
 
-_MOST_RELATED_TASKS = 32
-_MOST_RELATED_BYTES = 3 << 20  # of JSON; a trace takes ten times that once it is parsed
+_MAX_RELATED_TASKS = 32
+_MAX_RELATED_BYTES = 3 << 20  # of JSON; a trace takes ten times that once it is parsed
 
 
 def seeds(connection: Connection, task: TaskId, limit: int) -> list[Candidate]:
-    revoked = Revoked(connection)
+    """Returns up to `limit` distinct, unrevoked candidates for the task's workload, the most promising first.
+
+    First come its winners on this class under other toolchains, then its fastest imported trials, which are unchecked,
+    and then its winners on other classes of the same kind of device.
+    """
+    revocations = Revocations(connection)
     rows = connection.execute(select(tasks.c.task, tasks.c.hardware).where(tasks.c.workload == task.workload)).all()
     kind = device_kind(task.hardware)
     others = [row.task for row in rows if row.task != task_key(task) and device_kind(row.hardware) == kind]
-    won = sorted(winners(connection, others, revoked).values(), key=lambda winner: -winner.final["time"])
+    won = sorted(winners(connection, others, revocations).values(), key=lambda winner: -winner.final["time"])
     fastest_imports = (
         select(records.c.serial)
         .where(records.c.task.in_([row.task for row in rows]), records.c.kind == "trial")
-        .where(records.c.status == "unchecked", revoked.spared)
+        .where(records.c.status == "unchecked", revocations.unrevoked)
         .order_by(records.c.microseconds, records.c.id)
         .limit(4 * limit)  # some are repeats
     )
@@ -37,24 +42,30 @@ def seeds(connection: Connection, task: TaskId, limit: int) -> list[Candidate]:
     ]
     withdrawn = {
         revocation.get("candidate")
-        for revocation in revoked.revocations
+        for revocation in revocations.all
         if revocation.get("workload") == task.workload and revocation.get("hardware", task.hardware) == task.hardware
     }
     distinct = {digest(candidate): candidate for candidate in ordered}
     return [candidate for key, candidate in distinct.items() if key not in withdrawn][:limit]
 
 
-def most_related_tasks(trials: int) -> int:
-    return max(1, min(_MOST_RELATED_TASKS, trials // 8))
+def related_task_count(trials: int) -> int:
+    """Returns how many tasks a sample of this many related trials should be drawn from."""
+    return max(1, min(_MAX_RELATED_TASKS, trials // 8))
 
 
 def related(connection: Connection, keys: list[str], limit: int) -> list[Trial]:
-    """From these tasks in equal shares: half of a share is a task's best, the rest is spread over its others."""
-    revoked = Revoked(connection)
-    ranked = [_ranked(connection, key, revoked) for key in keys]
-    if sizes := [len(body) for body in bodies(connection, (serial for serials in ranked for serial in serials[:1]))]:
-        limit = min(limit, max(len(ranked), _MOST_RELATED_BYTES // max(sizes)))
+    """Returns up to `limit` checked trials of these tasks, in equal shares, and fewer if the trials are large.
+
+    Half of a share is the task's fastest trials. The other half is spread evenly over the rest, failures included.
+    """
+    revocations = Revocations(connection)
+    ranked = [_ranked_trials(connection, key, revocations) for key in keys]
+    best_serials = [serials[0] for serials in ranked if serials]
+    if sizes := [len(body) for body in bodies(connection, best_serials)]:
+        limit = min(limit, max(len(ranked), _MAX_RELATED_BYTES // max(sizes)))
     chosen: list[int] = []
+    # The tasks with the fewest trials come first, so that the others divide what those leave of their shares.
     for done, serials in enumerate(sorted(ranked, key=len)):
         share = min(len(serials), (limit - len(chosen)) // (len(ranked) - done))
         best = (share + 1) // 2
@@ -63,14 +74,18 @@ def related(connection: Connection, keys: list[str], limit: int) -> list[Trial]:
     return History(map(json.loads, bodies(connection, chosen))).trials
 
 
-def _ranked(connection: Connection, task: str, revoked: Revoked) -> list[int]:
+def _ranked_trials(connection: Connection, task: str, revocations: Revocations) -> list[int]:
+    """Returns the serials of a task's checked, unrevoked trials, with the fastest first and the failures last."""
     query = (
         select(records.c.serial)
-        .where(records.c.task == task, records.c.kind == "trial", records.c.status != "unchecked", revoked.spared)
+        .where(
+            records.c.task == task, records.c.kind == "trial", records.c.status != "unchecked", revocations.unrevoked
+        )
         .order_by(records.c.status != "ok", records.c.microseconds, records.c.serial)
     )
     return list(connection.scalars(query))
 
 
 def device_kind(hardware: str) -> str:
+    """Returns the first part of a hardware class's name, such as "cpu" or "cuda"."""
     return hardware.partition("-")[0]

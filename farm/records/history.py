@@ -1,4 +1,4 @@
-"""What one task's records mean: which count, which candidates are barred, and who has won."""
+"""Interprets one task's records: which of them count, which candidates are barred, and which candidate has won."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,8 +10,10 @@ from farm.records.types import Candidate, Check, Final, Finalist, Measured, Revo
 
 @dataclass(frozen=True)
 class Winner:
+    """Holds a task's newest final, and those of its finalists that may still be served."""
+
     final: Final
-    ranking: list[Finalist]  # the final's finalists that may still be served, best first
+    ranking: list[Finalist]  # best first, and never empty
 
     @property
     def candidate(self) -> Candidate:
@@ -28,6 +30,7 @@ class Winner:
 
 
 def is_revoked(record: Measured, revocation: Revocation) -> bool:
+    """Tells whether the revocation withdraws the record, by its id or by its node and time."""
     if record["id"] in revocation.get("records", ()):
         return True
     in_span = revocation.get("since", -inf) <= record["time"] <= revocation.get("until", inf)
@@ -35,7 +38,7 @@ def is_revoked(record: Measured, revocation: Revocation) -> bool:
 
 
 class History:
-    """The unrevoked records of one workload on one class and toolchain, oldest first.
+    """Holds the unrevoked records of one task, oldest first.
 
     `winner` needs only the finals and the wrong trials, so a reader may leave the other trials out.
     """
@@ -45,20 +48,21 @@ class History:
         self.finals: list[Final] = []
         self._revocations = list(revocations)
         self._revoked_candidates: set[str] = set()
-        self._given = 0
+        self._record_count = 0
         self.add(sorted(records, key=lambda record: (record["time"], record["id"])))
 
     @property
-    def extent(self) -> tuple[int, int]:
-        """How many records it was given, revoked ones too, and how many revocations."""
-        return self._given, len(self._revocations)
+    def input_counts(self) -> tuple[int, int]:
+        """Returns how many records it has been given, revoked ones included, and how many revocations."""
+        return self._record_count, len(self._revocations)
 
     def add(self, records: Iterable[Trial | Final]) -> None:
+        """Appends the records in the order given, leaving out the revoked ones."""
         for record in records:
-            self._given += 1
+            self._record_count += 1
             for revocation in self._revocations:
-                on_its_class = revocation.get("hardware", record["hardware"]) == record["hardware"]
-                if "candidate" in revocation and revocation.get("workload") == record["workload"] and on_its_class:
+                same_class = revocation.get("hardware", record["hardware"]) == record["hardware"]
+                if "candidate" in revocation and revocation.get("workload") == record["workload"] and same_class:
                     self._revoked_candidates.add(revocation["candidate"])
             if any(is_revoked(record, revocation) for revocation in self._revocations):
                 continue
@@ -68,9 +72,10 @@ class History:
                 self.finals.append(record)
 
     def barred(self, check: Check, since: float = inf) -> set[str]:
-        """Keys of the candidates that may not win under `check`, or that were found wrong after `since`.
+        """Returns the keys of the candidates that may not win under `check`: those revoked, and those found wrong.
 
-        One wrong result stands until a changed check, such as a corrected reference, covers the same inputs.
+        One wrong result bars a candidate, unless `check` is a different check that covers the same inputs, such as a
+        corrected reference. A wrong result after the time `since` bars it in any case.
         """
         return self._revoked_candidates | {
             digest(trial["candidate"])
@@ -84,6 +89,7 @@ class History:
         }
 
     def winner(self) -> Winner | None:
+        """Returns the winner by the newest final, or None if there is no final or all its finalists are barred."""
         if not self.finals:
             return None
         final = self.finals[-1]

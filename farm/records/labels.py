@@ -1,4 +1,4 @@
-"""Workloads, tasks and candidates in words, the same in the terminal and in MLflow."""
+"""Describes workloads, tasks and candidates in words, so that the terminal and MLflow show them alike."""
 
 import json
 import pprint
@@ -14,11 +14,12 @@ _WIDTH, _LONGEST_ARGUMENT = 110, 60
 
 
 def as_typed(name: str) -> str:
-    """With composed accents and plain spaces, which is how it looks, and so how someone will ask for it."""
+    """Returns the name as someone who saw it would type it, with composed accents and single plain spaces."""
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
 def describe_size(value: Any) -> str:
+    """Returns a string as it is, and any other value as compact JSON."""
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
@@ -27,20 +28,26 @@ def describe_shape(shape: Json) -> str:
 
 
 def operator_options(definition: Json) -> Json:
-    """Of a built-in operator, from its workload's definition or its request's spec. Empty for anything else."""
+    """Returns a built-in operator's options, given its workload's definition or its request's spec.
+
+    The result is empty for anything that is not a built-in operator.
+    """
     operator = definition.get("operator")
     return {name: operator.get(name) for name in _OPERATOR_OPTIONS} if isinstance(operator, dict) else {}
 
 
 def options_of(workload: Mapping[str, Any] | None) -> Json:
-    """What tells workloads of one name and shape apart, as far as it is known: `dtype`, `bias` and `activation`."""
+    """Returns whichever of `dtype`, `bias` and `activation` are known for the workload.
+
+    They tell apart workloads that have the same name and shape.
+    """
     if workload is None:
         return {}
     if options := operator_options(workload["definition"]):
         return options
     if isinstance(work := workload.get("work"), dict) and "dtype" in work:
         return {"dtype": work["dtype"]}
-    arguments = workload["definition"].get("arguments")  # of a launch, where a tensor stands as its dtype
+    arguments = workload["definition"].get("arguments")  # of a kernel launch, with each tensor given as its dtype
     texts = map(str, arguments.values() if isinstance(arguments, dict) else ())
     dtypes = sorted({text.removeprefix("torch.") for text in texts if text.startswith("torch.")})
     floats = [dtype for dtype in dtypes if "float" in dtype]  # the others are usually indices
@@ -48,15 +55,18 @@ def options_of(workload: Mapping[str, Any] | None) -> Json:
 
 
 def describe_options(options: Json) -> str:
-    """As float16+bias+relu."""
+    """Returns the options in a form such as "float16+bias+relu"."""
     parts = [options.get("dtype"), options.get("bias") and "bias", options.get("activation")]
     return "+".join(str(part) for part in parts if part)
 
 
 def label(name: str, shape: Json, options: Json | None = None) -> str:
-    """The dtype comes before the shape, where a narrow column does not cut it off."""
-    unsaid = {key: value for key, value in (options or {}).items() if shape.get(key) != value}
-    return " ".join(filter(None, [name, describe_options(unsaid), describe_shape(shape)]))
+    """Returns a label such as "dense float16 m=128".
+
+    The options come before the shape, so that a narrow column does not cut them off.
+    """
+    not_in_shape = {key: value for key, value in (options or {}).items() if shape.get(key) != value}
+    return " ".join(filter(None, [name, describe_options(not_in_shape), describe_shape(shape)]))
 
 
 def describe_workload(workload: Workload) -> str:
@@ -68,20 +78,24 @@ def describe_task(record: Measured, workload: Workload | None = None) -> str:
 
 
 def describe_candidate(candidate: Candidate) -> str:
-    """A schedule's trace as the calls that it stands for; anything else as it is."""
+    """Returns a MetaSchedule trace as one call on each line, and any other candidate pretty-printed."""
     match candidate:
         case {"trace": [[*instructions], [*decisions]]} if len(candidate) == 1:
             try:
                 chosen = dict(decisions)
-                return "\n".join(_call(*each, chosen.get(number)) for number, each in enumerate(instructions))
+                return "\n".join(
+                    _describe_instruction(*each, chosen.get(number)) for number, each in enumerate(instructions)
+                )
             except (TypeError, ValueError):
-                pass  # another tool's idea of a trace
+                pass  # it is called a trace, but is not in MetaSchedule's form
     return pprint.pformat(candidate, width=_WIDTH)
 
 
-def _call(*parts: Any) -> str:
+def _describe_instruction(*parts: Any) -> str:
     kind, inputs, attributes, outputs, decision = parts
     arguments = [*map(describe_size, inputs), *map(json.dumps, attributes)]
-    arguments = [each if len(each) <= _LONGEST_ARGUMENT else "..." for each in arguments]  # a serialised index map
-    arguments += [] if decision is None else [f"decision={describe_size(decision)}"]
-    return f"{', '.join(outputs)}{' = ' * bool(outputs)}{kind}({', '.join(arguments)})"
+    arguments = [each if len(each) <= _LONGEST_ARGUMENT else "..." for each in arguments]  # such as an index map
+    if decision is not None:
+        arguments.append(f"decision={describe_size(decision)}")
+    assignment = ", ".join(outputs) + (" = " if outputs else "")
+    return f"{assignment}{kind}({', '.join(arguments)})"

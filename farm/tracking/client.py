@@ -1,4 +1,4 @@
-"""Connects to MLflow, and follows its paging."""
+"""Connects to MLflow, sets up farm's experiment there, and follows its paging."""
 
 import os
 import shutil
@@ -14,25 +14,28 @@ from mlflow.exceptions import MlflowException
 from farm.tracking.uris import EXPERIMENT, artifact_folder, is_http, store_file
 from farm.tracking.views import view_tags
 
-PAGE = 1000
+_PAGE_SIZE = 1000
 
 
-def pages(search: Callable[..., Any], **arguments: Any) -> Iterator[Any]:
+def all_results(search: Callable[..., Any], **arguments: Any) -> Iterator[Any]:
+    """Yields the results of one of MLflow's search methods, across all its pages."""
     token = None
     while True:
-        page = search(max_results=PAGE, page_token=token, **arguments)
+        page = search(max_results=_PAGE_SIZE, page_token=token, **arguments)
         yield from page
         if not (token := page.token):
             return
 
 
 def writing_client(uri: str) -> MlflowClient:
+    """Returns a client, having first created the store if the URI names a SQLite file that does not exist."""
     if (file := store_file(uri)) and not file.exists():
         _create_store(file)
     return MlflowClient(uri)
 
 
 def experiment_id(client: MlflowClient, uri: str) -> str:
+    """Returns the id of farm's experiment, having created or restored it and added its saved views as needed."""
     experiment = client.get_experiment_by_name(EXPERIMENT)
     if experiment is None:
         served = is_http(uri) or uri.startswith("databricks")
@@ -40,17 +43,17 @@ def experiment_id(client: MlflowClient, uri: str) -> str:
         return client.create_experiment(
             EXPERIMENT, location, {"mlflow.experimentKind": "custom_model_development"} | view_tags()
         )
-    if experiment.lifecycle_stage != "active":  # a deleted experiment keeps its name taken
+    if experiment.lifecycle_stage != "active":  # the name of a deleted experiment cannot be used again
         client.restore_experiment(experiment.experiment_id)
     for key, view in view_tags().items():
         if key not in experiment.tags:
-            with suppress(MlflowException):  # a server may let this user add runs, and no more
+            with suppress(MlflowException):  # a server may let this user add runs but not edit the experiment
                 client.set_experiment_tag(experiment.experiment_id, key, view)
     return experiment.experiment_id
 
 
 def _create_store(file: Path) -> None:
-    """Aside, since MLflow cannot open a store whose set-up was interrupted."""
+    """Builds a store elsewhere and links it into place, since MLflow cannot open one whose set-up was interrupted."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="farm-mlflow-") as scratch:
         MlflowClient(f"sqlite:///{scratch}/mlflow.db")

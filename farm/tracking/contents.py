@@ -1,4 +1,4 @@
-"""What the runs say, within MLflow's limits on keys and values."""
+"""Computes the names, params, tags and metrics of MLflow runs, within MLflow's limits on keys and values."""
 
 import re
 from collections import Counter
@@ -16,20 +16,20 @@ from farm.records.labels import describe_shape, describe_task, options_of
 from farm.records.types import Measured, Trial, Workload
 from farm.runtime.folder import describe_toolchain
 from farm.tracking.notes import NOTE_TAG, task_note
-from farm.tracking.texts import text
+from farm.tracking.texts import one_line
 
 _LONGEST_KEY = 200
-_MOST_ENTRIES = 200
+_MAX_ENTRIES = 200
 
 
 @dataclass(frozen=True)
 class TaskPage:
-    """What the run of one task shows."""
+    """Holds what the MLflow run of one task shows."""
 
     label: str
     metrics: dict[str, float]
-    curve: list[tuple[int, float]]
-    events: list[tuple[str, float, str]]  # worker, time and outcome of each record that this run made
+    curve: list[tuple[int, float]]  # see `best_so_far`
+    events: list[tuple[str, float, str]]  # the worker, time and outcome of each record made during the campaign
     ended: float | None
     tags: dict[str, str] = field(default_factory=dict)
     files: Json = field(default_factory=dict)
@@ -39,32 +39,36 @@ class TaskPage:
         return "microseconds" in self.metrics
 
     def without_files(self) -> "TaskPage":
+        """Returns a copy without the bulky files and tags, which the campaign's summary does not need."""
         return replace(self, tags={}, files={})
 
 
 def flattened(values: Json, prefix: str = "") -> Json:
-    """{"a": {"b": 1}} as {"a.b": 1}, with keys that MLflow accepts."""
+    """Turns {"a": {"b": 1}} into {"a.b": 1}, with keys that MLflow accepts. Entries past a limit are dropped."""
     flat: Json = {}
     for name, value in values.items():
         key = (prefix + (re.sub(r"[^\w-]", "_", name) or "_"))[:_LONGEST_KEY]
         flat |= flattened(value, f"{key}.") if isinstance(value, dict) else {key: value}
-    return dict(list(flat.items())[:_MOST_ENTRIES])
+    return dict(list(flat.items())[:_MAX_ENTRIES])
 
 
 def task_name(record: Measured, workload: Workload | None) -> str:
-    return text(describe_task(record, workload))
+    return one_line(describe_task(record, workload))
 
 
 def task_tags(record: Measured, workload: Workload | None) -> dict[str, str]:
-    return {key: text(value) for key, value in _facets(record, workload).items()}
+    return {key: one_line(value) for key, value in _filter_fields(record, workload).items()}
 
 
 def task_params(record: Measured, workload: Workload | None) -> Json:
-    return _facets(record, workload) | flattened({"shape": record["shape"], "toolchain": record["toolchain"]})
+    return _filter_fields(record, workload) | flattened({"shape": record["shape"], "toolchain": record["toolchain"]})
 
 
 def best_so_far(results: Sequence[tuple[str, float | None]]) -> list[tuple[int, float]]:
-    """The trial's number and the best time, at each improvement and at the end."""
+    """Returns the trial's number and the best time so far, at each improvement and at the last trial.
+
+    `results` holds each trial's outcome and microseconds.
+    """
     curve: list[tuple[int, float]] = []
     best = inf
     for number, (outcome, microseconds) in enumerate(results, 1):
@@ -91,10 +95,10 @@ def task_page(label: str, history: History, run: Run) -> TaskPage:
     if winner := history.winner():
         metrics["microseconds"] = winner.microseconds
         if baseline := winner.baseline_microseconds:
-            metrics |= {"baseline_microseconds": baseline, "speedup": _short(baseline / winner.microseconds)}
+            metrics |= {"baseline_microseconds": baseline, "speedup": _rounded(baseline / winner.microseconds)}
         if share := share_of_roofline(winner.final, winner.microseconds):
             work, peak = winner.final["work"], winner.final["peak"]
-            metrics |= {"roofline": _short(share), "gflops": work["flops"] / winner.microseconds / 1e3}
+            metrics |= {"roofline": _rounded(share), "gflops": work["flops"] / winner.microseconds / 1e3}
             if work["flops"] and work["bytes"]:
                 metrics["relative_intensity"] = work["flops"] / work["bytes"] * peak["bandwidth"] / peak["flops"]
         tags = {"check": winner.final["check"]["kind"], "winner": digest(winner.candidate)}
@@ -105,20 +109,25 @@ def task_page(label: str, history: History, run: Run) -> TaskPage:
         }
     tags[NOTE_TAG] = task_note(winner, failures)
     curve = best_so_far([(trial["outcome"], trial["microseconds"]) for trial in history.trials])
-    return TaskPage(label, metrics, curve, events, max((time for _, time, _ in events), default=run.ended), tags, files)
+    ended = max((time for _, time, _ in events), default=run.ended)
+    return TaskPage(label, metrics, curve, events, ended, tags, files)
 
 
 def campaign_metrics(summary: Json, pages: list[TaskPage]) -> dict[str, float]:
+    """Returns the finite numbers in a run's summary, and the geometric mean of its tasks' speed-ups."""
     metrics = {
         key: value for key, value in flattened(summary).items() if type(value) in (int, float) and isfinite(value)
     }
     if speedups := [page.metrics["speedup"] for page in pages if "speedup" in page.metrics]:
-        metrics["speedup"] = _short(geometric_mean(speedups))
+        metrics["speedup"] = _rounded(geometric_mean(speedups))
     return metrics
 
 
 def failures_by_cause(trials: list[Trial]) -> list[Json]:
-    """Commonest first. Messages that differ only in their numbers have one cause, which has N in their place."""
+    """Groups the failed trials by outcome and message, the commonest first.
+
+    Messages that differ only in their numbers form one group, whose cause has N in place of each number.
+    """
     groups: dict[tuple[str, str], Json] = {}
     for trial in trials:
         if trial["outcome"] == "ok":
@@ -134,16 +143,19 @@ def failures_by_cause(trials: list[Trial]) -> list[Json]:
             "error": trial.get("error"),
         }
         group = groups.setdefault((trial["outcome"], cause), first)
-        group.update(count=group["count"] + 1, cause=group["cause"] if group["cause"] == first["cause"] else cause)
+        group["count"] += 1
+        if group["cause"] != first["cause"]:
+            group["cause"] = cause
     return sorted(groups.values(), key=lambda group: -group["count"])
 
 
-def _short(ratio: float) -> float:
-    """MLflow prints every digit, and cuts off what its column cannot hold."""
+def _rounded(ratio: float) -> float:
+    """Rounds to seven digits, since MLflow prints every digit and cuts off what does not fit its column."""
     return float(f"{ratio:.7g}")
 
 
-def _facets(record: Measured, workload: Workload | None) -> Json:
+def _filter_fields(record: Measured, workload: Workload | None) -> Json:
+    """Returns the fields by which users filter a task's run. They become both tags and params."""
     return {
         "workload": record["name"],
         "shape": describe_shape(record["shape"]),

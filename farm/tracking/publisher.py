@@ -1,4 +1,4 @@
-"""Drains the outbox to MLflow from a child process, so that neither MLflow's cost nor its outages reach a campaign."""
+"""Publishes the outbox from a child process, so that neither MLflow's cost nor its outages affect a campaign."""
 
 import json
 import os
@@ -15,26 +15,30 @@ from farm.passwords import shown
 from farm.tracking.uris import checked_uri, mlflow_environment, store_file
 
 _LOWEST_PRIORITY = 19
-_INTERRUPTED_PATIENCE = 5.0
+_TIMEOUT_AFTER_INTERRUPT = 5.0
 
 
 class Publisher:
-    """Making one checks the URI, entering starts the child, and leaving waits `patience` seconds at most for it.
+    """Runs the child process that sends the outbox to MLflow, for the length of a `with` block.
 
-    End the run before leaving. Afterwards, `problem` says why something is left for a later run, if anything is.
+    Creating it checks the URI. Entering starts the child, at the lowest priority if `background` is set. Leaving waits
+    up to `timeout` seconds for the child to finish, so end the run first. Afterwards, `problem` says why something is
+    left for a later run, if anything is.
     """
 
     def __init__(
-        self, store: Store, tracking_uri: str | None = None, *, patience: float | None = None, background: bool = True
+        self, store: Store, tracking_uri: str | None = None, *, timeout: float | None = None, background: bool = True
     ) -> None:
         self._store, self._background = store, background
         self._uri = checked_uri(tracking_uri)
-        self.patience = patience if patience is not None else 90 if store_file(self._uri) else 30
-        self.name = shown(self._uri)
+        if timeout is None:
+            timeout = 90 if store_file(self._uri) else 30
+        self._timeout = timeout
+        self._name = shown(self._uri)
         self.problem: str | None = None
 
     def link(self, run: str) -> str | None:
-        """The run's page, once MLflow has it. For a store with no server, `farm ui` serves that page."""
+        """Returns the URL of the run's page once MLflow has it. For a store with no server, `farm ui` serves it."""
         with suppress(FarmError):
             return Outbox(self._store).link(run)
         return None
@@ -55,35 +59,36 @@ class Publisher:
         )
         if self._background:
             os.setpriority(os.PRIO_PROCESS, self._child.pid, _LOWEST_PRIORITY)
-        # Arguments would show the passwords to every user of the machine.
-        self._tell([self._store.database.url.render_as_string(hide_password=False), self._uri])
+        # The URLs go through the pipe, since arguments would show their passwords to every user of the machine.
+        self._send([self._store.database.url.render_as_string(hide_password=False), self._uri])
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        patience = min(self.patience, _INTERRUPTED_PATIENCE) if kind is KeyboardInterrupt else self.patience
+        timeout = min(self._timeout, _TIMEOUT_AFTER_INTERRUPT) if kind is KeyboardInterrupt else self._timeout
         with suppress(OSError):  # only a privileged user may raise a priority
             os.setpriority(os.PRIO_PROCESS, self._child.pid, os.getpriority(os.PRIO_PROCESS, 0))
-        self._tell("finish")
+        self._send("finish")
         try:
-            cause = self._last_words() if self._child.wait(patience) else None
+            cause = self._failure_cause() if self._child.wait(timeout) else None
         except subprocess.TimeoutExpired:
-            cause = f"it took over {patience:g} s"
+            cause = f"it took over {timeout:g} s"
         finally:
             self._child.kill()
             self._child.communicate()
             self._log.close()
         if cause:
             self.problem = (
-                f"MLflow at {self.name} is not up to date ({cause}). "
+                f"MLflow at {self._name} is not up to date ({cause}). "
                 "Nothing is lost: the next `farm tune` or `farm merge` completes it."
             )
 
-    def _tell(self, message: object) -> None:
+    def _send(self, message: object) -> None:
         assert self._child.stdin
         with suppress(BrokenPipeError):
             self._child.stdin.write(f"{json.dumps(message)}\n".encode())
 
-    def _last_words(self) -> str:
+    def _failure_cause(self) -> str:
+        """Returns the last line that the child printed, or else its exit status."""
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         return shown(lines[-1])[:300] if lines else f"exit status {self._child.returncode}"

@@ -1,4 +1,8 @@
-"""The publisher's child. Its input is a line with the two URLs, then a line that asks it to finish."""
+"""Runs as the child process of `Publisher`, and sends the outbox to MLflow in rounds.
+
+The first line of its input holds the database's URL and MLflow's URI. A second line asks for one last round. If that
+round fails, it prints the cause and exits with status 1.
+"""
 
 import gc
 import json
@@ -15,44 +19,45 @@ from farm.database.store import Store, open_store
 from farm.tracking.uris import cause_of
 
 if TYPE_CHECKING:
-    from farm.tracking.writer import Mirror
+    from farm.tracking.writer import MlflowWriter
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 3.0, 120.0
-_ALLOCATIONS_PER_COLLECTION = 100_000  # collections would add a quarter to loading MLflow
+_ALLOCATIONS_PER_COLLECTION = 100_000  # with the default, garbage collection slows MLflow's import by a quarter
 
 
 def main() -> None:
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     database, uri = json.loads(sys.stdin.readline())
     finishing = threading.Event()
-    threading.Thread(target=_listen, args=(finishing,), daemon=True).start()
+    threading.Thread(target=_watch_parent, args=(finishing,), daemon=True).start()
     started = time.monotonic()
     pause = 0.1  # long enough to hear from a parent that wants a single round
     while not finishing.wait(pause):
         with suppress(Exception):  # the next round tries again, and the last one reports
-            _drain(database, uri)
-        # Every round leaves a file in each busy run, so a long campaign has fewer of them.
+            _publish(database, uri)
+        # Every round leaves a file in each busy run, so the pauses grow as a campaign goes on.
         pause = min(max(_SHORTEST_PAUSE, (time.monotonic() - started) / 10), _LONGEST_PAUSE)
     try:
-        _drain(database, uri)
+        _publish(database, uri)
     except Exception as error:
         print(cause_of(error), flush=True)
         os._exit(1)
     os._exit(0)  # unloading MLflow takes time, and the parent is waiting
 
 
-def _listen(finishing: threading.Event) -> None:
+def _watch_parent(finishing: threading.Event) -> None:
+    """Sets `finishing` when the parent asks, and ends this process when the parent's end of the pipe closes."""
     for _ in sys.stdin:
         finishing.set()
     os._exit(1)  # the parent has died
 
 
-def _drain(database: str, uri: str) -> None:
+def _publish(database: str, uri: str) -> None:
     store = _store(database)
-    if Outbox(store).due():
-        mirror = _mirror(store, uri)
-        with store.database.outbox_turn():
-            mirror.catch_up()
+    if Outbox(store).pending_runs():
+        writer = _writer(store, uri)
+        with store.database.outbox_lock():
+            writer.publish_pending()
 
 
 @cache
@@ -61,10 +66,11 @@ def _store(database: str) -> Store:
 
 
 @cache
-def _mirror(store: Store, uri: str) -> "Mirror":
-    from farm.tracking.writer import Mirror
+def _writer(store: Store, uri: str) -> "MlflowWriter":
+    """Returns the writer. MLflow is slow to import, so it is imported only once there is something to send."""
+    from farm.tracking.writer import MlflowWriter
 
-    return Mirror(store, uri)
+    return MlflowWriter(store, uri)
 
 
 if __name__ == "__main__":

@@ -23,13 +23,14 @@ from farm.tracking.uris import (
     store_file,
 )
 
-_MOST_FAILURES = 5
+_MAX_FAILURES = 5
 
 
 def read_mlflow(uri: str) -> Iterator[MergeItem]:
-    """Deleted runs count too: only a revocation withdraws a record.
+    """Yields the records and workloads of all of farm's runs.
 
-    Ends with FarmError if a download failed, since what is missing may be a revocation.
+    Deleted runs count too, since only a revocation withdraws a record. If a download failed, it raises FarmError at the
+    end, because what is missing may be a revocation.
     """
     with _connected(uri) as client:
         runs = list(_farm_runs(client))
@@ -41,7 +42,7 @@ def read_mlflow(uri: str) -> Iterator[MergeItem]:
                 files = _archives(client, uri, run, scratch)
             except Exception as error:
                 failures.append(f"cannot fetch {place}: {cause_of(error)}")
-                if len(failures) == _MOST_FAILURES:
+                if len(failures) == _MAX_FAILURES:
                     break
                 continue
             if has_records and not files:
@@ -53,13 +54,15 @@ def read_mlflow(uri: str) -> Iterator[MergeItem]:
 
 
 def find_experiment(uri: str) -> Any:
+    """Returns farm's experiment, or None if it does not exist yet."""
     with _connected(uri) as client:
         return client.get_experiment_by_name(EXPERIMENT)
 
 
 @contextmanager
 def _connected(uri: str) -> Iterator[Any]:
-    with _quietly():
+    """Yields a client, and turns any error inside the block into InputError."""
+    with _mlflow_settings():
         from mlflow import MlflowClient
 
         try:
@@ -69,13 +72,14 @@ def _connected(uri: str) -> Iterator[Any]:
 
 
 def _farm_runs(client: Any) -> Iterator[tuple[str, bool]]:
+    """Yields the id of each run that farm wrote, in any experiment, and whether it is tagged as having records."""
     from mlflow.entities import ViewType
 
-    from farm.tracking.client import pages
+    from farm.tracking.client import all_results
 
-    experiments = (each.experiment_id for each in pages(client.search_experiments, view_type=ViewType.ALL))
+    experiments = (each.experiment_id for each in all_results(client.search_experiments, view_type=ViewType.ALL))
     for batch in batched(experiments, 100):
-        found = pages(
+        found = all_results(
             client.search_runs,
             experiment_ids=batch,
             filter_string=f"tags.`{RUN_TAG}` LIKE '%'",
@@ -86,10 +90,11 @@ def _farm_runs(client: Any) -> Iterator[tuple[str, bool]]:
 
 
 def _archives(client: Any, uri: str, run: str, scratch: str) -> list[Path]:
+    """Returns a run's archives. Unless they lie beside a local store, they are downloaded to `scratch`."""
     # A store keeps absolute paths, which are wrong once it has been copied with its artifacts to another place.
     folder = artifact_folder(uri) / run / "artifacts" / RECORDS_FOLDER
     if not (store_file(uri) and folder.is_dir()):
-        with _quietly():
+        with _mlflow_settings():
             if not client.list_artifacts(run, RECORDS_FOLDER):
                 return []
             folder = Path(client.download_artifacts(run, RECORDS_FOLDER, scratch))
@@ -97,8 +102,8 @@ def _archives(client: Any, uri: str, run: str, scratch: str) -> list[Path]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """Only for a while, since the caller may use MLflow with settings of its own."""
+def _mlflow_settings() -> Iterator[None]:
+    """Applies `mlflow_environment` only inside the block, since the caller may use MLflow with settings of its own."""
     settings = mlflow_environment()
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)

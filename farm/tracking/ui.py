@@ -1,4 +1,4 @@
-"""MLflow's web pages for a store that has no server."""
+"""Serves MLflow's web pages for a store that has no server."""
 
 import os
 import socket
@@ -18,7 +18,7 @@ from farm.tracking.uris import link_to, mlflow_environment, store_file
 from farm.tracking.views import CAMPAIGNS_VIEW, view_tag
 from farm.verbosity import is_verbose
 
-_ONLY_PAGES = {
+_UI_ONLY = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     "MLFLOW_ENABLE_AI_GATEWAY": "false",
     "PYTHONWARNINGS": "ignore",
@@ -26,16 +26,18 @@ _ONLY_PAGES = {
 
 
 def campaigns_link(uri: str, host: str = "127.0.0.1", port: int = 5000) -> str:
+    """Returns the URL of the list of campaigns. `host` and `port` apply to a store that has no server of its own."""
     if (file := store_file(uri)) and not file.exists():
         raise InputError(f"there is no MLflow store at {file}: `farm tune` makes one")
     if (experiment := find_experiment(uri)) is None:
         raise FarmError(f"no campaign has reached MLflow at {shown(uri)} yet")
-    link = link_to(uri, experiment.experiment_id, local_ui=f"http://{f'[{host}]' if ':' in host else host}:{port}")
+    address = f"[{host}]" if ":" in host else host  # IPv6
+    link = link_to(uri, experiment.experiment_id, local_ui=f"http://{address}:{port}")
     return f"{link}&viewStateShareKey={CAMPAIGNS_VIEW}" if view_tag(CAMPAIGNS_VIEW) in experiment.tags else link
 
 
 def serve(uri: str, host: str, port: int, on_ready: Callable[[], object]) -> None:
-    """Until interrupted."""
+    """Runs MLflow's server until interrupted, and calls `on_ready` once it listens. Raises FarmError if it ends."""
     if not find_spec("flask"):
         raise InputError("the UI needs the whole of MLflow, not mlflow-skinny: pip install mlflow")
     try:
@@ -47,7 +49,7 @@ def serve(uri: str, host: str, port: int, on_ready: Callable[[], object]) -> Non
         output = None if is_verbose() else log
         server = psutil.Popen(
             [*command, "--no-serve-artifacts", "--uvicorn-opts", "--log-level error"],
-            env=os.environ | mlflow_environment() | _ONLY_PAGES | {"MLFLOW_BACKEND_STORE_URI": uri},
+            env=os.environ | mlflow_environment() | _UI_ONLY | {"MLFLOW_BACKEND_STORE_URI": uri},
             stdout=output,
             stderr=output,
         )

@@ -1,4 +1,4 @@
-"""Where things are in MLflow. Nothing here imports it."""
+"""Checks tracking URIs, and says where farm's runs, files and pages are in MLflow. It does not import MLflow."""
 
 import os
 from pathlib import Path
@@ -14,9 +14,9 @@ from farm.verbosity import is_verbose
 EXPERIMENT = "farm"
 RUN_TAG, TASK_TAG, RECORDS_TAG = "farm.run", "farm.task", "farm.has_records"
 RECORDS_FOLDER = "records"
-MACHINE_LEARNING = "?workflowType=machine_learning"  # MLflow opens on its GenAI view unless a link says otherwise
+CLASSIC_VIEW_QUERY = "?workflowType=machine_learning"  # MLflow opens on its GenAI view unless a link says otherwise
 
-_IMPATIENT = {
+_FAIL_FAST = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
 }
@@ -31,7 +31,10 @@ _SERVER_SCHEMES = ("http", "https", "postgresql", "mysql", "mssql")
 
 
 def checked_uri(uri: str | None) -> str:
-    """The URI to give MLflow. Raises InputError if it could never work; a server that is down is no error."""
+    """Returns the URI to give MLflow, by default that of the store in farm's home.
+
+    Raises InputError if the URI could never work. A server that is merely down is no error.
+    """
     uri = uri or f"{_SQLITE}{farm_home() / 'mlflow.db'}"
     if uri.partition(":")[0] == "databricks":
         return uri
@@ -44,7 +47,8 @@ def checked_uri(uri: str | None) -> str:
         return f"{_SQLITE}{database.file}"
     try:
         parts = urlsplit(uri)
-        scheme, _ = parts.scheme.partition("+")[0], parts.port
+        _ = parts.port  # raises ValueError if the port is malformed
+        scheme = parts.scheme.partition("+")[0]
         if scheme in _SERVER_SCHEMES and (parts.hostname or not is_http(uri)) and " " not in parts.netloc:
             return uri.rstrip("/")
     except ValueError:
@@ -59,27 +63,37 @@ def is_http(uri: str) -> bool:
 
 
 def store_file(uri: str) -> Path | None:
+    """Returns the file of a SQLite store, or None for any other URI."""
     return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None
 
 
 def artifact_folder(uri: str) -> Path:
-    """Where artifacts go when no server looks after them."""
+    """Returns the folder for artifacts when no MLflow server stores them."""
     file = store_file(uri)
     return file.with_name(f"{file.stem}-artifacts") if file else farm_home() / "mlflow-artifacts"
 
 
 def link_to(uri: str, experiment: str, run: str | None = None, local_ui: str = "http://127.0.0.1:5000") -> str:
+    """Returns the URL of a run's page or the experiment's, without credentials.
+
+    If `uri` is not that of an HTTP server, the link leads to `local_ui`.
+    """
     parts = urlsplit(uri)
     base = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl() if is_http(uri) else local_ui
-    return f"{base}/{route_to(experiment, run)}{MACHINE_LEARNING}"
+    return f"{base}/{route_to(experiment, run)}{CLASSIC_VIEW_QUERY}"
 
 
 def route_to(experiment: str, run: str | None = None) -> str:
+    """Returns the part of a page's URL that follows the server's address."""
     return f"#/experiments/{experiment}/runs{f'/{run}' if run else ''}"
 
 
 def cause_of(error: BaseException) -> str:
-    """In one line. MLflow wraps a refused connection in three other errors, each quoting the last."""
+    """Returns an error's cause in one line, without passwords.
+
+    MLflow wraps a refused connection in three other errors, each quoting the last, so an OSError at the root is
+    reported alone.
+    """
     root = error
     while inner := root.__cause__ or root.__context__:
         root = inner
@@ -88,6 +102,9 @@ def cause_of(error: BaseException) -> str:
 
 
 def mlflow_environment() -> dict[str, str]:
-    """Variables to set before MLflow is imported. Left alone, its client would retry a dead server for four minutes."""
-    defaults = _IMPATIENT | {"MLFLOW_LOGGING_LEVEL": "INFO" if is_verbose() else "ERROR"}
+    """Returns the variables to set before MLflow is imported.
+
+    They keep it quiet and make it fail fast. By default, its client would retry a dead server for four minutes.
+    """
+    defaults = _FAIL_FAST | {"MLFLOW_LOGGING_LEVEL": "INFO" if is_verbose() else "ERROR"}
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | _QUIET

@@ -1,3 +1,5 @@
+"""Tests opening a database: migrations, read-only use, foreign files, bad URLs and passwords."""
+
 import sqlite3
 from contextlib import closing
 
@@ -43,7 +45,7 @@ def test_reading_changes_no_byte_and_leaves_no_file(tmp_path):
 
 
 @pytest.mark.parametrize("create", [False, True])
-def test_what_is_not_ours_is_refused_unchanged(tmp_path, create):
+def test_a_file_that_is_no_farm_database_is_refused_unchanged(tmp_path, create):
     (tmp_path / "notes.txt").write_text("not a database\n" * 100)
     with closing(sqlite3.connect(tmp_path / "shop.db")) as shop:
         shop.execute("CREATE TABLE records (artist TEXT)")

@@ -1,3 +1,5 @@
+"""Tests that merging is a union, whatever its order, and that it skips and names what is damaged."""
+
 import json
 import shutil
 import sqlite3
@@ -28,18 +30,18 @@ records = st.one_of(
     st.builds(revocation, node=nodes, since=times, until=times)
     | st.builds(revocation, records=st.lists(st.integers(0, 20).map(str), max_size=3))
     | st.builds(revocation, workload=names.map(digest), candidate=blocks.map(lambda block: digest({"BLOCK": block})))
-    | st.builds(dict, kind=st.just("omen"), says=st.text()),
+    | st.builds(dict, kind=st.just("future_kind"), says=st.text()),
 )
 workloads = st.lists(st.builds(workload, names, definition=st.fixed_dictionaries({"source": st.text(max_size=2)})))
 
 
 @st.composite
 def three_sites(draw):
-    """Three overlapping sets of the same facts."""
-    facts = [
+    """Draws the records and workloads of three databases. Their records overlap."""
+    all_records = [
         record | {"id": str(number)} for number, record in enumerate(draw(st.lists(records, min_size=8, max_size=30)))
     ]
-    return [(draw(st.lists(st.sampled_from(facts), min_size=4, max_size=30)), draw(workloads)) for _ in range(3)]
+    return [(draw(st.lists(st.sampled_from(all_records), min_size=4, max_size=30)), draw(workloads)) for _ in range(3)]
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +53,7 @@ def empty_database(tmp_path_factory):
 
 @contextmanager
 def store_maker(empty_database):
-    """Its stores lie in memory, since a disk would make hundreds of commits slow."""
+    """Yields a function that makes an empty store in memory, since a disk would make hundreds of commits slow."""
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, ExitStack() as stack:
         files = (shutil.copy(empty_database, f"{folder}/{number}.db") for number in count())
         yield lambda: stack.enter_context(closing(open_store(next(files))))
@@ -64,10 +66,10 @@ def content(store):
 @given(three_sites())
 def test_merge_is_commutative_associative_and_idempotent(empty_database, sites):
     with store_maker(empty_database) as new_store:
-        check_the_laws(new_store, sites)
+        check_merge_laws(new_store, sites)
 
 
-def check_the_laws(new_store, sites):
+def check_merge_laws(new_store, sites):
     def union(*sources):
         result = new_store()
         for source in sources:
@@ -92,13 +94,17 @@ def test_the_index_finds_the_winners_that_whole_histories_give(empty_database, s
         store = new_store()
         for site in sites:
             store.add(*site)
-        facts, tasks, standings = list(store.records()), store.tasks(), {each.task: each for each in store.winners()}
-    revocations = [each for each in facts if each["kind"] == "revocation"]
+        all_records, tasks, results = (
+            list(store.records()),
+            store.tasks(),
+            {each.task: each for each in store.winners()},
+        )
+    revocations = [each for each in all_records if each["kind"] == "revocation"]
     for task in tasks:
-        history = History([each for each in facts if "check" in each and task_id(each) == task], revocations)
-        assert history.winner() == (standings[task].winner if task in standings else None)
-        if task in standings:
-            assert standings[task].trials == len({digest(each["candidate"]) for each in history.trials})
+        history = History([each for each in all_records if "check" in each and task_id(each) == task], revocations)
+        assert history.winner() == (results[task].winner if task in results else None)
+        if task in results:
+            assert results[task].trials == len({digest(each["candidate"]) for each in history.trials})
 
 
 def test_the_order_of_workloads_does_not_matter_on_either_database(store):
@@ -140,7 +146,7 @@ def test_bad_lines_are_named_and_the_good_are_kept(store, tmp_path):
     file = tmp_path / "records.jsonl"
     write_archive(file, [json.dumps(final({2: 5.0}, time=1))], [workload()])
     lines = [json.dumps(bad, separators=(",", ":")).encode() for bad in BAD]
-    lines += [b'{"id":"huge","kind":"omen","says":1e999}', b'{"id": "torn', b"\xff\xfe\xfd", b"[" * 100_000]
+    lines += [b'{"id":"huge","kind":"future_kind","says":1e999}', b'{"id": "torn', b"\xff\xfe\xfd", b"[" * 100_000]
     newer = [b'{"farm_format": 2}', json.dumps(final({3: 1.0})).encode(), b'{"farm_format": 1}']
     file.write_bytes(file.read_bytes() + b"\n".join([*lines, *newer, json.dumps(trial(4, 6.0)).encode()]))
     problems = []
@@ -167,7 +173,7 @@ def test_a_database_gives_the_rows_that_its_records_would(store):
         trial(1, 5.0),
         trial(1, 5.0, candidate={}),
         trial(1, 5.0, candidate=lookalike),
-        trial(1, 5.0, annex=lookalike),
+        trial(1, 5.0, attachment=lookalike),
         trial(1, 5.0, shape=lookalike),
         trial(1, None, error='"candidate": gr\u00f6\u00dfer'),
         final({1: 5.0}),
@@ -183,7 +189,7 @@ def test_a_database_gives_the_rows_that_its_records_would(store):
         ('{"BLOCK":1}', "[1]", "candidate"),
         ('"BLOCK":1', f'"BLOCK":{"[" * 120}{"]" * 120}', "deep"),
         ('"microseconds":5.0', '"microseconds":-5.0', "microseconds"),
-        ('"cache"', f'"annex":{"[" * 120}{"]" * 120},"cache"', "deep"),
+        ('"cache"', f'"attachment":{"[" * 120}{"]" * 120},"cache"', "deep"),
     ],
     ids=["torn candidate", "odd candidate", "deep candidate", "odd time", "deep field"],
 )

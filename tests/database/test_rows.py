@@ -1,3 +1,5 @@
+"""Tests how a record's JSON is encoded, and how deeply it may be nested."""
+
 import pytest
 
 from farm.canonical import canonical, digest

@@ -1,3 +1,5 @@
+"""Tests the store's reads and writes, on SQLite and on PostgreSQL."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,35 +15,36 @@ OTHER_CPU = "cpu-skylake-avx2-4t"
 
 
 def served(store, **selection):
+    """Returns the block of each selected task's best candidate, and whether it is a winner and not provisional."""
     return [(each.best["candidate"]["BLOCK"], bool(each.winner)) for each in store.winners(Selection(**selection))]
 
 
 def test_adding_is_a_union_that_keeps_what_it_does_not_know(store):
-    records = [trial(1, 5.0, power_watts=3), {"id": "x", "kind": "omen", "says": "\0 \ud800 é"}]
+    records = [trial(1, 5.0, power_watts=3), {"id": "x", "kind": "future_kind", "says": "\0 \ud800 é"}]
     assert store.add(records + records, [workload()]) == 2
     assert store.add([*records, trial(2, 4.0)]) == 1
     assert all(record in list(store.records()) for record in records)
-    assert store.records_of_kind("omen") == records[1:]
+    assert store.records_of_kind("future_kind") == records[1:]
     outbox = Outbox(store)
-    assert sum(map(len, next(outbox.parcels(*outbox.due())).records.values())) == 3
+    assert sum(map(len, next(outbox.batches(*outbox.pending_runs())).records.values())) == 3
 
 
 def test_a_batch_with_a_bad_record_stores_nothing(store):
     with pytest.raises(InputError, match="microseconds"):
         store.add([trial(1, 5.0), trial(2, float("nan"))], [workload()])
     assert not list(store.records())
-    assert not Outbox(store).due()
+    assert not Outbox(store).pending_runs()
 
 
 def test_the_newest_final_wins_even_if_an_older_one_was_faster(store):
     older, newer = final({1: 5.0}), final({2: 9.0, 1: 9.5})
     store.add([newer, trial(3, 1.0), trial(3, 1.1), trial(4), older])
-    (standing,) = store.winners()
-    assert (standing.best["candidate"], standing.best["microseconds"], standing.trials) == ({"BLOCK": 2}, 9.0, 2)
-    assert standing.winner == store.history(task()).winner()
+    (result,) = store.winners()
+    assert (result.best["candidate"], result.best["microseconds"], result.trials) == ({"BLOCK": 2}, 9.0, 2)
+    assert result.winner == store.history(task()).winner()
 
 
-def test_each_kind_of_revocation_unseats_a_winner(store):
+def test_each_kind_of_revocation_withdraws_a_winner(store):
     finals = [final({1: 5.0, 2: 6.0}), final({3: 5.0}, node="bad"), final({4: 5.0})]
     store.add([trial(1, 4.0), trial(5, 7.0), trial(6, 1.0, node="bad"), *finals])
     assert served(store) == [(4, True)]
@@ -62,7 +65,7 @@ def test_each_kind_of_revocation_unseats_a_winner(store):
 def test_a_provisional_best_is_checked_if_any_is_and_never_one_found_wrong(store):
     store.add([trial(1, 1.0, check=UNCHECKED)])
     assert store.winners()[0].record["check"] == UNCHECKED
-    store.add([trial(2, 2.0), trial(2), trial(3, 3.0), trial(4, name="hopeless")])
+    store.add([trial(2, 2.0), trial(2), trial(3, 3.0), trial(4, name="all wrong")])
     assert served(store) == [(3, False)]
     assert store.winners()[0].record["check"] == CHECK
     assert len(store.tasks()) == 2
@@ -90,11 +93,11 @@ def test_seeds_come_from_older_toolchains_then_imports_then_other_classes(store)
 
 
 def test_related_trials_share_the_limit_and_include_each_best(store):
-    store.add([], [workload(), workload("few"), workload("many"), workload("stranger", family="other")])
+    store.add([], [workload(), workload("few"), workload("many"), workload("unrelated", family="other")])
     store.add(
         [trial(block, 100.0 - block, "many") for block in range(50)] + [trial(1, 5.0, "few"), trial(2, name="few")]
     )
-    store.add([trial(1, 5.0), trial(1, 5.0, "stranger"), trial(1, 5.0, "few", hardware="interpreter")])
+    store.add([trial(1, 5.0), trial(1, 5.0, "unrelated"), trial(1, 5.0, "few", hardware="interpreter")])
     related = store.related("family", task(), 16)
     assert sorted(each["name"] for each in related) == ["few"] * 2 + ["many"] * 14
     blocks = {each["candidate"]["BLOCK"] for each in related if each["name"] == "many"}
@@ -133,9 +136,9 @@ def test_a_history_is_current_until_its_task_or_the_revocations_change(store):
     history.add([ours])
     store.add([ours, trial(1, 5.0, "other")])
     assert not store.has_changed(task(), history)
-    for news in (final({1: 5.0}), revocation(records=[ours["id"]])):
+    for added in (final({1: 5.0}), revocation(records=[ours["id"]])):
         history = store.history(task())
-        store.add([news])
+        store.add([added])
         assert store.has_changed(task(), history)
 
 
@@ -143,8 +146,8 @@ def test_only_new_records_wait_for_mlflow(store):
     first, second, third = (trial(block, 10**20, node='nœud "7"') for block in range(3))
     store.add([second], run="one")
     assert store.add([third, second, first, third], run="two") == 2
-    parcel = next(Outbox(store).parcels(Run("two")))
-    assert parcel.records == {task(): [canonical(first), canonical(third)]}
+    batch = next(Outbox(store).batches(Run("two")))
+    assert batch.records == {task(): [canonical(first), canonical(third)]}
 
 
 def test_writers_that_race_to_create_and_to_add_lose_and_double_nothing(database_url):

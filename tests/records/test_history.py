@@ -1,3 +1,5 @@
+"""Tests which candidate wins, given a task's finals, wrong trials and revocations."""
+
 from farm.canonical import digest
 from farm.records.history import History
 from tests.support.records import CHECK, GPU, final, revocation, trial

@@ -1,3 +1,5 @@
+"""Tests how workloads and candidates are described."""
+
 import pytest
 
 from farm.records.labels import describe_candidate, describe_workload

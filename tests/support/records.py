@@ -1,4 +1,4 @@
-"""Records for tests, with plain defaults."""
+"""Makes records and workloads for tests, with plain defaults."""
 
 from farm.canonical import digest
 from farm.records.types import TaskId, stamp
@@ -36,7 +36,7 @@ def _measured(name):
 
 
 def trial(block, microseconds=None, name="dense", **fields):
-    """With no time, a wrong one."""
+    """Returns a trial of the candidate {"BLOCK": block}. Without `microseconds`, its outcome is wrong."""
     result = {
         "kind": "trial",
         "candidate": {"BLOCK": block},
@@ -48,7 +48,7 @@ def trial(block, microseconds=None, name="dense", **fields):
 
 
 def final(times, name="dense", stock=(), **fields):
-    """`times` maps each finalist's block to its microseconds, the winner first."""
+    """Returns a final. `times` maps each finalist's block to its microseconds, with the winner first."""
     finalists = [
         {"candidate": {"BLOCK": block}, "microseconds": time, "samples": [time] * 3, "stock": block in stock}
         for block, time in times.items()

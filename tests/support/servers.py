@@ -1,4 +1,4 @@
-"""Throw-away PostgreSQL and MLflow servers on loopback, which a test may kill, pause and start again."""
+"""Runs throw-away PostgreSQL and MLflow servers on loopback, which a test may kill, pause and start again."""
 
 import os
 import secrets
@@ -21,6 +21,7 @@ POSTGRES_BIN = max(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda path: f
 
 
 def answers(url):
+    """Tells whether a GET of the URL succeeds, without any proxy."""
     with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5):
         return True
     return False
@@ -33,7 +34,7 @@ def is_gone(process):
 
 
 class Server:
-    """Its port and its data outlive `kill`, and end with the `with` block."""
+    """Runs a server for the length of a `with` block. Its port and its data survive `kill`, so it can start again."""
 
     def __init__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="farm-server-"))
@@ -41,7 +42,7 @@ class Server:
         self._process = None
 
     def start(self):
-        """Returns once it answers. Does nothing if it is running."""
+        """Starts the server unless it is running, and returns once it answers."""
         if self._process is None:
             with (self.folder / "log").open("a") as log:
                 self._process = self._launch(stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=self.folder)
@@ -49,7 +50,7 @@ class Server:
             assert self._process.poll() is None, (self.folder / "log").read_text()
 
     def kill(self):
-        """SIGKILL, for all its processes."""
+        """Sends SIGKILL to all the server's processes, and waits until they are gone."""
         if self._process is not None:
             processes = self._suspend()
             for process in processes:
@@ -61,6 +62,7 @@ class Server:
 
     @contextmanager
     def down(self):
+        """Kills the server, and starts it again after the block."""
         self.kill()
         try:
             yield
@@ -69,7 +71,7 @@ class Server:
 
     @contextmanager
     def paused(self):
-        """It accepts connections and never answers."""
+        """Suspends the server inside the block, so that connections are accepted but never answered."""
         processes = self._suspend()
         try:
             yield
@@ -87,6 +89,7 @@ class Server:
         shutil.rmtree(self.folder)
 
     def _suspend(self):
+        """Suspends all the server's processes, and returns them."""
         self._process.suspend()  # first, so that it starts no more children
         children = self._process.children(recursive=True)
         for child in children:
@@ -96,6 +99,8 @@ class Server:
 
 
 class Postgres(Server):
+    """Runs a PostgreSQL server whose user is "farm", with a random password."""
+
     def __init__(self):
         super().__init__()
         self.password = secrets.token_hex(8)
@@ -112,7 +117,7 @@ class Postgres(Server):
         return f"postgresql://{user}:{self.password}@127.0.0.1:{self.port}/{database}"
 
     def new_database(self):
-        """The URL of an empty one. It is a schema, which costs a thousandth of the files."""
+        """Returns the URL of an empty database. It is really a schema, which needs a thousandth of the files."""
         name = f"farm_{secrets.token_hex(4)}"
         self.execute(self.url("postgres"), f"CREATE SCHEMA {name}")
         return f"{self.url('postgres')}?options=-csearch_path%3D{name}"
@@ -134,7 +139,7 @@ class Postgres(Server):
 
 
 class Mlflow(Server):
-    """With proxied artifacts. A copy of an empty `store` file saves it the set-up."""
+    """Runs an MLflow server that proxies its artifacts. Given an empty `store` file, it copies that to start faster."""
 
     def __init__(self, store=None):
         super().__init__()
@@ -162,7 +167,7 @@ def postgres():
 
 @pytest.fixture(scope="session")
 def empty_mlflow_store(tmp_path_factory):
-    """A file to copy, since MLflow takes seconds to make one."""
+    """Returns an empty store's file for tests to copy, since MLflow takes seconds to make one."""
     from farm.tracking.client import writing_client
 
     file = tmp_path_factory.mktemp("mlflow") / "mlflow.db"
@@ -172,13 +177,13 @@ def empty_mlflow_store(tmp_path_factory):
 
 @pytest.fixture
 def mlflow_uri(empty_mlflow_store, tmp_path_factory):
-    """An empty MLflow store of the test's own, with no server."""
+    """Returns the URI of an empty MLflow store of the test's own, with no server."""
     return f"sqlite:///{shutil.copy(empty_mlflow_store, tmp_path_factory.mktemp('mlflow'))}"
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def database_url(request, tmp_path_factory):
-    """Of each kind in turn, with nothing there yet."""
+    """Returns a URL at which there is no database yet, for SQLite and for PostgreSQL in turn."""
     if request.param == "postgres":
         return request.getfixturevalue("postgres").new_database()
     return f"sqlite:///{tmp_path_factory.mktemp('database')}/farm.db"

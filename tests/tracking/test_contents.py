@@ -1,3 +1,5 @@
+"""Tests how failures are grouped, and that the descriptions of runs are short and hold no user's markup."""
+
 from farm.records.history import History
 from farm.tracking.contents import failures_by_cause
 from farm.tracking.notes import campaign_note, task_note

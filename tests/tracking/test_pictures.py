@@ -1,3 +1,5 @@
+"""Tests the labels in a campaign's pictures."""
+
 from farm.tracking.contents import TaskPage
 from farm.tracking.pictures import pictures
 

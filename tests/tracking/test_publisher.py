@@ -1,4 +1,4 @@
-"""Against real MLflow stores and a real server."""
+"""Tests publishing to MLflow and reading back from it, against real stores and a real server."""
 
 import json
 import shutil
@@ -17,15 +17,16 @@ from farm.errors import InputError
 from farm.runtime.folder import PulledFolder
 from farm.tracking.publisher import Publisher
 from farm.tracking.uris import artifact_folder, checked_uri, store_file
-from farm.tracking.writer import Mirror
+from farm.tracking.writer import MlflowWriter
 from tests.support.clusters import wait_until
 from tests.support.records import CPU, final, revocation, task, trial, workload
 from tests.support.servers import Mlflow, is_gone
 
-PATIENCE = 240
+TIMEOUT = 240
 
 
 def campaign(store, name="dense"):
+    """Stores a finished campaign of one task, with failures, trials and a final, and returns its run's id."""
     run = store.start_run(f"tune {name}", {"budget": {"trials": 5}, "odd key[0]": "x" * 9000})
     failures = [trial(block, name=name, outcome="build_error", error=f"needs {block} bytes") for block in (7, 8)]
     records = [*failures, trial(1, 9.0, name), trial(2, 4.0, name), trial(3, 6.0, name)]
@@ -47,9 +48,9 @@ def by_id(store):
 
 def test_a_campaign_becomes_a_parent_run_with_a_child_for_each_task(home_store, own_home, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with Publisher(home_store, patience=PATIENCE) as publisher:
+    with Publisher(home_store, timeout=TIMEOUT) as publisher:
         run = campaign(home_store, r"dense $\x$")
-    assert publisher.problem is None and not Outbox(home_store).due()
+    assert publisher.problem is None and not Outbox(home_store).pending_runs()
     assert list(tmp_path.iterdir()) == [own_home]
 
     uri = checked_uri(None)
@@ -78,16 +79,18 @@ def test_a_campaign_becomes_a_parent_run_with_a_child_for_each_task(home_store, 
 
 
 def test_mlflow_alone_rebuilds_every_record_also_after_it_was_moved(command, store, mlflow_uri, tmp_path, monkeypatch):
-    monkeypatch.setattr("farm.tracking.client.PAGE", 2)
+    monkeypatch.setattr("farm.tracking.client._PAGE_SIZE", 2)
     monkeypatch.setattr("farm.tracking.writer._CAN_DRAW", False)  # as with mlflow-skinny
-    mirror = Mirror(store, mlflow_uri)
+    writer = MlflowWriter(store, mlflow_uri)
     run = store.start_run("long", {})
     for name in ("a", "b", "c", "a"):
         store.add([trial(1, 5.0, name), final({1: 5.0, 2: 6.0}, name)], [workload(name)], run)
-        mirror.catch_up()
-    store.add([revocation(workload=task("a").workload, candidate=digest({"BLOCK": 1})), {"id": "x", "kind": "omen"}])
+        writer.publish_pending()
+    store.add(
+        [revocation(workload=task("a").workload, candidate=digest({"BLOCK": 1})), {"id": "x", "kind": "future_kind"}]
+    )
     store.end_run(run, "killed", {})
-    mirror.catch_up()
+    writer.publish_pending()
     published = runs(mlflow_uri)
     assert sorted(each.info.status for each in published) == ["FINISHED"] * 4 + ["KILLED"]
     MlflowClient(mlflow_uri).delete_run(published[0].info.run_id)
@@ -98,17 +101,17 @@ def test_mlflow_alone_rebuilds_every_record_also_after_it_was_moved(command, sto
     monkeypatch.setattr("farm.cli.changes._publish", lambda *_: None)
     assert [command("merge", moved, "--json", "--tracking-uri", moved).json["added"] for _ in range(2)] == [10, 0]
     assert by_id(open_store()) == by_id(store) and open_store().winners() == store.winners()
-    assert not Outbox(open_store()).due()  # they came from there
+    assert not Outbox(open_store()).pending_runs()  # records that came from this MLflow are not sent back to it
 
 
 def test_a_publisher_that_dies_after_uploading_doubles_nothing(home_store, mlflow_uri, monkeypatch):
     run = home_store.start_run("nightly", {})
     home_store.add([trial(1, 5.0)], [workload()], run)
     with monkeypatch.context() as dying, pytest.raises(SystemExit):
-        dying.setattr(Outbox, "delivered", lambda *_: sys.exit())
-        Mirror(home_store, mlflow_uri).catch_up()
+        dying.setattr(Outbox, "mark_delivered", lambda *_: sys.exit())
+        MlflowWriter(home_store, mlflow_uri).publish_pending()
     home_store.add([trial(2, 4.0)], run=run)
-    Mirror(home_store, mlflow_uri).catch_up()
+    MlflowWriter(home_store, mlflow_uri).publish_pending()
     assert len(runs(mlflow_uri)) == 2
     (archive,) = artifact_folder(mlflow_uri).rglob("*.jsonl")
     assert archive.read_text().count('"kind":"trial"') == 2
@@ -119,16 +122,16 @@ def test_a_live_campaign_keeps_its_records_from_another_users_mlflow(
 ):
     elsewhere = f"sqlite:///{shutil.copy(empty_mlflow_store, tmp_path)}"
     run = home_store.start_run("nightly", {})
-    Mirror(home_store, mlflow_uri).catch_up()
+    MlflowWriter(home_store, mlflow_uri).publish_pending()
     home_store.add([trial(1, 5.0)], [workload()], run)
     for uri in (elsewhere, mlflow_uri):
-        Mirror(home_store, uri).catch_up()
+        MlflowWriter(home_store, uri).publish_pending()
     assert (len(runs(elsewhere)), len(runs(mlflow_uri))) == (0, 2)
 
 
 def test_a_failed_download_fails_a_pull_and_a_merge_keeps_the_rest(command, home_store, mlflow_uri, tmp_path):
     home_store.add([final({1: 5.0})], [workload()])
-    Mirror(home_store, mlflow_uri).catch_up()
+    MlflowWriter(home_store, mlflow_uri).publish_pending()
     client = MlflowClient(mlflow_uri)
     client.create_run(client.create_experiment("lost", "nowhere://bucket"), tags={"farm.run": "x"})
     pull = command("pull-database", "--from", mlflow_uri, "--hardware", CPU, "--out", tmp_path / "pulled")
@@ -139,7 +142,7 @@ def test_a_failed_download_fails_a_pull_and_a_merge_keeps_the_rest(command, home
 
 @pytest.fixture
 def mlflow_server(empty_mlflow_store):
-    """Not started yet."""
+    """Yields a server that has not been started yet."""
     pytest.importorskip("flask", reason="mlflow-skinny has no server")
     with ExitStack() as cleanup:
         yield cleanup.push(Mlflow(empty_mlflow_store))
@@ -149,11 +152,11 @@ def test_a_server_that_is_down_or_hangs_stops_nothing_and_is_caught_up_later(
     command, home_store, mlflow_server, tmp_path
 ):
     with_password = mlflow_server.uri.replace("//", "//user:hunter2@")
-    with Publisher(home_store, with_password, patience=PATIENCE) as publisher:
+    with Publisher(home_store, with_password, timeout=TIMEOUT) as publisher:
         campaign(home_store, "outage")
     assert "refused" in publisher.problem and "hunter2" not in publisher.problem
     mlflow_server.start()
-    with mlflow_server.paused(), Publisher(home_store, mlflow_server.uri, patience=1) as publisher:
+    with mlflow_server.paused(), Publisher(home_store, mlflow_server.uri, timeout=1) as publisher:
         pass
     assert "took over 1 s" in publisher.problem
 

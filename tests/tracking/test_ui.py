@@ -1,3 +1,5 @@
+"""Tests `farm ui` with a real server, and with a real browser if Chromium is installed."""
+
 import shutil
 import subprocess
 import sys
@@ -7,7 +9,7 @@ import psutil
 import pytest
 
 from farm.database.store import open_store
-from farm.tracking.writer import Mirror
+from farm.tracking.writer import MlflowWriter
 from tests.support import readme
 from tests.support.clusters import free_port, wait_until
 from tests.support.servers import answers, is_gone
@@ -17,13 +19,13 @@ CHROMIUM = shutil.which("chromium")
 
 @pytest.fixture(scope="module")
 def link(empty_mlflow_store, tmp_path_factory):
-    """What a running `farm ui` printed. It must end on SIGTERM, and leave no process."""
+    """Yields the link that a running `farm ui` printed. Afterwards it checks that SIGTERM ends all its processes."""
     pytest.importorskip("flask", reason="mlflow-skinny has no server")
     folder = tmp_path_factory.mktemp("ui")
     uri = f"sqlite:///{shutil.copy(empty_mlflow_store, folder)}"
     with closing(open_store(str(folder / "farm.db"), create=True)) as store:
         store.end_run(store.start_run("<b>nightly</b>", {}), "finished", {"measured": 4321})
-        Mirror(store, uri).catch_up()
+        MlflowWriter(store, uri).publish_pending()
     arguments = [sys.executable, "-m", *readme.command("farm ui"), "--tracking-uri", uri, "--port", str(free_port())]
     with psutil.Popen(arguments, stdout=subprocess.PIPE, text=True) as ui:
         yield ui.stdout.readline().removeprefix("Campaigns: ").strip()

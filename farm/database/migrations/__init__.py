@@ -1,1 +1,1 @@
-"""Alembic revisions, one for each format version."""
+"""Holds the Alembic revisions, one for each format version."""

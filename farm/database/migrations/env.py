@@ -1,4 +1,4 @@
-"""Run by Alembic, inside the transaction that `farm.database.connection` has begun."""
+"""Runs the migrations for Alembic, inside the transaction that `farm.database.connection` has begun."""
 
 from alembic import context
 

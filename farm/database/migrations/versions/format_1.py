@@ -1,4 +1,4 @@
-"""Format 1."""
+"""Creates the tables of format 1."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Column, Double, Integer, Text
