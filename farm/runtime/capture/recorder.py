@@ -69,7 +69,7 @@ class Recorder:
             print(f"farm: cannot record {launch.function.__name__}: {error}", file=sys.stderr)
 
     def _record(self, launch: Launch) -> None:
-        from farm.runtime.capture.samples import is_capturing_graph, signature, size_of
+        from farm.runtime.capture.saving import is_capturing_graph, signature, size_of
 
         if not launch.autotuned and not (self._settings.jit or self._settings.misses_only):
             self._log({"jit": launch.function.__name__})
@@ -96,7 +96,7 @@ class Recorder:
 
     def _sample(self, launch: Launch, identity: str) -> None:
         from farm.runtime.capture.arguments import UnreplayableError
-        from farm.runtime.capture.samples import save_launch
+        from farm.runtime.capture.saving import save_launch
 
         tensors = self._folder / "tensors"
         room = self._settings.most_bytes - sum(file.stat().st_size for file in tensors.glob("[!.]*"))

@@ -6,7 +6,7 @@ from typing import Any
 from farm.runtime.activation import Activation, active, on_change
 from farm.runtime.capture.session import CAPTURE_VARIABLE, CaptureSettings
 from farm.runtime.imports import when_imported
-from farm.runtime.triton import compiled
+from farm.runtime.triton import torch_compile
 from farm.runtime.triton.intercept import (
     Handler,
     intercept_autotuners,
@@ -18,7 +18,7 @@ from farm.runtime.triton.serving import Server
 
 def install() -> None:
     intercept_autotuners()
-    when_imported("torch._higher_order_ops.triton_kernel_wrap", compiled.install)
+    when_imported("torch._higher_order_ops.triton_kernel_wrap", torch_compile.install)
     on_change(_choose_handler)
     _choose_handler()
 

@@ -14,10 +14,10 @@ from farm.canonical import Json, digest
 from farm.measure.outcomes import BuildError, CandidateError, OutOfResourcesError
 from farm.records.types import Candidate
 from farm.tuners.protocol import Bench, Site, Task
-from farm.tuners.triton.captured import CapturedReplay
-from farm.tuners.triton.functions import FunctionReplay
-from farm.tuners.triton.hosted import HostReplay
-from farm.tuners.triton.replay import Replay, Timer, mean_timer
+from farm.tuners.triton.captured_runner import CapturedReplay
+from farm.tuners.triton.case_runner import Replay, Timer, mean_timer
+from farm.tuners.triton.function_runner import FunctionReplay
+from farm.tuners.triton.host_config_runner import HostReplay
 from farm.tuners.triton.scratch import scratch_path
 from farm.tuners.triton.spaces import breaks_tie
 from farm.tuners.triton.vote import Jury

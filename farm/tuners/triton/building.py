@@ -21,7 +21,7 @@ from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Site, Task
 from farm.tuners.triton.calls import bound_function
 from farm.tuners.triton.limits import early_limits
-from farm.tuners.triton.samples import stand_in_launch
+from farm.tuners.triton.saved_launches import stand_in_launch
 from farm.tuners.triton.scratch import scratch_path
 
 

@@ -10,7 +10,7 @@ from farm.canonical import Json, digest
 from farm.errors import InputError, suggestion
 from farm.records.types import Workload
 from farm.runtime.capture.arguments import tensors_in
-from farm.runtime.capture.samples import shape_of, size_of
+from farm.runtime.capture.saving import shape_of, size_of
 from farm.runtime.triton.fingerprint import kernel_fingerprint
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Case, Request, Site, Task

@@ -11,18 +11,18 @@ from typing import Any
 from farm.canonical import Json, digest
 from farm.errors import InputError, suggestion
 from farm.runtime.capture.arguments import UnreplayableError, tensors_in
-from farm.runtime.capture.samples import outline_launch
+from farm.runtime.capture.saving import outline_launch
 from farm.runtime.triton.fingerprint import host_fingerprint, kernel_fingerprint
 from farm.runtime.triton.intercept import Arguments, Keywords, handled_by
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Case, Site
 from farm.tuners.sources import load_object
 from farm.tuners.triton.calls import bound_function, seed, task_key
-from farm.tuners.triton.functions import Steering
-from farm.tuners.triton.hosted import Watching
+from farm.tuners.triton.function_runner import Steering
+from farm.tuners.triton.host_config_runner import Watching
 from farm.tuners.triton.memory import Allocations, Undo
 from farm.tuners.triton.outputs import outputs_of, precision_of
-from farm.tuners.triton.samples import launch_on, load_kernel, read_buffers
+from farm.tuners.triton.saved_launches import launch_on, load_kernel, read_buffers
 
 _MOST_ATTEMPTS = 4
 _PROBE_SECONDS = 30

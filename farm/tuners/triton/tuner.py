@@ -57,7 +57,7 @@ class TritonTuner(Tuner):
         return resolve(task, winners)
 
     def searcher(self, task: Task, knowledge: Knowledge, site: Site) -> Searcher:
-        from farm.tuners.triton.samples import stand_in_launch
+        from farm.tuners.triton.saved_launches import stand_in_launch
         from farm.tuners.triton.spaces import TritonSearcher
 
         def admit(configs: list[Candidate]) -> list[Candidate]:

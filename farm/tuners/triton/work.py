@@ -10,7 +10,7 @@ from farm.canonical import Json
 from farm.errors import InputError
 from farm.records.types import Work
 from farm.runtime.capture.arguments import tensors_in
-from farm.runtime.capture.samples import size_of
+from farm.runtime.capture.saving import size_of
 from farm.runtime.triton.launch import Launch
 from farm.tuners.space import Expression
 

@@ -11,10 +11,10 @@ from farm.runtime.triton.intercept import Arguments, Handler, Keywords, handled_
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Site
 from farm.tuners.triton.calls import bound_function, reference_answer, seed, task_key
+from farm.tuners.triton.case_runner import Replay, TimedLaunch, Timer, admitted_config, mean_timer, occasion
 from farm.tuners.triton.memory import Allocations, Guards, Undo
 from farm.tuners.triton.other_kernels import Companions
 from farm.tuners.triton.outputs import Answer, Outputs, Testimony, flaw_of, outputs_of
-from farm.tuners.triton.replay import Replay, TimedLaunch, Timer, admitted_config, mean_timer, occasion
 from farm.tuners.triton.scratch import scratch_path
 
 _MOST_TIMED_LAUNCHES = 4

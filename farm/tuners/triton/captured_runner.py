@@ -14,10 +14,10 @@ from farm.canonical import Json
 from farm.records.types import Candidate
 from farm.runtime.capture.arguments import tensors_in, view_into
 from farm.tuners.protocol import Site
+from farm.tuners.triton.case_runner import Replay, TimedLaunch, Timer, admitted_config, occasion
 from farm.tuners.triton.memory import Guards
 from farm.tuners.triton.outputs import Answer, Outputs, Testimony, bits, comparable, flaw_of
-from farm.tuners.triton.replay import Replay, TimedLaunch, Timer, admitted_config, occasion
-from farm.tuners.triton.samples import launch_on, load_kernel, read_buffers
+from farm.tuners.triton.saved_launches import launch_on, load_kernel, read_buffers
 
 State = list[torch.Tensor]  # the bytes of every buffer
 

@@ -10,9 +10,9 @@ from farm.runtime.triton.intercept import Arguments, Keywords, handled_by
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Site
 from farm.tuners.triton.calls import bound_function, reference_answer, seed
+from farm.tuners.triton.case_runner import Replay, Timer, occasion
 from farm.tuners.triton.memory import Allocations, Guards, Undo
 from farm.tuners.triton.outputs import Answer, Outputs, Testimony, flaw_of, outputs_of
-from farm.tuners.triton.replay import Replay, Timer, occasion
 
 
 class Watching(Guards):
