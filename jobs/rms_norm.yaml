@@ -1,11 +1,14 @@
 name: rms_norm
 hardware: cuda
 workloads:
-  - triton: rms_norm.py:run_rms_norm
-    reference: rms_norm.py:expected_rms_norm
+  - triton: norms.py:run_rms_norm
+    reference: norms.py:expected_rms_norm
     shapes:
-      - {tokens: 32, hidden: 4096}
-      - {tokens: 8192, hidden: 4096}
-      - {tokens: 8192, hidden: 896}
-    buckets: {tokens: [32, 8192]}
-    space: {ROWS: [1, 2, 4, 8], num_warps: [1, 2, 4, 8, 16]}
+      - {rows: 32, columns: 4096}
+      - {rows: 8192, columns: 4096}
+      - {rows: 8192, columns: 896}
+    buckets: {rows: [32, 8192]}
+    space:
+      BLOCK_ROWS: [1, 2, 4, 8]
+      num_warps: [1, 2, 4, 8, 16]
+      constraints: BLOCK_ROWS * BLOCK_COLUMNS <= 1024 * num_warps

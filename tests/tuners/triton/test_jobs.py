@@ -1,4 +1,4 @@
-"""The campaigns in jobs/, shrunk: on the interpreter, and on a GPU where there is one."""
+"""Tunes the campaigns in jobs/ on small shapes: on the interpreter, and on a GPU where there is one."""
 
 import pytest
 import yaml
@@ -13,7 +13,7 @@ SMALL = [
     ("matmul", {"m": 33, "n": 70, "k": 100}),
     ("attention", {"heads": 2, "length": 70, "dim": 32, "causal": True}),
     ("attention", {"heads": 1, "length": 70, "dim": 32, "causal": False}),
-    ("rms_norm", {"tokens": 5, "hidden": 100}),
+    ("rms_norm", {"rows": 5, "columns": 100}),
     ("moe", MOE | {"routing": "skewed"}),
 ]
 
