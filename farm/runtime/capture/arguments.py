@@ -1,10 +1,14 @@
-"""A launch's arguments as JSON and back, with their dtypes, strides, alignment and aliasing."""
+"""Encodes a launch's arguments as JSON and decodes them, keeping their dtypes, strides, alignment and aliasing.
+
+A tensor becomes a view into a numbered buffer, whose bytes are saved elsewhere. This JSON is stored in captures and is
+part of check digests, so its keys must not change.
+"""
 
 import dataclasses
 import importlib
 import math
 from collections import namedtuple
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,71 +17,42 @@ from triton.runtime.jit import TensorWrapper
 
 from farm.canonical import Json
 from farm.errors import FarmError
+from farm.runtime.triton.tensors import is_descriptor, view_into
 
 ALIGNMENT = 16  # Triton compiles another binary for a pointer that is not a multiple of this
 
 
 class UnreplayableError(FarmError):
-    """The message says why another process could not repeat a launch."""
-
-
-def is_descriptor(value: Any) -> bool:
-    return type(value).__name__ == "TensorDescriptor" and dataclasses.is_dataclass(value)
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, TensorWrapper) or is_descriptor(value):
-        yield value.base
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from tensors_in(item)
-
-
-def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, TensorWrapper):
-        return TensorWrapper(change(value.base), value.dtype)
-    if is_descriptor(value):
-        return dataclasses.replace(value, base=change(value.base))
-    if isinstance(value, tuple | list) and any(True for _ in tensors_in(value)):
-        return getattr(value, "_make", type(value))(map_tensors(item, change) for item in value)
-    return value
-
-
-def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-def view_into(buffer: torch.Tensor, offset: int, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
-    """`offset` counts bytes from the start of the buffer's storage."""
-    empty = torch.empty(0, dtype=dtype, device=buffer.device)
-    return empty.set_(buffer.untyped_storage(), offset // dtype.itemsize, shape, strides)
+    """Raised when another process could not repeat a launch. The message says why."""
 
 
 @dataclasses.dataclass
-class Buffer:
-    """A storage, and the part of it that the arguments cover."""
+class ArgumentBuffer:
+    """Holds a storage, and the range of its bytes that the arguments cover."""
 
     storage: torch.UntypedStorage
     start: int
     end: int
-    views: list[Json]
+    views: list[Json]  # the encoded tensors that lie in it
 
     def window(self, whole: bool) -> tuple[int, int]:
-        """Starts at an aligned address, which may lie before the storage."""
+        """Returns the range of bytes to save: the `whole` storage, or only the covered part.
+
+        The range starts at an aligned address, so its start is negative if that lies before the storage.
+        """
         start, end = (0, self.storage.nbytes()) if whole else (self.start, self.end)
         return start - (self.storage.data_ptr() + start) % ALIGNMENT, end
 
 
-class Encoder:
-    """`other` encodes the values that are not plain data, or raises UnreplayableError."""
+class LaunchEncoder:
+    """Encodes values as JSON, and collects the storages of the tensors among them in `buffers`.
+
+    `other` encodes the values that are not plain data, or raises UnreplayableError.
+    """
 
     def __init__(self, other: Callable[[Any], Json]) -> None:
         self._other = other
-        self.buffers: list[Buffer] = []
+        self.buffers: list[ArgumentBuffer] = []
 
     def encode(self, value: Any) -> Any:
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
@@ -105,7 +80,10 @@ class Encoder:
         return self._other(value)
 
     def layout(self, whole: bool = True) -> list[tuple[int, int]]:
-        """Fixes each buffer's window, and the offsets of the encoded tensors in it."""
+        """Returns each buffer's window, and makes the offsets of the encoded tensors relative to it.
+
+        It edits the JSON that `encode` returned, so call it once, after everything is encoded.
+        """
         windows = [buffer.window(whole) for buffer in self.buffers]
         for buffer, (start, _) in zip(self.buffers, windows, strict=True):
             for view in buffer.views:
@@ -119,7 +97,7 @@ class Encoder:
         end = start + (last + 1) * size if tensor.numel() else start
         index = next((i for i, known in enumerate(self.buffers) if known.storage is storage), len(self.buffers))
         if index == len(self.buffers):
-            self.buffers.append(Buffer(storage, start, end, []))
+            self.buffers.append(ArgumentBuffer(storage, start, end, []))
         buffer = self.buffers[index]
         buffer.start, buffer.end = min(buffer.start, start), max(buffer.end, end)
         dtype = str(tensor.dtype).removeprefix("torch.")
@@ -135,33 +113,35 @@ class Encoder:
 
 
 def decode(value: Any, buffers: Sequence[torch.Tensor], other: Callable[[Json], Any]) -> Any:
-    def again(inner: Any) -> Any:
+    """Reverses `LaunchEncoder.encode`, with tensors as views into `buffers`. `other` decodes what is not plain data."""
+
+    def nested(inner: Any) -> Any:
         return decode(inner, buffers, other)
 
     match value:
         case list():
-            return [again(item) for item in value]
+            return [nested(item) for item in value]
         case {"float": text}:
             return float(text)
         case {"buffer": index, "offset": offset, "dtype": dtype, "shape": shape, "strides": strides}:
             return view_into(buffers[index], offset, getattr(torch, dtype), shape, strides)
         case {"tuple": items, "fields": fields}:
-            return namedtuple("Fields", fields)(*again(items)) if fields else tuple(again(items))
+            return namedtuple("Fields", fields)(*nested(items)) if fields else tuple(nested(items))
         case {"constexpr": inner}:
-            return tl.constexpr(again(inner))
+            return tl.constexpr(nested(inner))
         case {"triton_dtype": name}:
             return tl.dtype(name)
         case {"module": module, "attribute": name}:
             return getattr(importlib.import_module(module), name) if name else importlib.import_module(module)
         case {"reinterpret": base, "as": dtype}:
-            return TensorWrapper(again(base), again(dtype))
+            return TensorWrapper(nested(base), nested(dtype))
         case {"descriptor": fields, "from": module}:
-            return importlib.import_module(module).TensorDescriptor(**{name: again(v) for name, v in fields.items()})
+            return importlib.import_module(module).TensorDescriptor(**{name: nested(v) for name, v in fields.items()})
         case dict():
             return other(value)
     return value
 
 
-def stand_in_buffers(sizes: Sequence[int]) -> list[torch.Tensor]:
-    """They hold no memory, and Triton compiles the same binary for them."""
+def meta_buffers(sizes: Sequence[int]) -> list[torch.Tensor]:
+    """Returns buffers that hold no memory. Triton compiles the same binary for them as for real ones."""
     return [torch.empty(size, dtype=torch.uint8, device="meta") for size in sizes]

@@ -1,4 +1,7 @@
-"""A launch grid that another process can evaluate, also for configs that the program never had."""
+"""Saves a launch's grid so that another process can evaluate it, also for configs that the program never had.
+
+The JSON is stored in captures and is part of check digests, so its keys must not change.
+"""
 
 import ast
 import copy
@@ -9,27 +12,31 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from farm.canonical import Json
-from farm.runtime.capture.arguments import Encoder, UnreplayableError, decode, stand_in_buffers
+from farm.runtime.capture.arguments import LaunchEncoder, UnreplayableError, decode, meta_buffers
 from farm.runtime.triton.fingerprint import definition_of, describe, is_installed, visible_names
 from farm.runtime.triton.launch import OPTIONS, Launch
 
-_DEEPEST = 8
+_MAX_DEPTH = 8
 
 
 def encode_grid(launch: Launch) -> Json:
-    """Its source and the values that it reads; failing that, its results for the kernel's own configs."""
+    """Returns a fixed grid's sizes, or a grid function's source with the values that it reads.
+
+    The rebuilt function must give the same sizes on the kernel's own configs. Failing that, only a table of those sizes
+    is saved.
+    """
     grid = launch.kwargs["grid"]
     if not callable(grid):
         return {"fixed": _sizes(grid)}
-    table = []
+    table = []  # (meta, knobs, sizes) for each of the kernel's own configs
     for config in launch.own_configs:
         with suppress(Exception):  # such a config fails when it is launched
             meta = launch.meta(config)
             table.append((meta, {name: describe(meta[name]) for name in config.kwargs}, _sizes(grid(meta))))
     with suppress(Exception):
-        writer = _Writer()
-        encoded = {"function": writer.encoder.encode(grid)}
-        encoded["buffers"] = [end - start for start, end in writer.encoder.layout()]
+        grid_encoder = _GridEncoder()
+        encoded = {"function": grid_encoder.encoder.encode(grid)}
+        encoded["buffers"] = [end - start for start, end in grid_encoder.encoder.layout()]
         rebuilt = decode_grid(encoded)
         if table and all(_sizes(rebuilt(meta)) == sizes for meta, _, sizes in table):
             return encoded
@@ -39,11 +46,12 @@ def encode_grid(launch: Launch) -> Json:
 
 
 def decode_grid(encoded: Json) -> Any:
+    """Returns the tuple or the function that `encode_grid` saved."""
     if "fixed" in encoded:
         return tuple(encoded["fixed"])
     if "table" in encoded:
         return partial(_look_up, encoded["table"])
-    return _read(encoded["function"], stand_in_buffers(encoded["buffers"]))
+    return _decode_value(encoded["function"], meta_buffers(encoded["buffers"]))
 
 
 def _sizes(grid: Any) -> list[int]:
@@ -57,21 +65,24 @@ def _look_up(table: list[Any], meta: Json) -> tuple[int, ...]:
     raise UnreplayableError("this launch's grid was captured for the kernel's own block sizes only")
 
 
-class _Writer:
+class _GridEncoder:
+    """Encodes a grid function, and the functions and objects that it refers to."""
+
     def __init__(self) -> None:
-        self.encoder = Encoder(self._other)
-        self._attributes: set[str] = set()
+        self.encoder = LaunchEncoder(self._other)
+        self._attributes: set[str] = set()  # every attribute name that the functions so far mention
         self._depth = 0
 
     def _other(self, value: Any) -> Json:
-        if self._depth == _DEEPEST:
+        if self._depth == _MAX_DEPTH:
             raise UnreplayableError("the grid function reaches too far")
         self._depth += 1
-        encoded = self._reference(value) or self._copy(value)
+        encoded = self._by_name(value) or self._by_value(value)
         self._depth -= 1
         return encoded
 
-    def _reference(self, value: Any) -> Json | None:
+    def _by_name(self, value: Any) -> Json | None:
+        """Encodes an installed module, or something that it exports, as an import. Returns None for anything else."""
         is_module = isinstance(value, ModuleType)
         module = value if is_module else sys.modules.get(getattr(value, "__module__", None) or "")
         if module is None or module.__name__ == "__main__":
@@ -81,7 +92,8 @@ class _Writer:
         name = None if is_module else next((name for name, item in vars(module).items() if item is value), None)
         return {"module": module.__name__, "attribute": name} if is_module or name else None
 
-    def _copy(self, value: Any) -> Json:
+    def _by_value(self, value: Any) -> Json:
+        """Encodes a value's content. Of an arbitrary object, it keeps only the attributes that a function mentions."""
         encode = self.encoder.encode
         if isinstance(value, FunctionType):
             return self._function(value)
@@ -94,6 +106,7 @@ class _Writer:
         return {"object": {name: encode(getattr(value, name)) for name in [*self._attributes] if hasattr(value, name)}}
 
     def _function(self, function: FunctionType) -> Json:
+        """Encodes a function as source that defines `grid`, with the outer names that it uses and its defaults."""
         node = copy.deepcopy(definition_of(function))
         if node is None:
             raise UnreplayableError("the grid function has no source")
@@ -113,18 +126,18 @@ class _Writer:
         }
 
 
-def _read(value: Any, buffers: Any) -> Any:
+def _decode_value(value: Any, buffers: Any) -> Any:
     def other(encoded: Json) -> Any:
         if "partial" in encoded:
-            function, args, kwargs = _read(encoded["partial"], buffers)
+            function, args, kwargs = _decode_value(encoded["partial"], buffers)
             return partial(function, *args, **kwargs)
         if "items" in encoded:
-            return dict(_read(encoded["items"], buffers))
+            return dict(_decode_value(encoded["items"], buffers))
         if "object" in encoded:
-            return SimpleNamespace(**{name: _read(item, buffers) for name, item in encoded["object"].items()})
-        scope = {name: _read(item, buffers) for name, item in encoded["names"].items()}
+            return SimpleNamespace(**{name: _decode_value(item, buffers) for name, item in encoded["object"].items()})
+        scope = {name: _decode_value(item, buffers) for name, item in encoded["names"].items()}
         exec(encoded["source"], scope)
-        scope["grid"].__defaults__ = tuple(_read(encoded["defaults"], buffers))
+        scope["grid"].__defaults__ = tuple(_decode_value(encoded["defaults"], buffers))
         return scope["grid"]
 
     return decode(value, buffers, other)

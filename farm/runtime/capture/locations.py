@@ -1,4 +1,4 @@
-"""Where another process finds a kernel: they cannot be pickled, so it imports the module that holds one."""
+"""Says where another process can find a kernel. Kernels cannot be pickled, so it imports a module that holds one."""
 
 import sys
 from collections.abc import Iterator
@@ -10,15 +10,18 @@ from typing import Any
 import farm
 from farm.canonical import Json
 from farm.runtime.capture.arguments import UnreplayableError
-from farm.runtime.triton.fingerprint import enclosed, is_installed, is_triton_function, python_function
+from farm.runtime.triton.fingerprint import closure_values, is_installed, is_triton_function, python_function
 
-SCRIPTS = ("__main__", "__mp_main__")
+_MAIN_MODULES = ("__main__", "__mp_main__")
+_MAX_DEPTH, _MAX_ITEMS = 5, 64  # how deep the search for a kernel goes, and the longest container that it opens
 
-_DEEPEST, _LONGEST = 5, 64
 
+def locate_kernel(kernel: Any) -> Json:
+    """Returns a module-level name that leads to the kernel, or raises UnreplayableError.
 
-def home_of(kernel: Any) -> Json:
-    """A module-level name that leads to the kernel. Raises UnreplayableError where there is none."""
+    A captured launch stores the result as "home". Its "index" is the kernel's position in `kernels_named` of that
+    name's value, and its "file" is None for an installed module.
+    """
     function = python_function(kernel)
     package = function.__module__.partition(".")[0]
     modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package]
@@ -26,15 +29,15 @@ def home_of(kernel: Any) -> Json:
     for scope in scopes:
         names = sorted(scope, key=lambda name: name != function.__name__)
         for name in (name for name in names if not name.startswith("__")):
-            held = [id(found) for found in namesakes_in(scope[name], function.__name__, hasattr(kernel, "configs"))]
+            held = [id(found) for found in kernels_named(scope[name], function.__name__, hasattr(kernel, "configs"))]
             if id(kernel) in held:
                 file, spec = scope.get("__file__"), scope.get("__spec__")
                 if file is None or not Path(file).is_file():
                     raise UnreplayableError("it is not defined in a file")
-                is_script = scope["__name__"] in SCRIPTS
+                is_script = scope["__name__"] in _MAIN_MODULES
                 return {
                     "module": spec.name if spec else scope["__name__"],
-                    "file": str(Path(file).resolve()) if is_script or _is_users(scope) else None,
+                    "file": str(Path(file).resolve()) if is_script or _is_user_module(scope) else None,
                     "name": name,
                     "index": held.index(id(kernel)),
                     "script": is_script,
@@ -42,58 +45,64 @@ def home_of(kernel: Any) -> Json:
     raise UnreplayableError("it is created while the program runs, and no module-level name holds it")
 
 
-def namesakes_in(holder: Any, name: str, autotuned: bool) -> list[Any]:
-    """One jit function may be wrapped by several autotuners, all in one table."""
+def kernels_named(container: Any, name: str, autotuned: bool) -> list[Any]:
+    """Returns the autotuned, or else the plain jit, kernels in `container` whose function has this name.
+
+    There may be several, since one jit function can be wrapped by several autotuners, all in one table.
+    """
     return [
         kernel
-        for kernel in _kernels_in(holder)
+        for kernel in _kernels_in(container)
         if python_function(kernel).__name__ == name
         and (hasattr(kernel, "configs") if autotuned else isinstance(kernel.fn, FunctionType))
     ]
 
 
-def _kernels_in(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
-    """Triton functions among `value` and whatever wraps or holds them."""
+def _kernels_in(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Any]:
+    """Yields the Triton functions that `value` is, wraps or holds. Captures store positions in this order."""
     if is_triton_function(value) and hasattr(value, "fn"):
         yield value
         inner = [value.fn]
     elif isinstance(value, FunctionType):
-        inner = [*vars(value).values(), *enclosed(value).values()]
+        inner = [*vars(value).values(), *closure_values(value).values()]
     elif isinstance(value, partial | staticmethod):
         inner = [value.__func__] if isinstance(value, staticmethod) else [value.func, *value.args]
     elif type(value) in (dict, list, tuple):
-        inner = [*(value.values() if isinstance(value, dict) else value)] if len(value) <= _LONGEST else []
+        inner = [*(value.values() if isinstance(value, dict) else value)] if len(value) <= _MAX_ITEMS else []
     elif isinstance(value, ModuleType) or str(type(value).__module__).startswith(("torch.", "logging")):
         inner = []
     else:
         inner = [*getattr(value, "__dict__", {}).values()]
-    for item in inner if depth else ():
-        yield from _kernels_in(item, depth - 1)
+    if depth:
+        for item in inner:
+            yield from _kernels_in(item, depth - 1)
 
 
 def user_modules() -> dict[str, ModuleType]:
-    """The imported modules that a worker cannot be expected to have installed."""
+    """Returns the imported modules that a worker cannot be expected to have installed."""
     modules = {name: module for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)}
     return {
         name: module
         for name, module in modules.items()
-        if name.partition(".")[0] not in (*SCRIPTS, farm.__name__, "sitecustomize") and _is_users(vars(module))
+        if name.partition(".")[0] not in (*_MAIN_MODULES, farm.__name__, "sitecustomize")
+        and _is_user_module(vars(module))
     }
 
 
 def import_root(module: str, file: str) -> Path:
-    """The folder on sys.path that a module was found in."""
+    """Returns the folder on sys.path that a module was found in."""
     path = Path(file)
     return path.parents[min(module.count(".") + (path.stem == "__init__"), len(path.parents) - 1)]
 
 
-def _is_users(scope: dict[str, Any]) -> bool:
+def _is_user_module(scope: dict[str, Any]) -> bool:
     file = scope.get("__file__")
     if not isinstance(file, str) or is_installed(file) or not Path(file).is_file():
         return False
-    return not _holds_distributions(import_root(scope["__name__"], str(Path(file).resolve())))
+    return not _has_installed_packages(import_root(scope["__name__"], str(Path(file).resolve())))
 
 
 @cache
-def _holds_distributions(folder: Path) -> bool:
+def _has_installed_packages(folder: Path) -> bool:
+    """Recognises a folder such as the target of `pip install --target`."""
     return any(folder.glob("*.dist-info"))

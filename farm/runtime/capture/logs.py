@@ -1,4 +1,4 @@
-"""Merges what the processes of a captured program logged."""
+"""Merges the logs that the processes of a captured program wrote. `LaunchRecorder` describes their format."""
 
 import json
 import math
@@ -11,26 +11,34 @@ from farm.runtime.capture.session import MOST_SAMPLES
 
 
 @dataclass
-class Sample:
-    launch: Json
+class SampledLaunch:
+    """Holds one saved launch, and how many launches it represents."""
+
+    launch: Json  # from `save_launch`
     hardware: str
-    size: int
+    size: int  # bytes in its tensors
     count: int  # its own launches, and those of the unsaved ones that it stands for
 
 
 @dataclass
-class Launches:
-    samples: list[Sample] = field(default_factory=list)
+class MergedLaunchLog:
+    """Holds what all processes recorded: the saved launches, and the kernels that have none."""
+
+    samples: list[SampledLaunch] = field(default_factory=list)
     refused: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # reasons, by kernel
-    jit: Counter[str] = field(default_factory=Counter)
+    jit: Counter[str] = field(default_factory=Counter)  # launches of plain jit kernels that were only counted
 
     @property
     def is_empty(self) -> bool:
         return not (self.samples or self.refused or self.jit)
 
 
-def read_logs(folder: Path) -> Launches:
-    launches = Launches()
+def read_logs(folder: Path) -> MergedLaunchLog:
+    """Reads every log in the folder, and keeps each task's most frequent launches.
+
+    A last line with no newline is skipped, since its process was killed while writing it.
+    """
+    launches = MergedLaunchLog()
     counts: Counter[str] = Counter()
     tasks: dict[tuple[str, str], dict[str, Json]] = defaultdict(dict)
     saved: dict[str, Json] = {}
@@ -49,7 +57,8 @@ def read_logs(folder: Path) -> Launches:
                     launches.jit[event["jit"]] += 1
     for (_, hardware), seen in tasks.items():
         kept = sorted((identity for identity in seen if identity in saved), key=lambda identity: -counts[identity])
-        samples = {item: Sample(saved[item], hardware, seen[item]["size"], 0) for item in kept[:MOST_SAMPLES]}
+        samples = {item: SampledLaunch(saved[item], hardware, seen[item]["size"], 0) for item in kept[:MOST_SAMPLES]}
+        # A launch that was not kept counts towards the sample that is nearest in size.
         for identity, event in seen.items():
             if samples:
                 nearest = min(samples.values(), key=lambda s: abs(math.log((s.size + 1) / (event["size"] + 1))))

@@ -1,4 +1,4 @@
-"""Runs inside the captured program: counts its launches, and saves a few of each task with their inputs."""
+"""Counts the launches of a captured program, from inside it, and saves a few of each task with their inputs."""
 
 import hashlib
 import json
@@ -11,15 +11,15 @@ from typing import Any
 
 from farm.canonical import Json, digest
 from farm.runtime.capture.session import MOST_SAMPLES, CaptureSettings
-from farm.runtime.triton.intercept import Arguments, Handler, Keywords
+from farm.runtime.triton.intercept import Arguments, Keywords, LaunchHandler
 from farm.runtime.triton.launch import Launch
 from farm.runtime.triton.serving import hardware_of
 
 
-class Recording(Handler):
-    """Records each launch, and leaves the running to `inner`."""
+class RecordingHandler(LaunchHandler):
+    """Records each launch, and leaves the running to `inner`. Launches that an autotuner makes are not recorded."""
 
-    def __init__(self, recorder: "Recorder", inner: Handler) -> None:
+    def __init__(self, recorder: "LaunchRecorder", inner: LaunchHandler) -> None:
         self._recorder, self._inner = recorder, inner
         self._thread = threading.local()
 
@@ -43,14 +43,24 @@ class Recording(Handler):
         return self._inner.traced(launch, dynamic)
 
 
-class Recorder:
-    """Appends to its process's log as it goes, so that a program which is killed loses nothing."""
+class LaunchRecorder:
+    """Appends to its process's log as it goes, so that a program which is killed loses nothing.
+
+    Launches of one task with equal layouts share an identity. Other processes read the log, so its format must not
+    change. Each line is one of these, in JSON:
+
+    - {"new": identity, ...}: an identity's first launch, with its kernel's name, size, task and hardware;
+    - identity: one launch;
+    - {"sample": identity, "launch": ...}: a launch that was saved;
+    - {"refused": name, "why": ...}: a launch that cannot be replayed;
+    - {"jit": name}: a launch of a plain jit kernel, which is only counted.
+    """
 
     def __init__(self, settings: CaptureSettings) -> None:
         self._settings = settings
         self._folder = Path(settings.folder)
-        self._counts: Counter[str] = Counter()
-        self._tried: dict[str, list[str]] = {}
+        self._counts: Counter[str] = Counter()  # launches, by identity
+        self._sampled: dict[str, list[str]] = {}  # by task, the identities that it has tried to save
         self._lock = threading.RLock()
 
     def record(self, launch: Launch) -> None:
@@ -63,36 +73,37 @@ class Recorder:
             self.refuse(launch, f"{type(error).__name__}: {error}")
 
     def refuse(self, launch: Launch, why: str) -> None:
+        """Logs why a launch cannot be replayed."""
         try:
             self._log({"refused": launch.function.__name__, "why": why})
         except OSError as error:
             print(f"farm: cannot record {launch.function.__name__}: {error}", file=sys.stderr)
 
     def _record(self, launch: Launch) -> None:
-        from farm.runtime.capture.saving import is_capturing_graph, signature, size_of
+        from farm.runtime.capture.saving import is_capturing_graph, layout_signature, size_of
 
         if not launch.autotuned and not (self._settings.jit or self._settings.misses_only):
             self._log({"jit": launch.function.__name__})
             return
         arguments = launch.task_arguments()
         task, hardware = launch.key(arguments), hardware_of(launch).name
-        identity = digest([task, hardware, signature(launch)])[:16]
+        identity = digest([task, hardware, layout_signature(launch)])[:16]
         if identity not in self._counts:
-            kind = {"task": task, "hardware": hardware}
-            self._log({"new": identity, "name": launch.function.__name__, "size": size_of(launch), **kind})
+            name, size = launch.function.__name__, size_of(launch)
+            self._log({"new": identity, "name": name, "size": size, "task": task, "hardware": hardware})
         self._counts[identity] += 1
         self._log(identity)
-        if self._deserves_sample(task, identity) and not is_capturing_graph(launch):
-            self._tried[task].append(identity)
+        if self._should_sample(task, identity) and not is_capturing_graph(launch):
+            self._sampled[task].append(identity)
             self._sample(launch, identity)
 
-    def _deserves_sample(self, task: str, identity: str) -> bool:
-        """The first few, and later ones that turn out to be more frequent, as after a warm-up."""
-        tried = self._tried.setdefault(task, [])
-        if identity in tried or len(tried) >= 3 * MOST_SAMPLES:
+    def _should_sample(self, task: str, identity: str) -> bool:
+        """Picks a task's first few identities, and later ones that prove more frequent, as after a warm-up."""
+        sampled = self._sampled.setdefault(task, [])
+        if identity in sampled or len(sampled) >= 3 * MOST_SAMPLES:
             return False
-        held = sorted((self._counts[other] for other in tried), reverse=True)[:MOST_SAMPLES]
-        return len(held) < MOST_SAMPLES or self._counts[identity] >= 2 * held[-1]
+        top_counts = sorted((self._counts[other] for other in sampled), reverse=True)[:MOST_SAMPLES]
+        return len(top_counts) < MOST_SAMPLES or self._counts[identity] >= 2 * top_counts[-1]
 
     def _sample(self, launch: Launch, identity: str) -> None:
         from farm.runtime.capture.arguments import UnreplayableError
@@ -106,12 +117,13 @@ class Recorder:
             self.refuse(launch, str(error))
 
     def _store(self, content: memoryview) -> str:
+        """Writes a buffer's bytes under their SHA-256, and returns that name."""
         name = hashlib.sha256(content).hexdigest()
-        final = self._folder / "tensors" / name
-        if not final.exists():
-            partial = final.with_name(f".{os.getpid()}")
-            partial.write_bytes(content)
-            partial.replace(final)
+        target = self._folder / "tensors" / name
+        if not target.exists():
+            draft = target.with_name(f".{os.getpid()}")
+            draft.write_bytes(content)
+            draft.replace(target)
         return name
 
     def _log(self, event: Json | str) -> None:

@@ -1,4 +1,7 @@
-"""One launch, saved so that a worker can repeat it."""
+"""Saves one launch so that a worker can repeat it.
+
+The JSON is stored in captures, under the version `LAUNCH_FORMAT`, so its keys must not change.
+"""
 
 import ctypes
 import sys
@@ -9,20 +12,20 @@ from typing import Any
 import torch
 
 from farm.canonical import Json
-from farm.runtime.capture.arguments import ALIGNMENT, Encoder, UnreplayableError, bytes_of, tensors_in
+from farm.runtime.capture.arguments import ALIGNMENT, LaunchEncoder, UnreplayableError
 from farm.runtime.capture.grids import encode_grid
-from farm.runtime.capture.locations import home_of, import_root, user_modules
+from farm.runtime.capture.locations import import_root, locate_kernel, user_modules
+from farm.runtime.capture.session import LAUNCH_FORMAT
 from farm.runtime.triton.fingerprint import describe, is_triton_function, python_function
 from farm.runtime.triton.launch import Launch
+from farm.runtime.triton.tensors import bytes_of, launch_tensors
 
-SAMPLE_FORMAT = 1
-
-_LOWEST_ADDRESS = 1 << 40
+_LOWEST_ADDRESS = 1 << 40  # an integer of at least this is taken for a pointer
 
 
-def signature(launch: Launch) -> Any:
-    """Equal for launches that differ only in their tensors' contents, or in floats such as a learning rate."""
-    tensors = list(tensors_in([*launch.named.values()]))
+def layout_signature(launch: Launch) -> Any:
+    """Returns a value that is equal for launches that differ only in tensor contents, or in float arguments."""
+    tensors = launch_tensors(launch)
     storages = [tensor.untyped_storage().data_ptr() for tensor in tensors]
     layouts = [
         [[*tensor.shape], tensor.stride(), tensor.data_ptr() % ALIGNMENT, storages.index(storage)]
@@ -34,41 +37,46 @@ def signature(launch: Launch) -> Any:
 
 
 def size_of(launch: Launch) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in([*launch.named.values()]))
+    """Returns the bytes in a launch's tensors."""
+    return sum(tensor.numel() * tensor.element_size() for tensor in launch_tensors(launch))
 
 
 def shape_of(launch: Launch) -> Json:
-    """The autotune key, the other constexprs and the first dtype: what tells a kernel's tasks apart to a reader."""
+    """Returns the shape that labels a launch's task: its first dtype, its autotune key and its other constexprs."""
     arguments = launch.task_arguments()
-    shape = {name: value for name, value in arguments.items() if launch.decides_task(name) and value is not None}
-    first = next(tensors_in([*launch.named.values()]), None)
-    return shape if first is None else {"dtype": str(first.dtype).removeprefix("torch.")} | shape
+    shape = {name: value for name, value in arguments.items() if launch.is_part_of_task(name) and value is not None}
+    tensors = launch_tensors(launch)
+    return {"dtype": str(tensors[0].dtype).removeprefix("torch.")} | shape if tensors else shape
 
 
 def is_capturing_graph(launch: Launch) -> bool:
-    """Copying inputs to the host would break a CUDA graph that is being recorded."""
+    """Tells whether a CUDA graph is being recorded, which copying inputs to the host would break."""
     return not launch.interpreted and torch.cuda.is_current_stream_capturing()
 
 
-def outline_launch(launch: Launch) -> tuple[Json, Encoder]:
-    """All but the tensors' contents and the grid, which is enough to prune and to compile."""
+def outline_launch(launch: Launch) -> tuple[Json, LaunchEncoder]:
+    """Encodes all of a launch but its tensors' contents and its grid, which is enough to prune and to compile.
+
+    Also returns the encoder, whose `layout` the caller must call.
+    """
     globals_used: list[str] = []
 
     def encode_function(value: Any) -> Json:
         if is_triton_function(value):
-            for name in (name for name, item in python_function(launch.kernel).__globals__.items() if item is value):
-                globals_used.append(name)
-                return {"global": name}
+            for name, item in python_function(launch.kernel).__globals__.items():
+                if item is value:
+                    globals_used.append(name)
+                    return {"global": name}
             function = python_function(value)
             module = sys.modules.get(function.__module__)
             if getattr(module, function.__name__, None) is value and function.__module__ != "__main__":
                 return {"module": function.__module__, "attribute": function.__name__}
         raise UnreplayableError(f"an argument of type {type(value).__name__} cannot be saved")
 
-    encoder = Encoder(encode_function)
+    encoder = LaunchEncoder(encode_function)
     outline = {
-        "format": SAMPLE_FORMAT,
-        "home": home_of(launch.kernel),
+        "format": LAUNCH_FORMAT,
+        "home": locate_kernel(launch.kernel),
         "function": launch.function.__name__,
         "autotuned": launch.autotuned,
         "args": encoder.encode([*launch.args]),
@@ -79,7 +87,10 @@ def outline_launch(launch: Launch) -> tuple[Json, Encoder]:
 
 
 def save_launch(launch: Launch, store: Callable[[memoryview], str], room: int) -> Json:
-    """`store` keeps a buffer's bytes and names them. Raises UnreplayableError."""
+    """Encodes a whole launch, or raises UnreplayableError.
+
+    `store` saves a buffer's bytes and returns their name. The buffers may take up to `room` bytes.
+    """
     if launch.mentions("pointer_type") and any(map(_holds_addresses, launch.named.values())):
         raise UnreplayableError("it is passed addresses as integers, which mean nothing in another process")
     sample, encoder = outline_launch(launch)

@@ -1,4 +1,4 @@
-"""A capture from start to finish, in the process that asked for it."""
+"""Starts and finishes a capture, in the process that asked for it. It imports no framework."""
 
 import json
 import os
@@ -13,14 +13,17 @@ from farm.errors import InputError
 CAPTURE_VARIABLE = "FARM_CAPTURE"
 DEFAULT_MEGABYTES = 2048
 MOST_SAMPLES = 4  # launches kept for each task
+LAUNCH_FORMAT = 1  # the version of a captured launch's JSON
 
 
 @dataclass(frozen=True)
 class CaptureSettings:
+    """Tells each process of a program how to record. It reaches them as JSON in `CAPTURE_VARIABLE`."""
+
     folder: str  # where every process logs, until the campaign is written
-    most_bytes: int
-    jit: bool
-    misses_only: bool
+    most_bytes: int  # of saved tensors
+    jit: bool  # also save the launches of plain jit kernels
+    misses_only: bool  # record only the launches that have no winner
 
     @classmethod
     def parse(cls, text: str) -> "CaptureSettings":
@@ -28,7 +31,7 @@ class CaptureSettings:
 
 
 class CaptureSession:
-    """Making one tells the processes that start from now on to record their launches."""
+    """Runs one capture. Creating it tells the processes that start from now on to record their launches."""
 
     def __init__(
         self, out: Path, *, megabytes: float = DEFAULT_MEGABYTES, jit: bool = False, misses_only: bool = False
@@ -46,7 +49,10 @@ class CaptureSession:
         os.environ[CAPTURE_VARIABLE] = json.dumps(asdict(settings))
 
     def finish(self) -> bool:
-        """Writes the campaign and says what is in it. Returns False, and writes nothing, if there was no launch."""
+        """Writes the campaign and prints what is in it.
+
+        Returns False, and writes nothing, if there was no launch or if this is a forked child of the session's process.
+        """
         from farm.runtime.capture.campaign import write_campaign
         from farm.runtime.capture.logs import read_logs
 

@@ -1,4 +1,11 @@
-"""What a function computes, whatever its module, path, line, layout, comments and config list."""
+"""Identifies a function by what it computes, whatever its module, path, line, layout, comments and config list.
+
+A function's outline is its syntax tree as JSON, with the values that it names written out in place. Its fingerprint is
+the digest of that outline.
+
+Stored data depends on every detail of an outline, and of `describe`: kernel fingerprints are part of the winners' keys,
+and host fingerprints are part of the check digests. A change here loses winners, or has them checked again.
+"""
 
 import ast
 import inspect
@@ -22,24 +29,26 @@ _UNRESOLVED = object()
 
 
 def layers(kernel: Any) -> Iterator[Any]:
-    """A kernel and what it wraps, from the outside in, ending with the jit function."""
+    """Yields a kernel and the kernels that it wraps, from the outside in, ending with the jit function."""
     while not isinstance(kernel, FunctionType):
         yield kernel
         kernel = kernel.fn
 
 
 def python_function(kernel: Any) -> FunctionType:
+    """Returns the Python function beneath a kernel's autotuner, heuristics and jit wrappers."""
     return list(layers(kernel))[-1].fn
 
 
 def is_triton_function(value: Any) -> bool:
+    """Tells whether the value is a jit function or a wrapper of one, without importing Triton."""
     names = {base.__name__ for base in type(value).__mro__ if str(base.__module__).startswith("triton.")}
     return not names.isdisjoint({"KernelInterface", "JITCallable"})
 
 
 @cache
 def kernel_outline(function: FunctionType) -> str:
-    """The body of a jit function, with its jit callees and its constant globals written out in place."""
+    """Returns a jit function's outline as text, which includes its jit callees and its constant globals."""
     return canonical(_Outliner(host=False).function(function))
 
 
@@ -48,14 +57,20 @@ def kernel_fingerprint(kernel: Any) -> str:
 
 
 def host_fingerprint(value: Any) -> str:
-    """Of a Python function or a wrapped kernel, and of the user's functions, constants and kernels that it names."""
+    """Returns the fingerprint of a Python function, or of a kernel with its heuristics and hooks.
+
+    It also covers the user's functions, constants and kernels that those name.
+    """
     outliner = _Outliner(host=True)
     is_function = not is_triton_function(value) and isinstance(inspect.unwrap(value), FunctionType)
     return digest(outliner.function(inspect.unwrap(value)) if is_function else outliner.value(value))
 
 
 def describe(value: Any) -> Any:
-    """JSON for a constexpr or key value, equal across processes."""
+    """Returns a constexpr or an autotune key's value as JSON that is equal across processes.
+
+    A tensor is described by its dtype alone.
+    """
     if type(value).__name__ == "constexpr" or isinstance(value, Enum):
         return describe(value.value)
     if isinstance(value, float) and not math.isfinite(value):
@@ -74,15 +89,16 @@ def describe(value: Any) -> Any:
 
 
 def definition_of(function: FunctionType) -> Definition | None:
-    """Its syntax tree, or None where there is no source."""
+    """Returns the function's syntax tree, or None where there is no source."""
     code = function.__code__
     source = "".join(linecache.getlines(code.co_filename, function.__globals__))
     found = _definitions(source).get((code.co_firstlineno, code.co_name), [])
-    # Lambdas can share a line; the right one spans most of this code's instructions, and the least else.
+    # Lambdas can share a line. The right one is the innermost of those that span most of this code's instructions.
     return max(found, key=lambda node: (_instructions_within(code, node), node.col_offset), default=None)
 
 
-def enclosed(function: FunctionType) -> dict[str, Any]:
+def closure_values(function: FunctionType) -> dict[str, Any]:
+    """Returns the variables that the function takes from enclosing functions, by name."""
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
@@ -91,10 +107,11 @@ def enclosed(function: FunctionType) -> dict[str, Any]:
 
 
 def visible_names(function: FunctionType) -> dict[str, Any]:
-    return function.__globals__ | enclosed(function)
+    return function.__globals__ | closure_values(function)
 
 
 def is_installed(file: str | None) -> bool:
+    """Tells whether a module's file belongs to Python or to an installed package. A built-in module has None."""
     if file is None or "site-packages" in file or "dist-packages" in file:
         return True
     return file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
@@ -102,6 +119,7 @@ def is_installed(file: str | None) -> bool:
 
 @cache
 def _definitions(source: str) -> dict[tuple[int, str], list[Definition]]:
+    """Returns the functions and lambdas of a source file, by first line and name, as code objects give them."""
     found: dict[tuple[int, str], list[Definition]] = {}
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.FunctionDef):
@@ -118,13 +136,18 @@ def _instructions_within(code: CodeType, node: Definition) -> int:
 
 
 class _Outliner:
-    """Syntax trees as JSON. Unlike `ast.dump`, it is the same in every version of Python."""
+    """Writes functions and values as JSON. Unlike `ast.dump`, the result is the same in every version of Python.
+
+    With `host`, it also follows the user's plain Python functions, and a kernel's heuristics and hooks. `in_hook` is
+    set while it outlines such a hook.
+    """
 
     def __init__(self, host: bool, in_hook: bool = False) -> None:
         self._host, self._in_hook = host, in_hook
         self._seen: dict[Any, int] = {}
 
     def function(self, function: FunctionType) -> Any:
+        """Outlines a function. One that was already outlined, as in recursion, is referred to by its number."""
         if function in self._seen:
             return ["again", self._seen[function]]
         self._seen[function] = len(self._seen)
@@ -132,7 +155,7 @@ class _Outliner:
         if node is None:
             return [function.__code__.co_code.hex(), describe(function.__code__.co_consts)]
         scope = visible_names(function)
-        for inner in ast.walk(node):
+        for inner in ast.walk(node):  # parameters and locals hide the outer names
             if isinstance(inner, ast.arg):
                 scope.pop(inner.arg, None)
             elif isinstance(inner, ast.Name) and isinstance(inner.ctx, ast.Store):
@@ -141,6 +164,7 @@ class _Outliner:
         return [self._tree(node, scope), [self.value(default) for default in defaults]]
 
     def value(self, value: Any) -> Any:
+        """Outlines a value that a function names."""
         if is_triton_function(value):
             return self._kernel(value)
         if self._host and isinstance(value, str) and value.startswith("/"):
@@ -159,7 +183,7 @@ class _Outliner:
         if isinstance(value, type) and not is_installed(getattr(sys.modules.get(value.__module__), "__file__", None)):
             members = (getattr(member, "__func__", member) for name, member in vars(value).items() if name[0] != "_")
             return [self.value(member) for member in (vars(value).get("__init__"), *members)]
-        # Caches and counters change as a program runs, so only their kind counts.
+        # Caches and counters change as a program runs, so only their type counts.
         return value.__name__ if isinstance(value, FunctionType | type) else type(value).__name__
 
     def _kernel(self, kernel: Any) -> Any:
@@ -172,10 +196,12 @@ class _Outliner:
         for layer in layers(kernel):
             outline += [[name, self.value(rule)] for name, rule in getattr(layer, "values", {}).items()]
             outline += getattr(layer, "reset_to_zero", [])
-            outline += [] if self._in_hook else _hook_fingerprints(layer)  # a hook may name its own kernel
+            if not self._in_hook:  # a hook may name its own kernel, which would recurse forever
+                outline += _hook_fingerprints(layer)
         return outline
 
     def _tree(self, node: Any, scope: dict[str, Any]) -> Any:
+        """Outlines a syntax node, replacing each name that `scope` resolves with its value."""
         if isinstance(node, list):
             return [self._tree(item, scope) for item in node if not _is_docstring(item)]
         if isinstance(node, ast.Constant):
@@ -193,7 +219,7 @@ class _Outliner:
 
 
 def _hook_fingerprints(layer: Any) -> list[str]:
-    """As a set, so that one more config with a known hook changes nothing."""
+    """Returns the distinct fingerprints of a layer's pre-hooks, so a new config with a known hook changes nothing."""
     hooks = [config.pre_hook for config in getattr(layer, "configs", ())]
     hooks += [layer.pre_hook] if getattr(layer, "user_defined_pre_hook", False) else []
     distinct = {id(hook): hook for hook in hooks if hook is not None}
@@ -201,9 +227,11 @@ def _hook_fingerprints(layer: Any) -> list[str]:
 
 
 def _resolve(node: ast.AST, scope: dict[str, Any]) -> Any:
+    """Returns the value of a name or of a module's attribute, or `_UNRESOLVED`."""
     if isinstance(node, ast.Name):
         return _UNRESOLVED if node.id.startswith("__") else scope.get(node.id, _UNRESOLVED)
-    # The frameworks' own names stay names: the toolchain covers them, and the interpreter swaps them as it runs.
+    # Attributes of triton and torch are not resolved: the toolchain's versions cover them, and the interpreter
+    # replaces them while it runs.
     if (
         isinstance(node, ast.Attribute)
         and isinstance(module := _resolve(node.value, scope), ModuleType)

@@ -1,4 +1,7 @@
-"""Connects Triton to whatever this process was asked to do: serve winners, capture launches, or both."""
+"""Connects Triton to whatever this process was asked to do: serve winners, capture launches, or both.
+
+farm.runtime.activation names this module in a string, and calls `install` once the program has imported Triton.
+"""
 
 import os
 from typing import Any
@@ -7,13 +10,8 @@ from farm.runtime.activation import Activation, active, on_change
 from farm.runtime.capture.session import CAPTURE_VARIABLE, CaptureSettings
 from farm.runtime.imports import when_imported
 from farm.runtime.triton import torch_compile
-from farm.runtime.triton.intercept import (
-    Handler,
-    intercept_autotuners,
-    intercept_jit,
-    set_handler,
-)
-from farm.runtime.triton.serving import Server
+from farm.runtime.triton.intercept import LaunchHandler, intercept_autotuners, intercept_jit, set_handler
+from farm.runtime.triton.serving import TunedLaunchHandler
 
 
 def install() -> None:
@@ -29,22 +27,23 @@ def _choose_handler() -> None:
     set_handler(_handler(activation, capture))
 
 
-def _handler(activation: Activation | None, capture: CaptureSettings | None) -> Handler:
+def _handler(activation: Activation | None, capture: CaptureSettings | None) -> LaunchHandler:
     if capture is None:
-        return _serving(activation, None)
-    from farm.runtime.capture.recorder import Recorder, Recording
+        return _serving_handler(activation, None)
+    from farm.runtime.capture.recorder import LaunchRecorder, RecordingHandler
 
-    recorder = Recorder(capture)
+    recorder = LaunchRecorder(capture)
     if capture.misses_only:
-        return _serving(activation, recorder.record)
+        return _serving_handler(activation, recorder.record)
     intercept_jit()
-    return Recording(recorder, _serving(activation, None))
+    return RecordingHandler(recorder, _serving_handler(activation, None))
 
 
-def _serving(activation: Activation | None, on_miss: Any) -> Handler:
+def _serving_handler(activation: Activation | None, record_miss: Any) -> LaunchHandler:
+    """Returns the handler that serves the activation's winners, or the stock handler if there is no activation."""
     if activation is None:
-        return Handler()
-    server = Server(activation, on_miss)
-    if server.jit_names:
+        return LaunchHandler()
+    handler = TunedLaunchHandler(activation, record_miss)
+    if handler.jit_names:
         intercept_jit()
-    return server
+    return handler

@@ -1,4 +1,7 @@
-"""Routes every Triton launch in this process through a handler."""
+"""Routes every Triton launch in this process through one handler.
+
+It replaces the `run` method of Triton's autotuner and jit classes, and keeps the original on the class as `farm_run`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,37 +17,45 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 
-class Handler:
-    """Stock behaviour. `kernel.farm_run` is the `run` that was replaced; keywords include `grid` and `warmup`."""
+class LaunchHandler:
+    """Runs each launch as stock Triton would. Subclasses serve, record, compile or check launches instead.
+
+    `kwargs` include Triton's own `grid` and `warmup`.
+    """
 
     def autotuned(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Handles the launch of an autotuned kernel, once `intercept_autotuners` has been called."""
         if "farm_has_benchmark" not in kernel.__dict__:
-            kernel.farm_has_benchmark = supply_benchmark(kernel)
+            kernel.farm_has_benchmark = ensure_benchmark(kernel)
         return kernel.farm_run(kernel, *args, **kwargs)
 
     def jit(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Any:
-        """Every jit launch, those below an autotuner too, once `intercept_jit` has been called."""
+        """Handles every jit launch, those that an autotuner makes too, once `intercept_jit` has been called."""
         return kernel.farm_run(kernel, *args, **kwargs)
 
     def traced(self, launch: Any, dynamic: bool) -> Keywords | None:
-        """The flat config for a launch that torch.compile is tracing, or None to leave the choice to it."""
+        """Returns the candidate for a launch that torch.compile is tracing, or None to leave the choice to it.
+
+        `dynamic` says that some size is symbolic, so the graph will also run on other sizes.
+        """
         return None
 
 
-_handler = Handler()
+_handler = LaunchHandler()
 
 
-def set_handler(handler: Handler) -> None:
+def set_handler(handler: LaunchHandler) -> None:
     global _handler
     _handler = handler
 
 
-def current_handler() -> Handler:
+def current_handler() -> LaunchHandler:
     return _handler
 
 
 @contextmanager
-def handled_by(handler: Handler) -> Iterator[None]:
+def handled_by(handler: LaunchHandler) -> Iterator[None]:
+    """Sends the launches of all threads to `handler` for the duration of the block."""
     intercept_autotuners()
     intercept_jit()
     previous = _handler
@@ -57,45 +68,49 @@ def handled_by(handler: Handler) -> Iterator[None]:
 
 @cache
 def intercept_autotuners() -> None:
+    """Intercepts `Autotuner.run`, and that of its present and future subclasses."""
     pending = [Autotuner]
     while pending:
-        _intercept_autotuner(pending[0])
-        pending += pending.pop(0).__subclasses__()
+        cls = pending.pop(0)
+        _intercept_autotuner(cls)
+        pending += cls.__subclasses__()
     Autotuner.__init_subclass__ = classmethod(lambda subclass, **_: _intercept_autotuner(subclass))
 
 
 @cache
 def intercept_jit() -> None:
+    """Intercepts jit launches, both compiled and interpreted."""
     _intercept_jit(JITFunction)
     when_imported("triton.runtime.interpreter", lambda module: _intercept_jit(module.InterpretedFunction))
 
 
-def _intercept_autotuner(kind: type[Any]) -> None:
-    stock = vars(kind).get("run")
-    # A subclass that hands over to its parent is caught there, with the arguments that it has prepared.
+def _intercept_autotuner(cls: type[Any]) -> None:
+    stock = vars(cls).get("run")
     names = getattr(getattr(stock, "__code__", None), "co_names", ())
-    if stock is None or (kind is not Autotuner and ("super" in names or "Autotuner" in names or "fn" not in names)):
+    # A subclass that delegates to its parent's `run` is intercepted there, with the arguments that it has prepared.
+    delegates = cls is not Autotuner and ("super" in names or "Autotuner" in names or "fn" not in names)
+    if stock is None or delegates:
         return
 
     @wraps(stock)
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.farm_run is not stock:
+        if self.farm_run is not stock:  # called from a subclass's own `run`, which was already intercepted
             return stock(self, *args, **kwargs)
         return _handler.autotuned(self, args, kwargs)
 
-    kind.run, kind.farm_run = _untraced(run), staticmethod(stock)
+    cls.run, cls.farm_run = _hidden_from_dynamo(run), staticmethod(stock)
 
 
-def _intercept_jit(kind: type[Any]) -> None:
-    @wraps(kind.run)
+def _intercept_jit(cls: type[Any]) -> None:
+    @wraps(cls.run)
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         return _handler.jit(self, args, kwargs)
 
-    kind.run, kind.farm_run = _untraced(run), staticmethod(kind.run)
+    cls.run, cls.farm_run = _hidden_from_dynamo(run), staticmethod(cls.run)
 
 
-def _untraced(run: Any) -> Any:
-    """Where torch.compile falls back on running a launch, it must not trace the handler.
+def _hidden_from_dynamo(run: Any) -> Any:
+    """Keeps torch.compile from tracing into the handler when it falls back on running a launch eagerly.
 
     This is `torch.compiler.disable` without its import, and without its cost at each call.
     """
@@ -112,8 +127,11 @@ def _untraced(run: Any) -> Any:
     return run
 
 
-def supply_benchmark(kernel: Any) -> bool:
-    """With no GPU Triton cannot autotune at all. Its times would mean nothing there, so the first config runs."""
+def ensure_benchmark(kernel: Any) -> bool:
+    """Gives an autotuner a dummy benchmark if Triton has none, and returns True.
+
+    With no GPU Triton cannot autotune at all. Times would mean nothing there, so the first config runs.
+    """
     try:
         return bool(kernel.do_bench)
     except RuntimeError:

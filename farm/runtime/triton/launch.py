@@ -1,4 +1,8 @@
-"""One call of an autotuned or a plain jit kernel: which task it belongs to, and how to run it on a given config."""
+"""Describes one call of a Triton kernel: which task it belongs to, and how to run it on a given config.
+
+A config is a `triton.Config`, and a candidate is the same as a flat dict of JSON values. The configs that a kernel's
+author listed are its own, or stock, configs. Any other is widened.
+"""
 
 import copy
 import inspect
@@ -16,23 +20,28 @@ from farm.records.types import Candidate
 from farm.runtime.triton.fingerprint import describe, kernel_fingerprint, kernel_outline, layers, python_function
 from farm.runtime.triton.intercept import Arguments, Keywords
 
-OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "ir_override")
-JIT_KNOBS = {"num_warps": 4, "num_stages": 3}  # with Triton's defaults
+Launcher = Callable[..., Any]  # takes a launch's arguments and keywords, and runs it
 
-_SKIPS_LONE_SURVIVOR = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
+# The fields of a triton.Config that are not the kernel's own parameters.
+OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "ir_override")
+JIT_KNOBS = {"num_warps": 4, "num_stages": 3}  # what is tuned for a plain jit kernel, with Triton's defaults
+
+_SKIPS_TUNING_IF_PRUNED_TO_ONE = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 
 
 def flatten(config: triton.Config) -> Candidate:
+    """Returns a config as a candidate. Trials and winners are stored in this form."""
     described = {name: describe(value) for name, value in config.all_kwargs().items()}
     return {name: canonical(value) if isinstance(value, list) else value for name, value in described.items()}
 
 
 def workload_key(kernel: str, arguments: Json, autotuned: bool) -> str:
+    # Winners are stored under this key: these words and their order must not change.
     return digest(["triton" if autotuned else "triton.jit", kernel, arguments])
 
 
 def nested_dtypes(value: Any) -> tuple[Any, ...]:
-    """Of the tensors inside a tuple or a tensor descriptor."""
+    """Returns the dtypes of the tensors inside a tuple or a tensor descriptor."""
     if isinstance(value, tuple | list):
         return tuple(dtype for item in value for dtype in nested_dtypes(item))
     tensor = value.base if hasattr(value, "block_shape") else value
@@ -41,13 +50,15 @@ def nested_dtypes(value: Any) -> tuple[Any, ...]:
 
 @cache
 def constexprs(function: FunctionType) -> dict[str, Any]:
-    """Their defaults, by name."""
+    """Returns the defaults of a kernel's constexpr parameters, by name; `Parameter.empty` where there is none."""
     parameters = inspect.signature(function).parameters.values()
     return {item.name: item.default for item in parameters if "constexpr" in str(item.annotation)}
 
 
 @dataclass(frozen=True)
 class Launch:
+    """Holds one call of an autotuned or a plain jit kernel, with its arguments."""
+
     kernel: Any  # an Autotuner, or a jit function
     args: Arguments
     kwargs: Keywords  # with `grid` and `warmup`
@@ -62,7 +73,10 @@ class Launch:
 
     @property
     def has_tritons_own_run(self) -> bool:
-        """Not a subclass's or a library's patch. It goes by the file, since `functools.wraps` copies the names."""
+        """Tells whether the autotuner's `run` is Triton's, rather than a subclass's or a library's patch.
+
+        It goes by the code's file, since `functools.wraps` copies the names.
+        """
         code = getattr(self.kernel.farm_run, "__code__", None)
         return code is not None and code.co_filename == inspect.getfile(Autotuner)
 
@@ -72,40 +86,49 @@ class Launch:
 
     @property
     def keys(self) -> list[str]:
+        """Returns the names in the autotuner's `key`."""
         return list(self.kernel.keys) if self.autotuned else []
 
     @property
+    def named_positionals(self) -> Keywords:
+        """Returns the positional arguments by name, as an autotuner keeps them in `nargs`."""
+        return dict(zip(self.kernel.arg_names, self.args, strict=False))
+
+    @property
     def named(self) -> Keywords:
-        passed = dict(zip(self.kernel.arg_names, self.args, strict=False)) | self.kwargs
+        """Returns all of the kernel's arguments by name, without `grid` and `warmup`."""
+        passed = self.named_positionals | self.kwargs
         return {name: value for name, value in passed.items() if name not in ("grid", "warmup")}
 
     def mentions(self, word: str) -> bool:
-        """Whether the kernel or a callee names something that starts with `word`."""
+        """Tells whether the kernel or a callee names something that starts with `word`."""
         return f'"{word}' in kernel_outline(self.function)
 
-    def decides_task(self, name: str) -> bool:
-        """Whether an argument's value picks the task. Of the others only the dtype counts, or being None."""
+    def is_part_of_task(self, name: str) -> bool:
+        """Tells whether an argument's value selects the task. Of the others, only the dtype or being None counts."""
         if name in ("grid", "warmup") or (name in JIT_KNOBS and not self.autotuned):
             return False
         return name in self.keys or name in constexprs(self.function) or name not in self.kernel.arg_names
 
     def task_arguments(self) -> Json:
+        """Returns what the arguments contribute to the task's key, which is stored."""
         arguments, defaults = {}, constexprs(self.function)
         for name, value in self.named.items():
-            if self.decides_task(name) or value is None or hasattr(value, "data_ptr"):
+            if self.is_part_of_task(name) or value is None or hasattr(value, "data_ptr"):
                 arguments[name] = describe(value)
                 if name in defaults and name not in self.keys and arguments[name] == describe(defaults[name]):
-                    del arguments[name]
+                    del arguments[name]  # passing a default is the same task as leaving it out
             elif dtypes := nested_dtypes(value):
                 arguments[name] = [*map(str, dtypes)]
         return arguments
 
     def key(self, arguments: Json | None = None) -> str:
+        """Returns the task's key. `arguments` replace `task_arguments`, as when sizes are put in buckets."""
         arguments = self.task_arguments() if arguments is None else arguments
         return workload_key(kernel_fingerprint(self.kernel), arguments, self.autotuned)
 
     def knobs(self) -> set[str]:
-        """The names that a config may set."""
+        """Returns the names that a config may set."""
         if not self.autotuned:
             return set(JIT_KNOBS)
         derived = {name for layer in layers(self.kernel) if isinstance(layer, Heuristics) for name in layer.values}
@@ -114,7 +137,10 @@ class Launch:
 
     @cached_property
     def own_configs(self) -> list[triton.Config]:
-        """Those that stock autotuning would choose from."""
+        """Returns the configs that stock autotuning would choose from, after pruning.
+
+        A plain jit kernel has one, which holds the options that it was launched with.
+        """
         if not self.autotuned:
             return [triton.Config({}, **{name: self.kwargs.get(name) or usual for name, usual in JIT_KNOBS.items()})]
         if len(self.kernel.configs) == 1 or not (self._prunes or self.kernel.perf_model):
@@ -122,49 +148,58 @@ class Launch:
         return self._pruned(self.kernel.configs, self.kernel.perf_model)
 
     def stock(self) -> list[Candidate]:
+        """Returns `own_configs` as distinct candidates."""
         return list({canonical(flat): flat for flat in map(flatten, self.own_configs)}.values())
 
     def admitted(self, candidates: Iterable[Candidate]) -> list[Candidate]:
-        """Those that the kernel's own pruning lets through, which often encodes what is valid."""
+        """Returns the candidates that pass the kernel's own pruning, which often encodes what is valid."""
         candidates = list(candidates)
         if not self.autotuned or not self._prunes:
             return candidates
         configs = [self.config(candidate) for candidate in candidates]
-        names, kept = [canonical(flatten(config)) for config in configs], set(map(canonical, self.stock()))
+        names = [canonical(flatten(config)) for config in configs]
+        kept = set(map(canonical, self.stock()))
         if others := [config for config, name in zip(configs, names, strict=True) if name not in kept]:
-            # Beside the kernel's own, since pruning often keeps something rather than nothing.
+            # The kernel's own configs are pruned with them, since a pruning function often keeps an invalid config
+            # rather than none.
             kept |= {canonical(flatten(config)) for config in self._pruned([*self.kernel.configs, *others], None)}
         return [candidate for candidate, name in zip(candidates, names, strict=True) if name in kept]
 
     def config(self, candidate: Candidate) -> triton.Config:
-        """The kernel's own, so that its pre_hook survives. A widened one borrows that of the most similar."""
-        for config in self.own_configs:  # flattening hundreds would take longer than checking the kernel
+        """Returns the config for a candidate.
+
+        That is the kernel's own object if it has one, so that its `pre_hook` is kept. A widened config takes the
+        `pre_hook` of the most similar own config.
+        """
+        # Integers are compared first: flattening hundreds of configs would take longer than checking the kernel.
+        for config in self.own_configs:
             if _has_same_numbers(config, candidate) and flatten(config) == candidate:
                 return config
         own = self._flat_configs
-        flat, similar = max(own, key=lambda pair: (pair[0] == candidate, _likeness(pair[0], candidate)))
+        flat, most_similar = max(own, key=lambda pair: (pair[0] == candidate, _similarity(pair[0], candidate)))
         if flat == candidate:
-            return similar
+            return most_similar
+        # Flattening turned values such as dtypes and jit functions into text. This leads back to the objects.
         originals = {(n, flat[n]): value for flat, config in own for n, value in config.kwargs.items()}
         values = {
             name: originals.get((name, value), value) if isinstance(value, str) else value
             for name, value in candidate.items()
         }
-        options = {name: values.pop(name) for name in OPTIONS if name in values and name not in similar.kwargs}
-        # A config may leave out a knob that has a default, which None then stands for.
+        options = {name: values.pop(name) for name in OPTIONS if name in values and name not in most_similar.kwargs}
+        # A config may leave out a knob that has a default. None in a candidate then means that it is left out.
         values = {name: value for name, value in values.items() if value is not None or (name, None) in originals}
-        return triton.Config(values, **options, pre_hook=similar.pre_hook)
+        return triton.Config(values, **options, pre_hook=most_similar.pre_hook)
 
     def pinned(self, config: triton.Config) -> Any:
-        """A copy of the autotuner that has only `config`, and so neither looks up nor benchmarks."""
+        """Returns a copy of the autotuner that has only `config`, and so neither looks up nor benchmarks."""
         pinned = self._copy([config])
         pinned.cache, pinned.cache_results = {}, False
         pinned.early_config_prune = pinned.perf_model = None
         pinned._bench = lambda *args, **kwargs: [0.0] * 3  # for a subclass that benchmarks even one config
         return pinned
 
-    def runner(self, config: triton.Config) -> Callable[..., Any]:
-        """Takes the arguments of any launch of this task."""
+    def launcher(self, config: triton.Config) -> Launcher:
+        """Returns a function that runs any launch of this task on `config`."""
         stock_run = self.kernel.farm_run
         kernel = self.kernel
         if not self.autotuned:
@@ -174,7 +209,7 @@ class Launch:
             values = config.all_kwargs()
 
             def run_directly(*args: Any, **kwargs: Any) -> Any:
-                """All that Triton's autotuner has left to do, which wins back the time spent on finding the winner."""
+                """Does only the last step of `Autotuner.run`, which wins back the time spent on finding the winner."""
                 kernel.best_config = config
                 return kernel.fn.run(*args, **kwargs, **values)
 
@@ -187,45 +222,53 @@ class Launch:
 
         return run
 
-    def cached_runner(self, otherwise: Callable[..., Any]) -> Callable[..., Any]:
-        """Launches this task on the config that stock autotuning chose, without building its key again."""
+    def cached_launcher(self, fallback: Launcher) -> Launcher:
+        """Returns a function that runs this task on the config in the autotuner's cache, without rebuilding its key.
+
+        It calls `fallback` while the cache has no such config, or if the config has a `pre_hook`.
+        """
         kernel, key = self.kernel, self.stock_key()
 
         def run(*args: Any, **kwargs: Any) -> Any:
             config = kernel.cache.get(key) if len(kernel.configs) > 1 else None
             if config is None or config.pre_hook is not None:
-                return otherwise(*args, **kwargs)
+                return fallback(*args, **kwargs)
             kernel.best_config = config
             return kernel.fn.run(*args, **kwargs, **config.all_kwargs())
 
         return run
 
     def run(self, config: triton.Config) -> Any:
-        return self.runner(config)(*self.args, **self.kwargs)
+        return self.launcher(config)(*self.args, **self.kwargs)
 
     @property
     def resets(self) -> bool:
-        """Whether stock autotuning prepares the arguments of its first call, as it never does on a later one."""
+        """Tells whether stock autotuning resets arguments before the first call. It never does before a later one.
+
+        A reset applies `reset_to_zero`, or the autotuner's own `pre_hook`.
+        """
         if not self.autotuned or not (self.kernel.reset_to_zero or self.kernel.user_defined_pre_hook):
             return False
-        return len(self.own_configs if _SKIPS_LONE_SURVIVOR else self.kernel.configs) > 1
+        return len(self.own_configs if _SKIPS_TUNING_IF_PRUNED_TO_ONE else self.kernel.configs) > 1
 
     def reset(self, config: triton.Config) -> None:
+        """Resets the arguments as stock autotuning does before the first call."""
         if self.resets:
             self.kernel.pre_hook(self.named | self.kwargs | config.all_kwargs(), reset_only=True)
 
     def stock_key(self) -> tuple[Any, ...]:
-        """Its key in `Autotuner.cache`."""
+        """Returns the launch's key in `Autotuner.cache`."""
         named = {name: value for name, value in self.named.items() if name in self.kernel.arg_names}
         dtypes = (str(value.dtype) for value in named.values() if hasattr(value, "dtype"))
         return (*(named[name] for name in self.keys if name in named), *dtypes)
 
     def meta(self, config: triton.Config) -> Keywords:
-        """What a grid function receives."""
+        """Returns the argument that a grid function receives under `config`."""
         meta = self.named | (config.all_kwargs() if self.autotuned else {})
         for layer in layers(self.kernel):
-            for name, rule in layer.values.items() if isinstance(layer, Heuristics) else ():
-                meta[name] = rule(meta)
+            if isinstance(layer, Heuristics):
+                for name, rule in layer.values.items():
+                    meta[name] = rule(meta)
         return constexprs(self.function) | meta
 
     @property
@@ -237,8 +280,9 @@ class Launch:
         return [(flatten(config), config) for config in (*self.own_configs, *getattr(self.kernel, "configs", ()))]
 
     def _pruned(self, configs: list[triton.Config], perf_model: Any) -> list[triton.Config]:
+        """Applies the kernel's pruning to `configs`, on copies, so that the real autotuner is unchanged."""
         pruning = self._copy([_copied(config) for config in configs])
-        pruning.nargs, pruning.perf_model = dict(zip(self.kernel.arg_names, self.args, strict=False)), perf_model
+        pruning.nargs, pruning.perf_model = self.named_positionals, perf_model
         return list(pruning.prune_configs(dict(self.kwargs)))
 
     def _copy(self, configs: list[triton.Config]) -> Any:
@@ -248,7 +292,7 @@ class Launch:
 
 
 def _copied(config: triton.Config) -> triton.Config:
-    """Pruning functions may edit the configs that they are given."""
+    """Copies a config, since pruning functions may edit those that they are given."""
     duplicate = copy.copy(config)
     vars(duplicate).update(vars(config), kwargs=dict(config.kwargs))
     return duplicate
@@ -258,7 +302,10 @@ def _has_same_numbers(config: triton.Config, candidate: Candidate) -> bool:
     return all(candidate.get(name) == value for name, value in config.kwargs.items() if type(value) is int)
 
 
-def _likeness(own: Candidate, candidate: Candidate) -> tuple[int, int]:
-    """A hook most often depends on whether a knob, such as a split, is 1."""
+def _similarity(own: Candidate, candidate: Candidate) -> tuple[int, int]:
+    """Counts the knobs that agree on being 1 or not, and then those that are equal.
+
+    A hook most often depends on whether a knob, such as a split, is 1.
+    """
     pairs = [(value, candidate.get(name)) for name, value in own.items() if name not in OPTIONS]
     return sum((ours == 1) == (theirs == 1) for ours, theirs in pairs), sum(ours == theirs for ours, theirs in pairs)

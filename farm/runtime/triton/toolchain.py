@@ -1,4 +1,4 @@
-"""The versions that shape Triton's code, found without importing it."""
+"""Finds the versions that shape Triton's code, without importing Triton."""
 
 import importlib.util
 import os
@@ -15,23 +15,27 @@ _ASSEMBLERS = {"ptxas": "TRITON_PTXAS_PATH", "ptxas-blackwell": "TRITON_PTXAS_BL
 
 
 def toolchain(hardware: HardwareClass) -> Toolchain:
+    """Returns the version of Triton and, for a GPU, of ptxas. Records and pulled folders store both."""
     spec = importlib.util.find_spec("triton")
     if spec is None or spec.origin is None:
         raise FarmError("Triton is not installed")
     package = Path(spec.origin)
-    # Not the distribution's version: that goes by several names, and may describe another copy on the path.
+    # Package metadata will not do: the distribution has several names, and may describe another copy on the path.
     versions = {"triton": re.findall(r"__version__ = ['\"](.+?)['\"]", package.read_text())[0]}
     if hardware.kind == "cuda":
         # Which of its two assemblers Triton uses for an architecture changes between releases, so both count.
         bundled = package.parent / "backends" / "nvidia" / "bin"
-        paths = (_chosen_assembler(variable) or bundled / name for name, variable in _ASSEMBLERS.items())
+        paths = (_users_assembler(variable) or bundled / name for name, variable in _ASSEMBLERS.items())
         versions["ptxas"] = "+".join(dict.fromkeys(_release(path) for path in paths if path.is_file()))
     return versions
 
 
-def _chosen_assembler(variable: str) -> Path | None:
-    """The user's. Inductor names PyTorch's own at its first compilation, which must not change a running program's
-    toolchain, or that of its subprocesses."""
+def _users_assembler(variable: str) -> Path | None:
+    """Returns the ptxas that the user named in an environment variable, if any.
+
+    Inductor sets the variable to PyTorch's own ptxas at its first compilation. That is ignored, since it must not
+    change the toolchain of a running program, or of its subprocesses.
+    """
     if not (value := os.environ.get(variable)):
         return None
     return None if Path(value).parts[-3:] == ("torch", "bin", "ptxas") else Path(value)

@@ -1,4 +1,8 @@
-"""Winners for the user's kernels inside torch.compile, which reads an autotuner's configs and never runs it."""
+"""Serves winners to the user's Triton kernels inside torch.compile.
+
+torch.compile reads an autotuner's configs and never calls its `run`, so intercepting launches does not reach it.
+Instead, it is handed a copy of the autotuner that has only the winner.
+"""
 
 import threading
 from functools import wraps
@@ -12,37 +16,42 @@ _tracing = threading.local()
 
 
 def install(module: ModuleType) -> None:
-    stock = module.TritonHOPifier.call_triton_kernel
+    """Patches `torch._higher_order_ops.triton_kernel_wrap`, which is passed as `module`."""
+    original = module.TritonHOPifier.call_triton_kernel
 
-    @wraps(stock)
+    @wraps(original)
     def call_triton_kernel(self: Any, variable: Any, args: Any, kwargs: Any, tx: Any) -> Any:
-        # It calls itself again with the autotuners that it derives from the user's.
+        # PyTorch calls this again with the autotuners that it derives from the user's.
         if getattr(_tracing, "inside", False):
-            return stock(self, variable, args, kwargs, tx)
+            return original(self, variable, args, kwargs, tx)
         _tracing.inside = True
         try:
-            return stock(self, _narrowed(variable, args, kwargs), args, kwargs, tx)
+            return original(self, _pinned_to_winner(variable, args, kwargs), args, kwargs, tx)
         finally:
             _tracing.inside = False
 
     module.TritonHOPifier.call_triton_kernel = call_triton_kernel
 
 
-def _narrowed(variable: Any, args: Any, kwargs: Any) -> Any:
+def _pinned_to_winner(variable: Any, args: Any, kwargs: Any) -> Any:
+    """Returns Dynamo's variable for the kernel with only the handler's config, or unchanged if it has none."""
     symbols: list[int] = []
-    values = {name: _example(value, symbols) for name, value in kwargs.items()}
-    positional = tuple(_example(value, symbols) for value in args)
+    values = {name: _example_value(value, symbols) for name, value in kwargs.items()}
+    positional = tuple(_example_value(value, symbols) for value in args)
     launch = Launch(variable.kernel, positional, values | {"grid": None, "warmup": False})
     candidate = current_handler().traced(launch, dynamic=bool(symbols))
     if candidate is None:
         return variable
-    narrowed = type(variable)(kernel=launch.pinned(launch.config(candidate)), kernel_idx=None, grid=variable.grid)
-    narrowed.kernel_source = getattr(variable, "kernel_source", None)
-    return narrowed
+    pinned = type(variable)(kernel=launch.pinned(launch.config(candidate)), kernel_idx=None, grid=variable.grid)
+    pinned.kernel_source = getattr(variable, "kernel_source", None)
+    return pinned
 
 
-def _example(value: Any, symbols: list[int]) -> Any:
-    """A plain stand-in for a traced argument. Looking at it adds no guard to the graph."""
+def _example_value(value: Any, symbols: list[int]) -> Any:
+    """Returns a plain value in place of a traced argument, without adding a guard to the graph.
+
+    A tensor becomes a meta tensor, and a symbolic size becomes its hint, which is also appended to `symbols`.
+    """
     import torch
     from torch._dynamo.variables import VariableTracker
 
@@ -57,7 +66,7 @@ def _example(value: Any, symbols: list[int]) -> Any:
         symbols.append(value.node.hint)
         return value.node.hint or 0
     if isinstance(value, torch.Tensor):
-        sizes, strides = ([_example(size, symbols) for size in sizes] for sizes in (value.shape, value.stride()))
+        sizes, strides = ([_example_value(size, symbols) for size in sizes] for sizes in (value.shape, value.stride()))
         with torch.utils._python_dispatch._disable_current_modes():
             return torch.empty_strided(sizes, strides, dtype=value.dtype, device="meta")
     return value

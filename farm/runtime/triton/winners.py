@@ -10,7 +10,9 @@ from farm.runtime.triton.fingerprint import kernel_fingerprint
 from farm.runtime.triton.launch import Launch
 
 
-class Catalogue:
+class TritonWinnerIndex:
+    """Looks up launches among the Triton winners that were pulled for one hardware class."""
+
     def __init__(self, served: ServedWinners) -> None:
         self._served = served
         self._by_name: dict[tuple[str, bool], list[PulledWinner]] = defaultdict(list)
@@ -19,31 +21,36 @@ class Catalogue:
             if "kernel" in definition:
                 self._by_name[definition["name"], definition["autotuned"]].append(winner)
 
-    def namesakes(self, launch: Launch) -> list[PulledWinner]:
-        return self._by_name.get((launch.function.__name__, launch.autotuned), [])
-
     def exact(self, launch: Launch) -> PulledWinner | None:
         return self._served.by_key.get(launch.key())
 
-    def ranked(self, launch: Launch) -> list[tuple[float, PulledWinner]]:
-        """The kernel's winners that differ from the launch in sizes alone, nearest first. Its bucket is at 0."""
+    def nearest(self, launch: Launch) -> list[tuple[float, PulledWinner]]:
+        """Returns the kernel's winners that differ from the launch in sizes alone, with their distances.
+
+        The nearest comes first. A winner whose bucket holds the launch is at distance 0.
+        """
         arguments = launch.task_arguments()
         distances = [
             (_distance(arguments, winner.workload["definition"]["arguments"]), winner)
-            for winner in self._of_kernel(launch)
+            for winner in self._with_same_code(launch)
         ]
         return sorted((pair for pair in distances if pair[0] < math.inf), key=lambda pair: pair[0])
 
     def why_missing(self, launch: Launch) -> str:
         if self._served.why_empty:
             return self._served.why_empty
-        if self._of_kernel(launch):
+        if self._with_same_code(launch):
             return "it was tuned for other arguments"
-        return "its code has changed since it was tuned" if self.namesakes(launch) else "it was not tuned"
+        return "its code has changed since it was tuned" if self._with_same_name(launch) else "it was not tuned"
 
-    def _of_kernel(self, launch: Launch) -> list[PulledWinner]:
+    def _with_same_name(self, launch: Launch) -> list[PulledWinner]:
+        return self._by_name.get((launch.function.__name__, launch.autotuned), [])
+
+    def _with_same_code(self, launch: Launch) -> list[PulledWinner]:
         fingerprint = kernel_fingerprint(launch.kernel)
-        return [winner for winner in self.namesakes(launch) if winner.workload["definition"]["kernel"] == fingerprint]
+        return [
+            winner for winner in self._with_same_name(launch) if winner.workload["definition"]["kernel"] == fingerprint
+        ]
 
 
 def _distance(arguments: Json, tuned: Json) -> float:
@@ -53,6 +60,7 @@ def _distance(arguments: Json, tuned: Json) -> float:
 
 
 def _gap(value: Any, tuned: Any) -> float:
+    """Returns the log ratio of two sizes, where `tuned` may be a bucket. Other values are equal or infinitely far."""
     if isinstance(tuned, dict) and type(value) is int:
         tuned = min(max(value, tuned["from"]), tuned["to"])
     if type(value) is int and type(tuned) is int and min(value, tuned) >= 0:

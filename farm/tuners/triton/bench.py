@@ -14,46 +14,50 @@ from farm.canonical import Json, digest
 from farm.measure.outcomes import BuildError, CandidateError, OutOfResourcesError
 from farm.records.types import Candidate
 from farm.tuners.protocol import Bench, Site, Task
-from farm.tuners.triton.captured_runner import CapturedReplay
-from farm.tuners.triton.case_runner import Replay, Timer, mean_timer
-from farm.tuners.triton.function_runner import FunctionReplay
-from farm.tuners.triton.host_config_runner import HostReplay
+from farm.tuners.triton.captured_runner import CapturedLaunchRunner
+from farm.tuners.triton.case_runner import LaunchTimer, TritonCaseRunner, mean_timer
+from farm.tuners.triton.function_runner import FunctionRunner
+from farm.tuners.triton.host_config_runner import HostConfigRunner
 from farm.tuners.triton.scratch import scratch_path
 from farm.tuners.triton.spaces import breaks_tie
-from farm.tuners.triton.vote import Jury
+from farm.tuners.triton.vote import OutputVote
 
-OWN_RUNS, WIDENED_RUNS = 3, 6  # a race shows only now and then, and nobody has run a widened config before
+# Runs in one check. A data race shows only now and then, and nobody has run a widened config before.
+_OWN_RUNS, _WIDENED_RUNS = 3, 6
 
 
 class TritonBench(Bench):
+    """Holds a runner for each of a task's cases, and a vote that finds the case's expected outputs."""
+
     def __init__(self, task: Task, site: Site) -> None:
         self._task, device = task, site.hardware.device
         if device == "cuda":
             self.cache = "cold"
-        self._replays = [_replay(task, case.spec, site) for case in task.cases]
-        self._juries = [
-            Jury(
-                scratch_path(site, "juries", task.workload["key"], case.digest, sorted(map(digest, task.stock))),
+        self._runners = [_case_runner(task, case.spec, site) for case in task.cases]
+        self._votes = [
+            OutputVote(
+                scratch_path(site, "votes", task.workload["key"], case.digest, sorted(map(digest, task.stock))),
                 len(task.stock),
                 case.spec["precision"],
                 device,
-                replay.reference,
+                runner.reference,
             )
-            for case, replay in zip(task.cases, self._replays, strict=True)
+            for case, runner in zip(task.cases, self._runners, strict=True)
         ]
 
     def needs_witnesses(self) -> bool:
-        return any(True for _ in self._unsettled())
+        return any(True for _ in self._open_votes())
 
     def witness(self, candidate: Candidate, artifact: Any) -> None:
+        """Adds a stock candidate's outputs to every open vote. Where it fails it abstains, and the error is raised."""
         name, errors = digest(candidate), []
-        for replay, jury in self._unsettled():
-            if not jury.has_heard(name):
+        for runner, vote in self._open_votes():
+            if not vote.has_voted(name):
                 try:
-                    with _named_outcomes():
-                        jury.hear(name, replay.testify(candidate))
+                    with _as_outcomes():
+                        vote.add(name, runner.observe(candidate))
                 except Exception as error:
-                    jury.excuse(name, str(error))
+                    vote.abstain(name, str(error))
                     errors.append(error)
         if errors:
             raise errors[0]
@@ -63,27 +67,32 @@ class TritonBench(Bench):
             raise CandidateError("its tied knobs do not suit the entry's other shapes")
         return _Kernel(self, candidate)
 
-    def baseline(self) -> tuple[str, Timer] | None:
+    def baseline(self) -> tuple[str, LaunchTimer] | None:
         return ("config=None", self.timer(None)) if "host" in self._task.cases[0].spec else None
 
     def check(self, candidate: Candidate) -> None:
-        runs = OWN_RUNS if candidate in self._task.stock else WIDENED_RUNS
-        for replay, jury in zip(self._replays, self._juries, strict=True):
-            answer, poisoned, all_need_reset = jury.verdict()
-            with _named_outcomes():
-                replay.check(candidate, answer, poisoned, [True] + [all_need_reset] * (runs - 1))
+        """Runs the candidate several times on every case, and raises if any output is wrong."""
+        runs = _OWN_RUNS if candidate in self._task.stock else _WIDENED_RUNS
+        for runner, vote in zip(self._runners, self._votes, strict=True):
+            expected, poisoned, all_need_reset = vote.result()
+            with _as_outcomes():
+                runner.check(candidate, expected, poisoned, [True] + [all_need_reset] * (runs - 1))
 
-    def timer(self, candidate: Any) -> Timer:
-        timers = [replay.timer(candidate) for replay in self._replays]
+    def timer(self, candidate: Any) -> LaunchTimer:
+        """Returns a timer for the weighted mean over the cases. The candidate None is a host function's baseline."""
+        timers = [runner.timer(candidate) for runner in self._runners]
         return mean_timer(timers, [case.weight for case in self._task.cases])
 
-    def _unsettled(self) -> Iterator[tuple[Replay, Jury]]:
-        for case, replay, jury in zip(self._task.cases, self._replays, self._juries, strict=True):
-            if (replay.reference is None or case.spec["resets"]) and not jury.is_settled():
-                yield replay, jury
+    def _open_votes(self) -> Iterator[tuple[TritonCaseRunner, OutputVote]]:
+        """Yields the cases that still need votes, on their outputs or on whether every config needs a reset."""
+        for case, runner, vote in zip(self._task.cases, self._runners, self._votes, strict=True):
+            if (runner.reference is None or case.spec["resets"]) and not vote.is_settled():
+                yield runner, vote
 
 
 class _Kernel:
+    """Binds one candidate to the bench, as the protocol's `Kernel`."""
+
     def __init__(self, bench: TritonBench, candidate: Candidate) -> None:
         self._bench, self._candidate = bench, candidate
 
@@ -94,23 +103,26 @@ class _Kernel:
         return self._timer()
 
     @cached_property
-    def _timer(self) -> Timer:
+    def _timer(self) -> LaunchTimer:
         return self._bench.timer(self._candidate)
 
 
-def _replay(task: Task, spec: Json, site: Site) -> Replay:
+def _case_runner(task: Task, spec: Json, site: Site) -> TritonCaseRunner:
     if "host" in spec:
-        return HostReplay(spec, site)
+        return HostConfigRunner(spec, site)
     if "function" in spec:
-        return FunctionReplay(task.workload["key"], spec, site)
-    if site.hardware.kind == "cuda":  # the program had set one, if its kernel makes tensor descriptors
+        return FunctionRunner(task.workload["key"], spec, site)
+    if site.hardware.kind == "cuda":  # a kernel that makes tensor descriptors needs an allocator, as its program had
         triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
-    return CapturedReplay(spec, site)
+    return CapturedLaunchRunner(spec, site)
 
 
 @contextmanager
-def _named_outcomes() -> Iterator[None]:
-    """For what no builder could compile ahead, and for limits that show only when a binary is loaded."""
+def _as_outcomes() -> Iterator[None]:
+    """Turns Triton's errors into trial outcomes.
+
+    They arise here for what no builder could compile ahead, and for limits that show only when a binary is loaded.
+    """
     try:
         yield
     except OutOfResources as error:

@@ -16,47 +16,52 @@ from farm.file_locks import locked
 from farm.hardware.classes import HardwareClass
 from farm.measure.outcomes import BuildError, CandidateError, OutOfResourcesError
 from farm.records.types import Candidate
-from farm.runtime.triton.intercept import Arguments, Handler, Keywords, handled_by
+from farm.runtime.triton.intercept import Arguments, Keywords, LaunchHandler, handled_by
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Site, Task
 from farm.tuners.triton.calls import bound_function
 from farm.tuners.triton.limits import early_limits
-from farm.tuners.triton.saved_launches import stand_in_launch
+from farm.tuners.triton.saved_launches import meta_launch
 from farm.tuners.triton.scratch import scratch_path
 
 
 def build(task: Task, candidate: Candidate, site: Site) -> None:
+    """Compiles the candidate for each case. Raises a CandidateError if it does not compile, or would not fit."""
     if site.hardware.kind != "cuda":
         return
     _once(scratch_path(site, "modules", "driver"), CudaUtils)
-    is_our_guess = candidate not in task.stock and bool(task.spaces) and all(space["auto"] for space in task.spaces)
-    # Shapes often share a binary: whoever comes second waits, and finds it in the cache.
+    is_auto_widened = candidate not in task.stock and bool(task.spaces) and all(space["auto"] for space in task.spaces)
+    # Shapes often share a binary. The second builder waits here, and then finds it in the cache.
     with locked(scratch_path(site, "builds", task.workload["family"], candidate), create=True):
         for case in task.cases:
             compiler = _Compiler(site.hardware, case.spec["shared_memory"])
-            # The user's code may not work on stand-ins. The timing child then compiles for itself.
-            with suppress(Exception), early_limits(case.spec["shared_memory"], registers=is_our_guess):
-                _rehearse(case.spec, candidate, site, compiler)
+            # The user's code may not work on meta tensors. The timing child then compiles for itself.
+            with suppress(Exception), early_limits(case.spec["shared_memory"], registers=is_auto_widened):
+                _compile_case(case.spec, candidate, site, compiler)
             if compiler.failure:
                 raise compiler.failure
             if binary := compiler.binary:
                 _once(scratch_path(site, "modules", case.digest), partial(CudaLauncher, binary.src, binary.metadata))
 
 
-def _once(mark: Path, compile_module: Callable[[], object]) -> None:
-    """Triton compiles C modules for its driver and for each launcher at first use, which would keep the GPU waiting."""
+def _once(marker: Path, compile_module: Callable[[], object]) -> None:
+    """Calls `compile_module` unless another child of this node already has, and ignores its errors.
+
+    Triton compiles C modules for its driver and for each launcher at first use, which would keep the GPU waiting.
+    """
     with suppress(Exception):
-        mark.touch(exist_ok=False)
+        marker.touch(exist_ok=False)
         compile_module()
 
 
-def _rehearse(spec: Json, candidate: Candidate, site: Site, compiler: "_Compiler") -> None:
+def _compile_case(spec: Json, candidate: Candidate, site: Site, compiler: "_Compiler") -> None:
+    """Makes one case's launches on meta tensors, with `compiler` as their handler."""
     if "host" in spec:
         function = bound_function(spec["function"], spec, site, device="meta")
         with handled_by(compiler):
             function(config=dict(candidate))
     elif spec["sample"]:
-        launch = stand_in_launch(spec, site.root)
+        launch = meta_launch(spec, site.root)
         config = launch.config(candidate)
         with handled_by(compiler):
             if launch.autotuned:
@@ -65,14 +70,19 @@ def _rehearse(spec: Json, candidate: Candidate, site: Site, compiler: "_Compiler
                 compiler.jit(launch.kernel, launch.args, launch.kwargs | candidate)
 
 
-class _Compiler(Handler):
+class _Compiler(LaunchHandler):
+    """Compiles each jit launch instead of running it, and keeps the last binary.
+
+    It also keeps its `failure`, since the user's function may catch the exception.
+    """
+
     def __init__(self, hardware: HardwareClass, shared_memory: int) -> None:
         self._hardware, self._shared_memory = hardware, shared_memory
         self.failure: CandidateError | None = None
         self.binary: Any = None
 
     def autotuned(self, kernel: Any, args: Arguments, kwargs: Keywords) -> None:
-        """One that a host-side function launches along the way, and that tunes itself."""
+        """Skips an autotuned kernel that a host function launches along the way. That one tunes itself."""
 
     def jit(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Any:
         name = Launch(kernel, args, kwargs).function.__name__
@@ -95,11 +105,13 @@ class _Compiler(Handler):
 
 
 class _OfflineDriver:
+    """Tells Triton which GPU to compile for, without opening one."""
+
     def __init__(self, hardware: HardwareClass) -> None:
         self._target = GPUTarget("cuda", 10 * hardware.capability[0] + hardware.capability[1], 32)
 
     def get_current_device(self) -> str:
-        return f"offline sm_{self._target.arch}"  # a kernel keeps what it compiled by device
+        return f"offline sm_{self._target.arch}"  # a kernel caches its binaries by device
 
     def get_current_stream(self, device: str) -> int:
         return 0
@@ -110,6 +122,7 @@ class _OfflineDriver:
 
 @contextmanager
 def _offline(hardware: HardwareClass) -> Iterator[None]:
+    """Makes Triton compile for `hardware` for the duration of the block."""
     real = driver._active  # the public `active` would start CUDA
     driver.set_active(_OfflineDriver(hardware))
     try:

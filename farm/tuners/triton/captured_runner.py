@@ -1,7 +1,8 @@
-"""Checks a captured launch, by every byte that it leaves in its arguments.
+"""Checks a captured launch by every byte that it leaves in its arguments, and times it.
 
-Nothing says which arguments are outputs, and the memory captured for one may already hold the right answer.
-So each witness finds out by experiment which ones it only writes, and those are poisoned.
+Nothing says which arguments are outputs, and the memory captured for one may already hold the right answer. So each
+stock config is tried on altered arguments to find those that it only writes. The checks then poison those: they fill
+them with a value that shows if a config leaves it there.
 """
 
 import math
@@ -12,19 +13,22 @@ import torch
 
 from farm.canonical import Json
 from farm.records.types import Candidate
-from farm.runtime.capture.arguments import tensors_in, view_into
+from farm.runtime.triton.tensors import argument_tensors, view_into
 from farm.tuners.protocol import Site
-from farm.tuners.triton.case_runner import Replay, TimedLaunch, Timer, admitted_config, occasion
-from farm.tuners.triton.memory import Guards
-from farm.tuners.triton.outputs import Answer, Outputs, Testimony, bits, comparable, flaw_of
+from farm.tuners.triton.case_runner import LaunchTimer, TimedLaunch, TritonCaseRunner, admitted_config, run_prefix
+from farm.tuners.triton.memory import GuardHandler
+from farm.tuners.triton.outputs import ExpectedOutputs, ObservedOutputs, Outputs, bits, comparable, why_uncheckable
 from farm.tuners.triton.saved_launches import launch_on, load_kernel, read_buffers
 
-State = list[torch.Tensor]  # the bytes of every buffer
+_State = list[torch.Tensor]  # the bytes of every buffer
 
 _INTEGER_POISON = 3  # small, in case it is used as an index
+_AROUND = "the memory around "  # with an argument's name, names the rest of its buffer
 
 
-class CapturedReplay(Replay):
+class CapturedLaunchRunner(TritonCaseRunner):
+    """Runs configs on copies of one captured launch's buffers."""
+
     def __init__(self, spec: Json, site: Site) -> None:
         self._sample, self._compare, self._precision = spec["sample"], spec["compare"], spec["precision"]
         self._device = site.hardware.device
@@ -32,104 +36,116 @@ class CapturedReplay(Replay):
         self._captured = read_buffers(spec, site.root, self._device)
         self._launch = launch_on(self._kernel, self._sample, self._captured)
 
-    def testify(self, candidate: Candidate) -> Testimony:
+    def observe(self, candidate: Candidate) -> ObservedOutputs:
         config = admitted_config(self._launch, candidate)
-        plain = self._after(config, self._captured)
-        # An argument that the autotuner zeroes is an accumulator, at least for some configs.
+        usual_end = self._run(config, self._captured)
+        # Arguments with a `compare` rule are not poisoned. Nor is one that the autotuner zeroes: it is an
+        # accumulator, at least for some configs.
         declared = {*self._compare, *getattr(self._kernel, "reset_to_zero", ())}
-        suspects = [name for name in self._views(self._captured) if name.partition("[")[0] not in declared]
-        poisoned = [name for name in suspects if self._only_writes(config, name, plain)]
+        undeclared = [name for name in self._views(self._captured) if name.partition("[")[0] not in declared]
+        poisoned = [name for name in undeclared if self._only_writes(config, name, usual_end)]
         start = self._poisoned(poisoned)
-        end = self._after(config, start)
+        end = self._run(config, start)
         outputs = self._outputs(start, end)
-        answer = Answer(outputs, self._precision)
-        answer.require(self._outputs(start, self._after(config, start, turn=1)), "from one run to the next, ")
+        expected = ExpectedOutputs(outputs, self._precision)
+        expected.require(self._outputs(start, self._run(config, start, run_index=1)), "from one run to the next, ")
         needs_reset = self._launch.resets and bool(
-            answer.mismatch(self._outputs(start, self._after(config, start, reset=False)))
+            expected.mismatch(self._outputs(start, self._run(config, start, reset=False)))
         )
         before, after = self._views(start), self._views(end)
         written = (
             comparable(view[bits(view) != bits(before[name])]) for name, view in after.items() if name in outputs
         )
         unfinished = [name for name in poisoned if comparable(after[name]).isnan().any()]
-        return Testimony(outputs, flaw_of(written), poisoned, unfinished, needs_reset)
+        return ObservedOutputs(outputs, why_uncheckable(written), poisoned, unfinished, needs_reset)
 
-    def check(self, candidate: Candidate, answer: Answer, poisoned: list[str], resets: list[bool]) -> None:
+    def check(self, candidate: Candidate, expected: ExpectedOutputs, poisoned: list[str], resets: list[bool]) -> None:
         config, start = admitted_config(self._launch, candidate), self._poisoned(poisoned)
-        for turn, reset in enumerate(resets):
-            answer.require(self._outputs(start, self._after(config, start, turn, reset)), occasion(turn))
+        for run_index, reset in enumerate(resets):
+            expected.require(self._outputs(start, self._run(config, start, run_index, reset)), run_prefix(run_index))
 
-    def timer(self, candidate: Candidate) -> Timer:
+    def timer(self, candidate: Candidate) -> LaunchTimer:
         return self._timed.timer(candidate)
 
     @cached_property
     def _timed(self) -> TimedLaunch:
         return TimedLaunch(self._launch, self._device)
 
-    def _after(self, config: object, start: State, turn: int = 0, reset: bool = True) -> State:
+    def _run(self, config: object, start: _State, run_index: int = 0, reset: bool = True) -> _State:
+        """Launches the config on a copy of `start`, between guard bands, and returns that copy."""
         state = [buffer.clone() for buffer in start]
         launch = launch_on(self._kernel, self._sample, state)
         if reset:
             launch.reset(config)
-        Guards(self._device, turn).run(launch, config)
+        GuardHandler(self._device, run_index).run(launch, config)
         return state
 
-    def _only_writes(self, config: object, name: str, plain: State) -> bool:
-        """Zeros come first: they show an input for what it is, where NaN could become a wild index."""
-        original, usual = self._views(self._captured)[name], self._views(plain)[name]
+    def _only_writes(self, config: object, name: str, usual_end: _State) -> bool:
+        """Tells whether the config writes this argument, and gives `usual_end` whatever the argument held before.
+
+        Zeros are tried before poison. They safely reveal an input, where a NaN could become an index out of range.
+        """
+        original, usual = self._views(self._captured)[name], self._views(usual_end)[name]
         for fill in (0, self._poison_for(original)):
             start = self._filled({name: fill})
             try:
-                end = self._after(config, start)
-            except Exception:  # it needs what was there
+                end = self._run(config, start)
+            except Exception:  # the kernel needs the argument's content
                 return False
             result = bits(self._views(end)[name])
             is_untouched = result == bits(self._views(start)[name])
             if is_untouched.all() or 0 in result.stride():
                 return False
+            # What neither run wrote still holds the fill, and must not count as a difference.
             result.copy_(torch.where(is_untouched & (bits(usual) == bits(original)), bits(usual), result))
-            changed = self._changed(plain, end)
-            expected, actual = self._judged(plain, changed), self._judged(end, changed)
-            if Answer(expected, self._precision).mismatch(actual):
+            changed = self._changed(usual_end, end)
+            expected, actual = self._to_compare(usual_end, changed), self._to_compare(end, changed)
+            if ExpectedOutputs(expected, self._precision).mismatch(actual):
                 return False
         return True
 
     def _poison_for(self, view: torch.Tensor) -> float:
         if comparable(view).is_floating_point():
             return math.nan
-        return 0 if self._launch.mentions("atomic") else _INTEGER_POISON  # a lock that is set would never open
+        return 0 if self._launch.mentions("atomic") else _INTEGER_POISON  # it may be a lock, which must start free
 
-    def _poisoned(self, names: Iterable[str]) -> State:
+    def _poisoned(self, names: Iterable[str]) -> _State:
         views = self._views(self._captured)
         return self._filled({name: self._poison_for(views[name]) for name in names})
 
-    def _filled(self, fills: dict[str, float]) -> State:
+    def _filled(self, fills: dict[str, float]) -> _State:
+        """Returns a copy of the captured state in which each named argument is filled with a value."""
         state = [buffer.clone() for buffer in self._captured]
         for name, view in self._views(state).items():
             if name in fills:
                 comparable(view).fill_(fills[name])
         return state
 
-    def _outputs(self, start: State, end: State) -> Outputs:
-        return self._judged(end, self._changed(start, end))
+    def _outputs(self, start: _State, end: _State) -> Outputs:
+        """Returns what to compare for a run that turned `start` into `end`."""
+        return self._to_compare(end, self._changed(start, end))
 
-    def _changed(self, start: State, end: State) -> set[str]:
+    def _changed(self, start: _State, end: _State) -> set[str]:
         before = self._regions(start)
         return {name for name, view in self._regions(end).items() if not torch.equal(bits(view), bits(before[name]))}
 
-    def _judged(self, state: State, names: set[str]) -> Outputs:
+    def _to_compare(self, state: _State, names: set[str]) -> Outputs:
+        """Returns copies of the regions in `names`, except where the entry's `compare` has a rule.
+
+        An argument with a rule is summed or ignored, whether it is in `names` or not.
+        """
         outputs = {}
         for name, view in self._regions(state).items():
-            rule = self._compare.get(name.removeprefix("the memory around ").partition("[")[0])
+            rule = self._compare.get(name.removeprefix(_AROUND).partition("[")[0])
             if rule is None and name in names:
                 outputs[name] = comparable(view).clone()
-            elif rule not in (None, "ignore") and not name.startswith("the memory around "):
+            elif rule not in (None, "ignore") and not name.startswith(_AROUND):
                 total = comparable(view).double().sum(None if rule == "sum" else rule["sum"])
                 outputs[name] = total.float() if view.is_floating_point() else total.long()
         return outputs
 
-    def _regions(self, state: State) -> Outputs:
-        """The arguments, and what lies between and around them: kernels may write beyond a view."""
+    def _regions(self, state: _State) -> Outputs:
+        """Returns the arguments, and what lies between and around them, since kernels may write beyond a view."""
         views = self._views(state)
         regions = dict(views)
         for buffer in state:
@@ -141,14 +157,14 @@ class CapturedReplay(Replay):
                 offset = view.storage_offset() * view.element_size()
                 bits(view_into(rest, offset, view.dtype, view.shape, view.stride())).fill_(0)
             name, first = next(iter(inside.items()))
-            regions[f"the memory around {name}"] = rest[: len(rest) - len(rest) % first.element_size()].view(
-                first.dtype
-            )
+            whole_elements = len(rest) - len(rest) % first.element_size()
+            regions[_AROUND + name] = rest[:whole_elements].view(first.dtype)
         return regions
 
-    def _views(self, state: State) -> Outputs:
+    def _views(self, state: _State) -> Outputs:
+        """Returns the non-empty tensor arguments by name. The tensors of a tuple are `name[0]`, `name[1]` and so on."""
         views: Outputs = {}
         for name, value in launch_on(self._kernel, self._sample, state).named.items():
-            tensors = [tensor for tensor in tensors_in(value) if tensor.numel()]
+            tensors = [tensor for tensor in argument_tensors(value) if tensor.numel()]
             views |= {name if len(tensors) == 1 else f"{name}[{index}]": t for index, t in enumerate(tensors)}
         return views

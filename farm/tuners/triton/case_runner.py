@@ -1,4 +1,4 @@
-"""What the bench needs of one case, whether it is a function or a captured launch."""
+"""Defines what the bench needs from one case, and the timing that the kinds of case share."""
 
 import statistics
 from abc import ABC, abstractmethod
@@ -12,75 +12,92 @@ import torch
 from farm.measure.outcomes import CandidateError
 from farm.measure.timers import timer
 from farm.records.types import Candidate
-from farm.runtime.triton.fingerprint import enclosed
+from farm.runtime.triton.fingerprint import closure_values
 from farm.runtime.triton.launch import Launch
-from farm.tuners.triton.memory import Copies
-from farm.tuners.triton.outputs import Answer, Testimony
+from farm.tuners.triton.memory import GuardedArguments
+from farm.tuners.triton.outputs import ExpectedOutputs, ObservedOutputs
 
-Timer = Callable[[], float]
+LaunchTimer = Callable[[], float]  # takes one sample, in microseconds
 
 
-class Replay(ABC):
-    reference: Answer | None = None
+class TritonCaseRunner(ABC):
+    """Runs configs on one case: a function's call, a captured launch, or the call of a host function."""
 
-    @abstractmethod
-    def testify(self, candidate: Candidate) -> Testimony:
-        """Raises if the config does not even agree with itself, or with the reference."""
+    reference: ExpectedOutputs | None = None  # set where the right outputs are known without a vote
 
     @abstractmethod
-    def check(self, candidate: Candidate, answer: Answer, poisoned: list[str], resets: list[bool]) -> None:
-        """One run for each of `resets`, which says whether the autotuner prepares its arguments."""
+    def observe(self, candidate: Candidate) -> ObservedOutputs:
+        """Returns a config's outputs, for the vote. Raises if it disagrees with itself, or with the reference."""
 
     @abstractmethod
-    def timer(self, candidate: Candidate) -> Timer:
-        """For a candidate that has passed `check`."""
+    def check(self, candidate: Candidate, expected: ExpectedOutputs, poisoned: list[str], resets: list[bool]) -> None:
+        """Runs the config once for each of `resets`, and raises unless every run gives `expected`.
+
+        Each item of `resets` says whether the autotuner resets the arguments before that run. `poisoned` names the
+        arguments of a captured launch that are filled with poison first.
+        """
+
+    @abstractmethod
+    def timer(self, candidate: Candidate) -> LaunchTimer:
+        """Returns a timer for a candidate that has passed `check`."""
 
 
 class TimedLaunch:
-    """A private copy of a launch, which any config can repeat from the same state."""
+    """Holds a private copy of a launch, which any config can repeat from the same state."""
 
     def __init__(self, launch: Launch, device: str) -> None:
-        copies = Copies(launch.args, launch.kwargs, device)
-        kwargs = copies.kwargs | {"grid": _frozen(launch.kwargs["grid"])}
+        copies = GuardedArguments(launch.args, launch.kwargs, device)
+        kwargs = copies.kwargs | {"grid": _with_frozen_closure(launch.kwargs["grid"])}
         self._launch, self._device = Launch(launch.kernel, copies.args, kwargs), device
         self._buffers = [(live, live.clone()) for live in copies.buffers]
 
-    def timer(self, candidate: Candidate) -> Timer:
+    def timer(self, candidate: Candidate) -> LaunchTimer:
+        """Returns a timer that restores, before each launch, only the buffers that this config writes."""
         launch = self._launch
-        run = partial(launch.runner(launch.config(candidate)), *launch.args, **launch.kwargs)
+        run = partial(launch.launcher(launch.config(candidate)), *launch.args, **launch.kwargs)
         _restore(self._buffers)
         run()
         written = [(live, saved) for live, saved in self._buffers if not torch.equal(live, saved)]
         _restore(written)
-        sample = timer(self._device, run, partial(_restore, written))
-
-        def leaving_no_trace() -> float:
-            microseconds = sample()
-            _restore(written)
-            return microseconds
-
-        return leaving_no_trace
+        restore = partial(_restore, written)
+        return restoring_timer(timer(self._device, run, restore), restore)
 
 
-def mean_timer(timers: list[Timer], weights: list[float] | None = None) -> Timer:
+def restoring_timer(sample: LaunchTimer, restore: Callable[[], None]) -> LaunchTimer:
+    """Returns a timer that calls `restore` after each sample, so that the next config starts from the same state."""
+
+    def sample_and_restore() -> float:
+        microseconds = sample()
+        restore()
+        return microseconds
+
+    return sample_and_restore
+
+
+def mean_timer(timers: list[LaunchTimer], weights: list[float] | None = None) -> LaunchTimer:
     return lambda: statistics.fmean([sample() for sample in timers], weights)
 
 
 def admitted_config(launch: Launch, candidate: Candidate) -> object:
+    """Returns the candidate's config, or raises CandidateError if the kernel's pruning rejects it."""
     if not launch.admitted([candidate]):
         raise CandidateError("the kernel's own pruning rejects it for these arguments")
     return launch.config(candidate)
 
 
-def occasion(turn: int) -> str:
-    return f"on run {turn + 1}, " if turn else ""
+def run_prefix(run_index: int) -> str:
+    """Returns the words that name a run in an error message. The first run needs none."""
+    return f"on run {run_index + 1}, " if run_index else ""
 
 
-def _frozen(grid: Any) -> Any:
-    """A grid made in a loop would otherwise see the last values of the loop's variables."""
+def _with_frozen_closure(grid: Any) -> Any:
+    """Copies a grid function with the present values of its closure.
+
+    A grid that was made in a loop would otherwise see the last values of the loop's variables.
+    """
     if not isinstance(grid, FunctionType):
         return grid
-    values = enclosed(grid)
+    values = closure_values(grid)
     cells = tuple(CellType(values.get(name)) for name in grid.__code__.co_freevars)
     frozen = FunctionType(grid.__code__, grid.__globals__, grid.__name__, grid.__defaults__, cells)
     frozen.__kwdefaults__ = grid.__kwdefaults__

@@ -1,4 +1,4 @@
-"""The tasks behind a request."""
+"""Turns a request into tasks, each with its key, cases, stock configs and search space."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,17 +9,17 @@ import torch
 from farm.canonical import Json, digest
 from farm.errors import InputError, suggestion
 from farm.records.types import Workload
-from farm.runtime.capture.arguments import tensors_in
 from farm.runtime.capture.saving import shape_of, size_of
 from farm.runtime.triton.fingerprint import kernel_fingerprint
 from farm.runtime.triton.launch import Launch
+from farm.runtime.triton.tensors import launch_tensors
 from farm.tuners.protocol import Case, Request, Site, Task
 from farm.tuners.sources import load_object
 from farm.tuners.space import Constraint
 from farm.tuners.triton.calls import bucketed, takes_config, task_key
-from farm.tuners.triton.dry_run import Sighting, sight_captured, sight_function, sight_host_function
+from farm.tuners.triton.dry_run import ObservedLaunch, observe_captured, observe_function, observe_host_function
 from farm.tuners.triton.exports import KNOBS, TORCHAO_KERNELS
-from farm.tuners.triton.ordering import Found, ordered
+from farm.tuners.triton.ordering import DiscoveredTask, ordered
 from farm.tuners.triton.spaces import JIT_SPACE, default_trials, fit_space
 from farm.tuners.triton.work import work_of
 
@@ -29,48 +29,53 @@ _RUN_SECONDS = 30
 def discover(request: Request, site: Site) -> list[Task]:
     entry, parts = request.spec, request.spec["parts"]
     if "function" in parts[0] and takes_config(load_object(site.root, parts[0]["function"])):
-        found = [_host_task(request, part, site) for part in parts]
+        discovered = [_host_task(request, part, site) for part in parts]
     else:
-        found = _kernel_tasks(request, site)
-    return ordered(found, entry["tie"])
+        discovered = _kernel_tasks(request, site)
+    return ordered(discovered, entry["tie"])
 
 
-def _kernel_tasks(request: Request, site: Site) -> list[Found]:
+def _kernel_tasks(request: Request, site: Site) -> list[DiscoveredTask]:
+    """Returns one task for each distinct key among the launches of the request's functions or captures."""
     entry = request.spec
-    by_key: dict[str, list[Sighting]] = defaultdict(list)
+    by_key: dict[str, list[ObservedLaunch]] = defaultdict(list)
     for part in entry["parts"]:
         if part.get("export"):
             raise InputError(f"`export` is for a function with a `config` parameter, which {part['function']} lacks")
-        seen = [sight_captured(part, entry, site)] if "kernel" in part else sight_function(part, entry, site)
-        for sighting in seen:
-            by_key[task_key(sighting.launch, entry["buckets"])].append(sighting)
-    launches = [sightings[0].launch for sightings in by_key.values()]
+        seen = [observe_captured(part, entry, site)] if "kernel" in part else observe_function(part, entry, site)
+        for observed in seen:
+            by_key[task_key(observed.launch, entry["buckets"])].append(observed)
+    launches = [observations[0].launch for observations in by_key.values()]
     knobs = {name for launch in launches for name in launch.knobs()}
-    sizes = {name for launch in launches for name in _numbers(launch)}
+    sizes = {name for launch in launches for name in _scalar_arguments(launch)}
     _require_known_names(entry, knobs, sizes)
     for name in entry["buckets"]:
         _require_known("buckets", name.lower(), {size.lower() for size in sizes}, "integer argument")
-    several = len({launch.function.__name__ for launch in launches}) > 1
-    if entry["work"] and several:
+    has_several_kernels = len({launch.function.__name__ for launch in launches}) > 1
+    if entry["work"] and has_several_kernels:
         raise InputError("work: the function launches several kernels, which one formula cannot describe")
     return [
-        Found(
-            _kernel_task(key, sightings, request, site, several),
-            sum(size_of(sighting.launch) * sighting.case.weight for sighting in sightings),
-            sightings[0].launch,
+        DiscoveredTask(
+            _kernel_task(key, observations, request, site, has_several_kernels),
+            sum(size_of(observed.launch) * observed.case.weight for observed in observations),
+            observations[0].launch,
         )
-        for key, sightings in by_key.items()
+        for key, observations in by_key.items()
     ]
 
 
-def _kernel_task(key: str, sightings: list[Sighting], request: Request, site: Site, several: bool) -> Task:
-    entry, launch, spec = request.spec, sightings[0].launch, sightings[0].case.spec
+def _kernel_task(
+    key: str, observations: list[ObservedLaunch], request: Request, site: Site, has_several_kernels: bool
+) -> Task:
+    """Returns the task for one key, with a case for each observed launch."""
+    entry, launch, spec = request.spec, observations[0].launch, observations[0].case.spec
     name, kernel = launch.function.__name__, kernel_fingerprint(launch.kernel)
     is_function = "function" in spec
+    # The family's digest and the keys of the definition are stored, and serving reads them from pulled folders.
     workload = Workload(
         key=key,
         tuner="triton",
-        name=f"{request.name}/{name}" if is_function and several else request.name,
+        name=f"{request.name}/{name}" if is_function and has_several_kernels else request.name,
         shape=bucketed(spec["shape"] if is_function else shape_of(launch), entry["buckets"]),
         family=digest(["triton", kernel, launch.autotuned]),
         definition={
@@ -82,22 +87,27 @@ def _kernel_task(key: str, sightings: list[Sighting], request: Request, site: Si
         },
     )
     if entry["work"]:
-        samples = [(s.launch, _scalars(s.case.spec["shape"]) | _numbers(s.launch), s.case.weight) for s in sightings]
-        workload["work"] = work_of(entry["work"], samples, site.hardware.device)
+        launches = [
+            (o.launch, _scalars(o.case.spec["shape"]) | _scalar_arguments(o.launch), o.case.weight)
+            for o in observations
+        ]
+        workload["work"] = work_of(entry["work"], launches, site.hardware.device)
     own = launch.stock()
-    for other in (other for sighting in sightings for other in sighting.launches[:8]):
+    # Pruning may differ between the launches of one task. Keep the configs that suit them all, if there are any.
+    for other in (other for observed in observations for other in observed.launches[:8]):
         own = other.admitted(own) or own
-    asked = entry["space"]
-    if not launch.autotuned and (asked is None or asked["auto"]):
-        asked = (asked or {"knobs": {}, "configs": [], "constraints": []}) | {"auto": False}
-        asked["knobs"] = JIT_SPACE | asked["knobs"]
+    requested = entry["space"]
+    if not launch.autotuned and (requested is None or requested["auto"]):
+        requested = (requested or {"knobs": {}, "configs": [], "constraints": []}) | {"auto": False}
+        requested["knobs"] = JIT_SPACE | requested["knobs"]
     if not launch.autotuned:
         own = [{knob: config[knob] for knob in JIT_SPACE} for config in own]
-    space = asked and fit_space(asked, own, launch.knobs(), _scalars(spec["shape"]) | _numbers(launch))
-    is_slow = not is_function or spec["companions"]  # experiments on the arguments, or other kernels to compile
+    space = requested and fit_space(requested, own, launch.knobs(), _scalars(spec["shape"]) | _scalar_arguments(launch))
+    # A captured launch needs extra runs to find its outputs, and a function's other kernels must be compiled.
+    is_slow = not is_function or spec["other_kernels"]
     return Task(
         workload,
-        tuple(_on_device(sighting.case, site) for sighting in sightings),
+        tuple(_with_shared_memory_limit(observed.case, site) for observed in observations),
         stock=tuple(own),
         spaces=(space,) if space else (),
         default_trials=default_trials(space, own),
@@ -105,13 +115,14 @@ def _kernel_task(key: str, sightings: list[Sighting], request: Request, site: Si
     )
 
 
-def _host_task(request: Request, part: Json, site: Site) -> Found:
-    entry, asked = request.spec, request.spec["space"]
-    if not asked or asked["auto"] or entry["buckets"]:
+def _host_task(request: Request, part: Json, site: Site) -> DiscoveredTask:
+    """Returns the task for one shape of a host function, which takes its config as a parameter."""
+    entry, requested = request.spec, request.spec["space"]
+    if not requested or requested["auto"] or entry["buckets"]:
         raise InputError(f"{part['function']} takes a `config`: it needs a `space` with values, and has no `buckets`")
-    knobs = {*asked["knobs"], *(name for config in asked["configs"] for name in config)}
+    knobs = {*requested["knobs"], *(name for config in requested["configs"] for name in config)}
     _require_known_names(entry, knobs, set())
-    case, launches = sight_host_function(part, entry, site)
+    case, launches = observe_host_function(part, entry, site)
     export = part["export"]
     if export is None and launches and launches[-1].function.__name__ in TORCHAO_KERNELS:
         export = {"format": "torchao"} if knobs.issuperset(KNOBS["torchao"]) else None
@@ -119,7 +130,8 @@ def _host_task(request: Request, part: Json, site: Site) -> Found:
         raise InputError(f"export: {export['format']} needs {', '.join(missing)} in the space")
     if export and export["format"] == "torchao":
         export = export | {"tensors": _torchao_layouts(launches)}
-    # An edit makes its configs be checked again, under the same key: a new one would collide with the old in an export.
+    # The key leaves out the function's code: after an edit, a new key would collide with the old one in an export.
+    # The configs are checked again instead. Winners are stored under this key, so "triton.host" must not change.
     family = digest(["triton.host", request.name, sorted({launch.function.__name__ for launch in launches})])
     key = digest([family, part["shape"], export])
     workload = Workload(
@@ -127,14 +139,17 @@ def _host_task(request: Request, part: Json, site: Site) -> Found:
     )
     if entry["work"] and launches:
         workload["work"] = work_of(entry["work"], [(launches[-1], _scalars(part["shape"]), 1)], site.hardware.device)
-    space = fit_space(asked, [], None, _scalars(part["shape"]))
+    space = fit_space(requested, [], None, _scalars(part["shape"]))
     assert space
-    task = Task(workload, (_on_device(case, site),), spaces=(space,), default_trials=default_trials(space, []))
-    return Found(task, sum(map(size_of, launches)))
+    task = Task(
+        workload, (_with_shared_memory_limit(case, site),), spaces=(space,), default_trials=default_trials(space, [])
+    )
+    return DiscoveredTask(task, sum(map(size_of, launches)))
 
 
 def _torchao_layouts(launches: list[Launch]) -> list[list[object]]:
-    tensors = [*tensors_in([*launches[-1].named.values()])] if launches else []
+    """Returns the dtype, shape and strides of the last launch's tensors, in the order of torchao's cache key."""
+    tensors = launch_tensors(launches[-1]) if launches else []
     if len(tensors) not in (3, 4):
         raise InputError("export: torchao needs the last launch to take the tensors a, b, c and, if scaled, the scales")
     in_key_order = [*tensors[:2], *tensors[3:], tensors[2]]
@@ -142,6 +157,7 @@ def _torchao_layouts(launches: list[Launch]) -> list[list[object]]:
 
 
 def _require_known_names(entry: Json, knobs: set[str], arguments: set[str]) -> None:
+    """Raises InputError if the entry's space, constraints or `tie` use a name that no kernel has."""
     space = entry["space"] or {"knobs": {}, "configs": [], "constraints": []}
     for name in (*space["knobs"], *(name for config in space["configs"] for name in config)):
         _require_known("space", name, knobs, "knob")
@@ -158,14 +174,15 @@ def _require_known(place: str, name: str, known: set[str], kind: str) -> None:
         raise InputError(f"{place}: no {kind} is called {name!r}{hint}")
 
 
-def _on_device(case: Case, site: Site) -> Case:
+def _with_shared_memory_limit(case: Case, site: Site) -> Case:
+    """Adds the GPU's limit to the case, for the builders, which open no GPU."""
     if site.hardware.kind != "cuda":
         return case
     limit = torch.cuda.get_device_properties().shared_memory_per_block_optin
     return replace(case, spec=case.spec | {"shared_memory": limit})
 
 
-def _numbers(launch: Launch) -> Json:
+def _scalar_arguments(launch: Launch) -> Json:
     return _scalars(launch.named)
 
 

@@ -1,4 +1,4 @@
-"""Runs one part of a request far enough to see which kernels it launches, and with what."""
+"""Runs a function, or loads a capture, far enough to see which kernels it launches and with what arguments."""
 
 import os
 import signal
@@ -10,17 +10,18 @@ from typing import Any
 
 from farm.canonical import Json, digest
 from farm.errors import InputError, suggestion
-from farm.runtime.capture.arguments import UnreplayableError, tensors_in
+from farm.runtime.capture.arguments import UnreplayableError
 from farm.runtime.capture.saving import outline_launch
 from farm.runtime.triton.fingerprint import host_fingerprint, kernel_fingerprint
 from farm.runtime.triton.intercept import Arguments, Keywords, handled_by
 from farm.runtime.triton.launch import Launch
+from farm.runtime.triton.tensors import argument_tensors
 from farm.tuners.protocol import Case, Site
 from farm.tuners.sources import load_object
 from farm.tuners.triton.calls import bound_function, seed, task_key
-from farm.tuners.triton.function_runner import Steering
-from farm.tuners.triton.host_config_runner import Watching
-from farm.tuners.triton.memory import Allocations, Undo
+from farm.tuners.triton.function_runner import TaskLaunchHandler
+from farm.tuners.triton.host_config_runner import HostCallHandler
+from farm.tuners.triton.memory import PoisonedAllocations, TensorSnapshots
 from farm.tuners.triton.outputs import outputs_of, precision_of
 from farm.tuners.triton.saved_launches import launch_on, load_kernel, read_buffers
 
@@ -29,95 +30,106 @@ _PROBE_SECONDS = 30
 
 
 @dataclass
-class Sighting:
-    """One case of one task. A host-side config has no single launch, so that is its last one, if any."""
+class ObservedLaunch:
+    """Holds one case of one task, with the launches of that task that were seen in it."""
 
-    launch: Launch
+    launch: Launch  # the first of `launches`
     case: Case
     launches: list[Launch]
 
 
-class _Scout(Steering):
-    """With no `index` it launches no task, since any config may hang; otherwise each kernel's config at `index`."""
+class _DryRun(TaskLaunchHandler):
+    """Lists the launches of one call of a function.
 
-    def __init__(self, jit: bool, index: int | None) -> None:
+    With no `config_index` it skips the launches that are tasks, since any config may hang. `used_skipped_results` is
+    then set if the host read a tensor's data between two of them, since the later one may depend on it. With an index,
+    it runs each kernel on its own config at that index.
+    """
+
+    def __init__(self, jit: bool, config_index: int | None) -> None:
         super().__init__(jit)
-        self._index, self._reads_at_first_skip = index, 0
-        self.allocations, self.undo = Allocations(None), Undo()
-        self.tasks: list[Launch] = []
-        self.everything: list[Launch] = []
-        self.was_misled = False
+        self._config_index, self._reads_at_first_skip = config_index, 0
+        self.allocations, self.snapshots = PoisonedAllocations(None), TensorSnapshots()
+        self.task_launches: list[Launch] = []
+        self.all_launches: list[Launch] = []
+        self.used_skipped_results = False
 
     def jit(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Any:
         if self._jit:
             return super().jit(kernel, args, kwargs)
-        self.everything.append(Launch(kernel, args, kwargs))
-        return None if self._index is None and self.tasks else super().jit(kernel, args, kwargs)
+        self.all_launches.append(Launch(kernel, args, kwargs))
+        if self._config_index is None and self.task_launches:
+            return None  # its inputs may come from a launch that was skipped
+        return super().jit(kernel, args, kwargs)
 
     def call(self, function: Callable[[], Any]) -> Any:
         seed()
         with handled_by(self), self.allocations:
             return function()
 
-    def steer(self, launch: Launch) -> Any:
-        if not self.tasks:
+    def run_task(self, launch: Launch) -> Any:
+        if not self.task_launches:
             self._reads_at_first_skip = self.allocations.host_reads
-        self.tasks.append(launch)
-        self.everything.append(launch)
-        if self._index is None:
-            self.was_misled |= self.allocations.host_reads > self._reads_at_first_skip
+        self.task_launches.append(launch)
+        self.all_launches.append(launch)
+        if self._config_index is None:
+            self.used_skipped_results |= self.allocations.host_reads > self._reads_at_first_skip
             launch.kernel.best_config = launch.own_configs[0]
             return None
-        config = launch.own_configs[self._index % len(launch.own_configs)]
-        self.undo.note(launch)
+        config = launch.own_configs[self._config_index % len(launch.own_configs)]
+        self.snapshots.save(launch)
         launch.reset(config)
         return launch.run(config)
 
 
-def sight_function(part: Json, entry: Json, site: Site) -> list[Sighting]:
-    scout = _scout(part, entry, site)
+def observe_function(part: Json, entry: Json, site: Site) -> list[ObservedLaunch]:
+    """Returns a case for each task that the function launches on one shape."""
+    dry_run = _dry_run(part, entry, site)
     by_key: dict[str, list[Launch]] = {}
-    for launch in scout.tasks:
+    for launch in dry_run.task_launches:
         by_key.setdefault(task_key(launch, entry["buckets"]), []).append(launch)
     if not by_key:
-        hint = "; `jit: true` tunes its plain kernels" if scout.everything else ""
+        hint = "; `jit: true` tunes its plain kernels" if dry_run.all_launches else ""
         raise InputError(f"{part['function']} launches no @triton.autotune kernel for {part['shape']}{hint}")
     common = part | {
         "jit": entry["jit"],
         "buckets": entry["buckets"],
-        "precision": precision_of(scout.everything, site.hardware.device, entry["tolerance"]),
-        "takes_addresses": any(launch.mentions("pointer_type") for launch in scout.tasks),
+        "precision": precision_of(dry_run.all_launches, site.hardware.device, entry["tolerance"]),
+        "takes_addresses": any(launch.mentions("pointer_type") for launch in dry_run.task_launches),
     }
-    # The function's text need not name its kernels: they may sit in a dict, an object or a library.
-    kernels = sorted(set(map(host_fingerprint, {id(each.kernel): each.kernel for each in scout.tasks}.values())))
-    sightings = []
+    # The function's own fingerprint may miss its kernels, which can sit in a dict, an object or a library.
+    distinct = {id(launch.kernel): launch.kernel for launch in dry_run.task_launches}
+    kernels = sorted(set(map(host_fingerprint, distinct.values())))
+    observations = []
     for key, launches in by_key.items():
-        companions = {other: theirs[0].stock() for other, theirs in by_key.items() if other != key}
-        own = {"companions": companions, "resets": launches[0].resets, "sample": _outline(launches[0])}
+        other_kernels = {other: theirs[0].stock() for other, theirs in by_key.items() if other != key}
+        own = {"other_kernels": other_kernels, "resets": launches[0].resets, "sample": _outline(launches[0])}
         case = _function_case(common | own, entry, site, kernels, weight=len(launches))
-        sightings.append(Sighting(launches[0], case, launches))
-    return sightings
+        observations.append(ObservedLaunch(launches[0], case, launches))
+    return observations
 
 
-def sight_host_function(part: Json, entry: Json, site: Site) -> tuple[Case, list[Launch]]:
-    function, undo = bound_function(part["function"], part, site), Undo()
+def observe_host_function(part: Json, entry: Json, site: Site) -> tuple[Case, list[Launch]]:
+    """Calls a host function with `config=None`, and returns its case and the launches that it made."""
+    function, snapshots = bound_function(part["function"], part, site), TensorSnapshots()
     try:
         for _ in range(2):  # the first call may also build what the function caches
-            watching = Watching(site.hardware.device, 0, undo)
+            handler = HostCallHandler(site.hardware.device, 0, snapshots)
             seed()
-            with handled_by(watching), Allocations(0):
+            with handled_by(handler), PoisonedAllocations(0):
                 returned = function()
     except Exception as error:
         raise _failure(part, error, " with config=None") from error
-    undo.rewind()
+    snapshots.restore()
     _require_result(returned, part)
-    precision = precision_of(watching.launches, site.hardware.device, entry["tolerance"])
-    kernels = sorted({kernel_fingerprint(launch.kernel) for launch in watching.launches})
+    precision = precision_of(handler.launches, site.hardware.device, entry["tolerance"])
+    kernels = sorted({kernel_fingerprint(launch.kernel) for launch in handler.launches})
     spec = part | {"host": True, "resets": False, "precision": precision}
-    return _function_case(spec, entry, site, kernels, weight=1), watching.launches
+    return _function_case(spec, entry, site, kernels, weight=1), handler.launches
 
 
-def sight_captured(part: Json, entry: Json, site: Site) -> Sighting:
+def observe_captured(part: Json, entry: Json, site: Site) -> ObservedLaunch:
+    """Loads a captured launch, checks the entry's `compare` against it, and returns its case."""
     sample, kernel = part["sample"], load_kernel(part, site.root)
     launch = launch_on(kernel, sample, read_buffers(part, site.root, site.hardware.device))
     if len(launch.args) > len(kernel.arg_names):
@@ -125,45 +137,52 @@ def sight_captured(part: Json, entry: Json, site: Site) -> Sighting:
     for name, rule in entry["compare"].items():
         if name not in kernel.arg_names:
             raise InputError(f"compare: {sample['function']} has no {name!r}{suggestion(name, kernel.arg_names)}")
-        for tensor in tensors_in(launch.named.get(name)) if isinstance(rule, dict) else ():
+        for tensor in argument_tensors(launch.named.get(name)) if isinstance(rule, dict) else ():
             if not all(-tensor.dim() <= axis < tensor.dim() for axis in rule["sum"]):
                 raise InputError(f"compare: {name} has shape {[*tensor.shape]}, and so no axes {rule['sum']}")
+    # Trials store both digests. If what goes into them changes, every task is measured again.
     inputs = digest([sample["args"], sample["kwargs"], sample["buffers"]])
-    verdict = digest([inputs, sample["grid"], host_fingerprint(kernel), entry["compare"], entry["tolerance"]])
+    check_digest = digest([inputs, sample["grid"], host_fingerprint(kernel), entry["compare"], entry["tolerance"]])
     spec = part | {
         "compare": entry["compare"],
         "resets": launch.resets,
         "precision": precision_of([launch], site.hardware.device, entry["tolerance"]),
     }
-    return Sighting(launch, Case(inputs, "agreement", verdict, spec, part["share"]), [launch])
+    return ObservedLaunch(launch, Case(inputs, "agreement", check_digest, spec, part["share"]), [launch])
 
 
-def _scout(part: Json, entry: Json, site: Site) -> _Scout:
-    """A dry run will do, unless the host code looks at what the kernels computed."""
+def _dry_run(part: Json, entry: Json, site: Site) -> _DryRun:
+    """Returns the first dry run of the function that succeeds, or raises InputError.
+
+    The first attempt skips the launches. If the host code needs their results, later attempts run the kernels' own
+    configs in turn.
+    """
     function, errors = bound_function(part["function"], part, site), []
-    for index in (None, *range(_MOST_ATTEMPTS)):
-        scout = _Scout(entry["jit"], index)
-        # CUDA does not survive a fork. The last attempt has no limit, for a function that is merely slow.
-        is_probed = site.hardware.kind == "interpreter" and index not in (None, _MOST_ATTEMPTS - 1)
-        if is_probed and not _returns(partial(scout.call, function), entry["timeouts"]["run"] or _PROBE_SECONDS):
+    seconds = entry["timeouts"]["run"] or _PROBE_SECONDS
+    for config_index in (None, *range(_MOST_ATTEMPTS)):
+        dry_run = _DryRun(entry["jit"], config_index)
+        # A config may hang or crash, so it is first tried in a fork; not on a GPU, since CUDA does not survive one.
+        # The last attempt has no time limit, in case the function is merely slow.
+        is_probed = site.hardware.kind == "interpreter" and config_index not in (None, _MOST_ATTEMPTS - 1)
+        if is_probed and not _survives_in_fork(partial(dry_run.call, function), seconds):
             continue
         try:
-            returned = scout.call(function)
+            returned = dry_run.call(function)
         except Exception as error:
             errors.append(error)
-            if not scout.tasks:
+            if not dry_run.task_launches:
                 break
             continue
         finally:
-            scout.undo.rewind()
-        if not scout.was_misled:
+            dry_run.snapshots.restore()
+        if not dry_run.used_skipped_results:
             _require_result(returned, part)
-            return scout
+            return dry_run
     raise _failure(part, errors[-1]) from errors[-1]
 
 
-def _returns(call: Callable[[], Any], seconds: float) -> bool:
-    """Whether it neither hangs nor crashes, as tried in a copy of this process."""
+def _survives_in_fork(call: Callable[[], Any], seconds: float) -> bool:
+    """Tells whether `call` returns or raises within `seconds`, without a crash, in a copy of this process."""
     if (child := os.fork()) == 0:
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -184,6 +203,7 @@ def _require_result(returned: Any, part: Json) -> None:
 
 
 def _function_case(spec: Json, entry: Json, site: Site, kernels: list[str], weight: float) -> Case:
+    # Trials store both digests. If what goes into them changes, every task is measured again.
     inputs = digest([spec["function"].rpartition(":")[2], spec["shape"]])
     code = [host_fingerprint(load_object(site.root, spec[role])) for role in ("function", "reference") if spec[role]]
     check = "reference" if spec["reference"] else "agreement"
@@ -191,10 +211,11 @@ def _function_case(spec: Json, entry: Json, site: Site, kernels: list[str], weig
 
 
 def _outline(launch: Launch) -> Json | None:
-    """What a builder needs, if it can find the kernel without running the function."""
+    """Returns the launch in the form that a builder needs, or None if only running the function can rebuild it."""
     with suppress(UnreplayableError):
         outline, encoder = outline_launch(launch)
         home = outline["home"]
+        # A module inside a package is imported by its name, and any other from its file.
         home["file"] = None if "." in home["module"] else home["file"]
         return outline | {"buffers": [{"bytes": end - start} for start, end in encoder.layout()]}
     return None

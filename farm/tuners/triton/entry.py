@@ -1,4 +1,4 @@
-"""A campaign's `triton:` entry."""
+"""Defines and validates a campaign's `triton:` entry. The docstrings of its classes appear in `farm schema`."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,6 +12,8 @@ _SPACE_KEYS = ("auto", "configs", "constraints")
 
 
 class SpaceSpec(Section):
+    """Says which configs to search: a product of knobs, a list of configs, or neighbours of the kernel's own."""
+
     auto: bool = False
     knobs: dict[str, OneOrMore[Any]] = Field(default_factory=dict)
     configs: list[dict[str, Any]] = Field(default_factory=list)
@@ -27,17 +29,19 @@ class SpaceSpec(Section):
         return self
 
 
-def _word(value: Any) -> Any:
-    """Our own words may come in any letter case."""
+def _keyword(value: Any) -> Any:
+    """Normalises a word such as `auto`, which may come in any letter case. Other values pass through."""
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _number(value: Any) -> Any:
+def _as_integer(value: Any) -> Any:
+    """Converts a string of digits. Other values pass through."""
     return int(value) if isinstance(value, str) and value.strip().removeprefix("-").isdecimal() else value
 
 
 def _space_fields(value: Any) -> Any:
-    if _word(value) == "auto":
+    """Converts each way of writing `space` into the fields of a SpaceSpec."""
+    if _keyword(value) == "auto":
         return {"auto": True}
     if isinstance(value, list):
         return {"configs": value}
@@ -50,9 +54,10 @@ def _space_fields(value: Any) -> Any:
 
 
 def _bounds(value: Any) -> Any:
-    if _word(value) == "pow2":
+    """Converts each way of writing a bucket's upper bounds into a list."""
+    if _keyword(value) == "pow2":
         return [1 << bits for bits in range(41)]
-    if type(_number(value)) is int:
+    if type(_as_integer(value)) is int:
         return [value]
     if not isinstance(value, list):
         raise ValueError("should be `pow2` or a list of upper bounds")
@@ -60,10 +65,11 @@ def _bounds(value: Any) -> Any:
 
 
 def _comparison(value: Any) -> Any:
-    axes = next(iter(value.values())) if isinstance(value, dict) and [*map(_word, value)] == ["sum"] else None
-    axes = [_number(axis) for axis in (axes if isinstance(axes, list) else [axes])]
-    if _word(value) in ("ignore", "sum"):
-        return _word(value)
+    """Validates one rule of `compare`, and returns "ignore", "sum" or {"sum": axes}."""
+    axes = next(iter(value.values())) if isinstance(value, dict) and [*map(_keyword, value)] == ["sum"] else None
+    axes = [_as_integer(axis) for axis in (axes if isinstance(axes, list) else [axes])]
+    if _keyword(value) in ("ignore", "sum"):
+        return _keyword(value)
     if not axes or any(type(axis) is not int for axis in axes):
         raise ValueError("should be `ignore`, `sum` or {sum: AXES}")
     return {"sum": axes}
@@ -79,22 +85,24 @@ Formula = Annotated[
 
 
 class WorkSpec(Section):
-    """Of one launch, in terms of the shape's keys and the kernel's scalar arguments."""
+    """Gives formulas for the work of one launch, in terms of the shape's keys and the kernel's scalar arguments."""
 
     flops: Formula | None = None
     bytes: Formula | None = None
 
 
 class CapturedLaunch(Section):
+    """Names a launch that `farm capture` saved, and says how often it ran."""
+
     file: str
     count: Amount = 1
     shape: Shape = Field(default_factory=dict)
 
 
 class Export(Section):
-    """E, N and M are numbers, or keys of the entry's shapes."""
+    """Says how to write the winners for vLLM or torchao. E, N and M are numbers, or keys of the entry's shapes."""
 
-    format: Annotated[Literal["vllm", "torchao"], BeforeValidator(_word)]
+    format: Annotated[Literal["vllm", "torchao"], BeforeValidator(_keyword)]
     E: Count | str | None = None
     N: Count | str | None = None
     M: Count | str | None = None
@@ -120,6 +128,8 @@ Bounds = Annotated[
 
 
 class TritonEntry(Entry):
+    """Tunes the Triton kernels that a function launches, or one kernel on its captured launches."""
+
     triton: str
     shapes: OneOrMore[Shape] | None = None
     launches: OneOrMore[CapturedLaunch] | None = None

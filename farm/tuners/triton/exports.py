@@ -1,4 +1,4 @@
-"""Winners of host-side configs, in the files that vLLM and torchao read."""
+"""Writes the winners of host functions as the config files that vLLM and torchao read."""
 
 import json
 import pickle
@@ -13,20 +13,23 @@ from farm.hardware.classes import HardwareClass
 from farm.records.types import Candidate, Toolchain, Workload
 from farm.tuners.triton.entry import Export
 
-Winners = Sequence[tuple[Workload, Candidate, float]]
+TritonWinners = Sequence[tuple[Workload, Candidate, float]]  # each with its microseconds
 
 TORCHAO_KERNELS = ("matmul_kernel_with_block_pointers", "scaled_matmul_kernel_with_block_pointers")
-KNOBS = {
+KNOBS = {  # those that each format needs
     "vllm": ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M"),
     "torchao": ("BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP_M"),
 }
 
-_UNNAMED_DTYPES = (None, "float16", "bfloat16", "fp16", "bf16")
+_UNNAMED_DTYPES = (None, "float16", "bfloat16", "fp16", "bf16")  # vLLM leaves these out of a file's name
 _SPELLINGS = {"pcie": "PCIe", "geforce": "GeForce", "ada": "Ada", "generation": "Generation", "tesla": "Tesla"}
 
 
 def export_targets(export: Export | None, shapes: list[Json]) -> list[Json | None]:
-    """Where each shape's winner goes. Raises InputError where two would go to one place."""
+    """Returns where each shape's winner goes. Raises InputError if two would go to one place.
+
+    A target is part of its task's stored key, so its fields must not change.
+    """
     if export is None or export.format == "torchao":
         return [{"format": "torchao"} if export else None for _ in shapes]
     targets = [_vllm_target(export, shape) for shape in shapes]
@@ -34,35 +37,38 @@ def export_targets(export: Export | None, shapes: list[Json]) -> list[Json | Non
     return [*targets]
 
 
-def write_vllm(winners: Winners, hardware: HardwareClass, toolchain: Toolchain, to: Path) -> None:
+def write_vllm(winners: TritonWinners, hardware: HardwareClass, toolchain: Toolchain, to: Path) -> None:
+    """Writes one JSON file for each layer, which maps a number of tokens to its config."""
     rows = [(_label(workload), target, config) for workload, config, _, target in _exported(winners, "vllm")]
     for name, configs in _vllm_files(rows, _device_name(hardware)).items():
         body = {"triton_version": toolchain["triton"]} | {str(size): configs[size] for size in sorted(configs)}
         (to / name).write_text(json.dumps(body, indent=4) + "\n")
 
 
-def write_torchao(winners: Winners, to: Path) -> None:
+def write_torchao(winners: TritonWinners, to: Path) -> None:
+    """Writes torchao's pickled table, which maps the layouts of a call's tensors to a config and its milliseconds."""
     if not (rows := _exported(winners, "torchao")):
         return
     import torch
     import triton
 
     table = {}
-    owners: dict[tuple[object, ...], str] = {}
+    written_by: dict[tuple[object, ...], str] = {}
     for workload, candidate, microseconds, target in rows:
         layouts = (
             (getattr(torch, dtype), torch.Size(sizes), tuple(steps)) for dtype, sizes, steps in target["tensors"]
         )
         key = sum(layouts, ())
-        if key in owners:
-            raise InputError(f"{owners[key]} and {_label(workload)} collide: torchao has one key for both")
+        if key in written_by:
+            raise InputError(f"{written_by[key]} and {_label(workload)} collide: torchao has one key for both")
         options = {name: candidate[name] for name in ("num_warps", "num_stages", "num_ctas") if name in candidate}
         config = triton.Config({name: candidate[name] for name in KNOBS["torchao"]}, **options)
-        table[key], owners[key] = (config, microseconds / 1000), _label(workload)
+        table[key], written_by[key] = (config, microseconds / 1000), _label(workload)
     (to / "data.pkl").write_bytes(pickle.dumps(table))
 
 
-def _exported(winners: Winners, format: str) -> list[tuple[Workload, Candidate, float, Json]]:
+def _exported(winners: TritonWinners, format: str) -> list[tuple[Workload, Candidate, float, Json]]:
+    """Returns the winners that are for this format, each with its target."""
     rows = [(*winner, winner[0]["definition"].get("export") or {}) for winner in winners]
     return sorted((row for row in rows if row[3].get("format") == format), key=lambda row: row[0]["key"])
 
@@ -82,22 +88,25 @@ def _vllm_target(export: Export, shape: Json) -> Json:
 
 
 def _vllm_files(rows: list[tuple[str, Json, Candidate]], device: str) -> dict[str, dict[int, Candidate]]:
-    """A file's name omits the hidden size and top-k, so different layers can claim the same one."""
+    """Groups (label, target, candidate) rows by file name and then by M. Raises InputError if two collide.
+
+    A file's name omits the hidden size and top-k, so different layers can claim the same one.
+    """
     files: dict[str, dict[int, Candidate]] = defaultdict(dict)
-    owners: dict[str, tuple[str, str]] = {}
+    written_by: dict[str, tuple[str, str]] = {}
     for label, target, candidate in rows:
         name = f"E={target['E']},N={target['N']},device_name={(target['device_name'] or device).replace(' ', '_')}"
         name += "" if target["dtype"] in _UNNAMED_DTYPES else f",dtype={target['dtype']}"
         name += ",block_shape=[{},{}].json".format(*target["block_shape"]) if target["block_shape"] else ".json"
-        owner, layer = owners.setdefault(name, (label, canonical(target["layer"])))
+        first_label, layer = written_by.setdefault(name, (label, canonical(target["layer"])))
         if layer != canonical(target["layer"]) or target["M"] in files[name]:
-            raise InputError(f"{owner} and {label} collide: vLLM would read both from {name}")
+            raise InputError(f"{first_label} and {label} collide: vLLM would read both from {name}")
         files[name][target["M"]] = candidate
     return files
 
 
 def _device_name(hardware: HardwareClass) -> str:
-    """As CUDA spells it, which a class's name does not keep; `device_name` overrides it."""
+    """Returns the GPU's name as vLLM spells it, rebuilt from the class. An export's `device_name` overrides it."""
     if hardware.kind != "cuda":
         return hardware.name
     if "h200" in hardware.product.split("-"):

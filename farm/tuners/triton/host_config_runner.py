@@ -1,4 +1,4 @@
-"""Checks and times, as a whole, a function that takes its config on the host."""
+"""Checks and times a host function, which takes its config as a parameter, with all the kernels that it launches."""
 
 from typing import Any
 
@@ -9,72 +9,68 @@ from farm.records.types import Candidate
 from farm.runtime.triton.intercept import Arguments, Keywords, handled_by
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Site
-from farm.tuners.triton.calls import bound_function, reference_answer, seed
-from farm.tuners.triton.case_runner import Replay, Timer, occasion
-from farm.tuners.triton.memory import Allocations, Guards, Undo
-from farm.tuners.triton.outputs import Answer, Outputs, Testimony, flaw_of, outputs_of
+from farm.tuners.triton.calls import bound_function, reference_outputs, seed
+from farm.tuners.triton.case_runner import LaunchTimer, TritonCaseRunner, restoring_timer, run_prefix
+from farm.tuners.triton.memory import GuardHandler, PoisonedAllocations, TensorSnapshots
+from farm.tuners.triton.outputs import ExpectedOutputs, ObservedOutputs, Outputs, outputs_of, why_uncheckable
 
 
-class Watching(Guards):
-    """Guards every launch of one call, and remembers what it may overwrite."""
+class HostCallHandler(GuardHandler):
+    """Runs every launch of one call between guard bands, lists them, and saves the tensors that they may overwrite."""
 
-    def __init__(self, device: str, turn: int, undo: Undo) -> None:
-        super().__init__(device, turn)
-        self._undo = undo
+    def __init__(self, device: str, run_index: int, snapshots: TensorSnapshots) -> None:
+        super().__init__(device, run_index)
+        self._snapshots = snapshots
         self.launches: list[Launch] = []
-        undo.next_call()
+        snapshots.next_call()
 
     def jit(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Any:
         self.launches.append(Launch(kernel, args, kwargs))
-        self._undo.note(self.launches[-1])
+        self._snapshots.save(self.launches[-1])
         return super().jit(kernel, args, kwargs)
 
 
-class HostReplay(Replay):
-    """With no reference, the right answer is that of `config=None`."""
+class HostConfigRunner(TritonCaseRunner):
+    """Calls a host function on one shape. With no reference, the outputs of `config=None` are the expected ones."""
 
     def __init__(self, spec: Json, site: Site) -> None:
         self._function = bound_function(spec["function"], spec, site)
         self._device, self._precision = site.hardware.device, spec["precision"]
-        self.reference = reference_answer(spec, site)
+        self.reference = reference_outputs(spec, site)
         if self.reference is None:
-            usual = self.testify(None)
-            if usual.flaw:
-                raise UncheckableError(usual.flaw)
-            self.reference = Answer(usual.outputs, self._precision)
+            usual = self.observe(None)
+            if usual.uncheckable:
+                raise UncheckableError(usual.uncheckable)
+            self.reference = ExpectedOutputs(usual.outputs, self._precision)
 
-    def testify(self, candidate: Candidate | None) -> Testimony:
+    def observe(self, candidate: Candidate | None) -> ObservedOutputs:
         first, second = self._calls(candidate, 2)
-        if problem := Answer(first, self._precision).mismatch(second):
+        if problem := ExpectedOutputs(first, self._precision).mismatch(second):
             raise UncheckableError(f"uncheckable: with config={candidate}, from one run to the next, {problem}")
-        return Testimony(first, flaw_of(first.values()))
+        return ObservedOutputs(first, why_uncheckable(first.values()))
 
-    def check(self, candidate: Candidate, answer: Answer, poisoned: list[str], resets: list[bool]) -> None:
-        for turn, outputs in enumerate(self._calls(candidate, len(resets))):
-            answer.require(outputs, occasion(turn))
+    def check(self, candidate: Candidate, expected: ExpectedOutputs, poisoned: list[str], resets: list[bool]) -> None:
+        for run_index, outputs in enumerate(self._calls(candidate, len(resets))):
+            expected.require(outputs, run_prefix(run_index))
 
-    def timer(self, candidate: Candidate | None) -> Timer:
-        undo = Undo()
-        self._call(candidate, 0, undo)
-        undo.rewind()
+    def timer(self, candidate: Candidate | None) -> LaunchTimer:
+        snapshots = TensorSnapshots()
+        self._call(candidate, 0, snapshots)
+        snapshots.restore()
         sample = timer(self._device, lambda: self._function(config=candidate and dict(candidate)), seed)
-
-        def leaving_no_trace() -> float:
-            microseconds = sample()
-            undo.rewind()  # or a cached output would hold the right answer for the next config
-            return microseconds
-
-        return leaving_no_trace
+        # Without the restore, a cached output would hold the right answer for the next config.
+        return restoring_timer(sample, snapshots.restore)
 
     def _calls(self, candidate: Candidate | None, count: int) -> list[Outputs]:
-        undo = Undo()
+        """Returns the outputs of `count` calls in a row, and then restores the tensors that outlive a call."""
+        snapshots = TensorSnapshots()
         try:
-            return [self._call(candidate, turn, undo) for turn in range(count)]
+            return [self._call(candidate, run_index, snapshots) for run_index in range(count)]
         finally:
-            undo.rewind()
+            snapshots.restore()
 
-    def _call(self, candidate: Candidate | None, turn: int, undo: Undo) -> Outputs:
+    def _call(self, candidate: Candidate | None, run_index: int, snapshots: TensorSnapshots) -> Outputs:
         seed()
-        with handled_by(Watching(self._device, turn, undo)), Allocations(turn):
+        with handled_by(HostCallHandler(self._device, run_index, snapshots)), PoisonedAllocations(run_index):
             returned = self._function(config=candidate and dict(candidate))
         return outputs_of(returned)

@@ -1,4 +1,4 @@
-"""Stops a compile as soon as its result is known to be of no use: the last stages take most of the time."""
+"""Stops a compilation as soon as its result is known to be of no use, since the last stages take most of the time."""
 
 import math
 import re
@@ -10,14 +10,15 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.errors import OutOfResources
 
 _REGISTERS, _THREADS_PER_WARP = 256, 32
-_TILE = re.compile(r"tensor<((?:\d+x)+)(?:bf|f|i)(\d+)")
+_TILE = re.compile(r"tensor<((?:\d+x)+)(?:bf|f|i)(\d+)")  # extents and element bits, in Triton's IR
 
 
 @contextmanager
 def early_limits(shared_memory: int, registers: bool) -> Iterator[None]:
-    """With `registers`, also refuses a tile that alone would fill them: it takes minutes to compile, and spills.
+    """Makes compilations in the block raise OutOfResources before ptxas runs, if they exceed `shared_memory` bytes.
 
-    Triton's own hook into these stages would change the cache key.
+    With `registers`, it also refuses a tile that alone would fill them, which takes minutes to compile and then spills.
+    It patches the backend, because Triton's own hook into these stages would change the cache key.
     """
     lower = CUDABackend.make_llir
 
@@ -37,7 +38,10 @@ def early_limits(shared_memory: int, registers: bool) -> Iterator[None]:
 
 
 def _registers_of_largest_tile(program: str, options: Any) -> int:
-    """Counts data, not the integer offsets and masks that the compiler folds away."""
+    """Returns the registers that each thread needs for the largest tile in the IR.
+
+    It counts data, and not the integer offsets and masks that the compiler folds away.
+    """
     tiles = {(extents, int(bits)) for extents, bits in _TILE.findall(re.sub(r"xi(1|32|64)\b", "", program))}
     most_bits = max((math.prod(map(int, extents[:-1].split("x"))) * bits for extents, bits in tiles), default=0)
     return most_bits // (32 * _THREADS_PER_WARP * options.num_warps * options.num_ctas)

@@ -1,4 +1,4 @@
-"""Control over the memory that a kernel sees: poisoned allocations, guard bands, and undoing its writes."""
+"""Controls the memory that a kernel sees: poisons its allocations, adds guard bands, and undoes its writes."""
 
 import weakref
 from collections.abc import Callable
@@ -9,11 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from farm.measure.guard_bands import GuardedBuffer
 from farm.measure.outcomes import WrongResultError
-from farm.runtime.capture.arguments import bytes_of, map_tensors, tensors_in, view_into
-from farm.runtime.triton.intercept import Arguments, Handler, Keywords, handled_by
+from farm.runtime.triton.intercept import Arguments, Keywords, LaunchHandler, handled_by
 from farm.runtime.triton.launch import Launch
+from farm.runtime.triton.tensors import argument_tensors, bytes_of, launch_tensors, map_argument_tensors, view_into
 
-# In every float format the first byte makes a NaN, and the second a finite number, which atomics would change.
+# The bytes of poison and of guard bands, on even and odd runs. In every float format the first makes a NaN. The
+# second makes a finite number, since an atomic add would leave a NaN as it was.
 _PATTERNS = (0xFF, 0x3C)
 _NARROWEST_BAND, _WIDEST_BAND, _ALIGNMENT = 1 << 18, 1 << 24, 512
 
@@ -29,13 +30,17 @@ _UNINITIALISED = {
 _READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class Allocations(TorchDispatchMode):
-    """Fills what `torch.empty` and its kin return: differently on odd and even turns, or with zeros for None."""
+class PoisonedAllocations(TorchDispatchMode):
+    """Fills what `torch.empty` and similar functions return, so that an unwritten output shows.
 
-    def __init__(self, turn: int | None, keep: list[Any] | None = None) -> None:
+    The poison differs between odd and even runs, and is zero if `run_index` is None. With `keep`, every result is
+    appended to that list, which keeps it allocated.
+    """
+
+    def __init__(self, run_index: int | None, keep: list[Any] | None = None) -> None:
         super().__init__()
-        self._turn, self._keep = turn, keep
-        self.host_reads = 0
+        self._run_index, self._keep = run_index, keep
+        self.host_reads = 0  # how often the host has looked at a tensor's data
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -45,9 +50,10 @@ class Allocations(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         if op.overloadpacket in _UNINITIALISED:
             if result.is_floating_point():
-                bytes_of(result.untyped_storage()).fill_(0 if self._turn is None else _PATTERNS[self._turn % 2])
-            else:  # integers may be used as indices, so theirs stay small
-                result.fill_((self._turn or 0) % 2)
+                poison = 0 if self._run_index is None else _PATTERNS[self._run_index % 2]
+                bytes_of(result.untyped_storage()).fill_(poison)
+            else:  # integers may be used as indices, so their poison stays small
+                result.fill_((self._run_index or 0) % 2)
         is_download = op.overloadpacket is _aten._to_copy and result.device != args[0].device
         self.host_reads += is_download or not _READS_DATA.isdisjoint(op.tags)
         if self._keep is not None:
@@ -55,27 +61,33 @@ class Allocations(TorchDispatchMode):
         return result
 
 
-class Copies:
-    """A launch's arguments on copies of their storages, each between two bands of a known byte."""
+class GuardedArguments:
+    """Holds a launch's arguments on copies of their storages, each between two guard bands of a known byte.
 
-    def __init__(self, args: Arguments, kwargs: Keywords, device: str, turn: int = 0) -> None:
-        self._device, self._pattern = device, _PATTERNS[turn % 2]
+    The copies keep the alignment and aliasing of the originals. Tensors on another device are not copied.
+    """
+
+    def __init__(self, args: Arguments, kwargs: Keywords, device: str, run_index: int = 0) -> None:
+        self._device, self._pattern = device, _PATTERNS[run_index % 2]
         self._copies: dict[int, tuple[torch.UntypedStorage, GuardedBuffer]] = {}
-        self.args = tuple(map_tensors(value, self._moved) for value in args)
-        self.kwargs = {name: map_tensors(value, self._moved) for name, value in kwargs.items()}
+        self.args = tuple(map_argument_tensors(value, self._copied) for value in args)
+        self.kwargs = {name: map_argument_tensors(value, self._copied) for name, value in kwargs.items()}
 
     @property
     def buffers(self) -> list[torch.Tensor]:
         return [copy.bytes for _, copy in self._copies.values()]
 
     def write_back(self, names: dict[int, str]) -> None:
-        """Raises WrongResultError if a band was touched. `names` are by the id of a storage."""
+        """Copies the results into the original storages, or raises WrongResultError if a band was overwritten.
+
+        `names` gives the argument's name for the id of each storage.
+        """
         for storage, copy in self._copies.values():
             if side := copy.take_overwritten():
                 raise WrongResultError(f"it writes {side} of {names[id(storage)]}")
             bytes_of(storage).copy_(copy.bytes)
 
-    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _copied(self, tensor: torch.Tensor) -> torch.Tensor:
         storage = tensor.untyped_storage()
         if tensor.device.type != self._device:
             return tensor
@@ -90,47 +102,53 @@ class Copies:
         return view_into(copy.padded, offset, tensor.dtype, tensor.shape, tensor.stride())
 
 
-class Guards(Handler):
-    """Runs jit launches between guard bands. Below the autotuner, so that its hooks see the real arguments."""
+class GuardHandler(LaunchHandler):
+    """Runs jit launches between guard bands. It acts below the autotuner, so that hooks see the real arguments."""
 
-    def __init__(self, device: str, turn: int) -> None:
-        self._device, self._turn = device, turn
+    def __init__(self, device: str, run_index: int) -> None:
+        self._device, self._run_index = device, run_index
 
     def jit(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Any:
-        return self._guarded(Launch(kernel, args, kwargs), lambda *a, **k: kernel.farm_run(kernel, *a, **k))
+        return self._run_guarded(Launch(kernel, args, kwargs), lambda *a, **k: kernel.farm_run(kernel, *a, **k))
 
     def run(self, launch: Launch, config: Any) -> Any:
+        """Runs an autotuned or a plain launch on `config`, between guard bands."""
         if not launch.autotuned:
-            return self._guarded(launch, launch.runner(config))
+            return self._run_guarded(launch, launch.launcher(config))
         with handled_by(self):
             return launch.run(config)
 
-    def _guarded(self, launch: Launch, run: Callable[..., Any]) -> Any:
+    def _run_guarded(self, launch: Launch, run: Callable[..., Any]) -> Any:
         if launch.mentions("pointer_type"):  # addresses passed as data would still lead to the originals
             return run(*launch.args, **launch.kwargs)
-        copies = Copies(launch.args, launch.kwargs, self._device, self._turn)
+        copies = GuardedArguments(launch.args, launch.kwargs, self._device, self._run_index)
         result = run(*copies.args, **copies.kwargs)
-        copies.write_back({id(t.untyped_storage()): name for name, v in launch.named.items() for t in tensors_in(v)})
+        names = {id(t.untyped_storage()): name for name, value in launch.named.items() for t in argument_tensors(value)}
+        copies.write_back(names)
         return result
 
 
-class Undo:
-    """Puts back the tensors that outlive a call, such as a cached workspace, so that no config inherits another's."""
+class TensorSnapshots:
+    """Restores the tensors that outlive a call, such as a cached workspace, so that no config sees another's writes."""
 
     def __init__(self) -> None:
+        # For each storage: the code of the first kernel to receive it, and its bytes before that launch.
         self._saved: weakref.WeakKeyDictionary[Any, tuple[Any, torch.Tensor]] = weakref.WeakKeyDictionary()
-        self._in_last_call: set[Any] = set()
+        self._in_last_call: set[Any] = set()  # the code of each kernel that the last call launched
 
     def next_call(self) -> None:
+        """Marks the start of another call of the function."""
         self._in_last_call.clear()
 
-    def note(self, launch: Launch) -> None:
+    def save(self, launch: Launch) -> None:
+        """Saves the bytes of each storage that the launch is the first to receive."""
         self._in_last_call.add(launch.function.__code__)
-        for storage in (tensor.untyped_storage() for tensor in tensors_in([*launch.named.values()])):
+        for storage in (tensor.untyped_storage() for tensor in launch_tensors(launch)):
             if storage not in self._saved:
                 self._saved[storage] = launch.function.__code__, bytes_of(storage).clone()
 
-    def rewind(self) -> None:
+    def restore(self) -> None:
+        """Writes the saved bytes back into the storages that still exist."""
         for storage, (function, content) in list(self._saved.items()):
             # A kernel that ran only in the first call was preparing something that the later calls rely on.
             if function in self._in_last_call and storage.nbytes() == len(content):

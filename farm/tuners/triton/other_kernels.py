@@ -1,4 +1,4 @@
-"""Configs for the other kernels behind a function, while one is tuned. Theirs may be wrong too, or hang."""
+"""Chooses configs for a function's other kernels while one is tuned. Theirs may be wrong too, or hang."""
 
 import json
 import os
@@ -19,22 +19,31 @@ from farm.records.types import Candidate
 T = TypeVar("T")
 
 _MOST_COMBINATIONS = 64
-_PATIENCE_SECONDS = 12
+_SEARCH_SECONDS = 12
 
 
-class Companions:
+class OtherKernelConfigs:
+    """Searches `choices`, which lists the candidates of each other task, for a combination that works.
+
+    What it learns is kept in files in `folder` and beside it, so that it outlasts a child that crashes.
+    """
+
     def __init__(self, choices: dict[str, list[Candidate]], folder: Path) -> None:
         self._choices, self._folder = choices, folder
-        self._proven = folder / "proven.json"
-        self.configs: dict[str, Candidate] = {}
+        self._known_good = folder / "known_good.json"
+        self.configs: dict[str, Candidate] = {}  # the present combination, by task key
         folder.mkdir(exist_ok=True)
 
-    def attempt(self, run: Callable[[], T], is_sound: Callable[[T], bool] = lambda _: True) -> T:
-        """Until some run has gone well, a failure may be a companion's, so other combinations get their turn."""
-        if self._proven.exists():
-            self.configs = json.loads(self._proven.read_text())
+    def attempt(self, run: Callable[[], T], is_good: Callable[[T], bool] = lambda _: True) -> T:
+        """Calls `run` with `configs` set, and returns its result.
+
+        Until some run has gone well, a failure may be another kernel's fault, so other combinations are tried for a
+        limited time. The first that gives a good result is used from then on.
+        """
+        if self._known_good.exists():
+            self.configs = json.loads(self._known_good.read_text())
             return run()
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _SEARCH_SECONDS
         results: list[T] = []
         errors: list[Exception] = []
         for combination in self._combinations():
@@ -48,10 +57,10 @@ class Companions:
             except Exception as error:
                 errors.append(error)
                 continue
-            if is_sound(results[-1]):
+            if is_good(results[-1]):
                 draft = self._folder / f"{os.getpid()}.json"
                 draft.write_text(json.dumps(self.configs))
-                draft.replace(self._proven)
+                draft.replace(self._known_good)
                 return results[-1]
         if results:
             return results[0]
@@ -59,33 +68,34 @@ class Companions:
 
     @contextmanager
     def launching(self, key: str, device: str) -> Iterator[None]:
-        """Leaves a mark if the launch never returns, so that the next child avoids that config."""
-        if self._proven.exists() or key not in self.configs:
+        """Surrounds another kernel's launch, and leaves a marker if it never returns, so the next child avoids it."""
+        if self._known_good.exists() or key not in self.configs:
             yield
             return
-        mark = self._mark(key, self.configs[key])
-        mark.write_text(str(os.getpid()))
+        marker = self._marker(key, self.configs[key])
+        marker.write_text(str(os.getpid()))
         yield
         if device == "cuda":
             torch.cuda.synchronize()
-        mark.unlink(missing_ok=True)
+        marker.unlink(missing_ok=True)
 
     def _combinations(self) -> list[dict[str, Candidate]]:
+        """Returns what to try, in order: all first configs, all second ones and so on, then mixes of the first four."""
         usable = [
-            [config for config in configs if not self._was_fatal(key, config)] or configs
+            [config for config in configs if not self._killed_a_child(key, config)] or configs
             for key, configs in self._choices.items()
         ]
         longest = max(map(len, usable), default=1)
-        abreast = [tuple(min(index, len(configs) - 1) for configs in usable) for index in range(longest)]
+        same_index = [tuple(min(index, len(configs) - 1) for configs in usable) for index in range(longest)]
         mixed = sorted(islice(product(*(range(min(len(configs), 4)) for configs in usable)), 4096), key=sum)
         return [
             {key: configs[index] for key, configs, index in zip(self._choices, usable, indices, strict=True)}
-            for indices in list(dict.fromkeys([*abreast, *mixed]))[:_MOST_COMBINATIONS]
+            for indices in list(dict.fromkeys([*same_index, *mixed]))[:_MOST_COMBINATIONS]
         ]
 
-    def _was_fatal(self, key: str, config: Candidate) -> bool:
-        mark = self._mark(key, config)
-        return mark.exists() and not psutil.pid_exists(int(mark.read_text() or os.getpid()))
+    def _killed_a_child(self, key: str, config: Candidate) -> bool:
+        marker = self._marker(key, config)
+        return marker.exists() and not psutil.pid_exists(int(marker.read_text() or os.getpid()))
 
-    def _mark(self, key: str, config: Candidate) -> Path:
+    def _marker(self, key: str, config: Candidate) -> Path:
         return self._folder.with_name(digest([key, config])[:32])

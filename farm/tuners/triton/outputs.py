@@ -1,4 +1,4 @@
-"""What a run produced, and whether two runs produced the same."""
+"""Collects the outputs of a run, and compares them with the expected ones."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -11,8 +11,8 @@ import torch
 from farm.canonical import Json
 from farm.measure.outcomes import UncheckableError, WrongResultError
 from farm.measure.outputs import TF32_EPSILON, Expected, require_checkable, tolerance
-from farm.runtime.capture.arguments import tensors_in
 from farm.runtime.triton.launch import Launch
+from farm.runtime.triton.tensors import launch_tensors
 
 Outputs = dict[str, torch.Tensor]
 
@@ -21,24 +21,25 @@ _OPAQUE = (torch.bool, torch.uint16, torch.uint32, torch.uint64, torch.float4_e2
 
 
 @dataclass
-class Testimony:
-    """What one config gives for one case."""
+class ObservedOutputs:
+    """Holds what one config gave for one case, which is its vote."""
 
     outputs: Outputs
-    flaw: str | None = None  # why no config could be checked against it
-    poisoned: list[str] = field(default_factory=list)  # arguments that it only writes
+    uncheckable: str | None = None  # why no config could be checked against these outputs
+    poisoned: list[str] = field(default_factory=list)  # arguments of a captured launch that it only writes
     unfinished: list[str] = field(default_factory=list)  # those of them that it writes only in part
-    needs_reset: bool = False  # it is right only when the autotuner prepares its arguments, as on a first call
+    needs_reset: bool = False  # it is right only when the autotuner resets its arguments, as on a first call
 
 
-class Answer:
-    """Outputs to hold others to. `precision` is what `precision_of` returned."""
+class ExpectedOutputs:
+    """Holds the outputs that a run must match. `precision` is what `precision_of` returned."""
 
     def __init__(self, outputs: Outputs, precision: Json) -> None:
         self._outputs, self._precision = outputs, precision
         self._expected: dict[tuple[str, torch.dtype], Expected] = {}
 
     def mismatch(self, actual: Outputs) -> str | None:
+        """Describes the first difference, or returns None if there is none."""
         if missing := self._outputs.keys() - actual.keys():
             return f"it does not produce {min(missing)}"
         if extra := actual.keys() - self._outputs.keys():
@@ -47,6 +48,7 @@ class Answer:
         return next(filter(None, problems), None)
 
     def require(self, actual: Outputs, when: str = "") -> None:
+        """Raises WrongResultError on a mismatch, with `when` before the message."""
         if problem := self.mismatch(actual):
             raise WrongResultError(f"{when}{problem}")
 
@@ -54,19 +56,23 @@ class Answer:
         if (name, dtype) not in self._expected:
             value, precision = self._outputs[name], self._precision
             usual = max(tolerance(kind, precision["reduction"], precision["epsilon"]) for kind in (dtype, value.dtype))
-            if dtype.is_floating_point and torch.finfo(dtype).tiny > 1e-30:  # where the format underflows, so may it
+            # A value that underflows in the output's narrow format may underflow in the output too.
+            if dtype.is_floating_point and torch.finfo(dtype).tiny > 1e-30:
                 value = value.to(dtype) if value.is_floating_point() and dtype.itemsize > 1 else value
             self._expected[name, dtype] = Expected(value, precision["tolerance"] or usual, name)
         return self._expected[name, dtype]
 
 
 def precision_of(launches: Iterable[Launch], device: str, chosen: float | None) -> Json:
-    """An output is only as exact as the narrowest floats that went into it, and its longest possible sum."""
+    """Returns what decides a case's tolerance. `chosen` is the entry's own `tolerance`, which overrides the rest.
+
+    An output is only as exact as the narrowest floats that went into it, and its longest possible sum, allow.
+    """
     epsilon, reduction = 0.0, 1
     for launch in launches:
         if device == "cuda" and launch.mentions("dot"):
             epsilon = max(epsilon, TF32_EPSILON)
-        for tensor in tensors_in([*launch.named.values()]):
+        for tensor in launch_tensors(launch):
             reduction = max((reduction, *tensor.shape))
             if tensor.is_floating_point():  # products of 8-bit floats are exact, and tensor cores sum them in 14 bits
                 epsilon = max(epsilon, torch.finfo(tensor.dtype if tensor.element_size() > 1 else torch.float16).eps)
@@ -74,7 +80,7 @@ def precision_of(launches: Iterable[Launch], device: str, chosen: float | None) 
 
 
 def outputs_of(returned: Any, name: str = "the result") -> Outputs:
-    """Copies of the tensors and numbers in a function's return value."""
+    """Returns copies of the tensors and numbers in a function's return value, named by their place in it."""
     if isinstance(returned, torch.Tensor):
         return {name: comparable(returned.detach()).clone()}
     if isinstance(returned, bool | int | float | numpy.ndarray | numpy.generic):
@@ -88,7 +94,8 @@ def outputs_of(returned: Any, name: str = "the result") -> Outputs:
     return {key: tensor for index, item in items for key, tensor in outputs_of(item, f"{name}[{index!r}]").items()}
 
 
-def flaw_of(tensors: Iterable[torch.Tensor]) -> str | None:
+def why_uncheckable(tensors: Iterable[torch.Tensor]) -> str | None:
+    """Says why these outputs could not tell a right config from a wrong one, or returns None if they can."""
     try:
         require_checkable(tensors)
     except UncheckableError as error:
@@ -97,12 +104,13 @@ def flaw_of(tensors: Iterable[torch.Tensor]) -> str | None:
 
 
 def comparable(tensor: torch.Tensor) -> torch.Tensor:
-    """torch can do no arithmetic on some dtypes, so those must be equal bit for bit.
+    """Returns the tensor, or its bits if torch can do no arithmetic on its dtype. Those must be equal bit for bit.
 
-    Booleans too: as bytes they can hold a poison that is neither true nor false.
+    Booleans are returned as bits too, since as bytes they can hold a poison that is neither true nor false.
     """
     return bits(tensor) if tensor.dtype in _OPAQUE else tensor
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view of the tensor as integers of the same width."""
     return tensor.view(_INTEGERS[tensor.element_size()])

@@ -1,4 +1,7 @@
-"""Splits an entry into requests, checking all that can be checked without running it."""
+"""Splits an entry into requests, checking all that can be checked without running it.
+
+A request has one or more parts. A part is one shape of a function, or one captured launch.
+"""
 
 import ast
 import json
@@ -8,16 +11,17 @@ from pathlib import Path
 from farm.canonical import Json, canonical
 from farm.errors import InputError, suggestion
 from farm.home import farm_home
+from farm.runtime.capture.session import LAUNCH_FORMAT
 from farm.tuners.protocol import Request
 from farm.tuners.sources import Sources
 from farm.tuners.triton.entry import TritonEntry
 from farm.tuners.triton.exports import export_targets
 
-_SAMPLE_FORMAT = 1
-_SAMPLE_KEYS = {"format", "home", "args", "kwargs", "grid", "buffers", "code", "paths", "tensors", "origin"}
+_LAUNCH_KEYS = {"format", "home", "args", "kwargs", "grid", "buffers", "code", "paths", "tensors", "origin"}
 
 
 def plan(entry: TritonEntry, sources: Sources) -> list[Request]:
+    """Returns a request for each shape, or a single request if the entry ties knobs across its shapes."""
     parts = _captured_parts(entry, sources) if entry.launches else _function_parts(entry, sources)
     keys = {"name", "space", "buckets", "tie", "tolerance", "compare", "jit", "timeouts", "work"}
     common = entry.model_dump(include=keys)
@@ -52,6 +56,7 @@ def _function_parts(entry: TritonEntry, sources: Sources) -> list[Json]:
 
 
 def _require_accepts(function: ast.FunctionDef, shape: Json, needs_space: bool) -> None:
+    """Raises InputError if the function's signature shows that it cannot be called with this shape."""
     if any(ast.unparse(decorator).startswith("triton.") for decorator in function.decorator_list):
         raise InputError(f"{function.name} is a kernel: name a function that launches it, or use `farm capture`")
     if function.decorator_list:
@@ -70,6 +75,7 @@ def _require_accepts(function: ast.FunctionDef, shape: Json, needs_space: bool) 
 
 
 def _captured_parts(entry: TritonEntry, sources: Sources) -> list[Json]:
+    """Returns a part for each captured launch, and attaches the code and tensors that workers need for it."""
     assert entry.launches
     sources.function(entry.triton)
     total = sum(launch.count for launch in entry.launches)
@@ -90,19 +96,22 @@ def _read_sample(path: Path, name: str) -> Json:
         sample = json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{name} is damaged ({error}): capture again") from None
-    if not isinstance(sample, dict) or not sample.keys() >= _SAMPLE_KEYS or sample["format"] != _SAMPLE_FORMAT:
+    if not isinstance(sample, dict) or not sample.keys() >= _LAUNCH_KEYS or sample["format"] != LAUNCH_FORMAT:
         raise InputError(f"{name} is not a launch that this version of `farm capture` writes")
     return sample
 
 
 def _attach_tensor(buffer: Json, sample: Json, sources: Sources) -> str:
-    """`ray job submit` leaves the tensors out of its upload, so the driver may have to look beyond the campaign."""
-    relative, spare = f"{sample['tensors']}/{buffer['file']}", farm_home() / "tensors"
+    """Attaches a buffer's file, and returns its path within the campaign.
+
+    `ray job submit` leaves the tensors out of its upload, so the driver may have to look outside the campaign's folder.
+    """
+    relative, fallback = f"{sample['tensors']}/{buffer['file']}", farm_home() / "tensors"
     try:
-        path = sources.attach(relative, spare / buffer["file"], Path(sample["origin"], buffer["file"]))
+        path = sources.attach(relative, fallback / buffer["file"], Path(sample["origin"], buffer["file"]))
     except InputError as error:
         raise InputError(
-            f"{error}. `ray job submit` uploads no tensors: copy them to {spare} here, or use `farm tune --address`"
+            f"{error}. `ray job submit` uploads no tensors: copy them to {fallback} here, or use `farm tune --address`"
         ) from None
     if path.stat().st_size != buffer["bytes"]:
         raise InputError(f"{path} has {path.stat().st_size} bytes, not {buffer['bytes']}: capture again")

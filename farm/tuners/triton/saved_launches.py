@@ -1,4 +1,7 @@
-"""Turns a saved launch back into a live one, on real buffers or on stand-ins."""
+"""Turns a saved launch back into a live one, on its real buffers or on meta tensors.
+
+A case's spec holds the saved launch as "sample", in the format of farm.runtime.capture.saving.
+"""
 
 import hashlib
 import importlib
@@ -11,9 +14,9 @@ import torch
 
 from farm.canonical import Json
 from farm.errors import InputError
-from farm.runtime.capture.arguments import decode, stand_in_buffers
+from farm.runtime.capture.arguments import decode, meta_buffers
 from farm.runtime.capture.grids import decode_grid
-from farm.runtime.capture.locations import namesakes_in
+from farm.runtime.capture.locations import kernels_named
 from farm.runtime.triton.fingerprint import python_function
 from farm.runtime.triton.launch import Launch
 from farm.tuners.sources import load_object
@@ -21,35 +24,39 @@ from farm.tuners.triton.scripts import load_definitions
 
 
 def load_kernel(spec: Json, root: Path) -> Any:
-    """The kernel of a case that has a `sample`."""
+    """Imports the kernel of a case that has a saved launch."""
     sample = spec["sample"]
     if "function" in spec:
         load_object(root, spec["function"])
         home = sample["home"]
-        holder = load_object(root, f"{home['file'] or home['module']}:{home['name']}")
+        container = load_object(root, f"{home['file'] or home['module']}:{home['name']}")
     else:
-        holder = _captured_holder(spec["kernel"], sample, root)
-    kernels = namesakes_in(holder, sample["function"], sample["autotuned"])
+        container = _captured_container(spec["kernel"], sample, root)
+    kernels = kernels_named(container, sample["function"], sample["autotuned"])
     if not kernels:
         raise InputError(f"{spec.get('kernel')} no longer holds the kernel {sample['function']}: capture again")
     return kernels[min(sample["home"]["index"], len(kernels) - 1)]
 
 
 def launch_on(kernel: Any, sample: Json, buffers: Sequence[torch.Tensor]) -> Launch:
-    def revived(value: Any) -> Any:
+    """Rebuilds the saved launch, with its tensors as views into `buffers`."""
+
+    def decoded(value: Any) -> Any:
         return decode(value, buffers, lambda encoded: python_function(kernel).__globals__[encoded["global"]])
 
-    kwargs = {name: revived(value) for name, value in sample["kwargs"]}
+    kwargs = {name: decoded(value) for name, value in sample["kwargs"]}
     grid = decode_grid(sample["grid"]) if "grid" in sample else None
-    return Launch(kernel, tuple(revived(sample["args"])), kwargs | {"grid": grid, "warmup": False})
+    return Launch(kernel, tuple(decoded(sample["args"])), kwargs | {"grid": grid, "warmup": False})
 
 
-def stand_in_launch(spec: Json, root: Path) -> Launch:
+def meta_launch(spec: Json, root: Path) -> Launch:
+    """Rebuilds a case's launch on tensors that hold no memory, which is enough to prune and to compile."""
     sizes = [buffer["bytes"] for buffer in spec["sample"]["buffers"]]
-    return launch_on(load_kernel(spec, root), spec["sample"], stand_in_buffers(sizes))
+    return launch_on(load_kernel(spec, root), spec["sample"], meta_buffers(sizes))
 
 
 def read_buffers(spec: Json, root: Path, device: str) -> list[torch.Tensor]:
+    """Loads a captured launch's buffers onto the device, checking each against the SHA-256 in its name."""
     buffers = []
     for file in spec["files"]:
         content = bytearray((root / file).read_bytes())
@@ -60,7 +67,8 @@ def read_buffers(spec: Json, root: Path, device: str) -> list[torch.Tensor]:
     return buffers
 
 
-def _captured_holder(reference: str, sample: Json, root: Path) -> Any:
+def _captured_container(reference: str, sample: Json, root: Path) -> Any:
+    """Loads the module-level value that holds a captured kernel, without running the captured program."""
     sys.path += [folder for path in sample["paths"] if (folder := str((root / path).resolve())) not in sys.path]
     importlib.invalidate_caches()
     if not sample["home"]["script"]:

@@ -16,7 +16,7 @@ _MUTATORS = {"add", "append", "extend", "insert", "pop", "remove", "sort", "upda
 
 @cache
 def load_definitions(path: Path, names: tuple[str, ...], package: str) -> ModuleType:
-    """Runs only the top-level statements that `names` depend on."""
+    """Returns a new module in which only the top-level statements that `names` depend on have run."""
     statements = list(_top_level(ast.parse(path.read_bytes(), str(path)).body))
     module = ModuleType(f"{package}.".lstrip(".") + f"script_{digest([str(path), names])[:12]}")
     module.__file__, module.__package__ = str(path), package
@@ -26,6 +26,7 @@ def load_definitions(path: Path, names: tuple[str, ...], package: str) -> Module
 
 
 def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Yields a module's statements, with those under `if __name__ == ...` in the place of that `if`."""
     for statement in body:
         if isinstance(statement, ast.If) and "__name__" in _reads(statement.test):
             yield from statement.body
@@ -34,16 +35,17 @@ def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def _needed(statements: list[ast.stmt], names: set[str]) -> list[ast.stmt]:
+    """Returns the statements that define or change `names`, and in turn whatever those read."""
     bound = [_binds(statement) for statement in statements]
     imported = {name for s, own in zip(statements, bound, strict=True) if isinstance(s, _IMPORTS) for name in own}
     last = max((index for index, own in enumerate(bound) if own & names), default=-1)
-    # After the kernel comes the program, which counts only where it is the first to define something.
+    # What follows the last of `names` is the program itself. There, only a name's first definition counts.
     affected = [
         own | (_mutates(statement) - imported) if index <= last else own.difference(*bound[:index])
         for index, (statement, own) in enumerate(zip(statements, bound, strict=True))
     ]
     chosen: set[int] = set()
-    wanted = names | {"*", "annotations"}
+    wanted = names | {"*", "annotations"}  # star imports and `from __future__ import annotations` always run
     while more := {index for index, own in enumerate(affected) if own & wanted} - chosen:
         chosen |= more
         wanted = wanted.union(*(_reads(statements[index]) for index in more))
@@ -51,6 +53,7 @@ def _needed(statements: list[ast.stmt], names: set[str]) -> list[ast.stmt]:
 
 
 def _binds(node: ast.AST) -> set[str]:
+    """Returns the names that a statement assigns, defines or imports."""
     if isinstance(node, _DEFINITIONS):
         return {node.name}
     if isinstance(node, ast.alias):
@@ -63,6 +66,7 @@ def _binds(node: ast.AST) -> set[str]:
 
 
 def _reads(node: ast.AST) -> set[str]:
+    """Returns the outer names that a node reads."""
     if isinstance(node, ast.Name):
         return {node.id} if isinstance(node.ctx, ast.Load) else set()
     reads = set().union(*map(_reads, ast.iter_child_nodes(node)))
@@ -74,6 +78,7 @@ def _reads(node: ast.AST) -> set[str]:
 
 
 def _mutates(node: ast.AST) -> set[str]:
+    """Returns the names whose objects a statement may change in place, as `configs.append(...)` does."""
     if isinstance(node, _DEFINITIONS):
         return set()
     is_store = isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store)

@@ -1,4 +1,4 @@
-"""An entry's `space`, fitted to one kernel, and the search over it."""
+"""Fits an entry's `space` to one kernel, and searches it."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,41 +15,60 @@ Prune = Callable[[list[Config]], list[Config]]
 
 JIT_SPACE = {"num_warps": [1, 2, 4, 8, 16, 32], "num_stages": [1, 2, 3, 4]}
 
-_MOST_LISTED, _MOST_IN_ORDER = 4096, 32
-_MOST_EXHAUSTIVE, _GUIDED_TRIALS = 512, 96
+_MOST_LISTED = 4096  # the largest space that `fit_space` writes out config by config
+_MOST_IN_ORDER = 32  # more of the kernel's own configs than this are shuffled
+_MOST_EXHAUSTIVE = 512  # the largest space that is searched in full when there is no budget
+_GUIDED_TRIALS = 96  # what a larger space gets, beyond the kernel's own configs
 
 
-def fit_space(asked: Json, own: list[Candidate], knobs: set[str] | None, context: Json) -> Json | None:
-    """Keeps what applies to a kernel with these `knobs`. Those left out take the values of its own configs."""
+def fit_space(requested: Json, own: list[Candidate], knobs: set[str] | None, context: Json) -> Json | None:
+    """Returns the part of the entry's space that applies to a kernel with these `knobs`, or None if none does.
+
+    Knobs that the space leaves out take the values of the kernel's `own` configs. `knobs` is None for a host function,
+    which takes any. `context` holds the other values that constraints may name.
+    """
 
     def applicable(values: Json) -> Json:
         return {name: value for name, value in values.items() if knobs is None or name in knobs}
 
-    named = (widen(own) if asked["auto"] and own else {}) | applicable(asked["knobs"])
-    choices = [config for config in map(applicable, asked["configs"]) if config]
+    named = (widen(own) if requested["auto"] and own else {}) | applicable(requested["knobs"])
+    choices = [config for config in map(applicable, requested["configs"]) if config]
     if not named and not choices:
         return None
     configs = _distinct([base | config for config in choices for base in own or [{}]])
-    rests = _distinct([{name: value for name, value in base.items() if name not in named} for base in own or [{}]])
-    if named and 1 < len(rests) <= _MOST_LISTED / prod(map(len, named.values())):
-        configs += [rest | dict(zip(named, row, strict=True)) for row in product(*named.values()) for rest in rests]
+    # The own configs' values for the knobs that are not named. They stay together if the result is small enough to
+    # list, and otherwise become knobs of the product.
+    remainders = _distinct([{name: value for name, value in base.items() if name not in named} for base in own or [{}]])
+    if named and 1 < len(remainders) <= _MOST_LISTED / prod(map(len, named.values())):
+        configs += [
+            remainder | dict(zip(named, row, strict=True))
+            for row in product(*named.values())
+            for remainder in remainders
+        ]
         named = {}
     elif named:
-        shared = [name for name in rests[0] if all(name in rest for rest in rests)]
-        named |= {name: list(dict.fromkeys(rest[name] for rest in rests)) for name in shared}
+        shared = [name for name in remainders[0] if all(name in remainder for remainder in remainders)]
+        named |= {name: list(dict.fromkeys(remainder[name] for remainder in remainders)) for name in shared}
     known = {*named, *context, *(name for config in configs for name in config)}
-    constraints = [text for text in asked["constraints"] if Constraint(text).names <= known]
-    return {"knobs": named, "configs": configs, "constraints": constraints, "context": context, "auto": asked["auto"]}
+    constraints = [text for text in requested["constraints"] if Constraint(text).names <= known]
+    return {
+        "knobs": named,
+        "configs": configs,
+        "constraints": constraints,
+        "context": context,
+        "auto": requested["auto"],
+    }
 
 
 def default_trials(space: Json | None, own: list[Candidate]) -> int | None:
+    """Returns the trials that a task gets when the campaign has no budget. None means the whole space."""
     if space is None or (not space["auto"] and _space(space).size <= _MOST_EXHAUSTIVE):
         return None
     return len(own) + _GUIDED_TRIALS
 
 
 def breaks_tie(task: Task, candidate: Candidate) -> bool:
-    """Whether it differs from what another shape decided, or decides on values that another shape cannot use."""
+    """Tells whether a candidate differs from the leading shape's tied values, or has some that a follower rejects."""
     return any(
         not case.spec.get("tied", {}).items() <= candidate.items()
         or any(values.items() <= candidate.items() for values in case.spec.get("unusable", ()))
@@ -58,21 +77,24 @@ def breaks_tie(task: Task, candidate: Candidate) -> bool:
 
 
 class TritonSearcher:
-    """The kernel's own configs come first, all of them, so that tuning never makes it slower."""
+    """Proposes a task's candidates. The kernel's own configs all come first, so that tuning never makes it slower.
 
-    def __init__(self, task: Task, knowledge: Knowledge, place: Json, admit: Prune) -> None:
+    `platform` names the hardware and toolchain for the search's model, and `admit` applies the kernel's pruning.
+    """
+
+    def __init__(self, task: Task, knowledge: Knowledge, platform: Json, admit: Prune) -> None:
         tied = {name: value for case in task.cases for name, value in case.spec.get("tied", {}).items()}
         own = [config for config in task.stock if not breaks_tie(task, config)]
         own = own or _distinct([config | tied for config in task.stock])
         fits_budget = knowledge.budget is None or len(own) <= knowledge.budget
-        parts = [_tie(part, tied) for part in task.spaces if fits_budget]
+        parts = [_with_tied_values(part, tied) for part in task.spaces if fits_budget]
         space = _union(parts, own, lambda configs: [c for c in admit(configs) if not breaks_tie(task, c)])
         self._search = Search(
             space,
             budget=knowledge.budget,
-            first=_distinct([*(_spread(own) if fits_budget else own[:1]), *space.members(knowledge.seeds)]),
-            context=_context(task.workload["shape"]) | place,
-            related=_groups(knowledge.related),
+            first=_distinct([*(_shuffled_if_long(own) if fits_budget else own[:1]), *space.members(knowledge.seeds)]),
+            context=_context(task.workload["shape"]) | platform,
+            related=_related_groups(knowledge.related),
         )
         self.observe(knowledge.trials)
 
@@ -87,8 +109,11 @@ class TritonSearcher:
             self._search.observe(trial["candidate"], trial["microseconds"])
 
 
-def _spread(own: list[Config]) -> list[Config]:
-    """Long lists go from small tiles to large. In another order a good one comes early, and cuts the rest short."""
+def _shuffled_if_long(own: list[Config]) -> list[Config]:
+    """Shuffles a long list of configs, reproducibly, but keeps the first in place.
+
+    Such lists go from small tiles to large. Shuffled, a good config comes early and cuts the timing of the rest short.
+    """
     return own if len(own) <= _MOST_IN_ORDER else [own[0], *sorted(own[1:], key=digest)]
 
 
@@ -96,13 +121,16 @@ def _space(part: Json, prune: Prune | None = None) -> Space:
     return Space(part["knobs"], part["configs"], constraints=part["constraints"], context=part["context"], prune=prune)
 
 
-def _tie(part: Json, tied: Json) -> Json:
+def _with_tied_values(part: Json, tied: Json) -> Json:
     knobs = part["knobs"] and part["knobs"] | {name: [value] for name, value in tied.items()}
     return part | {"knobs": knobs, "configs": [config | tied for config in part["configs"]]}
 
 
 def _union(parts: list[Json], own: list[Config], admit: Prune) -> Space:
-    """Each part keeps its own constraints, and the kernel's own configs are subject to none."""
+    """Returns one space that holds the kernel's own configs and the spaces of all entries.
+
+    Each entry's space keeps its own constraints, and the kernel's own configs are subject to none.
+    """
     spaces = [_space(part, admit) for part in parts]
     try:
         listings = [space.listing() for space in spaces]
@@ -127,11 +155,13 @@ def _union(parts: list[Json], own: list[Config], admit: Prune) -> Space:
 
 
 def _context(shape: Json) -> Json:
+    """Returns a shape's scalars, as features for the search's model. A bucket counts as its upper bound."""
     flat = {name: value["to"] if isinstance(value, dict) and "to" in value else value for name, value in shape.items()}
     return {name: value for name, value in flat.items() if isinstance(value, int | float | str)}
 
 
-def _groups(trials: list[Trial]) -> list[Group]:
+def _related_groups(trials: list[Trial]) -> list[Group]:
+    """Groups the kernel's trials on other shapes, classes and toolchains, for the search's model to learn from."""
     by_task = defaultdict(list)
     for trial in trials:
         by_task[trial["workload"], trial["hardware"], digest(trial["toolchain"])].append(trial)

@@ -1,4 +1,4 @@
-"""The Triton tuner. Its parts import Triton and torch, so they are imported only where they run."""
+"""Connects the Triton modules to the tuner protocol. Most import Triton and torch, so they are imported on use."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,7 +18,9 @@ from farm.tuners.triton.scratch import share_compile_cache
 
 
 class TritonTuner(Tuner):
-    name = "triton"
+    """Tunes the configs of Triton kernels, on a GPU or on Triton's interpreter."""
+
+    name = "triton"  # stored with every record, and in pulled folders
     entries = {"triton": TritonEntry}  # noqa: RUF012
     kinds = ("cuda", "interpreter")
     formats = ("vllm", "torchao")
@@ -41,7 +43,8 @@ class TritonTuner(Tuner):
             import_module(f"{__package__}.{part}")
         intercept_autotuners()
         intercept_jit()
-        # The cache lasts only as long as the worker, so the compiler's version does for the slow hash of its files.
+        # Triton keys its cache on a slow hash of its own files. This cache lasts only as long as the worker, so the
+        # compiler's version is enough.
         token = digest(toolchain(hardware))
         cache.triton_key = lambda: token
 
@@ -57,17 +60,17 @@ class TritonTuner(Tuner):
         return resolve(task, winners)
 
     def searcher(self, task: Task, knowledge: Knowledge, site: Site) -> Searcher:
-        from farm.tuners.triton.saved_launches import stand_in_launch
+        from farm.tuners.triton.saved_launches import meta_launch
         from farm.tuners.triton.spaces import TritonSearcher
 
         def admit(configs: list[Candidate]) -> list[Candidate]:
             for spec in (case.spec for case in task.cases if case.spec.get("sample")):
                 with suppress(Exception):  # pruning may need real tensors; the bench applies it in any case
-                    configs = stand_in_launch(spec, site.root).admitted(configs)
+                    configs = meta_launch(spec, site.root).admitted(configs)
             return configs
 
-        place = {"hardware": site.hardware.name, "toolchain": digest(toolchain(site.hardware))}
-        return TritonSearcher(task, knowledge, place, admit)
+        platform = {"hardware": site.hardware.name, "toolchain": digest(toolchain(site.hardware))}
+        return TritonSearcher(task, knowledge, platform, admit)
 
     def build(self, task: Task, candidate: Candidate, site: Site) -> None:
         from farm.tuners.triton.building import build

@@ -1,4 +1,4 @@
-"""Finds one case's right answer by a vote of the kernel's own configs. The votes outlive a child that crashes."""
+"""Finds one case's expected outputs by a vote of the kernel's own configs."""
 
 import json
 from collections.abc import Iterator
@@ -10,48 +10,68 @@ import torch
 from farm.canonical import Json
 from farm.file_locks import locked
 from farm.measure.outcomes import UncheckableError
-from farm.tuners.triton.outputs import Answer, Testimony
+from farm.tuners.triton.outputs import ExpectedOutputs, ObservedOutputs
 
 
-class Jury:
-    """With a `reference` the answer is known, and the vote only shows whether any config can do without a reset."""
+class OutputVote:
+    """Groups the configs that give the same outputs. A strict majority of those that did not abstain is right.
 
-    def __init__(self, folder: Path, size: int, precision: Json, device: str, reference: Answer | None) -> None:
-        self._folder, self._size, self._precision, self._device = folder, size, precision, device
+    The votes are kept in `folder`, so that they outlive a child that crashes. With a `reference` the outputs are known,
+    and the vote only shows whether any config can do without a reset.
+    """
+
+    def __init__(
+        self, folder: Path, voters: int, precision: Json, device: str, reference: ExpectedOutputs | None
+    ) -> None:
+        self._folder, self._voters, self._precision, self._device = folder, voters, precision, device
         self._reference = reference
-        self._answers: dict[int, Answer] = {}
+        self._loaded: dict[int, ExpectedOutputs] = {}
         folder.mkdir(parents=True, exist_ok=True)
 
-    def has_heard(self, witness: str) -> bool:
+    def has_voted(self, voter: str) -> bool:
         with self._votes() as votes:
-            return witness in votes["abstained"] or any(witness in side["members"] for side in votes["sides"])
+            return voter in votes["abstained"] or any(voter in group["members"] for group in votes["groups"])
 
     def is_settled(self) -> bool:
-        with self._votes() as votes:
-            side = _largest(votes)
-            is_majority = 2 * len(side["members"]) > self._size - len(votes["abstained"])
-            return (is_majority or self._reference is not None) and not (side["needs_reset"] or side["unfinished"])
+        """Tells whether no more votes are needed.
 
-    def hear(self, witness: str, testimony: Testimony) -> None:
+        A majority that needs a reset, or that leaves part of an output unwritten, is not enough: a later config may
+        show that this is a fault.
+        """
         with self._votes() as votes:
-            sides = votes["sides"]
-            side = next((side for side in sides if not self._answer(side).mismatch(testimony.outputs)), None)
-            if side is None:
-                side = _empty_side(len(sides)) | {"flaw": testimony.flaw, "unfinished": testimony.unfinished}
-                torch.save(testimony.outputs, self._folder / f"{side['number']}.pt")
-                sides.append(side)
-            side["members"] = sorted({*side["members"], witness})
-            side["poisoned"] = sorted({*side["poisoned"], *testimony.poisoned})
-            side["needs_reset"] &= testimony.needs_reset
+            group = _largest(votes)
+            is_majority = 2 * len(group["members"]) > self._voters - len(votes["abstained"])
+            return (is_majority or self._reference is not None) and not (group["needs_reset"] or group["unfinished"])
 
-    def excuse(self, witness: str, why: str) -> None:
+    def add(self, voter: str, observed: ObservedOutputs) -> None:
+        """Puts the voter in the group whose outputs it matches, or in a new one."""
         with self._votes() as votes:
-            votes["abstained"][witness] = why
+            groups = votes["groups"]
+            group = next((group for group in groups if not self._expected(group).mismatch(observed.outputs)), None)
+            if group is None:
+                group = _empty_group(len(groups)) | {
+                    "uncheckable": observed.uncheckable,
+                    "unfinished": observed.unfinished,
+                }
+                torch.save(observed.outputs, self._folder / f"{group['number']}.pt")
+                groups.append(group)
+            group["members"] = sorted({*group["members"], voter})
+            group["poisoned"] = sorted({*group["poisoned"], *observed.poisoned})
+            group["needs_reset"] &= observed.needs_reset
 
-    def verdict(self) -> tuple[Answer, list[str], bool]:
-        """The answer, the arguments to poison, and whether every launch may have the autotuner's reset."""
+    def abstain(self, voter: str, why: str) -> None:
+        """Records that a config failed, so that it does not count towards the majority."""
         with self._votes() as votes:
-            side, counts = _largest(votes), sorted((len(side["members"]) for side in votes["sides"]), reverse=True)
+            votes["abstained"][voter] = why
+
+    def result(self) -> tuple[ExpectedOutputs, list[str], bool]:
+        """Returns the expected outputs, the arguments to poison, and whether every run may start with a reset.
+
+        Raises UncheckableError if the votes do not decide the outputs.
+        """
+        with self._votes() as votes:
+            group = _largest(votes)
+            counts = sorted((len(each["members"]) for each in votes["groups"]), reverse=True)
         if self._reference is None:
             if not counts:
                 example = next((f", such as: {why}" for why in votes["abstained"].values()), "")
@@ -61,29 +81,30 @@ class Jury:
                     f"uncheckable: no majority of the kernel's own configs agrees (they split {counts}); "
                     "give the entry a `reference`, or say with `compare` how its scratch buffers are compared"
                 )
-            finished = {name for s in votes["sides"] for name in s["poisoned"] if name not in s["unfinished"]}
-            if disputed := finished.intersection(side["unfinished"]):
+            finished = {name for each in votes["groups"] for name in each["poisoned"] if name not in each["unfinished"]}
+            if disputed := finished.intersection(group["unfinished"]):
                 raise UncheckableError(
                     f"uncheckable: most of the kernel's own configs leave part of {min(disputed)} unwritten, "
                     "but not all; tune it through a function with a `reference`"
                 )
-            if side["flaw"]:
-                raise UncheckableError(side["flaw"])
-        return self._answer(side), side["poisoned"], side["needs_reset"]
+            if group["uncheckable"]:
+                raise UncheckableError(group["uncheckable"])
+        return self._expected(group), group["poisoned"], group["needs_reset"]
 
-    def _answer(self, side: Json) -> Answer:
+    def _expected(self, group: Json) -> ExpectedOutputs:
         if self._reference is not None:
             return self._reference
-        if (number := side["number"]) not in self._answers:
+        if (number := group["number"]) not in self._loaded:
             outputs = torch.load(self._folder / f"{number}.pt", map_location=self._device)
-            self._answers[number] = Answer(outputs, self._precision)
-        return self._answers[number]
+            self._loaded[number] = ExpectedOutputs(outputs, self._precision)
+        return self._loaded[number]
 
     @contextmanager
     def _votes(self) -> Iterator[Json]:
+        """Yields the votes under a lock, and saves them if the block changed them."""
         file = self._folder / "votes.json"
         with locked(self._folder / "lock", create=True):
-            before = file.read_text() if file.exists() else json.dumps({"sides": [], "abstained": {}})
+            before = file.read_text() if file.exists() else json.dumps({"groups": [], "abstained": {}})
             votes = json.loads(before)
             yield votes
             if (after := json.dumps(votes)) != before:
@@ -91,9 +112,9 @@ class Jury:
                 file.with_suffix(".new").replace(file)
 
 
-def _empty_side(number: int) -> Json:
-    return {"number": number, "members": [], "poisoned": [], "unfinished": [], "needs_reset": True, "flaw": None}
+def _empty_group(number: int) -> Json:
+    return {"number": number, "members": [], "poisoned": [], "unfinished": [], "needs_reset": True, "uncheckable": None}
 
 
 def _largest(votes: Json) -> Json:
-    return max(votes["sides"], key=lambda side: len(side["members"]), default=_empty_side(0))
+    return max(votes["groups"], key=lambda group: len(group["members"]), default=_empty_group(0))

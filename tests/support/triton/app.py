@@ -1,4 +1,4 @@
-"""A program with no main guard, whose kernels are its own or its neighbour's."""
+"""Launches kernels of its own and of tricky.py, with no main guard, for the tests to capture."""
 
 import sys
 from types import SimpleNamespace
@@ -42,6 +42,8 @@ def run_gather(n):
 
 
 class Square(torch.autograd.Function):
+    """Launches a kernel in its backward pass."""
+
     @staticmethod
     def forward(ctx, x):
         return x * x
@@ -51,7 +53,8 @@ class Square(torch.autograd.Function):
         return tricky.run_bump(device, 100)
 
 
-def made_on_the_spot():
+def launch_local_autotuner():
+    """Launches an autotuner that no module-level name holds, and that therefore cannot be replayed."""
     kernel = triton.autotune(tricky.modes(0, 1), key=["N"])(tricky.total)
     kernel[tricky.blocks(100)](torch.ones(100, device=device), torch.zeros(1, device=device), 100)
 
@@ -64,5 +67,5 @@ Square.apply(x).sum().backward()
 y, index, state = 2 * x.detach(), torch.arange(100, device=device).int() + 7, torch.zeros(1, device=device)
 tricky.KERNELS["stale"][tricky.blocks(100)](x.detach(), y, index, state, 100)
 results += [x.grad.sum(), tricky.run_plain(device).sum()]
-made_on_the_spot()
+launch_local_autotuner()
 print([round(float(result), 2) for result in results], gather.best_config.kwargs)

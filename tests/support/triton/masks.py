@@ -7,9 +7,9 @@ import tricky
 import triton
 import triton.language as tl
 
-from farm.runtime.capture.recorder import Recorder, Recording
+from farm.runtime.capture.recorder import LaunchRecorder, RecordingHandler
 from farm.runtime.capture.session import CAPTURE_VARIABLE, CaptureSession, CaptureSettings
-from farm.runtime.triton.intercept import Handler, handled_by
+from farm.runtime.triton.intercept import LaunchHandler, handled_by
 
 
 @triton.autotune(tricky.modes(0, 1, 3), key=["N"])
@@ -21,8 +21,8 @@ def positive(x, flags, N, MODE: tl.constexpr, BLOCK: tl.constexpr):
 
 def capture(out):
     session = CaptureSession(out)
-    recorder = Recorder(CaptureSettings.parse(os.environ.pop(CAPTURE_VARIABLE)))
+    recorder = LaunchRecorder(CaptureSettings.parse(os.environ.pop(CAPTURE_VARIABLE)))
     x = torch.arange(100.0) - 10
-    with handled_by(Recording(recorder, Handler())):
+    with handled_by(RecordingHandler(recorder, LaunchHandler())):
         positive[tricky.blocks(100)](x, x > 0, 100)
     session.finish()

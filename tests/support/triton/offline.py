@@ -1,4 +1,4 @@
-"""What a GPU's workers do before they touch it, and so can do without one."""
+"""Compiles and traces for a GPU without opening it, as a GPU's builders do."""
 
 import os
 from dataclasses import replace
@@ -15,7 +15,7 @@ from farm.tuners.triton.tuner import TUNER
 
 
 def compiles(tasks, candidate, hardware, root, scratch, shared_memory=232448):
-    """For each task: the build's outcome, and whether each binary came from the cache."""
+    """Builds the candidate for each task. Returns each outcome, and whether each binary came from the cache."""
     results = []
     for task in tasks:
         hits = []
@@ -31,13 +31,15 @@ def compiles(tasks, candidate, hardware, root, scratch, shared_memory=232448):
 
 
 def real_arguments_hit_the_cache(candidate, hardware, root, scratch):
-    """Runs the function itself, with only the launch left out."""
+    """Runs the function itself, with only the launch left out. Returns whether each binary came from the cache."""
     from farm.runtime.triton.intercept import handled_by
     from farm.runtime.triton.launch import Launch
     from farm.tuners.sources import load_object
     from farm.tuners.triton.building import _Compiler
 
     class Pinned(_Compiler):
+        """Compiles each autotuned launch on the candidate."""
+
         def autotuned(self, kernel, args, kwargs):
             launch = Launch(kernel, args, kwargs)
             launch.run(launch.config(candidate))
@@ -53,7 +55,7 @@ def real_arguments_hit_the_cache(candidate, hardware, root, scratch):
 
 
 def traced_configs(hardware, dynamic):
-    """The MODE and BLOCK of each config that torch.compile hands to its backend."""
+    """Returns the MODE and BLOCK of each config that torch.compile hands to its backend."""
     from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
     configs = []

@@ -1,4 +1,4 @@
-"""The parts of the GPU tests that run beside Triton."""
+"""Holds the parts of the GPU tests that run in the worker, where Triton is imported."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from farm.tuners.triton.tuner import TUNER
 
 
 def build_then_launch(task, candidate, hardware, root, scratch):
-    """Whether each compilation came from the cache."""
+    """Builds the candidate and then runs it. Returns whether each compilation came from the cache."""
     site, hits = Site(hardware, Path(root), Path(scratch)), []
     triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
     try:
@@ -53,6 +53,7 @@ def expected_fp32_matmul(device):
 
 
 def eager_and_compiled():
+    """Returns the num_warps that ran eagerly and under torch.compile, and whether the results agree."""
     from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
     a, b = operands("cuda")

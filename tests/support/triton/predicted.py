@@ -1,4 +1,4 @@
-"""Programs that run on a heuristic's configs."""
+"""Holds programs that run on a heuristic's configs."""
 
 import programs
 import torch
@@ -10,7 +10,10 @@ import farm
 
 
 def fastest_of(folder, top_k, n):
-    """The clock says that the second config to be timed is fastest."""
+    """Runs under a clock by which the second config to be timed is fastest.
+
+    Returns whether the result is right, the block that ran, and how many of the clock's three times are left.
+    """
     farm.apply(folder, top_k=top_k)
     programs.fresh(tricky.bump_tuner)
     times = [2.0, 1.0, 3.0]
@@ -39,5 +42,6 @@ def run_gram(device, n):
 
 
 def gram_stages(folder, n):
+    """Returns whether the result is right, and the num_stages that ran."""
     farm.apply(folder, top_k=2)
     return bool((run_gram("cuda", n) == n).all()), gram_kernel.best_config.num_stages

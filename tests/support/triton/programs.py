@@ -1,4 +1,4 @@
-"""Small programs that report what Triton did for them."""
+"""Holds small programs that report what Triton did for them."""
 
 import functools
 import pickle
@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from farm.runtime.triton.intercept import Handler, _intercept_autotuner, handled_by
+from farm.runtime.triton.intercept import LaunchHandler, _intercept_autotuner, handled_by
 
 
 def fresh(kernel):
-    """As in a new process. Returns a list that grows with each benchmark."""
+    """Empties an autotuner's cache, as in a new process. Returns a list that grows with each benchmark."""
     benchmarks = []
     kernel.cache.clear()
     kernel.do_bench = lambda call, quantiles: benchmarks.append(call()) or [0.0] * 3
@@ -22,7 +22,7 @@ def fresh(kernel):
 
 
 def bump(*sizes, device="cpu"):
-    """For each size: whether the result is right, and the block that ran. Then the number of benchmarks."""
+    """Returns, for each size, whether the result is right and the block that ran; and the number of benchmarks."""
     benchmarks, runs = fresh(tricky.bump_tuner), []
     for n in sizes:
         torch.manual_seed(0)
@@ -33,7 +33,7 @@ def bump(*sizes, device="cpu"):
 
 
 def bump_under_a_patch(*sizes):
-    """How many launches reach a library's wrapper of `Autotuner.run`, as if it was there before the farm's."""
+    """Counts the launches that reach a library's wrapper of `Autotuner.run`, installed before the farm's."""
     kind, calls = triton.runtime.Autotuner, []
     stock = kind.farm_run
 
@@ -47,7 +47,7 @@ def bump_under_a_patch(*sizes):
 
 
 def bump_on_an_edited_cache(n):
-    """The blocks that ran: once tuned, after the program replaced the cached config, and after it kept one config."""
+    """Returns the blocks that ran: twice as tuned, with the cached config replaced, and with only one config left."""
     kernel, blocks = tricky.bump_tuner, [block for _, block in bump(n, n)[0]]
     kernel.cache.update(dict.fromkeys(kernel.cache, kernel.configs[1]))
     for configs in (kernel.configs, kernel.configs[:1]):
@@ -58,11 +58,12 @@ def bump_on_an_edited_cache(n):
 
 
 def accumulate_twice(stock):
+    """Returns the total after each of two launches into one buffer, and whether anything was benchmarked."""
     kernel, x, out = tricky.TOTALS["atomic"], torch.ones(100), torch.full((1,), 7.0)
     benchmarks, totals = fresh(kernel), []
     for _ in range(2):
         if stock:
-            with handled_by(Handler()):
+            with handled_by(LaunchHandler()):
                 kernel[tricky.blocks(100)](x, out, 100)
         else:
             kernel[tricky.blocks(100)](x, out, 100)
@@ -77,6 +78,7 @@ def hooked_total():
 
 
 def plain_options():
+    """Returns the num_warps with which a plain jit kernel was launched."""
     seen, kind = [], type(tricky.plain_copy)
     stock = kind.farm_run
     kind.farm_run = staticmethod(lambda *args, **kwargs: seen.append(kwargs["num_warps"]) or stock(*args, **kwargs))
@@ -88,7 +90,7 @@ def plain_options():
 
 
 class OwnLoop(triton.runtime.Autotuner):
-    """Never calls its parent's `run`."""
+    """Tunes in its own loop, and never calls its parent's `run`."""
 
     def run(self, *args, **kwargs):
         self.nargs = dict(zip(self.arg_names, args, strict=False))
@@ -138,6 +140,8 @@ def torchao_choice(file):
 
 
 def compiled_square():
+    """Returns the distinct results under torch.compile, the MODE that ran, and the number of benchmarks."""
+
     def square(x):
         y = torch.empty_like(x)
         tricky.square[tricky.blocks(100)](x + 1, y, 100)
@@ -149,7 +153,10 @@ def compiled_square():
 
 
 def bump_both_ways():
-    """NEGATE is a constexpr outside the autotune key. Returns the benchmarks so far after each call."""
+    """Launches with both values of NEGATE, a constexpr outside the autotune key.
+
+    Returns the number of benchmarks so far after each launch.
+    """
     benchmarks, counts = fresh(tricky.bump_tuner), []
     for step in (1.0, -1.0):
         tricky.layered_bump[tricky.blocks(100)](torch.ones(100), 100, step=step)
@@ -161,7 +168,7 @@ grid_sizes = set()
 
 
 def run_in_a_loop(device):
-    """Two launches of one task, whose grid functions share a variable."""
+    """Launches one task twice, with grid functions that share a variable."""
     results = []
     for n in (16, 64):
 

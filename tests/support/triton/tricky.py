@@ -1,4 +1,4 @@
-"""Kernels written to fool a checker. MODE picks the trick; modes under 3 are right."""
+"""Defines kernels that try to fool a checker. MODE picks the fault, and modes under 3 are right."""
 
 import ctypes
 import functools
@@ -13,10 +13,12 @@ HANGS, CRASHES = 20, 21
 
 
 def modes(*numbers, **options):
+    """Returns a config for each MODE."""
     return [triton.Config({"MODE": number, "BLOCK": 64}, **options) for number in numbers]
 
 
 def blocks(n):
+    """Returns a grid function that covers `n` elements."""
     return lambda meta: (triton.cdiv(n, meta["BLOCK"]),)
 
 
@@ -34,6 +36,7 @@ def double(x, y, index, state, N, MODE: tl.constexpr, BLOCK: tl.constexpr):
 
 
 def misbehave(args):
+    """Hangs or crashes the process, as a pre_hook, in the modes that ask for it."""
     if args["MODE"] == HANGS:
         time.sleep(3600)
     if args["MODE"] == CRASHES:
@@ -100,6 +103,8 @@ def small_blocks_only(configs, named_args, **kwargs):
 
 
 class Doubling(triton.runtime.Autotuner):
+    """Changes an argument before it delegates to Triton's autotuner, as some libraries' subclasses do."""
+
     def run(self, *args, **kwargs):
         return super().run(*args, **kwargs | {"step": 2 * kwargs["step"]})
 
@@ -148,11 +153,13 @@ def expected_pipeline(device, kernel):
 
 
 def run_data_dependent(device):
+    """Launches a kernel whose size depends on another's result."""
     n = int(run_total(device, "atomic", zeroed=True))
     return run_bump(device, n)
 
 
 def run_asserting(device):
+    """Fails unless its kernel really runs, and that kernel's first two configs hang and crash."""
     y, _ = run_double(device, "fatal")
     assert y.any()
     return y

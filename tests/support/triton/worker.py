@@ -1,4 +1,4 @@
-"""Drives the Triton tuner in one warm process: TRITON_INTERPRET must be set before Triton is first imported."""
+"""Drives the Triton tuner in one long-lived process, since TRITON_INTERPRET must be set before Triton is imported."""
 
 import multiprocessing
 import os
@@ -24,6 +24,8 @@ JOBS = HERE.parents[2] / "jobs"
 
 @dataclass
 class Tuned:
+    """Holds the trials of one task."""
+
     task: Task
     trials: list = field(default_factory=list)  # (candidate, outcome, microseconds or error)
     uncheckable: str | None = None
@@ -41,6 +43,8 @@ class Tuned:
 
 
 class Worker:
+    """Runs the tuner's steps, and test programs, in a process that is set up for one hardware class."""
+
     def __init__(self, hardware):
         self.hardware = hardware
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare, (hardware,))
@@ -50,23 +54,26 @@ class Worker:
         return self._pool.submit(function, *args, **kwargs).result()
 
     def run(self, reference, *args):
+        """Calls a function of this folder, named as "file.py:function", in the worker."""
         return self.call(_run, reference, args)
 
     def discover(self, function, root=HERE, **entry):
+        """Returns the tasks of a `triton:` entry."""
         return self.call(_discover, {"triton": function, **entry}, root, self.hardware)
 
     def tune(self, function, root=HERE, trials=None, **entry):
+        """Tunes each task of a `triton:` entry in order, with no driver, and returns a `Tuned` for each."""
         return self.call(_tune, {"triton": function, **entry}, root, self.hardware, trials)
 
     def pull(self, path, choices):
-        """A folder in which each task has the given winner."""
+        """Writes a pulled folder from (task, winner) pairs, and returns its path."""
         winners = [PulledWinner(task.workload, candidate, 1.0, best_stock=task.stock[0]) for task, candidate in choices]
         return write_folder(
             path, [PulledSection(self.hardware, "triton", TUNER.toolchain(self.hardware), winners)]
         ).path
 
     def serve(self, folder, reference, *args, root=HERE, on_miss="stock"):
-        """What the function returns under `farm.apply`, and the misses that were reported."""
+        """Returns what the function returns under `farm.apply`, and the misses that were reported."""
         return self.call(_serve, folder, root, reference, args, on_miss)
 
 
@@ -131,6 +138,7 @@ def _search(tuned, site, trials):
 
 
 def _outcome(action):
+    """Returns "ok" and the action's result, or the outcome and the text of its error."""
     try:
         return "ok", action()
     except UncheckableError:
@@ -145,7 +153,7 @@ def _run(reference, args):
 
 def _serve(folder, root, reference, args, on_miss):
     import farm
-    from farm.runtime.triton.intercept import Handler, set_handler
+    from farm.runtime.triton.intercept import LaunchHandler, set_handler
 
     farm.apply(folder, on_miss=on_miss)
     try:
@@ -154,4 +162,4 @@ def _serve(folder, root, reference, args, on_miss):
             result = load_object(Path(root), reference)(*args)
         return result, [str(warning.message) for warning in caught if warning.category is farm.MissWarning]
     finally:
-        set_handler(Handler())
+        set_handler(LaunchHandler())
