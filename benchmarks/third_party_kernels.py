@@ -27,6 +27,8 @@ SCRATCH_BUFFERS = {"_dyt_bwd_kernel": {"DA": "sum"}}  # partial sums, in slots t
 
 
 class Benchmark:
+    """Runs every program under stock autotuning and under the farm, with its files in `folder`."""
+
     def __init__(self, folder, options):
         self.folder, self.options, self.began = folder, options, time.monotonic()
         for wheel in options.wheels.glob("*.whl") if options.wheels else ():
@@ -42,6 +44,7 @@ class Benchmark:
         }
 
     def run(self):
+        """Returns a row for each kernel, with its stock and its farm measurements."""
         names = self.options.programs
         stock = {name: self.start(f"stock-{name}", *PROGRAM, name, "stock") for name in names}
         captures = [
@@ -64,6 +67,7 @@ class Benchmark:
         ]
 
     def start(self, label, *command):
+        """Starts a command in the campaign's folder, with a compile cache of its own."""
         return subprocess.Popen(
             command,
             cwd=self.folder / "campaign",
@@ -74,7 +78,7 @@ class Benchmark:
         )
 
     def measure(self, programs):
-        """Waits until all have made their first call, then gives each its turn on the device."""
+        """Waits until all programs have made their first call, then lets each time its kernels alone on the device."""
         ready = {name: program for name, program in programs.items() if "ready\n" in iter(program.stdout.readline, "")}
         outputs = {name: program.communicate("go\n")[0] for name, program in ready.items()}
         for name in (name for name, program in programs.items() if program.wait()):
@@ -82,6 +86,7 @@ class Benchmark:
         return {name: json.loads(text.splitlines()[-1]) for name, text in outputs.items() if not ready[name].returncode}
 
     def tune(self):
+        """Merges the captured campaigns into one with `space: auto`, tunes it, and returns the summary."""
         entries = [
             entry | {"space": "auto", "compare": SCRATCH_BUFFERS.get(entry["name"], {})}
             for file in sorted((self.folder / "campaign").glob("*.yaml"))
@@ -98,6 +103,7 @@ class Benchmark:
 
 
 def report(rows):
+    """Prints the table and the totals. Returns whether at least five kernels of two packages were served correctly."""
     print(f"{'kernel':34}{'first call, s':>20}{'kernel, µs':>22}{'ratio':>7}{'error':>9}  the farm's config")
     for row in rows:
         stock, farm = row["stock"], row["farm"]
@@ -127,7 +133,7 @@ def main():
     parser.add_argument("--wheels", type=Path, help="a folder of wheels to use in place of installed packages")
     parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=PROGRAMS)
     parser.add_argument("--trials", type=int, default=48, help="for each kernel, its own configs included")
-    parser.add_argument("--interpreter", action="store_true", help="rehearse on small shapes, without a GPU")
+    parser.add_argument("--interpreter", action="store_true", help="run on small shapes, without a GPU")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         sys.exit(0 if report(Benchmark(Path(folder), options).run()) else 1)

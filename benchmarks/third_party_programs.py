@@ -1,4 +1,4 @@
-"""The programs that third_party_kernels.py runs. They know nothing of the farm.
+"""Holds the programs that third_party_kernels.py runs. They do not import the farm.
 
 With a name alone, one step of that program runs. With `stock` or `farm` after it, the step is measured too.
 """
@@ -22,6 +22,7 @@ def random(*shape, dtype=torch.float16 if INTERPRETED else torch.bfloat16):
 
 
 def forward_and_backward(function, *inputs):
+    """Returns a step that gives the function's output and its inputs' gradients."""
     inputs, gradient = [tensor.requires_grad_() for tensor in inputs], random(*inputs[0].shape)
     return lambda: [output := function(*inputs), *torch.autograd.grad(output, inputs, gradient)]
 
@@ -75,17 +76,17 @@ def fla_cumsum():
 
 
 @contextmanager
-def watching(kind):
-    """Yields the last launch of each kernel of this kind, and how long it took."""
+def timed_launches(kind):
+    """Yields a dict that fills with the arguments and the seconds of the last launch of each kernel of this class."""
     seen, run = {}, kind.run
 
-    def watched(kernel, *args, **kwargs):
+    def timed_run(kernel, *args, **kwargs):
         began = synchronized_clock()
         result = run(kernel, *args, **kwargs)
         seen[kernel] = args, kwargs, synchronized_clock() - began
         return result
 
-    kind.run = watched
+    kind.run = timed_run
     try:
         yield seen
     finally:
@@ -99,6 +100,8 @@ def synchronized_clock():
 
 
 def microseconds(kernel, args, kwargs):
+    """Times a launch on the config that the autotuner chose."""
+
     def launch():
         kernel.fn.run(*args, **kwargs, **kernel.best_config.all_kwargs())
 
@@ -110,7 +113,11 @@ def microseconds(kernel, args, kwargs):
 
 
 def measure(step, name, side):
-    with watching(triton.runtime.Autotuner) as launches:
+    """Times the first call, prints "ready", and waits for a line of input before it times the kernels.
+
+    The stock side saves its outputs, and the farm's side reports its error against them.
+    """
+    with timed_launches(triton.runtime.Autotuner) as launches:
         outputs = [output.detach().float().cpu() for output in step()]
     if side == "stock":
         torch.save(outputs, f"{name}.pt")

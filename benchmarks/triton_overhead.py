@@ -1,4 +1,7 @@
-"""What `farm.apply` adds to start-up and to each launch. It needs no GPU: the launches stop at the jit function."""
+"""Measures what `farm.apply` adds to start-up and to each launch.
+
+It needs no GPU, since the launches stop at the jit function.
+"""
 
 import json
 import os
@@ -39,6 +42,7 @@ def arguments(m):
 
 
 def launch_microseconds(m):
+    """Returns the mean CPU time of a launch with this m."""
     given = arguments(m)
 
     def launch():
@@ -49,7 +53,7 @@ def launch_microseconds(m):
 
 
 def write_winners(folder):
-    """For m = 64 and upwards."""
+    """Writes a pulled folder with a winner for each m from 64 upwards, so that m = 32 is a miss."""
     winners = []
     for m in range(64, 64 + WINNERS):
         launch = Launch(matmul_kernel, arguments(m), {})
@@ -65,7 +69,7 @@ def main(folder):
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     matmul_kernel.do_bench = lambda call, quantiles: [0.0] * 3
     warnings.simplefilter("ignore", farm.MissWarning)
-    # A fork from before `apply` stays stock, and the two take turns on one core, so that noise strikes both alike.
+    # A fork from before `apply` stays stock. The two take turns on one core, so that noise affects both alike.
     with ProcessPoolExecutor(1, get_context("fork")) as stock:
         stock.submit(launch_microseconds, 64).result()
         began = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Attention with an online softmax, which never holds the matrix of scores."""
+"""Computes attention with an online softmax, which never holds the whole matrix of scores."""
 
 import torch
 import triton
@@ -42,7 +42,7 @@ def attention_kernel(
 
 
 def attention(q, k, v, causal):
-    """On contiguous [heads, length, dim] tensors."""
+    """Takes contiguous [heads, length, dim] tensors."""
     heads, length, dim = q.shape
     out, scale_in_base_2 = torch.empty_like(q), 1.4426950408889634 / dim**0.5
 

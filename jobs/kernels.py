@@ -1,4 +1,4 @@
-"""A matmul as anyone would write it: the farm needs only a function that launches it."""
+"""Multiplies matrices with an ordinary autotuned kernel. The farm needs only a function that launches it."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""A fused mixture-of-experts layer whose config is chosen on the host, as in vLLM and SGLang.
+"""Runs a fused mixture-of-experts layer whose config is chosen on the host, as in vLLM and SGLang.
 
 The routing tables depend on BLOCK_SIZE_M and one config serves both matmuls, so the layer is tuned as a whole.
 """
@@ -51,7 +51,10 @@ def expert_matmul_kernel(
 
 
 def routing_tables(choices, experts, block_size):
-    """Sorts the (token, expert) pairs into blocks of one expert each, without waiting for the device."""
+    """Sorts the (token, expert) pairs into blocks of one expert each, without waiting for the device.
+
+    Returns the pair in each slot of the blocks, and each block's expert. Padding is one past the last of either.
+    """
     by_expert, order = choices.flatten().sort(stable=True)
     pairs, everyone = len(order), torch.arange(experts + 1, device=order.device)
     starts = torch.searchsorted(by_expert, everyone)
@@ -84,6 +87,7 @@ def fused_moe(x, up, down, choices, shares, config):
 # All the GPU work of run_moe is timed, so its inputs are made once.
 @cache
 def layer(device, experts, hidden, intermediate):
+    """Returns the experts' up and down weights."""
     torch.manual_seed(1)
     up = torch.randn(experts, 2 * intermediate, hidden, device=device, dtype=torch.float16) / hidden**0.5
     return up, torch.randn(experts, hidden, intermediate, device=device, dtype=torch.float16) / intermediate**0.5
@@ -91,6 +95,7 @@ def layer(device, experts, hidden, intermediate):
 
 @cache
 def batch(device, tokens, experts, hidden, top_k, routing):
+    """Returns the tokens, the experts that each one chose, and those experts' shares of its output."""
     torch.manual_seed(2)
     popularity = {"even": 0.0, "skewed": -1.2}[routing] * torch.arange(1, experts + 1, device=device).log()
     scores, choices = (torch.randn(tokens, experts, device=device) + popularity).topk(top_k)

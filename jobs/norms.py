@@ -1,4 +1,4 @@
-"""An RMS norm whose best tile depends on the shape: short rows want many to a program, and long rows few."""
+"""Computes an RMS norm. The best tile depends on the shape: a program should take many short rows, or few long ones."""
 
 import torch
 import triton

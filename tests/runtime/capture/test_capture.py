@@ -17,7 +17,7 @@ INTERPRETED = {"TRITON_INTERPRET": "1"}
 
 @pytest.fixture(scope="module")
 def captured(tmp_path_factory):
-    """The campaign is moved after the capture, and the program's own folder is removed."""
+    """Captures app.py, then moves the campaign and removes the program's own folder."""
     farm = Farm(tmp_path_factory.mktemp("capture"), "")
     program = shutil.copytree(HERE, farm.folder / "program")
     result = farm("capture", "--out", "first/c.yaml", "--", sys.executable, program / "app.py", "cpu", **INTERPRETED)
@@ -50,7 +50,7 @@ def test_layout_and_aliasing_are_kept(captured):
     assert table["buffer"] == out["buffer"] != index["buffer"]
 
 
-def test_a_stale_right_answer_hides_nothing(captured):
+def test_wrong_configs_fail_even_if_the_captured_output_was_already_right(captured):
     outcomes = dict.fromkeys((0, 1, 2), "ok") | dict.fromkeys((3, 6, 7, 8), "wrong")
     tuned = tune(captured, "double")
     assert (tuned.uncheckable, tuned.outcomes("MODE")) == (None, outcomes)

@@ -1,3 +1,5 @@
+"""Tests how a heuristic's predictions serve the launches that have no winner."""
+
 import pytest
 
 from farm import MissError
@@ -11,7 +13,10 @@ from tests.support.triton.worker import worker
 
 
 def folder_with(path, task, changes, span, hardware=INTERPRETER, versions=None, **fields):
-    """The task's second config has won, and a heuristic ranks `changes` to its first."""
+    """Writes a folder in which the task's second config has won, with a heuristic for N in `span`.
+
+    The heuristic ranks the task's first config with each of `changes` applied, in that order.
+    """
     subject, context = situate(task.workload)
     configs = [task.stock[0] | change for change in changes]
     when = {name: value for name, value in context.items() if type(value) is not int}

@@ -1,3 +1,5 @@
+"""Tests how launches find their pulled winners, and what happens on a miss."""
+
 import pytest
 
 from farm import MissError
@@ -7,6 +9,7 @@ from tests.support.triton.worker import worker
 
 
 def bump_folder(path, blocks, **entry):
+    """Writes a folder of winners from `blocks`, which maps each size to its BLOCK."""
     tasks = worker().discover("tricky.py:run_bump", shapes=[{"n": n} for n in blocks], **entry)
     choices = [(task, task.stock[0] | {"BLOCK": block}) for task, block in zip(tasks, blocks.values(), strict=True)]
     return worker().pull(path / "winners", choices)
@@ -94,7 +97,7 @@ def test_a_launch_that_breaks_torch_compiles_graph_is_served(tmp_path):
     assert worker().serve(folder, "programs.py:compiled_square") == (([3], 1, 0), [])
 
 
-def test_a_winner_does_not_stand_in_for_other_constexprs(tmp_path):
+def test_a_winner_is_not_used_for_other_constexprs(tmp_path):
     counts, misses = worker().serve(bump_folder(tmp_path, {100: 32}), "programs.py:bump_both_ways")
     assert counts == [0, 2]
     assert "NEGATE=True" in misses[0]

@@ -1,3 +1,5 @@
+"""Tests which ptxas counts in Triton's toolchain."""
+
 from farm.hardware.classes import cuda_class
 from farm.runtime.triton.toolchain import toolchain
 
@@ -5,6 +7,7 @@ H100 = cuda_class("NVIDIA H100 80GB HBM3", (9, 0))
 
 
 def assembler(path):
+    """Writes a script that prints a ptxas version banner, and returns its path."""
     path.parent.mkdir(parents=True)
     path.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 99.1, V99.1.2'\n")
     path.chmod(0o755)

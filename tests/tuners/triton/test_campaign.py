@@ -1,4 +1,4 @@
-"""Capture, tune, pull and run, through the real commands."""
+"""Tests capture, tune, pull and run, through the real commands."""
 
 import json
 import sys
@@ -38,7 +38,7 @@ def tuned(tmp_path_factory, tracking_uri):
     return farm, summary, farm.json("show"), captured
 
 
-def test_hangs_and_crashes_become_records_and_blame_no_companion(tuned):
+def test_hangs_and_crashes_become_records_and_do_not_fail_other_kernels(tuned):
     farm, summary, winners, _ = tuned
     outcomes = {(trial["name"], trial["candidate"].get("MODE")): trial["outcome"] for trial in farm.records("trial")}
     assert [outcomes["run_double", mode] for mode in (20, 21, 0, 1)] == ["timeout", "crash", "ok", "ok"]

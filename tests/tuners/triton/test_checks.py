@@ -1,4 +1,4 @@
-"""Function entries, on kernels written to fool a checker."""
+"""Tests the checks of function entries, on kernels that try to fool them."""
 
 import pytest
 
@@ -14,7 +14,7 @@ def tune(function, reference=False, shape=None, **entry):
 
 
 @pytest.mark.parametrize("reference", [False, True])
-def test_only_honest_configs_pass(reference):
+def test_only_correct_configs_pass(reference):
     (tuned,) = tune("double", reference, {"kernel": "tricks"})
     assert tuned.outcomes("MODE") == TRICKS
     assert tuned.task.check["kind"] == ("reference" if reference else "agreement")
@@ -34,7 +34,7 @@ def test_a_reference_overrules_a_wrong_majority():
     assert tuned.outcomes("MODE") == {0: "ok", 4: "wrong"}
 
 
-def test_an_answer_that_is_not_finite_is_uncheckable():
+def test_outputs_that_are_not_finite_are_uncheckable():
     (tuned,) = tune("double", shape={"kernel": "honest", "scale": "inf"})
     assert "not finite" in tuned.uncheckable
 
@@ -66,7 +66,7 @@ def test_layers_pruning_and_in_place_updates():
 
 
 @pytest.mark.parametrize("reference", [False, True])
-def test_a_kernel_is_not_blamed_for_its_companion(reference):
+def test_a_kernel_does_not_fail_for_another_kernels_fault(reference):
     first, last = sorted(tune("pipeline", reference, {"kernel": "tricks"}), key=lambda t: len(t.task.after))
     assert last.task.workload["name"] == "run_pipeline/double"
     assert first.outcomes("MODE") == {0: "ok", 1: "ok", 2: "ok", 3: "wrong", 4: "wrong"}
@@ -91,7 +91,7 @@ def test_plain_kernels_are_tuned_on_request():
     assert tuned.outcomes("num_warps") == {1: "ok", 2: "ok", 8: "ok"}
 
 
-def test_a_host_config_cannot_hide_behind_cached_tensors():
+def test_cached_tensors_do_not_hide_a_wrong_host_config():
     (tuned,) = tune("hosted", space={"MODE": [0, 3, 4, 5, 6, 1], "BLOCK_SIZE_M": [32]})
     assert tuned.outcomes("MODE") == {0: "ok", 1: "ok", 3: "wrong", 4: "wrong", 5: "wrong", 6: "wrong"}
     assert tuned.baseline > 0

@@ -1,4 +1,4 @@
-"""Keys, digests, spaces and the order of tasks."""
+"""Tests the keys, digests, spaces and order of the tasks that an entry yields."""
 
 import pytest
 
@@ -44,6 +44,7 @@ HELPERS = "import triton\nimport triton.language as tl\n\n@triton.jit\ndef twice
 
 
 def identity(folder, old="", new=""):
+    """Returns the task's key, check digest and inputs, with `old` replaced by `new` in its source."""
     name = folder.name.replace("-", "_")
     (folder / f"{name}.py").write_text(SOURCE.format(helpers=f"{name}_helpers").replace(old, new))
     (folder / f"{name}_helpers.py").write_text(HELPERS.replace(old, new))
@@ -72,7 +73,7 @@ def test_what_an_edit_changes(tmp_path_factory, old, new, same_key, same_digest)
     assert [ours == theirs for ours, theirs in zip(before, after, strict=True)] == [same_key, same_digest, True]
 
 
-def test_a_task_is_the_key_and_what_is_none(tmp_path):
+def test_tasks_differ_by_autotune_key_and_by_which_arguments_are_none(tmp_path):
     identity(tmp_path)
     shapes = [{"n": 40}, {"n": 40, "rows": 2}, {"n": 40, "bias": True}, {"n": 41}]
     keys = [task.workload["key"] for task in worker().discover(f"{tmp_path.name}.py:run", tmp_path, shapes=shapes)]

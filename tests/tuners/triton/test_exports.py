@@ -1,3 +1,5 @@
+"""Tests the config files that are written for vLLM and torchao."""
+
 import json
 
 import pytest
@@ -13,6 +15,7 @@ CONFIG = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "GROUP_SIZ
 
 
 def layer(hidden, tokens, **export):
+    """Returns the winners of one MoE layer, one for each number of tokens."""
     shapes = [{"experts": 8, "hidden": hidden, "tokens": size} for size in tokens]
     targets = export_targets(Export(format="vllm", E="experts", N=512, M="tokens", **export), shapes)
     return [

@@ -1,3 +1,5 @@
+"""Tests what the interpreter cannot show: real compilation, shared memory, TF32 and torch.compile."""
+
 import sys
 
 import pytest

@@ -1,4 +1,4 @@
-"""Compiling and tracing for an H100 that is not there. Tasks come from the interpreter, whose keys are the same."""
+"""Tests compiling and tracing for an absent H100. Tasks come from the interpreter, whose keys are the same."""
 
 from farm.hardware.classes import cuda_class
 from tests.support.triton.worker import HERE, JOBS, worker
@@ -20,7 +20,7 @@ def test_one_binary_serves_the_shapes_that_share_it_and_the_real_launch(tmp_path
     )
 
 
-def test_a_host_side_config_compiles_on_stand_ins(tmp_path):
+def test_a_host_side_config_compiles_on_meta_tensors(tmp_path):
     tasks = worker().discover("tricky.py:run_hosted", space={"MODE": [0], "BLOCK_SIZE_M": [32]})
     ((outcome, hits),) = worker(H100).run(
         "offline.py:compiles", tasks, {"MODE": 0, "BLOCK_SIZE_M": 32}, H100, HERE, tmp_path
