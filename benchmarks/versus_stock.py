@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
 
-from benchmarks.versus.arena import Arena, interleaved
+from benchmarks.versus.harness import Arena, interleaved
 from farm.compiler.tir.toolchain import STATIC_SHARED_MEMORY, target_config
 from farm.hardware.cpu import cpu_class, usable_cores
 from farm.hardware.gpus import visible_gpus
