@@ -1,4 +1,9 @@
-"""Spaces of flat configs and their search, for any tuner. Importing this loads only the standard library."""
+"""Describes spaces of flat configs and searches them, for any tuner.
+
+`Space` says which configs exist, and `Search` says which to measure next, by Bayesian optimisation where there are too
+many to measure all. Importing this package loads only the standard library: the numerical modules load when a search
+first needs them.
+"""
 
 from farm.tuners.space.config import Config, Group
 from farm.tuners.space.constraint import Constraint, Expression

@@ -1,10 +1,17 @@
-"""Three ways to fill a batch. Each returns distinct row numbers."""
+"""Picks the configs of a batch, in one of three greedy ways.
+
+Each function takes an array with a row for each candidate, and returns distinct row numbers.
+"""
 
 import numpy as np
 
 
-def cover(candidates: np.ndarray, tried: np.ndarray, count: int, rng: np.random.Generator) -> list[int]:
-    """With nothing known: rows that repeat the fewest values, and pairs of values, of the rows tried."""
+def space_filling_rows(candidates: np.ndarray, tried: np.ndarray, count: int, rng: np.random.Generator) -> list[int]:
+    """Picks the rows that share the fewest knob values with the rows tried and with each other.
+
+    This is the initial design, for when nothing is known. Each overlap is squared, so that repeating a pair of values
+    costs more than repeating two values apart. Ties are broken at random.
+    """
 
     def overlap(row: np.ndarray) -> np.ndarray:
         return (np.abs(candidates - row) < 0.1).sum(axis=1) ** 2
@@ -18,22 +25,30 @@ def cover(candidates: np.ndarray, tried: np.ndarray, count: int, rng: np.random.
     return rows
 
 
-def scout(candidates: np.ndarray, tried: np.ndarray, hope: np.ndarray, count: int) -> list[int]:
-    """Hopeful rows far from all that were tried. Landscapes have several peaks, and a model settles on one."""
+def exploring_rows(candidates: np.ndarray, tried: np.ndarray, upper_bound: np.ndarray, count: int) -> list[int]:
+    """Picks the rows with the greatest product of `upper_bound` and distance to the nearest row tried or picked.
+
+    `upper_bound` is an optimistic estimate of each candidate's speed. A space has several local optima, and expected
+    improvement alone tends to settle on one.
+    """
     from scipy.spatial.distance import cdist
 
     distance = cdist(candidates, tried).min(axis=1)
     rows: list[int] = []
     for _ in range(count):
-        score = hope * distance
+        score = upper_bound * distance
         score[rows] = -np.inf
         rows.append(int(score.argmax()))
         distance = np.minimum(distance, cdist(candidates, candidates[rows[-1:]])[:, 0])
     return rows
 
 
-def improve(draws: np.ndarray, to_beat: np.ndarray, count: int) -> list[int]:
-    """Rows that each add most to the mean best of the columns, so that a batch does not bet twice on one idea."""
+def improving_rows(draws: np.ndarray, to_beat: np.ndarray, count: int) -> list[int]:
+    """Picks the rows that maximise the batch's expected improvement, estimated by Monte Carlo.
+
+    Each column of `draws` is one joint sample of the candidates' speeds, and `to_beat` has the best speed so far in
+    each. Every pick raises `to_beat`, so a candidate that is fast only when an earlier pick is fast adds little.
+    """
     draws, to_beat = draws.astype(np.float32), to_beat.astype(np.float32)
     rows: list[int] = []
     for _ in range(count):

@@ -1,4 +1,4 @@
-"""The plain data that spaces and searches exchange."""
+"""Defines the plain data that spaces and searches exchange."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,16 +7,15 @@ Value = int | float | bool | str | None
 Config = dict[str, Value]
 Context = Mapping[str, Value]
 ConfigKey = frozenset[tuple[str, Value]]
-Observation = tuple[Config, float | None]
-"""A config and its time in microseconds, or None if it failed."""
+Observation = tuple[Config, float | None]  # a config and its time in microseconds, or None if it failed
 
 
 @dataclass(frozen=True)
 class Group:
-    """What another task measured: another shape, hardware class or toolchain.
+    """Holds the observations of one task, which is one shape on one hardware class and toolchain.
 
     Times are compared only inside a group. `context` describes the task, with numbers (its shape) and strings (its
-    class); groups whose context is close to a search's own count for more.
+    class). A search learns most from the groups whose context is closest to its own.
     """
 
     context: Context
@@ -32,7 +31,7 @@ def distinct(configs: Iterable[Config]) -> list[Config]:
 
 
 def values_by_name(configs: Iterable[Mapping[str, Value]]) -> dict[str, list[Value]]:
-    """The distinct values of each name, in order of appearance."""
+    """Returns the distinct values of each name, in order of appearance."""
     values: dict[str, dict[Value, None]] = {}
     for config in configs:
         for name, value in config.items():

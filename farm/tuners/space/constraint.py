@@ -1,4 +1,8 @@
-"""Formulas and conditions, written as a small subset of Python expressions and never given to `eval`."""
+"""Evaluates formulas and conditions that are written in a small subset of Python expressions.
+
+The text comes from campaign files, so it is never given to `eval`. Its syntax tree is compiled to closures, and
+operations that could exhaust memory, such as huge powers and repeated strings, are refused.
+"""
 
 import ast
 import difflib
@@ -7,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 _Term = Callable[[Mapping[str, Any]], Any]
-_MAX_BITS = 4096
+_MAX_BITS = 4096  # the size of the largest result of a power or a shift
 
 
 def _multiply(left: Any, right: Any) -> Any:
@@ -65,7 +69,10 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], int | None]] = {
 
 
 class Expression:
-    """A formula such as `2 * M * N * K`. Anything wrong with it is a ValueError that quotes it."""
+    """Evaluates a formula such as `2 * M * N * K`, whose variables are `names`.
+
+    A mistake in it raises a ValueError that quotes it. A division by zero raises ZeroDivisionError.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -84,9 +91,11 @@ class Expression:
         return f"{type(self).__name__}({self.text!r})"
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
+        """Pickles the text, since the compiled closures cannot be pickled."""
         return type(self), (self.text,)
 
     def check_names(self, known: Iterable[str]) -> None:
+        """Raises ValueError if the formula uses a name that is not in `known`, and suggests a close one."""
         known = sorted(set(known))
         for name in sorted(self.names.difference(known)):
             close = difflib.get_close_matches(name, known, n=1)
@@ -106,6 +115,7 @@ class Expression:
         return ValueError(f"{type(self).__name__.lower()} {self.text!r}: {cause}")
 
     def _compile(self, node: ast.expr) -> _Term:
+        """Turns a syntax node into a function of the variables' values, and notes the names that it uses."""
         match node:
             case ast.Constant(value=int() | float() | str() | None as constant):
                 return lambda values: constant
@@ -147,10 +157,10 @@ class Expression:
 
 
 class Constraint(Expression):
-    """A condition such as `BLOCK_M * BLOCK_N <= 32768`."""
+    """Evaluates a condition such as `BLOCK_M * BLOCK_N <= 32768`."""
 
     def holds(self, values: Mapping[str, Any]) -> bool:
-        """A division by zero does not hold, so `K % SPLIT == 0` rules out `SPLIT = 0`."""
+        """Tells whether the condition is true. A division by zero is false, so `K % SPLIT == 0` rules out 0."""
         try:
             return bool(self.value(values))
         except ZeroDivisionError:
@@ -158,6 +168,8 @@ class Constraint(Expression):
 
 
 def _short_circuit(parts: list[_Term], *, stop_at: bool) -> _Term:
+    """Joins terms as `or` does if `stop_at` is true, and as `and` does if it is false."""
+
     def evaluate(values: Mapping[str, Any]) -> Any:
         for part in parts:
             result = part(values)

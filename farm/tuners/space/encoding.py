@@ -1,4 +1,4 @@
-"""Configs and contexts as rows of numbers."""
+"""Encodes configs and contexts as rows of numbers, between which distances are meaningful."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,31 +12,38 @@ _ABSENT = "<absent>"
 
 
 class Encoding:
-    """Numbers become logarithms scaled to [0, 1], since sizes act by ratio; other values get a column each.
+    """Encodes configs as a matrix, with scales and categories taken from `examples`.
 
-    `blocks` gives, for each column, the index of the name that it encodes. A name that has one value in all
-    the examples gets no column.
+    Numbers become logarithms scaled to [0, 1], since sizes act by ratio. Other values are one-hot encoded. A name that
+    has one value in all the examples gets no column. `blocks` gives, for each column, the index of the name that it
+    encodes.
     """
 
     def __init__(self, examples: Sequence[Mapping[str, Value]]) -> None:
         names = sorted(set().union(*examples))
         values = {name: list(dict.fromkeys(example.get(name, _ABSENT) for example in examples)) for name in names}
-        self._columns = {name: _Columns(options) for name, options in values.items() if len(options) > 1}
-        self.blocks = np.repeat(np.arange(len(self._columns)), [columns.width for columns in self._columns.values()])
+        self._knobs = {name: _KnobEncoding(options) for name, options in values.items() if len(options) > 1}
+        self.blocks = np.repeat(np.arange(len(self._knobs)), [knob.width for knob in self._knobs.values()])
 
     def __call__(self, configs: Sequence[Mapping[str, Value]]) -> np.ndarray:
-        parts = [columns([config.get(name, _ABSENT) for config in configs]) for name, columns in self._columns.items()]
+        parts = [knob([config.get(name, _ABSENT) for config in configs]) for name, knob in self._knobs.items()]
         return np.hstack(parts) if parts else np.zeros((len(configs), 0))
 
 
-class _Columns:
+class _KnobEncoding:
+    """Encodes one knob: a one-hot column for each category, and one more column if it has several numbers.
+
+    A category has 0.5 in the numbers' column.
+    """
+
     def __init__(self, options: Sequence[Value]) -> None:
-        numbers = [option for option in options if _is_number(option)]
+        numbers = [option for option in options if _is_finite_number(option)]
         self._ordered = len(numbers) > 1
-        self._labels = [option for option in options if not (self._ordered and _is_number(option))]
+        self._labels = [option for option in options if not (self._ordered and _is_finite_number(option))]
         self.width = self._ordered + len(self._labels)
         if self._ordered:
-            # asinh is linear near zero and a logarithm far from it, which is where a small unit puts all sizes.
+            # asinh is linear near zero and logarithmic far from it. If all values are positive, a small unit puts
+            # them all in the logarithmic part.
             self._unit = min(abs(number) for number in numbers if number) / (1 if min(numbers) <= 0 else 16)
             self._low, self._high = (math.asinh(number / self._unit) for number in (min(numbers), max(numbers)))
 
@@ -47,12 +54,12 @@ class _Columns:
 
     def _row(self, value: Value) -> list[float]:
         row = [math.sqrt(0.5) * (value == label) for label in self._labels]  # two labels are at distance 1
-        if self._ordered and _is_number(value):
+        if self._ordered and _is_finite_number(value):
             row.append((math.asinh(value / self._unit) - self._low) / (self._high - self._low))
         elif self._ordered:
             row.append(0.5)
         return row
 
 
-def _is_number(value: Value) -> TypeGuard[int | float]:
+def _is_finite_number(value: Value) -> TypeGuard[int | float]:
     return isinstance(value, int | float) and math.isfinite(value)

@@ -1,4 +1,4 @@
-"""Observations in the form that the models learn from."""
+"""Prepares observations for the models that learn from them."""
 
 from collections.abc import Sequence
 
@@ -6,17 +6,20 @@ import numpy as np
 
 from farm.tuners.space.config import Observation
 
-_SHARPNESS = 1.5
+_SPEED_EXPONENT = 1.5
 
 
 def relative_speeds(observations: Sequence[Observation]) -> np.ndarray:
-    """1 for the fastest, towards 0 for the slow, NaN for failures: unlike times, these differ most among the best."""
+    """Returns a power of best time / time: 1 for the fastest, towards 0 for the slow, and NaN for a failure.
+
+    Unlike times, these differ most among the best configs, which is where a model must be accurate.
+    """
     times = np.array([time for _, time in observations], dtype=float)
-    return (np.nanmin(times, initial=np.inf) / times) ** _SHARPNESS
+    return (np.nanmin(times, initial=np.inf) / times) ** _SPEED_EXPONENT
 
 
-def thin(observations: Sequence[Observation], count: int, rng: np.random.Generator) -> list[Observation]:
-    """At most `count` observations, fastest first: half are the best, half are drawn from the rest."""
+def subsample(observations: Sequence[Observation], count: int, rng: np.random.Generator) -> list[Observation]:
+    """Returns at most `count` observations, fastest first. Half are the best, and half are drawn from the rest."""
     ranked = sorted(observations, key=lambda observation: observation[1] or np.inf)
     if len(ranked) <= count:
         return ranked

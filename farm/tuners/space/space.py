@@ -1,4 +1,4 @@
-"""A set of configs, which may be far too large to list."""
+"""Represents a set of configs, which may be far too large to list."""
 
 import math
 import random
@@ -10,17 +10,18 @@ from farm.tuners.space.config import Config, ConfigKey, Context, Value, distinct
 from farm.tuners.space.constraint import Constraint
 
 _MAX_LISTED = 20_000
-_MAX_STEPS = 300_000  # values tried by one listing or one sampling: some tenths of a second
+_MAX_STEPS = 300_000  # the knob values that one listing or sampling may try, which takes some tenths of a second
 _STEPS_PER_DRAW = 2_000
 _SAMPLING_ROUNDS = 16
 
 
 class Space:
-    """The product of `knobs` together with the listed `configs`, less what `constraints` and `prune` rule out.
+    """Holds the product of `knobs` and the listed `configs`, less what `constraints` and `prune` rule out.
 
-    Constraints name knobs and `context` values; one that names a knob which a config lacks does not apply to that
-    config. `prune` takes a list of configs and returns those to keep. It sees the whole space at once where that can
-    be listed, and parts of it otherwise.
+    Constraints name knobs and `context` values. One that names a knob which a config lacks does not apply to that
+    config. `prune` takes a list of configs and returns those to keep. It sees the whole space at once where that can be
+    listed, and parts of it otherwise. `values` has every value of each knob, from the product and the listed configs
+    alike.
     """
 
     def __init__(
@@ -32,8 +33,8 @@ class Space:
         context: Context | None = None,
         prune: Callable[[list[Config]], Iterable[Config]] | None = None,
     ) -> None:
-        self._knobs = {name: _checked(name, values) for name, values in (knobs or {}).items()}
-        configs = [{name: _checked(name, [value])[0] for name, value in config.items()} for config in configs]
+        self._knobs = {name: _checked_values(name, values) for name, values in (knobs or {}).items()}
+        configs = [{name: _checked_values(name, [value])[0] for name, value in config.items()} for config in configs]
         self._configs = {key_of(config): config for config in configs}
         self.values = values_by_name([*({n: v} for n, values in self._knobs.items() for v in values), *configs])
         self._context = {name: value for name, value in (context or {}).items() if name not in self.values}
@@ -45,19 +46,16 @@ class Space:
 
     @property
     def size(self) -> int:
-        """The number of configs before constraints and pruning."""
+        """Counts the configs before constraints and pruning."""
         product = math.prod(map(len, self._knobs.values())) if self._knobs else 0
         return product + sum(not self._in_product(config) for config in self._configs.values())
 
-    def __contains__(self, config: Config) -> bool:
-        return bool(self.members([config]))
-
     def listing(self) -> list[Config] | None:
-        """Every config, or None if there are too many to list."""
+        """Returns every config, or None if there are too many to list."""
         return None if self._listing is None else list(self._listing.values())
 
     def members(self, configs: Iterable[Config]) -> list[Config]:
-        """Those of `configs` that are in the space, each once."""
+        """Returns those of `configs` that are in the space, each once."""
         configs = distinct(configs)
         if self._listing is not None:
             return [config for config in configs if key_of(config) in self._listing]
@@ -65,11 +63,14 @@ class Space:
         if not self._prune:
             return configs
         # Pruning functions often keep something rather than return nothing, so give them good configs to keep.
-        kept = set(map(key_of, self._pruned(distinct([*self._survivors, *configs]))))
+        kept = set(map(key_of, self._pruned(distinct([*self._kept_by_prune, *configs]))))
         return [config for config in configs if key_of(config) in kept]
 
     def sample(self, count: int, rng: random.Random) -> list[Config]:
-        """Up to `count` distinct configs at random. Listed ones get a share that a large product cannot dilute."""
+        """Returns up to `count` distinct configs at random.
+
+        A quarter of the places are reserved for the listed configs, which a large product would otherwise crowd out.
+        """
         if self._listing is None:
             found = self._draw_pruned(count, rng, self.members)
         else:
@@ -80,6 +81,7 @@ class Space:
 
     @cached_property
     def _listing(self) -> dict[ConfigKey, Config] | None:
+        """Lists the space by key, or returns None if it has too many configs or walking it takes too many steps."""
         steps = iter(range(_MAX_STEPS))
         product = list(islice(self._walk(steps), _MAX_LISTED + 1))
         if len(product) > _MAX_LISTED or next(steps, None) is None:
@@ -88,12 +90,14 @@ class Space:
         return {key_of(config): config for config in self._pruned(configs)}
 
     @cached_property
-    def _survivors(self) -> list[Config]:
+    def _kept_by_prune(self) -> list[Config]:
+        """Returns a few configs that `prune` keeps when it is given a wide choice."""
         return self._draw_pruned(256, random.Random(0), self._pruned)[:16]
 
     def _draw_pruned(
         self, count: int, rng: random.Random, keep: Callable[[list[Config]], list[Config]]
     ) -> list[Config]:
+        """Draws random configs that meet the constraints, until `keep` has passed `count` or the steps run out."""
         steps = iter(range(_MAX_STEPS))
         found: list[Config] = []
         for _ in range(_SAMPLING_ROUNDS):
@@ -104,7 +108,7 @@ class Space:
         return found
 
     def _plan_walk(self) -> list[tuple[str, list[Constraint]]]:
-        """Order the knobs so that each constraint is decided early, and pair each with the constraints it decides."""
+        """Orders the knobs so that constraints are decided early, and pairs each with the constraints it decides."""
         applicable = [c for c in self._constraints if c.names <= {*self._knobs, *self._context}]
         applicable.sort(key=lambda constraint: len(constraint.names))
         constrained = [name for constraint in applicable for name in self._knobs if name in constraint.names]
@@ -117,7 +121,10 @@ class Space:
         return levels
 
     def _walk(self, steps: Iterator[int], rng: random.Random | None = None) -> Iterator[Config]:
-        """Backtrack through the product, in order or at random, until `steps` runs out."""
+        """Yields the configs of the product that meet the constraints, by backtracking in order or at random.
+
+        Each value that it tries takes one item from `steps`, and the walk ends when they run out.
+        """
         scope = dict(self._context)
 
         def descend(depth: int) -> Iterator[Config]:
@@ -143,6 +150,7 @@ class Space:
         return all(constraint.holds(scope) for constraint in self._constraints if scope.keys() >= constraint.names)
 
     def _pruned(self, configs: list[Config]) -> list[Config]:
+        """Returns the configs that `prune` keeps. It is given copies, so it can neither change nor add any."""
         if not self._prune or not configs:
             return configs
         kept = set(map(key_of, self._prune([dict(config) for config in configs])))
@@ -150,13 +158,14 @@ class Space:
 
 
 def _shuffled(values: list[Value], rng: random.Random) -> Iterator[Value]:
-    """Lazy, because a draw seldom needs more than the first value."""
+    """Yields the values in random order, lazily, because a draw seldom needs more than the first."""
     values = list(values)
     while values:
         yield values.pop(int(rng.random() * len(values)))
 
 
-def _checked(name: str, values: Sequence[Value]) -> list[Value]:
+def _checked_values(name: str, values: Sequence[Value]) -> list[Value]:
+    """Returns a knob's distinct values. Raises ValueError unless they are a non-empty list of scalars, without NaN."""
     if isinstance(values, str) or not isinstance(values, Sequence) or not values:
         raise ValueError(f"knob {name}: expected a list of at least one value, not {values!r}")
     for value in values:

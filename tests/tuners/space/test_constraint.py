@@ -1,3 +1,5 @@
+"""Tests parsing and evaluating constraints."""
+
 import pickle
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""Tests the benchmark that replays the search over recorded timings."""
+
 import json
 import subprocess
 import sys
@@ -10,12 +12,12 @@ def replay(path, *options):
     return subprocess.run([sys.executable, SCRIPT, path, *options], capture_output=True, text=True)
 
 
-def test_replays_a_landscape_with_other_columns(tmp_path):
+def test_replays_timings_with_other_columns(tmp_path):
     rows = ["rows,dtype,tile,order,status,microseconds", "1,int8,1,row,crash,"]
     for size in (8, 64):
         rows += [f"{size},fp16,{tile},{order},ok,{1 + abs(tile - size)}" for tile in range(70) for order in ("a", "")]
-    (tmp_path / "landscape.csv").write_text("\n".join(rows))
-    result = replay(tmp_path / "landscape.csv", "--shape-columns=2", "--seeds=1", "--batch=16", "--in-flight=2")
+    (tmp_path / "timings.csv").write_text("\n".join(rows))
+    result = replay(tmp_path / "timings.csv", "--shape-columns=2", "--seeds=1", "--batch=16", "--in-flight=2")
     regrets = json.loads(result.stdout.splitlines()[-1])
     assert regrets.keys() == {"cold_96", "warm_32"}
     assert regrets["cold_96"] == 1

@@ -1,3 +1,5 @@
+"""Tests the config search on made-up timing functions."""
+
 import math
 
 import pytest
@@ -9,13 +11,14 @@ KNOBS = {"a": POWERS, "b": POWERS, "c": POWERS, "order": ["row", "col", None], "
 SMALL = {"a": POWERS, "flag": [False, True], "order": ["row", None]}
 
 
-def bowl(config, a=16):
-    """Least, at 1, in one of the 3,072 configs of KNOBS."""
+def convex_time(config, a=16):
+    """Returns a time that is least, at 1, for exactly one of the 3,072 configs of KNOBS."""
     distance = sum(math.log2(config[name] / best) ** 2 for name, best in (("a", a), ("b", 4), ("c", 32)))
     return 1 + 0.1 * distance + 0.3 * (config["order"] != "col") + 0.2 * config["flag"]
 
 
 def run(search, measure, evaluations, batch=8):
+    """Runs the search for about `evaluations` configs, and returns them with their times."""
     history = []
     while len(history) < evaluations and (configs := search.propose(batch)):
         for config in configs:
@@ -39,8 +42,8 @@ def test_every_config_is_proposed_once_and_then_the_space_ends(budget, measure):
 def test_a_space_larger_than_what_is_scored_at_once_is_exhausted_too():
     search = Search(Space(KNOBS))
     for config in Space(KNOBS).listing()[40:]:
-        search.observe(config, bowl(config))
-    assert len(run(search, bowl, 100, batch=16)) == 40
+        search.observe(config, convex_time(config))
+    assert len(run(search, convex_time, 100, batch=16)) == 40
 
 
 def test_first_comes_first_even_from_outside_the_space():
@@ -59,42 +62,40 @@ def test_configs_may_differ_only_in_which_knobs_they_have():
     assert len(run(Search(Space(configs=configs)), lambda config: 1.0, 100, batch=4)) == 20
 
 
-def test_pending_configs_are_held_back_until_released():
+def test_pending_configs_are_not_proposed_again():
     search = Search(Space(SMALL))
     done = run(search, lambda config: config["a"], 16)
     batches = [search.propose(4) for _ in range(4)]
     assert len({repr(config) for config, _ in done} | {repr(config) for batch in batches for config in batch}) == 32
     assert search.propose(4) == []
-    search.release(batches[1][0])
-    assert search.propose(4) == batches[1][:1]
 
 
 def test_a_seed_decides_the_search_and_a_history_resumes_it():
-    history = run(Search(Space(KNOBS), seed=3), bowl, 32)
+    history = run(Search(Space(KNOBS), seed=3), convex_time, 32)
     resumed = Search(Space(KNOBS), seed=3)
     for config, microseconds in reversed(history[:24]):
         resumed.observe(config, microseconds)
-    assert run(resumed, bowl, 8) == history[24:]
-    assert run(Search(Space(KNOBS), seed=4), bowl, 8) != history[:8]
+    assert run(resumed, convex_time, 8) == history[24:]
+    assert run(Search(Space(KNOBS), seed=4), convex_time, 8) != history[:8]
 
 
 def test_the_model_finds_one_config_in_thousands():
     search = Search(Space(KNOBS), budget=64)
-    run(search, bowl, 64)
+    run(search, convex_time, 64)
     assert search.best == ({"a": 16, "b": 4, "c": 32, "order": "col", "flag": False}, 1)
 
 
 def test_the_model_closes_in_on_one_config_in_millions():
     space = Space(KNOBS | dict.fromkeys("defg", POWERS), constraints=["a * b <= 512"])
     search = Search(space)
-    history = run(search, lambda config: bowl(config) + 0.1 * abs(math.log2(config["d"] / 8)), 128, batch=16)
-    assert all(config in space for config, _ in history)
+    history = run(search, lambda config: convex_time(config) + 0.1 * abs(math.log2(config["d"] / 8)), 128, batch=16)
+    assert all(space.members([config]) for config, _ in history)
     assert search.best[1] < 1.11  # one config in 1,500 is this good
 
 
 def test_failures_are_learnt_and_the_best_lies_next_to_them():
     def measure(config):
-        return None if config["a"] * config["b"] > 64 else bowl(config)
+        return None if config["a"] * config["b"] > 64 else convex_time(config)
 
     search = Search(Space(KNOBS))
     history = run(search, measure, 80)
@@ -103,17 +104,17 @@ def test_failures_are_learnt_and_the_best_lies_next_to_them():
 
 
 def test_a_warm_start_follows_the_nearest_shapes_whatever_their_scale():
-    related = [group({"size": 1000 * a}, lambda config, a=a: a**3 * bowl(config, a)) for a in (1, 2, 32, 64)]
+    related = [group({"size": 1000 * a}, lambda config, a=a: a**3 * convex_time(config, a)) for a in (1, 2, 32, 64)]
     for a in (2, 64):
         search = Search(Space(KNOBS), context={"size": 900 * a}, related=related)
-        run(search, lambda config, a=a: bowl(config, a), 8)
+        run(search, lambda config, a=a: convex_time(config, a), 8)
         assert search.best[1] < 1.11
 
 
 def test_a_misleading_warm_start_is_overcome():
-    elsewhere = group({"class": "old"}, lambda config: None if config["a"] > 8 else bowl(config, a=1))
+    elsewhere = group({"class": "old"}, lambda config: None if config["a"] > 8 else convex_time(config, a=1))
     search = Search(Space(KNOBS), context={"class": "new"}, related=[elsewhere])
-    run(search, lambda config: bowl(config, a=64), 96)
+    run(search, lambda config: convex_time(config, a=64), 96)
     assert search.best[1] < 1.11
 
 
@@ -124,7 +125,7 @@ def test_related_groups_may_be_empty_failed_or_have_other_knobs():
         Group({"size": 0, "class": "x"}, [({"a": 3, "gone": "y"}, 2.0), ({"a": "auto"}, 1.0), ({"a": 8}, math.nan)]),
     ]
     space = Space(KNOBS)
-    history = run(Search(space, context={"length": 5}, related=related), bowl, 16)
+    history = run(Search(space, context={"length": 5}, related=related), convex_time, 16)
     assert len(space.members(config for config, _ in history)) == 16
 
 

@@ -1,3 +1,5 @@
+"""Tests listing, sampling and pruning a space."""
+
 import itertools
 import random
 
@@ -16,7 +18,7 @@ def test_listing_is_the_filtered_product():
     expected = [config for config in product if config["m"] * config["n"] <= 64 and config["n"] <= 8]
     assert space.size == len(product)
     assert sorted(space.listing(), key=repr) == sorted(expected, key=repr)
-    assert [config for config in product if config in space] == expected
+    assert space.members(product) == expected
 
 
 def test_listed_configs_join_the_product_once_and_obey_constraints():
@@ -55,8 +57,8 @@ def test_a_huge_product_that_constraints_make_small_is_listed():
 
 def test_a_prune_that_never_returns_nothing_still_rules_configs_out():
     space = Space(HUGE, prune=lambda configs: [config for config in configs if config["a"] < 8] or configs[:1])
-    assert dict.fromkeys(HUGE, 4) in space
-    assert dict.fromkeys(HUGE, 8) not in space
+    assert space.members([dict.fromkeys(HUGE, 4)])
+    assert not space.members([dict.fromkeys(HUGE, 8)])
     assert {config["a"] for config in space.sample(100, random.Random(0))} == {1, 2, 4}
 
 

@@ -1,3 +1,5 @@
+"""Tests which values `space: auto` adds to a kernel's own configs."""
+
 import pytest
 
 from farm.tuners.space import Space, widen
@@ -36,5 +38,5 @@ def test_a_lone_config_has_its_sizes_widened():
 def test_the_authors_configs_stay_in_the_space():
     own = [{"BLOCK": 64, "num_warps": 4}, {"BLOCK": 128, "num_warps": 8, "maxnreg": 128}]
     space = Space(widen(own), own)
-    assert all(config in space for config in own)
+    assert space.members(own) == own
     assert space.size == 4 * 4 + 1
