@@ -1,4 +1,4 @@
-"""Train the heuristic learner on a recorded landscape (format: data/README.md) and report its regret on other shapes.
+"""Trains a heuristic on recorded timings (format: data/README.md) and reports its regret on other shapes.
 
     python benchmarks/heuristic_replay.py benchmarks/data/h100-matmul-landscape.csv.gz [TEST.csv]
 
@@ -14,28 +14,29 @@ import time
 import timeit
 from pathlib import Path
 
-from search_replay import read_landscape
+from search_replay import read_timings
 
 from farm.learning.distill import fit
-from farm.learning.slowdowns import Landscape
-from farm.learning.validation import best_fixed, cross_validate, judge, scores
-from farm.runtime.heuristics.model import nodes
+from farm.learning.slowdowns import SlowdownMatrix
+from farm.learning.validation import best_fixed_regret, cross_validate, score_shapes, summarise
+from farm.runtime.heuristics.model import leaves
 
 
 def microseconds_to_predict(model, context):
+    """Returns the CPU time of predicting a top 5, from the fastest of five runs of 200 calls."""
     return min(timeit.repeat(lambda: model.predict(context, 5), number=200, repeat=5, timer=time.process_time)) * 5e3
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("train", type=Path, help="a landscape, .csv or .csv.gz")
+    parser.add_argument("train", type=Path, help="recorded timings, .csv or .csv.gz")
     parser.add_argument("test", type=Path, nargs="?", help="other shapes of the same kernel")
     parser.add_argument("--shape-columns", type=int, default=3, help="leading columns that are the shape (3)")
     arguments = parser.parse_args()
 
     def read(path):
         try:
-            return Landscape.of(read_landscape(path, arguments.shape_columns))
+            return SlowdownMatrix.from_groups(read_timings(path, arguments.shape_columns))
         except (OSError, ValueError) as error:
             parser.error(f"{path}: {error}")
 
@@ -47,14 +48,17 @@ def main():
         parser.error("the two files have different shape columns")
 
     model = fit(train)
-    verdicts = list(judge(model, test)) if arguments.test else cross_validate(train, fit, folds=len(train.contexts))
-    for context, verdict in zip(test.contexts, verdicts, strict=True):
-        unsure = "" if verdict.answered else " (unsure)"
-        print(f"{context}: {math.exp(verdict.top_1):.4f}, top 5 {math.exp(verdict.top_5):.4f}{unsure}")
-    leaves = sum("ranking" in node for node in nodes(model.tree))
+    if arguments.test:
+        shape_scores = list(score_shapes(model, test))
+    else:
+        shape_scores = cross_validate(train, fit, folds=len(train.contexts))
+    for context, score in zip(test.contexts, shape_scores, strict=True):
+        unsure = "" if score.answered else " (unsure)"
+        print(f"{context}: {math.exp(score.top_1):.4f}, top 5 {math.exp(score.top_5):.4f}{unsure}")
+    fixed, leaf_count = best_fixed_regret(test), len(list(leaves(model.tree)))
     slowest = max(microseconds_to_predict(model, context) for context in train.contexts)
-    print(f"best fixed config {best_fixed(test):.4f}; {leaves} leaves; a top 5 takes at most {slowest:.1f} µs of CPU")
-    result = scores(verdicts)
+    print(f"best fixed config {fixed:.4f}; {leaf_count} leaves; a top 5 takes at most {slowest:.1f} µs of CPU")
+    result = summarise(shape_scores)
     print(json.dumps({name: result[name] for name in ("top_1", "top_5", "worst", "answered")}))
 
 

@@ -1,4 +1,4 @@
-"""Replay the config search over a recorded landscape (format: data/README.md) and report its regret.
+"""Replays the config search over recorded timings (format: data/README.md) and reports its regret.
 
     python benchmarks/search_replay.py benchmarks/data/h100-matmul-landscape.csv.gz
 
@@ -22,6 +22,7 @@ from farm.tuners.space import Group, Search, Space
 
 
 def parse(text):
+    """Converts a CSV cell to a number, a boolean or None where it spells one."""
     for convert in (int, float):
         try:
             return convert(text)
@@ -30,8 +31,8 @@ def parse(text):
     return {"true": True, "false": False, "none": None, "": None}.get(text.lower(), text)
 
 
-def read_landscape(path, shape_columns):
-    """One group per shape at which something ran."""
+def read_timings(path, shape_columns):
+    """Returns a group for each shape at which some config ran."""
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt", newline="", encoding="utf-8-sig") as file:
         reader = csv.DictReader(file, restval="")
         columns = reader.fieldnames or []
@@ -50,12 +51,13 @@ def read_landscape(path, shape_columns):
 
 
 def regret(group, found):
+    """Returns the best of the times `found` over the shape's best. If all failed, the shape's slowest counts."""
     times = [microseconds for _, microseconds in group.observations if microseconds]
     return min(filter(None, found), default=max(times)) / min(times)
 
 
 def replay(group, related, evaluations, seed, *, batch, in_flight, costs):
-    """The regret of one search. The CPU seconds of each proposal are appended to `costs`."""
+    """Runs one search and returns its regret. Appends the CPU seconds of each proposal to `costs`."""
     times = {frozenset(config.items()): microseconds for config, microseconds in group.observations}
     space = Space(configs=[config for config, _ in group.observations])
     search = Search(space, budget=evaluations, context=group.context, related=related, seed=seed)
@@ -75,7 +77,7 @@ def replay(group, related, evaluations, seed, *, batch, in_flight, costs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("file", type=Path, help="a landscape, .csv or .csv.gz")
+    parser.add_argument("file", type=Path, help="recorded timings, .csv or .csv.gz")
     parser.add_argument("--shape-columns", type=int, default=3, help="leading columns that are the shape (3)")
     parser.add_argument("--seeds", type=int, default=5, help="searches per shape (5)")
     parser.add_argument("--batch", type=int, default=8, help="configs per proposal (8)")
@@ -84,13 +86,13 @@ def main():
     if min(arguments.seeds, arguments.batch, arguments.in_flight) < 1:
         parser.error("--seeds, --batch and --in-flight must be at least 1")
     try:
-        groups = read_landscape(arguments.file, arguments.shape_columns)
+        groups = read_timings(arguments.file, arguments.shape_columns)
     except (OSError, ValueError) as error:
         parser.error(f"{arguments.file}: {error}")
 
     result = {}
     for name, evaluations, warm in (("cold_96", 96, False), ("warm_32", 32, True)):
-        regrets, chance, costs = [], [], []
+        regrets, random_regrets, costs = [], [], []
         options = {"batch": arguments.batch, "in_flight": arguments.in_flight, "costs": costs}
         for index, group in enumerate(groups):
             related = [other for other in groups if warm and other is not group]
@@ -100,10 +102,10 @@ def main():
             regrets += here
             for seed in seeds:
                 drawn = random.Random(seed).sample(group.observations, min(evaluations, len(group.observations)))
-                chance.append(regret(group, [microseconds for _, microseconds in drawn]))
+                random_regrets.append(regret(group, [microseconds for _, microseconds in drawn]))
         result[name] = round(geometric_mean(regrets), 4)
         print(
-            f"{name}: {result[name]:.4f}; random search {geometric_mean(chance):.4f}; "
+            f"{name}: {result[name]:.4f}; random search {geometric_mean(random_regrets):.4f}; "
             f"median CPU time of a proposal {median(costs) * 1e3:.0f} ms"
         )
     print(json.dumps(result))

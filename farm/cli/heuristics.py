@@ -1,4 +1,4 @@
-"""The commands for shapes that nobody tuned: learn and export-autoheuristic."""
+"""Defines `farm learn` and `farm export-autoheuristic`, the commands for shapes that nobody tuned."""
 
 import json
 import sys
@@ -12,9 +12,7 @@ from farm.cli.options import AsJson, Database, Hardware, TrackingUri, Workloads,
 from farm.errors import FarmError, InputError
 
 if TYPE_CHECKING:
-    from farm.learning.training import Learned
-
-_NOTHING = "{} holds no trials of a Triton kernel or an Inductor operator{}"
+    from farm.learning.training import TrainingResult
 
 
 def learn(
@@ -43,18 +41,16 @@ def learn(
     store, wanted = open_store(database), selection(workload, None, hardware)
     results = []
     with Publisher(store, tracking_uri, background=False) as publisher:
-        for result in training.learn(store, wanted, most_leaves=max_leaves, max_slowdown=max_slowdown):
+        for result in training.learn(store, wanted, max_leaves=max_leaves, max_slowdown=max_slowdown):
             results.append(result)
-            print(printable(_sentence(result)), file=sys.stderr if as_json else sys.stdout, flush=True)
+            print(printable(_describe(result)), file=sys.stderr if as_json else sys.stdout, flush=True)
     for note in filter(None, [publisher.problem, *(each.run and publisher.link(each.run) for each in results)]):
         print(f"farm: {note}", file=sys.stderr)
     if as_json:
-        print(json.dumps([_row(result) for result in results]))
+        print(json.dumps([_json_row(result) for result in results]))
     if not results:
-        nothing = _NOTHING.format(store.name, " that match" if workload or hardware else "")
-        raise FarmError(
-            f"{nothing}. Collect {training.FEWEST_SHAPES} or more shapes of one, with `sample` in a campaign"
-        )
+        nothing = _no_trials(store.name, is_filtered=bool(workload or hardware))
+        raise FarmError(f"{nothing}. Collect {training.MIN_SHAPES} or more shapes of one, with `sample` in a campaign")
     if not any(result.record for result in results):
         raise FarmError("there is too little data to learn from")
     if emit_python:
@@ -83,12 +79,17 @@ def export_autoheuristic(
     except OSError as error:
         raise InputError(f"cannot write in {out}: {error.strerror}") from None
     if not written:
-        raise FarmError(_NOTHING.format(store.name, " that match" if workload or hardware else ""))
+        raise FarmError(_no_trials(store.name, is_filtered=bool(workload or hardware)))
     print(*written, sep="\n")
 
 
-def _sentence(result: "Learned") -> str:
-    subject = f"{result.lesson.subject.name} on {result.lesson.hardware}"
+def _no_trials(database: str, *, is_filtered: bool) -> str:
+    matching = " that match" if is_filtered else ""
+    return f"{database} holds no trials of a Triton kernel or an Inductor operator{matching}"
+
+
+def _describe(result: "TrainingResult") -> str:
+    subject = f"{result.training_set.subject.name} on {result.training_set.hardware}"
     if not result.record:
         return f"{subject}: {result.problem}"
     figures = (
@@ -98,13 +99,13 @@ def _sentence(result: "Learned") -> str:
     return f"{subject}: {figures}; " + (f"not published: {result.problem}" if result.problem else "published")
 
 
-def _row(result: "Learned") -> Json:
-    lesson, record = result.lesson, result.record or {}
+def _json_row(result: "TrainingResult") -> Json:
+    training_set, record = result.training_set, result.record or {}
     return {
-        "name": lesson.subject.name,
-        "tuner": lesson.subject.tuner,
-        "hardware": lesson.hardware,
-        "toolchain": lesson.toolchain,
+        "name": training_set.subject.name,
+        "tuner": training_set.subject.tuner,
+        "hardware": training_set.hardware,
+        "toolchain": training_set.toolchain,
         "published": result.problem is None,
         "reason": result.problem,
         "record": record.get("id"),

@@ -14,43 +14,55 @@ from farm.runtime.heuristics import autoheuristic_names
 from farm.runtime.heuristics.features import Context, is_number
 
 
-def export_logs(lessons: Iterable[TrainingSet], out: Path) -> list[Path]:
-    """OUT/CLASS/NAME.txt. Where versions of a kernel or toolchains share a name, a key follows it."""
-    timed = [lesson for lesson in lessons if any(group.observations for _, group in lesson.shapes)]
-    namesakes = Counter((lesson.hardware, file_stem(lesson.subject.name)) for lesson in timed)
+def export_logs(training_sets: Iterable[TrainingSet], out: Path) -> list[Path]:
+    """Writes OUT/CLASS/NAME.txt for each training set that has observations, and returns the paths.
+
+    Where several versions of a kernel, or several toolchains, share a name, a short digest follows it.
+    """
+    timed = [each for each in training_sets if any(group.observations for _, group in each.shapes)]
+    name_counts = Counter((each.hardware, file_stem(each.subject.name)) for each in timed)
     written = []
-    for lesson in timed:
-        stem = file_stem(lesson.subject.name)
-        if namesakes[lesson.hardware, stem] > 1:
-            stem += f"-{digest([lesson.subject, lesson.toolchain])[:8]}"
-        written.append(out / lesson.hardware / f"{stem}.txt")
-        written[-1].parent.mkdir(parents=True, exist_ok=True)
-        written[-1].write_text(_log(lesson))
+    for training_set in timed:
+        stem = file_stem(training_set.subject.name)
+        if name_counts[training_set.hardware, stem] > 1:
+            stem += f"-{digest([training_set.subject, training_set.toolchain])[:8]}"
+        path = out / training_set.hardware / f"{stem}.txt"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(_log_text(training_set))
+        written.append(path)
     return written
 
 
-def _log(lesson: TrainingSet) -> str:
-    shapes = [(_features(lesson, workload, group.context), group.observations) for workload, group in lesson.shapes]
+def _log_text(training_set: TrainingSet) -> str:
+    """Returns a line of JSON metadata, a CSV header, and a row for each shape and config.
+
+    Times are in milliseconds, and infinite for a config that failed.
+    """
+    shapes = [
+        (_features(training_set, workload, group.context), group.observations)
+        for workload, group in training_set.shapes
+    ]
     names = list(dict.fromkeys(name for features, _ in shapes for name in features))
     numerical = [name for name in names if all(is_number(features.get(name)) for features, _ in shapes)]
-    capability = parse_class(lesson.hardware).capability
+    capability = parse_class(training_set.hardware).capability
     metadata = {
         "shared_memory": autoheuristic_names.SHARED_MEMORY.get(capability, 0),
         "device_capa": list(capability),
-        "name": lesson.subject.name,
+        "name": training_set.subject.name,
         "numerical_features": numerical,
         "categorical_features": [name for name in names if name not in numerical],
     }
-    lines = [json.dumps(metadata | lesson.metadata), ",".join([*names, "choice", "feedback"])]
+    lines = [json.dumps(metadata | training_set.metadata), ",".join([*names, "choice", "feedback"])]
     for features, observations in shapes:
-        cells = [autoheuristic_names.cell(features.get(name)) for name in names]
+        cells = [autoheuristic_names.csv_cell(features.get(name)) for name in names]
         for candidate, microseconds in observations:
-            if choice := autoheuristic_names.choice_name(lesson.subject, candidate):
+            if choice := autoheuristic_names.choice_name(training_set.subject, candidate):
                 lines.append(",".join([*cells, choice, f"{microseconds / 1000:.12g}" if microseconds else "inf"]))
     return "\n".join(lines) + "\n"
 
 
-def _features(lesson: TrainingSet, workload: Workload, context: Context) -> Json:
-    if lesson.subject == autoheuristic_names.MM:
+def _features(training_set: TrainingSet, workload: Workload, context: Context) -> Json:
+    """Returns one shape's columns. For `mm` they are Inductor's own, and an imported log keeps its order."""
+    if training_set.subject == autoheuristic_names.MM:
         return autoheuristic_names.mm_features(workload["definition"]["gemm"])
     return {name: context[name] for name in workload["definition"].get("columns", context)}

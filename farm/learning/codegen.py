@@ -1,4 +1,4 @@
-"""A model as a Python function that needs no import, and as a picture."""
+"""Renders a heuristic's record as a Python function that needs no import, and as an SVG picture of its tree."""
 
 import keyword
 import re
@@ -7,7 +7,7 @@ from html import escape
 
 from farm.canonical import Json
 from farm.runtime.folder import describe_toolchain
-from farm.runtime.heuristics.model import Model
+from farm.runtime.heuristics.model import HeuristicModel
 from farm.runtime.heuristics.pulled import argument_names, constants
 
 _HEADER = '''\
@@ -24,34 +24,40 @@ def _cdiv(size, tile):
 def _fill(waves):
     return waves / _cdiv(waves, 1)
 '''
-_ROW, _STEP, _CHARACTER = 22, 24, 7.3  # pixels
+_ROW_HEIGHT, _INDENT_WIDTH, _CHARACTER_WIDTH = 22, 24, 7.3  # pixels
 
 
 def python_source(records: Sequence[Json]) -> str:
-    """A function is named after its kernel, and after its class too if there are several."""
+    """Returns a module with a function `NAME_configs` for each record.
+
+    NAME is the kernel's name, followed by the class if several records have that name.
+    """
     names = [record["name"] for record in records]
     labels = [
         f"{name}_{each['hardware']}" if names.count(name) > 1 else name
         for name, each in zip(names, records, strict=True)
     ]
     functions = _identifiers([f"{label}_configs" for label in labels])
-    return "\n\n".join([_HEADER, *(_function(name, each) for name, each in zip(functions, records, strict=True))])
+    return "\n\n".join(
+        [_HEADER, *(_function_source(name, each) for name, each in zip(functions, records, strict=True))]
+    )
 
 
 def picture(record: Json) -> str:
-    """SVG: one row for each question and each answer."""
-    model = Model(**record["model"])
-    rows = list(_rows(model.tree, model, {name: name for name in argument_names(model)}, 0, ""))
+    """Draws the tree as an indented outline in SVG, with a row for each split and each leaf."""
+    model = HeuristicModel(**record["model"])
+    rows = list(_picture_rows(model.tree, model, {name: name for name in argument_names(model)}, 0, ""))
     title = f"{record['name']} on {record['hardware']}: {_summary(record)}"
-    width = max(len(title) * _CHARACTER, *(depth * _STEP + len(text) * _CHARACTER for depth, text, _ in rows)) + 40
+    row_widths = (depth * _INDENT_WIDTH + len(text) * _CHARACTER_WIDTH for depth, text, _ in rows)
+    width, height = max(len(title) * _CHARACTER_WIDTH, *row_widths) + 40, (len(rows) + 2) * _ROW_HEIGHT
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{(len(rows) + 2) * _ROW}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height}" '
         'font-family="monospace" font-size="12"><rect width="100%" height="100%" fill="white"/>',
-        f'<text x="10" y="{_ROW}" font-weight="bold">{escape(title)}</text>',
+        f'<text x="10" y="{_ROW_HEIGHT}" font-weight="bold">{escape(title)}</text>',
     ]
-    parents: dict[int, int] = {}
+    parents: dict[int, int] = {}  # the y of the latest row at each depth
     for number, (depth, text, colour) in enumerate(rows, 2):
-        x, y = 10 + depth * _STEP, number * _ROW
+        x, y = 10 + depth * _INDENT_WIDTH, number * _ROW_HEIGHT
         parents[depth] = y
         if depth:
             parts.append(f'<path d="M{x - 16} {parents[depth - 1] + 5}V{y - 4}h12" fill="none" stroke="gray"/>')
@@ -59,23 +65,31 @@ def picture(record: Json) -> str:
     return "\n".join([*parts, "</svg>\n"])
 
 
-def _rows(node: Json, model: Model, names: dict[str, str], depth: int, answer: str) -> Iterator[tuple[int, str, str]]:
+def _picture_rows(
+    node: Json, model: HeuristicModel, names: dict[str, str], depth: int, prefix: str
+) -> Iterator[tuple[int, str, str]]:
+    """Yields the depth, text and colour of each row of a subtree. `prefix` says which branch leads to it."""
     if "feature" in node:
-        question, yes, no = _question(node, names)
-        yield depth, f"{answer}{question} ?", "black"
-        yield from _rows(yes, model, names, depth + 1, "yes: ")
-        yield from _rows(no, model, names, depth + 1, "no: ")
+        condition, yes, no = _split_condition(node, names)
+        yield depth, f"{prefix}{condition} ?", "black"
+        yield from _picture_rows(yes, model, names, depth + 1, "yes: ")
+        yield from _picture_rows(no, model, names, depth + 1, "no: ")
         return
     config = " ".join(f"{name}={value}" for name, value in model.configs[node["ranking"][0]].items())
     note, colour = (", unsure", "firebrick") if node["slowdown"] > model.max_slowdown else ("", "darkgreen")
-    yield depth, f"{answer}{config} (expects {node['slowdown']:.2f}x{note})", colour
+    yield depth, f"{prefix}{config} (expects {node['slowdown']:.2f}x{note})", colour
 
 
-def _function(name: str, record: Json) -> str:
-    model = Model(**record["model"])
+def _function_source(name: str, record: Json) -> str:
+    """Returns the source of one model's function.
+
+    An argument that never varied in training defaults to its one value, and one that some region lacks defaults to
+    None.
+    """
+    model = HeuristicModel(**record["model"])
     names = dict(zip(argument_names(model), _identifiers(argument_names(model)), strict=True))
-    always = set.intersection(*({*region["when"], *region["ranges"]} for region in model.regions))
-    defaults = dict.fromkeys(names.keys() - always) | constants(model)
+    required = set.intersection(*({*region["when"], *region["ranges"]} for region in model.regions))
+    defaults = dict.fromkeys(names.keys() - required) | constants(model)
     parameters = [names[each] for each in names if each not in defaults]
     parameters += [f"{names[each]}={defaults[each]!r}" for each in names if each in defaults]
     origin = f"For {record['hardware']}, with {describe_toolchain(record['toolchain'])}."
@@ -87,37 +101,42 @@ def _function(name: str, record: Json) -> str:
         *(f"        {config!r}," for config in model.configs),
         "    ]",
         "    if not (",
-        "        " + "\n        or ".join(_inside(region, model, names) for region in model.regions),
+        "        " + "\n        or ".join(_region_test(region, model, names) for region in model.regions),
         "    ):",
         "        return []",
-        *_branches(model.tree, model, names, "    "),
+        *_branch_lines(model.tree, model, names, "    "),
     ]
     return "\n".join(lines) + "\n"
 
 
-def _inside(region: Json, model: Model, names: dict[str, str]) -> str:
+def _region_test(region: Json, model: HeuristicModel, names: dict[str, str]) -> str:
+    """Returns an expression that is true for the shapes in a region. `names` maps arguments to identifiers."""
     tests = [_equality(names[name], value) for name, value in region["when"].items()]
-    for name, (least, most, _) in region["ranges"].items():
+    for name, (low, high, _) in region["ranges"].items():
         if not all(name in other["ranges"] for other in model.regions):
             tests.append(f"isinstance({names[name]}, (int, float))")
-        tests.append(f"{least!r} <= {names[name]} <= {most!r}")
+        tests.append(f"{low!r} <= {names[name]} <= {high!r}")
     return " and ".join(tests)
 
 
-def _branches(node: Json, model: Model, names: dict[str, str], indent: str) -> Iterator[str]:
+def _branch_lines(node: Json, model: HeuristicModel, names: dict[str, str], indent: str) -> Iterator[str]:
+    """Yields the `if` and `return` statements of a subtree."""
     if "feature" in node:
-        question, yes, no = _question(node, names)
-        yield f"{indent}if {question}:"
-        yield from _branches(yes, model, names, indent + "    ")
-        yield from _branches(no, model, names, indent)
+        condition, yes, no = _split_condition(node, names)
+        yield f"{indent}if {condition}:"
+        yield from _branch_lines(yes, model, names, indent + "    ")
+        yield from _branch_lines(no, model, names, indent)
     elif node["slowdown"] > model.max_slowdown:
         yield f"{indent}return []"
     else:
         yield f"{indent}return [configs[index] for index in {tuple(node['ranking'])!r}]"
 
 
-def _question(node: Json, names: dict[str, str]) -> tuple[str, Json, Json]:
-    """A condition, the branch where it holds, and the other."""
+def _split_condition(node: Json, names: dict[str, str]) -> tuple[str, Json, Json]:
+    """Returns a split as a Python condition, with the branch where it holds and the branch where it does not.
+
+    Each case must compute what its namesake in `farm.runtime.heuristics.features.FUNCTIONS` does.
+    """
     match node["feature"]:
         case ["is", name, value]:
             return _equality(names[name], value), node["high"], node["low"]
@@ -145,6 +164,7 @@ def _summary(record: Json) -> str:
 
 
 def _identifiers(names: Sequence[str]) -> list[str]:
+    """Turns names into distinct Python identifiers that shadow nothing that the generated code uses."""
     taken = ["configs", "index", "isinstance", "int", "float", "_cdiv", "_fill"]
     for name in names:
         identifier = re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)

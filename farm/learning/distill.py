@@ -1,4 +1,9 @@
-"""Fits a model: an ensemble predicts the landscape between the measured shapes, and a small tree is grown on that."""
+"""Fits a heuristic by distilling an ensemble into a small decision tree.
+
+A few dozen measured shapes are too few to place a tree's thresholds. So the ensemble predicts every config's loss (the
+logarithm of its slowdown) at hundreds of synthetic shapes between them, and the tree is grown on the measured and the
+synthetic shapes together.
+"""
 
 import math
 import random
@@ -8,73 +13,82 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from farm.canonical import Json, canonical
-from farm.learning.ensemble import Teacher
-from farm.learning.features import Features
-from farm.learning.slowdowns import Landscape
-from farm.learning.tree import Examples, grow
+from farm.learning.ensemble import Ensemble
+from farm.learning.features import FeatureBuilder
+from farm.learning.slowdowns import SlowdownMatrix
+from farm.learning.tree import TreeTrainingData, grow
 from farm.runtime.heuristics.features import is_number
-from farm.runtime.heuristics.model import Model, nodes
+from farm.runtime.heuristics.model import HeuristicModel, leaves
 
-MOST_LEAVES, MAX_SLOWDOWN = 32, 1.25
+_MAX_LEAVES, _MAX_SLOWDOWN = 32, 1.25
+_MAX_CONFIGS = 256
+_SYNTHETIC_SHAPES = 600
+_MEASURED_SHARE = 0.25  # the measured shapes' share of the training weight; the synthetic shapes have the rest
 
-_CONTENDERS = 256
-_IMAGINED = 600
-_MEASURED_SHARE = 0.25  # of the weight, against the imagined shapes
 
-
-def fit(landscape: Landscape, most_leaves: int = MOST_LEAVES, max_slowdown: float = MAX_SLOWDOWN) -> Model:
-    landscape = landscape.with_configs(_contenders(landscape))
+def fit(matrix: SlowdownMatrix, max_leaves: int = _MAX_LEAVES, max_slowdown: float = _MAX_SLOWDOWN) -> HeuristicModel:
+    """Trains a model on the matrix. It is seeded, so the same matrix gives the same model."""
+    matrix = matrix.with_configs(_shortlist(matrix))
     with threadpool_limits(1):  # the problems are small, and the result must not depend on the machine
-        features = Features(landscape)
-        teacher = Teacher(landscape, features)
-        imagined, shares = _imagined(landscape.contexts, features.sizes)
-        guessed = teacher.opinions(imagined)
-        known = np.broadcast_to(teacher.completed, (len(guessed), *teacher.completed.shape))
-        opinions = np.concatenate([known, guessed], axis=1)
-        weights = [_MEASURED_SHARE / len(landscape.contexts)] * len(landscape.contexts)
+        features = FeatureBuilder(matrix)
+        ensemble = Ensemble(matrix, features)
+        synthetic, shares = _synthetic_shapes(matrix.contexts, features.sizes)
+        at_synthetic = ensemble.predict(synthetic)
+        at_measured = np.broadcast_to(ensemble.imputed_loss, (len(at_synthetic), *ensemble.imputed_loss.shape))
+        predictions = np.concatenate([at_measured, at_synthetic], axis=1)
+        weights = [_MEASURED_SHARE / len(matrix.contexts)] * len(matrix.contexts)
         weights += [(1 - _MEASURED_SHARE) * share for share in shares]
-        questions, answers = features.questions(landscape.contexts + imagined, opinions.mean(axis=0).argmin(axis=1))
-        tree = grow(Examples(questions, answers, opinions, np.array(weights)), most_leaves)
-    leaves = [node for node in nodes(tree) if "ranking" in node]
-    overall = teacher.completed.mean(axis=0)
-    used = sorted({index for leaf in leaves for index in leaf["ranking"]}, key=lambda index: (overall[index], index))
-    for leaf in leaves:
+        winners = predictions.mean(axis=0).argmin(axis=1)
+        split_features, values = features.split_features(matrix.contexts + synthetic, winners)
+        tree = grow(TreeTrainingData(split_features, values, predictions, np.array(weights)), max_leaves)
+
+    # Keep only the configs that some leaf ranks, best overall first, and renumber the rankings to match.
+    overall = ensemble.imputed_loss.mean(axis=0)
+    ranked = {index for leaf in leaves(tree) for index in leaf["ranking"]}
+    used = sorted(ranked, key=lambda index: (overall[index], index))
+    for leaf in leaves(tree):
         leaf["ranking"] = [used.index(index) for index in leaf["ranking"]]
-    return Model([landscape.configs[index] for index in used], tree, _regions(landscape.contexts), max_slowdown)
+    return HeuristicModel([matrix.configs[index] for index in used], tree, _regions(matrix.contexts), max_slowdown)
 
 
-def _contenders(landscape: Landscape) -> np.ndarray:
-    """The configs that place best at some shape, or overall."""
-    table = np.vstack([np.nan_to_num(landscape.loss, nan=np.inf), landscape.mean_loss()])
-    places = np.where(np.isfinite(table), table.argsort(axis=1, kind="stable").argsort(axis=1), np.inf).min(axis=0)
-    best = np.lexsort((landscape.mean_loss(), places))[:_CONTENDERS]
-    return np.sort(best[np.isfinite(places[best])])
+def _shortlist(matrix: SlowdownMatrix) -> np.ndarray:
+    """Returns the indices of the configs worth modelling: those that rank highest at some shape, or on average."""
+    table = np.vstack([np.nan_to_num(matrix.loss, nan=np.inf), matrix.mean_loss()])
+    ranks = table.argsort(axis=1, kind="stable").argsort(axis=1)
+    best_ranks = np.where(np.isfinite(table), ranks, np.inf).min(axis=0)
+    best = np.lexsort((matrix.mean_loss(), best_ranks))[:_MAX_CONFIGS]
+    return np.sort(best[np.isfinite(best_ranks[best])])
 
 
-def _imagined(contexts: list[Json], sizes: list[str]) -> tuple[list[Json], list[float]]:
-    """Shapes and their weights. Half mix the measured sizes, as real models do; the others lie between them."""
+def _synthetic_shapes(contexts: list[Json], sizes: list[str]) -> tuple[list[Json], list[float]]:
+    """Draws shapes within the measured ranges. Returns the distinct ones, and each one's share of the draws.
+
+    Each is a measured shape with its sizes drawn anew. Half of them recombine measured sizes, as real models do. The
+    others draw each size log-uniformly, and round it to be as aligned as one of the measured sizes.
+    """
     rng = random.Random(0)
     seen = {size: sorted({context[size] for context in contexts}) for size in sizes}
-    twins = {size: _twins(contexts, size) for size in sizes}
-    imagined = defaultdict(list)
-    for number in range(_IMAGINED):
+    equal = {size: _always_equal(contexts, size) for size in sizes}
+    synthetic = defaultdict(list)
+    for number in range(_SYNTHETIC_SHAPES):
         context = dict(rng.choice(contexts))
         for size, values in seen.items():
-            step = _common_power_of_two([rng.choice(values)], most=128)
-            anywhere = step * round(math.exp(rng.uniform(math.log(values[0]), math.log(values[-1]))) / step)
-            drawn = min(max(anywhere, values[0]), values[-1]) if number % 2 else rng.choice(values)
-            context |= dict.fromkeys(twins[size], drawn)
-        imagined[canonical(context)].append(context)
-    return [same[0] for same in imagined.values()], [len(same) / _IMAGINED for same in imagined.values()]
+            step = _common_power_of_two([rng.choice(values)], limit=128)
+            between = step * round(math.exp(rng.uniform(math.log(values[0]), math.log(values[-1]))) / step)
+            drawn = min(max(between, values[0]), values[-1]) if number % 2 else rng.choice(values)
+            context |= dict.fromkeys(equal[size], drawn)
+        synthetic[canonical(context)].append(context)
+    shapes = [repeats[0] for repeats in synthetic.values()]
+    return shapes, [len(repeats) / _SYNTHETIC_SHAPES for repeats in synthetic.values()]
 
 
-def _twins(contexts: list[Json], size: str) -> list[str]:
-    """The size, and the strides that always equal it."""
+def _always_equal(contexts: list[Json], size: str) -> list[str]:
+    """Returns the size and the arguments that equal it at every shape, such as strides, which must change with it."""
     return [name for name in contexts[0] if all(context.get(name) == context[size] for context in contexts)]
 
 
 def _regions(contexts: list[Json]) -> list[Json]:
-    """The range of each number, for each combination of categories."""
+    """Returns the model's training regions: for each combination of categories, the range of each number."""
     groups = defaultdict(list)
     for context in contexts:
         groups[canonical({name: [] if is_number(value) else value for name, value in context.items()})].append(context)
@@ -87,5 +101,6 @@ def _regions(contexts: list[Json]) -> list[Json]:
     return regions
 
 
-def _common_power_of_two(values: list[float], most: int = 1 << 16) -> int:
-    return math.gcd(most, *map(int, values))
+def _common_power_of_two(values: list[float], limit: int = 1 << 16) -> int:
+    """Returns the largest power of two, up to `limit`, that divides all values."""
+    return math.gcd(limit, *map(int, values))

@@ -1,4 +1,4 @@
-"""Which heuristics a pull takes, as files."""
+"""Chooses the heuristics that a pull takes, and renders them as files of the pulled folder."""
 
 import json
 import re
@@ -13,17 +13,20 @@ from farm.runtime.heuristics.model import MODEL_FORMAT
 from farm.runtime.heuristics.pulled import FOLDER
 from farm.runtime.heuristics.subjects import AUTOHEURISTIC
 
-KIND = "heuristic"
+KIND = "heuristic"  # the kind of record that holds a model
 
-Place = tuple[str, str, str]  # keys of the subject, the class and the toolchain
-
-
-def place_of(lesson: TrainingSet) -> Place:
-    return lesson.subject.key, lesson.hardware, digest(lesson.toolchain)
+ModelKey = tuple[str, str, str]  # the subject's key, the class, and the toolchain's digest
 
 
-def newest_records(store: Store) -> dict[Place, Json]:
-    """A newer record that was withheld withdraws an older model."""
+def model_key(training_set: TrainingSet) -> ModelKey:
+    return training_set.subject.key, training_set.hardware, digest(training_set.toolchain)
+
+
+def newest_records(store: Store) -> dict[ModelKey, Json]:
+    """Returns the newest unrevoked record of each model.
+
+    Withheld records count, so that a newer record that was withheld withdraws an older model.
+    """
     revoked = {named for each in store.records_of_kind("revocation") for named in each.get("records", ())}
     records = [each for each in store.records_of_kind(KIND) if each.get("format") == MODEL_FORMAT]
     ordered = sorted((each for each in records if each["id"] not in revoked), key=lambda each: each["time"])
@@ -33,16 +36,20 @@ def newest_records(store: Store) -> dict[Place, Json]:
 def heuristic_files(
     store: Store, sections: Sequence[PulledSection], classes: Sequence[str], stock_only: Sequence[str], notes: list[str]
 ) -> dict[str, bytes]:
-    """Those for the sections' classes and toolchains, and those learned from AutoHeuristic's logs for `classes`."""
-    records = {place: each for place, each in newest_records(store).items() if _is_wanted(each, sections, classes)}
+    """Returns the contents of the heuristics' files, by their paths in the pulled folder.
+
+    It takes the models for the sections' classes and toolchains, and those learned from AutoHeuristic's logs for
+    `classes`. A model that is stale, or whose tuner is in `stock_only`, is left out, with a line added to `notes`.
+    """
+    records = {key: each for key, each in newest_records(store).items() if _is_wanted(each, sections, classes)}
     if not records:
         return {}
-    names, hardware = ([record[key] for record in records.values()] for key in ("name", "hardware"))
-    current = {place_of(lesson): lesson for lesson in training_sets(store, Selection(names, hardware))}
+    names, hardware = ([record[field] for record in records.values()] for field in ("name", "hardware"))
+    current = {model_key(each): each for each in training_sets(store, Selection(names, hardware))}
     files = {}
-    for place, record in sorted(records.items(), key=lambda item: item[1]["time"]):
+    for key, record in sorted(records.items(), key=lambda item: item[1]["time"]):
         problem = "it may choose widened configs" if record["tuner"] in stock_only else None
-        if problem := problem or _why_stale(record, current.get(place)):
+        if problem := problem or _why_stale(record, current.get(key)):
             notes.append(f"left out the heuristic for {record['name']} on {record['hardware']}: {problem}")
             continue
         name = f"{record['hardware']}/{FOLDER}/{file_stem(record['name'])}-{digest(record['subject'])[:8]}.json"
@@ -55,6 +62,7 @@ def file_stem(name: str) -> str:
 
 
 def _is_wanted(record: Json, sections: Sequence[PulledSection], classes: Sequence[str]) -> bool:
+    """Tells whether a model is published and matches what is being pulled."""
     if record["withheld"] or not (hardware := known_class(record["hardware"])):
         return False
     if record["tuner"] == AUTOHEURISTIC:
@@ -64,9 +72,10 @@ def _is_wanted(record: Json, sections: Sequence[PulledSection], classes: Sequenc
     return any((section.hardware, section.tuner, section.toolchain) == wanted for section in sections)
 
 
-def _why_stale(record: Json, lesson: TrainingSet | None) -> str | None:
-    if lesson is None or sum(time <= record["until"] for time in lesson.trials.values()) < record["trials"]:
+def _why_stale(record: Json, training_set: TrainingSet | None) -> str | None:
+    """Returns how later records discredit a model, or None if they do not. `training_set` is the current one."""
+    if training_set is None or sum(time <= record["until"] for time in training_set.trials.values()) < record["trials"]:
         return "it learned from trials that are revoked or missing; run `farm learn` again"
-    if lesson.barred & set(map(digest, record["model"]["configs"])):
+    if training_set.barred & set(map(digest, record["model"]["configs"])):
         return "one of its configs has since been found wrong, or revoked; run `farm learn` again"
     return None

@@ -1,3 +1,5 @@
+"""Tests importing and exporting the logs of PyTorch's AutoHeuristic, and registering a model with it."""
+
 import json
 from dataclasses import asdict
 
@@ -15,7 +17,7 @@ from farm.runtime.heuristics import autoheuristic_names
 from farm.runtime.heuristics.subjects import gemm_context
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from tests.support import records
-from tests.support.heuristics import BLOCKS, SIZES, collect, microseconds
+from tests.support.heuristics import BLOCKS, SIZES, add_trials, microseconds
 
 METADATA = {
     "shared_memory": 232448,
@@ -27,7 +29,7 @@ METADATA = {
 HEADER = "m,dtype,choice,feedback"
 
 
-def write(path, *lines, **changes):
+def write_log(path, *lines, **changes):
     path.parent.mkdir(exist_ok=True)
     path.write_text("\n".join([json.dumps(METADATA | changes), *lines]) + "\n")
     return path
@@ -42,7 +44,7 @@ def context_of(m):
 
 @pytest.fixture
 def log(tmp_path, monkeypatch):
-    """Written by PyTorch itself, for an H100."""
+    """Returns the path of a log that PyTorch itself wrote, as if on an H100."""
     path = tmp_path / "NVIDIA_H100_80GB_HBM3" / "op.txt"
     path.parent.mkdir()
     monkeypatch.setattr(torch._inductor.config, "autoheuristic_log_path", str(path))
@@ -58,7 +60,9 @@ def log(tmp_path, monkeypatch):
     return path
 
 
-def test_a_log_merges_once_exports_again_and_teaches_inductor(log, command, home_store, mlflow_uri, tmp_path):
+def test_a_log_merges_once_exports_again_and_trains_a_heuristic_for_inductor(
+    log, command, home_store, mlflow_uri, tmp_path
+):
     merged = command("merge", log.parent, log, "--json", "--tracking-uri", mlflow_uri).json
     assert merged == {"added": 70, "known": 70, "skipped": 0}
 
@@ -71,7 +75,7 @@ def test_a_log_merges_once_exports_again_and_teaches_inductor(log, command, home
     )
     assert after == {key: pytest.approx(samples) for key, samples in before.items()}
 
-    assert [each.problem for each in learn(home_store, Selection(), most_leaves=8, max_slowdown=1.25)] == [None]
+    assert [each.problem for each in learn(home_store, Selection(), max_leaves=8, max_slowdown=1.25)] == [None]
     folder = farm.pull(tmp_path / "pulled", hardware=records.GPU).folder.path
     registered = farm.load_heuristic(folder, "op", hardware=records.GPU).register()
 
@@ -99,32 +103,32 @@ def test_a_log_merges_once_exports_again_and_teaches_inductor(log, command, home
 )
 def test_bad_metadata_is_refused_by_name(tmp_path, lines, changes, named):
     with pytest.raises(farm.InputError, match=named):
-        read_logs(write(tmp_path / "op.txt", *lines, **changes))
+        read_logs(write_log(tmp_path / "op.txt", *lines, **changes))
 
 
 def test_logs_must_agree_with_each_other_and_with_the_database(tmp_path, home_store, command):
-    first = write(tmp_path / "NVIDIA_H100" / "a.txt", HEADER, "1,a,x,1")
-    second = write(tmp_path / "NVIDIA_H100" / "b.txt", "m,choice,feedback", "1,x,1", categorical_features=[])
+    first = write_log(tmp_path / "NVIDIA_H100" / "a.txt", HEADER, "1,a,x,1")
+    second = write_log(tmp_path / "NVIDIA_H100" / "b.txt", "m,choice,feedback", "1,x,1", categorical_features=[])
     result = command("merge", first, second)
     assert result.status == 2 and "categorical_features" in result.err and not list(home_store.records())
 
     imported = read_logs(first)
     home_store.add(imported.trials, imported.workloads)
-    require_consistent([first, write(tmp_path / "NVIDIA_A100" / "a.txt", HEADER, device_capa=[8, 0])], home_store)
+    require_consistent([first, write_log(tmp_path / "NVIDIA_A100" / "a.txt", HEADER, device_capa=[8, 0])], home_store)
     with pytest.raises(farm.InputError, match="categorical_features"):
         require_consistent([second], home_store)
 
 
 def test_bad_rows_are_skipped_by_line_and_repeats_are_kept(tmp_path):
     rows = ["1,a,x,0.5", "1,a,x,0.5", "s0,a,x,1", "1,a,x,nan", "1,a,x,-1", "1,a"]
-    imported = read_logs(write(tmp_path / "op.txt", HEADER, *rows))
+    imported = read_logs(write_log(tmp_path / "op.txt", HEADER, *rows))
     assert [trial["microseconds"] for trial in imported.trials] == [500, 500]
     assert len({trial["id"] for trial in imported.trials}) == 2
     assert [problem.split(":")[1] for problem in imported.problems] == ["5", "6", "7", "8"]
 
 
-def test_kernels_and_products_export_in_inductors_words(command, home_store, tmp_path):
-    collect(home_store, SIZES[:1])
+def test_kernels_and_products_export_under_inductors_names(command, home_store, tmp_path):
+    add_trials(home_store, SIZES[:1])
     gemm = asdict(Gemm("mm", "float16", 2, 1, 8, 16, 32, [[32, 1], [1, 32]]))
     tile = {"template": "triton", "BLOCK_M": 1, "BLOCK_N": 2, "BLOCK_K": 3, "num_stages": 4, "num_warps": 5}
     trials = [records.trial(0, 20.0, tuner="inductor", hardware=records.GPU, candidate=each) for each in (ATEN, tile)]

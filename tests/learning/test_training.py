@@ -1,3 +1,5 @@
+"""Tests `farm learn` from trials to a pulled heuristic, and when a model is withheld or left out of a pull."""
+
 import runpy
 import subprocess
 import sys
@@ -11,25 +13,26 @@ from farm.canonical import digest
 from farm.database.store import open_store
 from farm.database.task_results import Selection
 from farm.learning.training import learn
-from tests.support.heuristics import SIZES, collect, kernel_trial, kernel_workload, microseconds
+from tests.support.heuristics import SIZES, add_trials, kernel_trial, kernel_workload, microseconds
 from tests.support.records import revocation
 
 
 def learned(store):
-    (result,) = learn(store, Selection(), most_leaves=32, max_slowdown=1.25)
+    (result,) = learn(store, Selection(), max_leaves=32, max_slowdown=1.25)
     return result
 
 
 @pytest.fixture(scope="module")
 def records(tmp_path_factory):
     with closing(open_store(f"sqlite:///{tmp_path_factory.mktemp('learned')}/farm.db", create=True)) as store:
-        collect(store)
+        add_trials(store)
         assert learned(store).problem is None
         return list(store.records())
 
 
 @pytest.fixture
 def trained(home_store, records):
+    """Returns a database that holds the made-up kernel's trials and its published model."""
     home_store.add(records, map(kernel_workload, SIZES))
     return home_store
 
@@ -44,7 +47,7 @@ def test_a_config_spans_the_sizes_at_which_it_was_checked(records):
 
 
 def test_learn_logs_emits_and_ships_a_model(command, home_store, mlflow_uri, tmp_path):
-    collect(home_store)
+    add_trials(home_store)
     arguments = ("learn", "--json", "--workload", "scale", "--tracking-uri", mlflow_uri)
     (row,) = command(*arguments, "--emit-python", tmp_path / "choose.py").json
     assert row["published"] and row["regret"] < 1.05 < 1.2 < row["fixed_regret"]
@@ -71,7 +74,7 @@ def test_unchanged_trials_are_not_learned_again(trained):
 
 
 def test_too_little_data_says_what_to_collect(home_store):
-    collect(home_store, SIZES[:3])
+    add_trials(home_store, SIZES[:3])
     result = learned(home_store)
     assert result.record is None and "Collect 5 more" in result.problem and "sample:" in result.problem
     trials = [kernel_trial(n, n + extra, 1.0) for n in SIZES[3:] for extra in (1, 2)]
@@ -81,7 +84,7 @@ def test_too_little_data_says_what_to_collect(home_store):
 
 def test_a_model_no_better_than_a_fixed_config_withdraws_the_one_before(trained, records, tmp_path):
     trained.add([revocation(records=[each["id"] for each in records if each["kind"] == "trial"])])
-    collect(trained, time=lambda n, block: 10 + block / n)
+    add_trials(trained, time=lambda n, block: 10 + block / n)
     assert "no better than the best fixed config" in learned(trained).problem
     assert not any("heuristics" in name for name in pulled(tmp_path).folder.files)
 
@@ -101,7 +104,7 @@ def test_a_model_that_later_records_discredit_is_not_pulled(trained, records, tm
 
 
 def test_a_config_that_was_ever_wrong_is_never_chosen(home_store):
-    collect(home_store, time=lambda n, block: None if (n, block) == (SIZES[0], 512) else microseconds(n, block))
+    add_trials(home_store, time=lambda n, block: None if (n, block) == (SIZES[0], 512) else microseconds(n, block))
     assert {config["BLOCK"] for config in learned(home_store).record["model"]["configs"]} == {32, 128, 2048}
 
 

@@ -1,4 +1,4 @@
-"""Landscapes, records and models for the tests of learned heuristics."""
+"""Builds trials, records and models for the tests of learned heuristics."""
 
 import json
 import math
@@ -6,17 +6,18 @@ from dataclasses import asdict
 
 from farm.canonical import digest
 from farm.hardware.classes import parse_class
-from farm.runtime.heuristics.model import MODEL_FORMAT, Model
+from farm.runtime.heuristics.model import MODEL_FORMAT, HeuristicModel
 from farm.runtime.triton.toolchain import toolchain
 from tests.support import records
 
 BLOCKS = (32, 128, 512, 2048)
 SIZES = tuple(16 * round(4 * 1.45**step) for step in range(14))  # 64 to 8016
 TOOLCHAIN = toolchain(parse_class("interpreter"))
+_TASK_FIELDS = {"tuner": "triton", "hardware": "interpreter", "toolchain": TOOLCHAIN}
 
 
 def microseconds(n, block):
-    """Fastest where the block is a quarter of the size."""
+    """Returns the time of a made-up kernel, which is fastest where the block is a quarter of the size."""
     return 10 * (1 + 0.2 * math.log(4 * block / n) ** 2)
 
 
@@ -26,24 +27,25 @@ def kernel_workload(n):
 
 
 def kernel_trial(n, block, time, **fields):
-    place = {"tuner": "triton", "hardware": "interpreter", "toolchain": TOOLCHAIN, "shape": {"n": n}}
-    return records.trial(block, time, name=f"scale {n}", **place | fields)
+    return records.trial(block, time, name=f"scale {n}", **_TASK_FIELDS | {"shape": {"n": n}} | fields)
 
 
-def collect(store, sizes=SIZES, time=microseconds):
-    """Trials of every block at every size, and one final, so that there is something to pull."""
+def add_trials(store, sizes=SIZES, time=microseconds):
+    """Stores a trial of every block at every size, and one final, so that there is something to pull."""
     trials = [kernel_trial(n, block, time(n, block)) for n in sizes for block in BLOCKS]
-    place = {"tuner": "triton", "hardware": "interpreter", "toolchain": TOOLCHAIN}
-    store.add([*trials, records.final({32: 10.0}, name=f"scale {sizes[0]}", **place)], map(kernel_workload, sizes))
+    final = records.final({32: 10.0}, name=f"scale {sizes[0]}", **_TASK_FIELDS)
+    store.add([*trials, final], map(kernel_workload, sizes))
     return trials
 
 
 def one_leaf(configs, when, ranges, slowdown=1.0):
+    """Returns a model that ranks `configs` in the given order at every shape of one region."""
     tree = {"ranking": list(range(len(configs))), "slowdown": slowdown}
-    return Model(configs, tree, [{"when": when, "ranges": ranges}], 1.25)
+    return HeuristicModel(configs, tree, [{"when": when, "ranges": ranges}], 1.25)
 
 
 def heuristic_record(subject, hardware, versions, model, oversized=()):
+    """Returns a record with the fields that serving and code generation read."""
     return {
         "id": digest(subject),
         "format": MODEL_FORMAT,
@@ -60,4 +62,5 @@ def heuristic_record(subject, hardware, versions, model, oversized=()):
 
 
 def as_files(record):
+    """Returns the record as the files of a pulled folder, by path."""
     return {f"{record['hardware']}/heuristics/{record['name']}.json": json.dumps(record).encode()}

@@ -1,4 +1,4 @@
-"""Shapes and configs as PyTorch's AutoHeuristic spells them."""
+"""Translates shapes and configs to and from the names that PyTorch's AutoHeuristic uses."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,8 @@ from farm.canonical import Json
 from farm.records.types import Candidate
 from farm.runtime.heuristics.subjects import AUTOHEURISTIC, Subject, gemm_context, gemm_subject
 
-# Bytes that a block may opt into, by capability. With the capability, it is how AutoHeuristic tells GPUs apart.
+# The most bytes of shared memory that a block may use, by compute capability. AutoHeuristic identifies a GPU by
+# these two values.
 SHARED_MEMORY = {
     (7, 0): 98304,
     (7, 5): 65536,
@@ -24,29 +25,29 @@ SHARED_MEMORY = {
 }
 MM = gemm_subject("mm")  # the one operator for which Inductor has features of its own
 
-_TEMPLATE = (
+_TRITON_CHOICE = (
     "type=triton_BLOCK-M={BLOCK_M}_BLOCK-K={BLOCK_K}_BLOCK-N={BLOCK_N}_numstages={num_stages}_numwarps={num_warps}"
 )
 
 
 def choice_name(subject: Subject, candidate: Candidate) -> str | None:
-    """None for one of Inductor's choices that it has no name for."""
+    """Returns AutoHeuristic's name for a candidate, or None for an Inductor template that it has no name for."""
     if subject.tuner == AUTOHEURISTIC:
         return str(candidate["choice"])
     if subject.tuner != "inductor":
-        return cell("_".join(f"{name.replace('_', '-')}={value}" for name, value in sorted(candidate.items())))
+        return csv_cell("_".join(f"{name.replace('_', '-')}={value}" for name, value in sorted(candidate.items())))
     if candidate["template"] == "aten":
         return f"extern_{subject.name}"
-    return _TEMPLATE.format(**candidate) if candidate["template"] == "triton" else None
+    return _TRITON_CHOICE.format(**candidate) if candidate["template"] == "triton" else None
 
 
-def cell(value: Any) -> str:
-    """Its logs quote nothing."""
+def csv_cell(value: Any) -> str:
+    """Formats a value for a log. AutoHeuristic quotes nothing, so commas and line breaks become semicolons."""
     return re.sub(r"[,\r\n]", ";", str(value))
 
 
 def mm_features(gemm: Json) -> Json:
-    """In the order that Inductor logs them."""
+    """Returns the features that Inductor logs for a matrix product, in the order that it logs them."""
     context, dtype = gemm_context(gemm), f"torch.{gemm['dtype']}"
     features = {"m": gemm["m"], "k": gemm["k"], "n": gemm["n"], "mat1_dtype": dtype, "mat2_dtype": dtype}
     for number, strides in enumerate(gemm["strides"], 1):
@@ -56,7 +57,7 @@ def mm_features(gemm: Json) -> Json:
 
 
 def mm_context(features: Mapping[str, Any]) -> Json:
-    """The way back from `mm_features`."""
+    """Converts the features that Inductor logs for a matrix product to the context that a model takes."""
     strides = [[features[f"mat{number}_stride_{axis}"] for axis in (0, 1)] for number in (1, 2)]
     gemm = {name: int(features[name]) for name in "mnk"} | {"op": "mm", "strides": strides}
     dtype = str(features["mat1_dtype"]).removeprefix("torch.")

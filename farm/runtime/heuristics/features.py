@@ -1,13 +1,16 @@
-"""What a tree may ask about a shape. A feature is data: the name of a function here, then its arguments.
+"""Defines the features of a shape that a decision tree can split on.
 
-The arithmetic works on numbers and on numpy arrays alike, so training and serving share it.
+A feature is stored as a list: a name from `FUNCTIONS`, then that function's arguments, as in `["ratio", "M", "N"]`.
+Stored models hold these names, so they must not change. The arithmetic works on numbers and on numpy arrays alike, so
+training and serving share it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any
 
-Context = Mapping[str, Any]  # a shape: numbers, and strings, booleans or None for what has no order
+# A shape as a model sees it. Each value is a number, or a category: a string, a boolean or None.
+Context = Mapping[str, Any]
 Feature = Sequence[Any]
 
 
@@ -16,6 +19,7 @@ def evaluate(feature: Feature, context: Context) -> Any:
 
 
 def is_number(value: Any) -> bool:
+    """Tells numbers from categories. A boolean is a category."""
     return type(value) in (int, float)
 
 
@@ -24,16 +28,20 @@ def cdiv(size: Any, tile: Any) -> Any:
 
 
 def _intensity(context: Context, *sizes: str) -> Any:
-    """Operations per element moved, where each operand lacks one of the sizes, as in a contraction."""
+    """Returns the arithmetic intensity, in operations per element moved.
+
+    It assumes a contraction such as a matrix product, in which each operand lacks one of the sizes.
+    """
     return 1 / sum(1 / context[size] for size in sizes)
 
 
 def _waves(context: Context, tiles: Mapping[str, Any], units: int) -> Any:
+    """Returns the number of tiles per multiprocessor, of which there are `units`. `tiles` maps sizes to tile sizes."""
     return prod(cdiv(context[size], tile) for size, tile in tiles.items()) / units
 
 
 def _fill(context: Context, tiles: Mapping[str, Any], units: int) -> Any:
-    """The share of the device that is busy, over whole waves."""
+    """Returns the share of the multiprocessors that are busy, on average over the full waves and the last one."""
     waves = _waves(context, tiles, units)
     return waves / cdiv(waves, 1)
 

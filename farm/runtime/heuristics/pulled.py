@@ -1,4 +1,4 @@
-"""The heuristics in a pulled folder."""
+"""Loads the heuristics of a pulled folder, and finds the one that applies to a device and toolchain."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from farm.hardware.devices import device_class
 from farm.records.types import Candidate, Toolchain
 from farm.runtime.folder import PulledFolder, describe_toolchain
 from farm.runtime.heuristics.features import is_number
-from farm.runtime.heuristics.model import MODEL_FORMAT, Model, Prediction
+from farm.runtime.heuristics.model import MODEL_FORMAT, HeuristicModel, Prediction
 from farm.runtime.heuristics.subjects import AUTOHEURISTIC, Subject
 from farm.runtime.inductor.toolchain import toolchain as inductor_toolchain
 from farm.runtime.triton.toolchain import toolchain as triton_toolchain
@@ -24,16 +24,19 @@ FOLDER = "heuristics"
 
 @dataclass(frozen=True)
 class Heuristic:
-    """One kernel's model for one class and toolchain. Its choices are predicted: none was checked on the shape."""
+    """Holds one kernel's model for one hardware class and toolchain.
+
+    Its choices are predicted: none was checked on the shape that it is asked about.
+    """
 
     subject: Subject
     hardware: HardwareClass
     toolchain: Toolchain
-    model: Model
+    model: HeuristicModel
     oversized: list[Candidate]  # its configs that did not build, or did not fit the device, at some shape
-    metadata: Json  # that of the AutoHeuristic logs that it was learned from, if any
-    record: str
-    spans: Sequence[Json] = ()  # for each of the model's configs, {name: [least, most]} where it passed a check
+    metadata: Json  # the metadata of the AutoHeuristic logs that it was learned from, if any
+    record: str  # the id of its record
+    spans: Sequence[Json] = ()  # for each config, {name: [minimum, maximum]} over the shapes where it passed a check
 
     @classmethod
     def of(cls, record: Json) -> "Heuristic":
@@ -42,7 +45,7 @@ class Heuristic:
             subject,
             parse_class(record["hardware"]),
             record["toolchain"],
-            Model(**record["model"]),
+            HeuristicModel(**record["model"]),
             record["oversized"],
             record["metadata"],
             record["id"],
@@ -50,13 +53,16 @@ class Heuristic:
         )
 
     def is_within_span(self, config: Candidate, context: Json) -> bool:
+        """Tells whether each number of the shape lies in the range over which `config` passed its checks."""
         span = self.spans[self.model.configs.index(config)] if self.spans else {}
-        return all(
-            least <= context[name] <= most for name, (least, most) in span.items() if is_number(context.get(name))
-        )
+        return all(low <= context[name] <= high for name, (low, high) in span.items() if is_number(context.get(name)))
 
     def why_foreign(self, hardware: HardwareClass, toolchain: Toolchain) -> str | None:
-        """AutoHeuristic's logs name no toolchain, and know a GPU by its capability and shared memory."""
+        """Returns why the heuristic does not apply to this class and toolchain, or None if it does.
+
+        AutoHeuristic's logs name no toolchain, and identify a GPU only by its capability and shared memory. So a model
+        learned from them applies to every class of the same capability.
+        """
         if self.subject.tuner == AUTOHEURISTIC and hardware.capability == self.hardware.capability:
             return None
         if hardware != self.hardware:
@@ -67,12 +73,14 @@ class Heuristic:
 
 
 class Heuristics:
+    """Gives access to all heuristics of a pulled folder, which it parses on first use."""
+
     def __init__(self, folder: PulledFolder) -> None:
         self._folder = folder
 
     @cached_property
     def all(self) -> list[Heuristic]:
-        """A model in a later format is passed over, so that the winners beside it still serve."""
+        """Lists the folder's heuristics. One in a later format is skipped, so that the winners still serve."""
         found = []
         for name in (name for name in self._folder.files if name.split("/")[1] == FOLDER):
             try:
@@ -83,28 +91,41 @@ class Heuristics:
         return found
 
     def find(self, subject: Subject, hardware: HardwareClass, toolchain: Toolchain) -> tuple[Heuristic | None, str]:
-        """The one that applies here; or else why none does, which is empty if the subject has none at all."""
-        why = ""
-        for heuristic in (each for each in self.all if each.subject[:2] == subject[:2]):
-            if not (why := heuristic.why_foreign(hardware, toolchain) or ""):
-                return heuristic, ""
-        return None, why
+        """Returns the subject's heuristic for this class and toolchain, or None and the reason why none applies.
+
+        The reason is empty if the subject has no heuristic at all.
+        """
+        reason = ""
+        for heuristic in self.all:
+            if (heuristic.subject.tuner, heuristic.subject.key) == (subject.tuner, subject.key):
+                reason = heuristic.why_foreign(hardware, toolchain) or ""
+                if not reason:
+                    return heuristic, ""
+        return None, reason
 
 
 class LoadedHeuristic:
-    def __init__(self, heuristic: Heuristic, why_foreign: str | None) -> None:
-        self._heuristic, self._why_foreign = heuristic, why_foreign
+    """Lets a program query one heuristic directly. `farm.load_heuristic` returns it.
+
+    One that was learned on another class or toolchain is unsure of every shape.
+    """
+
+    def __init__(self, heuristic: Heuristic, why_inapplicable: str | None) -> None:
+        self._heuristic, self._why_inapplicable = heuristic, why_inapplicable
         self._constants = constants(heuristic.model)
         self._names = set(argument_names(heuristic.model))
 
     def predict(self, *, top_k: int = 1, **shape: Any) -> Prediction:
-        """Up to `top_k` configs, best first, or none and why. What never varied in training may be left out."""
+        """Returns up to `top_k` configs for the shape, best first, or none and the reason.
+
+        An argument that never varied in training may be left out. A dtype may be given as an object or as its string.
+        """
         if type(top_k) is not int or top_k < 1:
             raise InputError(f"top_k is {top_k!r}: use a whole number, 1 or more")
         if unknown := shape.keys() - self._names:
             raise InputError(f"the heuristic knows {', '.join(sorted(self._names))}, not {min(unknown)!r}")
-        if self._why_foreign:
-            return Prediction([], self._why_foreign)
+        if self._why_inapplicable:
+            return Prediction([], self._why_inapplicable)
         given = {name: str(value) if type(value).__name__ == "dtype" else value for name, value in shape.items()}
         configs, unsure, aligned = self._heuristic.model.predict(self._constants | given, top_k)
         return Prediction([dict(config) for config in configs], unsure, aligned)
@@ -117,17 +138,24 @@ class LoadedHeuristic:
 
 
 def load_heuristic(directory: str | os.PathLike[str], name: str, *, hardware: str | None = None) -> LoadedHeuristic:
-    """The heuristic of the kernel or operator `name`, for this process's device unless `hardware` names a class."""
+    """Loads the heuristic of the kernel or operator `name` from a pulled folder.
+
+    It is for this process's device, unless `hardware` names a class. Raises MissError if the folder has no heuristic of
+    that name.
+    """
     pulled = Heuristics(PulledFolder(directory)).all
     if not (named := [each for each in pulled if each.subject.name == name]):
         names = ", ".join(sorted({each.subject.name for each in pulled})) or "none: see `farm learn`"
         raise MissError(f"{directory} holds no heuristic for {name}; it has {names}")
     here = parse_class(hardware) if hardware else current_class()
     reasons = [(each, each.why_foreign(here, installed_toolchain(each.subject.tuner, here))) for each in named]
-    return LoadedHeuristic(*min(reversed(reasons), key=lambda pair: (pair[1] is not None, pair[0].hardware != here)))
+    # Prefer one that applies, then one of this very class, then the last in the folder.
+    heuristic, reason = min(reversed(reasons), key=lambda pair: (pair[1] is not None, pair[0].hardware != here))
+    return LoadedHeuristic(heuristic, reason)
 
 
 def current_class() -> HardwareClass:
+    """Returns the class that this process runs kernels on: Triton's interpreter, its GPU, or else the CPU."""
     if os.environ.get("TRITON_INTERPRET") == "1":
         return INTERPRETER
     import torch
@@ -139,14 +167,14 @@ def installed_toolchain(tuner: str, hardware: HardwareClass) -> Toolchain:
     return triton_toolchain(hardware) if tuner == "triton" else inductor_toolchain(hardware)
 
 
-def argument_names(model: Model) -> list[str]:
+def argument_names(model: HeuristicModel) -> list[str]:
     return sorted({name for region in model.regions for name in (*region["when"], *region["ranges"])})
 
 
-def constants(model: Model) -> Json:
-    """The arguments that had one value throughout training."""
+def constants(model: HeuristicModel) -> Json:
+    """Returns the arguments that had a single value throughout training, with those values."""
     first, *others = (
-        region["when"] | {name: least for name, (least, most, _) in region["ranges"].items() if least == most}
+        region["when"] | {name: low for name, (low, high, _) in region["ranges"].items() if low == high}
         for region in model.regions
     )
     return {name: value for name, value in first.items() if all((name, value) in other.items() for other in others)}
