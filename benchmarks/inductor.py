@@ -1,10 +1,10 @@
-"""torch.compile by default, with max-autotune, and with max-autotune on the farm's winners.
+"""Compares torch.compile by default, with max-autotune, and with max-autotune on the farm's winners.
 
     python benchmarks/inductor.py [--models transformer_block conv_net] [--json FILE]
 
 One campaign tunes the models. Each contender is then a new process with empty caches, whose first call is timed alone.
-The farm's program is the max-autotune one, under `farm run`. The processes stay alive, compile their mode's twin with
-or without CUDA graphs, and are timed in turns, in a new order each round:
+The farm's program is the max-autotune one, under `farm run`. The processes stay alive, compile the model again so
+that they have it both with and without CUDA graphs, and are timed in turns, in a new order each round:
 
   graphed, ungraphed   wall time over back-to-back calls
   device, host         of one ungraphed call: the GPU's own time after an L2 flush, and the time to queue it
@@ -43,8 +43,13 @@ ROUNDS, ROUND_SECONDS, PROFILED_CALLS = 21, 0.03, 50
 TIMES = ("graphed", "ungraphed", "device", "host")
 
 
-def program(name, mode, device, interactive):
-    """The user's side. It answers each line on its input with one of JSON."""
+def user_program(name, mode, device, interactive):
+    """Plays the user's program: compiles one model in `mode` and calls it.
+
+    If `interactive`, it writes a line of JSON after each step and waits for a line of input. The steps are loading the
+    model, its first call, and compiling the other variant. Then each empty line gets a round of timings, and any other
+    line gets a profile and ends the run.
+    """
     import torch
 
     from farm.tuners.sources import load_object
@@ -62,31 +67,31 @@ def program(name, mode, device, interactive):
         wait()
         return (time.perf_counter() - start) / calls
 
-    def answer(**facts):
-        print(json.dumps(facts), flush=True)
+    def answer(**reply):
+        print(json.dumps(reply), flush=True)
         return sys.stdin.readline()
 
     with torch.no_grad():
         expected = model(*inputs).float()
-        twins = {each: torch.compile(model, mode=each) for each in MODES[mode]}
+        variants = {each: torch.compile(model, mode=each) for each in MODES[mode]}
         if not interactive:
-            return seconds(twins[mode], 3)
+            return seconds(variants[mode], 3)
         answer()
-        first = seconds(twins[mode], 1)
+        first = seconds(variants[mode], 1)
         from torch._dynamo.utils import counters
 
         from farm.measure.timers import timer
 
         counts = {key: counters["inductor"][key] for key in ("select_algorithm_autotune", "fxgraph_cache_hit")}
         answer(first_call_seconds=round(first, 2), **counts)
-        ungraphed, graphed = twins.values()
+        ungraphed, graphed = variants.values()
         calls = max(1, int(ROUND_SECONDS / min(seconds(each, 3) for each in (ungraphed, graphed) * 2)))
-        error = max(((each(*inputs).float() - expected).norm() / expected.norm()).item() for each in twins.values())
+        error = max(((each(*inputs).float() - expected).norm() / expected.norm()).item() for each in variants.values())
         on_device = timer(device, lambda: ungraphed(*inputs))
-        facts = {"error": round(error, 6), "graphs_skipped": counters["inductor"]["cudagraph_skips"]}
-        while answer(**facts) == "\n":
+        reply = {"error": round(error, 6), "graphs_skipped": counters["inductor"]["cudagraph_skips"]}
+        while answer(**reply) == "\n":
             seconds(graphed, 3)
-            facts = {
+            reply = {
                 "graphed": 1e6 * seconds(graphed, calls),
                 "ungraphed": 1e6 * seconds(ungraphed, calls),
                 "host": 1e6 * seconds(ungraphed, 8, wait=lambda: None),  # too few to fill the GPU's queue
@@ -96,7 +101,10 @@ def program(name, mode, device, interactive):
 
 
 def kernel_times(device, run):
-    """Microseconds a call, longest first. The profiler slows a process for good, so it comes last."""
+    """Returns each kernel's microseconds in one call, longest first.
+
+    The profiler slows a process for good, so this must come last.
+    """
     from torch.profiler import ProfilerActivity, profile
 
     with profile(activities=[ProfilerActivity.CUDA if device == "cuda" else ProfilerActivity.CPU]) as profiled:
@@ -106,7 +114,9 @@ def kernel_times(device, run):
     return {event.key: round(total(event) / PROFILED_CALLS, 1) for event in events}
 
 
-class Contender:
+class ContenderProcess:
+    """Runs an interactive `user_program` with empty caches, and exchanges lines with it."""
+
     def __init__(self, command, folder):
         folder.mkdir(parents=True)
         self.log = folder / "log"
@@ -114,8 +124,9 @@ class Contender:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log.open("w")}
         self.process = subprocess.Popen(command, env=os.environ | caches, text=True, **pipes)
 
-    def answer(self, patience):
-        is_ready = select.select([self.process.stdout], [], [], patience)[0]
+    def answer(self, timeout):
+        """Returns the next reply. If none comes within `timeout` seconds, kills the process and raises."""
+        is_ready = select.select([self.process.stdout], [], [], timeout)[0]
         if not is_ready or not (line := self.process.stdout.readline()):
             self.process.kill()
             raise RuntimeError(f"no answer:\n{self.log.read_text()[-3000:]}")
@@ -124,13 +135,14 @@ class Contender:
     def prompt(self, line=""):
         print(line, file=self.process.stdin, flush=True)
 
-    def ask(self, patience, line=""):
+    def ask(self, timeout, line=""):
         self.prompt(line)
-        return self.answer(patience)
+        return self.answer(timeout)
 
 
 @contextmanager
-def part(name, results):
+def recording_failure(name, results):
+    """Prints an exception and lists `name` as failed in the results, so that the other steps still run."""
     try:
         yield
     except Exception:
@@ -147,12 +159,15 @@ def tune(options, folder):
     (folder / MODELS.name).write_text(MODELS.read_text())
     (folder / "campaign.yaml").write_text(json.dumps({"hardware": options.device, "workloads": entries}))
     command = [*FARM, "tune", folder / "campaign.yaml", "--json"]
-    finished = subprocess.run(command, stdout=subprocess.PIPE, timeout=options.tuning_patience, check=True)
+    finished = subprocess.run(command, stdout=subprocess.PIPE, timeout=options.tuning_timeout, check=True)
     return json.loads(finished.stdout)
 
 
-def winners():
-    """A model's baseline is Inductor's own fusion with the same GEMM winners, so the rest is fusion tuning's gain."""
+def report_winners():
+    """Prints and returns the winners, each with its gain over its baseline.
+
+    A model's baseline is Inductor's own fusion with the same GEMM winners, so its gain is that of fusion tuning.
+    """
     found = json.loads(subprocess.run([*FARM, "show", "--json"], stdout=subprocess.PIPE, check=True).stdout)
     for each in found:
         baseline, candidate = each["baseline_microseconds"] or 0, each["candidate"]
@@ -169,19 +184,19 @@ def user_command(name, mode, options):
 
 
 def pull(options, folder, results):
-    """With each model's artifacts. Nothing is being timed, so they are made side by side."""
+    """Pulls a folder with artifacts for each model. Nothing is being timed, so the pulls run side by side."""
     started, pulls = time.monotonic(), {}
     for name in options.models:
         command = shlex.join(user_command(name, "max-autotune", options))
         pulls[name] = subprocess.Popen([*FARM, "pull-database", "--out", folder / name, "--artifacts-from", command])
     for name, process in pulls.items():
-        if process.wait(options.patience):
+        if process.wait(options.timeout):
             results.setdefault("failed", []).append(f"artifacts of {name}")
             subprocess.run([*FARM, "pull-database", "--out", folder / name], check=True)
     print(f"Pulled, with artifacts, in {time.monotonic() - started:.0f} s", flush=True)
 
 
-def start(name, options, folder):
+def start_contenders(name, options, folder):
     caches = Path(tempfile.mkdtemp(dir=folder))
     tuned, run = user_command(name, "max-autotune", options), [*FARM, "run", "--database", folder / name]
     commands = {
@@ -191,7 +206,7 @@ def start(name, options, folder):
         "max-autotune": tuned,
     }
     return {
-        label: Contender([*commands[label], "--interactive"], caches / label.replace(" ", "-"))
+        label: ContenderProcess([*commands[label], "--interactive"], caches / label.replace(" ", "-"))
         for label in commands
         if label in options.contenders
     }
@@ -199,12 +214,13 @@ def start(name, options, folder):
 
 @contextmanager
 def ready_contenders(options, folder, results):
-    contenders = {name: start(name, options, folder) for name in options.models}
+    """Starts each model's contenders, yields them once they have loaded the model, and kills them afterwards."""
+    contenders = {name: start_contenders(name, options, folder) for name in options.models}
     try:
         for name, own in contenders.items():
             for label, contender in own.items():
-                with part(f"starting {name}, {label}", results):
-                    contender.answer(options.patience)
+                with recording_failure(f"starting {name}, {label}", results):
+                    contender.answer(options.timeout)
         yield contenders
     finally:
         for own in contenders.values():
@@ -213,35 +229,37 @@ def ready_contenders(options, folder, results):
 
 
 def time_processes(name, contenders, options, results):
+    """Adds one set of processes to the results: first calls, times taken in shuffled turns, and profiles."""
     found = {}
     for label, contender in contenders.items():
-        with part(f"{name}, {label}", results):
-            found[label] = contender.ask(options.patience) | {"misses": contender.log.read_text().count("MissWarning")}
+        with recording_failure(f"{name}, {label}", results):
+            found[label] = contender.ask(options.timeout) | {"misses": contender.log.read_text().count("MissWarning")}
     for label in found:
-        contenders[label].prompt()  # the twins compile side by side
+        contenders[label].prompt()  # all compile their variant with CUDA graphs side by side
     for label in found:
-        found[label] |= contenders[label].answer(options.patience)
+        found[label] |= contenders[label].answer(options.timeout)
     turns = (random.sample(list(found), len(found)) for _ in range(ROUNDS))
-    rounds = [{label: contenders[label].ask(options.patience) for label in order} for order in turns]
+    rounds = [{label: contenders[label].ask(options.timeout) for label in order} for order in turns]
     for label, own in found.items():
         own |= {kind: round(statistics.median(each[label][kind] for each in rounds), 1) for kind in TIMES}
         results.setdefault(name, {}).setdefault(label, []).append(own)
         print(f"{name}, {label}: {own}", flush=True)
     for label in found:
-        with part(f"profiling {name}, {label}", results):
-            kernels = contenders[label].ask(options.patience, "profile")
+        with recording_failure(f"profiling {name}, {label}", results):
+            kernels = contenders[label].ask(options.timeout, "profile")
             results.setdefault("profiles", {}).setdefault(f"{name}, {label}", []).append(kernels)
 
 
 def compare(name, processes):
+    """Prints each contender's medians over its processes, and its speed-ups over max-autotune."""
     medians = {
         label: {kind: statistics.median(each[kind] for each in own) for kind in ("first_call_seconds", *TIMES)}
         for label, own in processes.items()
     }
-    rival = medians.get("max-autotune")
+    baseline = medians.get("max-autotune")
     for label, own in medians.items():
         cells = [
-            f"{kind} {value:8.1f}" + (f" ({rival[kind] / value:.3f}x max-autotune)" if rival else "")
+            f"{kind} {value:8.1f}" + (f" ({baseline[kind] / value:.3f}x max-autotune)" if baseline else "")
             for kind, value in own.items()
         ]
         print(f"{name:18} {label:20} {'  '.join(cells)}", flush=True)
@@ -252,11 +270,11 @@ def measure(options, folder, results):
     for variable in ("FARM_DATABASE", "MLFLOW_TRACKING_URI", "TORCHINDUCTOR_CACHE_DIR"):
         os.environ.pop(variable, None)
     os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
-    with part("tuning", results):
+    with recording_failure("tuning", results):
         results["tuning"] = tune(options, folder)
         print(f"Tuned: {results['tuning']}", flush=True)
-    with part("pulling", results):
-        results["winners"] = winners()
+    with recording_failure("pulling", results):
+        results["winners"] = report_winners()
         pull(options, folder, results)
     if {"tuning", "pulling"} & set(results.get("failed", ())):
         return
@@ -264,7 +282,7 @@ def measure(options, folder, results):
     for _ in range(options.processes):
         with ready_contenders(options, folder, results) as contenders:
             for name, own in contenders.items():
-                with part(name, results):
+                with recording_failure(name, results):
                     time_processes(name, own, options, results)
     for name in options.models:
         compare(name, results.get(name, {}))
@@ -279,15 +297,15 @@ def main():
     parser.add_argument("--processes", type=int, default=3)
     parser.add_argument("--gemm-trials", type=int, default=16)
     parser.add_argument("--fusion-trials", type=int, default=16)
-    parser.add_argument("--patience", type=float, default=300, help="seconds for one first call")
-    parser.add_argument("--tuning-patience", type=float, default=900)
+    parser.add_argument("--patience", dest="timeout", type=float, default=300, help="seconds for one first call")
+    parser.add_argument("--tuning-patience", dest="tuning_timeout", type=float, default=900, help="seconds for tuning")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--program", help=argparse.SUPPRESS)
     parser.add_argument("--mode", help=argparse.SUPPRESS)
     parser.add_argument("--interactive", action="store_true", help=argparse.SUPPRESS)
     options, results = parser.parse_args(), {}
     if options.program:
-        program(options.program, options.mode, options.device, options.interactive)
+        user_program(options.program, options.mode, options.device, options.interactive)
         return
     with tempfile.TemporaryDirectory(prefix="farm-inductor-", ignore_cleanup_errors=True) as folder:
         measure(options, Path(folder), results)

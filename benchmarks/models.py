@@ -1,10 +1,10 @@
-"""Whole models in float32: eager, Inductor with and without freezing, and the farm untuned and tuned.
+"""Times whole models in float32: eager, Inductor with and without freezing, and the farm untuned and tuned.
 
     python benchmarks/models.py                                   # tunes each model for up to 10 minutes
     python benchmarks/models.py --model resnet18 --minutes 0      # default schedules alone
     python benchmarks/models.py --device cuda --random-weights --database pulled
 
-Each contender lives in a process of its own, so that its peak memory is its own. They are timed in turns.
+Each contender runs in a separate process, so that its peak memory is its own. They are timed in turns.
 """
 
 import argparse
@@ -42,10 +42,11 @@ def main():
         with tempfile.TemporaryDirectory(prefix="farm-benchmark-") as scratch:
             folder = args.database or (args.minutes and tune(name, shape, args, args.keep or Path(scratch)))
             contenders = [*PEERS, "farm, defaults", *(["farm, tuned"] if folder else [])]
-            report(name, args, race(contenders, name, shape, folder, args))
+            report(name, args, time_contenders(contenders, name, shape, folder, args))
 
 
 def tune(name, shape, args, home):
+    """Tunes one model with its records under `home`, and returns the path of the pulled folder."""
     import farm
 
     home = home.resolve()
@@ -64,12 +65,16 @@ def tune(name, shape, args, home):
     return farm.pull(home / "pulled", source=database).folder.path
 
 
-def race(contenders, name, shape, folder, args):
+def time_contenders(contenders, name, shape, folder, args):
+    """Starts a process for each contender, times them in turns, and returns the results of each."""
     context, pipes, results = multiprocessing.get_context("spawn"), {}, {}
     for contender in contenders:
-        pipes[contender], theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, contender, name, shape, folder, args), daemon=True).start()
-        theirs.close()
+        pipes[contender], child_end = context.Pipe()
+        context.Process(
+            target=contender_process, args=(child_end, contender, name, shape, folder, args), daemon=True
+        ).start()
+        child_end.close()
+        # With too few cores, each compiles alone, so that the times of the first calls do not disturb each other.
         side_by_side = args.device == "cuda" or len(os.sched_getaffinity(0)) >= len(contenders) - 1
         results[contender] = None if side_by_side else pipes[contender].recv()
     results = {
@@ -77,7 +82,7 @@ def race(contenders, name, shape, folder, args):
     }
     for _ in range(args.rounds):
         for contender, pipe in pipes.items():
-            time.sleep(0.05)  # until the last one's threads stop spinning
+            time.sleep(0.05)  # lets the previous contender's threads stop spinning
             pipe.send(True)
             results[contender]["samples"] += pipe.recv()
     for contender, pipe in pipes.items():
@@ -86,7 +91,12 @@ def race(contenders, name, shape, folder, args):
     return results
 
 
-def serve(pipe, contender, name, shape, folder, args):
+def contender_process(pipe, contender, name, shape, folder, args):
+    """Compiles the model as one contender, and answers the parent's requests.
+
+    It first sends the time of its first call and its error. Then it answers each True with a list of call times, and
+    False with its peak memory.
+    """
     import torch
 
     from farm.tuners.sources import load_object
@@ -120,6 +130,7 @@ def serve(pipe, contender, name, shape, folder, args):
 
 
 def report(name, args, results):
+    """Prints the results as a Markdown table."""
     medians = {contender: statistics.median(result["samples"]) for contender, result in results.items()}
     best_peer = min(medians[peer] for peer in PEERS)
     print(f"\n{name} on {args.device}, {args.threads} threads\n")

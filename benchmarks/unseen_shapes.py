@@ -1,4 +1,4 @@
-"""Collect, learn and pull a heuristic for the RMS norm of jobs/heuristics.yaml, then run 20 shapes that it never saw.
+"""Collects, learns and pulls a heuristic for the RMS norm of jobs/heuristics.yaml, then runs 20 unseen shapes.
 
     python benchmarks/unseen_shapes.py [--interpreter]
 
@@ -35,6 +35,7 @@ TINY_SPACE = {"BLOCK_ROWS": [1, 4], "BLOCK_COLUMNS": [256], "num_warps": [4], "c
 
 
 def run_farm(folder, seconds, *arguments):
+    """Runs a farm command on the databases in `folder`, notes its duration in `seconds`, and returns its output."""
     state = {"FARM_DATABASE": f"sqlite:///{folder}/farm.db", "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db"}
     start = time.monotonic()
     command = [sys.executable, "-m", "farm", *map(str, arguments)]
@@ -44,6 +45,7 @@ def run_farm(folder, seconds, *arguments):
 
 
 def unseen_shapes(sample):
+    """Draws shapes from the campaign's ranges, other than those that the campaign itself draws."""
     seen = draw_shapes(Sample(**sample))
     others = draw_shapes(Sample(**sample | {"seed": 1, "count": UNSEEN + len(seen)}))
     return [shape for shape in others if shape not in seen][:UNSEEN]
@@ -53,10 +55,11 @@ def knobs_of(config):
     return config.kwargs | {"num_warps": config.num_warps}
 
 
-def landscape(norms, configs, shape, device):
-    """Each config's time, by the farm's own timer but outside its search and its database."""
+def time_configs(norms, configs, shape, device):
+    """Returns each config's median time, by the farm's own timer but outside its search and its database."""
     import triton
 
+    from farm.measure.interleaved import time_interleaved
     from farm.measure.timers import timer
 
     x, weight = norms.operands(device, **shape)
@@ -66,12 +69,13 @@ def landscape(norms, configs, shape, device):
         launch = norms.rms_norm_kernel.fn[(triton.cdiv(shape["rows"], config["BLOCK_ROWS"]),)]
         launch(*arguments, **config)
         timers[canonical(config)] = timer(device, partial(launch, *arguments, **config))
-    rounds = [{key: each() for key, each in timers.items()} for _ in range(ROUNDS if device == "cuda" else 1)]
-    return {key: median(times[key] for times in rounds) for key in timers}
+    rounds = ROUNDS if device == "cuda" else 1
+    samples = time_interleaved(timers, until=lambda timings: timings.rounds == rounds).samples
+    return {key: median(times) for key, times in samples.items()}
 
 
-def launched(norms, shape, device):
-    """The config that an unchanged call runs, and whether it was predicted. Raises if the result is wrong."""
+def launch_and_check(norms, shape, device):
+    """Returns the config that an unchanged call runs, and whether it was predicted. Raises if the result is wrong."""
     import torch
 
     with warnings.catch_warnings(record=True) as caught:
@@ -84,6 +88,7 @@ def launched(norms, shape, device):
 
 
 def evaluate(entry, pulled, is_published, device):
+    """Runs the unseen shapes under `farm.apply`, and returns the regrets of the heuristic and of its baselines."""
     sys.path.insert(0, str(JOBS))
     import norms
 
@@ -94,8 +99,8 @@ def evaluate(entry, pulled, is_published, device):
     configs = [*own, *Space(knobs, constraints=[entry["space"]["constraints"]]).listing()]
     rows, tables = [], []
     for shape in unseen_shapes(entry["sample"]):
-        config, is_predicted = launched(norms, shape, device)
-        times = landscape(norms, configs, shape, device)
+        config, is_predicted = launch_and_check(norms, shape, device)
+        times = time_configs(norms, configs, shape, device)
         tables.append(regrets := {key: each / min(times.values()) for key, each in times.items()})
         five = heuristic.predict(top_k=5, **shape).configs if is_predicted else [config]
         top_5 = min(regrets[canonical({name: each[name] for name in config})] for each in five)

@@ -1,4 +1,4 @@
-"""How much sooner than the stock tuners the farm finds as good a kernel. Ends with a JSON line for each comparison.
+"""Measures how much sooner than the stock tuners the farm finds as good a kernel, as a JSON line for each comparison.
 
   cpu            MetaSchedule at equal trials (192)
   avx512, cuda   the time to match stock MetaSchedule's best after 256 trials (fp32), or 128 (fp16)
@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
 
-from benchmarks.versus.harness import Arena, interleaved
+from benchmarks.versus.harness import Harness, median_times
 from farm.compiler.tir.toolchain import STATIC_SHARED_MEMORY, target_config
 from farm.hardware.cpu import cpu_class, usable_cores
 from farm.hardware.gpus import visible_gpus
@@ -58,6 +58,7 @@ KERNELS = {
 
 
 def metaschedule(options):
+    """Yields a comparison with stock MetaSchedule for each seed, at the first budget that comes within 3% of it."""
     on_gpu = options.row == "cuda"
     hardware = visible_gpus()[0].hardware if on_gpu else cpu_class(options.threads)
     if not hardware.matches(options.row):
@@ -68,15 +69,20 @@ def metaschedule(options):
     budgets = [trials] if options.row == "cpu" else [*(budget for budget in (8, 32) if budget < trials), trials]
     torch.set_num_threads(hardware.threads)
     for seed in options.seeds:
-        with Arena(CORES) as arena:
-            site = Site(hardware, arena.folder, arena.folder)
+        with Harness(CORES) as harness:
+            site = Site(hardware, harness.folder, harness.folder)
             task = discover(site, **entry)
-            stock_seconds, stock_trials = stock_metaschedule(arena, task, hardware, trials, seed, options.cheap_import)
+            stock_seconds, stock_trials = stock_metaschedule(
+                harness, task, hardware, trials, seed, options.cheap_import
+            )
             bench = TUNER.bench(task, site)
-            timers = {"stock": best_right_kernel(stock_trials, task, bench, site).time, "pytorch": bench.baseline()[1]}
+            timers = {
+                "stock": best_checked_kernel(stock_trials, task, bench, site).time,
+                "pytorch": bench.baseline()[1],
+            }
             for budget in budgets:
-                campaign = arena.tune(entry, hardware=[hardware.name], budget={"trials": budget})
-                times = interleaved(timers | {"farm": right_kernel(campaign.winner, task, bench, site).time})
+                campaign = harness.tune(entry, hardware=[hardware.name], budget={"trials": budget})
+                times = median_times(timers | {"farm": checked_kernel(campaign.winner, task, bench, site).time})
                 report(budget, campaign, times)
                 if times["farm"] <= 1.03 * times["stock"]:
                     break
@@ -90,63 +96,68 @@ def metaschedule(options):
                 "stock_trials": len(stock_trials),
                 "stock_valid": len(valid),
                 "stock_own_microseconds": round(min(valid), 2),
-                **comparison(arena, campaign, stock_seconds, times, 0.03),
+                **comparison(harness, campaign, stock_seconds, times, 0.03),
             }
 
 
-def stock_metaschedule(arena, task, hardware, trials, seed, cheap_import):
-    limit = {"max_shared_memory_per_block": STATIC_SHARED_MEMORY} if hardware.kind == "cuda" else {}  # as its tags have
+def stock_metaschedule(harness, task, hardware, trials, seed, cheap_import):
+    """Runs stock MetaSchedule on the task, and returns its seconds and its trials."""
+    # TVM's own tags for GPU targets have this limit.
+    limit = {"max_shared_memory_per_block": STATIC_SHARED_MEMORY} if hardware.kind == "cuda" else {}
     job = {
         "module": task.workload["definition"]["module"],
         "target": target_config(hardware) | limit,
-        "work_dir": str(arena.folder / "stock"),
+        "work_dir": str(harness.folder / "stock"),
         "trials": trials,
         "cores": CORES,
         "seed": seed,
         "cheap_import": cheap_import,
     }
-    (arena.folder / "job.json").write_text(json.dumps(job))
-    seconds, _ = arena.stock(HELPERS / "stock_tvm.py", arena.folder / "job.json", TVM_NUM_THREADS=str(hardware.threads))
-    return seconds, TUNER.read_foreign(arena.folder / "stock").trials
+    (harness.folder / "job.json").write_text(json.dumps(job))
+    seconds, _ = harness.run_stock(
+        HELPERS / "stock_tvm.py", harness.folder / "job.json", TVM_NUM_THREADS=str(hardware.threads)
+    )
+    return seconds, TUNER.read_foreign(harness.folder / "stock").trials
 
 
-def right_kernel(candidate, task, bench, site):
+def checked_kernel(candidate, task, bench, site):
     kernel = bench.load(candidate, TUNER.build(task, candidate, site))
     kernel.check()
     return kernel
 
 
-def best_right_kernel(trials, task, bench, site):
-    """Stock checks no output."""
+def best_checked_kernel(trials, task, bench, site):
+    """Returns stock's fastest kernel that passes the farm's check, since stock checks no output."""
     for trial in sorted((trial for trial in trials if trial["outcome"] == "ok"), key=lambda t: t["microseconds"]):
         try:
-            return right_kernel(trial["candidate"], task, bench, site)
+            return checked_kernel(trial["candidate"], task, bench, site)
         except Exception as error:
             print(f"skipping a stock record: {str(error)[:200]}", file=sys.stderr)
     sys.exit("stock found no valid kernel")
 
 
 def triton(options):
+    """Yields two comparisons with @triton.autotune: one that measures every config, and one with a guided search."""
     os.environ["CONFIG_STRIDE"] = str(options.config_stride)
     kernels, size = import_module("benchmarks.versus.matmul"), (options.shape or {}).get("size", 4096)
     entry = {"triton": "matmul.py:run", "reference": "matmul.py:expected", "shapes": [{"size": size}]}
     count = len(kernels.CONFIGS)
-    with Arena(CORES) as arena:
-        stock_seconds, output = arena.stock(HELPERS / "matmul.py", SIZE=str(size))
+    with Harness(CORES) as harness:
+        stock_seconds, output = harness.run_stock(HELPERS / "matmul.py", SIZE=str(size))
         stock, operands = json.loads(output.splitlines()[-1]), kernels.operands("cuda", size)
         guided = [options.trials] if options.trials else [budget for budget in (48, 96) if budget < count]
         for row, budgets, margin in (("triton", [count], 0.02), ("triton-guided", guided, 0.03)):
             for budget in budgets:
-                campaign = arena.tune(entry, files=[kernels.__file__], hardware=["cuda"], budget={"trials": budget})
+                campaign = harness.tune(entry, files=[kernels.__file__], hardware=["cuda"], budget={"trials": budget})
                 configs = {"stock": stock, "farm": campaign.winner}
                 timers = {
                     name: GpuTimer(partial(kernels.matmul, *operands, config)) for name, config in configs.items()
                 }
-                times = interleaved(timers | {"pytorch": GpuTimer(partial(torch.mm, *operands))})
+                times = median_times(timers | {"pytorch": GpuTimer(partial(torch.mm, *operands))})
                 report(budget, campaign, times)
                 if times["farm"] <= (1 + margin) * times["stock"] or budget == budgets[-1]:
                     facts = {"row": row, "hardware": campaign.finals[-1]["hardware"], "size": size, "configs": count}
-                    yield facts | comparison(arena, campaign, stock_seconds, times, margin)
+                    yield facts | comparison(harness, campaign, stock_seconds, times, margin)
                     break
 
 
@@ -155,14 +166,15 @@ def report(budget, campaign, times):
     print(f"farm: {budget} trials in {campaign.seconds:.1f} s; microseconds: {timed}", file=sys.stderr, flush=True)
 
 
-def comparison(arena, campaign, stock_seconds, times, margin):
+def comparison(harness, campaign, stock_seconds, times, margin):
+    """Returns the figures that the comparisons share. The farm has matched if it is within `margin` of stock's time."""
     return {
         "stock_seconds": round(stock_seconds, 1),
         "farm_trials": len(campaign.trials),
         "farm_valid": sum(trial["outcome"] == "ok" for trial in campaign.trials),
         "farm_seconds": round(campaign.seconds, 1),
         "farm_seconds_to_first_trial": round(campaign.trials[0]["time"] - campaign.started, 1),
-        "cluster_start_seconds": round(arena.cluster_seconds, 1),
+        "cluster_start_seconds": round(harness.cluster_seconds, 1),
         "sooner": round(stock_seconds / campaign.seconds, 2),
         "microseconds": {name: round(value, 2) for name, value in times.items()},
         "matched": times["farm"] <= (1 + margin) * times["stock"],
@@ -172,10 +184,11 @@ def comparison(arena, campaign, stock_seconds, times, margin):
 
 
 def kernels(options):
+    """Yields the speed-ups of tuned dense and convolution layers over PyTorch."""
     hardware = cpu_class(options.threads)
     entries = [{"op": op, "shapes": shapes} for op, shapes in KERNELS.items()]
-    with Arena(CORES) as arena:
-        campaign = arena.tune(*entries, hardware=[hardware.name], budget={"trials": options.trials or 48})
+    with Harness(CORES) as harness:
+        campaign = harness.tune(*entries, hardware=[hardware.name], budget={"trials": options.trials or 48})
     ratios = [final["baseline"]["microseconds"] / final["finalists"][0]["microseconds"] for final in campaign.finals]
     yield {
         "row": "kernels",
@@ -187,12 +200,15 @@ def kernels(options):
 
 
 def scaling(options):
-    """One task and one budget. The clock starts at its first record, and counts those that come later."""
+    """Yields the trials a second of one task on one worker, on several nodes, and on several slots of one node.
+
+    The clock starts at the task's first record, and only later records count.
+    """
     entry, workers = {"op": options.op, "shapes": [options.shape or SHAPES[options.op]]}, min(4, CORES)
     rates = {}
     for name, nodes, cores in (("one", 1, 1), ("nodes", workers, 1), ("slots", 1, workers)):
-        with Arena(cores, nodes) as arena:
-            trials = arena.tune(entry, hardware=["cpu"], threads=[1], budget={"trials": options.trials or 192}).trials
+        with Harness(cores, nodes) as harness:
+            trials = harness.tune(entry, hardware=["cpu"], threads=[1], budget={"trials": options.trials or 192}).trials
         first, last = trials[0]["time"], trials[-1]["time"]
         rates[name] = round(sum(trial["time"] > first + 0.05 for trial in trials) / (last - first), 2)
         repeated = sum("repeats" in trial for trial in trials)

@@ -1,4 +1,4 @@
-"""A running cluster to submit campaigns to, and the timing of what they find."""
+"""Runs stock tuners and the farm's campaigns from empty caches, and times the kernels that they find."""
 
 import json
 import os
@@ -21,14 +21,16 @@ ROUNDS = 25
 
 
 @dataclass
-class Campaign:
+class CampaignRun:
+    """Holds the time at which a campaign was submitted, and its records, oldest first."""
+
     started: float
     trials: list
     finals: list
 
     @property
     def seconds(self):
-        """From submitting it until its last winner was decided."""
+        """Returns the time from submitting the campaign until its last winner was decided."""
         return max(final["time"] for final in self.finals) - self.started
 
     @property
@@ -36,7 +38,13 @@ class Campaign:
         return self.finals[-1]["finalists"][0]["candidate"]
 
 
-class Arena:
+class Harness:
+    """Owns a scratch folder and a cluster of `nodes` nodes with `cores` cores each.
+
+    The cluster starts with the first campaign, and stops whenever a stock tuner runs. `cluster_seconds` is how long it
+    last took to start.
+    """
+
     def __init__(self, cores, nodes=1, **variables):
         self.folder = Path(tempfile.mkdtemp(prefix="farm-versus-"))
         self._cores, self._variables = cores, variables | {"TRITON_CACHE_DIR": str(self.folder / "triton")}
@@ -49,7 +57,7 @@ class Arena:
         self._stop_cluster()
         shutil.rmtree(self.folder)
 
-    def stock(self, *command, **variables):
+    def run_stock(self, *command, **variables):
         """Runs a stock tuner with the machine to itself. Returns its seconds and its output."""
         self._stop_cluster()
         self._empty_caches()
@@ -60,7 +68,7 @@ class Arena:
         return seconds, output
 
     def tune(self, *entries, files=(), **settings):
-        """Runs a campaign on an empty database."""
+        """Runs a campaign on an empty database, with copies of `files` beside it."""
         if self._cluster is None:
             started = time.monotonic()
             self._cluster = Cluster(dashboard=False)
@@ -81,7 +89,7 @@ class Arena:
             environment,
         )
         records = sorted(open_store(database).records(), key=lambda record: record["time"])
-        return Campaign(started, *([r for r in records if r["kind"] == kind] for kind in ("trial", "final")))
+        return CampaignRun(started, *([r for r in records if r["kind"] == kind] for kind in ("trial", "final")))
 
     def _empty_caches(self):
         shutil.rmtree(self.folder / "triton", ignore_errors=True)
@@ -92,8 +100,8 @@ class Arena:
         self._cluster = None
 
 
-def interleaved(timers):
-    """The median microseconds of each, taking turns."""
+def median_times(timers):
+    """Returns each timer's median microseconds over interleaved rounds."""
 
     def once_idle(timer):
         wait_for_idle_threads()

@@ -1,4 +1,4 @@
-"""A Triton matmul with 432 configs. As a script it lets @triton.autotune choose, and prints the choice."""
+"""Defines a Triton matmul with 432 configs. As a script, it lets @triton.autotune choose, and prints the choice."""
 
 import itertools
 import json
@@ -37,11 +37,12 @@ def matmul_kernel(
 
 
 def operands(device, size):
-    """`size` is a multiple of 256."""
+    """Returns two square fp16 matrices. The kernel masks nothing, so `size` must be a multiple of 256."""
     return [torch.randn(size, size, device=device).half() for _ in range(2)]
 
 
 def matmul(a, b, config=None):
+    """Multiplies with the given config, or through the autotuner if there is none."""
     size, c = len(a), torch.empty_like(a)
     kernel = matmul_kernel if config is None else matmul_kernel.fn
     kernel[lambda meta: (size // meta["BLOCK_M"] * (size // meta["BLOCK_N"]),)](a, b, c, size, **(config or {}))

@@ -1,4 +1,4 @@
-"""Stock MetaSchedule in a process of its own: stock_tvm.py JOB.json. Only its timeouts are raised."""
+"""Runs stock MetaSchedule in a process of its own, as `stock_tvm.py JOB.json`. Only its timeouts are raised."""
 
 import json
 import sys
@@ -12,6 +12,7 @@ from tvm.s_tir import meta_schedule as ms
 
 
 def import_own_intrinsics_only(back_end):
+    """Imports one back end's tensor intrinsics without running their package, which imports those of all."""
     package = "tvm.s_tir.tensor_intrin"
     sys.modules[package] = module_from_spec(find_spec(package))
     import_module(f"{package}.{back_end}")
