@@ -13,7 +13,7 @@ from tvm.target import Target
 from tvm.tirx import PrimFunc
 
 from . import cpu, cuda
-from .choices import Choices, Rule
+from .alternatives import Choices, Rule
 
 __all__ = ["default_schedule", "expert_schedules"]
 

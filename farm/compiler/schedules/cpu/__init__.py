@@ -5,7 +5,7 @@ from contextlib import suppress
 from tvm.s_tir import Schedule, ScheduleError
 from tvm.target import Target
 
-from ..choices import Choices, Rule
+from ..alternatives import Choices, Rule
 from ..contraction import match, separate_groups
 from ..rows import reduces_contiguously, row_group
 from ..stages import inline_cheap_stages, is_plain, stages

@@ -9,7 +9,7 @@ from tvm.target import Target
 
 from farm.compiler.tir.intrinsics import register_intrinsics
 
-from ..choices import Choices, ceil_div, largest_divisor
+from ..alternatives import Choices, ceil_div, largest_divisor
 from ..contraction import Contraction, Matmul, as_matmul, index_map, inline_producers, is_weight, prepack
 from ..stages import Stage, find, item_bytes, size
 from .loops import can_peel, peel_tail, vectorize

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tvm import ir
 from tvm.s_tir.schedule import LoopRV
 
-from ..choices import Choices, largest_divisor
+from ..alternatives import Choices, largest_divisor
 from ..contraction import index_map, inline_producers, prepack, read_index
 from ..rows import reduces_contiguously, row_rank
 from ..stages import Stage, absorb_epilogue, allow_in_place, item_bytes, position, size

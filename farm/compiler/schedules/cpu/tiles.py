@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ..choices import ceil_div
+from ..alternatives import ceil_div
 from .machine import Machine
 
 FMA_LATENCY = 4

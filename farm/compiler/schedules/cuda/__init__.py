@@ -5,7 +5,7 @@ from tvm.s_tir import Schedule, ScheduleError
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.target import Target
 
-from ..choices import Choices, Rule
+from ..alternatives import Choices, Rule
 from ..contraction import match, separate_groups
 from ..rows import row_group
 from ..stages import Stage, find, function, inline_cheap_stages, is_plain, size, stages

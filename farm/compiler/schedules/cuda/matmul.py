@@ -2,7 +2,7 @@
 
 from tvm.target import Target
 
-from ..choices import Choices
+from ..alternatives import Choices
 from ..contraction import Contraction, as_matmul, inline_producers, is_weight, read_index
 from ..stages import Stage, item_bytes
 from .staging import fetch, packed_ahead, pipeline, transpose

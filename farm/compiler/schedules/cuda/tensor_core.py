@@ -5,7 +5,7 @@ from tvm.target import Target
 
 from farm.compiler.tir.intrinsics import register_intrinsics
 
-from ..choices import Choices
+from ..alternatives import Choices
 from ..contraction import Contraction, as_matmul, inline_producers, is_weight, read_index
 from ..stages import Stage, item_bytes
 from .staging import SHARED, fetch, generation, packed_ahead, pipeline, transpose

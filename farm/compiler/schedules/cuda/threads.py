@@ -8,7 +8,7 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 from tvm.sym import Analyzer
 
-from ..choices import largest_divisor
+from ..alternatives import largest_divisor
 from ..stages import Stage, find, item_bytes, position
 
 WARP = 32

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tvm.target import Target
 
-from ..choices import ceil_div
+from ..alternatives import ceil_div
 from ..contraction import Contraction
 from ..stages import item_bytes
 from .staging import generation, shared_bytes
