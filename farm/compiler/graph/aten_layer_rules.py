@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from farm.compiler.graph import winograd
-from farm.compiler.graph.aten_rules import BetterInPyTorchError, Call, require, rule
+from farm.compiler.graph.aten_rules import AtenCall, BetterInPyTorchError, require, rule
 from farm.compiler.graph.nodes import Node, View, inverse, memory_order
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -21,15 +21,15 @@ def _pair(values: Sequence[int] | int) -> tuple[int, ...]:
     return tuple(values) * (2 // len(values))
 
 
-def _windowed(call: Call, name: str, x: View, *args: Any, shape: Sequence[int] | None = None) -> View:
+def _windowed(call: AtenCall, name: str, x: View, *args: Any, shape: Sequence[int] | None = None) -> View:
     require(len(x.shape) == 4 and call.dtype.is_floating_point)
     image, shape = call.build.contiguous(x.permute(_TO_NHWC)), shape or call.shape
-    out = call.build.native("anchor", name, [image, *args], [shape[axis] for axis in _TO_NHWC], call.dtype)
+    out = call.build.in_tvm("anchor", name, [image, *args], [shape[axis] for axis in _TO_NHWC], call.dtype)
     return out.permute(_TO_NCHW)
 
 
 @rule("convolution")
-def _convolution(call: Call, x: View, weight: View, bias: View | None, *geometry: Any) -> View:
+def _convolution(call: AtenCall, x: View, weight: View, bias: View | None, *geometry: Any) -> View:
     stride, padding, dilation, transposed, _, groups = geometry
     require(not transposed and len(x.shape) in (3, 4))
     x, widths = _unpadded(x)
@@ -46,7 +46,7 @@ def _convolution(call: Call, x: View, weight: View, bias: View | None, *geometry
         if m := winograd.tile_size(stored, x.shape[1]):
             out = _winograd(call, x, weight, m, [before for before, _ in widths], stored)
             return (call.pointwise("add", out, bias) if bias else out).permute(_TO_NCHW)
-    out = _windowed(call, "conv", x, call.build.covering(weight), bias, stride, widths, dilation, groups, shape=shape)
+    out = _windowed(call, "conv", x, call.build.unsliced(weight), bias, stride, widths, dilation, groups, shape=shape)
     return call.build.reshape(out, call.shape)
 
 
@@ -61,22 +61,29 @@ def _unpadded(x: View) -> tuple[View, list[tuple[int, int]]]:
     return x, [(0, 0)] * (len(x.shape) - 2)
 
 
-def _winograd(call: Call, x: View, weight: View, m: int, padding: Sequence[int], shape: Sequence[int]) -> View:
+def _winograd(call: AtenCall, x: View, weight: View, m: int, padding: Sequence[int], shape: Sequence[int]) -> View:
     build, points, grid = call.build, (m + 2) ** 2, winograd.tile_grid(shape, m)
     args = [build.contiguous(x.permute(_TO_NHWC)), m, padding, grid]
-    tiles = build.native("anchor", "winograd_input", args, (points, math.prod(grid), x.shape[1]), call.dtype)
+    tiles = build.in_tvm("anchor", "winograd_input", args, (points, math.prod(grid), x.shape[1]), call.dtype)
     filters = build.in_pytorch(winograd.transform_weight, [weight, m], (points, x.shape[1], shape[3]), call.dtype)
-    return build.native("anchor", "winograd_output", [build.matmul(tiles, filters), m, shape], shape, call.dtype)
+    return build.in_tvm("anchor", "winograd_output", [build.matmul(tiles, filters), m, shape], shape, call.dtype)
 
 
 @rule("max_pool2d_with_indices")
-def _max_pool(call: Call, x: View, window: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[View]:
+def _max_pool(call: AtenCall, x: View, window: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[View]:
     return [_windowed(call, "max_pool", x, *map(_pair, (window, stride or window, padding, dilation)), ceil)]
 
 
 @rule("avg_pool2d")
 def _average_pool(
-    call: Call, x: View, window: Any, stride: Any, padding: Any, ceil: bool, counts_padding: bool, divisor: int | None
+    call: AtenCall,
+    x: View,
+    window: Any,
+    stride: Any,
+    padding: Any,
+    ceil: bool,
+    counts_padding: bool,
+    divisor: int | None,
 ) -> View:
     geometry: Any = (*map(_pair, (window, stride or window, padding)), ceil)
     out = _windowed(call, "average_pool", x, *geometry)
@@ -96,14 +103,14 @@ def _pool_correction(
 
 
 @rule("_adaptive_avg_pool2d")
-def _adaptive_pool(call: Call, x: View, size: Sequence[int]) -> View:
+def _adaptive_pool(call: AtenCall, x: View, size: Sequence[int]) -> View:
     require(not any(extent % parts for extent, parts in zip(x.shape[-2:], size, strict=True)))
     window = tuple(extent // parts for extent, parts in zip(x.shape[-2:], size, strict=True))
     return _windowed(call, "average_pool", x, window, window, (0, 0), False)
 
 
 @rule("_native_batch_norm_legit_no_training", "native_batch_norm", "cudnn_batch_norm")
-def _batch_norm(call: Call, x: View, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> list[View]:
+def _batch_norm(call: AtenCall, x: View, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> list[View]:
     """One multiplication and one addition, which the convolution before it takes in."""
     *training, _, epsilon = rest
     require(not any(training))
@@ -130,7 +137,7 @@ def _norm_shift(bias: Any, mean: torch.Tensor, scale: torch.Tensor) -> torch.Ten
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(
-    call: Call, query: View, key: View, value: View, dropout: float, causal: bool, mask: Any, scale: float | None
+    call: AtenCall, query: View, key: View, value: View, dropout: float, causal: bool, mask: Any, scale: float | None
 ) -> list[View]:
     build, shape = call.build, (*query.shape[:3], key.shape[2])
     small = call.device == "cpu" and math.prod(shape) * (2 if causal else 1) <= _MOST_SCORES
@@ -144,18 +151,18 @@ def _attention(
     key, value = (x.through(lambda t: t.unsqueeze(2).expand(-1, -1, heads[1], -1, -1)) for x in (key, value))
     scores = build.matmul(query, key.permute((0, 1, 2, 4, 3)))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    weights = build.native("row", "softmax", [scores, mask, scale, True], scores.shape, call.dtype)
+    weights = build.in_tvm("row", "softmax", [scores, mask, scale, True], scores.shape, call.dtype)
     return [build.reshape(build.matmul(weights, value, order=(0, 3, 1, 2, 4)), call.shape)]
 
 
 @rule("_scaled_dot_product_flash_attention.default")
-def _flash_attention(call: Call, query: View, key: View, value: View, *rest: Any) -> list[View]:
+def _flash_attention(call: AtenCall, query: View, key: View, value: View, *rest: Any) -> list[View]:
     dropout, causal, _, scale = rest
     return _attention(call, query, key, value, dropout, causal, None, scale)
 
 
 @rule("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
-def _masked_attention(call: Call, query: View, key: View, value: View, mask: Any, *rest: Any) -> list[View]:
+def _masked_attention(call: AtenCall, query: View, key: View, value: View, mask: Any, *rest: Any) -> list[View]:
     _, dropout, causal, *_, scale = rest
     return _attention(call, query, key, value, dropout, causal, mask, scale)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from farm.compiler.graph.builder import Builder
+from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.nodes import Shape, View
 from farm.compiler.graph.scalars import POINTWISE
 
@@ -26,8 +26,8 @@ class BetterInPyTorchError(NoRuleError):
 
 
 @dataclass(frozen=True)
-class Call:
-    build: Builder
+class AtenCall:
+    build: GraphBuilder
     name: str
     shape: Shape  # of its first result, like `dtype`
     dtype: torch.dtype
@@ -39,14 +39,14 @@ class Call:
         return self.build.pointwise(name, operands, self.dtype)
 
 
-Rule = Callable[..., Any]
-RULES: dict[str, Rule] = {}
+AtenRule = Callable[..., Any]
+RULES: dict[str, AtenRule] = {}
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
+def rule(*names: str) -> Callable[[AtenRule], AtenRule]:
     """A name with no overload stands for all of them."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: AtenRule) -> AtenRule:
         RULES.update(dict.fromkeys(names, function))
         return function
 
@@ -59,19 +59,19 @@ def require(condition: object) -> None:
 
 
 @rule(*POINTWISE)
-def _plain(call: Call, *operands: Any) -> View:
+def _pointwise(call: AtenCall, *operands: Any) -> View:
     return call.pointwise(call.name, *operands)
 
 
 @rule("mul")
-def _multiply(call: Call, a: View, b: View | float) -> View:
+def _multiply(call: AtenCall, a: View, b: View | float) -> View:
     if not isinstance(b, View) and b == 0:  # TVM would fold the product to zero, and lose a NaN
         b = call.build.zero(call.dtype, call.examples[0].device)
     return call.pointwise("mul", a, b)
 
 
 @rule("add", "sub", "rsub")
-def _add(call: Call, a: View, b: View | float, alpha: float = 1) -> View:
+def _add(call: AtenCall, a: View, b: View | float, alpha: float = 1) -> View:
     if call.name == "rsub":
         scaled = call.pointwise("mul", a, -alpha)
         return call.pointwise("add", scaled, b)
@@ -83,7 +83,7 @@ def _add(call: Call, a: View, b: View | float, alpha: float = 1) -> View:
 
 
 @rule("div", "floor_divide", "remainder")
-def _divide(call: Call, a: View, b: View | float, rounding: str | None = None) -> View:
+def _divide(call: AtenCall, a: View, b: View | float, rounding: str | None = None) -> View:
     if call.name == "div" and rounding is None:
         return call.pointwise("div", a, b)
     # PyTorch raises on an integer division by zero, where a kernel would take the process down.
@@ -92,19 +92,19 @@ def _divide(call: Call, a: View, b: View | float, rounding: str | None = None) -
 
 
 @rule("pow")
-def _power(call: Call, x: View | float, exponent: View | float) -> View:
+def _power(call: AtenCall, x: View | float, exponent: View | float) -> View:
     require(call.dtype.is_floating_point or exponent in (1, 2, 3))
     return call.pointwise("pow", x, exponent)
 
 
 @rule("floor", "ceil", "trunc", "round")
-def _round(call: Call, x: View, decimals: int = 0) -> View:
+def _round(call: AtenCall, x: View, decimals: int = 0) -> View:
     require(not decimals)
     return call.pointwise(call.name, x) if call.dtype.is_floating_point else x
 
 
 @rule("clamp", "hardtanh", "clamp_min", "clamp_max")
-def _clamp(call: Call, x: View, *bounds: Any) -> View:
+def _clamp(call: AtenCall, x: View, *bounds: Any) -> View:
     low, high = {"clamp_min": (*bounds, None), "clamp_max": (None, *bounds)}.get(call.name, bounds)
     if not isinstance(low, View) and not isinstance(high, View):
         return call.pointwise("clamp", x, low, high)
@@ -113,7 +113,7 @@ def _clamp(call: Call, x: View, *bounds: Any) -> View:
 
 
 @rule("eq", "ne", "lt", "le", "gt", "ge", "isnan")
-def _compare(call: Call, *operands: Any) -> View:
+def _compare(call: AtenCall, *operands: Any) -> View:
     dtype = torch.result_type(call.examples[0], call.examples[-1])
     if call.name in ("eq", "le", "ge") and dtype.is_floating_point and operands[0] == operands[1]:
         # As in isfinite. TVM would fold it to true, and lose a NaN.
@@ -122,40 +122,42 @@ def _compare(call: Call, *operands: Any) -> View:
 
 
 @rule("logical_and", "logical_or", "logical_xor", "logical_not")
-def _logical(call: Call, *operands: View) -> View:
+def _logical(call: AtenCall, *operands: View) -> View:
     return call.pointwise(call.name.replace("logical", "bitwise"), *operands)
 
 
 @rule("masked_fill")
-def _masked_fill(call: Call, x: View, mask: View, value: View | float) -> View:
+def _masked_fill(call: AtenCall, x: View, mask: View, value: View | float) -> View:
     return call.pointwise("where", mask, value, x)
 
 
 @rule("clone", "_to_copy", "convert_element_type", "lift_fresh_copy")
-def _convert(call: Call, x: View, *_: Any) -> View:
+def _convert(call: AtenCall, x: View, *_: Any) -> View:
     return call.build.cast(x, call.dtype)
 
 
 @rule("copy", "fill.Tensor")
-def _overwrite(call: Call, _: View, source: View, *__: Any) -> View:
+def _overwrite(call: AtenCall, _: View, source: View, *__: Any) -> View:
     return call.build.cast(source, call.dtype).expand(call.shape)
 
 
 @rule("cat")
-def _concatenate(call: Call, parts: Sequence[View], axis: int) -> View:
+def _concatenate(call: AtenCall, parts: Sequence[View], axis: int) -> View:
     require(len(parts) <= _MOST_PARTS)
     parts = [call.build.cast(part, call.dtype) for part in parts if math.prod(part.shape)]
     return parts[0] if len(parts) == 1 else call.build.concatenate(parts, axis % len(call.shape))
 
 
 @rule("constant_pad_nd")
-def _pad(call: Call, x: View, widths: Sequence[int], value: float) -> View:
+def _pad(call: AtenCall, x: View, widths: Sequence[int], value: float) -> View:
     pairs = [widths[n : n + 2] or (0, 0) for n in range(0, 2 * len(x.shape), 2)]
     return call.build.pad(x, pairs[::-1], value) if any(widths) else x
 
 
 @rule("slice_scatter")
-def _overwrite_slice(call: Call, x: View, part: View, axis: int, start: int | None, end: int | None, step: int) -> View:
+def _overwrite_slice(
+    call: AtenCall, x: View, part: View, axis: int, start: int | None, end: int | None, step: int
+) -> View:
     require(step == 1)
     start, end, _ = slice(start, end).indices(x.shape[axis])
     before, _, after = x.through(lambda tensor: tensor.tensor_split([start, end], axis))
@@ -163,7 +165,7 @@ def _overwrite_slice(call: Call, x: View, part: View, axis: int, start: int | No
 
 
 @rule("select_scatter")
-def _overwrite_row(call: Call, x: View, row: View, axis: int, index: int) -> View:
+def _overwrite_row(call: AtenCall, x: View, row: View, axis: int, index: int) -> View:
     index %= x.shape[axis]
     return _overwrite_slice(call, x, row.through(lambda tensor: tensor.unsqueeze(axis)), axis, index, index + 1, 1)
 
@@ -175,7 +177,7 @@ def _axes(x: View, named: Sequence[int] | int | None) -> list[int]:
 
 
 @rule("sum", "mean", "amax", "amin", "max.default", "min.default", "any", "all")
-def _reduce(call: Call, x: View, axes: Any = None, *_: Any) -> View:
+def _reduce(call: AtenCall, x: View, axes: Any = None, *_: Any) -> View:
     name = {"max": "amax", "min": "amin", "any": "amax", "all": "amin"}.get(call.name, call.name)
     axes = _axes(x, None if isinstance(axes, torch.dtype) else axes)
     x = call.build.cast(x, torch.bool if call.name in ("any", "all") else call.dtype)
@@ -184,7 +186,7 @@ def _reduce(call: Call, x: View, axes: Any = None, *_: Any) -> View:
 
 
 @rule("argmax", "argmin", "max.dim", "min.dim")
-def _extreme(call: Call, x: View, axis: int | None, _: bool) -> Any:
+def _arg_extreme(call: AtenCall, x: View, axis: int | None, _: bool) -> Any:
     """The first of equals, and the first NaN before all."""
     build = call.build
     require(x.dtype != torch.bool)
@@ -197,7 +199,7 @@ def _extreme(call: Call, x: View, axis: int | None, _: bool) -> Any:
 
 
 @rule("cumsum")
-def _running_sum(call: Call, x: View, axis: int, _: Any) -> View:
+def _running_sum(call: AtenCall, x: View, axis: int, _: Any) -> View:
     """A masked sum for each element, which suits a sequence's positions and nothing large."""
     build, (axis,) = call.build, _axes(x, axis)
     require(math.prod(x.shape) * x.shape[axis] <= _MOST_SCAN_TERMS)
@@ -208,7 +210,7 @@ def _running_sum(call: Call, x: View, axis: int, _: Any) -> View:
     return build.reshape(build.reduce("sum", chosen, [axis + 1]), call.shape)
 
 
-def _positions(call: Call, x: View, axis: int) -> View:
+def _positions(call: AtenCall, x: View, axis: int) -> View:
     """0, 1, ... along that axis of `x`."""
     count = call.build.in_pytorch(_count, [x.shape[axis], call.examples[0].device], (x.shape[axis],), torch.int64)
     return call.build.reshape(count, [x.shape[axis], *[1] * (len(x.shape) - axis - 1)])
@@ -219,7 +221,7 @@ def _count(extent: int, device: torch.device) -> torch.Tensor:
 
 
 @rule("var.correction", "var_mean.correction", "std.correction")
-def _variance(call: Call, x: View, axes: Any, correction: float | None, _: bool) -> Any:
+def _variance(call: AtenCall, x: View, axes: Any, correction: float | None, _: bool) -> Any:
     build, axes, wide = call.build, _axes(x, axes), torch.promote_types(call.dtype, torch.float32)
     mean = build.reduce("mean", build.cast(x, wide), axes)
     squares = build.pointwise("pow", [build.pointwise("sub", [x, mean], wide), 2], wide)
@@ -232,27 +234,27 @@ def _variance(call: Call, x: View, axes: Any, correction: float | None, _: bool)
 
 
 @rule("_softmax", "_safe_softmax")
-def _softmax(call: Call, x: View, axis: int, _: Any) -> View:
+def _softmax(call: AtenCall, x: View, axis: int, _: Any) -> View:
     x = call.build.cast(x, call.dtype)
-    return call.build.along("softmax", x, _axes(x, axis)[0], [None, 1, call.name == "_safe_softmax"])
+    return call.build.map_rows("softmax", x, _axes(x, axis)[0], [None, 1, call.name == "_safe_softmax"])
 
 
 @rule("native_layer_norm")
-def _layer_norm(call: Call, x: View, row: Sequence[int], weight: Any, bias: Any, epsilon: float) -> list[View]:
+def _layer_norm(call: AtenCall, x: View, row: Sequence[int], weight: Any, bias: Any, epsilon: float) -> list[View]:
     build, outer = call.build, x.shape[: -len(row)]
     affine = [part and build.reshape(part, [math.prod(row)]) for part in (weight, bias)]
     rows = build.reshape(build.cast(x, call.dtype), (*outer, math.prod(row)))
-    return [build.reshape(build.along("layer_norm", rows, len(outer), [*affine, epsilon]), x.shape)]
+    return [build.reshape(build.map_rows("layer_norm", rows, len(outer), [*affine, epsilon]), x.shape)]
 
 
 @rule("mm", "bmm")
-def _matmul(call: Call, a: View, b: View) -> View:
+def _matmul(call: AtenCall, a: View, b: View) -> View:
     require(a.dtype == call.dtype)
     return call.build.matmul(a, b)
 
 
 @rule("addmm.default", "baddbmm.default")
-def _add_matmul(call: Call, bias: View, a: View, b: View, beta: float, alpha: float) -> View:
+def _add_matmul(call: AtenCall, bias: View, a: View, b: View, beta: float, alpha: float) -> View:
     if call.name == "addmm" and beta == alpha == 1:
         return call.build.matmul(a, b, bias)
     product = call.pointwise("mul", call.build.matmul(a, b), alpha)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from farm.compiler.graph.eager import eager_function
-from farm.compiler.graph.nodes import Kind, Node, Shape, View, inverse, map_views, memory_order
+from farm.compiler.graph.nodes import Node, NodeKind, Shape, View, inverse, map_views, memory_order
 
 
-class Builder:
+class GraphBuilder:
     def __init__(self) -> None:
         self.nodes: dict[Node, int] = {}  # with their ages
         self._known: dict[tuple[Any, str], Node] = {}
@@ -25,7 +25,7 @@ class Builder:
         self.nodes.setdefault(node, len(self.nodes))
         return node.whole
 
-    def native(self, kind: Kind, name: str, args: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> View:
+    def in_tvm(self, kind: NodeKind, name: str, args: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> View:
         return self.add(Node(kind, name, tuple(args), tuple(shape), dtype, eager_function(name)))
 
     def in_pytorch(self, function: Callable[..., Any], args: Sequence[Any], shape: Shape, dtype: torch.dtype) -> View:
@@ -38,14 +38,14 @@ class Builder:
         return self.in_pytorch(_zero, [dtype, device], (), dtype)
 
     def copy(self, x: View) -> View:
-        return self.native("pointwise", "copy", [x], x.shape, x.dtype)
+        return self.in_tvm("pointwise", "copy", [x], x.shape, x.dtype)
 
     def contiguous(self, x: View) -> View:
         if x.is_contiguous:
             return x
         return self.in_pytorch(torch.clone, [x], x.shape, x.dtype) if x.node.static else self.copy(x)
 
-    def covering(self, x: View) -> View:
+    def unsliced(self, x: View) -> View:
         """With a buffer to itself, in any order: products take no slices."""
         if x.axes is not None:
             return x
@@ -76,9 +76,9 @@ class Builder:
                 views, space = refitted, lead.node.shape
         for n, x in views.items():
             if x.dtype != dtype and (name, n) != ("where", 0):
-                views[n] = self.native("pointwise", "cast", [x, str(dtype).removeprefix("torch.")], space, dtype)
+                views[n] = self.in_tvm("pointwise", "cast", [x, str(dtype).removeprefix("torch.")], space, dtype)
         args = [views.get(n, x) for n, x in enumerate(operands)]
-        out = args[0] if name == "copy" else self.native("pointwise", name, args, space, result or dtype)
+        out = args[0] if name == "copy" else self.in_tvm("pointwise", name, args, space, result or dtype)
         return self.reshape(out, ordered).permute(inverse(order))
 
     def reduce(self, name: str, x: View, axes: Sequence[int]) -> View:
@@ -88,38 +88,38 @@ class Builder:
         kept = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
         rows = self._as_rows(x, axes[0]) if math.prod(kept[axes[0] :]) == 1 else None
         if rows:
-            out = self.native("row", name, [rows, (len(rows.shape) - 1,)], (*rows.shape[:-1], 1), x.dtype)
+            out = self.in_tvm("row", name, [rows, (len(rows.shape) - 1,)], (*rows.shape[:-1], 1), x.dtype)
         else:
-            out = self.native("anchor", name, [x, tuple(axes)], kept, x.dtype)
+            out = self.in_tvm("anchor", name, [x, tuple(axes)], kept, x.dtype)
         return self.reshape(out, kept).permute(inverse(order))
 
-    def along(self, name: str, x: View, axis: int, args: Sequence[Any]) -> View:
+    def map_rows(self, name: str, x: View, axis: int, args: Sequence[Any]) -> View:
         """An operator, such as softmax, that maps each row along `axis` to a row."""
         order = (*(other for other in memory_order(x.shape, x.strides) if other != axis), axis)
         x = x.permute(order)
         rows = self._as_rows(x, len(order) - 1) or x
-        out = self.native("row", name, [rows, *args], rows.shape, x.dtype)
+        out = self.in_tvm("row", name, [rows, *args], rows.shape, x.dtype)
         return self.reshape(out, x.shape).permute(inverse(order))
 
     def matmul(self, a: View, b: View, bias: View | None = None, order: Sequence[int] | None = None) -> View:
         """`order` lays the product out."""
         shape = (*a.shape[:-1], b.shape[-1])
         order = tuple(order or range(len(shape)))
-        args = [self.covering(a), self.covering(b), bias and bias.expand(shape), order]
-        return self.native("anchor", "matmul", args, [shape[axis] for axis in order], a.dtype).permute(inverse(order))
+        args = [self.unsliced(a), self.unsliced(b), bias and bias.expand(shape), order]
+        return self.in_tvm("anchor", "matmul", args, [shape[axis] for axis in order], a.dtype).permute(inverse(order))
 
     def concatenate(self, parts: Sequence[View], axis: int) -> View:
         lead = max(parts, key=lambda part: (not part.node.static, math.prod(part.shape)))
         order = memory_order(lead.shape, lead.strides)
         shape = [sum(part.shape[a] for part in parts) if a == axis else lead.shape[a] for a in order]
         args = [[part.permute(order) for part in parts], order.index(axis)]
-        return self.native("shift", "cat", args, shape, lead.dtype).permute(inverse(order))
+        return self.in_tvm("shift", "cat", args, shape, lead.dtype).permute(inverse(order))
 
     def pad(self, x: View, widths: Sequence[Sequence[int]], value: float) -> View:
         order = memory_order(x.shape, x.strides)
         args = [x.permute(order), [tuple(widths[axis]) for axis in order], value]
         shape = [x.shape[axis] + sum(widths[axis]) for axis in order]
-        return self.native("shift", "pad", args, shape, x.dtype).permute(inverse(order))
+        return self.in_tvm("shift", "pad", args, shape, x.dtype).permute(inverse(order))
 
     @staticmethod
     def _as_rows(x: View, first: int) -> View | None:

@@ -17,38 +17,38 @@ from farm.compiler.graph.nodes import Node, Shape, View, inverse
 from farm.compiler.graph.scalars import Expr, constant, like, working_dtype
 
 Index = Sequence[Expr]
-Value = Callable[[Index], Expr]
-Pair = Sequence[int]
+LazyValue = Callable[[Index], Expr]
+IntPair = Sequence[int]
 
 
-class Computer:
+class NodeExpressions:
     """`read` gives the value of an operand. Each public method is the node of that name."""
 
-    def __init__(self, read: Callable[[View], Value], device: str) -> None:
+    def __init__(self, read: Callable[[View], LazyValue], device: str) -> None:
         self._read, self._device = read, device
         self._names: Counter[str] = Counter()
 
-    def value_of(self, node: Node) -> Value:
+    def value_of(self, node: Node) -> LazyValue:
         if node.name in scalars.POINTWISE:
             return self._pointwise(node)
         if node.name in ("sum", "mean", "amax", "amin"):
             return self._reduction(node, *node.args)
         return getattr(self, node.name.removeprefix("_unsafe_"))(node, *node.args)
 
-    def block(self, name: str, shape: Shape, value: Value) -> te.Tensor:
+    def block(self, name: str, shape: Shape, value: LazyValue) -> te.Tensor:
         self._names[name] += 1
         unique = name if self._names[name] == 1 else f"{name}_{self._names[name]}"
         return te.compute(shape, lambda *index: value(index), name=unique)
 
-    def stored(self, name: str, shape: Shape, value: Value) -> Value:
+    def stored(self, name: str, shape: Shape, value: LazyValue) -> LazyValue:
         tensor = self.block(name, shape or (1,), value if shape else lambda _: value(()))
         return lambda index: tensor(*(index or (0,)))
 
-    def _pointwise(self, node: Node) -> Value:
+    def _pointwise(self, node: Node) -> LazyValue:
         operator, dtype = scalars.operator(node.name, self._device), node.operands()[-1].dtype
         dtype = node.dtype if node.name == "where" else dtype
 
-        def operand(x: Any) -> Value:
+        def operand(x: Any) -> LazyValue:
             if isinstance(x, View):
                 return self._read(x)
             if x is None or isinstance(x, str):
@@ -60,13 +60,13 @@ class Computer:
         operands = [operand(x) for x in node.args]
         return lambda index: operator(*(value(index) for value in operands))
 
-    def copy(self, node: Node, x: View) -> Value:
+    def copy(self, node: Node, x: View) -> LazyValue:
         return self._read(x)
 
-    def cast(self, node: Node, x: View, _: str) -> Value:
+    def cast(self, node: Node, x: View, _: str) -> LazyValue:
         return lambda index: scalars.convert(self._read(x)(index), node.dtype)
 
-    def cat(self, node: Node, parts: Sequence[View], axis: int) -> Value:
+    def cat(self, node: Node, parts: Sequence[View], axis: int) -> LazyValue:
         def value(index: Index, first: int = 0) -> Expr:
             start = sum(part.shape[axis] for part in parts[:first])
             here = self._read(parts[first])([*index[:axis], index[axis] - start, *index[axis + 1 :]])
@@ -76,10 +76,10 @@ class Computer:
 
         return value
 
-    def pad(self, node: Node, x: View, widths: Sequence[Pair], fill: float) -> Value:
+    def pad(self, node: Node, x: View, widths: Sequence[IntPair], fill: float) -> LazyValue:
         return _padded(self._read(x), x.shape, widths, constant(fill, working_dtype(x.dtype)))
 
-    def _reduction(self, node: Node, x: View, axes: Sequence[int]) -> Value:
+    def _reduction(self, node: Node, x: View, axes: Sequence[int]) -> LazyValue:
         source, dtype = self._read(x), working_dtype(x.dtype)
         summed, ranges = node.name in ("sum", "mean"), [x.shape[axis] for axis in axes]
 
@@ -103,20 +103,20 @@ class Computer:
         ranges: Sequence[int],
         term: Callable[[Index, Index], Expr],
         combine: Any = te.sum,
-    ) -> Value:
+    ) -> LazyValue:
         axes = [te.reduce_axis((0, extent), f"k{n}") if extent > 1 else None for n, extent in enumerate(ranges)]
         steps, moving = [0 if axis is None else axis.var for axis in axes], [x for x in axes if x is not None]
         return self.stored(name, shape, lambda i: combine(term(i, steps), axis=moving) if moving else term(i, steps))
 
-    def _over_rows(self, name: str, shape: Shape, value: Value, combine: Any = te.sum) -> Value:
+    def _over_rows(self, name: str, shape: Shape, value: LazyValue, combine: Any = te.sum) -> LazyValue:
         total = self._reduced(name, (*shape[:-1], 1), shape[-1:], lambda i, k: value([*i[:-1], *k]), combine)
         return lambda index: total([*index[:-1], 0])
 
-    def _per_row(self, name: str, shape: Shape, value: Value) -> Value:
+    def _per_row(self, name: str, shape: Shape, value: LazyValue) -> LazyValue:
         stored = self.stored(name, (*shape[:-1], 1), value)
         return lambda index: stored([*index[:-1], 0])
 
-    def softmax(self, node: Node, x: View, mask: View | None, scale: float, safe: bool) -> Value:
+    def softmax(self, node: Node, x: View, mask: View | None, scale: float, safe: bool) -> LazyValue:
         """A maximum starts from the lowest finite number, so a fully masked row sums to zero."""
         exp = scalars.operator("exp", self._device)
 
@@ -135,7 +135,7 @@ class Computer:
         factor = self._per_row("factor", x.shape, inverse_total)
         return lambda index: powers(index) * factor(index)
 
-    def layer_norm(self, node: Node, x: View, weight: View | None, bias: View | None, epsilon: float) -> Value:
+    def layer_norm(self, node: Node, x: View, weight: View | None, bias: View | None, epsilon: float) -> LazyValue:
         source, dtype = self._read(x), working_dtype(x.dtype)
         share, rsqrt = constant(1 / x.shape[-1], dtype), scalars.operator("rsqrt", self._device)
 
@@ -152,7 +152,7 @@ class Computer:
         factor = self._per_row("factor", x.shape, lambda i: rsqrt(squares(i) * share + constant(epsilon, dtype)))
         return normalised
 
-    def matmul(self, node: Node, a: View, b: View, bias: View | None, order: Sequence[int]) -> Value:
+    def matmul(self, node: Node, a: View, b: View, bias: View | None, order: Sequence[int]) -> LazyValue:
         def logical(index: Index) -> list[Expr]:
             return [index[axis] for axis in inverse(order)]
 
@@ -163,7 +163,7 @@ class Computer:
         product = self._reduced("matmul", node.shape, a.shape[-1:], term)
         return (lambda index: product(index) + self._read(bias)(logical(index))) if bias else product
 
-    def conv(self, node: Node, x: View, weight: View, bias: View | None, *geometry: Any) -> Value:
+    def conv(self, node: Node, x: View, weight: View, bias: View | None, *geometry: Any) -> LazyValue:
         stride, widths, dilation, groups = geometry
         pad = [before for before, _ in widths]
         filters, channels, *window = weight.shape
@@ -177,20 +177,30 @@ class Computer:
         product = self._reduced("conv", node.shape, (*window, channels), term)
         return (lambda index: product(index) + self._read(bias)(index[3:])) if bias else product
 
-    def max_pool(self, node: Node, x: View, window: Pair, stride: Pair, pad: Pair, dilation: Pair, _: bool) -> Value:
+    def max_pool(
+        self, node: Node, x: View, window: IntPair, stride: IntPair, pad: IntPair, dilation: IntPair, _: bool
+    ) -> LazyValue:
         dtype = working_dtype(x.dtype)
         pixel = self._window(node, x.shape, self._read(x), window, stride, pad, dilation, constant(-math.inf, dtype))
         key = self._reduced("pool", node.shape, window, lambda i, k: scalars.sort_key(pixel(i, k, i[3])), te.max)
         return lambda index: scalars.from_sort_key(key(index), dtype)
 
-    def average_pool(self, node: Node, x: View, window: Pair, stride: Pair, pad: Pair, _: bool) -> Value:
+    def average_pool(self, node: Node, x: View, window: IntPair, stride: IntPair, pad: IntPair, _: bool) -> LazyValue:
         dtype = working_dtype(x.dtype)
         pixel = self._window(node, x.shape, self._read(x), window, stride, pad, (1, 1), constant(0, dtype))
         total = self._reduced("pool", node.shape, window, lambda i, k: pixel(i, k, i[3]))
         return lambda index: total(index) * constant(1 / math.prod(window), dtype)
 
     def _window(
-        self, node: Node, shape: Shape, image: Value, window: Pair, stride: Pair, pad: Pair, dilation: Pair, fill: Expr
+        self,
+        node: Node,
+        shape: Shape,
+        image: LazyValue,
+        window: IntPair,
+        stride: IntPair,
+        pad: IntPair,
+        dilation: IntPair,
+        fill: Expr,
     ) -> Callable[[Index, Index, Expr], Expr]:
         """(output index, place in the window, channel) -> the padded image's element."""
         reach = [(node.shape[1 + n] - 1) * stride[n] + (window[n] - 1) * dilation[n] + 1 for n in (0, 1)]
@@ -202,21 +212,21 @@ class Computer:
             [i[0], *(i[1 + n] * stride[n] + k[n] * dilation[n] for n in (0, 1)), channel]
         )
 
-    def embedding(self, node: Node, table: View, ids: View, *_: Any) -> Value:
+    def embedding(self, node: Node, table: View, ids: View, *_: Any) -> LazyValue:
         return lambda index: self._look_up(table, [self._read(ids)(index[:-1]), index[-1]], [0])
 
-    def gather(self, node: Node, x: View, axis: int, ids: View) -> Value:
+    def gather(self, node: Node, x: View, axis: int, ids: View) -> LazyValue:
         axis %= len(x.shape)
         return lambda index: self._look_up(x, [*index[:axis], self._read(ids)(index), *index[axis + 1 :]], [axis])
 
-    def index_select(self, node: Node, x: View, axis: int, ids: View) -> Value:
+    def index_select(self, node: Node, x: View, axis: int, ids: View) -> LazyValue:
         axis %= len(x.shape)
         chosen = self._read(ids)
         return lambda index: self._look_up(
             x, [*index[:axis], chosen(index[axis : axis + len(ids.shape)]), *index[axis + 1 :]], [axis]
         )
 
-    def index(self, node: Node, x: View, indices: Sequence[View | None]) -> Value:
+    def index(self, node: Node, x: View, indices: Sequence[View | None]) -> LazyValue:
         """NumPy's rule: the indices' axes take their place if they are adjacent, and otherwise come first."""
         given = {axis: ids for axis, ids in enumerate(indices) if ids}
         rank = len(node.shape) - len(x.shape) + len(given)
@@ -239,7 +249,7 @@ class Computer:
         return tirx.if_then_else(valid, self._read(x)(narrow), missing)
 
 
-def _padded(value: Value, shape: Shape, widths: Sequence[Pair], fill: Expr) -> Value:
+def _padded(value: LazyValue, shape: Shape, widths: Sequence[IntPair], fill: Expr) -> LazyValue:
     def element(index: Index) -> Expr:
         inner = [at - before for at, (before, _) in zip(index, widths, strict=True)]
         tests = [index[axis] >= before for axis, (before, _) in enumerate(widths) if before > 0]

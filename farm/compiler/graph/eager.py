@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from farm.compiler.graph import winograd
 
-Pair = Sequence[int]
+IntPair = Sequence[int]
 
 
 def eager_function(name: str) -> Callable[..., Tensor]:
@@ -20,18 +20,20 @@ def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, order: Sequence[int]) -> 
     return (torch.matmul(a, b) if bias is None else torch.addmm(bias, a, b)).permute(order)
 
 
-def _conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, widths: Sequence[Pair], *rest: Any) -> Tensor:
+def _conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: IntPair, widths: Sequence[IntPair], *rest: Any
+) -> Tensor:
     (top, bottom), (left, right) = widths
     if (top, left) != (bottom, right):
         x, top, left = functional.pad(x, (0, 0, left, right, top, bottom)), 0, 0
     return _channels_last(functional.conv2d, x, weight, bias, stride, (top, left), *rest)
 
 
-def _max_pool(x: Tensor, window: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil: bool) -> Tensor:
+def _max_pool(x: Tensor, window: IntPair, stride: IntPair, padding: IntPair, dilation: IntPair, ceil: bool) -> Tensor:
     return _channels_last(functional.max_pool2d, x, window, stride, padding, dilation, ceil)
 
 
-def _average_pool(x: Tensor, window: Pair, stride: Pair, padding: Pair, ceil: bool) -> Tensor:
+def _average_pool(x: Tensor, window: IntPair, stride: IntPair, padding: IntPair, ceil: bool) -> Tensor:
     """Always divides by the whole window."""
     return _channels_last(functional.avg_pool2d, x, window, stride, padding, ceil, True, window[0] * window[1])
 

@@ -25,7 +25,7 @@ class _Fusion:
         for node in nodes:
             for view in node.operands():
                 self._uses[view.node].append((node, view))
-        self._starts_afresh = _cuts(nodes)
+        self._cuts = _find_cuts(nodes)
         self._root: dict[Node, Node] = {}
         self._anchored: set[Node] = set()
 
@@ -55,7 +55,7 @@ class _Fusion:
                 break
             node = self._nodes[heapq.heappop(waiting)]
             in_place = all(view.is_whole for view in node.operands() if view.node in group)
-            if node.kind != "pointwise" or node in self._root or node in self._starts_afresh or not in_place:
+            if node.kind != "pointwise" or node in self._root or node in self._cuts or not in_place:
                 break
             group.append(node)
             if not waiting:
@@ -71,7 +71,7 @@ class _Fusion:
         anchored = root in self._anchored
         for user, view in uses:
             along_rows = not anchored and view == node.whole.expand((*node.shape[:-1], *view.shape[-1:]))
-            if user.kind not in ("pointwise", "shift", "row") or user in self._starts_afresh:
+            if user.kind not in ("pointwise", "shift", "row") or user in self._cuts:
                 return None
             if not (view.is_whole or (along_rows and node.shape[-1:] == (1,))):
                 return None
@@ -80,7 +80,7 @@ class _Fusion:
         return root
 
 
-def _cuts(nodes: Sequence[Node]) -> set[Node]:
+def _find_cuts(nodes: Sequence[Node]) -> set[Node]:
     """The nodes that must not be fused with their operands."""
     terms: dict[Node, int] = {}
     cuts = set()

@@ -9,8 +9,8 @@ import torch
 from torch import fx
 
 from farm.compiler.graph import aten_layer_rules  # noqa: F401  (registers its rules)
-from farm.compiler.graph.aten_rules import RULES, Attention, BetterInPyTorchError, Call, NoRuleError
-from farm.compiler.graph.builder import Builder
+from farm.compiler.graph.aten_rules import RULES, AtenCall, Attention, BetterInPyTorchError, NoRuleError
+from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.nodes import Node, View, inverse, memory_order
 
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.bool, torch.uint8}
@@ -28,7 +28,7 @@ class UntraceableError(Exception):
 
 
 @dataclass(frozen=True)
-class Graph:
+class ImportedGraph:
     inputs: list[Node]  # the arguments, and then the constants
     constants: list[torch.Tensor]
     nodes: list[Node]
@@ -41,7 +41,7 @@ class Graph:
 
 def import_graph(
     module: fx.GraphModule, weights: Sequence[bool], kind: str | None, attention: Attention | None, standalone: bool
-) -> Graph:
+) -> ImportedGraph:
     """`kind` is that of the device to lower for. A standalone graph's outputs are contiguous, not as in eager."""
     return _Importer(module, weights, kind, attention).run(standalone)
 
@@ -54,7 +54,7 @@ class _Importer:
         devices = [x.device for node in module.graph.nodes for x in _tensors(node.meta.get("val"))]
         self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         self._kind = kind or self._device.type
-        self._build = Builder()
+        self._build = GraphBuilder()
         self._values: dict[fx.Node, Any] = {}
         self._inputs: dict[fx.Node, Node] = {}
         self._constants: list[torch.Tensor] = []
@@ -62,7 +62,7 @@ class _Importer:
         self._unsupported: dict[Node, str] = {}
         self._returned: dict[Node, fx.Node] = {}
 
-    def run(self, standalone: bool) -> Graph:
+    def run(self, standalone: bool) -> ImportedGraph:
         *body, output = self._module.graph.nodes
         for node in body:
             self._values[node] = self._call(node) if node.op == "call_function" else self._input(node)
@@ -71,7 +71,9 @@ class _Importer:
         inputs, nodes = list(self._inputs.values()), list(self._build.nodes)
         changing = (x for x, view in self._values.items() if isinstance(view, View) and not view.node.static)
         leaves = any(x.device != self._device for node in changing for x in _tensors(_example(node)))
-        return Graph(inputs, self._constants, nodes, outputs, self._effects, self._unsupported, self._device, leaves)
+        return ImportedGraph(
+            inputs, self._constants, nodes, outputs, self._effects, self._unsupported, self._device, leaves
+        )
 
     def _input(self, node: fx.Node) -> View:
         if node.op == "get_attr":
@@ -103,13 +105,13 @@ class _Importer:
             blank = self._build.zero(example.dtype, example.device)
             return self._in_pytorch(node, name, node.target, [blank.expand(example.shape), *args[1:]], kwargs, True)
         if _is_pure(node) and all(view.node.static for view in operands):
-            return self._foreign(node, static=True)
+            return self._fall_back(node, static=True)
         try:
             return self._by_rule(node, args, kwargs)
         except BetterInPyTorchError:
-            return self._foreign(node)
+            return self._fall_back(node)
         except (NoRuleError, TypeError, AssertionError):  # the last two: an overload that its rule did not foresee
-            result = self._foreign(node)
+            result = self._fall_back(node)
             if not name.startswith("_assert"):
                 self._unsupported[result.node] = str(node.target)
             return result
@@ -120,7 +122,7 @@ class _Importer:
         if name.split(".")[0] in _VIEWS:
             return args[0].through(lambda tensor: node.target(tensor, *args[1:], **kwargs))
         if name == "as_strided.default" and (base := _base(node)) not in self._inputs:
-            return self._over(base, self._laid_out(base), node)
+            return self._eager_view(base, self._eager_buffer(base), node)
         return None
 
     def _by_rule(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -140,7 +142,7 @@ class _Importer:
         rule = RULES.get(overload) or RULES.get(packet)
         if rule is None or (node.target.namespace == "prims" and packet != "convert_element_type"):
             raise NoRuleError
-        call = Call(self._build, packet, shape, dtype, examples, self._kind, self._attention)
+        call = AtenCall(self._build, packet, shape, dtype, examples, self._kind, self._attention)
         result = rule(call, *_with_defaults(node.target, args, kwargs))
         if isinstance(result, list) and any(user.users and user.args[1] >= len(result) for user in node.users):
             raise NoRuleError
@@ -148,7 +150,7 @@ class _Importer:
         assert (first.shape, first.dtype) == (shape, dtype), f"the rule for {node.target} gave {first.shape}"
         return result
 
-    def _foreign(self, node: fx.Node, static: bool = False) -> View:
+    def _fall_back(self, node: fx.Node, static: bool = False) -> View:
         """Operands lie as in eager, since an operator may count on that."""
         convert = self._values.__getitem__ if static and not node.target.is_view else self._as_in_eager
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), convert)
@@ -175,14 +177,14 @@ class _Importer:
         if not isinstance(node.meta.get("val"), torch.Tensor):
             return self._values[node]
         if base not in self._inputs:
-            return self._over(base, self._laid_out(base), node)
+            return self._eager_view(base, self._eager_buffer(base), node)
         given, example = self._inputs[base], _example(node)
         if node is base:
             return given.whole
         place = example.shape, example.stride(), example.storage_offset() - _example(base).storage_offset()
         return self._build.add(Node("pytorch", "alias", (given.whole, *place), (), None, _alias, static=given.static))
 
-    def _laid_out(self, base: fx.Node) -> Node:
+    def _eager_buffer(self, base: fx.Node) -> Node:
         """A buffer that holds `base` with eager's strides."""
         example, value = _example(base), self._values[base]
         value = value.permute(memory_order(example.shape, example.stride()))
@@ -190,7 +192,7 @@ class _Importer:
             return self._build.contiguous(value).node
         return self._build.in_pytorch(torch.clone, [value], value.shape, value.dtype).node
 
-    def _over(self, base: fx.Node, buffer: Node, node: fx.Node) -> View:
+    def _eager_view(self, base: fx.Node, buffer: Node, node: fx.Node) -> View:
         whole, example = _example(base), _example(node)
         order = memory_order(whole.shape, whole.stride())
         if not whole.permute(order).is_contiguous():  # eager leaves gaps in it, so its strides cannot be had
@@ -204,8 +206,8 @@ class _Importer:
             return view
         source = view.node
         if source.static or source.name == "input" or self._returned.setdefault(source, base) is not base:
-            native = source.size and source.dtype in _DTYPES and _example(node).device == self._device
-            copy = Node("pointwise" if native else "pytorch", "copy", (source.whole,), source.shape, source.dtype)
+            in_tvm = source.size and source.dtype in _DTYPES and _example(node).device == self._device
+            copy = Node("pointwise" if in_tvm else "pytorch", "copy", (source.whole,), source.shape, source.dtype)
             copy.function = torch.clone
             source = self._build.add(copy, pure=False).node
         return View(source, view.shape, view.strides, view.offset)

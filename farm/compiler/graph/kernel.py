@@ -81,19 +81,19 @@ class FusedKernel:
     def describe(self) -> Json:
         """Buffers are numbered: the parameters, and then the nodes."""
 
-        def plain(value: Any) -> Any:
+        def to_json(value: Any) -> Any:
             if isinstance(value, View):
                 inner = value.node in self.nodes
                 number = len(self.inputs) + self.nodes.index(value.node) if inner else self.inputs.index(value)
                 return {"buffer": number, "view": [list(value.shape), list(value.strides), value.offset]}
             if isinstance(value, list | tuple):
-                return [plain(item) for item in value]
+                return [to_json(item) for item in value]
             return {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
         return {
             "inputs": [[list(parameter_shape(view)), dtype_name(view.dtype)] for view in self.inputs],
             "weights": self.weights,
-            "nodes": [[x.kind, x.name, plain(x.args), list(x.shape), dtype_name(x.dtype)] for x in self.nodes],
+            "nodes": [[x.kind, x.name, to_json(x.args), list(x.shape), dtype_name(x.dtype)] for x in self.nodes],
         }
 
     @staticmethod
@@ -103,13 +103,15 @@ class FusedKernel:
         for n, buffer in enumerate(buffers):
             buffer.static = n in description["weights"]
 
-        def rich(value: Any) -> Any:
+        def from_json(value: Any) -> Any:
             if isinstance(value, dict):
                 return float(value["float"]) if "float" in value else View.of(buffers[value["buffer"]], *value["view"])
-            return [rich(item) for item in value] if isinstance(value, list) else value
+            return [from_json(item) for item in value] if isinstance(value, list) else value
 
         for kind, name, args, shape, x in description["nodes"]:
-            buffers.append(Node(kind, name, tuple(rich(args)), tuple(shape), getattr(torch, x), eager_function(name)))
+            buffers.append(
+                Node(kind, name, tuple(from_json(args)), tuple(shape), getattr(torch, x), eager_function(name))
+            )
         return FusedKernel(tuple(buffers[len(description["inputs"]) :]))
 
 

@@ -12,7 +12,7 @@ import torch
 
 Shape = tuple[int, ...]
 
-Kind = Literal[
+NodeKind = Literal[
     "input",
     "pointwise",
     "shift",  # reads its operands at other positions, each element once: concatenation, padding
@@ -25,7 +25,7 @@ Kind = Literal[
 
 @dataclass(eq=False)
 class Node:
-    kind: Kind
+    kind: NodeKind
     name: str
     args: tuple[Any, ...]  # views and plain values, perhaps in lists
     shape: Shape
@@ -49,9 +49,9 @@ class Node:
     def evaluate(self, value_of: Callable[["Node"], Any]) -> Any:
         assert self.function
         args, values = map_views((self.args, tuple(self.kwargs.values())), lambda view: view.on(value_of(view.node)))
-        return self.stored(self.function(*args, **dict(zip(self.kwargs, values, strict=True))))
+        return self.to_buffer(self.function(*args, **dict(zip(self.kwargs, values, strict=True))))
 
-    def stored(self, result: Any) -> Any:
+    def to_buffer(self, result: Any) -> Any:
         """A PyTorch result, as this node's buffer."""
         if self.dtype is None:
             return result

@@ -7,7 +7,7 @@ import tvm_ffi
 from tvm import te, tirx
 
 from farm.compiler.graph import winograd
-from farm.compiler.graph.compute import Computer, Index, Value
+from farm.compiler.graph.compute import Index, LazyValue, NodeExpressions
 from farm.compiler.graph.kernel import HAND_SCHEDULED, FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node, View
 from farm.compiler.graph.scalars import Expr, dtype_name, working_dtype
@@ -22,25 +22,25 @@ def prim_func(kernel: FusedKernel, device: str) -> tirx.PrimFunc:
     return func.with_attr("layout_free_buffers", kernel.weights) if kernel.weights else func
 
 
-class _Values:
+class _KernelValues:
     def __init__(self, kernel: FusedKernel, declare: Callable[..., Any], device: str) -> None:
         self.parameters: Mapping[View, Any] = {
             view: declare(parameter_shape(view), dtype_name(view.dtype), f"x{n}")
             for n, view in enumerate(kernel.inputs)
         }
-        self.computer = Computer(self.read, device)
-        self.known: dict[Node, Value] = {}
+        self.expressions = NodeExpressions(self.read, device)
+        self.known: dict[Node, LazyValue] = {}
         self._shared = {view.node for node in kernel.nodes for view in node.operands() if not view.is_whole}
 
-    def compute(self, nodes: Sequence[Node]) -> Value:
+    def compute(self, nodes: Sequence[Node]) -> LazyValue:
         """The last one's value, as it is stored."""
         for node in nodes:
-            self.known[node] = self.computer.value_of(node)
+            self.known[node] = self.expressions.value_of(node)
             if node in self._shared and node.kind != "row":
-                self.known[node] = self.computer.stored(node.name, node.shape, self.known[node])
+                self.known[node] = self.expressions.stored(node.name, node.shape, self.known[node])
         return lambda index: self.known[nodes[-1]](index).astype(dtype_name(nodes[-1].dtype))
 
-    def read(self, view: View) -> Value:
+    def read(self, view: View) -> LazyValue:
         if view.node in self.known:
             value = self.known[view.node]
             return value if view.is_whole else lambda index: value([*index[:-1], 0][: len(view.node.shape)])
@@ -56,9 +56,9 @@ class _Values:
 
 
 def _from_expressions(kernel: FusedKernel, device: str) -> tirx.PrimFunc:
-    values, shape = _Values(kernel, te.placeholder, device), kernel.output.shape
+    values, shape = _KernelValues(kernel, te.placeholder, device), kernel.output.shape
     value = values.compute(kernel.nodes)
-    output = values.computer.block("out", shape or (1,), value if shape else lambda _: value(()))
+    output = values.expressions.block("out", shape or (1,), value if shape else lambda _: value(()))
     return te.create_prim_func([*values.parameters.values(), _without_final_copy(output)])
 
 
@@ -73,7 +73,7 @@ def _without_final_copy(output: te.Tensor) -> te.Tensor:
 
 
 def _winograd_transform(kernel: FusedKernel) -> tirx.PrimFunc:
-    values = _Values(kernel, tirx.decl_buffer, "cpu")
+    values = _KernelValues(kernel, tirx.decl_buffer, "cpu")
     transform = next(node for node in kernel.nodes if node.name in HAND_SCHEDULED)
     output = tirx.decl_buffer(kernel.output.shape, dtype_name(kernel.output.dtype), "out")
     source, *geometry = transform.args

@@ -9,14 +9,14 @@ from torch import fx
 from farm.canonical import digest
 from farm.compiler.graph.aten_rules import Attention
 from farm.compiler.graph.fusion import fuse
-from farm.compiler.graph.importer import Graph, import_graph
+from farm.compiler.graph.importer import ImportedGraph, import_graph
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.nodes import Node, View, ancestry
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    graph: Graph
+    graph: ImportedGraph
     steps: list[FusedKernel | Node]  # a node is PyTorch's; those that depend on weights alone are not among them
     device: str  # the kind that it is lowered for
 

@@ -121,7 +121,7 @@ def _tanh(x: Expr) -> Expr:
     return _odd_rational(x, 8.3, numerator, (8.2950635e-07, 0.00033739425, 0.02607993, 0.4675919, 1))
 
 
-class Elementary:
+class ElementaryFunctions:
     """The functions that differ by device."""
 
     def __init__(self, device: str) -> None:
@@ -137,24 +137,24 @@ class Elementary:
         return _tanh(x) if dtype_of(x) == "float32" else tirx.call_pure_extern("float64", "tanh", x)
 
     def sin(self, x: Expr) -> Expr:
-        return self._exactly(tirx.sin, x)
+        return self._without_fast_math(tirx.sin, x)
 
     def cos(self, x: Expr) -> Expr:
-        return self._exactly(tirx.cos, x)
+        return self._without_fast_math(tirx.cos, x)
 
     def log(self, x: Expr) -> Expr:
-        return self._exactly(tirx.log, x)
+        return self._without_fast_math(tirx.log, x)
 
     def log2(self, x: Expr) -> Expr:
-        return self._exactly(tirx.log2, x)
+        return self._without_fast_math(tirx.log2, x)
 
     def pow(self, x: Expr, exponent: Expr) -> Expr:
-        plain = exponent.value if isinstance(exponent, tirx.FloatImm | tirx.IntImm) else None
-        if plain in (1, 2, 3, 4):
-            return reduce(tirx.Mul, [x] * int(plain))
-        if plain in (0.5, -0.5):
-            return tirx.sqrt(x) if plain > 0 else like(x, 1) / tirx.sqrt(x)
-        return self._exactly(tirx.power, x, exponent)
+        literal = exponent.value if isinstance(exponent, tirx.FloatImm | tirx.IntImm) else None
+        if literal in (1, 2, 3, 4):
+            return reduce(tirx.Mul, [x] * int(literal))
+        if literal in (0.5, -0.5):
+            return tirx.sqrt(x) if literal > 0 else like(x, 1) / tirx.sqrt(x)
+        return self._without_fast_math(tirx.power, x, exponent)
 
     def sigmoid(self, x: Expr) -> Expr:
         return like(x, 1) / (self.exp(_negate(x)) + like(x, 1))
@@ -169,7 +169,7 @@ class Elementary:
             step = self.erf(x * like(x, math.sqrt(0.5)))
         return x * (step * like(x, 0.5) + like(x, 0.5))
 
-    def _exactly(self, function: Callable[..., Expr], *operands: Expr) -> Expr:
+    def _without_fast_math(self, function: Callable[..., Expr], *operands: Expr) -> Expr:
         """TVM compiles CUDA with fast math, whose float32 sine drifts, and whose power of a negative number is NaN."""
         wide = operands if self._on_cpu else [x.astype("float64") for x in operands]
         return function(*wide).astype(dtype_of(operands[0]))
@@ -232,4 +232,4 @@ POINTWISE = frozenset((*_OPERATORS, *_BY_DEVICE))
 
 
 def operator(name: str, device: str) -> Callable[..., Expr]:
-    return getattr(Elementary(device), name) if name in _BY_DEVICE else _OPERATORS[name]
+    return getattr(ElementaryFunctions(device), name) if name in _BY_DEVICE else _OPERATORS[name]

@@ -83,7 +83,7 @@ def input_loops(
             inside = tirx.all(y >= 0, y < shape[1], x >= 0, x < shape[2])
             return tirx.if_then_else(inside, load([image, y, x, channel]), tirx.const(0, "float32"))
 
-        return _sandwich(_matrices(m).input, pixel, lambda a, b, v: store([a * (m + 2) + b, number, channel], v))
+        return _transform_tile(_matrices(m).input, pixel, lambda a, b, v: store([a * (m + 2) + b, number, channel], v))
 
     return _over_tiles(grid, m, shape[3], tile)
 
@@ -94,7 +94,7 @@ def output_loops(load: Load, store: Store, m: int, shape: Sequence[int]) -> tirx
             inside = tirx.all(top + i < shape[1], left + j < shape[2])
             return tirx.IfThenElse(inside, store([image, top + i, left + j, channel], value), None)
 
-        return _sandwich(_matrices(m).output, lambda a, b: load([a * (m + 2) + b, number, channel]), store_pixel)
+        return _transform_tile(_matrices(m).output, lambda a, b: load([a * (m + 2) + b, number, channel]), store_pixel)
 
     return _over_tiles(tile_grid(shape, m), m, shape[3], tile)
 
@@ -109,7 +109,7 @@ def _over_tiles(grid: Sequence[int], m: int, channels: int, tile: Callable[..., 
     return tirx.For(number, 0, math.prod(grid), tirx.ForKind.PARALLEL, body)
 
 
-def _sandwich(
+def _transform_tile(
     matrix: np.ndarray, element: Callable[[int, int], Expr], store: Callable[[int, int, Expr], tirx.Stmt]
 ) -> Iterator[tirx.Stmt]:
     """matrix @ element @ matrix.T, with each value named once."""

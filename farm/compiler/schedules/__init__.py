@@ -12,8 +12,8 @@ from tvm.s_tir import Schedule
 from tvm.target import Target
 from tvm.tirx import PrimFunc
 
-from . import cpu, cuda
-from .alternatives import Choices, Rule
+from farm.compiler.schedules import cpu, cuda
+from farm.compiler.schedules.alternatives import Alternatives, ScheduleFamily
 
 __all__ = ["default_schedule", "expert_schedules"]
 
@@ -34,28 +34,28 @@ def expert_schedules(func: PrimFunc, target: Target, first: int = 1, step: int =
 
     Several callers can split the rest: each takes every `step`th rank from its `first`.
     """
-    for rule in cuda.RULES if target.kind.name == "cuda" else cpu.RULES:
-        family = _family(rule, func, target, itertools.chain([0], itertools.count(first, step)))
-        if (default := next(family, None)) is not None:
+    for family in cuda.FAMILIES if target.kind.name == "cuda" else cpu.FAMILIES:
+        members = _members(family, func, target, itertools.chain([0], itertools.count(first, step)))
+        if (default := next(members, None)) is not None:
             yield default
-            yield from family
+            yield from members
             return
     raise ValueError("the function binds no CUDA threads, and its blocks are not ones that TVM can bind to any")
 
 
-def _family(rule: Rule, func: PrimFunc, target: Target, ranks: Iterator[int]) -> Iterator[Schedule]:
+def _members(family: ScheduleFamily, func: PrimFunc, target: Target, ranks: Iterator[int]) -> Iterator[Schedule]:
     seen = set()
     for rank in ranks:
-        sch, choices = Schedule(func, error_render_level="fast"), Choices(rank)
+        sch, alternatives = Schedule(func, error_render_level="fast"), Alternatives(rank)
         try:
-            rule(sch, target, choices)
+            family(sch, target, alternatives)
         except Exception:  # TVM refuses a transformation with any of several unrelated exception types.
-            logger.debug("%s does not apply at rank %d", rule.__name__, rank, exc_info=True)
+            logger.debug("%s does not apply at rank %d", family.__name__, rank, exc_info=True)
             if rank == 0:
                 return
         else:
             if (digest := tvm_ffi.structural_hash(sch.mod)) not in seen:
                 seen.add(digest)
                 yield sch
-        if choices.exhausted:
+        if alternatives.exhausted:
             return

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Choices:
+class Alternatives:
     """Takes the option of a given rank wherever a rule offers several. Rank 0 is the default schedule."""
 
     rank: int
@@ -23,7 +23,7 @@ class Choices:
         return options[self.rank] if self.rank < len(options) else options[0]
 
 
-Rule = Callable[[Schedule, Target, Choices], None]
+ScheduleFamily = Callable[[Schedule, Target, Alternatives], None]
 
 
 def ceil_div(a: int, b: int) -> int:

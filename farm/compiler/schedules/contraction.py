@@ -7,7 +7,18 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from .stages import Stage, absorb_epilogue, find, function, is_plain, position, size, stages, try_inline, without_casts
+from farm.compiler.schedules.stages import (
+    BlockStage,
+    absorb_epilogue,
+    element_count,
+    find,
+    is_plain,
+    main_function,
+    position,
+    stages,
+    try_inline,
+    without_casts,
+)
 
 PREPACK = "meta_schedule.layout_rewrite_preproc"
 
@@ -19,7 +30,7 @@ class Contraction:
     Axes of extent 1 belong to no group.
     """
 
-    stage: Stage
+    stage: BlockStage
     left: ir.TensorLoad
     right: ir.TensorLoad
     batch: list[int]
@@ -41,19 +52,19 @@ class Contraction:
 
 
 @dataclass(frozen=True)
-class Matmul:
+class StagedMatmul:
     """A contraction over the axes (batch, row, column, *depth), between blocks that stage each operand.
 
     Each staged buffer is indexed by the axes it depends on, in that order.
     """
 
-    product: Stage
-    left: Stage
-    right: Stage
-    result: Stage
+    product: BlockStage
+    left: BlockStage
+    right: BlockStage
+    result: BlockStage
 
 
-def match(stage: Stage) -> Contraction | None:
+def match(stage: BlockStage) -> Contraction | None:
     """The block as a contraction whose right operand is the weight, or else the one along the output's rows."""
     operands = _operands(stage)
     if operands is None:
@@ -74,16 +85,16 @@ def match(stage: Stage) -> Contraction | None:
     if not found.rows and not found.columns:
         return None
 
-    def fitness(c: Contraction) -> tuple[bool, ...]:
+    def preference(c: Contraction) -> tuple[bool, ...]:
         plain = all(len(set(stage.axes_in(index)) - set(c.batch)) <= 1 for index in c.right.indices)
         return c.extent(c.columns) >= 4, is_weight(stage, c.right.source), plain, out[-1] in c.columns
 
-    found = max(found, found.transposed(), key=fitness)
+    found = max(found, found.transposed(), key=preference)
     # Reducing in the left operand's memory order keeps its reads sequential; the right one can be repacked.
     return replace(found, depth=[axis for axis in stage.moving_axes(found.left.indices) if axis in depth])
 
 
-def separate_groups(stage: Stage) -> None:
+def separate_groups(stage: BlockStage) -> None:
     """Splits the channel axis of a grouped convolution into the group and the channel within it."""
     if _operands(stage) is None:
         return
@@ -97,16 +108,16 @@ def separate_groups(stage: Stage) -> None:
                 return
 
 
-def is_weight(stage: Stage, buffer: ir.Var) -> bool:
+def is_weight(stage: BlockStage, buffer: ir.Var) -> bool:
     """Whether the buffer is a layout-free parameter that only this block reads, so it may be packed ahead of time."""
-    func = function(stage.sch)
+    func = main_function(stage.sch)
     if position(buffer, func.params) not in [int(n) for n in func.attrs.get("layout_free_buffers", ())]:
         return False
     readers = [s for s in stages(stage.sch) if position(buffer, [r.source for r in s.block.reads]) is not None]
     return len(readers) == 1
 
 
-def as_matmul(c: Contraction, *, flat_depth: bool, multiples: Sequence[int]) -> Matmul:
+def as_matmul(c: Contraction, *, flat_depth: bool, multiples: Sequence[int]) -> StagedMatmul:
     """Flattens each group of axes, and pads (row, column, innermost depth) with zeros to the given multiples."""
     sch, product, extents = c.stage.sch, c.stage, c.stage.extents
     groups = [c.batch, c.rows, c.columns, *([c.depth] if flat_depth else [[axis] for axis in c.depth])]
@@ -122,9 +133,9 @@ def as_matmul(c: Contraction, *, flat_depth: bool, multiples: Sequence[int]) -> 
 
     sch.transform_block_layout(product.rv, index_map(product, flatten, len(extents)))
     left, right = (
-        Stage(sch, sch.reindex(product.rv, ("read", read_index(product, x.source)))) for x in (c.left, c.right)
+        BlockStage(sch, sch.reindex(product.rv, ("read", read_index(product, x.source)))) for x in (c.left, c.right)
     )
-    result = Stage(sch, sch.reindex(product.rv, ("write", 0)))
+    result = BlockStage(sch, sch.reindex(product.rv, ("write", 0)))
     absorb_epilogue(result)
     padding = [1, multiples[0], multiples[1], *[1] * (len(groups) - 4), multiples[2]]
     padding = [multiple if group else 1 for multiple, group in zip(padding, groups, strict=True)]
@@ -134,10 +145,10 @@ def as_matmul(c: Contraction, *, flat_depth: bool, multiples: Sequence[int]) -> 
         (unpad,) = product.consumers()
         if not unpad.block.same_as(result.block):
             sch.compute_inline(unpad.rv)
-    return Matmul(product, left, right, result)
+    return StagedMatmul(product, left, right, result)
 
 
-def inline_producers(stage: Stage, only: Callable[[Stage], bool] = lambda _: True) -> None:
+def inline_producers(stage: BlockStage, only: Callable[[BlockStage], bool] = lambda _: True) -> None:
     """Inlines the element-wise blocks that feed this block alone."""
     while any(
         p.is_elementwise and is_plain(p) and len(p.consumers()) == 1 and only(p) and try_inline(p)
@@ -146,7 +157,7 @@ def inline_producers(stage: Stage, only: Callable[[Stage], bool] = lambda _: Tru
         pass
 
 
-def prepack(stage: Stage) -> bool:
+def prepack(stage: BlockStage) -> bool:
     """Marks a staging block to run once, ahead of time, if all that it reads is a weight."""
     reads = stage.block.reads
     if len(reads) != 1 or not is_weight(stage, reads[0].source) or reads[0].source.dtype != stage.output.dtype:
@@ -155,23 +166,23 @@ def prepack(stage: Stage) -> bool:
     return True
 
 
-def read_index(stage: Stage, buffer: ir.Var) -> int:
+def read_index(stage: BlockStage, buffer: ir.Var) -> int:
     index = position(buffer, [region.source for region in stage.block.reads])
     assert index is not None
     return index
 
 
-def index_map(stage: Stage, mapping: Callable[..., Sequence[Any]], rank: int) -> tirx.IndexMap:
+def index_map(stage: BlockStage, mapping: Callable[..., Sequence[Any]], rank: int) -> tirx.IndexMap:
     return tirx.IndexMap.from_func(mapping, ndim=rank, index_dtype=str(stage.block.iter_vars[0].var.ty.dtype))
 
 
-def _operands(stage: Stage) -> tuple[ir.TensorLoad, ir.TensorLoad] | None:
+def _operands(stage: BlockStage) -> tuple[ir.TensorLoad, ir.TensorLoad] | None:
     store = stage.block.body
     if not stage.reduced or stage.block.init is None or not isinstance(store, tirx.BufferStore) or not is_plain(stage):
         return None
     if (
         not isinstance(store.value, tirx.Add)
-        or size(store.buffer) * math.prod(stage.extents[a] for a in stage.reduced) != stage.points
+        or element_count(store.buffer) * math.prod(stage.extents[a] for a in stage.reduced) != stage.points
     ):
         return None
     for total, term in ((store.value.a, store.value.b), (store.value.b, store.value.a)):
@@ -184,14 +195,14 @@ def _operands(stage: Stage) -> tuple[ir.TensorLoad, ir.TensorLoad] | None:
     return None
 
 
-def _split_axis(stage: Stage, axis: int, width: int) -> None:
+def _split_axis(stage: BlockStage, axis: int, width: int) -> None:
     def split(*axes: Any) -> list[Any]:
         return [*axes[:axis], axes[axis] // width, axes[axis] % width, *axes[axis + 1 :]]
 
     stage.sch.transform_block_layout(stage.rv, index_map(stage, split, len(stage.extents)))
 
 
-def _padded(staging: Stage, product: Stage) -> Stage:
+def _padded(staging: BlockStage, product: BlockStage) -> BlockStage:
     (consumer,) = staging.consumers()
     if consumer.block.same_as(product.block):
         return staging

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from .stages import Stage, is_plain, position
+from farm.compiler.schedules.stages import BlockStage, is_plain, position
 
 
-def reduces_contiguously(stage: Stage) -> bool:
+def reduces_contiguously(stage: BlockStage) -> bool:
     """Whether the innermost reduction walks along memory while the output's own axis does not."""
     extents = stage.extents
     if not stage.reduced or not stage.loads:
@@ -16,7 +16,7 @@ def reduces_contiguously(stage: Stage) -> bool:
     return stage.reduced[-1] in last and set(last) <= set(stage.reduced)
 
 
-def row_rank(group: Sequence[Stage]) -> int:
+def row_rank(group: Sequence[BlockStage]) -> int:
     """How many leading axes all the blocks share, such that a row of each needs only that row of the others."""
     written = [region.source for stage in group for region in stage.block.writes]
     rank = 0
@@ -25,9 +25,9 @@ def row_rank(group: Sequence[Stage]) -> int:
     return rank
 
 
-def row_group(pending: Sequence[Stage]) -> list[Stage]:
+def row_group(pending: Sequence[BlockStage]) -> list[BlockStage]:
     """The longest run of blocks, from the first on, that shares its rows and reduces along them; maybe none."""
-    best: list[Stage] = []
+    best: list[BlockStage] = []
     for count, stage in enumerate(pending, 1):
         if not is_plain(stage) or not (stage.is_elementwise or reduces_contiguously(stage)):
             break
@@ -45,7 +45,7 @@ def row_group(pending: Sequence[Stage]) -> list[Stage]:
     return best
 
 
-def _is_row_axis(stage: Stage, axis: int, written: Sequence[object]) -> bool:
+def _is_row_axis(stage: BlockStage, axis: int, written: Sequence[object]) -> bool:
     if axis not in stage.spatial:
         return False
     block, iterator = stage.block, stage.block.iter_vars[axis]

@@ -33,12 +33,12 @@ def item_bytes(buffer: ir.Var) -> int:
     return max(1, buffer.dtype.bits // 8)
 
 
-def size(buffer: ir.Var) -> int:
+def element_count(buffer: ir.Var) -> int:
     return math.prod(int(extent) for extent in buffer.shape)
 
 
 @dataclass(frozen=True)
-class Stage:
+class BlockStage:
     """A block of a schedule. An axis is the position of one of its iterators; properties follow the schedule."""
 
     sch: Schedule
@@ -106,11 +106,11 @@ class Stage:
             analyzer.bind(iterator.var, iterator.dom)
         return self.axes_in([analyzer.simplify(index) for index in indices])
 
-    def producers(self) -> list["Stage"]:
-        return [Stage(self.sch, rv) for rv in self.sch.get_producers(self.rv)]
+    def producers(self) -> list["BlockStage"]:
+        return [BlockStage(self.sch, rv) for rv in self.sch.get_producers(self.rv)]
 
-    def consumers(self) -> list["Stage"]:
-        return [Stage(self.sch, rv) for rv in self.sch.get_consumers(self.rv)]
+    def consumers(self) -> list["BlockStage"]:
+        return [BlockStage(self.sch, rv) for rv in self.sch.get_consumers(self.rv)]
 
 
 def without_casts(value: Any) -> Any:
@@ -119,18 +119,18 @@ def without_casts(value: Any) -> Any:
     return value
 
 
-def function(sch: Schedule) -> tirx.PrimFunc:
+def main_function(sch: Schedule) -> tirx.PrimFunc:
     return sch.mod["main"]
 
 
-def stages(sch: Schedule) -> list[Stage]:
-    root = sch.get_sblock(function(sch).body.block.name_hint)
+def stages(sch: Schedule) -> list[BlockStage]:
+    root = sch.get_sblock(main_function(sch).body.block.name_hint)
     if not (blocks := sch.get_child_blocks(root)):
         raise ScheduleError("the function has no blocks")
-    return [Stage(sch, rv) for rv in blocks]
+    return [BlockStage(sch, rv) for rv in blocks]
 
 
-def is_plain(stage: Stage) -> bool:
+def is_plain(stage: BlockStage) -> bool:
     """Whether the block is alone in a nest of serial loops, one for each iterator, as TE writes them."""
     loops = [stage.sch.get(loop) for loop in stage.sch.get_loops(stage.rv)]
     if not loops or any(loop.kind != tirx.ForKind.SERIAL for loop in loops):
@@ -147,7 +147,7 @@ def is_plain(stage: Stage) -> bool:
     )
 
 
-def allow_in_place(stage: Stage) -> None:
+def allow_in_place(stage: BlockStage) -> None:
     """TVM will not run a block in parallel if it reads what it writes, even where each element reads only itself."""
     block = stage.block
     own = [n for n, region in enumerate(block.reads) if region.source.same_as(stage.output)]
@@ -157,7 +157,7 @@ def allow_in_place(stage: Stage) -> None:
         stage.sch.unsafe_hide_buffer_access(stage.rv, "read", own)
 
 
-def try_inline(stage: Stage) -> bool:
+def try_inline(stage: BlockStage) -> bool:
     with suppress(ScheduleError):
         stage.sch.compute_inline(stage.rv)
         return True
@@ -171,11 +171,11 @@ def inline_cheap_stages(sch: Schedule, *, recompute: bool = False) -> None:
             try_inline(stage)
 
 
-def absorb_epilogue(stage: Stage) -> None:
+def absorb_epilogue(stage: BlockStage) -> None:
     """Merges the element-wise consumers of an element-wise block into it."""
     while len(consumers := stage.consumers()) == 1:
         (consumer,) = consumers
-        if not (consumer.is_elementwise and is_plain(consumer) and consumer.points == size(stage.output)):
+        if not (consumer.is_elementwise and is_plain(consumer) and consumer.points == element_count(stage.output)):
             return
         # The merged block runs in this one's place, where another producer may not have run yet.
         order = [other.block for other in stages(stage.sch)]
@@ -187,7 +187,7 @@ def absorb_epilogue(stage: Stage) -> None:
             return
 
 
-def _worth_inlining(stage: Stage, recompute: bool) -> bool:
+def _worth_inlining(stage: BlockStage, recompute: bool) -> bool:
     consumers = stage.consumers()
     if not consumers or not all(is_plain(consumer) for consumer in consumers):
         return False

@@ -9,7 +9,7 @@ from typing import TypeVar
 from farm.hardware.classes import HardwareClass
 
 Key = TypeVar("Key")
-Tile = list[int]  # the factors of one loop, outermost first
+LoopFactors = list[int]  # the factors of one loop, outermost first
 
 _DRAWS = 400
 _LARGEST_INNERMOST, _MOST_FRAGMENTS = 64, 4
@@ -21,7 +21,7 @@ class TilePrior:
     hardware: HardwareClass
     is_tensorized: bool = False
 
-    def draw(self, tiles: dict[Key, Tile], generator: random.Random) -> dict[Key, Tile]:
+    def draw(self, tiles: dict[Key, LoopFactors], generator: random.Random) -> dict[Key, LoopFactors]:
         """Other factorings of the same loops. None at all, which leaves them to TVM, if no good one turns up."""
         for _ in range(_DRAWS if tiles else 0):
             drawn = {key: _factoring(math.prod(tile), len(tile), generator) for key, tile in tiles.items()}
@@ -29,13 +29,13 @@ class TilePrior:
                 return drawn
         return {}
 
-    def allows(self, tiles: list[Tile]) -> bool:
+    def allows(self, tiles: list[LoopFactors]) -> bool:
         largest = _MOST_FRAGMENTS if self.is_tensorized and self.hardware.kind == "cuda" else _LARGEST_INNERMOST
         if any(tile[-1] > largest for tile in tiles):
             return False
         return self._suits_gpu(tiles) if self.hardware.kind == "cuda" else self._suits_cpu(tiles)
 
-    def _suits_cpu(self, tiles: list[Tile]) -> bool:
+    def _suits_cpu(self, tiles: list[LoopFactors]) -> bool:
         """A spatial loop has four factors, and the last ones make the tile of accumulators."""
         spatial = [tile for tile in tiles if len(tile) == 4 and math.prod(tile) > 1]
         if not spatial:
@@ -43,27 +43,27 @@ class TilePrior:
         lanes, registers = _VECTORS[self.hardware.features[0]]
         lanes = 1 if self.is_tensorized else lanes
         fills_lanes = math.prod(spatial[-1]) % lanes != 0 or spatial[-1][-1] % lanes == 0
-        smallest = min(4 * lanes, _level(spatial, 0, 4) // 16)
-        return fills_lanes and smallest <= _level(spatial, 3, 4) <= lanes * registers
+        smallest = min(4 * lanes, _product(spatial, 0, 4) // 16)
+        return fills_lanes and smallest <= _product(spatial, 3, 4) <= lanes * registers
 
-    def _suits_gpu(self, tiles: list[Tile]) -> bool:
+    def _suits_gpu(self, tiles: list[LoopFactors]) -> bool:
         """A spatial loop has five factors: blocks, virtual threads (or blocks again), threads (or warps), and two
         for the work of each. A reduction has three, and the last two are staged in shared memory."""
         spatial, reduced = ([tile for tile in tiles if len(tile) == parts] for parts in (5, 3))
         if not spatial:
             return True
-        workers, each, staged = _level(spatial, 2, 3), _level(spatial, 3, 5), _level(reduced, 1, 3)
+        workers, per_worker, staged = _product(spatial, 2, 3), _product(spatial, 3, 5), _product(reduced, 1, 3)
         if self.is_tensorized:
-            return min(4, _level(spatial, 0, 5) // 16) <= workers <= 16 and each <= 16 and staged <= 4
-        virtual = _level(spatial, 1, 2)
-        return 32 <= workers <= 512 and virtual <= 8 and virtual * each <= 64 and staged <= 64
+            return min(4, _product(spatial, 0, 5) // 16) <= workers <= 16 and per_worker <= 16 and staged <= 4
+        virtual = _product(spatial, 1, 2)
+        return 32 <= workers <= 512 and virtual <= 8 and virtual * per_worker <= 64 and staged <= 64
 
 
-def _level(tiles: list[Tile], start: int, end: int) -> int:
+def _product(tiles: list[LoopFactors], start: int, end: int) -> int:
     return math.prod(factor for tile in tiles for factor in tile[start:end])
 
 
-def _factoring(extent: int, parts: int, generator: random.Random) -> Tile:
+def _factoring(extent: int, parts: int, generator: random.Random) -> LoopFactors:
     # Uneven odds reach lopsided factorings, which large extents need.
     factors, odds = [1] * parts, [generator.random() ** 2 + 1e-9 for _ in range(parts)]
     primes = _primes(extent)

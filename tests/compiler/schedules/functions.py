@@ -3,7 +3,7 @@
 from tvm import te, topi
 from tvm.script import tirx as T
 
-from farm.compiler.graph.scalars import Elementary
+from farm.compiler.graph.scalars import ElementaryFunctions
 
 
 def tensor(*shape, dtype="float32"):
@@ -39,7 +39,7 @@ def gated_dense(m, n, k):
     """As a decoder's lowering writes it."""
     a, w, gate = tensor(m, k), tensor(n, k), tensor(m, n)
     sums = product(a, w, "float32")
-    out = te.compute((m, n), lambda *i: Elementary("cpu").silu(sums(*i)) * gate(*i))
+    out = te.compute((m, n), lambda *i: ElementaryFunctions("cpu").silu(sums(*i)) * gate(*i))
     return function(a, w, gate, out, weights=[1])
 
 

@@ -5,33 +5,33 @@ from contextlib import suppress
 from tvm.s_tir import Schedule, ScheduleError
 from tvm.target import Target
 
-from ..alternatives import Choices, Rule
-from ..contraction import match, separate_groups
-from ..rows import reduces_contiguously, row_group
-from ..stages import inline_cheap_stages, is_plain, stages
-from .machine import Machine
-from .matmul import schedule_matmul, suits
-from .streaming import pick_style, schedule_map, schedule_rows, schedule_window
+from farm.compiler.schedules.alternatives import Alternatives, ScheduleFamily
+from farm.compiler.schedules.contraction import match, separate_groups
+from farm.compiler.schedules.cpu.machine import CpuSpec
+from farm.compiler.schedules.cpu.matmul import schedule_matmul, suits
+from farm.compiler.schedules.cpu.streaming import pick_style, schedule_map, schedule_rows, schedule_window
+from farm.compiler.schedules.rows import reduces_contiguously, row_group
+from farm.compiler.schedules.stages import inline_cheap_stages, is_plain, stages
 
 
-def tiled(sch: Schedule, target: Target, choices: Choices) -> None:
+def tiled(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
     inline_cheap_stages(sch)
     found = False
     for stage in [stage for stage in stages(sch) if stage.reduced]:
         separate_groups(stage)
         if (contraction := match(stage)) and suits(contraction):
-            schedule_matmul(contraction, target, choices)
+            schedule_matmul(contraction, target, alternatives)
             found = True
     # With a matmul in the function, the family varies that alone.
-    _stream(sch, Machine.of(target), Choices(0) if found else choices)
+    _schedule_memory_bound(sch, CpuSpec.of(target), Alternatives(0) if found else alternatives)
 
 
-def streamed(sch: Schedule, target: Target, choices: Choices) -> None:
+def streamed(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
     inline_cheap_stages(sch)
-    _stream(sch, Machine.of(target), choices)
+    _schedule_memory_bound(sch, CpuSpec.of(target), alternatives)
 
 
-def outer_parallel(sch: Schedule, target: Target, choices: Choices) -> None:
+def outer_parallel(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
     """Needs no static shape: runs each nest's leading loops in parallel, where TVM can prove that safe."""
     for stage in stages(sch):
         if is_plain(stage) and stage.spatial[:1] == [0]:
@@ -40,14 +40,14 @@ def outer_parallel(sch: Schedule, target: Target, choices: Choices) -> None:
                 sch.parallel(sch.fuse(*sch.get_loops(stage.rv)[:leading]))
 
 
-def as_written(sch: Schedule, target: Target, choices: Choices) -> None:
+def as_written(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
     pass
 
 
-def _stream(sch: Schedule, machine: Machine, choices: Choices) -> None:
+def _schedule_memory_bound(sch: Schedule, machine: CpuSpec, alternatives: Alternatives) -> None:
     """Schedules the blocks that are still plain."""
     plain = [stage for stage in stages(sch) if is_plain(stage)]
-    style = pick_style(sum(stage.points for stage in plain), machine, choices)
+    style = pick_style(sum(stage.points for stage in plain), machine, alternatives)
     for stage in [stage for stage in plain if stage.reduced and stage.spatial]:
         if len(stage.block.writes) == 1 and not reduces_contiguously(stage):
             schedule_window(stage, machine, style)
@@ -61,4 +61,4 @@ def _stream(sch: Schedule, machine: Machine, choices: Choices) -> None:
         rest = rest[len(group) or 1 :]
 
 
-RULES: tuple[Rule, ...] = (tiled, streamed, outer_parallel, as_written)
+FAMILIES: tuple[ScheduleFamily, ...] = (tiled, streamed, outer_parallel, as_written)

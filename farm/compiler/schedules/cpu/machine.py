@@ -10,14 +10,14 @@ MIN_PARALLEL_WORK = 16384
 
 
 @dataclass(frozen=True)
-class Machine:
+class CpuSpec:
     vector_bytes: int
     registers: int
     cores: int
     vnni: bool
 
     @classmethod
-    def of(cls, target: Target) -> "Machine":
+    def of(cls, target: Target) -> "CpuSpec":
         if target_has_features("avx512f", target):
             vector_bytes, registers = 64, 32
         elif target_has_features("avx", target):

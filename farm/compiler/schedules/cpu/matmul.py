@@ -7,21 +7,28 @@ from tvm import tirx
 from tvm.s_tir.schedule import LoopRV
 from tvm.target import Target
 
+from farm.compiler.schedules.alternatives import Alternatives, ceil_div, largest_divisor
+from farm.compiler.schedules.contraction import (
+    Contraction,
+    StagedMatmul,
+    as_matmul,
+    index_map,
+    inline_producers,
+    is_weight,
+    prepack,
+)
+from farm.compiler.schedules.cpu.loops import can_peel, peel_tail, vectorize
+from farm.compiler.schedules.cpu.machine import MIN_PARALLEL_WORK, CpuSpec
+from farm.compiler.schedules.cpu.tiles import CpuTiling, MatmulShape, ranked_tilings
+from farm.compiler.schedules.stages import BlockStage, element_count, find, item_bytes
 from farm.compiler.tir.intrinsics import register_intrinsics
-
-from ..alternatives import Choices, ceil_div, largest_divisor
-from ..contraction import Contraction, Matmul, as_matmul, index_map, inline_producers, is_weight, prepack
-from ..stages import Stage, find, item_bytes, size
-from .loops import can_peel, peel_tail, vectorize
-from .machine import MIN_PARALLEL_WORK, Machine
-from .tiles import Problem, Tiling, tilings
 
 VNNI_INTRINSIC, VNNI_DEPTH = "dot_16x4_vnni", 4
 _HEAVY_EPILOGUE = 6  # multiplications
 
 
 @dataclass(frozen=True)
-class Nest:
+class MatmulLoops:
     """The loops of a tiled product that other blocks and annotations attach to."""
 
     task: LoopRV
@@ -38,13 +45,13 @@ def suits(c: Contraction) -> bool:
     return c.extent(c.rows) > 3 or is_weight(c.stage, c.right.source) or c.runs_along(c.right, c.columns)
 
 
-def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
-    sch, machine = c.stage.sch, Machine.of(target)
+def schedule_matmul(c: Contraction, target: Target, alternatives: Alternatives) -> None:
+    sch, machine = c.stage.sch, CpuSpec.of(target)
     batch, rows, columns, depth = (c.extent(axes) for axes in (c.batch, c.rows, c.columns, c.depth))
     lanes = machine.lanes(item_bytes(c.stage.output))
-    left_bytes = size(c.left.source) * item_bytes(c.left.source) // batch
-    problem = Problem(batch, rows, columns, depth, left_bytes, item_bytes(c.right.source), lanes)
-    tiling = choices.pick(tilings(problem, machine))
+    left_bytes = element_count(c.left.source) * item_bytes(c.left.source) // batch
+    problem = MatmulShape(batch, rows, columns, depth, left_bytes, item_bytes(c.right.source), lanes)
+    tiling = alternatives.pick(ranked_tilings(problem, machine))
     width = tiling.vectors * lanes
     dtypes = [str(buffer.dtype) for buffer in (c.left.source, c.right.source, c.stage.output)]
     vnni = machine.vnni and dtypes == ["uint8", "int8", "int32"]
@@ -90,7 +97,7 @@ def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
         peel_tail(sch, nest.tile)
 
 
-def _use_vnni(product: Stage, nest: Nest, target: Target) -> None:
+def _use_vnni(product: BlockStage, nest: MatmulLoops, target: Target) -> None:
     sch = product.sch
     register_intrinsics(target)
     sch.vectorize(sch.get_loops(sch.decompose_reduction(product.rv, nest.reduction))[-1])
@@ -99,11 +106,11 @@ def _use_vnni(product: Stage, nest: Nest, target: Target) -> None:
     sch.tensorize(sch.get_loops(dot)[0], VNNI_INTRINSIC)
 
 
-def _keeps_dtype(copy: Stage) -> bool:
+def _keeps_dtype(copy: BlockStage) -> bool:
     return copy.output.dtype == copy.loads[0].source.dtype
 
 
-def _lay_out_panels(matmul: Matmul, *, batched: bool, width: int, vnni: bool) -> None:
+def _lay_out_panels(matmul: StagedMatmul, *, batched: bool, width: int, vnni: bool) -> None:
     """Stores the right operand in the order that the tiles read it, and writes it in that order too."""
 
     def panels(*axes: Any) -> list[Any]:
@@ -125,7 +132,7 @@ def _lay_out_panels(matmul: Matmul, *, batched: bool, width: int, vnni: bool) ->
     right.sch.transform_block_layout(right.rv, layout)
 
 
-def _tile(matmul: Matmul, tiling: Tiling, lanes: int, vnni: bool) -> Nest:
+def _tile(matmul: StagedMatmul, tiling: CpuTiling, lanes: int, vnni: bool) -> MatmulLoops:
     sch = matmul.product.sch
     batch, row, column, *depth = sch.get_loops(matmul.product.rv)
     extents = matmul.product.extents
@@ -151,4 +158,4 @@ def _tile(matmul: Matmul, tiling: Tiling, lanes: int, vnni: bool) -> Nest:
     for loop in (step, tile_row, vector):
         sch.unroll(loop)
     task = sch.fuse(*tasks)
-    return Nest(task, tile, lane, reduction=[*outer, *depth][0], finished=task if outer else tile)
+    return MatmulLoops(task, tile, lane, reduction=[*outer, *depth][0], finished=task if outer else tile)

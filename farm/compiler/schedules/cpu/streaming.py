@@ -7,30 +7,43 @@ from dataclasses import dataclass
 from tvm import ir
 from tvm.s_tir.schedule import LoopRV
 
-from ..alternatives import Choices, largest_divisor
-from ..contraction import index_map, inline_producers, prepack, read_index
-from ..rows import reduces_contiguously, row_rank
-from ..stages import Stage, absorb_epilogue, allow_in_place, item_bytes, position, size
-from .loops import fitting_lanes, peel_tail, vectorize
-from .machine import MIN_PARALLEL_WORK, Machine
+from farm.compiler.schedules.alternatives import Alternatives, largest_divisor
+from farm.compiler.schedules.contraction import index_map, inline_producers, prepack, read_index
+from farm.compiler.schedules.cpu.loops import fitting_lanes, peel_tail, vectorize
+from farm.compiler.schedules.cpu.machine import MIN_PARALLEL_WORK, CpuSpec
+from farm.compiler.schedules.rows import reduces_contiguously, row_rank
+from farm.compiler.schedules.stages import (
+    BlockStage,
+    absorb_epilogue,
+    allow_in_place,
+    element_count,
+    item_bytes,
+    position,
+)
 
 
 @dataclass(frozen=True)
-class Style:
+class StreamingStyle:
     vectors: int  # independent accumulators, which hide the latency of a reduction
     parallel: bool
     inline_padding: bool = True
 
 
-def pick_style(work: int, machine: Machine, choices: Choices) -> Style:
+def pick_style(work: int, machine: CpuSpec, alternatives: Alternatives) -> StreamingStyle:
     parallel = machine.cores > 1 and work >= MIN_PARALLEL_WORK
-    styles = [Style(4, parallel), Style(2, parallel), Style(8, parallel), Style(4, parallel, False), Style(1, parallel)]
+    styles = [
+        StreamingStyle(4, parallel),
+        StreamingStyle(2, parallel),
+        StreamingStyle(8, parallel),
+        StreamingStyle(4, parallel, False),
+        StreamingStyle(1, parallel),
+    ]
     if machine.cores > 1 and work < 64 * MIN_PARALLEL_WORK:
-        styles.insert(1, Style(4, not parallel))
-    return choices.pick(styles)
+        styles.insert(1, StreamingStyle(4, not parallel))
+    return alternatives.pick(styles)
 
 
-def schedule_map(stage: Stage, machine: Machine, style: Style) -> None:
+def schedule_map(stage: BlockStage, machine: CpuSpec, style: StreamingStyle) -> None:
     sch, extents = stage.sch, stage.extents
     allow_in_place(stage)
     loops = sch.get_loops(stage.rv)
@@ -57,15 +70,15 @@ def schedule_map(stage: Stage, machine: Machine, style: Style) -> None:
         sch.parallel(sch.fuse(*_enough_tasks(stage, outer, machine)))
 
 
-def schedule_window(stage: Stage, machine: Machine, style: Style) -> None:
+def schedule_window(stage: BlockStage, machine: CpuSpec, style: StreamingStyle) -> None:
     """Pooling, depthwise convolution and sums over outer axes: each lane reduces an output of its own."""
     sch, extents, inner = stage.sch, stage.extents, _output_axis(stage)
     lanes = fitting_lanes(sch, sch.get_loops(stage.rv)[inner], _lanes(stage, machine))
     if style.inline_padding:
         inline_producers(stage, only=_is_padding_of_whole_vectors)
     for load in stage.loads:
-        _gather_once(stage, load, inner)
-    result = Stage(sch, sch.cache_write(stage.rv, 0, "global"))
+        _make_contiguous(stage, load, inner)
+    result = BlockStage(sch, sch.cache_write(stage.rv, 0, "global"))
     absorb_epilogue(result)
     loops = sch.get_loops(stage.rv)
     ragged = extents[inner] % lanes != 0
@@ -90,10 +103,10 @@ def schedule_window(stage: Stage, machine: Machine, style: Style) -> None:
         peel_tail(sch, strip)
 
 
-def schedule_rows(group: Sequence[Stage], machine: Machine, style: Style) -> None:
+def schedule_rows(group: Sequence[BlockStage], machine: CpuSpec, style: StreamingStyle) -> None:
     """Softmax, norms and the like: every block finishes a row, while it is in cache, before the next row starts."""
     sch, rank = group[0].sch, row_rank(group)
-    nests: list[Stage] = []
+    nests: list[BlockStage] = []
     partials = []
     for stage in group:
         if stage.reduced and (partial := _split_across_lanes(stage, machine, style)):
@@ -115,23 +128,25 @@ def schedule_rows(group: Sequence[Stage], machine: Machine, style: Style) -> Non
             sch.decompose_reduction(stage.rv, loops[-2 - depth])
 
 
-def _gather_once(stage: Stage, load: ir.TensorLoad, inner: int) -> None:
+def _make_contiguous(stage: BlockStage, load: ir.TensorLoad, inner: int) -> None:
     """Makes a much-reused operand, such as a depthwise filter, contiguous across the lanes."""
     dimension = position(stage.block.iter_vars[inner].var, load.indices)
     if (
         dimension is None
         or stage.moving_axes(load.indices)[-1:] in ([], [inner])
-        or 8 * size(load.source) > stage.points
+        or 8 * element_count(load.source) > stage.points
     ):
         return
     if sum(other.source.same_as(load.source) for other in stage.loads) == 1:
-        copy = Stage(stage.sch, stage.sch.cache_read(stage.rv, read_index(stage, load.source), "global"))
+        copy = BlockStage(stage.sch, stage.sch.cache_read(stage.rv, read_index(stage, load.source), "global"))
         rotate = index_map(copy, lambda *i: [*i[:dimension], *i[dimension + 1 :], i[dimension]], len(load.indices))
         stage.sch.transform_layout(copy.rv, ("write", 0), rotate)
         prepack(copy)
 
 
-def _split_across_lanes(stage: Stage, machine: Machine, style: Style) -> tuple[Stage, int, bool] | None:
+def _split_across_lanes(
+    stage: BlockStage, machine: CpuSpec, style: StreamingStyle
+) -> tuple[BlockStage, int, bool] | None:
     """Gives each lane a partial result. Returns their block, its count of reduction loops, and if it has a tail."""
     sch, lanes = stage.sch, _lanes(stage, machine)
     extent, depth = stage.extents[stage.reduced[-1]], len(stage.reduced)
@@ -143,25 +158,25 @@ def _split_across_lanes(stage: Stage, machine: Machine, style: Style) -> tuple[S
     loops = sch.get_loops(stage.rv)
     sch.reorder(*(loops[axis] for axis in stage.spatial + stage.reduced))
     _, slot = sch.split(loops[stage.reduced[-1]], [None, vectors * lanes])
-    partial = Stage(sch, sch.rfactor(slot, len(stage.output.shape)))
+    partial = BlockStage(sch, sch.rfactor(slot, len(stage.output.shape)))
     vector, lane = sch.split(sch.get_loops(partial.rv)[-1], [vectors, lanes])
     sch.unroll(vector)
     sch.vectorize(lane)
     return partial, depth, extent % lanes != 0
 
 
-def _lanes(stage: Stage, machine: Machine) -> int:
+def _lanes(stage: BlockStage, machine: CpuSpec) -> int:
     return machine.lanes(item_bytes(stage.output))
 
 
-def _output_axis(stage: Stage) -> int:
+def _output_axis(stage: BlockStage) -> int:
     """The axis along which the output is contiguous."""
     extents = stage.extents
     axes = [axis for axis in stage.axes_in([r.min for r in stage.block.writes[0].region]) if extents[axis] > 1]
     return axes[-1] if axes else stage.spatial[-1]
 
 
-def _transposed_axis(stage: Stage, inner: int) -> int | None:
+def _transposed_axis(stage: BlockStage, inner: int) -> int | None:
     """The axis along which an input is contiguous, if the output's own axis strides through that input."""
     extents = stage.extents
     for load in stage.loads:
@@ -171,13 +186,13 @@ def _transposed_axis(stage: Stage, inner: int) -> int | None:
     return None
 
 
-def _is_padding_of_whole_vectors(stage: Stage) -> bool:
+def _is_padding_of_whole_vectors(stage: BlockStage) -> bool:
     return stage.is_copy or (
         stage.is_padding and _output_axis(stage) not in stage.axes_in(stage.block.body.value.args[0])
     )
 
 
-def _enough_tasks(stage: Stage, loops: Sequence[LoopRV], machine: Machine) -> Sequence[LoopRV]:
+def _enough_tasks(stage: BlockStage, loops: Sequence[LoopRV], machine: CpuSpec) -> Sequence[LoopRV]:
     """The fewest leading loops that share out evenly, since fusing more only adds index arithmetic."""
     tasks = 1
     for count, loop in enumerate(loops, 1):

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from ..alternatives import ceil_div
-from .machine import Machine
+from farm.compiler.schedules.alternatives import ceil_div
+from farm.compiler.schedules.cpu.machine import CpuSpec
 
 FMA_LATENCY = 4
 FMAS_PER_CYCLE = LOADS_PER_CYCLE = 2
@@ -14,7 +14,7 @@ STREAMING_DEPTH = 16
 
 
 @dataclass(frozen=True)
-class Problem:
+class MatmulShape:
     batch: int
     rows: int
     columns: int
@@ -25,7 +25,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class CpuTiling:
     """A task multiplies `tiles` register tiles of `rows` rows by one panel that is `vectors` registers wide."""
 
     rows: int
@@ -36,7 +36,7 @@ class Tiling:
     depth_block: int | None = None  # finish this much of the reduction on every tile before going on
 
 
-def tilings(problem: Problem, machine: Machine) -> list[Tiling]:
+def ranked_tilings(problem: MatmulShape, machine: CpuSpec) -> list[CpuTiling]:
     """The most promising first."""
     shapes = [
         (rows, vectors)
@@ -44,19 +44,19 @@ def tilings(problem: Problem, machine: Machine) -> list[Tiling]:
         for rows in range(1, min(14, problem.rows) + 1)
         if rows * vectors + vectors + 1 <= machine.registers or rows == 1
     ]
-    plans = (_tasks(problem, machine, rows, vectors) for rows, vectors in shapes)
-    ranked = sorted(plans, key=lambda tiling: _cycles(problem, machine, tiling))[:8]
+    plans = (_split_into_tasks(problem, machine, rows, vectors) for rows, vectors in shapes)
+    ranked = sorted(plans, key=lambda tiling: _estimated_cycles(problem, machine, tiling))[:8]
     variants = [variant for tiling in ranked[:3] for variant in _variants(problem, tiling)]
     family = [*ranked[:4], *variants[:8], *ranked[4:], *variants[8:]]
     return list(dict.fromkeys(_peelable(problem, tiling) for tiling in family))
 
 
-def _peelable(problem: Problem, tiling: Tiling) -> Tiling:
+def _peelable(problem: MatmulShape, tiling: CpuTiling) -> CpuTiling:
     """A short last tile is peeled off the loop over a task's tiles; without that loop, every tile checks its rows."""
     return replace(tiling, tiles=2) if tiling.tiles == 1 and problem.rows % tiling.rows else tiling
 
 
-def _variants(problem: Problem, tiling: Tiling) -> list[Tiling]:
+def _variants(problem: MatmulShape, tiling: CpuTiling) -> list[CpuTiling]:
     all_tiles = ceil_div(problem.rows, tiling.rows)
     l1_depth = 24 * 1024 // (tiling.vectors * problem.lanes * problem.right_item_bytes)
     return [
@@ -71,7 +71,7 @@ def _variants(problem: Problem, tiling: Tiling) -> list[Tiling]:
     ]
 
 
-def _tasks(problem: Problem, machine: Machine, rows: int, vectors: int) -> Tiling:
+def _split_into_tasks(problem: MatmulShape, machine: CpuSpec, rows: int, vectors: int) -> CpuTiling:
     """Keeps the smaller operand in cache while the larger one streams past, in tasks that share out evenly."""
     right_bytes = problem.columns * problem.depth * problem.right_item_bytes
     budget = L2_SHARE_BYTES // 2 if right_bytes <= L2_SHARE_BYTES else L3_SHARE_BYTES
@@ -83,11 +83,16 @@ def _tasks(problem: Problem, machine: Machine, rows: int, vectors: int) -> Tilin
     depth_block = L2_SHARE_BYTES // 4 // step_bytes if problem.depth * step_bytes > 2 * L2_SHARE_BYTES else None
     if all_tiles <= 4 and problem.batch * right_bytes > 2 * L3_SHARE_BYTES:
         depth_block = STREAMING_DEPTH
-    options = (Tiling(rows, vectors, ceil_div(all_tiles, n), panel_major, depth_block=depth_block) for n in chunkings)
-    return min((_peelable(problem, tiling) for tiling in options), key=lambda tiling: _cycles(problem, machine, tiling))
+    options = (
+        CpuTiling(rows, vectors, ceil_div(all_tiles, n), panel_major, depth_block=depth_block) for n in chunkings
+    )
+    return min(
+        (_peelable(problem, tiling) for tiling in options),
+        key=lambda tiling: _estimated_cycles(problem, machine, tiling),
+    )
 
 
-def _cycles(problem: Problem, machine: Machine, tiling: Tiling) -> float:
+def _estimated_cycles(problem: MatmulShape, machine: CpuSpec, tiling: CpuTiling) -> float:
     """Estimated time of the busiest core, for each step of the reduction."""
 
     def tile(rows: int) -> float:

@@ -5,26 +5,34 @@ from tvm.s_tir import Schedule, ScheduleError
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.target import Target
 
-from ..alternatives import Choices, Rule
-from ..contraction import match, separate_groups
-from ..rows import row_group
-from ..stages import Stage, find, function, inline_cheap_stages, is_plain, size, stages
-from . import matmul, staging, tensor_core
-from .streaming import depth, fits_one_block, schedule_map, schedule_rows, schedule_window
-from .threads import WARP, bind_grid
+from farm.compiler.schedules.alternatives import Alternatives, ScheduleFamily
+from farm.compiler.schedules.contraction import match, separate_groups
+from farm.compiler.schedules.cuda import matmul, staging, tensor_core
+from farm.compiler.schedules.cuda.streaming import depth, fits_one_block, schedule_map, schedule_rows, schedule_window
+from farm.compiler.schedules.cuda.threads import WARP, bind_grid
+from farm.compiler.schedules.rows import row_group
+from farm.compiler.schedules.stages import (
+    BlockStage,
+    element_count,
+    find,
+    inline_cheap_stages,
+    is_plain,
+    main_function,
+    stages,
+)
 
 
-def on_tensor_cores(sch: Schedule, target: Target, choices: Choices) -> None:
-    _tile(sch, target, choices, tensor_cores=True)
+def on_tensor_cores(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
+    _tile_contractions(sch, target, alternatives, tensor_cores=True)
 
 
-def on_cuda_cores(sch: Schedule, target: Target, choices: Choices) -> None:
-    _tile(sch, target, choices, tensor_cores=False)
+def on_cuda_cores(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
+    _tile_contractions(sch, target, alternatives, tensor_cores=False)
 
 
-def streamed(sch: Schedule, target: Target, choices: Choices) -> None:
+def streamed(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
     inline_cheap_stages(sch, recompute=True)
-    threads = choices.pick([None, 128, 256, 64, 512, 32, 1024])
+    threads = alternatives.pick([None, 128, 256, 64, 512, 32, 1024])
     rest = _unbound(sch)
     while rest:
         stage, group = rest[0], row_group(rest)
@@ -36,7 +44,7 @@ def streamed(sch: Schedule, target: Target, choices: Choices) -> None:
             schedule_rows(group, threads)
         elif stage.is_elementwise:
             schedule_map(stage, threads)
-        elif depth(stage) >= max(256, size(stage.output) // 2):
+        elif depth(stage) >= max(256, element_count(stage.output) // 2):
             schedule_rows([stage], threads)  # strided, but too few outputs to give each just one thread
         elif stage.spatial and len(stage.block.writes) == 1:
             schedule_window(stage, threads)
@@ -45,32 +53,32 @@ def streamed(sch: Schedule, target: Target, choices: Choices) -> None:
         rest = _unbound(sch)
 
 
-def thread_per_output(sch: Schedule, target: Target, choices: Choices) -> None:
+def thread_per_output(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
     """Needs no static shape."""
     while rest := _unbound(sch):
         _bind_any(rest[0])
 
 
-def as_written(sch: Schedule, target: Target, choices: Choices) -> None:
+def as_written(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
     # Without this, TVM may build host code that dereferences device pointers.
-    if not _binds_threads(function(sch).body):
+    if not _binds_threads(main_function(sch).body):
         raise ScheduleError("the function binds no threads")
 
 
-def _tile(sch: Schedule, target: Target, choices: Choices, *, tensor_cores: bool) -> None:
+def _tile_contractions(sch: Schedule, target: Target, alternatives: Alternatives, *, tensor_cores: bool) -> None:
     inline_cheap_stages(sch)
     tiled = False
     for stage in [stage for stage in stages(sch) if stage.reduced]:
         separate_groups(stage)
         if (contraction := match(stage)) and staging.suits(contraction):
-            kind = tensor_core if tensor_cores and tensor_core.suits(contraction, target) else matmul
-            kind.schedule_matmul(contraction, target, choices)
+            backend = tensor_core if tensor_cores and tensor_core.suits(contraction, target) else matmul
+            backend.schedule_matmul(contraction, target, alternatives)
             tiled = True
     # With a matmul in the function, the family varies that alone.
-    streamed(sch, target, Choices(0) if tiled else choices)
+    streamed(sch, target, Alternatives(0) if tiled else alternatives)
 
 
-def _unbound(sch: Schedule) -> list[Stage]:
+def _unbound(sch: Schedule) -> list[BlockStage]:
     return [stage for stage in stages(sch) if not _binds_threads(sch.get(_outermost(stage)))]
 
 
@@ -79,11 +87,11 @@ def _binds_threads(statement: tirx.Stmt) -> bool:
     return any(loops) or any(attribute.attr_key == "thread_extent" for attribute in find(statement, tirx.AttrStmt))
 
 
-def _outermost(stage: Stage) -> LoopRV | SBlockRV:
+def _outermost(stage: BlockStage) -> LoopRV | SBlockRV:
     return next(iter(stage.sch.get_loops(stage.rv)), stage.rv)
 
 
-def _bind_any(stage: Stage) -> None:
+def _bind_any(stage: BlockStage) -> None:
     if not (is_plain(stage) and stage.spatial):
         _bind_one_thread(stage)
         return
@@ -92,8 +100,8 @@ def _bind_any(stage: Stage) -> None:
     bind_grid(stage.sch, [loops[axis] for axis in stage.spatial])
 
 
-def _bind_one_thread(stage: Stage) -> None:
+def _bind_one_thread(stage: BlockStage) -> None:
     stage.sch.bind(stage.sch.add_unit_loop(_outermost(stage)), "threadIdx.x")
 
 
-RULES: tuple[Rule, ...] = (on_tensor_cores, on_cuda_cores, streamed, thread_per_output, as_written)
+FAMILIES: tuple[ScheduleFamily, ...] = (on_tensor_cores, on_cuda_cores, streamed, thread_per_output, as_written)

@@ -2,32 +2,32 @@
 
 from tvm.target import Target
 
-from ..alternatives import Choices
-from ..contraction import Contraction, as_matmul, inline_producers, is_weight, read_index
-from ..stages import Stage, item_bytes
-from .staging import fetch, packed_ahead, pipeline, transpose
-from .threads import VECTOR_BYTES, vector_width
-from .tiles import Tile, ranked
+from farm.compiler.schedules.alternatives import Alternatives
+from farm.compiler.schedules.contraction import Contraction, as_matmul, inline_producers, is_weight, read_index
+from farm.compiler.schedules.cuda.staging import fetch_tile, pipeline, prepack_if_needed, transpose
+from farm.compiler.schedules.cuda.threads import VECTOR_BYTES, vector_width
+from farm.compiler.schedules.cuda.tiles import CudaTiling, ranked_tilings
+from farm.compiler.schedules.stages import BlockStage, item_bytes
 
 # Each thread has four adjacent columns: a warp reads the right tile without conflicts and the left one by broadcast.
 STRIP = 4
 SHAPES = (
-    Tile(64, 128, 4, 32, 1.0),
-    Tile(128, 128, 8, 32, 0.97),
-    Tile(128, 64, 8, 16, 0.95),
-    Tile(64, 128, 8, 32, 0.88),
-    Tile(64, 64, 8, 16, 0.82),
-    Tile(32, 64, 8, 16, 0.62),
-    Tile(64, 32, 16, 8, 0.6),
-    Tile(32, 32, 16, 8, 0.42),
-    Tile(16, 32, 16, 8, 0.25),
-    Tile(16, 16, 16, 4, 0.14),
+    CudaTiling(64, 128, 4, 32, 1.0),
+    CudaTiling(128, 128, 8, 32, 0.97),
+    CudaTiling(128, 64, 8, 16, 0.95),
+    CudaTiling(64, 128, 8, 32, 0.88),
+    CudaTiling(64, 64, 8, 16, 0.82),
+    CudaTiling(32, 64, 8, 16, 0.62),
+    CudaTiling(64, 32, 16, 8, 0.6),
+    CudaTiling(32, 32, 16, 8, 0.42),
+    CudaTiling(16, 32, 16, 8, 0.25),
+    CudaTiling(16, 16, 16, 4, 0.14),
 )
 
 
-def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
+def schedule_matmul(c: Contraction, target: Target, alternatives: Alternatives) -> None:
     sch = c.stage.sch
-    tile = choices.pick(ranked(c, target, SHAPES, depths=(32, 16), buffers=2, staged_bytes=0))
+    tile = alternatives.pick(ranked_tilings(c, target, SHAPES, depths=(32, 16), buffers=2, staged_bytes=0))
     left_along_depth = c.runs_along(c.left, c.depth)
     right_along_columns = c.runs_along(c.right, c.columns) or is_weight(c.stage, c.right.source)
 
@@ -35,13 +35,13 @@ def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
     product, result = matmul.product, matmul.result
     inline_producers(matmul.left)
     transpose(matmul.right)
-    left, right = matmul.left, packed_ahead(matmul.right, product)
+    left, right = matmul.left, prepack_if_needed(matmul.right, product)
 
     batch, row, column, depth = sch.get_loops(product.rv)
     block_row, y, i = sch.split(row, [None, tile.down, tile.rows // tile.down])
     block_column, x, j = sch.split(column, [None, tile.across, STRIP])
-    slab, step, k = sch.split(depth, [None, tile.depth // STRIP, STRIP])
-    sch.reorder(block_row, block_column, y, x, slab, step, i, k, j)
+    depth_tile, step, k = sch.split(depth, [None, tile.depth // STRIP, STRIP])
+    sch.reorder(block_row, block_column, y, x, depth_tile, step, i, k, j)
     sch.bind(sch.fuse(batch, block_row, block_column), "blockIdx.x")
     sch.bind(y, "threadIdx.y")
     sch.bind(x, "threadIdx.x")
@@ -51,21 +51,21 @@ def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
     sch.reverse_compute_at(result.rv, x, preserve_unit_loops=True)
     _unroll_strip(result, width)
     for staging, loop in ((left, i), (right, step)):
-        registers = Stage(sch, sch.cache_read(product.rv, read_index(product, staging.output), "local"))
+        registers = BlockStage(sch, sch.cache_read(product.rv, read_index(product, staging.output), "local"))
         width = min(STRIP, vector_width(registers))
         sch.compute_at(registers.rv, loop, preserve_unit_loops=True)
         _unroll_strip(registers, width)
     for staging, along_rows in ((left, left_along_depth), (right, right_along_columns)):
         skew = VECTOR_BYTES // item_bytes(staging.output)
-        fetch(staging, slab, (tile.down, tile.across), skew=skew, along_rows=along_rows)
+        fetch_tile(staging, depth_tile, (tile.down, tile.across), skew=skew, along_rows=along_rows)
 
     for loop in (i, k, j):
         sch.unroll(loop)
-    sch.decompose_reduction(product.rv, slab)
-    pipeline(sch, slab, tile.buffers)
+    sch.decompose_reduction(product.rv, depth_tile)
+    pipeline(sch, depth_tile, tile.buffers)
 
 
-def _unroll_strip(stage: Stage, width: int) -> None:
+def _unroll_strip(stage: BlockStage, width: int) -> None:
     """Constant indices keep a local array in registers."""
     sch = stage.sch
     rows, columns = sch.get_loops(stage.rv)[-2:]

@@ -4,9 +4,9 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 from tvm.target import Target
 
-from ..contraction import Contraction, index_map, inline_producers, prepack, read_index
-from ..stages import Stage
-from .threads import bind_grid, cooperate, vector_width
+from farm.compiler.schedules.contraction import Contraction, index_map, inline_producers, prepack, read_index
+from farm.compiler.schedules.cuda.threads import bind_cooperatively, bind_grid, vector_width
+from farm.compiler.schedules.stages import BlockStage
 
 SHARED = "shared.dyn"
 
@@ -15,7 +15,7 @@ def shared_bytes(target: Target) -> int:
     return int(target.attrs.get("max_shared_memory_per_block", 48 * 1024))
 
 
-def generation(target: Target) -> int:
+def sm_version(target: Target) -> int:
     """90 for sm_90a."""
     return int("".join(filter(str.isdigit, str(target.attrs.get("arch", "sm_50")))))
 
@@ -25,25 +25,27 @@ def suits(c: Contraction) -> bool:
     return min(c.extent(c.rows), c.extent(c.columns)) > 4
 
 
-def transpose(staging: Stage) -> None:
+def transpose(staging: BlockStage) -> None:
     """Swaps the last two axes of a staged operand."""
     swap = index_map(staging, lambda *axes: [*axes[:-2], axes[-1], axes[-2]], len(staging.extents))
     staging.sch.transform_layout(staging.rv, ("write", 0), swap)
     staging.sch.transform_block_layout(staging.rv, swap)
 
 
-def packed_ahead(staging: Stage, product: Stage) -> Stage:
+def prepack_if_needed(staging: BlockStage, product: BlockStage) -> BlockStage:
     """The block that will fill shared memory. A weight that it could not copy as it lies gets packed first."""
     sch = staging.sch
     inline_producers(staging)
     if (staging.is_copy and vector_width(staging) * staging.output.dtype.bits == 128) or not prepack(staging):
         return staging
-    copy = Stage(sch, sch.cache_read(product.rv, read_index(product, staging.output), "global"))
+    copy = BlockStage(sch, sch.cache_read(product.rv, read_index(product, staging.output), "global"))
     bind_grid(sch, sch.get_loops(staging.rv))
     return copy
 
 
-def fetch(staging: Stage, at: LoopRV, threads: tuple[int, int], *, skew: int, along_rows: bool = True) -> None:
+def fetch_tile(
+    staging: BlockStage, at: LoopRV, threads: tuple[int, int], *, skew: int, along_rows: bool = True
+) -> None:
     """Has the whole block copy a tile. `skew` elements of padding on each row avoid bank conflicts."""
     sch = staging.sch
     width = vector_width(staging) if along_rows else 1
@@ -55,7 +57,7 @@ def fetch(staging: Stage, at: LoopRV, threads: tuple[int, int], *, skew: int, al
     if not along_rows:
         sch.reorder(columns, rows)
         rows, columns = columns, rows
-    cooperate(sch, [rows, columns], threads, width)
+    bind_cooperatively(sch, [rows, columns], threads, width)
 
 
 def pipeline(sch: Schedule, loop: LoopRV, buffers: int) -> None:

@@ -3,24 +3,32 @@
 import math
 from collections.abc import Sequence
 
-from ..rows import row_rank
-from ..stages import Stage, absorb_epilogue, allow_in_place, function, item_bytes, position, size
-from .threads import MULTIPROCESSORS, WARP, bind_grid, vector_width
+from farm.compiler.schedules.cuda.threads import MULTIPROCESSORS, WARP, bind_grid, vector_width
+from farm.compiler.schedules.rows import row_rank
+from farm.compiler.schedules.stages import (
+    BlockStage,
+    absorb_epilogue,
+    allow_in_place,
+    element_count,
+    item_bytes,
+    main_function,
+    position,
+)
 
 MAX_SHARED_ROW_BYTES = 8192
 
 
-def schedule_map(stage: Stage, threads: int | None) -> None:
+def schedule_map(stage: BlockStage, threads: int | None) -> None:
     allow_in_place(stage)
     # Vectors pay only once there are threads to spare.
     width = vector_width(stage) if stage.points >= MULTIPROCESSORS * 1024 else 1
     bind_grid(stage.sch, stage.sch.get_loops(stage.rv), threads or 256, width)
 
 
-def schedule_window(stage: Stage, threads: int | None) -> None:
+def schedule_window(stage: BlockStage, threads: int | None) -> None:
     """Each thread reduces an output of its own, in a register."""
     sch = stage.sch
-    result = Stage(sch, sch.cache_write(stage.rv, 0, "local"))
+    result = BlockStage(sch, sch.cache_write(stage.rv, 0, "local"))
     absorb_epilogue(result)
     window = [stage.extents[axis] for axis in stage.reduced]
     sch.compute_at(stage.rv, bind_grid(sch, sch.get_loops(result.rv), threads or 128), preserve_unit_loops=True)
@@ -30,26 +38,26 @@ def schedule_window(stage: Stage, threads: int | None) -> None:
             sch.unroll(loops[axis])
 
 
-def depth(stage: Stage) -> int:
+def depth(stage: BlockStage) -> int:
     return math.prod(stage.extents[axis] for axis in stage.reduced)
 
 
-def fits_one_block(group: Sequence[Stage]) -> bool:
+def fits_one_block(group: Sequence[BlockStage]) -> bool:
     """Whether all that the blocks pass to each other can go through shared memory."""
     if len(group) == 1:
         return True
     rank, members = row_rank(group), [stage.block for stage in group]
-    rows, params = math.prod(group[0].extents[:rank]), function(group[0].sch).params
+    rows, params = math.prod(group[0].extents[:rank]), main_function(group[0].sch).params
     for stage in group:
         inside = [position(consumer.block, members) is not None for consumer in stage.consumers()]
         for buffer in (region.source for region in stage.block.writes):
-            too_large = size(buffer) // rows * item_bytes(buffer) > MAX_SHARED_ROW_BYTES
+            too_large = element_count(buffer) // rows * item_bytes(buffer) > MAX_SHARED_ROW_BYTES
             if any(inside) and (not all(inside) or too_large or position(buffer, params) is not None):
                 return False
     return rows > 1 or max(stage.points for stage in group) <= 1 << 16
 
 
-def schedule_rows(group: Sequence[Stage], threads: int | None) -> None:
+def schedule_rows(group: Sequence[BlockStage], threads: int | None) -> None:
     """Softmax, norms and the like: a thread block takes one row through every step."""
     sch, members = group[0].sch, [stage.block for stage in group]
     rank = row_rank(group) if len(group) > 1 else len(group[0].spatial)
@@ -71,7 +79,7 @@ def schedule_rows(group: Sequence[Stage], threads: int | None) -> None:
         for index in range(len(stage.block.writes)):
             sch.set_scope(stage.rv, index, "shared")
     for stage in group:
-        turn, thread = sch.split(sch.get_loops(stage.rv)[-1], [None, threads])
+        iteration, thread = sch.split(sch.get_loops(stage.rv)[-1], [None, threads])
         sch.bind(thread, "threadIdx.x")
-        if int(sch.get(turn).extent) <= 16:
-            sch.unroll(turn)
+        if int(sch.get(iteration).extent) <= 16:
+            sch.unroll(iteration)

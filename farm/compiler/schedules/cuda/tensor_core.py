@@ -3,31 +3,30 @@
 from tvm.s_tir.schedule import SBlockRV
 from tvm.target import Target
 
+from farm.compiler.schedules.alternatives import Alternatives
+from farm.compiler.schedules.contraction import Contraction, as_matmul, inline_producers, is_weight, read_index
+from farm.compiler.schedules.cuda.staging import SHARED, fetch_tile, pipeline, prepack_if_needed, sm_version, transpose
+from farm.compiler.schedules.cuda.threads import VECTOR_BYTES, WARP, bind_cooperatively, vector_width
+from farm.compiler.schedules.cuda.tiles import CudaTiling, ranked_tilings
+from farm.compiler.schedules.stages import BlockStage, item_bytes
 from farm.compiler.tir.intrinsics import register_intrinsics
-
-from ..alternatives import Choices
-from ..contraction import Contraction, as_matmul, inline_producers, is_weight, read_index
-from ..stages import Stage, item_bytes
-from .staging import SHARED, fetch, generation, packed_ahead, pipeline, transpose
-from .threads import VECTOR_BYTES, WARP, cooperate, vector_width
-from .tiles import Tile, ranked
 
 FRAGMENT = 16
 SHAPES = (
-    Tile(256, 192, 4, 2, 1.14),
-    Tile(192, 256, 2, 4, 1.13),
-    Tile(128, 192, 2, 2, 1.07),
-    Tile(192, 128, 2, 2, 1.06),
-    Tile(128, 128, 2, 2, 1.0),
-    Tile(128, 256, 2, 4, 0.98),
-    Tile(128, 96, 2, 2, 0.95),
-    Tile(128, 128, 2, 4, 0.92),
-    Tile(128, 64, 2, 2, 0.85),
-    Tile(64, 128, 2, 2, 0.84),
-    Tile(64, 64, 2, 2, 0.68),
-    Tile(32, 64, 2, 2, 0.5),
-    Tile(32, 32, 2, 2, 0.33),
-    Tile(16, 64, 1, 4, 0.3),
+    CudaTiling(256, 192, 4, 2, 1.14),
+    CudaTiling(192, 256, 2, 4, 1.13),
+    CudaTiling(128, 192, 2, 2, 1.07),
+    CudaTiling(192, 128, 2, 2, 1.06),
+    CudaTiling(128, 128, 2, 2, 1.0),
+    CudaTiling(128, 256, 2, 4, 0.98),
+    CudaTiling(128, 96, 2, 2, 0.95),
+    CudaTiling(128, 128, 2, 4, 0.92),
+    CudaTiling(128, 64, 2, 2, 0.85),
+    CudaTiling(64, 128, 2, 2, 0.84),
+    CudaTiling(64, 64, 2, 2, 0.68),
+    CudaTiling(32, 64, 2, 2, 0.5),
+    CudaTiling(32, 32, 2, 2, 0.33),
+    CudaTiling(16, 64, 1, 4, 0.3),
 )
 # (operands, accumulator): their names in TVM's intrinsics, and the first generation that has them.
 _TYPES = {
@@ -39,14 +38,16 @@ _TYPES = {
 
 def suits(c: Contraction, target: Target) -> bool:
     types = _TYPES.get((str(c.left.source.dtype), str(c.stage.output.dtype)))
-    return types is not None and c.left.source.dtype == c.right.source.dtype and generation(target) >= types[2]
+    return types is not None and c.left.source.dtype == c.right.source.dtype and sm_version(target) >= types[2]
 
 
-def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
+def schedule_matmul(c: Contraction, target: Target, alternatives: Alternatives) -> None:
     register_intrinsics(target)
     sch = c.stage.sch
     operand, accumulator, _ = _TYPES[str(c.left.source.dtype), str(c.stage.output.dtype)]
-    tile = choices.pick(ranked(c, target, SHAPES, depths=(64, 32), buffers=3, staged_bytes=item_bytes(c.stage.output)))
+    tile = alternatives.pick(
+        ranked_tilings(c, target, SHAPES, depths=(64, 32), buffers=3, staged_bytes=item_bytes(c.stage.output))
+    )
     skew = VECTOR_BYTES // item_bytes(c.left.source)
     left_along_depth, right_along_depth = (c.runs_along(load, c.depth) for load in (c.left, c.right))
     right_along_depth |= is_weight(c.stage, c.right.source) and not c.runs_along(c.right, c.columns)
@@ -57,7 +58,7 @@ def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
     inline_producers(matmul.left)
     if not right_along_depth:
         transpose(matmul.right)
-    left, right = matmul.left, packed_ahead(matmul.right, product)
+    left, right = matmul.left, prepack_if_needed(matmul.right, product)
 
     batch, row, column, depth = sch.get_loops(product.rv)
     block_row, warp_row, fragment_row, i = sch.split(
@@ -66,8 +67,10 @@ def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
     block_column, warp_column, fragment_column, j = sch.split(
         column, [None, tile.across, tile.columns // tile.across // FRAGMENT, FRAGMENT]
     )
-    slab, step, k = sch.split(depth, [None, tile.depth // FRAGMENT, FRAGMENT])
-    sch.reorder(block_row, block_column, warp_row, warp_column, slab, step, fragment_row, fragment_column, i, j, k)
+    depth_tile, step, k = sch.split(depth, [None, tile.depth // FRAGMENT, FRAGMENT])
+    sch.reorder(
+        block_row, block_column, warp_row, warp_column, depth_tile, step, fragment_row, fragment_column, i, j, k
+    )
     block, warp = sch.fuse(batch, block_row, block_column), sch.fuse(warp_row, warp_column)
     sch.bind(block, "blockIdx.x")
     sch.bind(warp, "threadIdx.y")
@@ -76,30 +79,30 @@ def schedule_matmul(c: Contraction, target: Target, choices: Choices) -> None:
     # A fragment's layout is opaque, so the epilogue reads the sums back from shared memory.
     width = vector_width(result)
     sch.set_scope(product.rv, 0, SHARED)
-    store = Stage(sch, sch.cache_write(product.rv, 0, "wmma.accumulator"))
+    store = BlockStage(sch, sch.cache_write(product.rv, 0, "wmma.accumulator"))
     sch.reverse_compute_at(store.rv, warp, preserve_unit_loops=True)
     sch.reverse_compute_at(result.rv, block, preserve_unit_loops=True)
-    cooperate(sch, sch.get_loops(result.rv)[-2:], threads, width, unroll=8)
+    bind_cooperatively(sch, sch.get_loops(result.rv)[-2:], threads, width, unroll=8)
 
     loads = []
     for staging, scope in ((left, "wmma.matrix_a"), (right, "wmma.matrix_b")):
-        loads.append(Stage(sch, sch.cache_read(product.rv, read_index(product, staging.output), scope)))
+        loads.append(BlockStage(sch, sch.cache_read(product.rv, read_index(product, staging.output), scope)))
         sch.compute_at(loads[-1].rv, step, preserve_unit_loops=True)
-    fetch(left, slab, threads, skew=skew, along_rows=left_along_depth)
-    fetch(right, slab, threads, skew=skew)
+    fetch_tile(left, depth_tile, threads, skew=skew, along_rows=left_along_depth)
+    fetch_tile(right, depth_tile, threads, skew=skew)
 
     for loop in (step, fragment_row, fragment_column):
         sch.unroll(loop)
-    init = sch.decompose_reduction(product.rv, slab)
+    init = sch.decompose_reduction(product.rv, depth_tile)
     sch.tensorize(sch.get_loops(init)[-2], f"wmma_fill_16x16x16_{accumulator}")
     _tensorize_copy(loads[0], f"wmma_load_16x16x16_{operand}_a_shared_dyn")
     _tensorize_copy(loads[1], f"wmma_load_16x16x16_{operand}_b{layout}_shared_dyn")
     sch.storage_align(_tensorize_copy(store, f"wmma_store_16x16x16_{accumulator}_shared_dyn"), 0, -2, 16, 8)
     sch.tensorize(i, f"wmma_sync_16x16x16_{operand}{operand}{accumulator}{layout}")
-    pipeline(sch, slab, tile.buffers)
+    pipeline(sch, depth_tile, tile.buffers)
 
 
-def _tensorize_copy(copy: Stage, intrinsic: str) -> SBlockRV:
+def _tensorize_copy(copy: BlockStage, intrinsic: str) -> SBlockRV:
     sch = copy.sch
     (down, i), (across, j) = (sch.split(loop, [None, FRAGMENT]) for loop in sch.get_loops(copy.rv)[-2:])
     sch.reorder(down, across, i, j)

@@ -8,8 +8,8 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 from tvm.sym import Analyzer
 
-from ..alternatives import largest_divisor
-from ..stages import Stage, find, item_bytes, position
+from farm.compiler.schedules.alternatives import largest_divisor
+from farm.compiler.schedules.stages import BlockStage, find, item_bytes, position
 
 WARP = 32
 # An H100's, since targets do not state it. It only steers the default between large and small tiles.
@@ -31,21 +31,21 @@ def bind_grid(sch: Schedule, loops: Sequence[LoopRV], threads: int = 256, width:
     return thread
 
 
-def cooperate(
+def bind_cooperatively(
     sch: Schedule, loops: Sequence[LoopRV], threads: tuple[int, int], width: int, *, unroll: int | None = None
 ) -> None:
     """Shares the loops among all the (y, x) threads of a block, unrolled fully or at most `unroll` times."""
-    turn, y, x, lane = sch.split(sch.fuse(*loops), [None, *threads, width])
+    iteration, y, x, lane = sch.split(sch.fuse(*loops), [None, *threads, width])
     if unroll is not None:
-        _, turn = sch.split(turn, [None, largest_divisor(int(sch.get(turn).extent), unroll)])
-    sch.unroll(turn)
+        _, iteration = sch.split(iteration, [None, largest_divisor(int(sch.get(iteration).extent), unroll)])
+    sch.unroll(iteration)
     sch.bind(y, "threadIdx.y")
     sch.bind(x, "threadIdx.x")
     if width > 1:
         sch.vectorize(lane)
 
 
-def vector_width(stage: Stage, axis: int = -1) -> int:
+def vector_width(stage: BlockStage, axis: int = -1) -> int:
     """The most elements along an axis that every access of an element-wise block can move as one aligned vector.
 
     Nothing later checks this, and a misaligned vector is a fault on the device.
@@ -64,7 +64,7 @@ def vector_width(stage: Stage, axis: int = -1) -> int:
     return width
 
 
-def _aligned(stage: Stage, axis: int, width: int, accesses: list[tuple[ir.Var, Any]]) -> bool:
+def _aligned(stage: BlockStage, axis: int, width: int, accesses: list[tuple[ir.Var, Any]]) -> bool:
     iterators, analyzer = stage.block.iter_vars, Analyzer()
     moving = iterators[axis].var
     vector, lane = (tirx.Var(name, moving.ty.dtype) for name in ("vector", "lane"))

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 from tvm.target import Target
 
-from ..alternatives import ceil_div
-from ..contraction import Contraction
-from ..stages import item_bytes
-from .staging import generation, shared_bytes
-from .threads import MULTIPROCESSORS, VECTOR_BYTES
+from farm.compiler.schedules.alternatives import ceil_div
+from farm.compiler.schedules.contraction import Contraction
+from farm.compiler.schedules.cuda.staging import shared_bytes, sm_version
+from farm.compiler.schedules.cuda.threads import MULTIPROCESSORS, VECTOR_BYTES
+from farm.compiler.schedules.stages import item_bytes
 
 
 @dataclass(frozen=True)
-class Tile:
+class CudaTiling:
     """A thread block's share of the output, cut into `down` x `across` workers: warps on tensor cores, else threads."""
 
     rows: int
@@ -25,9 +25,9 @@ class Tile:
     buffers: int = 3
 
 
-def ranked(
-    c: Contraction, target: Target, shapes: Sequence[Tile], depths: Sequence[int], buffers: int, staged_bytes: int
-) -> list[Tile]:
+def ranked_tilings(
+    c: Contraction, target: Target, shapes: Sequence[CudaTiling], depths: Sequence[int], buffers: int, staged_bytes: int
+) -> list[CudaTiling]:
     """The shapes at each depth and pipeline length that fits, the most promising first.
 
     `depths` are in order of preference, and `buffers` is the best pipeline length once the device is full.
@@ -36,7 +36,7 @@ def ranked(
     batch, rows, columns, depth = (c.extent(axes) for axes in (c.batch, c.rows, c.columns, c.depth))
     element = max(item_bytes(c.left.source), item_bytes(c.right.source))
 
-    def footprint(tile: Tile) -> int:
+    def footprint(tile: CudaTiling) -> int:
         def padded(lines: int, length: int) -> int:
             return lines * (length * element + VECTOR_BYTES)
 
@@ -45,7 +45,7 @@ def ranked(
             tile.buffers * (padded(tile.rows, tile.depth) + right), tile.rows * (tile.columns + 8) * staged_bytes
         )
 
-    def cost(tile: Tile) -> float:
+    def cost(tile: CudaTiling) -> float:
         blocks = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
         work = tile.rows * tile.columns * ceil_div(depth, tile.depth) * tile.depth
         # A block that is alone on its multiprocessor has only its own pipeline to hide latency with.
@@ -56,7 +56,7 @@ def ranked(
             stalls += 0.15
         return ceil_div(blocks, MULTIPROCESSORS) * work / tile.efficiency * (1 + stalls)
 
-    lengths = (1, 2, 3, 4) if generation(target) >= 80 else (1,)
+    lengths = (1, 2, 3, 4) if sm_version(target) >= 80 else (1,)
     tiles = [replace(shape, depth=d, buffers=n) for shape in shapes for d in depths for n in lengths]
     tiles = sorted((tile for tile in tiles if footprint(tile) <= shared_bytes(target)), key=cost)
     # The priors are rough, so several shapes are tried before a second variant of any.
