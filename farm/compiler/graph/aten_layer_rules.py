@@ -141,7 +141,8 @@ def _attention(
 ) -> list[View]:
     build, shape = call.build, (*query.shape[:3], key.shape[2])
     small = call.device == "cpu" and math.prod(shape) * (2 if causal else 1) <= _MOST_SCORES
-    if dropout or (causal and mask) or (call.attention or ("tvm" if small else "pytorch")) == "pytorch":
+    runs_in = call.attention or ("tvm" if small else "pytorch")
+    if dropout or (causal and mask) or runs_in == "pytorch":
         raise BetterInPyTorchError
     if causal:
         mask = build.in_pytorch(_causal_mask, [shape[2:], call.examples[0].device], shape[2:], torch.float32)

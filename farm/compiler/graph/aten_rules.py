@@ -13,7 +13,6 @@ from farm.compiler.graph.scalars import POINTWISE
 
 Attention = Literal["tvm", "pytorch"]
 
-_MOST_SCAN_TERMS = 2**22
 _MOST_PARTS = 64  # TVM takes minutes to compile a concatenation of hundreds
 
 
@@ -168,94 +167,3 @@ def _overwrite_slice(
 def _overwrite_row(call: AtenCall, x: View, row: View, axis: int, index: int) -> View:
     index %= x.shape[axis]
     return _overwrite_slice(call, x, row.through(lambda tensor: tensor.unsqueeze(axis)), axis, index, index + 1, 1)
-
-
-def _axes(x: View, named: Sequence[int] | int | None) -> list[int]:
-    require(x.shape)
-    named = [named] if isinstance(named, int) else named
-    return [axis % len(x.shape) for axis in named or range(len(x.shape))]
-
-
-@rule("sum", "mean", "amax", "amin", "max.default", "min.default", "any", "all")
-def _reduce(call: AtenCall, x: View, axes: Any = None, *_: Any) -> View:
-    name = {"max": "amax", "min": "amin", "any": "amax", "all": "amin"}.get(call.name, call.name)
-    axes = _axes(x, None if isinstance(axes, torch.dtype) else axes)
-    x = call.build.cast(x, torch.bool if call.name in ("any", "all") else call.dtype)
-    reduced = call.build.reduce(name, call.build.cast(x, torch.int32) if x.dtype == torch.bool else x, axes)
-    return call.build.reshape(call.build.cast(reduced, call.dtype), call.shape)
-
-
-@rule("argmax", "argmin", "max.dim", "min.dim")
-def _arg_extreme(call: AtenCall, x: View, axis: int | None, _: bool) -> Any:
-    """The first of equals, and the first NaN before all."""
-    build = call.build
-    require(x.dtype != torch.bool)
-    x, axis = (build.reshape(x, [math.prod(x.shape)]), 0) if axis is None else (x, _axes(x, axis)[0])
-    best = build.reduce("amax" if "max" in call.name else "amin", x, [axis])
-    tests = [build.pointwise(name, args, x.dtype, torch.bool) for name, args in (("eq", [x, best]), ("isnan", [x]))]
-    found = [build.pointwise("bitwise_or", tests, torch.bool), _positions(call, x, axis), x.shape[axis]]
-    first = build.reshape(build.reduce("amin", build.pointwise("where", found, torch.int64), [axis]), call.shape)
-    return first if call.name.startswith("arg") else [build.reshape(best, call.shape), first]
-
-
-@rule("cumsum")
-def _running_sum(call: AtenCall, x: View, axis: int, _: Any) -> View:
-    """A masked sum for each element, which suits a sequence's positions and nothing large."""
-    build, (axis,) = call.build, _axes(x, axis)
-    require(math.prod(x.shape) * x.shape[axis] <= _MOST_SCAN_TERMS)
-    terms = x.through(lambda tensor: tensor.unsqueeze(axis))
-    source = _positions(call, terms, axis + 1)
-    target = source.through(lambda tensor: tensor.unsqueeze(-1))
-    chosen = call.pointwise("where", build.pointwise("le", [source, target], torch.int64, torch.bool), terms, 0)
-    return build.reshape(build.reduce("sum", chosen, [axis + 1]), call.shape)
-
-
-def _positions(call: AtenCall, x: View, axis: int) -> View:
-    """0, 1, ... along that axis of `x`."""
-    count = call.build.in_pytorch(_count, [x.shape[axis], call.examples[0].device], (x.shape[axis],), torch.int64)
-    return call.build.reshape(count, [x.shape[axis], *[1] * (len(x.shape) - axis - 1)])
-
-
-def _count(extent: int, device: torch.device) -> torch.Tensor:
-    return torch.arange(extent, device=device)
-
-
-@rule("var.correction", "var_mean.correction", "std.correction")
-def _variance(call: AtenCall, x: View, axes: Any, correction: float | None, _: bool) -> Any:
-    build, axes, wide = call.build, _axes(x, axes), torch.promote_types(call.dtype, torch.float32)
-    mean = build.reduce("mean", build.cast(x, wide), axes)
-    squares = build.pointwise("pow", [build.pointwise("sub", [x, mean], wide), 2], wide)
-    freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    require(freedom > 0)
-    spread = build.pointwise("div", [build.reduce("sum", squares, axes), freedom], wide)
-    spread = build.pointwise("sqrt", [spread], wide) if call.name == "std" else spread
-    results = [build.reshape(build.cast(value, call.dtype), call.shape) for value in (spread, mean)]
-    return results if call.name == "var_mean" else results[0]
-
-
-@rule("_softmax", "_safe_softmax")
-def _softmax(call: AtenCall, x: View, axis: int, _: Any) -> View:
-    x = call.build.cast(x, call.dtype)
-    return call.build.map_rows("softmax", x, _axes(x, axis)[0], [None, 1, call.name == "_safe_softmax"])
-
-
-@rule("native_layer_norm")
-def _layer_norm(call: AtenCall, x: View, row: Sequence[int], weight: Any, bias: Any, epsilon: float) -> list[View]:
-    build, outer = call.build, x.shape[: -len(row)]
-    affine = [part and build.reshape(part, [math.prod(row)]) for part in (weight, bias)]
-    rows = build.reshape(build.cast(x, call.dtype), (*outer, math.prod(row)))
-    return [build.reshape(build.map_rows("layer_norm", rows, len(outer), [*affine, epsilon]), x.shape)]
-
-
-@rule("mm", "bmm")
-def _matmul(call: AtenCall, a: View, b: View) -> View:
-    require(a.dtype == call.dtype)
-    return call.build.matmul(a, b)
-
-
-@rule("addmm.default", "baddbmm.default")
-def _add_matmul(call: AtenCall, bias: View, a: View, b: View, beta: float, alpha: float) -> View:
-    if call.name == "addmm" and beta == alpha == 1:
-        return call.build.matmul(a, b, bias)
-    product = call.pointwise("mul", call.build.matmul(a, b), alpha)
-    return call.pointwise("add", product, call.pointwise("mul", bias, beta)) if beta else product

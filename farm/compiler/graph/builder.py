@@ -8,6 +8,7 @@ import torch
 
 from farm.compiler.graph.eager import eager_function
 from farm.compiler.graph.nodes import Node, NodeKind, Shape, View, inverse, map_views, memory_order
+from farm.compiler.graph.scalars import dtype_name
 
 
 class GraphBuilder:
@@ -76,7 +77,7 @@ class GraphBuilder:
                 views, space = refitted, lead.node.shape
         for n, x in views.items():
             if x.dtype != dtype and (name, n) != ("where", 0):
-                views[n] = self.in_tvm("pointwise", "cast", [x, str(dtype).removeprefix("torch.")], space, dtype)
+                views[n] = self.in_tvm("pointwise", "cast", [x, dtype_name(dtype)], space, dtype)
         args = [views.get(n, x) for n, x in enumerate(operands)]
         out = args[0] if name == "copy" else self.in_tvm("pointwise", name, args, space, result or dtype)
         return self.reshape(out, ordered).permute(inverse(order))

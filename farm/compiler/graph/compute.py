@@ -13,12 +13,11 @@ from typing import Any
 from tvm import te, tirx
 
 from farm.compiler.graph import scalars
-from farm.compiler.graph.nodes import Node, Shape, View, inverse
+from farm.compiler.graph.nodes import IntPair, Node, Shape, View, inverse
 from farm.compiler.graph.scalars import Expr, constant, like, working_dtype
 
 Index = Sequence[Expr]
 LazyValue = Callable[[Index], Expr]
-IntPair = Sequence[int]
 
 
 class NodeExpressions:

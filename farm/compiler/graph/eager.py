@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from farm.compiler.graph import winograd
-
-IntPair = Sequence[int]
+from farm.compiler.graph.nodes import IntPair
 
 
 def eager_function(name: str) -> Callable[..., Tensor]:

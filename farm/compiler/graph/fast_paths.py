@@ -39,22 +39,41 @@ def _multi_head_attention(
     return out, (weights.mean(1) if average_attn_weights else weights) if need_weights else None
 
 
-def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any, mask: Any = None, mask_type: Any = None) -> Tensor:
-    projections, (use_gelu, norm_first, epsilon), norms, dense = rest[:4], rest[4:7], rest[7:11], rest[11:15]
-    mask, mask_type = (*rest[15:], *(mask, mask_type)[len(rest[15:]) :])
-
+def _encoder_layer(
+    x: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    use_gelu: bool,
+    norm_first: bool,
+    epsilon: float,
+    norm_weight_1: Tensor,
+    norm_bias_1: Tensor,
+    norm_weight_2: Tensor,
+    norm_bias_2: Tensor,
+    ffn_weight_1: Tensor,
+    ffn_bias_1: Tensor,
+    ffn_weight_2: Tensor,
+    ffn_bias_2: Tensor,
+    mask: Tensor | None = None,
+    mask_type: int | None = None,
+) -> Tensor:
     def attend(x: Tensor) -> Tensor:
-        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]  # type: ignore
+        projections = qkv_weight, qkv_bias, out_weight, out_bias
+        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         activation = functional.gelu if use_gelu else functional.relu
-        return functional.linear(activation(functional.linear(x, *dense[:2])), *dense[2:])
+        return functional.linear(activation(functional.linear(x, ffn_weight_1, ffn_bias_1)), ffn_weight_2, ffn_bias_2)
 
-    for layer, affine in ((attend, norms[:2]), (feed_forward, norms[2:])):
+    for layer, weight, bias in ((attend, norm_weight_1, norm_bias_1), (feed_forward, norm_weight_2, norm_bias_2)):
         if norm_first:
-            x = x + layer(functional.layer_norm(x, [width], *affine, epsilon))
+            x = x + layer(functional.layer_norm(x, [width], weight, bias, epsilon))
         else:
-            x = functional.layer_norm(x + layer(x), [width], *affine, epsilon)
+            x = functional.layer_norm(x + layer(x), [width], weight, bias, epsilon)
     return x
 
 

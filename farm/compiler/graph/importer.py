@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from farm.compiler.graph import aten_layer_rules  # noqa: F401  (registers its rules)
+from farm.compiler.graph import aten_layer_rules, aten_reduction_rules  # noqa: F401  (they register their rules)
 from farm.compiler.graph.aten_rules import RULES, AtenCall, Attention, BetterInPyTorchError, NoRuleError
 from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.nodes import Node, View, inverse, memory_order

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 
 Shape = tuple[int, ...]
+IntPair = Sequence[int]  # a height and a width, or the padding before and after an axis
 
 NodeKind = Literal[
     "input",

@@ -54,10 +54,6 @@ class Operator:
         return self.op.endswith("conv2d")
 
     @property
-    def has_constant_weight(self) -> bool:
-        return self.op == "dense" or self.is_convolution
-
-    @property
     def output_dtype(self) -> str:
         return "int32" if self.is_integer else self.dtype
 
@@ -160,7 +156,8 @@ def _value(key: str, value: Any) -> Any:
         return eps
     is_pair = key in _WINDOW and isinstance(value, list | tuple) and len(value) == 2
     numbers = list(value) if is_pair else [value, value]
-    if not all(type(number) is int and number >= (key != "padding") for number in numbers):
+    least = 0 if key == "padding" else 1
+    if not all(type(number) is int and number >= least for number in numbers):
         wanted = "a non-negative integer" if key == "padding" else "a positive integer"
         raise ValueError(f"{key} should be {wanted}{' or two' if key in _WINDOW else ''}, not {value!r}")
     return numbers if key in _WINDOW else value

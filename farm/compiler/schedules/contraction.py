@@ -11,7 +11,6 @@ from farm.compiler.schedules.stages import (
     BlockStage,
     absorb_epilogue,
     element_count,
-    find,
     is_plain,
     main_function,
     position,
@@ -19,6 +18,7 @@ from farm.compiler.schedules.stages import (
     try_inline,
     without_casts,
 )
+from farm.compiler.tir.dataflow import find
 
 PREPACK = "meta_schedule.layout_rewrite_preproc"
 
@@ -180,10 +180,7 @@ def _operands(stage: BlockStage) -> tuple[ir.TensorLoad, ir.TensorLoad] | None:
     store = stage.block.body
     if not stage.reduced or stage.block.init is None or not isinstance(store, tirx.BufferStore) or not is_plain(stage):
         return None
-    if (
-        not isinstance(store.value, tirx.Add)
-        or element_count(store.buffer) * math.prod(stage.extents[a] for a in stage.reduced) != stage.points
-    ):
+    if not isinstance(store.value, tirx.Add) or element_count(store.buffer) * stage.reduction_length != stage.points:
         return None
     for total, term in ((store.value.a, store.value.b), (store.value.b, store.value.a)):
         term = without_casts(term)

@@ -12,6 +12,8 @@ from tvm.s_tir.meta_schedule import schedule_rule as rules
 from tvm.target import Target
 from tvm.tirx import PrimFunc
 
+from farm.compiler.schedules.cpu.matmul import VNNI_INTRINSIC
+from farm.compiler.schedules.cuda.tensor_core import wmma_intrinsics
 from farm.compiler.schedules.tile_prior import TilePrior
 from farm.compiler.tir.dataflow import find
 from farm.compiler.tir.intrinsics import register_intrinsics, without_foreign_intrinsics
@@ -137,7 +139,7 @@ def _cpu_generator(func: PrimFunc, hardware: HardwareClass, target: Target) -> m
     if has_vnni_weight:
         register_intrinsics(target)
         cached = rules.ReuseType("may", [1, 2], "global")
-        tiling = rules.MultiLevelTilingWithIntrin("dot_16x4_vnni", "SSRSRS", None, 64, reuse_write=cached)
+        tiling = rules.MultiLevelTilingWithIntrin(VNNI_INTRINSIC, "SSRSRS", None, 64, reuse_write=cached)
         chosen.insert([type(rule) for rule in chosen].index(rules.MultiLevelTiling), tiling)
         postprocessors[-1] = ms.postproc.RewriteTensorize(vectorize_init_loop=True)  # in place of repacking
     return ms.space_generator.PostOrderApply(None, chosen, postprocessors, ms.Mutator.create("llvm"))
@@ -150,7 +152,7 @@ def _cuda_generator(func: PrimFunc, hardware: HardwareClass, target: Target) -> 
     chosen, kind = _with_loop_rule(ms.ScheduleRule.create("cuda"), loops), "cuda"
     dtypes = {str(param.dtype) for param in func.params} if hardware.capability >= (7, 5) else set()
     pairs = [pair for dtype in sorted(dtypes) for pair in _WMMA.get(dtype, ())]
-    if groups := [_wmma_group(*pair, layout) for pair in pairs for layout in ("", "_trans")]:
+    if groups := [wmma_intrinsics(*pair, layout) for pair in pairs for layout in ("", "_trans")]:
         register_intrinsics(target, [name for group in groups for name in group.values()])
         tiling = rules.MultiLevelTilingTensorCore(
             groups,
@@ -164,16 +166,6 @@ def _cuda_generator(func: PrimFunc, hardware: HardwareClass, target: Target) -> 
         chosen.insert(1, tiling)
         kind = "cuda-tensorcore"
     return ms.space_generator.PostOrderApply(None, chosen, ms.Postproc.create(kind), ms.Mutator.create(kind))
-
-
-def _wmma_group(operand: str, accumulator: str, layout: str) -> dict[str, str]:
-    return {
-        "init": f"wmma_fill_16x16x16_{accumulator}",
-        "load_a": f"wmma_load_16x16x16_{operand}_a_shared_dyn",
-        "load_b": f"wmma_load_16x16x16_{operand}_b{layout}_shared_dyn",
-        "compute": f"wmma_sync_16x16x16_{operand}{operand}{accumulator}{layout}",
-        "store": f"wmma_store_16x16x16_{accumulator}_shared_dyn",
-    }
 
 
 def _with_loop_rule(stock: list[ms.ScheduleRule], loops: ms.ScheduleRule) -> list[ms.ScheduleRule]:

@@ -12,16 +12,11 @@ from tvm.s_tir import Schedule, ScheduleError
 from tvm.s_tir.schedule import SBlockRV
 from tvm.sym import Analyzer
 
+from farm.compiler.tir.dataflow import find
+
 # Inlining copies an expression into each use, and polynomial approximations use their argument dozens of times.
 MAX_INLINED_OPERATIONS = 4000
 ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, tirx.Cast, tirx.Select)
-
-
-def find(node: Any, kind: type | tuple[type, ...]) -> list[Any]:
-    """Every occurrence of a kind of IR node."""
-    found: list[Any] = []
-    tvm_ffi.structural_walk(node, (kind, found.append))
-    return found
 
 
 def position(item: Any, items: Sequence[Any]) -> int | None:
@@ -63,6 +58,11 @@ class BlockStage:
     @property
     def reduced(self) -> list[int]:
         return [n for n, it in enumerate(self.block.iter_vars) if it.iter_type == tirx.IterVar.CommReduce]
+
+    @property
+    def reduction_length(self) -> int:
+        extents = self.extents
+        return math.prod(extents[axis] for axis in self.reduced)
 
     @property
     def output(self) -> ir.Var:

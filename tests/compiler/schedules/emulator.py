@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import tvm
 
-from farm.compiler.schedules.stages import find, position
+from farm.compiler.schedules.stages import position
+from farm.compiler.tir.dataflow import find
 from farm.compiler.tir.targets import pass_context
 
 GUARD_BYTES = 4096

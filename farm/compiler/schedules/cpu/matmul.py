@@ -7,7 +7,8 @@ from tvm import tirx
 from tvm.s_tir.schedule import LoopRV
 from tvm.target import Target
 
-from farm.compiler.schedules.alternatives import Alternatives, ceil_div, largest_divisor
+from farm.compiler.schedules.alternatives import Alternatives
+from farm.compiler.schedules.arithmetic import ceil_div, largest_divisor
 from farm.compiler.schedules.contraction import (
     Contraction,
     StagedMatmul,
@@ -20,7 +21,8 @@ from farm.compiler.schedules.contraction import (
 from farm.compiler.schedules.cpu.loops import can_peel, peel_tail, vectorize
 from farm.compiler.schedules.cpu.machine import MIN_PARALLEL_WORK, CpuSpec
 from farm.compiler.schedules.cpu.tiles import CpuTiling, MatmulShape, ranked_tilings
-from farm.compiler.schedules.stages import BlockStage, element_count, find, item_bytes
+from farm.compiler.schedules.stages import BlockStage, element_count, item_bytes
+from farm.compiler.tir.dataflow import find
 from farm.compiler.tir.intrinsics import register_intrinsics
 
 VNNI_INTRINSIC, VNNI_DEPTH = "dot_16x4_vnni", 4

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from tvm import ir
 from tvm.s_tir.schedule import LoopRV
 
-from farm.compiler.schedules.alternatives import Alternatives, largest_divisor
+from farm.compiler.schedules.alternatives import Alternatives
+from farm.compiler.schedules.arithmetic import largest_divisor
 from farm.compiler.schedules.contraction import index_map, inline_producers, prepack, read_index
 from farm.compiler.schedules.cpu.loops import fitting_lanes, peel_tail, vectorize
 from farm.compiler.schedules.cpu.machine import MIN_PARALLEL_WORK, CpuSpec
@@ -95,7 +96,7 @@ def schedule_window(stage: BlockStage, machine: CpuSpec, style: StreamingStyle) 
         sch.parallel(sch.fuse(*_enough_tasks(stage, tasks, machine)))
     sch.unroll(vector)
     sch.vectorize(lane)
-    if math.prod(extents[axis] for axis in stage.reduced) <= 9:
+    if stage.reduction_length <= 9:
         for loop in window:
             sch.unroll(loop)
     sch.decompose_reduction(stage.rv, window[0])
@@ -153,7 +154,7 @@ def _split_across_lanes(
     # Lanes would change which of several equal elements an argmax finds.
     if extent < 2 * lanes or len(stage.block.writes) > 1 or not reduces_contiguously(stage):
         return None
-    total = math.prod(stage.extents[axis] for axis in stage.reduced)
+    total = stage.reduction_length
     vectors = largest_divisor(extent // lanes, min(style.vectors, total // (16 * lanes))) if extent % lanes == 0 else 1
     loops = sch.get_loops(stage.rv)
     sch.reorder(*(loops[axis] for axis in stage.spatial + stage.reduced))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from farm.compiler.schedules.alternatives import ceil_div
+from farm.compiler.schedules.arithmetic import ceil_div
 from farm.compiler.schedules.cpu.machine import CpuSpec
 
 FMA_LATENCY = 4

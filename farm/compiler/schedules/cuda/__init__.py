@@ -8,18 +8,18 @@ from tvm.target import Target
 from farm.compiler.schedules.alternatives import Alternatives, ScheduleFamily
 from farm.compiler.schedules.contraction import match, separate_groups
 from farm.compiler.schedules.cuda import matmul, staging, tensor_core
-from farm.compiler.schedules.cuda.streaming import depth, fits_one_block, schedule_map, schedule_rows, schedule_window
+from farm.compiler.schedules.cuda.streaming import fits_one_block, schedule_map, schedule_rows, schedule_window
 from farm.compiler.schedules.cuda.threads import WARP, bind_grid
 from farm.compiler.schedules.rows import row_group
 from farm.compiler.schedules.stages import (
     BlockStage,
     element_count,
-    find,
     inline_cheap_stages,
     is_plain,
     main_function,
     stages,
 )
+from farm.compiler.tir.dataflow import find
 
 
 def on_tensor_cores(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
@@ -40,11 +40,11 @@ def streamed(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
             group = row_group(group[:-1])
         if not is_plain(stage):
             _bind_any(stage)
-        elif group and max(map(depth, group)) >= WARP // 2:
+        elif group and max(member.reduction_length for member in group) >= WARP // 2:
             schedule_rows(group, threads)
         elif stage.is_elementwise:
             schedule_map(stage, threads)
-        elif depth(stage) >= max(256, element_count(stage.output) // 2):
+        elif stage.reduction_length >= max(256, element_count(stage.output) // 2):
             schedule_rows([stage], threads)  # strided, but too few outputs to give each just one thread
         elif stage.spatial and len(stage.block.writes) == 1:
             schedule_window(stage, threads)

@@ -30,16 +30,11 @@ def schedule_window(stage: BlockStage, threads: int | None) -> None:
     sch = stage.sch
     result = BlockStage(sch, sch.cache_write(stage.rv, 0, "local"))
     absorb_epilogue(result)
-    window = [stage.extents[axis] for axis in stage.reduced]
     sch.compute_at(stage.rv, bind_grid(sch, sch.get_loops(result.rv), threads or 128), preserve_unit_loops=True)
-    if math.prod(window) <= 49:
+    if stage.reduction_length <= 49:
         loops = sch.get_loops(stage.rv)[-len(stage.extents) :]
         for axis in stage.reduced:
             sch.unroll(loops[axis])
-
-
-def depth(stage: BlockStage) -> int:
-    return math.prod(stage.extents[axis] for axis in stage.reduced)
 
 
 def fits_one_block(group: Sequence[BlockStage]) -> bool:
@@ -62,7 +57,7 @@ def schedule_rows(group: Sequence[BlockStage], threads: int | None) -> None:
     sch, members = group[0].sch, [stage.block for stage in group]
     rank = row_rank(group) if len(group) > 1 else len(group[0].spatial)
     if threads is None:
-        longest = max(depth(stage) for stage in group)
+        longest = max(stage.reduction_length for stage in group)
         rows = math.prod(group[0].extents[:rank])
         wanted = longest // (8 if rows >= 4 * MULTIPROCESSORS else 4)
         threads = min(256 if rows >= MULTIPROCESSORS else 1024, max(WARP, 1 << max(wanted - 1, 0).bit_length()))

@@ -41,6 +41,16 @@ def suits(c: Contraction, target: Target) -> bool:
     return types is not None and c.left.source.dtype == c.right.source.dtype and sm_version(target) >= types[2]
 
 
+def wmma_intrinsics(operand: str, accumulator: str, layout: str) -> dict[str, str]:
+    return {
+        "init": f"wmma_fill_16x16x16_{accumulator}",
+        "load_a": f"wmma_load_16x16x16_{operand}_a_shared_dyn",
+        "load_b": f"wmma_load_16x16x16_{operand}_b{layout}_shared_dyn",
+        "compute": f"wmma_sync_16x16x16_{operand}{operand}{accumulator}{layout}",
+        "store": f"wmma_store_16x16x16_{accumulator}_shared_dyn",
+    }
+
+
 def schedule_matmul(c: Contraction, target: Target, alternatives: Alternatives) -> None:
     register_intrinsics(target)
     sch = c.stage.sch
@@ -51,7 +61,7 @@ def schedule_matmul(c: Contraction, target: Target, alternatives: Alternatives) 
     skew = VECTOR_BYTES // item_bytes(c.left.source)
     left_along_depth, right_along_depth = (c.runs_along(load, c.depth) for load in (c.left, c.right))
     right_along_depth |= is_weight(c.stage, c.right.source) and not c.runs_along(c.right, c.columns)
-    layout = "_trans" if right_along_depth else ""
+    intrinsics = wmma_intrinsics(operand, accumulator, "_trans" if right_along_depth else "")
 
     matmul = as_matmul(c, flat_depth=True, multiples=(tile.rows, tile.columns, tile.depth))
     product, result = matmul.product, matmul.result
@@ -94,11 +104,11 @@ def schedule_matmul(c: Contraction, target: Target, alternatives: Alternatives) 
     for loop in (step, fragment_row, fragment_column):
         sch.unroll(loop)
     init = sch.decompose_reduction(product.rv, depth_tile)
-    sch.tensorize(sch.get_loops(init)[-2], f"wmma_fill_16x16x16_{accumulator}")
-    _tensorize_copy(loads[0], f"wmma_load_16x16x16_{operand}_a_shared_dyn")
-    _tensorize_copy(loads[1], f"wmma_load_16x16x16_{operand}_b{layout}_shared_dyn")
-    sch.storage_align(_tensorize_copy(store, f"wmma_store_16x16x16_{accumulator}_shared_dyn"), 0, -2, 16, 8)
-    sch.tensorize(i, f"wmma_sync_16x16x16_{operand}{operand}{accumulator}{layout}")
+    sch.tensorize(sch.get_loops(init)[-2], intrinsics["init"])
+    _tensorize_copy(loads[0], intrinsics["load_a"])
+    _tensorize_copy(loads[1], intrinsics["load_b"])
+    sch.storage_align(_tensorize_copy(store, intrinsics["store"]), 0, -2, 16, 8)
+    sch.tensorize(i, intrinsics["compute"])
     pipeline(sch, depth_tile, tile.buffers)
 
 

@@ -8,8 +8,9 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 from tvm.sym import Analyzer
 
-from farm.compiler.schedules.alternatives import largest_divisor
-from farm.compiler.schedules.stages import BlockStage, find, item_bytes, position
+from farm.compiler.schedules.arithmetic import largest_divisor
+from farm.compiler.schedules.stages import BlockStage, item_bytes, position
+from farm.compiler.tir.dataflow import find
 
 WARP = 32
 # An H100's, since targets do not state it. It only steers the default between large and small tiles.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tvm.target import Target
 
-from farm.compiler.schedules.alternatives import ceil_div
+from farm.compiler.schedules.arithmetic import ceil_div
 from farm.compiler.schedules.contraction import Contraction
 from farm.compiler.schedules.cuda.staging import shared_bytes, sm_version
 from farm.compiler.schedules.cuda.threads import MULTIPROCESSORS, VECTOR_BYTES
