@@ -1,4 +1,7 @@
-"""The rules for convolutions, pools, batch normalisation and attention. Images are stored channels last."""
+"""Holds the ATen rules for convolutions, pools, batch normalisation and attention. Images are stored channels last.
+
+`aten_rules.py` says what a rule is. The nodes that a rule adds are part of stored keys.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,16 +15,18 @@ from farm.compiler.graph.nodes import Node, View, inverse, memory_order
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 
-# Beyond this the scores leave the cache, and PyTorch's fused kernel, which never stores them, wins.
+# With more attention scores than this, they leave the cache, and PyTorch's fused kernel, which stores none, wins.
 _MOST_SCORES = 2**21
 
 
 def _pair(values: Sequence[int] | int) -> tuple[int, ...]:
+    """Returns a value for the height and one for the width, where ATen may give one for both."""
     values = [values] if isinstance(values, int) else values
     return tuple(values) * (2 // len(values))
 
 
 def _windowed(call: AtenCall, name: str, x: View, *args: Any, shape: Sequence[int] | None = None) -> View:
+    """Adds a convolution or pool over `x`. The node works in NHWC, while `x`, `shape` and the result are NCHW."""
     require(len(x.shape) == 4 and call.dtype.is_floating_point)
     image, shape = call.build.contiguous(x.permute(_TO_NHWC)), shape or call.shape
     out = call.build.in_tvm("anchor", name, [image, *args], [shape[axis] for axis in _TO_NHWC], call.dtype)
@@ -30,6 +35,10 @@ def _windowed(call: AtenCall, name: str, x: View, *args: Any, shape: Sequence[in
 
 @rule("convolution")
 def _convolution(call: AtenCall, x: View, weight: View, bias: View | None, *geometry: Any) -> View:
+    """Lowers a convolution in one or two dimensions, by Winograd's method where that is faster.
+
+    One in a single dimension runs on an image of height 1.
+    """
     stride, padding, dilation, transposed, _, groups = geometry
     require(not transposed and len(x.shape) in (3, 4))
     x, widths = _unpadded(x)
@@ -51,7 +60,10 @@ def _convolution(call: AtenCall, x: View, weight: View, bias: View | None, *geom
 
 
 def _unpadded(x: View) -> tuple[View, list[tuple[int, int]]]:
-    """An image without the zeros that were just put around it, and their widths: a convolution can add them."""
+    """Undoes an explicit zero padding of the spatial axes, since a convolution can add the zeros itself.
+
+    Returns the image before the padding and the widths, or else `x` and widths of zero.
+    """
     order = memory_order(x.shape, x.strides)
     if x.node.name == "pad" and x.permute(order).is_whole:
         source, stored_widths, fill = x.node.args
@@ -62,6 +74,7 @@ def _unpadded(x: View) -> tuple[View, list[tuple[int, int]]]:
 
 
 def _winograd(call: AtenCall, x: View, weight: View, m: int, padding: Sequence[int], shape: Sequence[int]) -> View:
+    """Adds Winograd's input transform, batched matmul and output transform. `shape` and the result are NHWC."""
     build, points, grid = call.build, (m + 2) ** 2, winograd.tile_grid(shape, m)
     args = [build.contiguous(x.permute(_TO_NHWC)), m, padding, grid]
     tiles = build.in_tvm("anchor", "winograd_input", args, (points, math.prod(grid), x.shape[1]), call.dtype)
@@ -71,6 +84,7 @@ def _winograd(call: AtenCall, x: View, weight: View, m: int, padding: Sequence[i
 
 @rule("max_pool2d_with_indices")
 def _max_pool(call: AtenCall, x: View, window: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[View]:
+    """Returns the maxima without their indices."""
     return [_windowed(call, "max_pool", x, *map(_pair, (window, stride or window, padding, dilation)), ceil)]
 
 
@@ -85,6 +99,7 @@ def _average_pool(
     counts_padding: bool,
     divisor: int | None,
 ) -> View:
+    """Averages over the whole window, and then rescales the outputs for which PyTorch has another divisor."""
     geometry: Any = (*map(_pair, (window, stride or window, padding)), ceil)
     out = _windowed(call, "average_pool", x, *geometry)
     if not ceil and not divisor and (counts_padding or not any(geometry[2])):
@@ -93,10 +108,11 @@ def _average_pool(
     return call.pointwise("mul", out, call.build.in_pytorch(_pool_correction, args, call.shape[2:], call.dtype))
 
 
+# This function's name becomes a node's name, so it must not change.
 def _pool_correction(
     size: Sequence[int], geometry: Any, counts_padding: bool, divisor: int | None, dtype: torch.dtype, device: Any
 ) -> torch.Tensor:
-    """From the mean over the whole window to the one asked for."""
+    """Returns each output's factor from the mean over the whole window to the mean that was asked for."""
     ones, pool = torch.ones(1, *size, device=device), torch.nn.functional.avg_pool2d
     ratio = pool(ones, *geometry, counts_padding, divisor) / pool(ones, *geometry, True, math.prod(geometry[0]))
     return ratio[0].to(dtype)
@@ -104,6 +120,7 @@ def _pool_correction(
 
 @rule("_adaptive_avg_pool2d")
 def _adaptive_pool(call: AtenCall, x: View, size: Sequence[int]) -> View:
+    """Lowers an adaptive pool whose output size divides the image, which makes it an ordinary pool."""
     require(not any(extent % parts for extent, parts in zip(x.shape[-2:], size, strict=True)))
     window = tuple(extent // parts for extent, parts in zip(x.shape[-2:], size, strict=True))
     return _windowed(call, "average_pool", x, window, window, (0, 0), False)
@@ -111,7 +128,7 @@ def _adaptive_pool(call: AtenCall, x: View, size: Sequence[int]) -> View:
 
 @rule("_native_batch_norm_legit_no_training", "native_batch_norm", "cudnn_batch_norm")
 def _batch_norm(call: AtenCall, x: View, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> list[View]:
-    """One multiplication and one addition, which the convolution before it takes in."""
+    """Lowers inference to a multiplication and an addition, which fuse into a preceding convolution."""
     *training, _, epsilon = rest
     require(not any(training))
     build, wide = call.build, torch.promote_types(call.dtype, torch.float32)
@@ -123,10 +140,11 @@ def _batch_norm(call: AtenCall, x: View, weight: Any, bias: Any, mean: Any, vari
 
 
 def running_statistics(node: Node) -> View | None:
-    """The mean or variance that the node folds into a batch normalisation's factors, if it does."""
+    """Returns the running mean or variance that the node folds into a batch normalisation's factors, if it does."""
     return node.args[1] if node.function in (_norm_scale, _norm_shift) else None
 
 
+# The names of these two functions become nodes' names, which stored model keys hash, so they must not change.
 def _norm_scale(weight: Any, variance: torch.Tensor, epsilon: float, dtype: torch.dtype) -> torch.Tensor:
     return (variance.to(dtype) + epsilon).rsqrt() * (1 if weight is None else weight)
 
@@ -139,6 +157,10 @@ def _norm_shift(bias: Any, mean: torch.Tensor, scale: torch.Tensor) -> torch.Ten
 def _attention(
     call: AtenCall, query: View, key: View, value: View, dropout: float, causal: bool, mask: Any, scale: float | None
 ) -> list[View]:
+    """Lowers attention to a matmul, a softmax and a matmul, or leaves it to PyTorch's fused kernel.
+
+    Unless `call.attention` decides, it is lowered only on a CPU, and only if the scores fit in the cache.
+    """
     build, shape = call.build, (*query.shape[:3], key.shape[2])
     small = call.device == "cpu" and math.prod(shape) * (2 if causal else 1) <= _MOST_SCORES
     runs_in = call.attention or ("tvm" if small else "pytorch")
@@ -168,5 +190,6 @@ def _masked_attention(call: AtenCall, query: View, key: View, value: View, mask:
     return _attention(call, query, key, value, dropout, causal, mask, scale)
 
 
+# This function's name becomes a node's name, so it must not change.
 def _causal_mask(shape: Sequence[int], device: Any) -> torch.Tensor:
     return torch.full(shape, -math.inf, device=device).triu(1)

@@ -1,4 +1,7 @@
-"""x"""
+"""Holds the ATen rules for reductions, scans, softmax, layer normalisation and matrix products.
+
+`aten_rules.py` says what a rule is. The nodes that a rule adds are part of stored keys.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +16,7 @@ _MOST_SCAN_TERMS = 2**22
 
 
 def _axes(x: View, named: Sequence[int] | int | None) -> list[int]:
+    """Returns the named axes as non-negative numbers, or all axes if none is named. It declines a scalar."""
     require(x.shape)
     named = [named] if isinstance(named, int) else named
     return [axis % len(x.shape) for axis in named or range(len(x.shape))]
@@ -20,6 +24,7 @@ def _axes(x: View, named: Sequence[int] | int | None) -> list[int]:
 
 @rule("sum", "mean", "amax", "amin", "max.default", "min.default", "any", "all")
 def _reduce(call: AtenCall, x: View, axes: Any = None, *_: Any) -> View:
+    """Reduces over some or all axes. Booleans are reduced as integers, so `any` is a maximum and `all` a minimum."""
     name = {"max": "amax", "min": "amin", "any": "amax", "all": "amin"}.get(call.name, call.name)
     axes = _axes(x, None if isinstance(axes, torch.dtype) else axes)
     x = call.build.cast(x, torch.bool if call.name in ("any", "all") else call.dtype)
@@ -29,7 +34,7 @@ def _reduce(call: AtenCall, x: View, axes: Any = None, *_: Any) -> View:
 
 @rule("argmax", "argmin", "max.dim", "min.dim")
 def _arg_extreme(call: AtenCall, x: View, axis: int | None, _: bool) -> Any:
-    """The first of equals, and the first NaN before all."""
+    """Finds the position of a maximum or minimum. As in PyTorch, that is the first NaN, or else the first of equals."""
     build = call.build
     require(x.dtype != torch.bool)
     x, axis = (build.reshape(x, [math.prod(x.shape)]), 0) if axis is None else (x, _axes(x, axis)[0])
@@ -44,7 +49,10 @@ def _arg_extreme(call: AtenCall, x: View, axis: int | None, _: bool) -> Any:
 
 @rule("cumsum")
 def _running_sum(call: AtenCall, x: View, axis: int, _: Any) -> View:
-    """A masked sum for each element, which suits a sequence's positions and nothing large."""
+    """Computes each element as a masked sum of its whole axis.
+
+    The work is quadratic, which suits a sequence's positions and nothing large.
+    """
     build, (axis,) = call.build, _axes(x, axis)
     require(math.prod(x.shape) * x.shape[axis] <= _MOST_SCAN_TERMS)
     terms = x.through(lambda tensor: tensor.unsqueeze(axis))
@@ -55,17 +63,19 @@ def _running_sum(call: AtenCall, x: View, axis: int, _: Any) -> View:
 
 
 def _positions(call: AtenCall, x: View, axis: int) -> View:
-    """0, 1, ... along that axis of `x`."""
+    """Returns 0, 1, 2 and so on, shaped to broadcast along that axis of `x`."""
     count = call.build.in_pytorch(_count, [x.shape[axis], call.examples[0].device], (x.shape[axis],), torch.int64)
     return call.build.reshape(count, [x.shape[axis], *[1] * (len(x.shape) - axis - 1)])
 
 
+# This function's name becomes a node's name, so it must not change.
 def _count(extent: int, device: torch.device) -> torch.Tensor:
     return torch.arange(extent, device=device)
 
 
 @rule("var.correction", "var_mean.correction", "std.correction")
 def _variance(call: AtenCall, x: View, axes: Any, correction: float | None, _: bool) -> Any:
+    """Takes the mean and then the squared deviations from it, in float32 at least."""
     build, axes, wide = call.build, _axes(x, axes), torch.promote_types(call.dtype, torch.float32)
     mean = build.reduce("mean", build.cast(x, wide), axes)
     squares = build.pointwise("pow", [build.pointwise("sub", [x, mean], wide), 2], wide)
@@ -85,6 +95,7 @@ def _softmax(call: AtenCall, x: View, axis: int, _: Any) -> View:
 
 @rule("native_layer_norm")
 def _layer_norm(call: AtenCall, x: View, row: Sequence[int], weight: Any, bias: Any, epsilon: float) -> list[View]:
+    """Returns the normalised tensor, without ATen's two further results, the mean and the reciprocal deviation."""
     build, outer = call.build, x.shape[: -len(row)]
     affine = [part and build.reshape(part, [math.prod(row)]) for part in (weight, bias)]
     rows = build.reshape(build.cast(x, call.dtype), (*outer, math.prod(row)))

@@ -1,4 +1,14 @@
-"""ATen's operators, as nodes. A rule takes the call and then the operator's arguments, defaults included."""
+"""Defines what an ATen rule is, and holds the rules for pointwise operators, copies, concatenation and padding.
+
+A rule is a function that adds the nodes for one ATen operator. It is registered with `@rule("name")`. It takes an
+`AtenCall`, and then all the operator's arguments by position, with the defaults filled in and a `View` for each tensor.
+It returns a view of the result's shape and dtype. For an operator with several results it returns a list, which may
+leave out the last ones; a call whose graph uses those then runs in PyTorch. A rule declines the uses that it cannot
+handle with `require`, and those run in PyTorch too.
+
+The other rules are in `aten_reduction_rules.py` and `aten_layer_rules.py`, and `importer.py` must import any further
+file of rules. The nodes that a rule adds are part of stored keys, so changing them loses the affected winners.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,30 +21,33 @@ from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.nodes import Shape, View
 from farm.compiler.graph.scalars import POINTWISE
 
-Attention = Literal["tvm", "pytorch"]
+Attention = Literal["tvm", "pytorch"]  # whether attention runs as TVM kernels, or as PyTorch's fused kernel
 
 _MOST_PARTS = 64  # TVM takes minutes to compile a concatenation of hundreds
 
 
 class NoRuleError(Exception):
-    """This use of an operator has no TVM form."""
+    """Raised when this use of an operator has no TVM form. The call runs in PyTorch, and counts as unsupported."""
 
 
 class BetterInPyTorchError(NoRuleError):
-    """It has one, but PyTorch's kernel is preferred, which is no cause for a warning."""
+    """Raised when a call is left to PyTorch on purpose. It does not count as unsupported, so it causes no warning."""
 
 
 @dataclass(frozen=True)
 class AtenCall:
+    """Holds what a rule knows about one call of an operator, besides the arguments."""
+
     build: GraphBuilder
-    name: str
-    shape: Shape  # of its first result, like `dtype`
-    dtype: torch.dtype
-    examples: Sequence[Any]  # its arguments, with fake tensors
-    device: str  # that the kernels are for
+    name: str  # of the operator, without its overload
+    shape: Shape  # of the first result
+    dtype: torch.dtype  # of the first result
+    examples: Sequence[Any]  # the positional arguments as traced, with fake tensors
+    device: str  # the kind of device that the kernels are for: "cpu" or "cuda"
     attention: Attention | None  # None leaves the choice to the rule
 
     def pointwise(self, name: str, *operands: Any) -> View:
+        """Applies a pointwise operator in the dtype of the call's result."""
         return self.build.pointwise(name, operands, self.dtype)
 
 
@@ -43,7 +56,10 @@ RULES: dict[str, AtenRule] = {}
 
 
 def rule(*names: str) -> Callable[[AtenRule], AtenRule]:
-    """A name with no overload stands for all of them."""
+    """Registers a rule for operators such as "sum" or "max.dim". A name with no overload stands for all of them.
+
+    A rule for one overload takes precedence, and a later rule for the same name replaces an earlier one.
+    """
 
     def register(function: AtenRule) -> AtenRule:
         RULES.update(dict.fromkeys(names, function))
@@ -53,12 +69,14 @@ def rule(*names: str) -> Callable[[AtenRule], AtenRule]:
 
 
 def require(condition: object) -> None:
+    """Leaves the call to PyTorch, by raising NoRuleError, unless the condition holds."""
     if not condition:
         raise NoRuleError
 
 
 @rule(*POINTWISE)
 def _pointwise(call: AtenCall, *operands: Any) -> View:
+    """Serves each operator of `scalars.py` for which no later rule is registered."""
     return call.pointwise(call.name, *operands)
 
 
@@ -74,7 +92,7 @@ def _add(call: AtenCall, a: View, b: View | float, alpha: float = 1) -> View:
     if call.name == "rsub":
         scaled = call.pointwise("mul", a, -alpha)
         return call.pointwise("add", scaled, b)
-    if call.name == "sub" and alpha == 1 and a == b:  # which TVM would fold to zero too
+    if call.name == "sub" and alpha == 1 and a == b:  # TVM would fold x - x to zero, and lose a NaN
         return _multiply(call, a, 0)
     if alpha != 1:
         b = call.pointwise("mul", b, alpha) if isinstance(b, View) else b * alpha
@@ -115,13 +133,14 @@ def _clamp(call: AtenCall, x: View, *bounds: Any) -> View:
 def _compare(call: AtenCall, *operands: Any) -> View:
     dtype = torch.result_type(call.examples[0], call.examples[-1])
     if call.name in ("eq", "le", "ge") and dtype.is_floating_point and operands[0] == operands[1]:
-        # As in isfinite. TVM would fold it to true, and lose a NaN.
+        # isfinite compares a tensor with itself. TVM would fold that to true, and lose a NaN.
         return call.pointwise("bitwise_not", call.build.pointwise("isnan", operands[:1], dtype, torch.bool))
     return call.build.pointwise(call.name, operands, dtype, torch.bool)
 
 
 @rule("logical_and", "logical_or", "logical_xor", "logical_not")
 def _logical(call: AtenCall, *operands: View) -> View:
+    """Uses the bitwise operator, on operands that are converted to the result's boolean dtype."""
     return call.pointwise(call.name.replace("logical", "bitwise"), *operands)
 
 
@@ -137,6 +156,7 @@ def _convert(call: AtenCall, x: View, *_: Any) -> View:
 
 @rule("copy", "fill.Tensor")
 def _overwrite(call: AtenCall, _: View, source: View, *__: Any) -> View:
+    """Returns the source in the destination's shape and dtype. The graph is functional, so nothing is written."""
     return call.build.cast(source, call.dtype).expand(call.shape)
 
 
@@ -149,6 +169,7 @@ def _concatenate(call: AtenCall, parts: Sequence[View], axis: int) -> View:
 
 @rule("constant_pad_nd")
 def _pad(call: AtenCall, x: View, widths: Sequence[int], value: float) -> View:
+    """Regroups PyTorch's flat list of widths, which starts at the last axis, into a pair for each axis."""
     pairs = [widths[n : n + 2] or (0, 0) for n in range(0, 2 * len(x.shape), 2)]
     return call.build.pad(x, pairs[::-1], value) if any(widths) else x
 
@@ -157,6 +178,7 @@ def _pad(call: AtenCall, x: View, widths: Sequence[int], value: float) -> View:
 def _overwrite_slice(
     call: AtenCall, x: View, part: View, axis: int, start: int | None, end: int | None, step: int
 ) -> View:
+    """Concatenates what lies before the slice, the new part, and what lies after it."""
     require(step == 1)
     start, end, _ = slice(start, end).indices(x.shape[axis])
     before, _, after = x.through(lambda tensor: tensor.tensor_split([start, end], axis))

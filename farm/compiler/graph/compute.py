@@ -1,7 +1,10 @@
-"""How each node computes one element, in TVM's tensor expressions.
+"""Says how each node computes one element of its result, in TVM's tensor expressions.
 
-A value is a function from indices to an expression, so nodes fuse by calling each other. Only reductions and the
-results that many elements share become blocks of their own.
+A lazy value is a function from indices to an expression, so nodes fuse by calling each other. Only reductions and the
+results that many elements share become TVM blocks of their own.
+
+A kernel's stored key hashes its blocks' names ("peak", "total", "matmul" and so on) and the exact expressions, down to
+the order of their operands. Changing either loses the winners of the kernels that use them.
 """
 
 import math
@@ -21,7 +24,11 @@ LazyValue = Callable[[Index], Expr]
 
 
 class NodeExpressions:
-    """`read` gives the value of an operand. Each public method is the node of that name."""
+    """Builds the lazy values of one kernel's nodes. `read` gives the lazy value of an operand.
+
+    A node is computed by the method of its name, which takes the node and then its arguments. Node names are part of
+    stored keys, so those methods must not be renamed. Pointwise operators and plain reductions share a method each.
+    """
 
     def __init__(self, read: Callable[[View], LazyValue], device: str) -> None:
         self._read, self._device = read, device
@@ -35,15 +42,18 @@ class NodeExpressions:
         return getattr(self, node.name.removeprefix("_unsafe_"))(node, *node.args)
 
     def block(self, name: str, shape: Shape, value: LazyValue) -> te.Tensor:
+        """Makes a TVM block that stores `value`. A name that is already taken gets a number."""
         self._names[name] += 1
         unique = name if self._names[name] == 1 else f"{name}_{self._names[name]}"
         return te.compute(shape, lambda *index: value(index), name=unique)
 
     def stored(self, name: str, shape: Shape, value: LazyValue) -> LazyValue:
+        """Stores `value` in a block of its own, and returns the value that loads it. A scalar is stored as one item."""
         tensor = self.block(name, shape or (1,), value if shape else lambda _: value(()))
         return lambda index: tensor(*(index or (0,)))
 
     def _pointwise(self, node: Node) -> LazyValue:
+        """Applies an operator of `scalars.py`. Numbers among its operands become constants of the working dtype."""
         operator, dtype = scalars.operator(node.name, self._device), node.operands()[-1].dtype
         dtype = node.dtype if node.name == "where" else dtype
 
@@ -52,7 +62,7 @@ class NodeExpressions:
                 return self._read(x)
             if x is None or isinstance(x, str):
                 return lambda _: x
-            compared = node.dtype != dtype  # PyTorch rounds the number that it compares with, and no other
+            compared = node.dtype != dtype  # PyTorch rounds a number to the tensor's dtype in comparisons alone
             rounded = constant(x, scalars.dtype_name(dtype)).value if compared else x
             return lambda _: constant(rounded, working_dtype(dtype))
 
@@ -79,6 +89,11 @@ class NodeExpressions:
         return _padded(self._read(x), x.shape, widths, constant(fill, working_dtype(x.dtype)))
 
     def _reduction(self, node: Node, x: View, axes: Sequence[int]) -> LazyValue:
+        """Computes a sum, mean, maximum or minimum.
+
+        Floats are compared through `scalars.sort_key`, so that NaN propagates. That key puts NaN above all, so their
+        minimum is taken as the negated maximum of the negated values.
+        """
         source, dtype = self._read(x), working_dtype(x.dtype)
         summed, ranges = node.name in ("sum", "mean"), [x.shape[axis] for axis in axes]
 
@@ -103,20 +118,30 @@ class NodeExpressions:
         term: Callable[[Index, Index], Expr],
         combine: Any = te.sum,
     ) -> LazyValue:
+        """Stores a reduction of `term(index, steps)` in a block, and returns its value.
+
+        `ranges` holds the extents that the steps run over. An extent of 1 gets no loop.
+        """
         axes = [te.reduce_axis((0, extent), f"k{n}") if extent > 1 else None for n, extent in enumerate(ranges)]
         steps, moving = [0 if axis is None else axis.var for axis in axes], [x for x in axes if x is not None]
         return self.stored(name, shape, lambda i: combine(term(i, steps), axis=moving) if moving else term(i, steps))
 
     def _over_rows(self, name: str, shape: Shape, value: LazyValue, combine: Any = te.sum) -> LazyValue:
+        """Reduces `value` along the last axis of `shape`, and broadcasts the result back along that axis."""
         total = self._reduced(name, (*shape[:-1], 1), shape[-1:], lambda i, k: value([*i[:-1], *k]), combine)
         return lambda index: total([*index[:-1], 0])
 
     def _per_row(self, name: str, shape: Shape, value: LazyValue) -> LazyValue:
+        """Stores a value that is the same along the last axis, so that it is computed once for each row."""
         stored = self.stored(name, (*shape[:-1], 1), value)
         return lambda index: stored([*index[:-1], 0])
 
     def softmax(self, node: Node, x: View, mask: View | None, scale: float, safe: bool) -> LazyValue:
-        """A maximum starts from the lowest finite number, so a fully masked row sums to zero."""
+        """Computes the softmax of `x * scale + mask` along the last axis.
+
+        TVM starts a maximum from the lowest finite number, so a fully masked row sums to zero. Such a row gives zeros
+        if `safe`, and otherwise NaN.
+        """
         exp = scalars.operator("exp", self._device)
 
         def score(index: Index) -> Expr:
@@ -128,6 +153,7 @@ class NodeExpressions:
             one, zero = like(total(index), 1), like(total(index), 0)
             return tirx.Select(tirx.EQ(total(index), zero), zero, one / total(index)) if safe else one / total(index)
 
+        # These blocks' names are part of stored keys.
         peak = self._over_rows("peak", x.shape, score, te.max)
         powers = self.stored("exp", x.shape, lambda index: exp(score(index) - peak(index)))
         total = self._over_rows("total", x.shape, powers)
@@ -135,6 +161,7 @@ class NodeExpressions:
         return lambda index: powers(index) * factor(index)
 
     def layer_norm(self, node: Node, x: View, weight: View | None, bias: View | None, epsilon: float) -> LazyValue:
+        """Normalises along the last axis in two passes: the mean, and then the squared deviations from it."""
         source, dtype = self._read(x), working_dtype(x.dtype)
         share, rsqrt = constant(1 / x.shape[-1], dtype), scalars.operator("rsqrt", self._device)
 
@@ -146,12 +173,15 @@ class NodeExpressions:
             value = value * self._read(weight)(index[-1:]).astype(dtype) if weight else value
             return value + self._read(bias)(index[-1:]).astype(dtype) if bias else value
 
+        # These blocks' names are part of stored keys.
         total = self._over_rows("total", x.shape, source)
         squares = self._over_rows("squares", x.shape, lambda index: centred(index) * centred(index))
         factor = self._per_row("factor", x.shape, lambda i: rsqrt(squares(i) * share + constant(epsilon, dtype)))
         return normalised
 
     def matmul(self, node: Node, a: View, b: View, bias: View | None, order: Sequence[int]) -> LazyValue:
+        """Computes `a @ b + bias`, stored with its axes permuted by `order`."""
+
         def logical(index: Index) -> list[Expr]:
             return [index[axis] for axis in inverse(order)]
 
@@ -163,6 +193,7 @@ class NodeExpressions:
         return (lambda index: product(index) + self._read(bias)(logical(index))) if bias else product
 
     def conv(self, node: Node, x: View, weight: View, bias: View | None, *geometry: Any) -> LazyValue:
+        """Convolves an NHWC image with an OIHW weight. `geometry` is the stride, padding, dilation and group count."""
         stride, widths, dilation, groups = geometry
         pad = [before for before, _ in widths]
         filters, channels, *window = weight.shape
@@ -185,6 +216,7 @@ class NodeExpressions:
         return lambda index: scalars.from_sort_key(key(index), dtype)
 
     def average_pool(self, node: Node, x: View, window: IntPair, stride: IntPair, pad: IntPair, _: bool) -> LazyValue:
+        """Divides each sum by the size of the whole window, even where that reaches past the image."""
         dtype = working_dtype(x.dtype)
         pixel = self._window(node, x.shape, self._read(x), window, stride, pad, (1, 1), constant(0, dtype))
         total = self._reduced("pool", node.shape, window, lambda i, k: pixel(i, k, i[3]))
@@ -201,7 +233,10 @@ class NodeExpressions:
         dilation: IntPair,
         fill: Expr,
     ) -> Callable[[Index, Index, Expr], Expr]:
-        """(output index, place in the window, channel) -> the padded image's element."""
+        """Returns a function from (output index, place in the window, channel) to an element of the padded image.
+
+        `pad` is the padding above and to the left. The other two sides get as much as the last window needs.
+        """
         reach = [(node.shape[1 + n] - 1) * stride[n] + (window[n] - 1) * dilation[n] + 1 for n in (0, 1)]
         widths = [(0, 0), *((pad[n], max(0, reach[n] - pad[n] - shape[1 + n])) for n in (0, 1)), (0, 0)]
         if any(map(any, widths)):
@@ -226,7 +261,10 @@ class NodeExpressions:
         )
 
     def index(self, node: Node, x: View, indices: Sequence[View | None]) -> LazyValue:
-        """NumPy's rule: the indices' axes take their place if they are adjacent, and otherwise come first."""
+        """Indexes `x` with tensors, in which a negative position counts from the end.
+
+        As in NumPy, the indices' axes replace the indexed axes if those are adjacent, and otherwise come first.
+        """
         given = {axis: ids for axis, ids in enumerate(indices) if ids}
         rank = len(node.shape) - len(x.shape) + len(given)
         first = min(given) if max(given) - min(given) < len(given) else 0
@@ -241,7 +279,10 @@ class NodeExpressions:
         return value
 
     def _look_up(self, x: View, position: Index, checked: Sequence[int]) -> Expr:
-        """A kernel cannot raise, so out of range it reads nothing and gives NaN, or zero for integers."""
+        """Reads `x` at a position whose `checked` axes come from the data.
+
+        A kernel cannot raise, so out of range it reads nothing and gives NaN, or zero for integers.
+        """
         valid = tirx.all(*(tirx.And(position[axis] >= 0, position[axis] < x.shape[axis]) for axis in checked))
         narrow = [at.astype("int32") if axis in checked else at for axis, at in enumerate(position)]
         missing = constant(math.nan if x.dtype.is_floating_point else 0, working_dtype(x.dtype))
@@ -249,6 +290,8 @@ class NodeExpressions:
 
 
 def _padded(value: LazyValue, shape: Shape, widths: Sequence[IntPair], fill: Expr) -> LazyValue:
+    """Surrounds a value of that shape with `fill`. `widths` holds the amounts before and after each axis."""
+
     def element(index: Index) -> Expr:
         inner = [at - before for at, (before, _) in zip(index, widths, strict=True)]
         tests = [index[axis] >= before for axis, (before, _) in enumerate(widths) if before > 0]

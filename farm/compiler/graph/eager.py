@@ -1,4 +1,7 @@
-"""Each of the graph's operators in PyTorch: the baseline of a kernel, and what runs where that baseline wins."""
+"""Computes each node in PyTorch. That is a kernel's baseline, and what runs in its place where the baseline wins.
+
+Each function takes a node's arguments as they are, so images are NHWC.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +15,7 @@ from farm.compiler.graph.nodes import IntPair
 
 
 def eager_function(name: str) -> Callable[..., Tensor]:
+    """Returns the function for the node of that name. A name that is not listed below is that of an ATen operator."""
     return _FUNCTIONS.get(name) or getattr(torch.ops.aten, name)
 
 
@@ -22,6 +26,7 @@ def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, order: Sequence[int]) -> 
 def _conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: IntPair, widths: Sequence[IntPair], *rest: Any
 ) -> Tensor:
+    """Convolves, after padding explicitly if opposite sides differ, which conv2d cannot express."""
     (top, bottom), (left, right) = widths
     if (top, left) != (bottom, right):
         x, top, left = functional.pad(x, (0, 0, left, right, top, bottom)), 0, 0
@@ -33,11 +38,12 @@ def _max_pool(x: Tensor, window: IntPair, stride: IntPair, padding: IntPair, dil
 
 
 def _average_pool(x: Tensor, window: IntPair, stride: IntPair, padding: IntPair, ceil: bool) -> Tensor:
-    """Always divides by the whole window."""
+    """Divides by the size of the whole window, even where that reaches past the image."""
     return _channels_last(functional.avg_pool2d, x, window, stride, padding, ceil, True, window[0] * window[1])
 
 
 def _channels_last(function: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
+    """Applies a function that expects NCHW to an NHWC image, and returns NHWC."""
     return function(x.permute(0, 3, 1, 2), *args).permute(0, 2, 3, 1)
 
 

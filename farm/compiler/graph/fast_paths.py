@@ -1,4 +1,8 @@
-"""In eval mode nn.MultiheadAttention and nn.TransformerEncoderLayer are one operator each. These take them apart."""
+"""Decomposes the fast paths of nn.MultiheadAttention and nn.TransformerEncoderLayer into operators that have rules.
+
+In eval mode, PyTorch runs each of those modules as one fused operator. The functions here take that operator's
+arguments, in its order.
+"""
 
 import math
 from typing import Any
@@ -7,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_KEY_PADDING = 1  # a mask type
+_KEY_PADDING = 1  # the `mask_type` of a mask over (batch, key)
 
 
 def _multi_head_attention(
@@ -25,7 +29,10 @@ def _multi_head_attention(
     average_attn_weights: bool = True,
     mask_type: int | None = None,
 ) -> Any:
-    """As in the fused operator, any mask counts as boolean, and a fully masked row gives NaN."""
+    """Returns the output, and the attention weights if they are needed.
+
+    As in the fused operator, any mask counts as boolean, and a fully masked row gives NaN.
+    """
     q, k, v = (
         functional.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
         for x, weight, bias in zip((query, key, value), qkv_weight.split(width), qkv_bias.split(width), strict=True)

@@ -1,4 +1,10 @@
-"""Groups nodes into kernels. Only a group's last node is read from outside it."""
+"""Groups nodes into kernels. Only a group's last node, its root, is read from outside it.
+
+First each anchor, such as a matmul, takes in the pointwise nodes that follow it, which are its epilogue. Then, from the
+last node to the first, each other node joins the group of its consumers if it can, or else becomes a root.
+
+The groups decide the kernels' stored keys, so grouping differently loses the winners of the kernels that change.
+"""
 
 import heapq
 from collections import defaultdict
@@ -8,16 +14,21 @@ from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.nodes import Node, View
 from farm.compiler.graph.scalars import REPEATS
 
-# TVM copies an expression for each use, so chained polynomials would take it minutes to compile.
+# This bounds a fused expression. TVM copies an operand for each use, so chained polynomials take minutes to compile.
 _MOST_TERMS = 700
 
 
 def fuse(nodes: Sequence[Node], outputs: Collection[Node]) -> list[FusedKernel | Node]:
-    """Kernels and PyTorch's nodes, in an order in which they can run. `nodes` are in such an order."""
+    """Returns the kernels, and the nodes that run in PyTorch, in an order in which they can run.
+
+    `nodes` must be in such an order too.
+    """
     return _Fusion(nodes, outputs).steps()
 
 
 class _Fusion:
+    """Assigns each node to the root of its group."""
+
     def __init__(self, nodes: Sequence[Node], outputs: Collection[Node]) -> None:
         self._nodes, self._outputs = nodes, outputs
         self._place = {node: place for place, node in enumerate(nodes)}
@@ -27,7 +38,7 @@ class _Fusion:
                 self._uses[view.node].append((node, view))
         self._cuts = _find_cuts(nodes)
         self._root: dict[Node, Node] = {}
-        self._anchored: set[Node] = set()
+        self._anchored: set[Node] = set()  # the roots whose groups have an anchor
 
     def steps(self) -> list[FusedKernel | Node]:
         for node in self._nodes:
@@ -45,9 +56,9 @@ class _Fusion:
         return [root if root.kind == "pytorch" else FusedKernel(tuple(members[root])) for root in roots]
 
     def _with_epilogue(self, anchor: Node) -> list[Node]:
-        """The longest run of pointwise consumers that leaves no result behind."""
-        group, closed = [anchor], 1
-        waiting: list[int] = []
+        """Returns the anchor and its longest run of pointwise consumers in which only the last is read elsewhere."""
+        group, closed = [anchor], 1  # the first `closed` nodes make a valid group
+        waiting: list[int] = []  # a heap of the places of the nodes that read the group and are not in it yet
         while anchor.name != "winograd_input" and group[-1] not in self._outputs:
             for place in {self._place[user] for user, _ in self._uses[group[-1]]} - set(waiting):
                 heapq.heappush(waiting, place)
@@ -63,6 +74,11 @@ class _Fusion:
         return group[:closed]
 
     def _consumer_to_join(self, node: Node) -> Node | None:
+        """Returns the root of the group that can compute this node too, or None if the node needs its own kernel.
+
+        All its consumers must be in that group. Each must read the whole buffer as it is or, in a group with no anchor,
+        broadcast its one value for each row along that row. A row operator joins no anchor and feeds no shift.
+        """
         uses = self._uses[node]
         roots = {self._root[user] for user, _ in uses}
         if node.kind not in ("pointwise", "shift", "row") or node in self._outputs or len(roots) != 1:
@@ -81,7 +97,7 @@ class _Fusion:
 
 
 def _find_cuts(nodes: Sequence[Node]) -> set[Node]:
-    """The nodes that must not be fused with their operands."""
+    """Returns the nodes that must not be fused with their operands, because the expression would grow too large."""
     terms: dict[Node, int] = {}
     cuts = set()
     for node in nodes:

@@ -1,4 +1,8 @@
-"""Turns a functional ATen graph into ours. What no rule takes becomes a PyTorch node, so importing loses nothing."""
+"""Turns a functional ATen graph into a graph of nodes and views.
+
+A view operator becomes a view, a call on weights alone becomes a static PyTorch node, and any other call goes to its
+rule (see `aten_rules.py`). What no rule takes becomes a PyTorch node, so an unknown operator is never an error.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -19,34 +23,47 @@ _RESHAPES = ("view.default", "_unsafe_view.default", "_reshape_alias.default")
 _VIEWS = {"alias", "detach", "diagonal", "expand", "lift_fresh", "permute", "select", "slice", "split", "squeeze", "t"}
 _VIEWS |= {"split_with_sizes", "transpose", "unbind", "unfold", "unsqueeze", "unsafe_split", "unsafe_split_with_sizes"}
 _LOOKUPS = ("embedding", "gather", "index", "index_select", "_unsafe_index")
+# Operators with these endings, and the overwrites, use only their operand's shape and dtype, so their result is static.
 _READS_NO_VALUES = ("_like", "new_empty", "new_full", "new_ones", "new_zeros", "new_empty_strided")
 _OVERWRITES = ("fill.Scalar", "zero.default")
 
 
 class UntraceableError(Exception):
-    """The whole graph has to run in PyTorch; the message says why."""
+    """Raised when the whole graph has to run in PyTorch. The message says why."""
 
 
 @dataclass(frozen=True)
 class ImportedGraph:
+    """Holds the nodes of an ATen graph before fusion, including those that nothing reads."""
+
     inputs: list[Node]  # the arguments, and then the constants
     constants: list[torch.Tensor]
     nodes: list[Node]
     outputs: list[Any]  # views, and values that are not tensors
-    effects: list[Node]  # checks, and draws that move the generator on: they run although nothing reads them
-    unsupported: dict[Node, str]  # with the names of their operators
-    device: torch.device  # that its kernels' tensors are on
-    leaves_device: bool
+    effects: list[Node]  # assertions and random draws, which must run even if nothing reads them
+    unsupported: dict[Node, str]  # the nodes that have no TVM form, with the names of their operators
+    device: torch.device  # where the kernels' tensors are
+    leaves_device: bool  # whether a tensor that is not static is on another device
 
 
 def import_graph(
     module: fx.GraphModule, weights: Sequence[bool], kind: str | None, attention: Attention | None, standalone: bool
 ) -> ImportedGraph:
-    """`kind` is that of the device to lower for. A standalone graph's outputs are contiguous, not as in eager."""
+    """Imports `module`. `weights` marks its static arguments, and `kind` is the kind of device to lower for.
+
+    Outputs have the strides and aliases that they have in eager mode, unless the graph is `standalone`: then they are
+    contiguous.
+    """
     return _Importer(module, weights, kind, attention).run(standalone)
 
 
 class _Importer:
+    """Imports one ATen graph, one FX node at a time.
+
+    An FX node's example is the fake tensor that tracing gave it, which has eager mode's shape and strides. Its base is
+    the FX node whose memory it is a view of in eager mode.
+    """
+
     def __init__(
         self, module: fx.GraphModule, weights: Sequence[bool], kind: str | None, attention: Attention | None
     ) -> None:
@@ -55,12 +72,12 @@ class _Importer:
         self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         self._kind = kind or self._device.type
         self._build = GraphBuilder()
-        self._values: dict[fx.Node, Any] = {}
+        self._values: dict[fx.Node, Any] = {}  # what each FX node became: a view, a list of views, or None
         self._inputs: dict[fx.Node, Node] = {}
         self._constants: list[torch.Tensor] = []
         self._effects: list[Node] = []
         self._unsupported: dict[Node, str] = {}
-        self._returned: dict[Node, fx.Node] = {}
+        self._returned: dict[Node, fx.Node] = {}  # for each buffer that is returned, the base that it stands for
 
     def run(self, standalone: bool) -> ImportedGraph:
         *body, output = self._module.graph.nodes
@@ -76,6 +93,7 @@ class _Importer:
         )
 
     def _input(self, node: fx.Node) -> View:
+        """Adds an argument or a constant, as an opaque node for the tensor as given and a node for its buffer."""
         if node.op == "get_attr":
             constant = operator.attrgetter(node.target)(self._module)
             if not isinstance(constant, torch.Tensor):
@@ -88,6 +106,7 @@ class _Importer:
         return self._in_pytorch(node, "input", _same, [given.whole], {}, static)
 
     def _call(self, node: fx.Node) -> Any:
+        """Imports one call, and returns its view, a list of views, or None if it has no result to keep."""
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
         if node.target is operator.getitem:
             if isinstance(args[0], list):
@@ -110,13 +129,14 @@ class _Importer:
             return self._by_rule(node, args, kwargs)
         except BetterInPyTorchError:
             return self._fall_back(node)
-        except (NoRuleError, TypeError, AssertionError):  # the last two: an overload that its rule did not foresee
+        except (NoRuleError, TypeError, AssertionError):  # the last two mean an overload that the rule did not foresee
             result = self._fall_back(node)
             if not name.startswith("_assert"):
                 self._unsupported[result.node] = str(node.target)
             return result
 
     def _view(self, node: fx.Node, name: str, args: Any, kwargs: Any) -> Any:
+        """Returns the result of a view operator, or None if the call is not one that can be imported as a view."""
         if name in _RESHAPES and _example(node).numel() and args[0].dtype in _DTYPES:
             return self._build.reshape(args[0], _example(node).shape)
         if name.split(".")[0] in _VIEWS:
@@ -126,6 +146,7 @@ class _Importer:
         return None
 
     def _by_rule(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        """Imports the call as a lookup or by its rule. Raises NoRuleError if it has to run in PyTorch."""
         overload, packet = node.target.__name__, node.target.overloadpacket.__name__
         results, examples = _tensors(_example(node)), fx.node.map_arg(node.args, _example)
         if node.target.namespace not in ("aten", "prims") or not results:
@@ -151,7 +172,10 @@ class _Importer:
         return result
 
     def _fall_back(self, node: fx.Node, static: bool = False) -> View:
-        """Operands lie as in eager, since an operator may count on that."""
+        """Leaves the call to PyTorch. Its operands get eager mode's strides, since an operator may count on them.
+
+        A static call that is not a view takes its operands as they are.
+        """
         convert = self._values.__getitem__ if static and not node.target.is_view else self._as_in_eager
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), convert)
         function = _copied(node.target) if node.target.is_view else node.target
@@ -161,6 +185,10 @@ class _Importer:
         return result
 
     def _in_pytorch(self, node: fx.Node, name: str, function: Any, args: Any, kwargs: Any, static: bool) -> View:
+        """Adds a PyTorch node for `node`'s result, stored in eager mode's memory order.
+
+        `name` becomes the node's name, which stored model keys hash, so the callers' names must not change.
+        """
         example = node.meta.get("val")
         made = Node("pytorch", name, tuple(args), (), None, function, dict(kwargs), static=static)
         if not isinstance(example, torch.Tensor):
@@ -173,6 +201,7 @@ class _Importer:
         return self._build.add(made, pure=static).permute(inverse(order))
 
     def _as_in_eager(self, node: fx.Node) -> Any:
+        """Returns `node`'s value with eager mode's strides. An input, or a view of one, shares the caller's memory."""
         base = _base(node)
         if not isinstance(node.meta.get("val"), torch.Tensor):
             return self._values[node]
@@ -185,7 +214,7 @@ class _Importer:
         return self._build.add(Node("pytorch", "alias", (given.whole, *place), (), None, _alias, static=given.static))
 
     def _eager_buffer(self, base: fx.Node) -> Node:
-        """A buffer that holds `base` with eager's strides."""
+        """Returns a buffer that holds `base` in eager mode's memory order."""
         example, value = _example(base), self._values[base]
         value = value.permute(memory_order(example.shape, example.stride()))
         if example.numel() and example.dtype in _DTYPES and example.device == self._device:
@@ -193,14 +222,18 @@ class _Importer:
         return self._build.in_pytorch(torch.clone, [value], value.shape, value.dtype).node
 
     def _eager_view(self, base: fx.Node, buffer: Node, node: fx.Node) -> View:
+        """Returns `node` with eager mode's strides and offset, as a view of `buffer`, which holds its `base`."""
         whole, example = _example(base), _example(node)
         order = memory_order(whole.shape, whole.stride())
-        if not whole.permute(order).is_contiguous():  # eager leaves gaps in it, so its strides cannot be had
+        if not whole.permute(order).is_contiguous():  # eager mode leaves gaps in the base, which no buffer has
             return self._values[node]
         return View.of(buffer, example.shape, example.stride(), example.storage_offset() - whole.storage_offset())
 
     def _output(self, node: fx.Node) -> Any:
-        """Shares memory with exactly what it shares memory with in eager."""
+        """Returns an output that shares memory with exactly what it shares memory with in eager mode.
+
+        So a buffer that is static, is an input's, or was already returned for another base is copied.
+        """
         view, base = self._as_in_eager(node), _base(node)
         if view.node.dtype is None:
             return view
@@ -213,6 +246,7 @@ class _Importer:
         return View(source, view.shape, view.strides, view.offset)
 
     def _contiguous_output(self, node: fx.Node) -> View:
+        """Returns an output of a standalone graph, which is contiguous and written by a kernel."""
         view = self._values[node]
         return view if view.is_contiguous and view.node.kind != "pytorch" else self._build.copy(view)
 
@@ -226,7 +260,7 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _base(node: fx.Node) -> fx.Node:
-    """The value that it is a view of, in eager."""
+    """Returns the FX node that `node` is a view of in eager mode, or else `node` itself."""
     source = node.args[0] if node.target is operator.getitem else node
     is_view = getattr(source.target, "is_view", False) or source.target is torch.ops.aten._unsafe_view.default
     if is_view and _example(source.args[0]).dtype == _example(node).dtype and not _example(node).is_conj():
@@ -235,6 +269,7 @@ def _base(node: fx.Node) -> fx.Node:
 
 
 def draws_random_numbers(node: fx.Node) -> bool:
+    """Says whether the call advances the random generator, which dropout that is switched off does not."""
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     names = (argument.name for argument in node.target._schema.arguments)
@@ -243,15 +278,18 @@ def draws_random_numbers(node: fx.Node) -> bool:
 
 
 def _is_pure(node: fx.Node) -> bool:
+    """Says whether the call is known to do nothing but compute a result from its arguments."""
     ours = node.target.namespace in ("aten", "prims")
     return ours and bool(node.target._schema.returns) and not draws_random_numbers(node)
 
 
 def _with_defaults(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Returns all of the operator's arguments in the order of its schema, with the defaults filled in."""
     return [*args, *(kwargs.get(x.name, x.default_value) for x in target._schema.arguments[len(args) :])]
 
 
 def _copied(view_operator: Any) -> Any:
+    """Wraps a view operator so that it returns copies, since a node's buffer must not alias another's."""
     return lambda *args, **kwargs: torch.utils._pytree.tree_map(torch.clone, view_operator(*args, **kwargs))
 
 

@@ -1,4 +1,4 @@
-"""A kernel is a few fused nodes with one result."""
+"""Defines the fused kernel, and the JSON that it is keyed and stored by."""
 
 import math
 from collections.abc import Callable
@@ -13,11 +13,14 @@ from farm.compiler.graph.eager import eager_function
 from farm.compiler.graph.nodes import Node, Shape, View
 from farm.compiler.graph.scalars import dtype_name
 
+# `winograd.py` writes the loops of these nodes itself, so their kernels take no schedule.
 HAND_SCHEDULED = ("winograd_input", "winograd_output")
 
 
 @dataclass(frozen=True, eq=False)
 class FusedKernel:
+    """Holds the nodes that compile to one TVM function, in order. The last one is its only result."""
+
     nodes: tuple[Node, ...]
 
     @property
@@ -26,24 +29,25 @@ class FusedKernel:
 
     @cached_property
     def inputs(self) -> list[View]:
-        """One for each parameter. The output is the parameter after them."""
+        """Returns the distinct views that it reads from outside, one for each parameter. The output follows them."""
         outer = (view for node in self.nodes for view in node.operands() if view.node not in self.nodes)
         return list(dict.fromkeys(outer))
 
     @property
     def weights(self) -> list[int]:
-        """The parameters that a schedule may repack."""
+        """Returns the positions of the parameters that a schedule may repack: the static right operands of products."""
         second = [node.args[1] for node in self.nodes if node.name in ("matmul", "conv")]
         return [self.inputs.index(view) for view in second if view.node.static]
 
     @property
     def name(self) -> str:
+        """Returns a name for people, such as "conv_mul_add_relu", from its first five distinct operators."""
         names = [node.name.strip("_") for node in self.nodes if node.name != "cast"] or ["cast"]
         return "_".join(list(dict.fromkeys(names))[:5])
 
     @property
     def dimensions(self) -> Json:
-        """For people: enough to tell a model's kernels apart."""
+        """Returns the shapes of its first input and its output, as text that helps people to tell kernels apart."""
         sizes = {"in": parameter_shape(self.inputs[0]), "out": self.output.shape}
         return {name: "x".join(str(extent) for extent in shape if extent != 1) or "1" for name, shape in sizes.items()}
 
@@ -57,7 +61,7 @@ class FusedKernel:
 
     @property
     def is_tunable(self) -> bool:
-        """Copying, building a mask, looking up rows and Winograd's transforms leave nothing to tune."""
+        """Says whether tuning could pay. Copies, masks, lookups and Winograd's transforms leave nothing to tune."""
         copies = all(node.name in ("copy", "cast") for node in self.nodes)
         reads_floats = any(view.dtype.is_floating_point and view.node.size > 1 for view in self.inputs)
         return reads_floats and not (copies or self.is_lookup or self.is_hand_scheduled)
@@ -68,18 +72,21 @@ class FusedKernel:
 
     @cached_property
     def key(self) -> str:
-        """Equal for equal kernels, and far quicker to get than their PrimFunc's."""
+        """Returns a digest that is equal for equal kernels, and far quicker to get than their PrimFunc's key."""
         return digest(self.describe())
 
     def evaluate(self, value_of: Callable[[Node], Any]) -> torch.Tensor:
-        """In PyTorch."""
+        """Computes the result in PyTorch, node by node. `value_of` gives the buffer of an input's node."""
         inner: dict[Node, torch.Tensor] = {}
         for node in self.nodes:
             inner[node] = node.evaluate(lambda operand: inner[operand] if operand in inner else value_of(operand))
         return inner[self.output]
 
     def describe(self) -> Json:
-        """Buffers are numbered: the parameters, and then the nodes."""
+        """Returns the kernel as JSON, in which buffers are numbered: first the parameters, and then the nodes.
+
+        This JSON is stored, and hashed into kernel and model keys, so its form must not change.
+        """
 
         def to_json(value: Any) -> Any:
             if isinstance(value, View):
@@ -98,6 +105,7 @@ class FusedKernel:
 
     @staticmethod
     def from_description(description: Json) -> "FusedKernel":
+        """Rebuilds a kernel from what `describe` returned."""
         buffers = [Node("input", "input", (), tuple(shape), getattr(torch, x)) for shape, x in description["inputs"]]
 
         for n, buffer in enumerate(buffers):
@@ -116,5 +124,8 @@ class FusedKernel:
 
 
 def parameter_shape(view: View) -> Shape:
-    """The shape in which a kernel takes the buffer: one axis for each of the view's, unless it is a slice."""
+    """Returns the shape in which a kernel takes the view's buffer.
+
+    That is the view's axes in memory order, without broadcast and unit axes. A slice's buffer is taken flat.
+    """
     return tuple(view.shape[axis] for axis in view.axes) if view.axes else (view.node.size,)

@@ -1,4 +1,4 @@
-"""A graph in which every result is a contiguous buffer, and every operand a strided view of one.
+"""Defines the graph, in which every result is a contiguous buffer, and every operand a strided view of one.
 
 Reshapes, transposes, slices and broadcasts therefore cost nothing, and a layout such as NHWC is only a view.
 """
@@ -13,12 +13,13 @@ import torch
 Shape = tuple[int, ...]
 IntPair = Sequence[int]  # a height and a width, or the padding before and after an axis
 
+# A node's kind decides what it fuses with. These strings are part of stored keys and kernels, so they must not change.
 NodeKind = Literal[
-    "input",
-    "pointwise",
+    "input",  # an argument or a constant of the graph
+    "pointwise",  # reads each operand at the position that it writes
     "shift",  # reads its operands at other positions, each element once: concatenation, padding
     "row",  # reduces along the last axis
-    "anchor",  # a product, a window or another reduction, which takes its pointwise consumers in
+    "anchor",  # a product, a window or another reduction, whose kernel also computes its pointwise consumers
     "lookup",  # reads at positions that the data give
     "pytorch",  # has no TVM form, or runs once, ahead of time
 ]
@@ -26,15 +27,21 @@ NodeKind = Literal[
 
 @dataclass(eq=False)
 class Node:
+    """Holds one operation of the graph, and stands for the contiguous buffer that is its result.
+
+    Nodes compare by identity. Unless the kind is "input" or "pytorch", `name` selects the node's TVM form in
+    `compute.py` or `winograd.py`. Names are part of stored keys, so they must not change.
+    """
+
     kind: NodeKind
     name: str
     args: tuple[Any, ...]  # views and plain values, perhaps in lists
-    shape: Shape
-    dtype: torch.dtype | None  # None where PyTorch returns something other than one tensor
-    function: Callable[..., Any] | None = None  # computes it from `args` in PyTorch
+    shape: Shape  # of the buffer, with the axes in memory order
+    dtype: torch.dtype | None  # None if the value is opaque: it is not one tensor, or is passed on as PyTorch gave it
+    function: Callable[..., Any] | None = None  # computes the result from `args` in PyTorch
     kwargs: dict[str, Any] = field(default_factory=dict)
     order: Shape | None = None  # how to permute what `function` returns, or an input, into `shape`
-    static: bool = False  # depends on weights and constants alone
+    static: bool = False  # whether it depends on weights and constants alone, and so runs ahead of time
 
     @property
     def size(self) -> int:
@@ -42,18 +49,20 @@ class Node:
 
     @property
     def whole(self) -> "View":
+        """Returns the view of the entire buffer, in the buffer's own shape."""
         return View.of(self, self.shape, contiguous_strides(self.shape))
 
     def operands(self) -> list["View"]:
         return list(_views((self.args, tuple(self.kwargs.values()))))
 
     def evaluate(self, value_of: Callable[["Node"], Any]) -> Any:
+        """Computes the buffer in PyTorch. `value_of` gives the buffer of an operand's node."""
         assert self.function
         args, values = map_views((self.args, tuple(self.kwargs.values())), lambda view: view.on(value_of(view.node)))
         return self.to_buffer(self.function(*args, **dict(zip(self.kwargs, values, strict=True))))
 
     def to_buffer(self, result: Any) -> Any:
-        """A PyTorch result, as this node's buffer."""
+        """Lays a PyTorch result out as this node's buffer."""
         if self.dtype is None:
             return result
         return (result.permute(self.order) if self.order else result).contiguous()
@@ -61,6 +70,8 @@ class Node:
 
 @dataclass(frozen=True)
 class View:
+    """Selects elements of a node's buffer by shape, strides and offset, as a PyTorch tensor does from its storage."""
+
     node: Node
     shape: Shape
     strides: Shape  # 0 on every axis of extent 1, so that equal views compare equal
@@ -68,6 +79,7 @@ class View:
 
     @staticmethod
     def of(node: Node, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "View":
+        """Makes a view, with the stride of every axis of extent 1 set to 0."""
         moving = tuple(stride if extent != 1 else 0 for extent, stride in zip(shape, strides, strict=True))
         return View(node, tuple(shape), moving, offset)
 
@@ -77,7 +89,10 @@ class View:
 
     @property
     def axes(self) -> list[int] | None:
-        """The axes that move through the buffer, outermost first, if they cover it exactly."""
+        """Returns the axes that have a stride, outermost first, or None unless they cover the buffer exactly.
+
+        A permutation or broadcast of the whole buffer has such axes, and a slice does not.
+        """
         axes = sorted((axis for axis, stride in enumerate(self.strides) if stride), key=lambda a: -self.strides[a])
         extents = [self.shape[axis] for axis in axes]
         nested = tuple(self.strides[axis] for axis in axes) == contiguous_strides(extents)
@@ -85,32 +100,38 @@ class View:
 
     @property
     def is_dense(self) -> bool:
-        """Whether it is a rearrangement of the whole buffer."""
+        """Says whether the view holds each element of the buffer exactly once, in any order."""
         return self.axes is not None and math.prod(self.shape) == self.node.size
 
     @property
     def is_contiguous(self) -> bool:
+        """Says whether the view holds the entire buffer in the buffer's order, in any shape."""
         return self.is_dense and self.axes == sorted(self.axes or ())
 
     @property
     def is_whole(self) -> bool:
+        """Says whether the view is the entire buffer in the buffer's own shape."""
         return self == self.node.whole
 
     def permute(self, order: Sequence[int]) -> "View":
         return replace(self, shape=tuple(self.shape[a] for a in order), strides=tuple(self.strides[a] for a in order))
 
     def expand(self, shape: Sequence[int]) -> "View":
+        """Broadcasts the view to `shape`, adding leading axes as needed."""
         return View(self.node, tuple(shape), (0,) * (len(shape) - len(self.shape)) + self.strides, self.offset)
 
     def reshaped(self, shape: Sequence[int]) -> "View | None":
-        """None where that takes a copy."""
+        """Returns the view in another shape, or None if that would take a copy."""
         try:
             return self.through(lambda tensor: tensor.view(shape))
         except RuntimeError:
             return None
 
     def through(self, view_operator: Callable[[torch.Tensor], Any]) -> Any:
-        """What one of PyTorch's view operators makes of it: a view, or a list of them."""
+        """Applies one of PyTorch's view operators, and returns the resulting view or list of views.
+
+        The operator runs on a meta tensor, so PyTorch works out the strides.
+        """
 
         def as_view(tensor: torch.Tensor) -> View:
             return View.of(self.node, tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -119,6 +140,7 @@ class View:
         return as_view(result) if isinstance(result, torch.Tensor) else [as_view(part) for part in result]
 
     def on(self, buffer: Any) -> Any:
+        """Returns the tensor that this view selects from `buffer`, its node's value. An opaque value is left as is."""
         if self.node.dtype is None:
             return buffer
         # Libraries read the stride of an axis of extent 1 as a leading dimension, and copy if it is too small.
@@ -135,24 +157,26 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
 
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Shape:
-    """Axes from the outermost in memory to the innermost. Those that do not move keep their places."""
+    """Returns the axes from the outermost in memory to the innermost. Broadcast and unit axes keep their places."""
     moving = [axis for axis, stride in enumerate(strides) if stride and shape[axis] > 1]
     by_stride = iter(sorted(moving, key=lambda axis: -strides[axis]))
     return tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape)))
 
 
 def inverse(order: Sequence[int]) -> Shape:
+    """Returns the permutation that undoes `order`."""
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 def map_views(value: Any, function: Callable[[View], Any]) -> Any:
+    """Replaces each view in nested lists and tuples with what `function` makes of it."""
     if isinstance(value, list | tuple):
         return (tuple if isinstance(value, tuple) else list)(map_views(item, function) for item in value)
     return function(value) if isinstance(value, View) else value
 
 
 def ancestry(roots: Sequence[Node]) -> list[Node]:
-    """The roots and all that they depend on, each after its operands."""
+    """Returns the roots and all that they depend on, each after its operands."""
     done: dict[Node, None] = {}
     pending = list(reversed(roots))
     while pending:

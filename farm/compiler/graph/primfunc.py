@@ -1,4 +1,4 @@
-"""A kernel as a TVM function of its inputs and then its output."""
+"""Writes a fused kernel as a TVM function, whose parameters are the kernel's inputs and then its output."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +14,10 @@ from farm.compiler.graph.scalars import Expr, dtype_name, working_dtype
 
 
 def prim_func(kernel: FusedKernel, device: str) -> tirx.PrimFunc:
-    """Unscheduled, unless the kernel is hand-scheduled."""
+    """Returns the function for a kind of device. It is unscheduled, unless the kernel is hand-scheduled.
+
+    Raises OverflowError if a tensor is too large for 32-bit indices.
+    """
     if max(x.size for x in (*kernel.nodes, *(view.node for view in kernel.inputs))) >= 2**31:
         raise OverflowError("it has a tensor too large for 32-bit indices")
     func = _winograd_transform(kernel) if kernel.is_hand_scheduled else _from_expressions(kernel, device)
@@ -23,6 +26,8 @@ def prim_func(kernel: FusedKernel, device: str) -> tirx.PrimFunc:
 
 
 class _KernelValues:
+    """Holds a kernel's parameters, which `declare` makes, and the lazy values of the nodes computed so far."""
+
     def __init__(self, kernel: FusedKernel, declare: Callable[..., Any], device: str) -> None:
         self.parameters: Mapping[View, Any] = {
             view: declare(parameter_shape(view), dtype_name(view.dtype), f"x{n}")
@@ -30,10 +35,11 @@ class _KernelValues:
         }
         self.expressions = NodeExpressions(self.read, device)
         self.known: dict[Node, LazyValue] = {}
+        # Within a kernel, these nodes are broadcast along rows. They are stored, or every element would recompute them.
         self._shared = {view.node for node in kernel.nodes for view in node.operands() if not view.is_whole}
 
     def compute(self, nodes: Sequence[Node]) -> LazyValue:
-        """The last one's value, as it is stored."""
+        """Builds the nodes' lazy values in order, and returns the last one's, converted to the dtype of its buffer."""
         for node in nodes:
             self.known[node] = self.expressions.value_of(node)
             if node in self._shared and node.kind != "row":
@@ -41,6 +47,7 @@ class _KernelValues:
         return lambda index: self.known[nodes[-1]](index).astype(dtype_name(nodes[-1].dtype))
 
     def read(self, view: View) -> LazyValue:
+        """Returns an operand's lazy value, which is that of one of the kernel's nodes, or a load from a parameter."""
         if view.node in self.known:
             value = self.known[view.node]
             return value if view.is_whole else lambda index: value([*index[:-1], 0][: len(view.node.shape)])
@@ -58,12 +65,13 @@ class _KernelValues:
 def _from_expressions(kernel: FusedKernel, device: str) -> tirx.PrimFunc:
     values, shape = _KernelValues(kernel, te.placeholder, device), kernel.output.shape
     value = values.compute(kernel.nodes)
+    # The block's name is part of stored keys.
     output = values.expressions.block("out", shape or (1,), value if shape else lambda _: value(()))
     return te.create_prim_func([*values.parameters.values(), _without_final_copy(output)])
 
 
 def _without_final_copy(output: te.Tensor) -> te.Tensor:
-    """A reduction with no epilogue writes the output itself."""
+    """Drops an output block that only copies another, so that a reduction with no epilogue writes the output itself."""
     sources, body = output.op.input_tensors, output.op.body[0]
     if len(sources) == 1 and isinstance(sources[0].op, te.ComputeOp) and len(sources[0].shape) == len(output.shape):
         same_place = sources[0](*(axis.var for axis in output.op.axis))
@@ -73,6 +81,7 @@ def _without_final_copy(output: te.Tensor) -> te.Tensor:
 
 
 def _winograd_transform(kernel: FusedKernel) -> tirx.PrimFunc:
+    """Writes the loops of one of Winograd's transforms, with the kernel's other nodes applied to each result."""
     values = _KernelValues(kernel, tirx.decl_buffer, "cpu")
     transform = next(node for node in kernel.nodes if node.name in HAND_SCHEDULED)
     output = tirx.decl_buffer(kernel.output.shape, dtype_name(kernel.output.dtype), "out")

@@ -1,4 +1,4 @@
-"""The lowering's result: the steps of one call."""
+"""Runs the import and fusion passes, and holds their result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,9 +16,11 @@ from farm.compiler.graph.nodes import Node, View, ancestry
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """Holds a lowered graph as the steps of one call, in the order in which they run."""
+
     graph: ImportedGraph
-    steps: list[FusedKernel | Node]  # a node is PyTorch's; those that depend on weights alone are not among them
-    device: str  # the kind that it is lowered for
+    steps: list[FusedKernel | Node]  # a bare node runs in PyTorch; static nodes run ahead of time and are not steps
+    device: str  # the kind of device that it is lowered for
 
     @property
     def kernels(self) -> list[FusedKernel]:
@@ -26,12 +28,15 @@ class Program:
 
     @property
     def unsupported(self) -> list[str]:
-        """The operators that have no TVM form."""
+        """Returns the names of the operators that run in PyTorch because they have no TVM form."""
         return sorted({name for node, name in self.graph.unsupported.items() if node in self.steps})
 
     @cached_property
     def key(self) -> str:
-        """Tells programs apart well enough to say which a timing belongs to."""
+        """Returns a digest of the steps, which tells programs apart well enough to say which a timing belongs to.
+
+        It ignores how the steps are ordered and connected. Model winners are stored under it, so it must not change.
+        """
         own = [step for step in self.steps if isinstance(step, FusedKernel) or step.name not in ("input", "alias")]
         return digest(sorted(x.key if isinstance(x, FusedKernel) else f"{x.name}{x.shape}{x.dtype}" for x in own))
 
@@ -44,7 +49,12 @@ def lower(
     device: str | None = None,
     standalone: bool = False,
 ) -> Program:
-    """`module` is a functional ATen graph, and `weights` says which of its arguments seldom change."""
+    """Lowers `module`, a functional ATen graph. `weights` says which of its arguments seldom change.
+
+    `attention` says where attention runs, and by default the rule decides. `device` is the kind to lower for, by
+    default that of the graph's tensors. A `standalone` program's outputs are contiguous, and not laid out as in eager
+    mode.
+    """
     graph = import_graph(module, weights, device, attention, standalone)
     outputs = [view.node for view in graph.outputs if isinstance(view, View)]
     live = set(ancestry([*outputs, *graph.effects]))

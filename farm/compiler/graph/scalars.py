@@ -1,6 +1,8 @@
-"""What each pointwise operator does to one element, with PyTorch's treatment of NaN and infinity.
+"""Says what each pointwise operator does to one element, with PyTorch's treatment of NaN and infinity.
 
 LLVM calls libm once per lane for exp, erf and tanh, so on CPUs float32 gets polynomials that vectorise.
+
+A kernel's stored key hashes these exact expressions, so even an equivalent rewrite loses the winners that use one.
 """
 
 import math
@@ -14,7 +16,7 @@ from tvm import tirx
 Expr = Any
 _INTEGER_OF = {"float32": "int32", "float64": "int64"}
 
-# How many times an operator's expression repeats its operand; fusion bounds the product along a chain.
+# This says about how often an operator's expression repeats its operand. Fusion bounds the product along a chain.
 REPEATS = dict.fromkeys(("exp", "sigmoid", "silu", "erf", "gelu", "tanh"), 25) | dict.fromkeys(
     ("relu", "clamp", "maximum", "minimum", "leaky_relu", "pow", "sign", "ne"), 4
 )
@@ -25,12 +27,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def working_dtype(dtype: torch.dtype) -> str:
-    """Half precision is only a storage format."""
+    """Returns the dtype that arithmetic is done in. Half precision is only a storage format."""
     return "float32" if dtype in (torch.float16, torch.bfloat16) else dtype_name(dtype)
 
 
 def constant(value: float, dtype: str) -> Expr:
-    """Rounded, wrapped or overflowed as PyTorch would."""
+    """Returns a constant of that dtype, rounded, wrapped or overflowed as PyTorch would."""
     exact = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)
     return tirx.const(exact.to(getattr(torch, dtype)).item(), dtype)
 
@@ -40,11 +42,12 @@ def dtype_of(x: Expr) -> str:
 
 
 def like(x: Expr, value: float) -> Expr:
+    """Returns a constant of the same dtype as `x`."""
     return constant(value, dtype_of(x))
 
 
 def is_nan(x: Expr) -> Expr:
-    """From the bits, since TVM simplifies x != x to false and does not vectorise isnan."""
+    """Tests for NaN by the bits, since TVM simplifies x != x to false and does not vectorise isnan."""
     if dtype_of(x) not in _INTEGER_OF or isinstance(x, tirx.FloatImm):  # CUDA cannot take a literal's bits
         return tirx.const(isinstance(x, tirx.FloatImm) and math.isnan(x.value), "bool")
     bits = tirx.reinterpret(_INTEGER_OF[dtype_of(x)], x)
@@ -53,7 +56,10 @@ def is_nan(x: Expr) -> Expr:
 
 
 def sort_key(x: Expr) -> Expr:
-    """An integer that orders as the float does, with NaN above all: its maximum propagates NaN and vectorises."""
+    """Returns an integer that orders as the float does, with NaN above all, and leaves an integer as it is.
+
+    A maximum of such keys propagates NaN, and vectorises.
+    """
     if dtype_of(x) not in _INTEGER_OF:
         return x
     bits = tirx.reinterpret(_INTEGER_OF[dtype_of(x)], x)
@@ -61,6 +67,7 @@ def sort_key(x: Expr) -> Expr:
 
 
 def from_sort_key(key: Expr, dtype: str) -> Expr:
+    """Undoes `sort_key`."""
     return tirx.reinterpret(dtype, _flip_negatives(key)) if dtype in _INTEGER_OF else key
 
 
@@ -69,6 +76,7 @@ def _flip_negatives(bits: Expr) -> Expr:
 
 
 def convert(x: Expr, dtype: torch.dtype) -> Expr:
+    """Converts `x` to `dtype` as PyTorch would, and returns it in that dtype's working dtype."""
     if dtype == torch.bool and dtype_of(x) != "bool":
         return _not_equal(x, like(x, 0))
     return x.astype(dtype_name(dtype)).astype(working_dtype(dtype))
@@ -79,7 +87,10 @@ def _not_equal(a: Expr, b: Expr) -> Expr:
 
 
 def _not(x: Expr) -> Expr:
-    """Through an integer, or TVM would turn not(a > b) into a <= b, which is false for NaN."""
+    """Negates a boolean.
+
+    A comparison goes through an integer, or TVM would turn not(a > b) into a <= b, which is false for NaN.
+    """
     compares = isinstance(x, tirx.EQ | tirx.LT | tirx.LE | tirx.GT | tirx.GE | tirx.And | tirx.Or)
     return tirx.EQ(x.astype("int32") ^ 1, 1) if compares else tirx.Not(x)
 
@@ -90,12 +101,12 @@ def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """Highest power first."""
+    """Evaluates a polynomial by Horner's rule. The coefficient of the highest power comes first."""
     return reduce(lambda total, c: total * x + like(x, c), coefficients[1:], like(x, coefficients[0]))
 
 
 def _exp(x: Expr) -> Expr:
-    """2^n e^r with |r| <= ln(2)/2, to 2 ulp. What would be subnormal is zero."""
+    """Computes e^x in float32 to 2 ulp, as 2^n e^r with |r| <= ln(2)/2. What would be subnormal is zero."""
     bounded = _clamp(x, like(x, -86.5), like(x, 89.0))
     n = tirx.floor(bounded * math.log2(math.e) + 0.5)
     r = bounded - n * 0.693359375 - n * (math.log(2) - 0.693359375)  # the first product is exact
@@ -105,7 +116,7 @@ def _exp(x: Expr) -> Expr:
 
 
 def _odd_rational(x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:
-    """A minimax fit, to 3 ulp, of a function that rounds to 1 beyond `limit`."""
+    """Evaluates x P(x²) / Q(x²), a minimax fit, to 3 ulp, of an odd function that rounds to 1 beyond `limit`."""
     square = x * x
     inside = x * _polynomial(square, numerator) / _polynomial(square, denominator)
     return tirx.Select(x > limit, like(x, 1), tirx.Select(x < -limit, like(x, -1), inside))
@@ -122,7 +133,10 @@ def _tanh(x: Expr) -> Expr:
 
 
 class ElementaryFunctions:
-    """The functions that differ by device."""
+    """Holds the operators whose expression depends on the device or the dtype.
+
+    `operator` finds a method by its node's name, which is part of stored keys, so the methods must not be renamed.
+    """
 
     def __init__(self, device: str) -> None:
         self._on_cpu = device == "cpu"
@@ -170,7 +184,10 @@ class ElementaryFunctions:
         return x * (step * like(x, 0.5) + like(x, 0.5))
 
     def _without_fast_math(self, function: Callable[..., Expr], *operands: Expr) -> Expr:
-        """TVM compiles CUDA with fast math, whose float32 sine drifts, and whose power of a negative number is NaN."""
+        """Applies `function`, on CUDA in float64.
+
+        TVM compiles CUDA with fast math, whose float32 sine drifts, and whose power of a negative number is NaN.
+        """
         wide = operands if self._on_cpu else [x.astype("float64") for x in operands]
         return function(*wide).astype(dtype_of(operands[0]))
 
@@ -183,14 +200,16 @@ def _negate(x: Expr) -> Expr:
 
 
 def _libm(name: str) -> Callable[[Expr], Expr]:
+    """Returns an operator that calls the C library's function of that name."""
     return lambda x: tirx.call_pure_extern(dtype_of(x), name + "f" * (dtype_of(x) == "float32"), x)
 
 
 def _logical(on_booleans: Callable[..., Expr], on_integers: Callable[..., Expr]) -> Callable[..., Expr]:
+    """Returns an operator that has one form for booleans and another for numbers."""
     return lambda *operands: (on_booleans if dtype_of(operands[0]) == "bool" else on_integers)(*operands)
 
 
-# By ATen's names.
+# Each key is an ATen operator's name and a node's name. The operator gets a rule just by being listed here.
 _OPERATORS: dict[str, Callable[..., Expr]] = {
     "add": _logical(tirx.Or, tirx.Add),
     "sub": tirx.Sub,
@@ -232,4 +251,5 @@ POINTWISE = frozenset((*_OPERATORS, *_BY_DEVICE))
 
 
 def operator(name: str, device: str) -> Callable[..., Expr]:
+    """Returns the function that builds a pointwise operator's expression for that kind of device."""
     return getattr(ElementaryFunctions(device), name) if name in _BY_DEVICE else _OPERATORS[name]

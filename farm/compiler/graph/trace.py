@@ -1,4 +1,4 @@
-"""From Dynamo's graph and one call's arguments to a functional ATen graph with fixed shapes."""
+"""Traces Dynamo's graph, at one call's arguments, into a functional ATen graph with fixed shapes."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from farm.compiler.graph.importer import UntraceableError, draws_random_numbers
 
 GraphRunner = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
 
-# Operators that are compositions of those that have rules.
+# PyTorch decomposes these operators, while it traces, into ones that have rules.
 _DECOMPOSED = """
     _fused_rms_norm _log_softmax _prelu_kernel addcdiv addcmul celu dot elu glu hardsigmoid hardswish isinf lerp
     isneginf isposinf linalg_vector_norm log_sigmoid_forward mish mv nan_to_num native_group_norm pixel_shuffle
@@ -27,9 +27,11 @@ _DECOMPOSED = """
 
 @dataclass(frozen=True)
 class Traced:
+    """Holds a functional ATen graph, and what a compiler needs to know about the call that it was traced from."""
+
     module: fx.GraphModule
-    weights: list[bool]  # for each of its arguments
-    inputs: list[torch.Tensor]  # the first call's
+    weights: list[bool]  # for each argument, whether it is a weight, which seldom changes
+    inputs: list[torch.Tensor]  # the arguments of the first call
     changes_arguments: bool
     eager: GraphRunner  # what PyTorch would run, without changing the arguments
 
@@ -39,18 +41,25 @@ class Traced:
 
     @property
     def can_repeat(self) -> bool:
-        """Whether an extra call gives the same, and goes unnoticed. Nobody knows what a user's operator does."""
+        """Says whether an extra call would give the same results and have no side effect.
+
+        A graph with a user's operator does not qualify, since nobody knows what that does.
+        """
         namespaces = {getattr(node.target, "namespace", "aten") for node in self.module.graph.nodes}
         return namespaces <= {"aten", "prims"} and not self.is_random
 
 
 def is_weight(value: Any) -> bool:
-    """Dynamo marks a module's parameters and buffers."""
+    """Says whether the value is a module's parameter or buffer, which Dynamo marks."""
     return isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
 
 
 class DynamoGraph:
-    """A graph that may take sizes and other numbers as arguments. Each value of those is traced as a constant."""
+    """Holds a graph from Dynamo, which may take sizes and other numbers as arguments besides tensors.
+
+    Each value of those numbers is traced as a constant. `numbers` and `tensors` are positions among the arguments, and
+    `weights` and `parameters` have a flag for each tensor.
+    """
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
         self.module = module
@@ -62,7 +71,7 @@ class DynamoGraph:
         self.parameters = [isinstance(examples[n], torch.nn.Parameter) for n in self.tensors]
 
     def specialized(self, args: Sequence[Any]) -> fx.GraphModule:
-        """Takes the tensors alone."""
+        """Returns a module that takes the tensors alone, with the numbers in `args` as constants."""
         if not self.numbers:
             return self.module
         graph = fx.Graph()
@@ -76,29 +85,32 @@ class DynamoGraph:
 
 
 def _is_wrapped_number(node: fx.Node, example: torch.Tensor) -> bool:
-    """A Python float that has changed between calls arrives as a tensor."""
+    """Says whether the argument is really a Python float. One that has changed between calls arrives as a tensor."""
     return example.dim() == 0 and bool(node.users) and all(user.target == "item" for user in node.users)
 
 
 def functional(
     graph: DynamoGraph, module: fx.GraphModule, compiler: Callable[[Traced], GraphRunner]
 ) -> Callable[..., Sequence[Any]]:
-    """`module`, a specialization of `graph`, for inference. Its first call traces it for `compiler`.
+    """Wraps `module`, a specialization of `graph`, for inference.
 
-    AOTAutograd does the tracing, and around each call it writes changed arguments back and restores aliases.
+    The wrapper's first call traces the module and gives the trace to `compiler`, whose result then runs every call. It
+    raises UntraceableError if tracing fails. AOTAutograd does the tracing, and around each call it writes changed
+    arguments back and restores aliases.
     """
 
     def compile_later(aten: fx.GraphModule, _: Any) -> Callable[[list[torch.Tensor]], Any]:
         outputs = len(module.graph.output_node().args[0])
+        # The functional graph has an extra output for each argument that it changes.
         pure = len(aten.graph.output_node().args[0]) == outputs
         runners: list[GraphRunner] = []
 
-        # Not now: fake tensors are in force, and the real arguments are wanted.
+        # Compiling waits for the first run: here fake tensors are in force, and the compiler needs real arguments.
         def run(args: list[torch.Tensor]) -> Any:
             if not runners:
                 in_order = len(args) == len(graph.weights)  # arguments that alias a changed one are merged
                 eager = module if pure and in_order and not autocast else aten
-                # Buffers may be what it changes, as a cache's are.
+                # A graph that changes arguments may change buffers, such as a cache, so only parameters are weights.
                 marks = (graph.weights if pure else graph.parameters) if in_order else [False] * len(args)
                 runners.append(compiler(Traced(aten, marks, list(args), not pure, lambda tensors: eager(*tensors))))
             return runners[0](args)
@@ -116,7 +128,7 @@ def functional(
             raise UntraceableError(f"it cannot be traced ({str(error).strip().splitlines()[0]})") from error
 
     traced: list[bool] = []
-    autocast = torch._C._is_any_autocast_enabled()  # which is off while the result runs
+    autocast = torch._C._is_any_autocast_enabled()  # AOTAutograd turns it off while the traced graph runs
     wrapped = aot_function(module.forward, compile_later, decompositions=_decompositions())
     return call
 

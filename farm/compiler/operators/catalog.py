@@ -1,4 +1,4 @@
-"""Which operators exist, and which shapes and options each takes. Imports no framework."""
+"""Lists the operators, and checks the shapes and options that each takes. It imports no framework."""
 
 import math
 from dataclasses import asdict, dataclass, replace
@@ -9,7 +9,7 @@ from farm.errors import InputError, suggestion
 from farm.hardware.classes import HardwareClass
 
 _WINDOW = {"kernel_size": None, "stride": 1, "padding": 0, "dilation": 1}
-# Each key of a shape, and its default if it has one.
+# This gives the keys of each operator's shape, with their defaults. A key whose default is None is required.
 SHAPE_KEYS: dict[str, dict[str, Any]] = {
     "dense": dict.fromkeys(("m", "n", "k")),
     "batch_matmul": dict.fromkeys(("batch", "m", "n", "k")),
@@ -30,18 +30,25 @@ _LARGEST_TENSOR = 2**31 - 1  # elements, since schedules index with int32
 
 @dataclass(frozen=True)
 class Operator:
+    """Describes one operator completely: its kind, shape, dtype, bias and activation.
+
+    The fields are stored, in databases and in pulled folders, so their names and meanings must not change.
+    """
+
     op: str
     shape: Json  # with every key, and a pair for each key of the window
     dtype: str
     bias: bool
     activation: str | None
-    # VNNI multiplies unsigned by signed bytes, so the kernel adds 128 to x and takes 128 * sum(weight) to subtract.
+    # VNNI multiplies unsigned by signed bytes. An `unsigned` kernel therefore adds 128 to x, and takes a further
+    # argument, -128 * sum(weight) for each feature, which it adds to the result.
     unsigned: bool = False
 
     def to_json(self) -> Json:
         return asdict(self)
 
     def suited_to(self, hardware: HardwareClass) -> "Operator":
+        """Returns the form of the operator for that hardware, which is `unsigned` where it can use VNNI."""
         uses_vnni = "vnni" in hardware.features and self.op in ("dense", "conv2d")
         return replace(self, unsigned=uses_vnni and self.dtype == "int8")
 
@@ -58,7 +65,10 @@ class Operator:
         return "int32" if self.is_integer else self.dtype
 
     def arguments(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        """The shape and dtype of each tensor that PyTorch's own function takes, in its order."""
+        """Returns the shape and dtype of each tensor that PyTorch's own function takes, in its order.
+
+        Images are NCHW here. Where x is uint8, the other operand is int8.
+        """
         s = self.shape
         if self.is_convolution:
             channels = s.get("in_channels") or s["channels"]
@@ -78,17 +88,18 @@ class Operator:
 
     @property
     def features(self) -> int:
+        """Returns the extent of the output's last axis, which is also the length of the bias."""
         return int(self.shape.get("n") or self.shape.get("out_channels") or self.shape["channels"])
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        """As the kernel writes it: an image is NHWC."""
+        """Returns the shape of the output as the kernel writes it, so an image is NHWC."""
         batch = (self.shape["batch"],) if "batch" in self.shape else ()
         return (*batch, *(self.output_size if self.is_convolution else (self.shape["m"],)), self.features)
 
     @property
     def output_size(self) -> tuple[int, ...]:
-        """A convolution's height and width."""
+        """Returns the height and width of a convolution's output."""
         axes = zip((self.shape["height"], self.shape["width"]), *(self.shape[key] for key in _WINDOW), strict=True)
         return tuple((size + 2 * pad - gap * (kernel - 1) - 1) // step + 1 for size, kernel, step, pad, gap in axes)
 
@@ -96,7 +107,7 @@ class Operator:
 def operator(
     op: str, shape: Json, dtype: Any = "float32", bias: bool | None = None, activation: Any = None
 ) -> Operator:
-    """Checks what a user wrote. Raises InputError."""
+    """Makes an operator from what a user wrote. Raises InputError if that is not valid."""
     if op not in SHAPE_KEYS:
         raise InputError(f"unknown op {op!r}{suggestion(op, SHAPE_KEYS)} (there are {', '.join(SHAPE_KEYS)})")
     bias = op == "layer_norm" if bias is None else bias
@@ -116,6 +127,7 @@ def operator(
 
 
 def dtype_named(spelling: Any) -> str:
+    """Returns the standard name for a spelling such as "fp16" or torch.half. Raises InputError for an unknown one."""
     name = str(spelling).strip().lower().removeprefix("torch.")
     for dtype, others in _SPELLINGS.items():
         if name in (dtype, *others):
@@ -124,6 +136,7 @@ def dtype_named(spelling: Any) -> str:
 
 
 def activation_named(spelling: Any) -> str | None:
+    """Returns the standard name of an activation, or None for no activation. Raises InputError for an unknown one."""
     name = str(spelling).strip().lower()
     if name in ("none", "identity"):
         return None
@@ -133,6 +146,7 @@ def activation_named(spelling: Any) -> str | None:
 
 
 def _full_shape(op: str, shape: Json) -> Json:
+    """Checks a shape, and fills in its defaults."""
     keys = SHAPE_KEYS[op]
     problems = [f"unknown key {key!r}" for key in shape if key not in keys]
     problems += [f"{key} is missing" for key, default in keys.items() if default is None and key not in shape]
@@ -146,6 +160,7 @@ def _full_shape(op: str, shape: Json) -> Json:
 
 
 def _value(key: str, value: Any) -> Any:
+    """Checks one value of a shape, and returns it in its standard form, which is a pair for a key of the window."""
     if key == "eps":
         try:
             eps = float(str(value))  # YAML reads 1e-6 as text

@@ -1,4 +1,12 @@
-"""Each operator as a PrimFunc. Images are NHWC; weights keep PyTorch's order, since schedules repack them."""
+"""Writes each operator as a PrimFunc. Images are NHWC; weights keep PyTorch's order, since schedules repack them.
+
+A task's stored key hashes its blocks' names and its exact expressions. Changing either loses that operator's winners.
+
+That is also why these functions share no code with `graph/compute.py`, which writes the same operators for models. The
+two name their blocks differently ("dense" and "add_bias" here, "matmul" and "out" there), give an epilogue one block
+for each step here and one in all there, and use different approximations of exp, erf and tanh. So an `op: dense` and an
+equal Linear have different keys, and one function for both would lose the winners of one of them.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +18,7 @@ from farm.compiler.operators.catalog import Operator
 
 
 def operator_function(operator: Operator) -> PrimFunc:
-    """Takes the operator's arguments, then the weight's offsets if it is `unsigned`, then the output."""
+    """Returns a function of the operator's arguments, then the weight's offsets if `unsigned`, then the output."""
     tensors = {}
     for name, (shape, dtype) in operator.arguments().items():
         shape = (shape[0], *shape[2:], shape[1]) if name == "x" and operator.is_convolution else shape
@@ -63,6 +71,7 @@ def _convolution(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor
 
 
 def _padded(operator: Operator, x: te.Tensor) -> te.Tensor:
+    """Returns the image that a convolution reads: padded with zeros, and then shifted if the operator is `unsigned`."""
     top, left = operator.shape["padding"]
     if not (top or left):
         return _map(x, _to_unsigned, "unsigned") if operator.unsigned else x
@@ -86,7 +95,7 @@ def _softmax(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
 
 
 def _layer_norm(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
-    """In two passes, because E[x²] - E[x]² cancels when the mean is large."""
+    """Normalises in two passes, because E[x²] - E[x]² cancels when the mean is large."""
     x, weight, share = tensors["x"], tensors["weight"], 1 / operator.shape["n"]
     total = _along_rows(x, te.sum, lambda i, k: _wide(x[i, k]), "sum")
 
@@ -99,6 +108,7 @@ def _layer_norm(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
 
 
 def _along_rows(x: te.Tensor, reducer: Any, term: Callable[[Any, Any], Any], name: str) -> te.Tensor:
+    """Reduces `term(row, column)` over the columns of `x`, to one value for each row."""
     k = te.reduce_axis((0, x.shape[1]), "k")
     return te.compute((x.shape[0],), lambda i: reducer(term(i, k), k), name)
 
@@ -108,16 +118,19 @@ def _map(x: te.Tensor, function: Callable[[Any], Any], name: str) -> te.Tensor:
 
 
 def _plus(x: te.Tensor, vector: te.Tensor, name: str) -> te.Tensor:
+    """Adds a vector along the last axis."""
     return te.compute(x.shape, lambda *at: x(*at) + _wide(vector[at[-1]]), name)
 
 
 def _keeping_nan(approximation: Callable[[te.Tensor], te.Tensor], x: te.Tensor) -> te.Tensor:
-    """TVM's vectorisable approximations clamp their argument, which turns NaN into a number."""
+    """Applies one of TVM's vectorisable approximations, and restores NaN, which their clamping turns into a number."""
     y = approximation(x)
     return te.compute(x.shape, lambda *at: tirx.Select(tirx.isnan(x(*at)), x(*at), y(*at)), "keep_nan")
 
 
 def _clamped(x: te.Tensor, high: int | None = None) -> te.Tensor:
+    """Computes ReLU, capped at `high` if that is given."""
+
     def element(value: Any) -> Any:
         zero = tirx.const(0, str(x.dtype))
         positive = tirx.Select(value < zero, zero, value)  # unlike max, it keeps NaN
@@ -142,12 +155,13 @@ def _sigmoid(x: te.Tensor) -> te.Tensor:
 
 
 def _wide(value: Any) -> Any:
-    """Sums are accumulated in 32 bits."""
+    """Converts a value to the 32-bit dtype in which sums are accumulated."""
     value = value.asobject() if isinstance(value, te.TensorSlice) else value
     return value.astype("int32" if "int" in str(value.ty) else "float32")
 
 
 def _to_unsigned(value: Any) -> Any:
+    """Adds 128 to a signed byte, by flipping its top bit."""
     return value.astype("uint8") ^ tirx.const(128, "uint8")
 
 

@@ -1,4 +1,4 @@
-"""Each operator in PyTorch: its sample inputs, its right answer, and the calls that it must beat."""
+"""Runs each operator in PyTorch, for its sample inputs, its expected output, and the baselines that it must beat."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,10 @@ from farm.compiler.operators.catalog import Operator
 
 
 def sample_arguments(operator: Operator) -> list[torch.Tensor]:
-    """Scaled so that sums stay near 1, where no activation saturates and a lost bias shows."""
+    """Returns fixed random arguments in PyTorch's layout.
+
+    Floats are scaled so that sums stay near 1, where no activation saturates and a lost bias shows.
+    """
     generator, arguments = torch.Generator().manual_seed(0), []
     for name, (shape, dtype_name) in operator.arguments().items():
         dtype = getattr(torch, dtype_name)
@@ -25,17 +28,22 @@ def sample_arguments(operator: Operator) -> list[torch.Tensor]:
 
 
 def kernel_inputs(operator: Operator, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Converts PyTorch's arguments to the kernel's: an image becomes NHWC, and an `unsigned` kernel gets offsets."""
     x, *others = arguments
     x = x.permute(0, 2, 3, 1).contiguous() if operator.is_convolution else x
     return [x, *others, *([weight_offsets(others[0])] if operator.unsigned else [])]
 
 
 def weight_offsets(weight: torch.Tensor) -> torch.Tensor:
+    """Returns what an `unsigned` kernel adds to each feature, to cancel the 128 that it added to x."""
     return weight.flatten(1).sum(1, dtype=torch.int32) * -128
 
 
 def expected_output(operator: Operator, arguments: list[torch.Tensor]) -> torch.Tensor:
-    """In the kernel's layout. Computed in float64, which is exact for integers and never uses TF32."""
+    """Returns the right output, in the kernel's layout.
+
+    It is computed in float64, which is exact for integers and never uses TF32.
+    """
     output = _evaluate(operator, *(argument.double() for argument in arguments))
     output = output.round() if operator.is_integer else output
     output = output.to(getattr(torch, operator.output_dtype))
@@ -43,7 +51,10 @@ def expected_output(operator: Operator, arguments: list[torch.Tensor]) -> torch.
 
 
 def baselines(operator: Operator, arguments: list[torch.Tensor]) -> tuple[str, list[Callable[[], object]]]:
-    """A name, and the ways to ask PyTorch for the result."""
+    """Returns the baseline's name, and each way to compute the result in PyTorch.
+
+    An integer operator that PyTorch has no fast kernel for is computed in float32, and the name says so.
+    """
     x, *others = arguments
     if operator.is_integer:
         if operator.op == "dense" and operator.dtype == "int8" and _has_integer_matmul(x, others[0]):
@@ -54,6 +65,7 @@ def baselines(operator: Operator, arguments: list[torch.Tensor]) -> tuple[str, l
 
 
 def _float_baselines(operator: Operator, arguments: list[torch.Tensor]) -> list[Callable[[], object]]:
+    """Returns a call for each memory layout that may be PyTorch's fastest. A convolution turns on cuDNN's autotuner."""
     x, *others = arguments
     variants = [arguments]
     if operator.op == "dense":
@@ -67,7 +79,7 @@ def _float_baselines(operator: Operator, arguments: list[torch.Tensor]) -> list[
 
 
 def _has_integer_matmul(x: torch.Tensor, weight: torch.Tensor) -> bool:
-    """Without VNNI, PyTorch's is a plain loop that nobody would run."""
+    """Says whether `torch._int_mm` takes these operands and is worth timing. Without VNNI it is a plain loop."""
     if x.is_cuda:
         return x.shape[0] > 16 and all(extent % 8 == 0 for extent in weight.shape)
     return bool(torch.backends.cpu.get_cpu_capability() == "AVX512")

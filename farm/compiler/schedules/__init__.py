@@ -1,6 +1,24 @@
-"""Hand-written schedule families, chosen by the structure of a PrimFunc and sized to the target.
+"""Schedules a PrimFunc with hand-written schedules, which follow its structure and are sized to the target.
 
-Every schedule carries a complete trace of stock instructions, so a stock database can store and replay it.
+A schedule family is a function that transforms the loops of a whole PrimFunc. Where it has several good options, it
+lists them, best first, and `alternatives` picks one by rank. Each rank gives one member of the family, and rank 0 is
+the default schedule. The families in `cpu.FAMILIES` or `cuda.FAMILIES` are tried in order, and the first whose default
+raises no exception is used. The first family of each list runs these passes:
+
+1. It inlines the cheap element-wise stages. A stage is one TVM block, which computes a buffer (`stages`).
+2. It rewrites each sum of products as a batched matmul (`contraction`).
+3. It picks a tiling, which is the sizes of the pieces that the matmul is cut into (`cpu/tiles`, `cuda/tiles`), and
+   builds those loops (`cpu/matmul`, `cuda/matmul`, `cuda/tensor_core`).
+4. It schedules the remaining, memory-bound stages as maps, windows or groups of `rows` (`cpu/streaming`,
+   `cuda/streaming`).
+
+To add a schedule, open `cpu/__init__.py` or `cuda/__init__.py`. A new way to multiply, such as another tensor
+instruction, is a `schedule_matmul` for step 3, as `cuda/tensor_core.py` shows. Anything else is a new family, listed
+before the more general ones, that raises where it does not apply. Any exception counts as that, so turn on this
+module's debug log to see why a family was passed over.
+
+Every schedule carries a complete trace of stock instructions, so a stock database can store and replay it. The
+schedules that MetaSchedule samples at random come from `design_space` instead.
 """
 
 import itertools
@@ -21,16 +39,16 @@ logger = logging.getLogger(__name__)
 
 
 def default_schedule(func: PrimFunc, target: Target) -> Schedule:
-    """The best guess without a measurement.
+    """Returns the schedule that is most likely to be fastest, without measuring any.
 
-    Any valid function gets one on a CPU. On CUDA, it must bind its own threads or consist of blocks that
-    TVM can bind, which rules out recurrences; otherwise this raises ValueError.
+    Any valid function gets one on a CPU. On CUDA, it must bind its own threads or consist of blocks that TVM can bind,
+    which rules out recurrences; otherwise this raises ValueError.
     """
     return next(expert_schedules(func, target))
 
 
 def expert_schedules(func: PrimFunc, target: Target, first: int = 1, step: int = 1) -> Iterator[Schedule]:
-    """The default schedule, then the rest of its family, most promising first and without duplicates.
+    """Yields the default schedule, then the rest of its family, most promising first and without duplicates.
 
     Several callers can split the rest: each takes every `step`th rank from its `first`.
     """
@@ -44,6 +62,7 @@ def expert_schedules(func: PrimFunc, target: Target, first: int = 1, step: int =
 
 
 def _members(family: ScheduleFamily, func: PrimFunc, target: Target, ranks: Iterator[int]) -> Iterator[Schedule]:
+    """Yields the family's distinct schedules at those ranks. It skips a rank that fails, and stops if rank 0 does."""
     seen = set()
     for rank in ranks:
         sch, alternatives = Schedule(func, error_render_level="fast"), Alternatives(rank)

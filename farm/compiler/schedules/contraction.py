@@ -1,4 +1,7 @@
-"""Recognises sums of products (matmuls, convolutions, einsums) and rewrites them as one batched matmul."""
+"""Recognises sums of products (matmuls, convolutions, einsums) and rewrites them as one batched matmul.
+
+The CPU and CUDA schedules then have only that one form to tile.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,14 +23,18 @@ from farm.compiler.schedules.stages import (
 )
 from farm.compiler.tir.dataflow import find
 
+# `tir.packing.split` moves a block with this annotation into a function of its own, which runs once for each weight.
 PREPACK = "meta_schedule.layout_rewrite_preproc"
 
 
 @dataclass(frozen=True)
 class Contraction:
-    """out[batch, rows, columns] += left[batch, rows, depth] * right[batch, columns, depth], over groups of axes.
+    """Describes a stage as a sum of products, by sorting its axes into four groups.
 
-    Axes of extent 1 belong to no group.
+        out[batch, rows, columns] += left[batch, rows, depth] * right[batch, columns, depth]
+
+    A convolution's rows are its output pixels, its columns are its filters, and its depth is the window and the input
+    channels. Axes of extent 1 belong to no group.
     """
 
     stage: BlockStage
@@ -39,23 +46,27 @@ class Contraction:
     depth: list[int]
 
     def extent(self, axes: Sequence[int]) -> int:
+        """Returns the product of the extents of a group of axes."""
         extents = self.stage.extents
         return math.prod(extents[axis] for axis in axes)
 
     def transposed(self) -> "Contraction":
+        """Returns the same contraction with its operands swapped, and so its rows and columns too."""
         return replace(self, left=self.right, right=self.left, rows=self.columns, columns=self.rows)
 
     def runs_along(self, load: ir.TensorLoad, axes: Sequence[int]) -> bool:
-        """Whether the operand is contiguous in memory along the innermost of these axes."""
+        """Says whether the operand is contiguous in memory along the innermost of these axes."""
         moving = [index for index, n in zip(load.indices, load.source.shape, strict=True) if int(n) > 1]
         return bool(axes and moving) and axes[-1] in self.stage.axes_in(moving[-1])
 
 
 @dataclass(frozen=True)
 class StagedMatmul:
-    """A contraction over the axes (batch, row, column, *depth), between blocks that stage each operand.
+    """Holds the four stages that `as_matmul` makes of a contraction.
 
-    Each staged buffer is indexed by the axes it depends on, in that order.
+    `product` runs over the axes (batch, row, column, *depth). `left` and `right` are staging blocks: each copies an
+    operand into a buffer that is indexed by the axes that it depends on, in that order. `result` reads the sums and
+    applies the epilogue. A schedule inlines each copy, or places it where it packs a panel or fills shared memory.
     """
 
     product: BlockStage
@@ -65,7 +76,11 @@ class StagedMatmul:
 
 
 def match(stage: BlockStage) -> Contraction | None:
-    """The block as a contraction whose right operand is the weight, or else the one along the output's rows."""
+    """Returns the stage as a contraction, or None if it is not one.
+
+    Either operand can be the right one. In order of importance, the right one should have four columns or more, be a
+    weight, not be read through a sliding window, and supply the output's innermost axis.
+    """
     operands = _operands(stage)
     if operands is None:
         return None
@@ -95,7 +110,10 @@ def match(stage: BlockStage) -> Contraction | None:
 
 
 def separate_groups(stage: BlockStage) -> None:
-    """Splits the channel axis of a grouped convolution into the group and the channel within it."""
+    """Splits the channel axis of a grouped convolution into the group and the channel within it.
+
+    The group is then a batch axis for `match`. Groups of fewer than four filters, and other stages, are left alone.
+    """
     if _operands(stage) is None:
         return
     variables = [iterator.var for iterator in stage.block.iter_vars]
@@ -109,7 +127,7 @@ def separate_groups(stage: BlockStage) -> None:
 
 
 def is_weight(stage: BlockStage, buffer: ir.Var) -> bool:
-    """Whether the buffer is a layout-free parameter that only this block reads, so it may be packed ahead of time."""
+    """Says whether the buffer may be packed ahead of time: it is a layout-free parameter that just one block reads."""
     func = main_function(stage.sch)
     if position(buffer, func.params) not in [int(n) for n in func.attrs.get("layout_free_buffers", ())]:
         return False
@@ -118,7 +136,11 @@ def is_weight(stage: BlockStage, buffer: ir.Var) -> bool:
 
 
 def as_matmul(c: Contraction, *, flat_depth: bool, multiples: Sequence[int]) -> StagedMatmul:
-    """Flattens each group of axes, and pads (row, column, innermost depth) with zeros to the given multiples."""
+    """Rewrites the contraction as a staged matmul, with one loop each for the batch, the rows and the columns.
+
+    The depth becomes one loop if `flat_depth`, and otherwise keeps a loop for each axis. The row, the column and the
+    innermost depth are padded with zeros to the given `multiples`.
+    """
     sch, product, extents = c.stage.sch, c.stage, c.stage.extents
     groups = [c.batch, c.rows, c.columns, *([c.depth] if flat_depth else [[axis] for axis in c.depth])]
 
@@ -149,7 +171,7 @@ def as_matmul(c: Contraction, *, flat_depth: bool, multiples: Sequence[int]) -> 
 
 
 def inline_producers(stage: BlockStage, only: Callable[[BlockStage], bool] = lambda _: True) -> None:
-    """Inlines the element-wise blocks that feed this block alone."""
+    """Inlines the element-wise stages that feed this stage alone and that `only` accepts, and then theirs in turn."""
     while any(
         p.is_elementwise and is_plain(p) and len(p.consumers()) == 1 and only(p) and try_inline(p)
         for p in stage.producers()
@@ -158,7 +180,10 @@ def inline_producers(stage: BlockStage, only: Callable[[BlockStage], bool] = lam
 
 
 def prepack(stage: BlockStage) -> bool:
-    """Marks a staging block to run once, ahead of time, if all that it reads is a weight."""
+    """Marks a staging block to run once, ahead of time, and returns whether it did.
+
+    The block must read nothing but a weight, and keep its dtype.
+    """
     reads = stage.block.reads
     if len(reads) != 1 or not is_weight(stage, reads[0].source) or reads[0].source.dtype != stage.output.dtype:
         return False
@@ -167,16 +192,19 @@ def prepack(stage: BlockStage) -> bool:
 
 
 def read_index(stage: BlockStage, buffer: ir.Var) -> int:
+    """Returns the buffer's position among those that the stage reads, by which TVM's instructions name it."""
     index = position(buffer, [region.source for region in stage.block.reads])
     assert index is not None
     return index
 
 
 def index_map(stage: BlockStage, mapping: Callable[..., Sequence[Any]], rank: int) -> tirx.IndexMap:
+    """Makes an IndexMap of `rank` indices, in the integer dtype of the stage's iterators."""
     return tirx.IndexMap.from_func(mapping, ndim=rank, index_dtype=str(stage.block.iter_vars[0].var.ty.dtype))
 
 
 def _operands(stage: BlockStage) -> tuple[ir.TensorLoad, ir.TensorLoad] | None:
+    """Returns the two loads of a plain stage that computes `out += a * b`, apart from casts, or else None."""
     store = stage.block.body
     if not stage.reduced or stage.block.init is None or not isinstance(store, tirx.BufferStore) or not is_plain(stage):
         return None
@@ -200,6 +228,7 @@ def _split_axis(stage: BlockStage, axis: int, width: int) -> None:
 
 
 def _padded(staging: BlockStage, product: BlockStage) -> BlockStage:
+    """Merges a staging block into the block that pads its result, if there is one, and returns the one that remains."""
     (consumer,) = staging.consumers()
     if consumer.block.same_as(product.block):
         return staging

@@ -1,4 +1,8 @@
-"""MetaSchedule's design space for one function: its rules, mutators and postprocessors."""
+"""Sets up MetaSchedule's design space for one function: its schedule rules, mutators and postprocessors.
+
+The rules turn the function into sketches, which are traces whose tile sizes and other decisions are still open. A
+search samples and mutates those decisions. "Stock" is what MetaSchedule does by default.
+"""
 
 import logging
 import random
@@ -28,22 +32,28 @@ logger = logging.getLogger(__name__)
 _POSTPROCESSING = "EnterPostproc"
 # Stock also offers 512 and 1024, whose code takes seconds to compile and overflows the instruction cache.
 _UNROLL_STEPS = [0, 16, 64, 128]
-_WMMA = {"float16": [("f16", "f32"), ("f16", "f16")], "int8": [("s8", "s32")]}  # operands and accumulator
+_WMMA = {"float16": [("f16", "f32"), ("f16", "f16")], "int8": [("s8", "s32")]}  # for each dtype: (operand, accumulator)
 
 
 def is_sampled(candidate: Candidate) -> bool:
-    """Whether it comes from a design space, and not from the expert family."""
+    """Says whether the candidate comes from a design space, and not from a hand-written family."""
     return any(instruction[0] == _POSTPROCESSING for instruction in candidate["trace"][0])
 
 
 def lowered(module: tvm.IRModule, target: Target) -> tvm.IRModule:
-    """What a build would generate code from."""
+    """Runs TVM's lowering passes, and returns the module that a build would generate code from."""
     bind = tirx.transform.BindTarget(target if target.host else target.with_host(target))
     with target, pass_context():
         return tirx.get_tir_pipeline("default")[0](bind(module))
 
 
 class DesignSpace:
+    """Samples, mutates and applies the traces of one function on one class of hardware.
+
+    Where a method takes `plausible`, that asks for tile sizes that `TilePrior` allows. `sketches` is empty if
+    MetaSchedule's rules refuse the function.
+    """
+
     def __init__(self, func: PrimFunc, hardware: HardwareClass, seed: int) -> None:
         self._func, self._random = func, random.Random(seed)
         limit = {"max_shared_memory_per_block": STATIC_SHARED_MEMORY} if hardware.kind == "cuda" else {}
@@ -57,21 +67,22 @@ class DesignSpace:
         self._mutators = {mutator: float(share) for mutator, share in generator.mutator_probs.items()}
         try:
             sketches = [sch.trace.simplified(True) for sch in self.context.generate_design_space()]
-        except Exception:  # the rules refuse some valid functions, which keep their expert family
+        except Exception:  # the rules refuse some valid functions, which still have their hand-written family
             logger.debug("no design space", exc_info=True)
             sketches = []
-        # Stock's pipelined sketches do not compile; the expert family has its own.
+        # Stock's pipelined sketches do not compile; the hand-written family has its own.
         self.sketches = [sketch for sketch in sketches if "software_pipeline" not in str(sketch)]
         self._prior = TilePrior(hardware)
         self._may_gather_narrow = hardware.kind == "cuda" and any(param.dtype.bits < 32 for param in func.params)
 
     def sample(self, plausible: bool) -> Trace:
-        """A sketch with new tiles. Its other decisions are drawn when it is applied."""
+        """Returns a random sketch, with its tile sizes if `plausible`. Open decisions are drawn when it is applied."""
         sketch = self._random.choice(self.sketches)
         tiles = self._prior_for(sketch).draw(_tiles(sketch), self._random) if plausible else {}
         return Trace(sketch.insts, tiles)
 
     def mutate(self, parent: Trace, plausible: bool) -> Trace | None:
+        """Returns the parent with one decision changed, or None if this attempt fails or is not plausible."""
         (mutator,) = self._random.choices(list(self._mutators), list(self._mutators.values()))
         try:
             child = mutator.apply(parent)
@@ -82,7 +93,7 @@ class DesignSpace:
         return child
 
     def apply(self, trace: Trace, seed: int) -> Schedule | None:
-        """None where the trace is invalid. Threads may call it at once."""
+        """Applies a trace and the postprocessors, or returns None if it is invalid. Threads may call this at once."""
         sch = Schedule(self._func, seed=seed, error_render_level="none")
         try:
             trace.apply_to_schedule(sch, remove_postproc=True)
@@ -94,7 +105,10 @@ class DesignSpace:
             return None
 
     def adapt(self, candidate: Candidate) -> Schedule | None:
-        """Another shape's candidate. TVM refits its tiles; what postprocessing added fits only that shape."""
+        """Applies a sampled candidate of another shape to this function, or returns None if the result is invalid.
+
+        TVM refits the tile sizes. What postprocessing added fits only the other shape, so it is dropped and redone.
+        """
         instructions, decisions = candidate["trace"]
         end = [instruction[0] for instruction in instructions].index(_POSTPROCESSING)
         sketch = [instructions[:end], [decision for decision in decisions if decision[0] < end]]
@@ -106,6 +120,7 @@ class DesignSpace:
 
 
 def _tiles(trace: Trace) -> dict[tvm.s_tir.schedule.Instruction, list[int]]:
+    """Returns the factors that each of the trace's tile-sampling instructions has decided on."""
     decisions = trace.decisions
     return {
         instruction: [int(factor) for factor in decisions[instruction]]
@@ -115,7 +130,7 @@ def _tiles(trace: Trace) -> dict[tvm.s_tir.schedule.Instruction, list[int]]:
 
 
 def _gathers_narrow(module: tvm.IRModule) -> bool:
-    """Whether it loads scattered 8- or 16-bit values as one vector, for which TVM writes invalid CUDA."""
+    """Says whether the module loads scattered 8- or 16-bit values as one vector, for which TVM writes invalid CUDA."""
     for load in find([func.body for _, func in module.functions_items()], ir.TensorLoad):
         index, element = load.indices[-1], load.source.dtype
         is_contiguous = (
@@ -127,6 +142,7 @@ def _gathers_narrow(module: tvm.IRModule) -> bool:
 
 
 def _cpu_generator(func: PrimFunc, hardware: HardwareClass, target: Target) -> ms.SpaceGenerator:
+    """Returns stock's generator with less unrolling, and with VNNI if the function has a weight in its layout."""
     # Stock also tensorizes a weight that is not in the intrinsic's layout, with wrong results.
     has_vnni_weight = "vnni" in hardware.features and any(
         str(param.dtype) == "int8" and [int(extent) for extent in param.shape][-2:] == [16, 4] for param in func.params
@@ -146,7 +162,10 @@ def _cpu_generator(func: PrimFunc, hardware: HardwareClass, target: Target) -> m
 
 
 def _cuda_generator(func: PrimFunc, hardware: HardwareClass, target: Target) -> ms.SpaceGenerator:
-    """Tensor cores are used through wmma only: most candidates of the stock mma rule do not compile."""
+    """Returns stock's generator with less unrolling, and with tensor cores for the dtypes that they take.
+
+    Tensor cores are used through wmma only: most candidates of the stock mma rule do not compile.
+    """
     # NVRTC unrolls a marked loop far sooner than it parses an unrolled one.
     loops = rules.ParallelizeVectorizeUnroll(-1, -1, _UNROLL_STEPS, unroll_explicit=False)
     chosen, kind = _with_loop_rule(ms.ScheduleRule.create("cuda"), loops), "cuda"
@@ -169,4 +188,5 @@ def _cuda_generator(func: PrimFunc, hardware: HardwareClass, target: Target) -> 
 
 
 def _with_loop_rule(stock: list[ms.ScheduleRule], loops: ms.ScheduleRule) -> list[ms.ScheduleRule]:
+    """Replaces stock's rule for parallelising, vectorising and unrolling with `loops`."""
     return [loops if isinstance(rule, rules.ParallelizeVectorizeUnroll) else rule for rule in stock]

@@ -1,4 +1,7 @@
-"""Finds runs of blocks that work row by row, such as the four steps of a softmax."""
+"""Finds runs of stages that work row by row, such as the four steps of a softmax.
+
+Such a group can share its outer loops, so that a row passes through every step while it is in fast memory.
+"""
 
 from collections.abc import Sequence
 
@@ -6,7 +9,7 @@ from farm.compiler.schedules.stages import BlockStage, is_plain, position
 
 
 def reduces_contiguously(stage: BlockStage) -> bool:
-    """Whether the innermost reduction walks along memory while the output's own axis does not."""
+    """Says whether the stage's main input is contiguous along its innermost reduction, and along no output axis."""
     extents = stage.extents
     if not stage.reduced or not stage.loads:
         return False
@@ -17,7 +20,7 @@ def reduces_contiguously(stage: BlockStage) -> bool:
 
 
 def row_rank(group: Sequence[BlockStage]) -> int:
-    """How many leading axes all the blocks share, such that a row of each needs only that row of the others."""
+    """Returns how many leading axes all the stages share, such that a row of each needs only that row of the others."""
     written = [region.source for stage in group for region in stage.block.writes]
     rank = 0
     while all(_is_row_axis(stage, rank, written) and stage.extents[rank] == group[0].extents[rank] for stage in group):
@@ -26,7 +29,10 @@ def row_rank(group: Sequence[BlockStage]) -> int:
 
 
 def row_group(pending: Sequence[BlockStage]) -> list[BlockStage]:
-    """The longest run of blocks, from the first on, that shares its rows and reduces along them; maybe none."""
+    """Returns the longest run of stages, from the first on, that shares its rows and reduces along them. It may be [].
+
+    Each later stage must read the result of an earlier one, or an input of the first.
+    """
     best: list[BlockStage] = []
     for count, stage in enumerate(pending, 1):
         if not is_plain(stage) or not (stage.is_elementwise or reduces_contiguously(stage)):
@@ -46,6 +52,7 @@ def row_group(pending: Sequence[BlockStage]) -> list[BlockStage]:
 
 
 def _is_row_axis(stage: BlockStage, axis: int, written: Sequence[object]) -> bool:
+    """Says whether the axis is spatial, and the stage touches only its own index of it in each `written` buffer."""
     if axis not in stage.spatial:
         return False
     block, iterator = stage.block, stage.block.iter_vars[axis]

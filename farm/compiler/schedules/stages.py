@@ -1,4 +1,8 @@
-"""The blocks of a function, what they access, and which of them are worth inlining."""
+"""Describes the stages of a function, what they access, and which of them are worth inlining.
+
+A stage is one TVM block: the statement that computes a buffer, with an iterator for each of its axes. A spatial axis
+runs over the output, and a reduced axis over the terms of one output element.
+"""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +24,7 @@ ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, tirx.Cast, tirx.
 
 
 def position(item: Any, items: Sequence[Any]) -> int | None:
-    """`list.index` by identity, since == on IR nodes builds an expression."""
+    """Returns the item's index, or None. It compares by identity, since == on IR nodes builds an expression."""
     return next((n for n, other in enumerate(items) if other.same_as(item)), None)
 
 
@@ -34,7 +38,11 @@ def element_count(buffer: ir.Var) -> int:
 
 @dataclass(frozen=True)
 class BlockStage:
-    """A block of a schedule. An axis is the position of one of its iterators; properties follow the schedule."""
+    """Refers to one block of a schedule, and answers questions about it.
+
+    An axis is the position of one of the block's iterators. Each property reads the schedule as it is now, so it may
+    change with a transformation.
+    """
 
     sch: Schedule
     rv: SBlockRV
@@ -49,6 +57,7 @@ class BlockStage:
 
     @property
     def points(self) -> int:
+        """Returns how many times the block's body runs."""
         return math.prod(self.extents)
 
     @property
@@ -61,6 +70,7 @@ class BlockStage:
 
     @property
     def reduction_length(self) -> int:
+        """Returns the number of terms in each output element, which is 1 if nothing is reduced."""
         extents = self.extents
         return math.prod(extents[axis] for axis in self.reduced)
 
@@ -70,7 +80,7 @@ class BlockStage:
 
     @property
     def loads(self) -> list[ir.TensorLoad]:
-        """The loads of buffers other than the block's own accumulators."""
+        """Returns the loads of buffers other than the block's own accumulators."""
         written = [region.source for region in self.block.writes]
         return [load for load in find(self.block.body, ir.TensorLoad) if position(load.source, written) is None]
 
@@ -80,12 +90,12 @@ class BlockStage:
 
     @property
     def is_copy(self) -> bool:
-        """Whether it only moves or converts elements."""
+        """Says whether the block only moves or converts elements."""
         return self.is_elementwise and isinstance(without_casts(self.block.body.value), ir.TensorLoad)
 
     @property
     def is_padding(self) -> bool:
-        """Whether it copies under a condition, and otherwise writes a constant."""
+        """Says whether the block copies under a condition, and otherwise writes a constant."""
         value = self.block.body.value if self.is_elementwise else None
         while isinstance(value, ir.Call) and value.op.name.endswith("if_then_else"):
             if not isinstance(value.args[2], tirx.FloatImm | tirx.IntImm):
@@ -94,13 +104,13 @@ class BlockStage:
         return isinstance(value, ir.TensorLoad) and not self.is_copy
 
     def axes_in(self, node: Any) -> list[int]:
-        """The axes that an expression mentions, in order of appearance."""
+        """Returns the axes that an expression mentions, in order of appearance."""
         variables = [iterator.var for iterator in self.block.iter_vars]
         axes = (position(variable, variables) for variable in find(node, ir.Var))
         return list(dict.fromkeys(axis for axis in axes if axis is not None))
 
     def moving_axes(self, indices: Sequence[Any]) -> list[int]:
-        """The axes that really change these indices, outermost first."""
+        """Returns the axes that these indices still mention once they are simplified, outermost first."""
         analyzer = Analyzer()
         for iterator in self.block.iter_vars:
             analyzer.bind(iterator.var, iterator.dom)
@@ -124,6 +134,7 @@ def main_function(sch: Schedule) -> tirx.PrimFunc:
 
 
 def stages(sch: Schedule) -> list[BlockStage]:
+    """Returns the function's top-level blocks in order. Raises ScheduleError if it has none."""
     root = sch.get_sblock(main_function(sch).body.block.name_hint)
     if not (blocks := sch.get_child_blocks(root)):
         raise ScheduleError("the function has no blocks")
@@ -131,7 +142,10 @@ def stages(sch: Schedule) -> list[BlockStage]:
 
 
 def is_plain(stage: BlockStage) -> bool:
-    """Whether the block is alone in a nest of serial loops, one for each iterator, as TE writes them."""
+    """Says whether the block is alone in a nest of serial loops, one for each iterator, as TE writes them.
+
+    Schedules take such a stage to be unscheduled, and count on loop n being axis n.
+    """
     loops = [stage.sch.get(loop) for loop in stage.sch.get_loops(stage.rv)]
     if not loops or any(loop.kind != tirx.ForKind.SERIAL for loop in loops):
         return False
@@ -148,7 +162,10 @@ def is_plain(stage: BlockStage) -> bool:
 
 
 def allow_in_place(stage: BlockStage) -> None:
-    """TVM will not run a block in parallel if it reads what it writes, even where each element reads only itself."""
+    """Hides from TVM that the block reads its own output, if each element reads only itself.
+
+    TVM would otherwise refuse to run the block in parallel.
+    """
     block = stage.block
     own = [n for n, region in enumerate(block.reads) if region.source.same_as(stage.output)]
     loads = [load for load in find(block.body, ir.TensorLoad) if load.source.same_as(stage.output)]
@@ -165,14 +182,14 @@ def try_inline(stage: BlockStage) -> bool:
 
 
 def inline_cheap_stages(sch: Schedule, *, recompute: bool = False) -> None:
-    """Merges element-wise blocks into their consumers; only with `recompute` if that repeats real work."""
+    """Merges element-wise stages into their consumers. Only with `recompute` does it do so where that repeats work."""
     for stage in reversed(stages(sch)):
         if stage.is_elementwise and is_plain(stage) and _worth_inlining(stage, recompute):
             try_inline(stage)
 
 
 def absorb_epilogue(stage: BlockStage) -> None:
-    """Merges the element-wise consumers of an element-wise block into it."""
+    """Merges the chain of element-wise consumers that follows an element-wise stage into it."""
     while len(consumers := stage.consumers()) == 1:
         (consumer,) = consumers
         if not (consumer.is_elementwise and is_plain(consumer) and consumer.points == element_count(stage.output)):
@@ -200,6 +217,6 @@ def _worth_inlining(stage: BlockStage, recompute: bool) -> bool:
             return False
         widens = stage.is_copy and item_bytes(stage.output) > item_bytes(stage.loads[0].source)
         if consumer.reduced and consumer.points > stage.points and not (widens or (recompute and stage.is_padding)):
-            return False  # an operand of a product or a window, which the consumer's own rule places
+            return False  # it is an operand of a product or a window, and that consumer's schedule places it
         evaluations += consumer.points * len({tvm_ffi.structural_hash(use.indices) for use in uses})
     return recompute or evaluations <= stage.points or stage.is_copy or (operations <= 2 and not costly)

@@ -1,4 +1,4 @@
-"""Which of MetaSchedule's tilings can be fast. Most spill registers or idle lanes, and are slow to build too."""
+"""Says which of MetaSchedule's tile sizes can be fast. Most spill registers or idle lanes, and build slowly too."""
 
 import math
 import random
@@ -9,7 +9,7 @@ from typing import TypeVar
 from farm.hardware.classes import HardwareClass
 
 Key = TypeVar("Key")
-LoopFactors = list[int]  # the factors of one loop, outermost first
+LoopFactors = list[int]  # the extents that one loop is split into, outermost first
 
 _DRAWS = 400
 _LARGEST_INNERMOST, _MOST_FRAGMENTS = 64, 4
@@ -18,11 +18,16 @@ _VECTORS = {"avx512": (16, 32), "avx2": (8, 16), "neon": (4, 32), "base": (4, 16
 
 @dataclass(frozen=True)
 class TilePrior:
+    """Judges and draws the factors of a sketch's tiled loops, for one class of hardware."""
+
     hardware: HardwareClass
-    is_tensorized: bool = False
+    is_tensorized: bool = False  # whether the factors count calls of a tensor intrinsic, and not single elements
 
     def draw(self, tiles: dict[Key, LoopFactors], generator: random.Random) -> dict[Key, LoopFactors]:
-        """Other factorings of the same loops. None at all, which leaves them to TVM, if no good one turns up."""
+        """Returns random factors for the same loops, which the prior allows.
+
+        If none turn up, the result is empty, which leaves the decisions to TVM.
+        """
         for _ in range(_DRAWS if tiles else 0):
             drawn = {key: _factoring(math.prod(tile), len(tile), generator) for key, tile in tiles.items()}
             if self.allows(list(drawn.values())):
@@ -36,7 +41,10 @@ class TilePrior:
         return self._suits_gpu(tiles) if self.hardware.kind == "cuda" else self._suits_cpu(tiles)
 
     def _suits_cpu(self, tiles: list[LoopFactors]) -> bool:
-        """A spatial loop has four factors, and the last ones make the tile of accumulators."""
+        """Says whether the accumulators fill whole vectors, fit in the registers, and are not too few.
+
+        A spatial loop has four factors, and the last ones make the tile of accumulators.
+        """
         spatial = [tile for tile in tiles if len(tile) == 4 and math.prod(tile) > 1]
         if not spatial:
             return True
@@ -47,8 +55,11 @@ class TilePrior:
         return fills_lanes and smallest <= _product(spatial, 3, 4) <= lanes * registers
 
     def _suits_gpu(self, tiles: list[LoopFactors]) -> bool:
-        """A spatial loop has five factors: blocks, virtual threads (or blocks again), threads (or warps), and two
-        for the work of each. A reduction has three, and the last two are staged in shared memory."""
+        """Says whether a thread block has a sound number of threads, of outputs for each, and of staged terms.
+
+        A spatial loop has five factors: blocks, virtual threads (or blocks again), threads (or warps), and two for the
+        work of each. A reduction has three, and the last two are staged in shared memory.
+        """
         spatial, reduced = ([tile for tile in tiles if len(tile) == parts] for parts in (5, 3))
         if not spatial:
             return True
@@ -60,10 +71,12 @@ class TilePrior:
 
 
 def _product(tiles: list[LoopFactors], start: int, end: int) -> int:
+    """Multiplies together the factors from `start` up to `end` of all the loops."""
     return math.prod(factor for tile in tiles for factor in tile[start:end])
 
 
 def _factoring(extent: int, parts: int, generator: random.Random) -> LoopFactors:
+    """Splits `extent` into that many random factors."""
     # Uneven odds reach lopsided factorings, which large extents need.
     factors, odds = [1] * parts, [generator.random() ** 2 + 1e-9 for _ in range(parts)]
     primes = _primes(extent)
@@ -74,6 +87,7 @@ def _factoring(extent: int, parts: int, generator: random.Random) -> LoopFactors
 
 @cache
 def _primes(number: int) -> tuple[int, ...]:
+    """Returns the prime factors of a number, with repeats."""
     if number < 2:
         return ()
     prime = next((divisor for divisor in range(2, math.isqrt(number) + 1) if number % divisor == 0), number)

@@ -1,3 +1,5 @@
+"""Checks lowered convolutions and attention against PyTorch, and the kernels that whole layers fuse into."""
+
 import pytest
 import torch
 from torch import nn
@@ -13,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("inference")
 
 
 def program_of(module, inputs):
+    """Returns the lowered program of the module's graph, without compiling any kernel."""
     programs = []
 
     def record(traced):
@@ -25,6 +28,8 @@ def program_of(module, inputs):
 
 
 class Branches(nn.ModuleList):
+    """Applies each of its modules to the same input, so that one graph tests them all."""
+
     def forward(self, x):
         return [branch(x) for branch in self]
 
@@ -73,7 +78,7 @@ def test_attention_with_masks_groups_and_a_fully_masked_row(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_fused_encoder_layer_is_taken_apart(device):
+def test_the_fused_encoder_layer_is_decomposed(device):
     layer = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True, activation="gelu").eval().to(device)
     padding = torch.arange(10, device=device) >= torch.tensor([[10], [6]], device=device)
     x = torch.randn(2, 10, 32, device=device)
@@ -98,7 +103,7 @@ def test_layers_become_few_kernels_and_equal_ones_share_a_key():
     assert len({kernel.key for kernel in projections}) == 1
 
 
-def test_a_kernel_survives_its_description():
+def test_a_kernel_rebuilt_from_its_description_has_the_same_key():
     for kernel in program_of(*transformer()).kernels:
         if kernel.is_tunable:
             assert FusedKernel.from_description(kernel.describe()).key == kernel.key

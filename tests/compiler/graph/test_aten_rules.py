@@ -1,4 +1,4 @@
-"""Each test compiles many operators at once, since a graph costs more than a kernel."""
+"""Checks the ATen rules against PyTorch. Each test compiles many operators, since a graph costs more than a kernel."""
 
 import math
 
@@ -115,7 +115,7 @@ def test_rarer_functions(device):
     assert_compiles(functions, torch.randn(2, 3, 8, device=device))
 
 
-def test_a_chain_of_polynomials_is_cut_before_it_explodes():
+def test_a_chain_of_polynomials_is_cut_before_its_expression_grows_too_large():
     def chain(x):
         for _ in range(8):
             x = x.tanh()

@@ -24,13 +24,18 @@ RENAMES = {
 
 @tvm.instrument.pass_instrument
 class HostFunction:
+    """Records the host function, which holds the kernel launches, when TVM separates it from the device code."""
+
     def run_after_pass(self, module, info):
         if info.name.endswith("SplitHostDevice"):
             self.func = module["main"]
 
 
 def emulate(func, target, arrays, directory, edit=lambda source: source):
-    """The parameters after a run in each order of threads."""
+    """Runs the function with its threads in ascending and then descending order, and yields its arrays after each.
+
+    `edit` may change the CUDA source first.
+    """
     host = HostFunction()
     with target, tvm.transform.PassContext(config=pass_context().config, instruments=[host]):
         source = tvm.tirx.build(func.with_attr("global_symbol", "main"), target).imports[0].inspect_source("cuda")
@@ -59,6 +64,7 @@ def emulate(func, target, arrays, directory, edit=lambda source: source):
 
 
 def _launches(host, buffers, source):
+    """Yields a C++ statement for each kernel launch of the host function."""
     views = find(host.body, tvm.tirx.DeclBuffer)
 
     def index(pointer):
@@ -80,7 +86,10 @@ def _launches(host, buffers, source):
 
 
 def _guarded(length):
-    """An aligned span inside a larger one. Bytes of 0xFF read as NaN, so a stray read spoils the result."""
+    """Returns an array, and an aligned span of `length` bytes inside it.
+
+    Bytes of 0xFF read as NaN, so a stray read spoils the result.
+    """
     whole = np.full(length + 2 * GUARD_BYTES + 256, 0xFF, np.uint8)
     start = GUARD_BYTES + -whole.ctypes.data % 256
     return whole, whole[start : start + length]

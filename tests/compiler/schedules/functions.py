@@ -1,4 +1,4 @@
-"""Small functions of every structure that the rules know, and some that they do not."""
+"""Defines small functions of every structure that the schedules know, and some that they do not."""
 
 from tvm import te, topi
 from tvm.script import tirx as T
@@ -36,7 +36,7 @@ def gelu(x):
 
 
 def gated_dense(m, n, k):
-    """As a decoder's lowering writes it."""
+    """Returns a dense layer with a SiLU and a gate, as the lowering writes it for a decoder."""
     a, w, gate = tensor(m, k), tensor(n, k), tensor(m, n)
     sums = product(a, w, "float32")
     out = te.compute((m, n), lambda *i: ElementaryFunctions("cpu").silu(sums(*i)) * gate(*i))

@@ -10,7 +10,7 @@ from farm.compiler.tir.targets import pass_context
 
 
 def replay(trace, func):
-    """What a database does: through JSON text, onto a fresh copy of the function."""
+    """Replays a trace as a database does: through JSON text, onto a fresh copy of the function."""
     sch = s_tir.Schedule(s_tir.renew_defs(func))
     text = json.dumps(trace.as_json(), default=lambda constant: constant.value)
     s_tir.Trace.apply_json_to_schedule(json.loads(text), sch)
@@ -18,7 +18,7 @@ def replay(trace, func):
 
 
 def arguments(func):
-    """Fixed random values. The output gets them too, so that an element left unwritten shows."""
+    """Returns fixed random arrays. The output gets them too, so that an element left unwritten shows."""
     random, arrays = np.random.default_rng(0), []
     for buffer in func.params:
         shape, dtype = [int(n) for n in buffer.shape], str(buffer.dtype)

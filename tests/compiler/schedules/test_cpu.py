@@ -1,3 +1,5 @@
+"""Checks that the CPU schedules compute the right results, and that their inner loops use the registers well."""
+
 import itertools
 import logging
 import re
@@ -27,6 +29,7 @@ def assert_right(sch, func):
 
 
 def hottest_loop(func, target, instruction):
+    """Returns the assembly of the default schedule's innermost loop that has the most of that instruction."""
     kernel, _ = split(default_schedule(func, target).mod["main"])
     assembly = tvm.tirx.build(kernel, target).inspect_source("asm")
     loops = re.findall(r"^(\.LBB\w+):.*\n((?:(?!\.LBB).*\n)*?)\tj\w+\t\1\n", assembly, re.MULTILINE)

@@ -1,3 +1,5 @@
+"""Checks the CUDA schedules by their source, in an emulator, and on a GPU where there is one."""
+
 import itertools
 
 import pytest
@@ -76,7 +78,7 @@ def test_a_large_matmul_is_fetched_ahead_in_whole_vectors(dtype):
     assert "cp_async_legacy_cg_16" in source(default_schedule(dense(2048, 3072, 768, dtype), H100))
 
 
-def test_an_old_device_gets_no_more_than_it_has():
+def test_turing_gets_tensor_cores_but_no_asynchronous_copies():
     turing = Target({"kind": "cuda", "arch": "sm_75", "max_shared_memory_per_block": 49152}, host="llvm")
     sch = default_schedule(dense(2048, 3072, 768, "float16"), turing)
     assert "mma_sync" in source(sch, turing)

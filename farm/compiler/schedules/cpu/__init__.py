@@ -1,4 +1,4 @@
-"""Rules for LLVM targets, from the most ambitious to the one that fits anything."""
+"""Holds the schedule families for CPUs. `FAMILIES` lists them from the most ambitious to the one that fits anything."""
 
 from contextlib import suppress
 
@@ -15,6 +15,7 @@ from farm.compiler.schedules.stages import inline_cheap_stages, is_plain, stages
 
 
 def tiled(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
+    """Cuts each contraction that is worth it into register tiles, and schedules the other stages as memory-bound."""
     inline_cheap_stages(sch)
     found = False
     for stage in [stage for stage in stages(sch) if stage.reduced]:
@@ -27,12 +28,13 @@ def tiled(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
 
 
 def streamed(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
+    """Schedules every stage as memory-bound, contractions too."""
     inline_cheap_stages(sch)
     _schedule_memory_bound(sch, CpuSpec.of(target), alternatives)
 
 
 def outer_parallel(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
-    """Needs no static shape: runs each nest's leading loops in parallel, where TVM can prove that safe."""
+    """Runs each nest's leading loops in parallel, where TVM can prove that safe. It needs no static shape."""
     for stage in stages(sch):
         if is_plain(stage) and stage.spatial[:1] == [0]:
             leading = 2 if stage.spatial[:3] == [0, 1, 2] else 1
@@ -41,11 +43,11 @@ def outer_parallel(sch: Schedule, target: Target, alternatives: Alternatives) ->
 
 
 def as_written(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
-    pass
+    """Leaves the loops as they are."""
 
 
 def _schedule_memory_bound(sch: Schedule, machine: CpuSpec, alternatives: Alternatives) -> None:
-    """Schedules the blocks that are still plain."""
+    """Schedules the stages that are still plain: first the windows, and then the groups of rows and the maps."""
     plain = [stage for stage in stages(sch) if is_plain(stage)]
     style = pick_style(sum(stage.points for stage in plain), machine, alternatives)
     for stage in [stage for stage in plain if stage.reduced and stage.spatial]:

@@ -1,11 +1,11 @@
-"""Loop idioms shared by the CPU rules."""
+"""Vectorises loops, and peels off their tails, for all the CPU schedules."""
 
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 
 
 def can_peel(sch: Schedule, loop: LoopRV) -> bool:
-    """TVM loses the hint of `peel_tail` when it narrows a 64-bit loop."""
+    """Says whether `peel_tail` works on this loop. TVM loses its hint when it narrows a 64-bit loop."""
     return str(sch.get(loop).loop_var.ty.dtype) == "int32"
 
 
@@ -15,6 +15,7 @@ def peel_tail(sch: Schedule, loop: LoopRV) -> None:
 
 
 def fitting_lanes(sch: Schedule, loop: LoopRV, lanes: int) -> int:
+    """Halves `lanes` until it is no longer than the loop and, if no tail can be peeled off, divides it."""
     extent = int(sch.get(loop).extent)
     while lanes > extent or (extent % lanes and not can_peel(sch, loop)):
         lanes //= 2
@@ -22,7 +23,7 @@ def fitting_lanes(sch: Schedule, loop: LoopRV, lanes: int) -> int:
 
 
 def vectorize(sch: Schedule, loop: LoopRV, lanes: int, *, ragged: bool = False) -> LoopRV:
-    """Runs a loop one register at a time and returns the loop over registers.
+    """Splits a loop into registers and their lanes, vectorises the lanes, and returns the loop over registers.
 
     `ragged` says that the body is already under a bounds check on this loop.
     """

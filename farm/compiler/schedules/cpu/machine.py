@@ -1,4 +1,4 @@
-"""What the schedules need to know about a CPU target."""
+"""Reads what the schedules need to know about a CPU from its TVM target."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ MIN_PARALLEL_WORK = 16384
 
 @dataclass(frozen=True)
 class CpuSpec:
+    """Holds a CPU's vector width, its numbers of vector registers and of cores, and whether it has AVX-512 VNNI."""
+
     vector_bytes: int
     registers: int
     cores: int
@@ -28,5 +30,5 @@ class CpuSpec:
         return cls(vector_bytes, registers, cores, bool(target_has_features("avx512vnni", target)))
 
     def lanes(self, item_bytes: int) -> int:
-        """Narrow types are computed in 32 bits."""
+        """Returns how many elements of that size a register holds. Narrow types are computed in 32 bits."""
         return self.vector_bytes // max(4, item_bytes)

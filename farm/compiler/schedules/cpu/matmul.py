@@ -1,4 +1,17 @@
-"""Matmuls and convolutions: register tiles of broadcast rows times a packed panel of columns."""
+"""Schedules matmuls and convolutions on a CPU, as register tiles of broadcast rows times a packed panel of columns.
+
+A register tile is a few rows by a few vectors of sums, which stay in registers through the reduction. A panel is the
+part of the right operand that such a tile reads, stored in the order in which it is read. The loops become:
+
+    for task:                      in parallel: a batch entry, a panel and a chunk of rows
+      for depth block:             only if the tiling has one
+        for tile:                  the register tiles of the chunk
+          for depth:               partly unrolled
+            for row, vector:       unrolled
+              for lane:            vectorised, or one VNNI instruction
+                sums += left * right
+          epilogue                 at the end of the task instead, if it is heavy or the depth is in blocks
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,28 +39,37 @@ from farm.compiler.tir.dataflow import find
 from farm.compiler.tir.intrinsics import register_intrinsics
 
 VNNI_INTRINSIC, VNNI_DEPTH = "dot_16x4_vnni", 4
-_HEAVY_EPILOGUE = 6  # multiplications
+_HEAVY_EPILOGUE = 6  # the number of multiplications from which an epilogue runs apart from the register tile
 
 
 @dataclass(frozen=True)
 class MatmulLoops:
-    """The loops of a tiled product that other blocks and annotations attach to."""
+    """Holds the loops of a tiled product that other blocks and annotations attach to."""
 
     task: LoopRV
     tile: LoopRV
     lane: LoopRV
-    reduction: LoopRV  # the outermost
+    reduction: LoopRV  # the outermost loop over the depth
     finished: LoopRV  # each of its iterations completes some sums
 
 
 def suits(c: Contraction) -> bool:
-    """Too few columns fill no vector, and too few rows do not repay transposing the right operand at run time."""
+    """Says whether the contraction is worth tiling.
+
+    Too few columns fill no vector, and too few rows do not repay transposing the right operand at run time.
+    """
     if c.extent(c.columns) < 4:
         return False
     return c.extent(c.rows) > 3 or is_weight(c.stage, c.right.source) or c.runs_along(c.right, c.columns)
 
 
 def schedule_matmul(c: Contraction, target: Target, alternatives: Alternatives) -> None:
+    """Gives the contraction the loops that this module describes, at the tiling that `alternatives` picks.
+
+    A weight is packed into panels ahead of time. Any other right operand is read in place if it is contiguous along the
+    columns and packing would gain little. Otherwise each task packs its own panel if it covers all the rows, and
+    failing that, the whole operand is packed before the product.
+    """
     sch, machine = c.stage.sch, CpuSpec.of(target)
     batch, rows, columns, depth = (c.extent(axes) for axes in (c.batch, c.rows, c.columns, c.depth))
     lanes = machine.lanes(item_bytes(c.stage.output))
@@ -100,6 +122,7 @@ def schedule_matmul(c: Contraction, target: Target, alternatives: Alternatives) 
 
 
 def _use_vnni(product: BlockStage, nest: MatmulLoops, target: Target) -> None:
+    """Replaces the loops over 16 lanes and 4 terms with the VNNI intrinsic, and initialises the sums apart."""
     sch = product.sch
     register_intrinsics(target)
     sch.vectorize(sch.get_loops(sch.decompose_reduction(product.rv, nest.reduction))[-1])
@@ -113,10 +136,13 @@ def _keeps_dtype(copy: BlockStage) -> bool:
 
 
 def _lay_out_panels(matmul: StagedMatmul, *, batched: bool, width: int, vnni: bool) -> None:
-    """Stores the right operand in the order that the tiles read it, and writes it in that order too."""
+    """Stores the right operand in the order in which the tiles read it, and writes it in that order too.
+
+    That is [batch, panel, depth, column]. For VNNI, four consecutive terms of a column are kept together, innermost.
+    """
 
     def panels(*axes: Any) -> list[Any]:
-        batch, (column, *depth) = axes[:batched], axes[batched:]
+        batch, (column, *depth) = axes[:batched], axes[batched:]  # a batch of one has no axis
         if vnni:
             return [
                 *batch,
@@ -135,6 +161,7 @@ def _lay_out_panels(matmul: StagedMatmul, *, batched: bool, width: int, vnni: bo
 
 
 def _tile(matmul: StagedMatmul, tiling: CpuTiling, lanes: int, vnni: bool) -> MatmulLoops:
+    """Splits, reorders and unrolls the product's loops into the nest that this module describes."""
     sch = matmul.product.sch
     batch, row, column, *depth = sch.get_loops(matmul.product.rv)
     extents = matmul.product.extents
@@ -150,6 +177,7 @@ def _tile(matmul: StagedMatmul, tiling: CpuTiling, lanes: int, vnni: bool) -> Ma
     outer = []
     if tiling.depth_block and tiling.tiles > 1:
         leading = int(sch.get(depth[0]).extent)
+        # Only the outermost depth loop is cut into blocks. Each of its iterations covers `below` terms.
         below = matmul.product.points // (extents[0] * extents[1] * extents[2] * leading)
         block = largest_divisor(leading, tiling.depth_block // below)
         if block < leading and block * below >= 8:

@@ -1,4 +1,8 @@
-"""Blocks bound by memory rather than arithmetic: element-wise maps, windows, and reductions along rows."""
+"""Schedules the stages that are bound by memory rather than arithmetic, on a CPU.
+
+There are three kinds. A map is element-wise. A window reduces along axes that are not contiguous, as a pool does. A
+group of rows reduces along contiguous rows, as a softmax does.
+"""
 
 import math
 from collections.abc import Sequence
@@ -25,12 +29,15 @@ from farm.compiler.schedules.stages import (
 
 @dataclass(frozen=True)
 class StreamingStyle:
+    """Holds the options that a family varies for its memory-bound stages."""
+
     vectors: int  # independent accumulators, which hide the latency of a reduction
     parallel: bool
-    inline_padding: bool = True
+    inline_padding: bool = True  # whether a window checks its bounds as it reads, instead of reading a padded copy
 
 
 def pick_style(work: int, machine: CpuSpec, alternatives: Alternatives) -> StreamingStyle:
+    """Picks a style for stages whose bodies run `work` times in all. For little work, threads may or may not pay."""
     parallel = machine.cores > 1 and work >= MIN_PARALLEL_WORK
     styles = [
         StreamingStyle(4, parallel),
@@ -45,6 +52,10 @@ def pick_style(work: int, machine: CpuSpec, alternatives: Alternatives) -> Strea
 
 
 def schedule_map(stage: BlockStage, machine: CpuSpec, style: StreamingStyle) -> None:
+    """Vectorises an element-wise stage along its output's contiguous axis, and runs the outer loops in parallel.
+
+    A transpose goes in blocks of up to 16 x 16. Long rows are cut into strips if they are too few to occupy the cores.
+    """
     sch, extents = stage.sch, stage.extents
     allow_in_place(stage)
     loops = sch.get_loops(stage.rv)
@@ -72,7 +83,11 @@ def schedule_map(stage: BlockStage, machine: CpuSpec, style: StreamingStyle) -> 
 
 
 def schedule_window(stage: BlockStage, machine: CpuSpec, style: StreamingStyle) -> None:
-    """Pooling, depthwise convolution and sums over outer axes: each lane reduces an output of its own."""
+    """Schedules a pool, a depthwise convolution or a sum over outer axes, so that each lane reduces its own output.
+
+    The output's contiguous axis is cut into strips of a few vectors. The loops become (outer axes, strip, window,
+    vector, lane), and the epilogue follows each strip. A window of up to nine elements is unrolled.
+    """
     sch, extents, inner = stage.sch, stage.extents, _output_axis(stage)
     lanes = fitting_lanes(sch, sch.get_loops(stage.rv)[inner], _lanes(stage, machine))
     if style.inline_padding:
@@ -105,10 +120,14 @@ def schedule_window(stage: BlockStage, machine: CpuSpec, style: StreamingStyle) 
 
 
 def schedule_rows(group: Sequence[BlockStage], machine: CpuSpec, style: StreamingStyle) -> None:
-    """Softmax, norms and the like: every block finishes a row, while it is in cache, before the next row starts."""
+    """Schedules a softmax, a norm or the like, so that every stage finishes a row while that row is in cache.
+
+    The stages' loops over rows are merged into one, which may be parallel. Within a row, element-wise stages are
+    vectorised, and reductions are split across the lanes.
+    """
     sch, rank = group[0].sch, row_rank(group)
     nests: list[BlockStage] = []
-    partials = []
+    partials = []  # what `_split_across_lanes` returned for each reduction that it split
     for stage in group:
         if stage.reduced and (partial := _split_across_lanes(stage, machine, style)):
             partials.append(partial)
@@ -130,7 +149,10 @@ def schedule_rows(group: Sequence[BlockStage], machine: CpuSpec, style: Streamin
 
 
 def _make_contiguous(stage: BlockStage, load: ir.TensorLoad, inner: int) -> None:
-    """Makes a much-reused operand, such as a depthwise filter, contiguous across the lanes."""
+    """Copies a much-reused operand, such as a depthwise filter, so that it is contiguous along the axis `inner`.
+
+    A weight is copied ahead of time.
+    """
     dimension = position(stage.block.iter_vars[inner].var, load.indices)
     if (
         dimension is None
@@ -148,7 +170,11 @@ def _make_contiguous(stage: BlockStage, load: ir.TensorLoad, inner: int) -> None
 def _split_across_lanes(
     stage: BlockStage, machine: CpuSpec, style: StreamingStyle
 ) -> tuple[BlockStage, int, bool] | None:
-    """Gives each lane a partial result. Returns their block, its count of reduction loops, and if it has a tail."""
+    """Splits a reduction so that each lane has a partial result, which the original stage then combines.
+
+    Returns the stage of partial results, its number of reduction loops, and whether its last vector is incomplete.
+    Returns None, and changes nothing, if the reduction does not suit this.
+    """
     sch, lanes = stage.sch, _lanes(stage, machine)
     extent, depth = stage.extents[stage.reduced[-1]], len(stage.reduced)
     # Lanes would change which of several equal elements an argmax finds.
@@ -171,14 +197,17 @@ def _lanes(stage: BlockStage, machine: CpuSpec) -> int:
 
 
 def _output_axis(stage: BlockStage) -> int:
-    """The axis along which the output is contiguous."""
+    """Returns the axis along which the output is contiguous."""
     extents = stage.extents
     axes = [axis for axis in stage.axes_in([r.min for r in stage.block.writes[0].region]) if extents[axis] > 1]
     return axes[-1] if axes else stage.spatial[-1]
 
 
 def _transposed_axis(stage: BlockStage, inner: int) -> int | None:
-    """The axis along which an input is contiguous, if the output's own axis strides through that input."""
+    """Returns the axis along which an input is contiguous, if `inner`, the output's axis, strides through that input.
+
+    Returns None if there is none, or if either extent is not a multiple of four.
+    """
     extents = stage.extents
     for load in stage.loads:
         axes = [axis for axis in stage.axes_in(load.indices) if extents[axis] > 1]
@@ -188,13 +217,14 @@ def _transposed_axis(stage: BlockStage, inner: int) -> int | None:
 
 
 def _is_padding_of_whole_vectors(stage: BlockStage) -> bool:
+    """Says whether the stage is a copy, or a padding whose condition is the same for all the lanes of a vector."""
     return stage.is_copy or (
         stage.is_padding and _output_axis(stage) not in stage.axes_in(stage.block.body.value.args[0])
     )
 
 
 def _enough_tasks(stage: BlockStage, loops: Sequence[LoopRV], machine: CpuSpec) -> Sequence[LoopRV]:
-    """The fewest leading loops that share out evenly, since fusing more only adds index arithmetic."""
+    """Returns the fewest leading loops that give each core 16 tasks, since fusing more only adds index arithmetic."""
     tasks = 1
     for count, loop in enumerate(loops, 1):
         tasks *= int(stage.sch.get(loop).extent)

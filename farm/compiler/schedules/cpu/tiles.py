@@ -1,4 +1,7 @@
-"""Ranks the ways to cut a matmul into register tiles and parallel tasks, by a simple model of the core."""
+"""Ranks the ways to cut a matmul into register tiles and parallel tasks, by a simple model of the core.
+
+`matmul.py` shows the loops that a tiling stands for.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -9,35 +12,40 @@ FMA_LATENCY = 4
 FMAS_PER_CYCLE = LOADS_PER_CYCLE = 2
 L2_SHARE_BYTES = 256 * 1024
 L3_SHARE_BYTES = 2 * 1024 * 1024
-# With few rows and a weight in DRAM, short turns let the hardware prefetcher work while the later tiles compute.
+# With few rows and a weight in DRAM, depth blocks this short let the hardware prefetch while the later tiles compute.
 STREAMING_DEPTH = 16
 
 
 @dataclass(frozen=True)
 class MatmulShape:
+    """Holds the sizes of a matmul that decide its tiling."""
+
     batch: int
     rows: int
     columns: int
     depth: int
     left_bytes: int  # of one batch entry; a convolution's is less than rows x depth elements
     right_item_bytes: int
-    lanes: int
+    lanes: int  # the number of sums in one vector register
 
 
 @dataclass(frozen=True)
 class CpuTiling:
-    """A task multiplies `tiles` register tiles of `rows` rows by one panel that is `vectors` registers wide."""
+    """Says how a matmul is cut up on a CPU.
+
+    A task multiplies `tiles` register tiles of `rows` rows by one panel that is `vectors` registers wide.
+    """
 
     rows: int
     vectors: int
     tiles: int
-    panel_major: bool  # consecutive tasks share their panel rather than their rows
-    unroll: int = 4
+    panel_major: bool  # whether consecutive tasks share their panel rather than their rows
+    unroll: int = 4  # the most steps of the reduction that are unrolled
     depth_block: int | None = None  # finish this much of the reduction on every tile before going on
 
 
 def ranked_tilings(problem: MatmulShape, machine: CpuSpec) -> list[CpuTiling]:
-    """The most promising first."""
+    """Returns the best eight register tiles that fit, and variants of the best three, the most promising first."""
     shapes = [
         (rows, vectors)
         for vectors in range(1, min(8, ceil_div(problem.columns, problem.lanes)) + 1)
@@ -52,11 +60,15 @@ def ranked_tilings(problem: MatmulShape, machine: CpuSpec) -> list[CpuTiling]:
 
 
 def _peelable(problem: MatmulShape, tiling: CpuTiling) -> CpuTiling:
-    """A short last tile is peeled off the loop over a task's tiles; without that loop, every tile checks its rows."""
+    """Gives a task at least two tiles if the last tile is short.
+
+    A short tile is peeled off the loop over a task's tiles. Without that loop, every tile would check its rows.
+    """
     return replace(tiling, tiles=2) if tiling.tiles == 1 and problem.rows % tiling.rows else tiling
 
 
 def _variants(problem: MatmulShape, tiling: CpuTiling) -> list[CpuTiling]:
+    """Returns the tiling with other depth blocks, unrolling and task sizes, which only a measurement can judge."""
     all_tiles = ceil_div(problem.rows, tiling.rows)
     l1_depth = 24 * 1024 // (tiling.vectors * problem.lanes * problem.right_item_bytes)
     return [
@@ -72,7 +84,10 @@ def _variants(problem: MatmulShape, tiling: CpuTiling) -> list[CpuTiling]:
 
 
 def _split_into_tasks(problem: MatmulShape, machine: CpuSpec, rows: int, vectors: int) -> CpuTiling:
-    """Keeps the smaller operand in cache while the larger one streams past, in tasks that share out evenly."""
+    """Returns the best tiling for a register tile of that size.
+
+    It keeps the smaller operand in cache while the larger one streams past, in tasks that share out evenly.
+    """
     right_bytes = problem.columns * problem.depth * problem.right_item_bytes
     budget = L2_SHARE_BYTES // 2 if right_bytes <= L2_SHARE_BYTES else L3_SHARE_BYTES
     all_tiles = ceil_div(problem.rows, rows)
@@ -93,7 +108,7 @@ def _split_into_tasks(problem: MatmulShape, machine: CpuSpec, rows: int, vectors
 
 
 def _estimated_cycles(problem: MatmulShape, machine: CpuSpec, tiling: CpuTiling) -> float:
-    """Estimated time of the busiest core, for each step of the reduction."""
+    """Estimates the cycles that the busiest core takes for each step of the reduction."""
 
     def tile(rows: int) -> float:
         fmas, loads = rows * tiling.vectors, rows + tiling.vectors

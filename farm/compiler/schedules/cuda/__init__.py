@@ -1,4 +1,4 @@
-"""Rules for CUDA targets, from the most ambitious to the one that fits anything."""
+"""Holds the schedule families for CUDA. `FAMILIES` lists them from the most ambitious to the one that does nothing."""
 
 from tvm import tirx
 from tvm.s_tir import Schedule, ScheduleError
@@ -23,16 +23,19 @@ from farm.compiler.tir.dataflow import find
 
 
 def on_tensor_cores(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
+    """Tiles each contraction that is worth it, on tensor cores where they take its dtypes. The rest is `streamed`."""
     _tile_contractions(sch, target, alternatives, tensor_cores=True)
 
 
 def on_cuda_cores(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
+    """Does what `on_tensor_cores` does without tensor cores, for a function on which that fails."""
     _tile_contractions(sch, target, alternatives, tensor_cores=False)
 
 
 def streamed(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
+    """Schedules each stage that has no threads yet as memory-bound. The members differ in their threads per block."""
     inline_cheap_stages(sch, recompute=True)
-    threads = alternatives.pick([None, 128, 256, 64, 512, 32, 1024])
+    threads = alternatives.pick([None, 128, 256, 64, 512, 32, 1024])  # None leaves the number to each schedule
     rest = _unbound(sch)
     while rest:
         stage, group = rest[0], row_group(rest)
@@ -54,13 +57,14 @@ def streamed(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
 
 
 def thread_per_output(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
-    """Needs no static shape."""
+    """Gives each output element of each stage a thread, and inlines nothing. It needs no static shape."""
     while rest := _unbound(sch):
         _bind_any(rest[0])
 
 
 def as_written(sch: Schedule, target: Target, alternatives: Alternatives) -> None:
-    # Without this, TVM may build host code that dereferences device pointers.
+    """Leaves a function that binds its own threads as it is, and refuses any other."""
+    # Without this check, TVM may build host code that dereferences device pointers.
     if not _binds_threads(main_function(sch).body):
         raise ScheduleError("the function binds no threads")
 
@@ -79,6 +83,7 @@ def _tile_contractions(sch: Schedule, target: Target, alternatives: Alternatives
 
 
 def _unbound(sch: Schedule) -> list[BlockStage]:
+    """Returns the stages whose loops are not bound to threads yet."""
     return [stage for stage in stages(sch) if not _binds_threads(sch.get(_outermost(stage)))]
 
 
@@ -88,10 +93,12 @@ def _binds_threads(statement: tirx.Stmt) -> bool:
 
 
 def _outermost(stage: BlockStage) -> LoopRV | SBlockRV:
+    """Returns the stage's outermost loop, or the block itself if it has no loops."""
     return next(iter(stage.sch.get_loops(stage.rv)), stage.rv)
 
 
 def _bind_any(stage: BlockStage) -> None:
+    """Gives each output of a plain stage a thread, and runs any other stage in a single thread."""
     if not (is_plain(stage) and stage.spatial):
         _bind_one_thread(stage)
         return

@@ -1,4 +1,16 @@
-"""Matmuls and convolutions on ordinary CUDA cores: tiles in shared memory, and a strip of rows in each thread."""
+"""Schedules matmuls and convolutions on ordinary CUDA cores, with tiles in shared memory and sums in registers.
+
+Each thread sums a strip of the output: some rows of four adjacent columns. The loops become:
+
+    for block:                     blockIdx.x: a batch entry and a tile of the output
+      for y, x:                    threadIdx.y and threadIdx.x
+        for depth tile:            pipelined, if the tiling has several buffers
+          all threads copy both operands' tiles to shared memory
+          for step:                four terms, whose operands are copied to registers
+            for i, k, j:           unrolled: the strip's rows, the terms, and the strip's columns
+              sums += left * right
+        epilogue
+"""
 
 from tvm.target import Target
 
@@ -26,6 +38,7 @@ SHAPES = (
 
 
 def schedule_matmul(c: Contraction, target: Target, alternatives: Alternatives) -> None:
+    """Gives the contraction the loops that this module describes, at the tiling that `alternatives` picks."""
     sch = c.stage.sch
     tile = alternatives.pick(ranked_tilings(c, target, SHAPES, depths=(32, 16), buffers=2, staged_bytes=0))
     left_along_depth = c.runs_along(c.left, c.depth)
@@ -66,7 +79,7 @@ def schedule_matmul(c: Contraction, target: Target, alternatives: Alternatives) 
 
 
 def _unroll_strip(stage: BlockStage, width: int) -> None:
-    """Constant indices keep a local array in registers."""
+    """Unrolls the stage's last two loops, in vectors of `width`. Constant indices keep a local array in registers."""
     sch = stage.sch
     rows, columns = sch.get_loops(stage.rv)[-2:]
     columns, lane = sch.split(columns, [None, width])

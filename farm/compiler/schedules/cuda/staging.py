@@ -1,4 +1,7 @@
-"""How both kinds of CUDA matmul bring their operands into shared memory."""
+"""Brings a matmul's operands into shared memory, for the schedules on CUDA cores and on tensor cores alike.
+
+A staging block is the stage that `contraction.as_matmul` adds to copy one operand.
+"""
 
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
@@ -12,16 +15,17 @@ SHARED = "shared.dyn"
 
 
 def shared_bytes(target: Target) -> int:
+    """Returns the most shared memory that one thread block may use."""
     return int(target.attrs.get("max_shared_memory_per_block", 48 * 1024))
 
 
 def sm_version(target: Target) -> int:
-    """90 for sm_90a."""
+    """Returns the number of the target's architecture, such as 90 for sm_90a."""
     return int("".join(filter(str.isdigit, str(target.attrs.get("arch", "sm_50")))))
 
 
 def suits(c: Contraction) -> bool:
-    """A product with a vector has no reuse for shared memory to capture."""
+    """Says whether the contraction is worth tiling. A product with a vector reuses nothing from shared memory."""
     return min(c.extent(c.rows), c.extent(c.columns)) > 4
 
 
@@ -33,7 +37,11 @@ def transpose(staging: BlockStage) -> None:
 
 
 def prepack_if_needed(staging: BlockStage, product: BlockStage) -> BlockStage:
-    """The block that will fill shared memory. A weight that it could not copy as it lies gets packed first."""
+    """Returns the block that will fill shared memory with an operand.
+
+    That is the staging block, unless it reads a weight that it cannot copy in 16-byte vectors. Then it packs the weight
+    ahead of time, and a new block copies from the packed weight.
+    """
     sch = staging.sch
     inline_producers(staging)
     if (staging.is_copy and vector_width(staging) * staging.output.dtype.bits == 128) or not prepack(staging):
@@ -46,7 +54,11 @@ def prepack_if_needed(staging: BlockStage, product: BlockStage) -> BlockStage:
 def fetch_tile(
     staging: BlockStage, at: LoopRV, threads: tuple[int, int], *, skew: int, along_rows: bool = True
 ) -> None:
-    """Has the whole block copy a tile. `skew` elements of padding on each row avoid bank conflicts."""
+    """Moves a staging block under the loop `at`, where the (y, x) `threads` copy one tile to shared memory together.
+
+    `skew` elements of padding on each row avoid bank conflicts. `along_rows` says that the source is contiguous along
+    the tile's rows, which allows vectors. Otherwise neighbouring threads go down the columns.
+    """
     sch = staging.sch
     width = vector_width(staging) if along_rows else 1
     sch.set_scope(staging.rv, 0, SHARED)
@@ -61,7 +73,10 @@ def fetch_tile(
 
 
 def pipeline(sch: Schedule, loop: LoopRV, buffers: int) -> None:
-    """Fetches later tiles with cp.async while this one is multiplied. The loop holds two copies, then the product."""
+    """Fetches later tiles with cp.async while this one is multiplied, through up to `buffers` copies of each tile.
+
+    The loop's body must be the two copies, and then the product.
+    """
     buffers = min(buffers, int(sch.get(loop).extent))
     if buffers > 1:
         sch.annotate(loop, "software_pipeline_stage", [0, 0, buffers - 1])

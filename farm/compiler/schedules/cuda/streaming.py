@@ -1,4 +1,9 @@
-"""Blocks bound by memory rather than arithmetic: element-wise maps, windows, and reductions along rows."""
+"""Schedules the stages that are bound by memory rather than arithmetic, on CUDA.
+
+There are three kinds. A map is element-wise. A window is a reduction with a thread for each output, such as a pool. A
+group of rows, such as a softmax, has a thread block for each row. Each schedule takes the number of `threads` in a
+thread block, and chooses one if that is None.
+"""
 
 import math
 from collections.abc import Sequence
@@ -19,6 +24,7 @@ MAX_SHARED_ROW_BYTES = 8192
 
 
 def schedule_map(stage: BlockStage, threads: int | None) -> None:
+    """Fuses an element-wise stage's loops, and gives each thread one element, or one vector if there are many."""
     allow_in_place(stage)
     # Vectors pay only once there are threads to spare.
     width = vector_width(stage) if stage.points >= MULTIPROCESSORS * 1024 else 1
@@ -26,7 +32,7 @@ def schedule_map(stage: BlockStage, threads: int | None) -> None:
 
 
 def schedule_window(stage: BlockStage, threads: int | None) -> None:
-    """Each thread reduces an output of its own, in a register."""
+    """Has each thread reduce one output in a register and apply the epilogue. A window of up to 49 is unrolled."""
     sch = stage.sch
     result = BlockStage(sch, sch.cache_write(stage.rv, 0, "local"))
     absorb_epilogue(result)
@@ -38,7 +44,11 @@ def schedule_window(stage: BlockStage, threads: int | None) -> None:
 
 
 def fits_one_block(group: Sequence[BlockStage]) -> bool:
-    """Whether all that the blocks pass to each other can go through shared memory."""
+    """Says whether one thread block can take a row through all these stages.
+
+    Whatever they pass to each other must fit in shared memory and be needed nowhere else. A single long row is refused
+    too, since it would leave all the work to one thread block.
+    """
     if len(group) == 1:
         return True
     rank, members = row_rank(group), [stage.block for stage in group]
@@ -53,7 +63,11 @@ def fits_one_block(group: Sequence[BlockStage]) -> bool:
 
 
 def schedule_rows(group: Sequence[BlockStage], threads: int | None) -> None:
-    """Softmax, norms and the like: a thread block takes one row through every step."""
+    """Schedules a softmax, a norm or the like, so that a thread block takes one row through every stage.
+
+    The stages' loops over rows are merged and bound to blockIdx.x. The rest of each stage is spread over threadIdx.x,
+    so the threads reduce together. Intermediate results stay in shared memory.
+    """
     sch, members = group[0].sch, [stage.block for stage in group]
     rank = row_rank(group) if len(group) > 1 else len(group[0].spatial)
     if threads is None:

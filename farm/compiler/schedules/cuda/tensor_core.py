@@ -1,4 +1,17 @@
-"""Matmuls and convolutions of half-precision or 8-bit operands, on tensor cores through wmma."""
+"""Schedules matmuls and convolutions of half-precision or 8-bit operands on tensor cores, through wmma.
+
+A fragment is the 16 x 16 matrix that a warp handles in one wmma call. The loops become:
+
+    for block:                     blockIdx.x: a batch entry and a tile of the output
+      for warp:                    threadIdx.y
+        for depth tile:            pipelined, if the tiling has several buffers
+          all threads copy both operands' tiles to shared memory
+          for step:                unrolled: 16 terms, whose operands are loaded into fragments
+            for row, column:       unrolled: the warp's fragments of sums
+              wmma multiply and add
+        store the sums to shared memory
+      all threads apply the epilogue
+"""
 
 from tvm.s_tir.schedule import SBlockRV
 from tvm.target import Target
@@ -28,7 +41,7 @@ SHAPES = (
     CudaTiling(32, 32, 2, 2, 0.33),
     CudaTiling(16, 64, 1, 4, 0.3),
 )
-# (operands, accumulator): their names in TVM's intrinsics, and the first generation that has them.
+# This maps the dtypes (operand, accumulator) to their names in TVM's intrinsics, and the first SM version with them.
 _TYPES = {
     ("float16", "float32"): ("f16", "f32", 70),
     ("float16", "float16"): ("f16", "f16", 70),
@@ -37,11 +50,16 @@ _TYPES = {
 
 
 def suits(c: Contraction, target: Target) -> bool:
+    """Says whether the target has tensor cores for the contraction's dtypes."""
     types = _TYPES.get((str(c.left.source.dtype), str(c.stage.output.dtype)))
     return types is not None and c.left.source.dtype == c.right.source.dtype and sm_version(target) >= types[2]
 
 
 def wmma_intrinsics(operand: str, accumulator: str, layout: str) -> dict[str, str]:
+    """Returns the names of TVM's wmma intrinsics, by the roles that MetaSchedule gives them.
+
+    `layout` is "_trans" if the right operand is stored as [column, depth], and "" if as [depth, column].
+    """
     return {
         "init": f"wmma_fill_16x16x16_{accumulator}",
         "load_a": f"wmma_load_16x16x16_{operand}_a_shared_dyn",
@@ -52,6 +70,7 @@ def wmma_intrinsics(operand: str, accumulator: str, layout: str) -> dict[str, st
 
 
 def schedule_matmul(c: Contraction, target: Target, alternatives: Alternatives) -> None:
+    """Gives the contraction the loops that this module describes, at the tiling that `alternatives` picks."""
     register_intrinsics(target)
     sch = c.stage.sch
     operand, accumulator, _ = _TYPES[str(c.left.source.dtype), str(c.stage.output.dtype)]
@@ -113,6 +132,7 @@ def schedule_matmul(c: Contraction, target: Target, alternatives: Alternatives) 
 
 
 def _tensorize_copy(copy: BlockStage, intrinsic: str) -> SBlockRV:
+    """Cuts a copy into fragments, moves each with the intrinsic, and returns the block that moves one."""
     sch = copy.sch
     (down, i), (across, j) = (sch.split(loop, [None, FRAGMENT]) for loop in sch.get_loops(copy.rv)[-2:])
     sch.reorder(down, across, i, j)

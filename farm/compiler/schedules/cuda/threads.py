@@ -1,4 +1,4 @@
-"""Ways of spreading a block's loops over threads, shared by the CUDA rules."""
+"""Spreads a stage's loops over threads and vectors, for all the CUDA schedules."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from farm.compiler.schedules.stages import BlockStage, item_bytes, position
 from farm.compiler.tir.dataflow import find
 
 WARP = 32
-# An H100's, since targets do not state it. It only steers the default between large and small tiles.
+# Targets do not state this number, so it is an H100's. It only steers choices such as between large and small tiles.
 MULTIPROCESSORS = 132
 VECTOR_BYTES = 16
 _VECTOR_DTYPES = {"float16", "float32", "int8", "int32"}
@@ -35,7 +35,10 @@ def bind_grid(sch: Schedule, loops: Sequence[LoopRV], threads: int = 256, width:
 def bind_cooperatively(
     sch: Schedule, loops: Sequence[LoopRV], threads: tuple[int, int], width: int, *, unroll: int | None = None
 ) -> None:
-    """Shares the loops among all the (y, x) threads of a block, unrolled fully or at most `unroll` times."""
+    """Shares the loops among all the (y, x) threads of a thread block, in vectors of `width` elements.
+
+    Each thread's iterations are unrolled fully, or at most `unroll` times.
+    """
     iteration, y, x, lane = sch.split(sch.fuse(*loops), [None, *threads, width])
     if unroll is not None:
         _, iteration = sch.split(iteration, [None, largest_divisor(int(sch.get(iteration).extent), unroll)])
@@ -47,7 +50,7 @@ def bind_cooperatively(
 
 
 def vector_width(stage: BlockStage, axis: int = -1) -> int:
-    """The most elements along an axis that every access of an element-wise block can move as one aligned vector.
+    """Returns the most elements along an axis that every access of an element-wise stage can move as an aligned vector.
 
     Nothing later checks this, and a misaligned vector is a fault on the device.
     """
@@ -66,6 +69,7 @@ def vector_width(stage: BlockStage, axis: int = -1) -> int:
 
 
 def _aligned(stage: BlockStage, axis: int, width: int, accesses: list[tuple[ir.Var, Any]]) -> bool:
+    """Says whether each access reads one element for all `width` lanes, or consecutive ones from an aligned offset."""
     iterators, analyzer = stage.block.iter_vars, Analyzer()
     moving = iterators[axis].var
     vector, lane = (tirx.Var(name, moving.ty.dtype) for name in ("vector", "lane"))

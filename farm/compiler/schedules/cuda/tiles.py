@@ -1,4 +1,4 @@
-"""The block tiles of CUDA matmuls, ranked by how well they fill the device."""
+"""Ranks the ways to cut a CUDA matmul into thread blocks, by how well they fill the device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,21 +14,25 @@ from farm.compiler.schedules.stages import item_bytes
 
 @dataclass(frozen=True)
 class CudaTiling:
-    """A thread block's share of the output, cut into `down` x `across` workers: warps on tensor cores, else threads."""
+    """Says how a matmul is cut up on CUDA.
+
+    A thread block computes `rows` x `columns` outputs with `down` x `across` workers, which are warps on tensor cores
+    and otherwise threads.
+    """
 
     rows: int
     columns: int
     down: int
     across: int
     efficiency: float  # a prior on the share of the peak that it sustains, given enough blocks
-    depth: int = 32
-    buffers: int = 3
+    depth: int = 32  # the number of terms that are brought into shared memory at a time
+    buffers: int = 3  # the length of the pipeline, in copies of each operand's tile; 1 means no pipeline
 
 
 def ranked_tilings(
     c: Contraction, target: Target, shapes: Sequence[CudaTiling], depths: Sequence[int], buffers: int, staged_bytes: int
 ) -> list[CudaTiling]:
-    """The shapes at each depth and pipeline length that fits, the most promising first.
+    """Returns up to 32 tilings, the most promising first: the shapes at each depth and pipeline length that fits.
 
     `depths` are in order of preference, and `buffers` is the best pipeline length once the device is full.
     `staged_bytes` is the shared memory that each output element passes through.
@@ -37,6 +41,8 @@ def ranked_tilings(
     element = max(item_bytes(c.left.source), item_bytes(c.right.source))
 
     def footprint(tile: CudaTiling) -> int:
+        """Returns the bytes of shared memory that a thread block needs."""
+
         def padded(lines: int, length: int) -> int:
             return lines * (length * element + VECTOR_BYTES)
 
@@ -46,6 +52,7 @@ def ranked_tilings(
         )
 
     def cost(tile: CudaTiling) -> float:
+        """Estimates the run time, in arbitrary units, as the waves of thread blocks times the time of one."""
         blocks = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
         work = tile.rows * tile.columns * ceil_div(depth, tile.depth) * tile.depth
         # A block that is alone on its multiprocessor has only its own pipeline to hide latency with.
