@@ -26,7 +26,7 @@ from farm.results.executable import libraries
 from farm.results.executable.module import Interface, Scheduled, relax_module
 from farm.runtime.backend.winners import Winners, describe_misses
 from farm.runtime.folder import PulledFolder
-from farm.tuners.model.models import Example, load_example, tensors_in
+from farm.tuners.model.loading import Example, load_example, tensors_in
 
 _RELAX_PIPELINES = ("default", "default_build", "zero", "target")
 

@@ -12,16 +12,16 @@ from farm.canonical import Json, digest
 from farm.errors import InputError
 from farm.hardware.roofline import estimated_microseconds
 from farm.measure.peaks import measure_peak
+from farm.measure.tensors import tensors_in
 from farm.records.types import Work, Workload
 from farm.runtime.inductor.adapter.choices import Findings
 from farm.runtime.inductor.adapter.compiling import survey, unlimited_recompiles
 from farm.runtime.inductor.graphs import graph_key, inputs_key
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME
-from farm.tuners.inductor.models import Model
 from farm.tuners.inductor.tasks import CHECK_VERSION, gemm_task, gemm_workload, model_task
-from farm.tuners.inductor.tensors import tensors_in
 from farm.tuners.protocol import Case, Request, Site, Task
+from farm.tuners.user_model import Model
 
 _ALIGNMENT_BYTES = 16
 _FINGERPRINTED_ELEMENTS = 4096

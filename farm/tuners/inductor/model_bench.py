@@ -14,8 +14,8 @@ from farm.records.types import Candidate
 from farm.runtime.inductor.adapter.compiling import Interruption, compile_with, unlimited_recompiles
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor.gemm_bench import naming_resource_errors, poison_next, use_tf32
-from farm.tuners.inductor.models import EagerOutputs, Model
 from farm.tuners.protocol import Bench, Site, Task
+from farm.tuners.user_model import EagerOutputs, Model
 
 _loaded: "weakref.WeakSet[ModelKernel]" = weakref.WeakSet()
 

@@ -15,7 +15,7 @@ from farm.records.types import Candidate
 from farm.runtime.backend.assembly import assemble
 from farm.runtime.backend.options import Options
 from farm.runtime.backend.winners import Tuned, Winners
-from farm.tuners.model.models import load_example
+from farm.tuners.model.loading import load_example
 from farm.tuners.protocol import Bench, Site, Task
 
 # Each kernel was checked tightly on its own. Through a whole model, roundings add up.

@@ -20,7 +20,7 @@ from farm.records.history import Winner
 from farm.records.types import Workload
 from farm.runtime.backend.winners import is_checkable
 from farm.tuners.metaschedule.tasks import task_for
-from farm.tuners.model.models import load_example
+from farm.tuners.model.loading import load_example
 from farm.tuners.protocol import Case, Request, Site, Task
 
 _COMPILE_SECONDS = 1800

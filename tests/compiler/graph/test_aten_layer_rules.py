@@ -8,7 +8,7 @@ from torch.nn import functional
 from farm.compiler.graph import winograd
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.program import lower
-from farm.tuners.model.models import Example
+from farm.tuners.model.loading import Example
 from tests.support.models import DEVICES, assert_compiles, assert_same, conv_net, in_tvm, transformer
 
 pytestmark = pytest.mark.usefixtures("inference")

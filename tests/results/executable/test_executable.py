@@ -13,7 +13,7 @@ from farm.hardware.classes import cuda_class, parse_class
 from farm.hardware.cpu import cpu_class
 from farm.results.executable.building import BuildOptions, build_model
 from farm.runtime.folder import PulledSection, write_folder
-from farm.tuners.model.models import load_example
+from farm.tuners.model.loading import load_example
 from tests.support import models
 
 pytestmark = pytest.mark.usefixtures("inference")

@@ -14,8 +14,8 @@ from farm.canonical import Json
 from farm.errors import InputError
 from farm.measure.outcomes import UncheckableError, WrongResultError
 from farm.measure.outputs import Expected, require_checkable, tolerance
+from farm.measure.tensors import map_tensors, moved, tensors_in
 from farm.tuners.inductor.gemm_bench import use_tf32
-from farm.tuners.inductor.tensors import map_tensors, moved, tensors_in
 from farm.tuners.sources import load_object
 
 _REDUCTION = 1024

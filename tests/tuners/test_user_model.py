@@ -7,8 +7,8 @@ import torch
 from farm.campaign.plan import plan_campaign
 from farm.errors import InputError
 from farm.measure.outcomes import UncheckableError, WrongResultError
-from farm.tuners.inductor.models import EagerOutputs, Model
-from farm.tuners.inductor.tensors import moved, tensors_in
+from farm.measure.tensors import moved, tensors_in
+from farm.tuners.user_model import EagerOutputs, Model
 
 
 @pytest.mark.parametrize(
