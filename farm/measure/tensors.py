@@ -1,4 +1,4 @@
-"""The tensors in a model's inputs and outputs, whatever holds them."""
+"""Finds, changes and moves the tensors in a model's inputs and outputs, whatever objects hold them."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,18 +10,24 @@ import torch
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """In an order that depends on the structure alone. Plain objects count, such as a decoder's cache."""
+    """Lists the tensors in a value, in an order that depends on its structure alone.
+
+    It looks inside plain objects too, such as a decoder's cache, but not inside modules.
+    """
     return list(_walk(value, set()))
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """A copy, in which a tensor that appears twice is still one: torch.compile traces another graph for two."""
+    """Returns a deep copy of a value, with `change` applied to each tensor.
+
+    A tensor that appears twice is still one tensor in the copy, since torch.compile traces another graph for two.
+    """
     tensors = {id(tensor): tensor for tensor in tensors_in(value)}
     return copy.deepcopy(value, {identity: change(tensor) for identity, tensor in tensors.items()})
 
 
 def moved(value: Any, device: str) -> Any:
-    """With every stride kept and shared memory still shared, where `Tensor.to` would pack a slice."""
+    """Copies a value's tensors to a device, keeping their strides and shared memory. `Tensor.to` would pack a slice."""
     copies: dict[int, torch.Tensor] = {}
 
     def move(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The user's model, and what it returns in eager mode."""
+"""Loads and runs the model that a `model:` or `inductor:` entry names."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -12,18 +12,18 @@ import torch
 
 from farm.canonical import Json
 from farm.errors import InputError
-from farm.measure.outcomes import UncheckableError, WrongResultError
-from farm.measure.outputs import Expected, require_checkable, tolerance
 from farm.measure.tensors import map_tensors, moved, tensors_in
-from farm.tuners.inductor.gemm_bench import use_tf32
 from farm.tuners.sources import load_object
 
-_REDUCTION = 1024
-_MARGIN = 3  # times eager mode's own error: the compiled model has as much again
-_LOOSEST = 0.25
+
+def use_tf32(allowed: bool) -> None:
+    """Switches TF32 products on or off. One child process serves many tasks, so each sets this before every use."""
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
 
 
 class _ByKeyword(torch.nn.Module):
+    """Wraps a module that takes keywords, so that it takes one dict of them."""
+
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
         self.module = module
@@ -33,19 +33,24 @@ class _ByKeyword(torch.nn.Module):
 
 
 @dataclass
-class Model:
+class UserModel:
+    """Holds a user's module, in eval mode, with its example inputs."""
+
     module: torch.nn.Module
     inputs: tuple[Any, ...]
-    tf32: bool  # as the user's function left it
+    tf32: bool  # whether the user's function switched TF32 products on
 
     @classmethod
-    def load(cls, root: Path, spec: Json) -> "Model":
-        """With the same weights and inputs in every process."""
-        place, function = spec["inductor"], load_object(root, spec["inductor"])
+    def load(cls, root: Path, place: str, shape: Json) -> "UserModel":
+        """Calls the user's function `place` with `shape`, and raises InputError if it gives no model.
+
+        It seeds torch first, so that every process gets the same weights and inputs.
+        """
+        function = load_object(root, place)
         use_tf32(False)
         torch.manual_seed(0)
         try:
-            made = function(**spec["shape"])
+            made = function(**shape)
         except Exception as error:
             raise InputError(f"{place} failed: {type(error).__name__}: {error}") from error
         is_pair = isinstance(made, tuple | list) and len(made) == 2
@@ -54,20 +59,28 @@ class Model:
         module, inputs = (_ByKeyword(made[0]), [dict(made[1])]) if isinstance(made[1], Mapping) else made
         return cls(module.eval(), tuple(inputs), torch.backends.cuda.matmul.fp32_precision == "tf32")
 
-    def to(self, device: str, weights: bool = True) -> "Model":
+    def to(self, device: str, weights: bool = True) -> "UserModel":
+        """Moves the model to a device. Without `weights`, a GPU gets uninitialised ones, which is enough to compile."""
         module = self.module.to(device) if weights or device == "cpu" else self.module.to_empty(device=device)
-        return Model(module, moved(self.inputs, device), self.tf32)
+        return UserModel(module, moved(self.inputs, device), self.tf32)
+
+    def require_working(self) -> None:
+        """Raises InputError if the model fails on its example inputs in eager mode."""
+        try:
+            self.run(self.module)
+        except Exception as error:
+            raise InputError(f"the model fails on its example inputs: {type(error).__name__}: {error}") from error
 
     def compiled(self, backend: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(self.module, backend=backend, dynamic=False)
 
     def copy_of_inputs(self) -> tuple[Any, ...]:
-        """With their strides, which are part of the graph's key."""
+        """Copies the inputs, which a model may change. It keeps their strides, which are part of a graph's key."""
         return copy.deepcopy(self.inputs)
 
     @contextmanager
     def inferring(self) -> Iterator[None]:
-        """Puts back any buffers that the model changes."""
+        """Switches gradients off and TF32 to the model's setting, and afterwards restores the model's buffers."""
         buffers = [
             (layer, name, buffer, buffer.clone())
             for layer in self.module.modules()
@@ -84,7 +97,10 @@ class Model:
                     setattr(layer, name, buffer)
 
     def run(self, function: Callable[..., Any]) -> list[torch.Tensor]:
-        """The tensors that it returns, then the inputs and buffers that it changes, such as a decoder's cache."""
+        """Calls `function`, which is the module or a compiled form of it, on a copy of the inputs.
+
+        Returns the tensors of its result, and then the inputs and buffers that it changed, such as a decoder's cache.
+        """
         inputs = self.copy_of_inputs()
         with self.inferring():
             before = [tensor.clone() for tensor in self._state(inputs)]
@@ -93,46 +109,16 @@ class Model:
             changed = [now for now, then in pairs if now is not None and (then is None or not _is_same(now, then))]
             return [tensor.clone() for tensor in (*returned, *changed)]
 
-    def widened(self, dtype: torch.dtype) -> "Model":
+    def widened(self, dtype: torch.dtype) -> "UserModel":
+        """Returns a copy whose weights and floating-point inputs have another dtype."""
         inputs = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, self.inputs)
-        return Model(copy.deepcopy(self.module).to(dtype), inputs, False)
+        return UserModel(copy.deepcopy(self.module).to(dtype), inputs, False)
 
     def _state(self, inputs: tuple[Any, ...]) -> list[torch.Tensor]:
         return [*self.module.buffers(), *tensors_in(inputs)]
 
 
 def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Compares two tensors exactly, and takes NaN as equal to NaN."""
     one, other = one.to_dense(), other.to_dense()
     return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
-
-
-class EagerOutputs:
-    """Rounding errors grow with a model's depth, so the tolerance follows eager mode's own, against a wider type."""
-
-    def __init__(self, model: Model) -> None:
-        self.tensors = model.run(model.module)
-        if not self.tensors:
-            raise UncheckableError("uncheckable: the model returns no tensor, and changes none")
-        require_checkable(self.tensors)
-        floats = [each for each in (*self.tensors, *model.module.parameters()) if each.is_floating_point()]
-        coarsest = min((each.dtype for each in floats), key=lambda dtype: dtype.itemsize, default=torch.float32)
-        relative = tolerance(coarsest, _REDUCTION)
-        try:
-            wide = model.widened(torch.float32 if coarsest.itemsize < 4 else torch.float64)
-            pairs = list(zip(self.tensors, wide.run(wide.module), strict=True))
-        except (RuntimeError, TypeError, ValueError):  # it fixes its own types, or a copy does not fit
-            pairs = []
-        else:
-            relative /= _MARGIN
-        pairs = [(eager, exact) for eager, exact in pairs if eager.is_floating_point()]
-        while any(Expected(eager, relative).mismatch(exact) for eager, exact in pairs):
-            relative *= 1.5
-            if _MARGIN * relative > _LOOSEST:
-                raise UncheckableError(f"uncheckable: rounding to {coarsest} alone changes the model's output")
-        self._expected = [Expected(each, _MARGIN * relative, f"output {n}") for n, each in enumerate(self.tensors)]
-
-    def require(self, actual: list[torch.Tensor]) -> None:
-        if len(actual) != len(self._expected):
-            raise WrongResultError(f"it returns or changes {len(actual)} tensors, not {len(self._expected)}")
-        for expected, tensor in zip(self._expected, actual, strict=True):
-            expected.require(tensor)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import tvm
+from torch.utils import _pytree as pytree
 from tvm import relax
 
 from farm.canonical import Json
@@ -26,7 +27,8 @@ from farm.results.executable import libraries
 from farm.results.executable.module import Interface, Scheduled, relax_module
 from farm.runtime.backend.winners import Winners, describe_misses
 from farm.runtime.folder import PulledFolder
-from farm.tuners.model.loading import Example, load_example, tensors_in
+from farm.tuners.model.loading import backend_with, load_model
+from farm.tuners.user_model import UserModel
 
 _RELAX_PIPELINES = ("default", "default_build", "zero", "target")
 
@@ -60,7 +62,7 @@ def build_model(place: str, database: Path, out: Path, choices: BuildOptions) ->
     folder = PulledFolder(database)
     hardware = _chosen_class(folder, choices.hardware)
     _check(choices, hardware, out)
-    program, interface = _trace(load_example(Path.cwd(), place, choices.shape, "cpu"), hardware)
+    program, interface = _trace(load_model(Path.cwd(), place, choices.shape, "cpu"), hardware)
     winners = Winners.pulled(folder, hardware)
     hits, missed = winners.look_up(program)
     misses = describe_misses(missed, hardware, winners.why_empty) if missed else None
@@ -101,7 +103,7 @@ def _check(choices: BuildOptions, hardware: HardwareClass, out: Path) -> None:
         libraries.require_library(choices.library, hardware)
 
 
-def _trace(example: Example, hardware: HardwareClass) -> tuple[Program, Interface]:
+def _trace(model: UserModel, hardware: HardwareClass) -> tuple[Program, Interface]:
     """Dynamo orders a graph's arguments and results as it likes, so they are recognised by their addresses."""
     calls: list[tuple[Traced, Sequence[Any]]] = []
 
@@ -115,13 +117,15 @@ def _trace(example: Example, hardware: HardwareClass) -> tuple[Program, Interfac
     def own_memory(value: Any) -> Any:
         return value.clone(memory_format=torch.contiguous_format) if isinstance(value, torch.Tensor) else value
 
-    inputs = torch.utils._pytree.tree_map(own_memory, example.inputs)
-    flat = Example(lambda *args: [tensor.clone() for tensor in tensors_in(example.module(*args))], inputs)
+    def flat_model(*args: Any) -> list[torch.Tensor]:
+        return [tensor.clone() for tensor in _leaves(model.module(*args))]
+
+    inputs = pytree.tree_map(own_memory, model.inputs)
     torch.compiler.reset()
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("error", FallbackWarning)
-            outputs = flat.run(flat.compiled(record, whole=True))
+            outputs = torch.compile(flat_model, backend=backend_with(record), dynamic=False, fullgraph=True)(*inputs)
     except (FallbackWarning, torch._dynamo.exc.TorchDynamoException) as error:
         raise InputError(f"an executable needs the model as one graph: {str(error).strip().splitlines()[0]}") from error
     if len(calls) != 1 or calls[0][0].changes_arguments:
@@ -133,8 +137,13 @@ def _trace(example: Example, hardware: HardwareClass) -> tuple[Program, Interfac
     fixed = dict(zip(program.graph.inputs, (*traced.inputs, *program.graph.constants), strict=True))
     node_at = {tensor.data_ptr(): node for node, tensor in fixed.items()}
     view_at = {x.data_ptr(): view for x, view in zip(results, program.graph.outputs, strict=True) if torch.is_tensor(x)}
-    given = [(node_at.get(tensor.data_ptr()), tensor) for tensor in tensors_in(inputs)]
+    given = [(node_at.get(tensor.data_ptr()), tensor) for tensor in _leaves(inputs)]
     return program, Interface(given, fixed, [view_at[output.data_ptr()] for output in outputs])
+
+
+def _leaves(value: Any) -> list[torch.Tensor]:
+    """Lists the tensors that an executable takes or returns. It uses pytree, since Dynamo has to trace it."""
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _compile(module: tvm.IRModule, hardware: HardwareClass, choices: BuildOptions) -> Any:

@@ -21,7 +21,7 @@ from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME
 from farm.tuners.inductor.tasks import CHECK_VERSION, gemm_task, gemm_workload, model_task
 from farm.tuners.protocol import Case, Request, Site, Task
-from farm.tuners.user_model import Model
+from farm.tuners.user_model import UserModel
 
 _ALIGNMENT_BYTES = 16
 _FINGERPRINTED_ELEMENTS = 4096
@@ -47,11 +47,8 @@ class _Survey:
 def model_tasks(request: Request, site: Site) -> list[Task]:
     """Its GEMMs, the longest by the roofline first, and then the model itself."""
     device, spec = site.hardware.device, {"inductor": request.spec["inductor"], "shape": request.shape}
-    model = Model.load(site.root, spec).to(device)
-    try:
-        model.run(model.module)
-    except Exception as error:
-        raise InputError(f"the model fails on its example inputs: {type(error).__name__}: {error}") from error
+    model = UserModel.load(site.root, request.spec["inductor"], request.shape).to(device)
+    model.require_working()
     surveys = _surveys(model, device)
     default = surveys[0]
     if not default.findings.kernels:
@@ -100,7 +97,7 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
     return [*tasks, model_task(workload, case, space)]
 
 
-def _surveys(model: Model, device: str) -> list[_Survey]:
+def _surveys(model: UserModel, device: str) -> list[_Survey]:
     """Under the defaults, and under each setting that gives the model other GEMMs."""
     default = _surveyed(model, {})
     variants = [{"conv_1x1_as_mm": True}] if default.findings.has_convolutions else []
@@ -111,7 +108,7 @@ def _surveys(model: Model, device: str) -> list[_Survey]:
     return [default, *(other for other in others if other.calls != default.calls)]
 
 
-def _surveyed(model: Model, settings: Json) -> _Survey:
+def _surveyed(model: UserModel, settings: Json) -> _Survey:
     backend = _Survey(settings)
     torch.compiler.reset()
     with unlimited_recompiles():
@@ -120,7 +117,7 @@ def _surveyed(model: Model, settings: Json) -> _Survey:
     return backend
 
 
-def _work(model: Model, findings: Findings, device: str) -> Work:
+def _work(model: UserModel, findings: Findings, device: str) -> Work:
     """The model's arithmetic, and the traffic that no fusion can spare it: reading weights and inputs once."""
     layers = (each for each in model.module.modules() if not isinstance(each, torch.nn.Embedding))  # read in part
     tensors = {*(weight for layer in layers for weight in layer.parameters(recurse=False)), *tensors_in(model.inputs)}

@@ -13,11 +13,7 @@ from farm.records.types import Candidate
 from farm.runtime.inductor.adapter.compiling import gemm_source, load_source
 from farm.runtime.inductor.gemms import Gemm
 from farm.tuners.protocol import Bench, Site
-
-
-def use_tf32(allowed: bool) -> None:
-    """One child serves many tasks, so each sets it before every use."""
-    torch.set_float32_matmul_precision("high" if allowed else "highest")
+from farm.tuners.user_model import use_tf32
 
 
 @contextmanager

@@ -13,9 +13,10 @@ from farm.measure.timers import timer
 from farm.records.types import Candidate
 from farm.runtime.inductor.adapter.compiling import Interruption, compile_with, unlimited_recompiles
 from farm.runtime.inductor.recipes import Recipe
-from farm.tuners.inductor.gemm_bench import naming_resource_errors, poison_next, use_tf32
-from farm.tuners.protocol import Bench, Site, Task
-from farm.tuners.user_model import EagerOutputs, Model
+from farm.tuners.inductor.gemm_bench import naming_resource_errors, poison_next
+from farm.tuners.model_outputs import EagerOutputs
+from farm.tuners.protocol import Bench, Case, Site, Task
+from farm.tuners.user_model import UserModel, use_tf32
 
 _loaded: "weakref.WeakSet[ModelKernel]" = weakref.WeakSet()
 
@@ -39,7 +40,7 @@ def fill_cache(task: Task, candidate: Candidate, site: Site) -> None:
         backend(graph, inputs)
         raise Interruption
 
-    model = Model.load(site.root, task.cases[0].spec)
+    model = _load_model(task.cases[0], site)
     try:
         model = model.to(site.hardware.device, weights=False)
     except torch.OutOfMemoryError:
@@ -63,8 +64,8 @@ class ModelBench(Bench):
     def __init__(self, task: Task, site: Site) -> None:
         self._site = site
         self.cache = "cold" if site.hardware.kind == "cuda" else "warm"
-        models = (Model.load(site.root, case.spec).to(site.hardware.device) for case in task.cases)
-        self._cases = [(model, EagerOutputs(model)) for model in models]
+        models = (_load_model(case, site).to(site.hardware.device) for case in task.cases)
+        self._cases = [(model, EagerOutputs.calibrated(model)) for model in models]
 
     def load(self, candidate: Candidate, artifact: None) -> "ModelKernel":
         if not _loaded:
@@ -75,7 +76,7 @@ class ModelBench(Bench):
 
 
 class ModelKernel:
-    def __init__(self, cases: list[tuple[Model, EagerOutputs]], backend: _Backend, device: str) -> None:
+    def __init__(self, cases: list[tuple[UserModel, EagerOutputs]], backend: _Backend, device: str) -> None:
         self._cases, self._backend, self._timed = cases, backend, cases[0][0]
         compiled, inputs = self._timed.compiled(backend), self._timed.copy_of_inputs()
         self._timer = timer(device, lambda: compiled(*inputs))
@@ -90,6 +91,10 @@ class ModelKernel:
     def time(self) -> float:
         with self._timed.inferring(), unlimited_recompiles():
             return self._timer()
+
+
+def _load_model(case: Case, site: Site) -> UserModel:
+    return UserModel.load(site.root, case.spec["inductor"], case.spec["shape"])
 
 
 def _on_poison(compiled: Callable[..., Any], outputs: list[torch.Tensor], *inputs: Any) -> Any:

@@ -8,14 +8,14 @@ import torch
 from farm.canonical import digest
 from farm.compiler.graph.program import lower
 from farm.compiler.graph.trace import GraphRunner, Traced
-from farm.measure.outcomes import WrongResultError
-from farm.measure.outputs import TF32_EPSILON, Expected, require_checkable
+from farm.measure.outputs import TF32_EPSILON, require_checkable
 from farm.measure.timers import CpuTimer
 from farm.records.types import Candidate
 from farm.runtime.backend.assembly import assemble
 from farm.runtime.backend.options import Options
 from farm.runtime.backend.winners import Tuned, Winners
-from farm.tuners.model.loading import load_example
+from farm.tuners.model.loading import backend_with, load_model
+from farm.tuners.model_outputs import EagerOutputs
 from farm.tuners.protocol import Bench, Site, Task
 
 # Each kernel was checked tightly on its own. Through a whole model, roundings add up.
@@ -28,52 +28,57 @@ class ModelBench(Bench):
     def __init__(self, task: Task, site: Site) -> None:
         spec = task.cases[0].spec
         self._hardware = site.hardware
-        self._example = load_example(site.root, spec["model"], spec["shape"], site.hardware.device)
+        self._model = load_model(site.root, spec["model"], spec["shape"], site.hardware.device)
         self._winners = Winners({key: Tuned(*tuned) for key, tuned in spec["winners"].items()})
-        outputs = self._example.outputs()
+        outputs = self._model.run(self._model.module)
         require_checkable([output.nan_to_num(0, 0, 0) if output.is_floating_point() else output for output in outputs])
-        self._expected = [Expected(x, _tolerance(x), f"output {number}") for number, x in enumerate(outputs)]
-        self._loaded: dict[str, _Model] = {}
+        self._expected = EagerOutputs(outputs, _tolerance)
+        self._loaded: dict[str, _CompiledModel] = {}
         torch.compiler.reset()
 
-    def load(self, candidate: Candidate, artifact: Any) -> "_Model":
+    def load(self, candidate: Candidate, artifact: Any) -> "_CompiledModel":
         def compiler(traced: Traced) -> GraphRunner:
             program = lower(traced.module, traced.weights, attention=candidate["attention"])
             return assemble(program, self._winners.look_up(program)[0], self._hardware, Options(strict=True))
 
         if digest(candidate) not in self._loaded:
-            self._loaded[digest(candidate)] = _Model(self, self._example.compiled(compiler))
+            self._loaded[digest(candidate)] = _CompiledModel(self, self._model.compiled(backend_with(compiler)))
         return self._loaded[digest(candidate)]
 
     def baseline(self) -> tuple[str, Callable[[], float]]:
-        return "eager", self.timer(None)
+        return "eager", self.timer(self._model.module)
 
-    def timer(self, form: Callable[..., Any] | None) -> Callable[[], float]:
-        """By the wall clock, on a GPU too: launching kernels is part of a model's latency."""
+    def timer(self, function: Callable[..., Any]) -> Callable[[], float]:
+        """Times the module, or a compiled form of it, by the wall clock.
+
+        That holds on a GPU too, since launching kernels is part of a model's latency.
+        """
 
         def call() -> None:
-            self._example.run(form)
+            function(*self._model.inputs)
             if self._hardware.kind == "cuda":
                 torch.cuda.synchronize()
 
-        return CpuTimer(call)
+        wall_clock = CpuTimer(call)
 
-    def check(self, form: Callable[..., Any]) -> None:
+        def sample() -> float:
+            with self._model.inferring():
+                return wall_clock()
+
+        return sample
+
+    def check(self, compiled: Callable[..., Any]) -> None:
         # A CUDA graph takes over on the third call, and that is what will be served.
         for _ in range(4 if self._hardware.kind == "cuda" else 1):
-            outputs = self._example.outputs(form)
-            if len(outputs) != len(self._expected):
-                raise WrongResultError(f"it gives {len(outputs)} tensors, not {len(self._expected)}")
-            for expected, output in zip(self._expected, outputs, strict=True):
-                expected.require(output)
+            self._expected.require(self._model.run(compiled))
 
 
-class _Model:
-    def __init__(self, bench: ModelBench, form: Callable[..., Any]) -> None:
-        self._bench, self._form, self._timer = bench, form, bench.timer(form)
+class _CompiledModel:
+    def __init__(self, bench: ModelBench, compiled: Callable[..., Any]) -> None:
+        self._bench, self._compiled, self._timer = bench, compiled, bench.timer(compiled)
 
     def check(self) -> None:
-        self._bench.check(self._form)
+        self._bench.check(self._compiled)
 
     def time(self) -> float:
         return self._timer()

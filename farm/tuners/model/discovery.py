@@ -20,7 +20,7 @@ from farm.records.history import Winner
 from farm.records.types import Workload
 from farm.runtime.backend.winners import is_checkable
 from farm.tuners.metaschedule.tasks import task_for
-from farm.tuners.model.loading import load_example
+from farm.tuners.model.loading import backend_with, load_model
 from farm.tuners.protocol import Case, Request, Site, Task
 
 _COMPILE_SECONDS = 1800
@@ -75,11 +75,11 @@ def _programs_run(request: Request, site: Site) -> dict[Attention | None, list[P
 
         return run
 
-    example = load_example(site.root, request.spec["model"], request.shape, site.hardware.device)
+    model = load_model(site.root, request.spec["model"], request.shape, site.hardware.device)
     torch.compiler.reset()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FallbackWarning)
-        example.outputs(example.compiled(record))
+        model.run(model.compiled(backend_with(record)))
     if not runs[None]:
         causes = "".join(f"; {x.message}" for x in caught if x.category is FallbackWarning)
         raise InputError(f"torch.compile finds no graph to tune in {request.spec['model']}{causes}")

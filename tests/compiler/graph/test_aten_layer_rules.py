@@ -8,7 +8,7 @@ from torch.nn import functional
 from farm.compiler.graph import winograd
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.program import lower
-from farm.tuners.model.loading import Example
+from farm.tuners.model.loading import backend_with
 from tests.support.models import DEVICES, assert_compiles, assert_same, conv_net, in_tvm, transformer
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -22,8 +22,8 @@ def program_of(module, inputs):
         programs.append(lower(traced.module, traced.weights))
         return traced.eager
 
-    example = Example(module, inputs)
-    example.run(example.compiled(record, whole=True))
+    with torch.no_grad():
+        torch.compile(module, backend=backend_with(record), dynamic=False, fullgraph=True)(*inputs)
     return programs[0]
 
 

@@ -13,7 +13,7 @@ from farm.hardware.classes import cuda_class, parse_class
 from farm.hardware.cpu import cpu_class
 from farm.results.executable.building import BuildOptions, build_model
 from farm.runtime.folder import PulledSection, write_folder
-from farm.tuners.model.loading import load_example
+from farm.tuners.model.loading import load_model
 from tests.support import models
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -73,17 +73,17 @@ def test_build_choices(build, place, choices):
     if choices.get("system_lib"):
         ctypes.CDLL(library)
     module = tvm.runtime.system_lib() if choices.get("system_lib") else tvm.runtime.load_module(library)
-    example = load_example(Path(), place, choices.get("shape", {}), "cpu")
-    results = run(module, example.inputs, [saved[str(n)] for n in range(len(saved))])
-    torch.testing.assert_close(results, example.outputs())
+    model = load_model(Path(), place, choices.get("shape", {}), "cpu")
+    results = run(module, model.inputs, [saved[str(n)] for n in range(len(saved))])
+    torch.testing.assert_close(results, model.run(model.module))
 
 
 def test_winograds_transforms_are_built(build):
     place = f"{__file__}:wide_convolution"
-    built, example = build(place), load_example(Path(), place, {}, "cpu")
+    built, model = build(place), load_model(Path(), place, {}, "cpu")
     assert "matmul" in built.misses
-    results = run(tvm.runtime.load_module(str(built.files[0])), example.inputs)
-    torch.testing.assert_close(results, example.outputs(), rtol=1e-4, atol=1e-4)
+    results = run(tvm.runtime.load_module(str(built.files[0])), model.inputs)
+    torch.testing.assert_close(results, model.run(model.module), rtol=1e-4, atol=1e-4)
 
 
 def test_an_index_out_of_range_gives_nan(build):
@@ -100,7 +100,7 @@ def test_it_builds_for_a_class_that_this_machine_lacks(build, other):
     assert "matmul" in built.misses
 
 
-def borrowed(tensor):
+def as_torch(tensor):
     floats = (ctypes.c_float * math.prod(tensor.shape)).from_address(tensor.data_ptr())
     return torch.frombuffer(floats, dtype=torch.float32).view(*tensor.shape)
 
@@ -112,13 +112,13 @@ def test_a_library_takes_the_dense_layers(build):
     @tvm_ffi.register_global_func("tvm.contrib.cblas.matmul")
     def matmul(a, b, out, a_is_transposed, b_is_transposed):
         calls.append((a_is_transposed, b_is_transposed))
-        a, b, out = map(borrowed, (a, b, out))
+        a, b, out = map(as_torch, (a, b, out))
         torch.mm(a, b.T, out=out)
 
     try:
         module = tvm.runtime.load_module(str(build(f"{MODELS}:dense", library="cblas").files[0]))
-        example = load_example(Path(), f"{MODELS}:dense", {}, "cpu")
-        torch.testing.assert_close(run(module, example.inputs), example.outputs())
+        model = load_model(Path(), f"{MODELS}:dense", {}, "cpu")
+        torch.testing.assert_close(run(module, model.inputs), model.run(model.module))
     finally:
         tvm_ffi.registry.remove_global_func("tvm.contrib.cblas.matmul")
     assert calls == [(False, True)]

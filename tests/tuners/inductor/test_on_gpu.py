@@ -13,6 +13,7 @@ from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor import gemm_bench
 from farm.tuners.protocol import Site
+from farm.tuners.user_model import use_tf32
 from tests.support.inductor.campaigns import deploy, user_with_models
 
 pytestmark = pytest.mark.gpu
@@ -26,7 +27,7 @@ BIASED = Gemm("addmm", "bfloat16", 2, 1, 256, 128, 256, [[0, 1], [256, 1], [1, 2
 @pytest.fixture
 def site(tmp_path):
     yield Site(visible_gpus()[0].hardware, tmp_path, tmp_path)
-    gemm_bench.use_tf32(False)
+    use_tf32(False)
 
 
 @pytest.mark.parametrize(
