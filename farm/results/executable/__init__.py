@@ -1,1 +1,1 @@
-"""`farm build`: a model as a Relax VM executable that needs TVM alone."""
+"""Builds a model into a Relax VM executable that needs TVM alone, for `farm build`."""

@@ -35,7 +35,7 @@ _RELAX_PIPELINES = ("default", "default_build", "zero", "target")
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """The options of `farm build`."""
+    """Holds the options of `farm build`."""
 
     shape: Json = field(default_factory=dict)
     hardware: str | None = None
@@ -50,38 +50,40 @@ class BuildOptions:
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltExecutable:
+    """Says what `farm build` wrote. `misses` describes the kernels that had no winner, if any."""
+
     hardware: HardwareClass
     files: list[Path]
     tuned_kernels: int
     misses: str | None
 
 
-def build_model(place: str, database: Path, out: Path, choices: BuildOptions) -> Built:
-    """Writes nothing unless all of it succeeds."""
+def build_model(place: str, database: Path, out: Path, options: BuildOptions) -> BuiltExecutable:
+    """Builds the model that the function `place` returns, with a folder's winners. It writes nothing if it fails."""
     folder = PulledFolder(database)
-    hardware = _chosen_class(folder, choices.hardware)
-    _check(choices, hardware, out)
-    program, interface = _trace(load_model(Path.cwd(), place, choices.shape, "cpu"), hardware)
+    hardware = _chosen_class(folder, options.hardware)
+    _check(options, hardware, out)
+    program, interface = _trace(load_model(Path.cwd(), place, options.shape, "cpu"), hardware)
     winners = Winners.pulled(folder, hardware)
     hits, missed = winners.look_up(program)
     misses = describe_misses(missed, hardware, winners.why_empty) if missed else None
-    if misses and choices.strict:
+    if misses and options.strict:
         raise MissError(misses)
 
     def schedule(kernel: FusedKernel) -> Scheduled:
-        if choices.library and kernel.name == libraries.EXTERNAL:
-            return libraries.library_call(kernel, choices.library), {}
+        if options.library and kernel.name == libraries.EXTERNAL:
+            return libraries.library_call(kernel, options.library), {}
         return scheduled(kernel, hits[kernel.key].candidate if kernel.key in hits else None, hardware)
 
-    program = libraries.with_products_apart(program) if choices.library else program
-    module, parameters = relax_module(program, interface, schedule, choices.embeds_parameters)
-    files = _write(_compile(module, hardware, choices), None if choices.embeds_parameters else parameters, out)
-    return Built(hardware, files, len(hits.keys() & {kernel.key for kernel in program.kernels}), misses)
+    program = libraries.with_products_apart(program) if options.library else program
+    module, parameters = relax_module(program, interface, schedule, options.embeds_parameters)
+    files = _write(_compile(module, hardware, options), None if options.embeds_parameters else parameters, out)
+    return BuiltExecutable(hardware, files, len(hits.keys() & {kernel.key for kernel in program.kernels}), misses)
 
 
 def _chosen_class(folder: PulledFolder, selector: str | None) -> HardwareClass:
-    """The only one that fits; of several, this machine's CPU."""
+    """Returns the folder's only class that fits `selector`, or of several, this machine's CPU."""
     held = [section.hardware for section in folder.sections() if section.tuner == KERNEL_TUNER] or folder.classes
     fitting = [x for x in held if x.kind != "interpreter" and (not selector or x.matches(parse_selector(selector)))]
     if len(fitting) == 1:
@@ -92,19 +94,22 @@ def _chosen_class(folder: PulledFolder, selector: str | None) -> HardwareClass:
     raise InputError(f"{folder.path} holds {problem}; choose with --hardware among: {', '.join(map(str, held))}")
 
 
-def _check(choices: BuildOptions, hardware: HardwareClass, out: Path) -> None:
-    if choices.relax_pipeline not in _RELAX_PIPELINES:
-        raise InputError(f"--relax-pipeline takes {', '.join(_RELAX_PIPELINES)}, not {choices.relax_pipeline!r}")
-    if choices.tir_pipeline not in ("default", "s_tir"):
-        raise InputError(f"--tir-pipeline takes default or s_tir, which lower schedules, not {choices.tir_pipeline!r}")
+def _check(options: BuildOptions, hardware: HardwareClass, out: Path) -> None:
+    if options.relax_pipeline not in _RELAX_PIPELINES:
+        raise InputError(f"--relax-pipeline takes {', '.join(_RELAX_PIPELINES)}, not {options.relax_pipeline!r}")
+    if options.tir_pipeline not in ("default", "s_tir"):
+        raise InputError(f"--tir-pipeline takes default or s_tir, which lower schedules, not {options.tir_pipeline!r}")
     if out.suffix not in (".so", ".tar") or out.is_dir():
         raise InputError(f"--out should name a .so file, or a .tar of objects to link yourself, not {out}")
-    if choices.library:
-        libraries.require_library(choices.library, hardware)
+    if options.library:
+        libraries.require_library(options.library, hardware)
 
 
 def _trace(model: UserModel, hardware: HardwareClass) -> tuple[Program, Interface]:
-    """Dynamo orders a graph's arguments and results as it likes, so they are recognised by their addresses."""
+    """Traces the model as one graph, and returns its program with the order of its inputs and outputs.
+
+    Dynamo orders a graph's arguments and results as it likes, so they are recognised by their addresses.
+    """
     calls: list[tuple[Traced, Sequence[Any]]] = []
 
     def record(traced: Traced) -> GraphRunner:
@@ -146,23 +151,24 @@ def _leaves(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def _compile(module: tvm.IRModule, hardware: HardwareClass, choices: BuildOptions) -> Any:
-    target = build_target(hardware, choices.opt_level)
+def _compile(module: tvm.IRModule, hardware: HardwareClass, options: BuildOptions) -> Any:
+    target = build_target(hardware, options.opt_level)
     with target, pass_context():
         # "zero" only optimises, so the default follows it.
-        module = relax.get_pipeline("zero")(module) if choices.relax_pipeline == "zero" else module
-        pipeline = relax.get_default_pipeline(target) if choices.relax_pipeline == "target" else "default_build"
+        module = relax.get_pipeline("zero")(module) if options.relax_pipeline == "zero" else module
+        pipeline = relax.get_default_pipeline(target) if options.relax_pipeline == "target" else "default_build"
         return relax.build(
             module,
             target,
             relax_pipeline=pipeline,
-            tir_pipeline=choices.tir_pipeline,
-            exec_mode=choices.exec_mode,
-            system_lib=choices.system_lib or None,
+            tir_pipeline=options.tir_pipeline,
+            exec_mode=options.exec_mode,
+            system_lib=options.system_lib or None,
         )
 
 
 def _write(executable: Any, parameters: list[Any] | None, out: Path) -> list[Path]:
+    """Writes the executable, and its parameters if they are separate, by way of a temporary folder."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent) as scratch:

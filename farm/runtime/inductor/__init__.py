@@ -1,1 +1,1 @@
-"""Pulled GEMM choices and fusion settings for torch.compile."""
+"""Serves pulled GEMM choices and fusion settings to torch.compile."""

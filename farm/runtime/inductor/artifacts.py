@@ -1,4 +1,4 @@
-"""Inductor's compiled caches, shipped in a pulled folder. They hold pickles and code, so nothing here is a default.
+"""Saves and loads Inductor's compiled caches in a pulled folder. They hold pickles and code, so both are opt-in.
 
 CLASS/inductor-artifacts/NAME.bin is what one process compiled, and NAME.json the environment that it is for.
 """
@@ -28,7 +28,7 @@ _compiled_for: set[HardwareClass] = set()
 
 @cache
 def before_compiling(activation: Activation, hardware: HardwareClass) -> bool:
-    """Whether artifacts are loaded."""
+    """Arranges to save artifacts at exit, and loads the folder's, if asked to. Returns whether any were loaded."""
     if SAVE_ARTIFACTS_VARIABLE in os.environ:
         if not _compiled_for:
             atexit.register(_save, Path(os.environ[SAVE_ARTIFACTS_VARIABLE]))
@@ -41,7 +41,7 @@ def _environment(classes: set[HardwareClass]) -> Json:
 
 
 def _load(activation: Activation, hardware: HardwareClass) -> bool:
-    """Only for this very class, whichever others the folder accepts."""
+    """Loads this very class's artifacts, whichever others the folder accepts, and says whether there were any."""
     files = activation.folder.files
     fitting = [_environment({hardware}), _environment({hardware, device_class("cpu")})]
     described = [name for name in files if name.startswith(f"{hardware}/{_FOLDER}/") and name.endswith(".json")]
@@ -54,9 +54,10 @@ def _load(activation: Activation, hardware: HardwareClass) -> bool:
 
 
 def _save(root: Path) -> None:
+    """Writes what this process has compiled under `root`, in the folder of its GPU's class if it used one."""
     if saved := torch.compiler.save_cache_artifacts():
-        home = max(_compiled_for, key=lambda each: (each.kind == "cuda", each.name))
-        path = root / home.name / _FOLDER / hashlib.sha256(saved[0]).hexdigest()[:16]
+        main_class = max(_compiled_for, key=lambda each: (each.kind == "cuda", each.name))
+        path = root / main_class.name / _FOLDER / hashlib.sha256(saved[0]).hexdigest()[:16]
         path.parent.mkdir(parents=True, exist_ok=True)
         path.with_suffix(".bin").write_bytes(saved[0])
         path.with_suffix(".json").write_text(canonical(_environment(_compiled_for)))

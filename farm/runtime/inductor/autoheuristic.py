@@ -1,4 +1,4 @@
-"""A pulled heuristic as one of Inductor's LearnedHeuristics."""
+"""Lets Inductor's AutoHeuristic consult a pulled heuristic."""
 
 import warnings
 from typing import Any
@@ -14,6 +14,8 @@ from farm.runtime.heuristics.subjects import AUTOHEURISTIC
 
 
 class FarmHeuristic(LearnedHeuristic):
+    """Adapts a pulled heuristic to Inductor's LearnedHeuristic interface."""
+
     def __init__(self, heuristic: Heuristic) -> None:
         self.heuristic = heuristic
         regions = heuristic.model.regions
@@ -23,7 +25,7 @@ class FarmHeuristic(LearnedHeuristic):
         return self.heuristic.subject.name
 
     def check_precondition(self, metadata: Any, context: Any) -> bool:
-        """False where it is unsure too, which lets PyTorch's own heuristics answer."""
+        """Says whether it applies here and is sure of this shape. If not, PyTorch's own heuristics answer."""
         heuristic = self.heuristic
         capability = heuristic.hardware.capability
         shared_memory = heuristic.metadata.get("shared_memory", autoheuristic_names.SHARED_MEMORY.get(capability, 0))
@@ -46,6 +48,7 @@ class FarmHeuristic(LearnedHeuristic):
         return ranked
 
     def _ranked(self, context: Any) -> list[str]:
+        """Returns AutoHeuristic's names of the predicted choices, best first, or none if the model is unsure."""
         subject, model = self.heuristic.subject, self.heuristic.model
         configs = model.predict(self._context(context.context_dict), len(model.configs)).configs
         names = (
@@ -54,6 +57,7 @@ class FarmHeuristic(LearnedHeuristic):
         return list(dict.fromkeys(filter(None, names)))
 
     def _context(self, features: Json) -> Json:
+        """Translates AutoHeuristic's features into the names and values that the model was trained on."""
         if self.heuristic.subject == autoheuristic_names.MM:
             return autoheuristic_names.mm_context(features) if "using_tf32" in features else {}
         given = {name: features[name] for name in argument_names(self.heuristic.model) if name in features}
@@ -61,6 +65,7 @@ class FarmHeuristic(LearnedHeuristic):
 
 
 def register(heuristic: Heuristic) -> FarmHeuristic:
+    """Puts a heuristic first among those that Inductor consults under its name, in place of an earlier copy."""
     registered = LearnedHeuristicController.existing_heuristics[heuristic.subject.name]
     others = [each for each in registered if not isinstance(each, FarmHeuristic) or each.heuristic != heuristic]
     registered[:] = [FarmHeuristic(heuristic), *others]
@@ -68,5 +73,5 @@ def register(heuristic: Heuristic) -> FarmHeuristic:
 
 
 def _plain(value: Any) -> Any:
-    """Inductor's sizes may be SymPy's integers."""
+    """Turns SymPy's integers, which Inductor's sizes may be, into Python's."""
     return int(value) if getattr(value, "is_Integer", False) else value

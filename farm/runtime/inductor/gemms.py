@@ -1,7 +1,7 @@
-"""A matrix product as Inductor lowers it, and the ways of running one."""
+"""Describes a matrix product as Inductor lowers it, and the choices of how to run one."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from farm.canonical import Json, digest
 from farm.records.types import Candidate, Work
@@ -14,6 +14,8 @@ PARAMETERS = {"aten": (), "triton": TILE_PARAMETERS, "persistent_tma": TILE_PARA
 
 @dataclass(frozen=True)
 class Gemm:
+    """Describes one mm, addmm or bmm by all that its speed depends on."""
+
     op: str
     dtype: str
     itemsize: int
@@ -26,9 +28,14 @@ class Gemm:
     beta: float = 1.0
     tf32: bool = False
 
+    def to_json(self) -> Json:
+        """Returns the fields that keys hash and workloads store. A change to them loses every stored winner."""
+        names = ("op", "dtype", "itemsize", "batch", "m", "n", "k", "strides", "alpha", "beta", "tf32")
+        return {name: getattr(self, name) for name in names}
+
     @property
     def key(self) -> str:
-        return digest(["inductor gemm", asdict(self)])
+        return digest(["inductor gemm", self.to_json()])
 
     @property
     def shape(self) -> Json:
@@ -36,6 +43,7 @@ class Gemm:
 
     @property
     def sizes(self) -> list[list[int]]:
+        """Returns the shapes of the operands, in the order of `strides`."""
         batch = [self.batch] if self.op == "bmm" else []
         bias = [[self.m, self.n]] if self.op == "addmm" else []
         return [*bias, [*batch, self.m, self.k], [*batch, self.k, self.n]]
@@ -55,7 +63,7 @@ class Gemm:
 
 
 def check_choice(choice: Candidate) -> None:
-    """Raises ValueError. A choice's values are written into generated code, so only integers may pass."""
+    """Raises ValueError for a malformed choice. Its values are written into generated code, so only integers pass."""
     template = choice.get("template") if isinstance(choice, dict) else None
     if not isinstance(template, str) or template not in PARAMETERS:
         raise ValueError(f"unknown GEMM template {template!r}")

@@ -1,4 +1,4 @@
-"""Naming a graph that torch.compile traced, equally in every process."""
+"""Computes keys for the graphs that torch.compile traces, which are equal in every process."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from farm.canonical import digest
 
 
 def graph_key(graph: GraphModule, inputs: Sequence[Any]) -> str:
-    """Covers operations, shapes, strides, dtypes and precision; not names, weights or the device's number."""
+    """Hashes a graph's operations, shapes, strides, dtypes and precision, but not names, weights or device numbers."""
     device = graph_device(graph, inputs).type
     state = {
         "gradients": needs_gradients(inputs),
@@ -24,7 +24,7 @@ def graph_key(graph: GraphModule, inputs: Sequence[Any]) -> str:
 
 
 def inputs_key(inputs: Sequence[Any]) -> str:
-    """The same whether the graph was traced with fixed shapes or with dynamic ones, which add scalar inputs."""
+    """Hashes a graph's tensor inputs, alike whether it was traced with fixed shapes or with dynamic ones."""
     return digest(sorted(_described(value) for value in inputs if isinstance(value, torch.Tensor) and value.ndim))
 
 
@@ -33,7 +33,7 @@ def is_dynamic(inputs: Sequence[Any]) -> bool:
 
 
 def graph_device(graph: GraphModule, inputs: Sequence[Any]) -> torch.device:
-    """Its first accelerator, or else the CPU."""
+    """Returns the first accelerator that a graph uses, or else the CPU."""
     values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
     devices = (value.device for value in values if isinstance(value, torch.Tensor))
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
@@ -48,6 +48,7 @@ def uses_tf32(tensor: torch.Tensor) -> bool:
 
 
 def _structure(graph: GraphModule) -> list[str]:
+    """Describes each node in a line, with numbers in place of names."""
     numbers = {node: number for number, node in enumerate(graph.graph.nodes)}
 
     def argument(value: Any) -> Any:
@@ -62,6 +63,7 @@ def _structure(graph: GraphModule) -> list[str]:
 
 
 def _described(value: Any) -> Any:
+    """Describes a value in text that holds no memory address."""
     if isinstance(value, GraphModule):
         return _structure(value)
     if isinstance(value, torch.Tensor):

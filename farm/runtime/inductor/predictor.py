@@ -1,7 +1,6 @@
 """Predicts how to run a matrix product that Inductor lowers and that has no winner."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 
 from farm.hardware.classes import HardwareClass
 from farm.records.types import Candidate
@@ -12,7 +11,7 @@ from farm.runtime.inductor.toolchain import toolchain
 
 
 def heuristics_by_operator(heuristics: Heuristics, hardware: HardwareClass) -> dict[str, Heuristic]:
-    """Raises ValueError for a choice that this version cannot apply."""
+    """Returns the heuristics that apply here. Raises ValueError for a choice that this version cannot apply."""
     found = {op: heuristics.find(gemm_subject(op), hardware, toolchain(hardware))[0] for op in OPERATORS}
     usable = {op: heuristic for op, heuristic in found.items() if heuristic}
     for heuristic in usable.values():
@@ -22,9 +21,12 @@ def heuristics_by_operator(heuristics: Heuristics, hardware: HardwareClass) -> d
 
 
 def predicted_choices(heuristics: Mapping[str, Heuristic], gemm: Gemm) -> list[Candidate]:
-    """Best first; none where the model is unsure. Inductor learns too late that a choice does not fit the device."""
+    """Returns a GEMM's choices, best first, or none where the model is unsure.
+
+    It leaves out those that were too large for the device at any shape, since Inductor would find that out too late.
+    """
     if gemm.op not in heuristics:
         return []
     heuristic = heuristics[gemm.op]
-    ranked = heuristic.model.predict(gemm_context(asdict(gemm)), len(heuristic.model.configs)).configs
+    ranked = heuristic.model.predict(gemm_context(gemm.to_json()), len(heuristic.model.configs)).configs
     return [each for each in ranked if each not in heuristic.oversized and gemm.k % each.get("k_split", 1) == 0]

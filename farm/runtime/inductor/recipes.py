@@ -1,4 +1,4 @@
-"""How one graph is compiled: fusion settings, and a choice for each of its matrix products."""
+"""Defines a recipe, which says how Inductor compiles one graph, and the settings that one may hold."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,8 @@ from farm.records.types import Candidate
 from farm.runtime.heuristics.pulled import Heuristic
 from farm.runtime.inductor.gemms import check_choice
 
-# Options of torch._inductor.config, with their types. A folder can set no other: some name programs to run.
+# Options of torch._inductor.config, with their types. A folder can set no other, since some name programs to run.
+# These names are stored in winners.
 OPTIONS: dict[str, type] = {
     "max_fusion_size": int,
     "aggressive_fusion": bool,
@@ -45,13 +46,13 @@ SETTINGS = (
 
 @dataclass(frozen=True)
 class Recipe:
-    """Raises ValueError for what this version cannot apply."""
+    """Holds a graph's fusion settings and GEMM choices. Raises ValueError for what this version cannot apply."""
 
     settings: Json = field(default_factory=dict)  # only those that differ from Inductor's own
     gemms: Mapping[str, Candidate] = field(default_factory=dict)  # by workload key
-    whole: bool = True  # checked on this very graph, where a product that is not listed runs on ATen
-    heuristics: Mapping[str, Heuristic] = field(default_factory=dict)  # by operator, for the others
-    top_k: int = 1  # of their choices, which Inductor times if there are several
+    whole: bool = True  # whether it was checked on this very graph; then a GEMM that is not listed runs on ATen
+    heuristics: Mapping[str, Heuristic] = field(default_factory=dict)  # by operator, for GEMMs that are not listed
+    top_k: int = 1  # how many predicted choices to offer; Inductor times them if there are several
 
     def __post_init__(self) -> None:
         if not isinstance(self.settings, dict) or not isinstance(self.gemms, dict):
@@ -67,6 +68,7 @@ class Recipe:
 
 
 def check_setting(name: str, value: Any) -> None:
+    """Raises ValueError unless a recipe may hold this setting with this value."""
     if name not in SETTINGS:
         raise ValueError(f"unknown setting {name!r}")
     kind = SETTINGS[name]

@@ -19,17 +19,17 @@ from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME, toolchain
 
 
-class Catalogue:
-    """A folder's Inductor winners for one class."""
+class InductorWinners:
+    """Holds a folder's Inductor winners for one class, as recipes for tuned graphs and one for all others."""
 
     def __init__(self, activation: Activation, hardware: HardwareClass) -> None:
         served = activation.folder.winners(TUNER_NAME, hardware, toolchain(hardware))
         self.why_empty = served.why_empty
-        self.graphs: dict[str, tuple[Recipe, bool]] = {}  # and whether Inductor's own search has more to tune
-        self.inputs: set[str] = set()  # of those graphs
+        self.graphs: dict[str, tuple[Recipe, bool]] = {}  # by key: the recipe, and whether Inductor may search on
+        self.inputs: set[str] = set()  # the `inputs_key` of each of those graphs
         gemms = {}
         try:
-            # Where two models share a graph, the one that takes longer has more to lose.
+            # Where two models share a graph, the slower model's recipe comes last and so is used.
             for key, winner in sorted(served.by_key.items(), key=lambda item: item[1].microseconds):
                 definition = winner.workload["definition"]
                 if "gemm" in definition:
@@ -43,10 +43,11 @@ class Catalogue:
             raise InputError(f"{served.path} holds a winner that this farm cannot apply: {error}") from None
 
 
-_catalogue = cache(Catalogue)
+_winners_for = cache(InductorWinners)
 
 
 def install() -> None:
+    """Sends every graph that Inductor is given through `_compile`, unless this PyTorch is not supported."""
     try:
         from farm.runtime.inductor import adapter
     except InputError as unsupported:
@@ -58,15 +59,16 @@ def install() -> None:
 
 
 def _forget_compiled() -> None:
-    """Or a function that was compiled under one folder would keep its code under the next."""
-    if _catalogue.cache_info().currsize:
-        _catalogue.cache_clear()
+    """Drops compiled code when the folder changes, or a function would keep the old folder's winners."""
+    if _winners_for.cache_info().currsize:
+        _winners_for.cache_clear()
         torch.compiler.reset()
 
 
 def _compile(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
+    """Compiles one graph with its recipe, or with the GEMM winners alone, and reports each miss."""
     from farm.runtime.inductor.adapter import compile_as_usual
-    from farm.runtime.inductor.adapter.compiling import compile_with, freezes_weights, has_foreign_choices
+    from farm.runtime.inductor.adapter.compiling import compile_with, freezes_weights, has_custom_choices
     from farm.runtime.inductor.adapter.retracing import end_retracing, retrace_with_fixed_shapes
 
     is_retraced = end_retracing()
@@ -75,31 +77,31 @@ def _compile(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
     hardware = device_class(device) if device and device.type in DEVICE_TYPES else None
     if not activation or not hardware:
         return compile_as_usual(graph, inputs, **keywords)
-    catalogue = _catalogue(activation, hardware)
+    winners = _winners_for(activation, hardware)
     has_artifacts = artifacts.before_compiling(activation, hardware)
-    if catalogue.why_empty or has_foreign_choices():
-        _miss(activation, catalogue.why_empty or "the program has its own InductorChoices")
+    if winners.why_empty or has_custom_choices():
+        _miss(activation, winners.why_empty or "the program has its own InductorChoices")
         return compile_as_usual(graph, inputs, **keywords)
 
     is_frozen = freezes_weights(keywords.get("config_patches"))
     may_match = not (is_retraced or is_frozen or needs_gradients(inputs))
-    if may_match and is_dynamic(inputs) and inputs_key(inputs) in catalogue.inputs:
+    if may_match and is_dynamic(inputs) and inputs_key(inputs) in winners.inputs:
         retrace_with_fixed_shapes()
     key = graph_key(graph, inputs)
-    if key in catalogue.graphs and not is_frozen:
-        recipe, may_search = catalogue.graphs[key]
+    if key in winners.graphs and not is_frozen:
+        recipe, may_search = winners.graphs[key]
     else:
-        recipe, may_search = catalogue.for_other_graphs, True
+        recipe, may_search = winners.for_other_graphs, True
         _miss(activation, f"no fusion settings for graph {key[:12]}: {_why_missing(inputs, is_frozen)}")
-    compiled, findings = compile_with(recipe, hardware.name, graph, inputs, may_search=may_search, **keywords)
-    if has_artifacts and not findings.is_cached:
+    compiled, report = compile_with(recipe, hardware.name, graph, inputs, may_search=may_search, **keywords)
+    if has_artifacts and not report.is_cached:
         _warn(f"the compiled artifacts lack graph {key[:12]} in this mode; it was compiled afresh")
-    if findings.predicted:
-        _warn(f"the choices for {', '.join(dict.fromkeys(findings.predicted))} are predicted, not checked")
-    elif findings.is_cached and recipe.heuristics:
+    if report.predicted:
+        _warn(f"the choices for {', '.join(dict.fromkeys(report.predicted))} are predicted, not checked")
+    elif report.is_cached and recipe.heuristics:
         _warn(f"the cached code of graph {key[:12]} may hold GEMM choices that are predicted, not checked")
-    if findings.missed:
-        _miss(activation, f"no GEMM choice for {', '.join(dict.fromkeys(findings.missed))}")
+    if report.missed:
+        _miss(activation, f"no GEMM choice for {', '.join(dict.fromkeys(report.missed))}")
     return compiled
 
 

@@ -1,4 +1,4 @@
-"""The versions that shape Inductor's code, found without importing it."""
+"""Finds the versions that shape Inductor's code, without importing PyTorch."""
 
 import importlib.util
 import re

@@ -1,1 +1,1 @@
-"""Tuning torch.compile: GEMM choices one by one, then fusion by the latency of the whole model."""
+"""Tunes torch.compile's Inductor: each GEMM's choice first, and then fusion by the latency of the whole model."""

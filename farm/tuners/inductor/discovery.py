@@ -1,4 +1,4 @@
-"""Finding a model's tasks, by lowering it with Inductor on the class that they are for."""
+"""Finds a model's tasks, by lowering it with Inductor on the class that they are for."""
 
 import hashlib
 from collections import Counter
@@ -14,8 +14,8 @@ from farm.hardware.roofline import estimated_microseconds
 from farm.measure.peaks import measure_peak
 from farm.measure.tensors import tensors_in
 from farm.records.types import Work, Workload
-from farm.runtime.inductor.adapter.choices import Findings
-from farm.runtime.inductor.adapter.compiling import survey, unlimited_recompiles
+from farm.runtime.inductor.adapter.choices import LoweringReport
+from farm.runtime.inductor.adapter.compiling import analyse, unlimited_recompiles
 from farm.runtime.inductor.graphs import graph_key, inputs_key
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME
@@ -28,45 +28,48 @@ _FINGERPRINTED_ELEMENTS = 4096
 
 
 @dataclass
-class _Survey:
+class _Analysis:
+    """Acts as a torch.compile backend that records what Inductor makes of a model under some settings."""
+
     settings: Json
-    findings: Findings = field(default_factory=Findings)
+    report: LoweringReport = field(default_factory=LoweringReport)
     graphs: list[str] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)
 
     def __call__(self, graph: Any, inputs: Sequence[Any]) -> Any:
         self.graphs.append(graph_key(graph, inputs))
         self.inputs.append(inputs_key(inputs))
-        return survey(Recipe(self.settings), graph, inputs, self.findings)
+        return analyse(Recipe(self.settings), graph, inputs, self.report)
 
     @property
     def calls(self) -> Counter[str]:
-        return Counter(gemm.key for gemm in self.findings.gemms if gemm.work["flops"])
+        """Counts the calls of each GEMM that has any arithmetic, by its key."""
+        return Counter(gemm.key for gemm in self.report.gemms if gemm.work["flops"])
 
 
 def model_tasks(request: Request, site: Site) -> list[Task]:
-    """Its GEMMs, the longest by the roofline first, and then the model itself."""
+    """Returns a task for each GEMM, the longest by the roofline first, and then one for the whole model."""
     device, spec = site.hardware.device, {"inductor": request.spec["inductor"], "shape": request.shape}
     model = UserModel.load(site.root, request.spec["inductor"], request.shape).to(device)
     model.require_working()
-    surveys = _surveys(model, device)
-    default = surveys[0]
-    if not default.findings.kernels:
+    analyses = _analyses(model, device)
+    default = analyses[0]
+    if not default.report.kernels:
         raise InputError("torch.compile finds nothing to compile in the model")
 
-    gemms = {gemm.key: gemm for each in surveys for gemm in each.findings.gemms}
-    calls = {key: count for each in reversed(surveys) for key, count in each.calls.items()}
-    work = _work(model, default.findings, device)
+    gemms = {gemm.key: gemm for each in analyses for gemm in each.report.gemms}
+    calls = {key: count for each in reversed(analyses) for key, count in each.calls.items()}
+    work = _work(model, default.report, device)
     peak = measure_peak(device, work["dtype"])
     times = {key: count * estimated_microseconds(gemms[key].work, peak) for key, count in calls.items()}
-    stock = {key: choices for each in surveys for key, choices in each.findings.stock.items()}
+    stock = {key: choices for each in analyses for key, choices in each.report.stock.items()}
     limits = {"peak": peak, "trials": request.spec["gemm_trials"]} | _device_limits(device)
     tasks = [
         gemm_task(gemm_workload(gemms[key], request), stock[key], limits, calls[key], times[key] / max(times.values()))
         for key in sorted(times, key=lambda key: (-times[key], key))
     ]
 
-    found = default.findings
+    found = default.report
     workload: Workload = {
         "key": digest(["inductor model", default.graphs]),
         "tuner": TUNER_NAME,
@@ -86,7 +89,7 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
         "trials": request.spec["fusion_trials"],
         "settings": request.spec["space"],
         "gemms": {key: [n * gemms[key].work["flops"], n * gemms[key].work["bytes"]] for key, n in calls.items()},
-        "variants": [{"settings": each.settings, "gemms": sorted(each.calls)} for each in surveys],
+        "variants": [{"settings": each.settings, "gemms": sorted(each.calls)} for each in analyses],
         "generated": found.generated,
         "fusions": {kind: [found.operations[name] for name in sorted(names)] for kind, names in found.fusions.items()},
         "convolutions": found.has_convolutions,
@@ -97,19 +100,19 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
     return [*tasks, model_task(workload, case, space)]
 
 
-def _surveys(model: UserModel, device: str) -> list[_Survey]:
-    """Under the defaults, and under each setting that gives the model other GEMMs."""
-    default = _surveyed(model, {})
-    variants = [{"conv_1x1_as_mm": True}] if default.findings.has_convolutions else []
-    sizes = (size * gemm.itemsize for gemm in default.findings.gemms for size in (gemm.m, gemm.n, gemm.k) if size > 1)
+def _analyses(model: UserModel, device: str) -> list[_Analysis]:
+    """Analyses a model under the default settings, and under each setting that gives it other GEMMs."""
+    default = _analysed(model, {})
+    variants = [{"conv_1x1_as_mm": True}] if default.report.has_convolutions else []
+    sizes = (size * gemm.itemsize for gemm in default.report.gemms for size in (gemm.m, gemm.n, gemm.k) if size > 1)
     if device == "cuda" and any(size % _ALIGNMENT_BYTES for size in sizes):
         variants.append({"force_shape_pad": True})
-    others = (_surveyed(model, settings) for settings in variants)
+    others = (_analysed(model, settings) for settings in variants)
     return [default, *(other for other in others if other.calls != default.calls)]
 
 
-def _surveyed(model: UserModel, settings: Json) -> _Survey:
-    backend = _Survey(settings)
+def _analysed(model: UserModel, settings: Json) -> _Analysis:
+    backend = _Analysis(settings)
     torch.compiler.reset()
     with unlimited_recompiles():
         model.run(model.compiled(backend.__call__))
@@ -117,19 +120,19 @@ def _surveyed(model: UserModel, settings: Json) -> _Survey:
     return backend
 
 
-def _work(model: UserModel, findings: Findings, device: str) -> Work:
-    """The model's arithmetic, and the traffic that no fusion can spare it: reading weights and inputs once."""
-    layers = (each for each in model.module.modules() if not isinstance(each, torch.nn.Embedding))  # read in part
+def _work(model: UserModel, report: LoweringReport, device: str) -> Work:
+    """Returns the model's arithmetic, and the traffic that no fusion can spare it: reading weights and inputs once."""
+    layers = (each for each in model.module.modules() if not isinstance(each, torch.nn.Embedding))  # partly read
     tensors = {*(weight for layer in layers for weight in layer.parameters(recurse=False)), *tensors_in(model.inputs)}
     sizes: Counter[str] = Counter()
     for tensor in tensors:
         if tensor.is_floating_point():
             sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
     dtype = max(sizes, key=sizes.__getitem__, default="float32")
-    if dtype == "float32" and device == "cuda" and (model.tf32 or findings.has_convolutions):
-        dtype = "tfloat32"  # cuDNN uses it unasked
-    moved = sum(size for _, size in findings.kernels)
-    flops = sum(flops for flops, _ in findings.operations.values())
+    if dtype == "float32" and device == "cuda" and (model.tf32 or report.has_convolutions):
+        dtype = "tfloat32"  # cuDNN convolves in TF32 by default
+    moved = sum(size for _, size in report.kernels)
+    flops = sum(flops for flops, _ in report.operations.values())
     return {"flops": flops, "bytes": min(moved, sum(tensor.nbytes for tensor in tensors)), "dtype": dtype}
 
 
@@ -144,6 +147,7 @@ def _device_limits(device: str) -> Json:
 
 
 def _fingerprint(tensors: Sequence[torch.Tensor]) -> str:
+    """Hashes the first elements of each tensor, so that other weights or inputs make another check."""
     hashed = hashlib.sha256()
     for tensor in tensors:
         hashed.update(repr(tensor.detach().flatten()[:_FINGERPRINTED_ELEMENTS].tolist()).encode())

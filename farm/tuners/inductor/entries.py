@@ -1,4 +1,4 @@
-"""The `inductor:` entry of a campaign."""
+"""Defines the `inductor:` entry of a campaign."""
 
 from pydantic import Field, JsonValue, field_validator
 
@@ -11,6 +11,8 @@ from farm.tuners.sources import Sources
 
 
 class InductorEntry(Entry):
+    """Tunes a model for torch.compile's default backend, Inductor."""
+
     inductor: str = Field(description="file.py:name of a function of the shape that returns (module, example inputs).")
     shapes: OneOrMore[Shape] = Field([{}])
     space: dict[str, OneOrMore[JsonValue]] | None = Field(

@@ -1,4 +1,4 @@
-"""A greedy search of a model's recipes, in generations: each trial compiles the whole model, so there are few."""
+"""Searches a model's recipes greedily, in generations. Each trial compiles the whole model, so there are few."""
 
 import math
 import statistics
@@ -13,13 +13,13 @@ from farm.tuners.inductor.moves import Move, applied, ranked_moves
 from farm.tuners.inductor.tasks import most_trials
 from farm.tuners.protocol import Knowledge, Task
 
-_GAIN = 0.995  # of the time; a move that leaves more is not combined with others
-_FIRST_GENERATION = 2 / 3  # of the trials; the rest build on its results
+_GAIN = 0.995  # a move is combined with others only if it brings the time below this fraction
+_FIRST_GENERATION = 2 / 3  # its share of the remaining trials; the others build on its results
 _SMALLEST_GENERATION = 4
 
 
 class FusionSearcher:
-    """Tries single moves on the defaults, then all that gained at once, then further moves on the leaders."""
+    """Tries single moves on the defaults, then all that gained at once, then more moves on the fastest recipes."""
 
     def __init__(self, task: Task, knowledge: Knowledge) -> None:
         self._limit = most_trials(task, knowledge.budget)
@@ -51,24 +51,25 @@ class FusionSearcher:
 
     def _untried(self) -> Iterator[Candidate]:
         seen = set(self._results)
-        for candidate in self._promising():
+        for candidate in self._in_order_of_promise():
             if (key := digest(candidate)) not in seen and _is_distinct(candidate):
                 seen.add(key)
                 yield candidate
 
-    def _promising(self) -> Iterator[Candidate]:
+    def _in_order_of_promise(self) -> Iterator[Candidate]:
+        """Yields the stock and the seeds, combinations of the moves that gained, and then single moves."""
         yield from self._stock
         yield from self._seeds
         ranked = sorted(self._results.values(), key=lambda result: result[1])
-        leaders = [candidate for candidate, time in ranked if time < math.inf] or self._stock
+        fastest = [candidate for candidate, time in ranked if time < math.inf] or self._stock
         effects = sorted(((self._effect(move), move) for move in self._moves), key=lambda pair: pair[0])
         gains = _compatible([move for effect, move in effects if effect < _GAIN])
-        yield from reversed(list(accumulate(gains, applied, initial=leaders[0])))
-        for leader in leaders:
-            yield from (applied(leader, move) for _, move in effects)
+        yield from reversed(list(accumulate(gains, applied, initial=fastest[0])))
+        for recipe in fastest:
+            yield from (applied(recipe, move) for _, move in effects)
 
     def _effect(self, move: Move) -> float:
-        """The time with it over the time without. An unmeasured move ranks behind those that gained."""
+        """Returns the median time with a move over the time without. An unmeasured one ranks behind any gain."""
         ratios = []
         for key, (candidate, time) in self._results.items():
             moved = digest(applied(candidate, move))
@@ -77,7 +78,7 @@ class FusionSearcher:
         return statistics.median(ratios) if ratios else _GAIN
 
     def _is_usable(self, seed: Candidate) -> bool:
-        """Its GEMM choices must still stand: one may have been revoked, or belong to another toolchain."""
+        """Says whether a seed's GEMM choices are still on offer. One may be revoked, or of another toolchain."""
         try:
             gemms = Recipe.of(seed).gemms
         except ValueError:
@@ -87,7 +88,7 @@ class FusionSearcher:
 
 
 def _compatible(moves: list[Move]) -> list[Move]:
-    """Without those that would undo an earlier one."""
+    """Drops each move that would undo a setting of an earlier one."""
     kept: list[Move] = []
     for move in moves:
         settings = [each["settings"] for each in kept]
@@ -97,6 +98,6 @@ def _compatible(moves: list[Move]) -> list[Move]:
 
 
 def _is_distinct(candidate: Candidate) -> bool:
-    """With no template, the settings for templates give the same code again."""
+    """Says whether a recipe can give new code. Settings for templates change nothing in a recipe with no template."""
     about_templates = ("epilogue_fusion", "prologue_fusion")
     return "gemms" in candidate or not any(name.startswith(about_templates) for name in candidate.get("settings", ()))

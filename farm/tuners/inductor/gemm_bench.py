@@ -1,4 +1,4 @@
-"""Building, checking and timing one GEMM, in the code that Inductor generates for it."""
+"""Builds, checks and times one GEMM, in the code that Inductor generates for it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,8 @@ from farm.tuners.user_model import use_tf32
 
 
 @contextmanager
-def naming_resource_errors() -> Iterator[None]:
+def classifying_resource_errors() -> Iterator[None]:
+    """Turns an error of Triton's or Inductor's about a lack of resources into OutOfResourcesError."""
     try:
         yield
     except Exception as error:
@@ -26,24 +27,29 @@ def naming_resource_errors() -> Iterator[None]:
         raise
 
 
-def poison_next(like: Sequence[torch.Tensor]) -> None:
-    """Generated code allocates its own outputs, and the allocator hands out what was freed last."""
+def poison_next_allocations(like: Sequence[torch.Tensor]) -> None:
+    """Poisons and frees tensors like these, so that the next allocations of their sizes hold poison.
+
+    Generated code allocates its own outputs, and the allocator hands out what was freed last.
+    """
     held = [poison(torch.empty_like(tensor)) for tensor in like]
     del held
 
 
 def build(gemm: Gemm, choice: Candidate, site: Site) -> str:
-    """Its source. The binaries stay in Triton's cache on this node."""
+    """Compiles a GEMM and returns its source. The binaries stay in Triton's cache on this node."""
     use_tf32(gemm.tf32)
     operands = _operands(gemm, partial(torch.empty, dtype=getattr(torch, gemm.dtype), device=site.hardware.device))
     try:
-        with naming_resource_errors(), torch.no_grad():
+        with classifying_resource_errors(), torch.no_grad():
             return gemm_source(gemm, choice, operands)
     except ValueError as error:
         raise BuildError(str(error)) from None
 
 
 class GemmBench(Bench):
+    """Holds random operands for a GEMM, and their product as computed in a wider dtype."""
+
     def __init__(self, gemm: Gemm, site: Site) -> None:
         self.gemm, self.device, dtype = gemm, site.hardware.device, getattr(torch, gemm.dtype)
         self.cache = "cold" if self.device == "cuda" else "warm"
@@ -57,16 +63,18 @@ class GemmBench(Bench):
         scalars = {"alpha": gemm.alpha, "beta": gemm.beta} if gemm.op == "addmm" else {}
         use_tf32(False)
         wide = torch.float64 if gemm.itemsize >= 4 else torch.float32
-        self.answer = getattr(torch, gemm.op)(*(each.to(wide) for each in self.operands), **scalars).to(dtype)
-        require_checkable([self.answer])
-        self.expected = Expected(self.answer, tolerance(dtype, gemm.k, TF32_EPSILON * gemm.tf32))
+        self.right_output = getattr(torch, gemm.op)(*(each.to(wide) for each in self.operands), **scalars).to(dtype)
+        require_checkable([self.right_output])
+        self.expected = Expected(self.right_output, tolerance(dtype, gemm.k, TF32_EPSILON * gemm.tf32))
 
     def load(self, candidate: Candidate, artifact: str) -> "GemmKernel":
-        with naming_resource_errors():
+        with classifying_resource_errors():
             return GemmKernel(self, load_source(artifact))
 
 
 class GemmKernel:
+    """Checks and times one choice of a GEMM."""
+
     def __init__(self, bench: GemmBench, call: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]) -> None:
         self._bench = bench
         self._run = lambda: call(list(bench.operands))[0]
@@ -74,8 +82,8 @@ class GemmKernel:
 
     def check(self) -> None:
         use_tf32(self._bench.gemm.tf32)
-        poison_next([self._bench.answer])
-        with naming_resource_errors():
+        poison_next_allocations([self._bench.right_output])
+        with classifying_resource_errors():
             self._bench.expected.require(self._run())
 
     def time(self) -> float:
@@ -84,6 +92,7 @@ class GemmKernel:
 
 
 def _operands(gemm: Gemm, storage: Callable[[int], torch.Tensor]) -> list[torch.Tensor]:
+    """Makes a GEMM's operands with their strides, on flat tensors that `storage` returns for a number of elements."""
     operands = []
     for sizes, strides in zip(gemm.sizes, gemm.strides, strict=True):
         span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))

@@ -1,4 +1,4 @@
-"""Searching one GEMM's templates and tiles."""
+"""Searches the templates and tile sizes of one GEMM."""
 
 import math
 from collections import defaultdict
@@ -15,13 +15,13 @@ from farm.tuners.protocol import Knowledge, Task
 from farm.tuners.space import Group, Search, Space
 
 _BLOCKS = (16, 32, 64, 128, 256)
-_ACCUMULATORS_PER_THREAD = (2, 128)  # more spill out of the registers
+_ACCUMULATORS_PER_THREAD = (2, 128)  # the fewest and the most; more would spill out of the registers
 _L2_SPEED = 3  # times the memory's bandwidth: tiles read their operands from it
-_OPENING_TILES = 4
+_GUESSED_TILES = 4
 
 
 class TileSpace:
-    """The configs of the tiled templates that fit the device, which discovery describes."""
+    """Describes the configs of the tiled templates, which of them fit the device, and how fast each should be."""
 
     def __init__(self, gemm: Gemm, device: Json, templates: list[str]) -> None:
         self._gemm, self._device, self._templates = gemm, device, templates
@@ -36,18 +36,19 @@ class TileSpace:
         }
 
     def fits(self, config: Candidate) -> bool:
+        """Says whether a config fits the shared memory and the registers, and differs in effect from the others."""
         rows, columns = config["BLOCK_M"], config["BLOCK_N"]
         staged = (rows + columns) * config["BLOCK_K"] * self._gemm.itemsize * config["num_stages"]
         fewest, most = _ACCUMULATORS_PER_THREAD
         return (
             staged <= self._device["shared_memory"]
             and fewest <= rows * columns / (32 * config["num_warps"]) <= most
-            and (config["template"] != "persistent_tma" or config["num_warps"] > 2)  # Inductor holds 2 unsafe
+            and (config["template"] != "persistent_tma" or config["num_warps"] > 2)  # Inductor deems 2 unsafe
             and (config["GROUP_M"] == 8 or rows * config["GROUP_M"] < self._gemm.m)  # else the order is the same
         )
 
     def estimate(self, config: Candidate) -> float:
-        """The roofline of one tile on one multiprocessor, times the waves that it takes to run them all."""
+        """Estimates a config's microseconds: the roofline of one tile on one multiprocessor, times the waves."""
         gemm, rows, columns = self._gemm, config["BLOCK_M"], config["BLOCK_N"]
         units = self._device["multiprocessors"]
         waves = math.ceil(gemm.batch * math.ceil(gemm.m / rows) * math.ceil(gemm.n / columns) / units)
@@ -56,12 +57,12 @@ class TileSpace:
         tile.update({"flops": 2 * rows * columns * gemm.k, "bytes": traffic})
         return waves * units * estimated_microseconds(tile, self._device["peak"])
 
-    def openings(self) -> Iterator[Candidate]:
-        """The tiles with the best estimates, each with a pipeline that suits it."""
+    def first_guesses(self) -> Iterator[Candidate]:
+        """Yields the tiles with the best estimates, each with a pipeline that suits it."""
         tiles = [{"BLOCK_M": m, "BLOCK_N": n} for m, n in product(self.knobs["BLOCK_M"], self.knobs["BLOCK_N"])]
         tiles = [tile for tile in tiles if tile["BLOCK_M"] * tile["BLOCK_N"] <= 128 * 256]
         depth = min(128 // self._gemm.itemsize, self.knobs["BLOCK_K"][-1])  # 128 bytes fill a swizzled row
-        for tile in sorted(tiles, key=self.estimate)[:_OPENING_TILES]:
+        for tile in sorted(tiles, key=self.estimate)[:_GUESSED_TILES]:
             warps = 8 if tile["BLOCK_M"] * tile["BLOCK_N"] > 128 * 128 else 4
             for template in self._templates:
                 config = tile | {"template": template, "BLOCK_K": depth, "GROUP_M": 8, "num_warps": warps}
@@ -73,7 +74,7 @@ class TileSpace:
 
 
 class GemmSearcher:
-    """ATen first, then Inductor's own configs and the roofline's picks in turn, then a model-guided search."""
+    """Proposes ATen, then Inductor's own configs and the roofline's picks in turn, then a model-guided search."""
 
     def __init__(self, gemm: Gemm, task: Task, knowledge: Knowledge, hardware: HardwareClass) -> None:
         self._limit = most_trials(task, knowledge.budget)
@@ -86,23 +87,23 @@ class GemmSearcher:
         if tiled:
             tiles = TileSpace(gemm, task.spaces[0], sorted({choice["template"] for choice in tiled}))
             others = [choice for choice in task.stock[1:] if choice not in tiled]
-            turns = zip_longest(others, tiles.openings(), sorted(tiled, key=tiles.estimate))
-            opening = [choice for turn in turns for choice in turn if choice]
-            self._first += opening[: max(1, self._limit * 2 // 3)]
+            turns = zip_longest(others, tiles.first_guesses(), sorted(tiled, key=tiles.estimate))
+            guesses = [choice for turn in turns for choice in turn if choice]
+            self._first += guesses[: max(1, self._limit * 2 // 3)]
             space = Space(tiles.knobs, tiled, prune=lambda configs: [c for c in configs if c in tiled or tiles.fits(c)])
             context = _context(gemm.shape, hardware.name)
             self._search = Search(space, budget=self._limit, context=context, related=_groups(knowledge.related))
-        self._awaited: set[str] = set()
+        self._pending: set[str] = set()
         self.observe(knowledge.trials)
 
     def propose(self, count: int) -> list[Candidate] | None:
         count = min(count, self._limit - len(self._seen))
         untried = {key: choice for choice in self._first if (key := canonical(choice)) not in self._seen}
         batch = list(untried.values())[: max(0, count)]
-        self._awaited.update(map(canonical, batch))
+        self._pending.update(map(canonical, batch))
         if not batch and count > 0 and self._search:
-            if self._awaited:
-                return []  # the model learns from the opening first
+            if self._pending:
+                return []  # the model learns from the first guesses before it proposes
             batch = list(self._search.propose(count))
         self._seen.update(map(canonical, batch))
         return batch or None
@@ -110,12 +111,13 @@ class GemmSearcher:
     def observe(self, trials: list[Trial]) -> None:
         for trial in trials:
             self._seen.add(canonical(trial["candidate"]))
-            self._awaited.discard(canonical(trial["candidate"]))
+            self._pending.discard(canonical(trial["candidate"]))
             if self._search and "BLOCK_M" in trial["candidate"]:
                 self._search.observe(trial["candidate"], trial["microseconds"])
 
 
 def _blocks(size: int) -> list[int]:
+    """Lists the block sizes that are worth trying along an axis of this size."""
     return [block for block in _BLOCKS if block == _BLOCKS[0] or block < 2 * size]
 
 
@@ -128,10 +130,12 @@ def _is_valid(choice: Candidate) -> bool:
 
 
 def _context(shape: Json, hardware: str) -> Json:
+    """Describes a GEMM to the config search, which uses it to find similar tasks."""
     return {name: shape[name] for name in "bmnk" if isinstance(shape.get(name), int)} | {"hardware": hardware}
 
 
 def _groups(trials: list[Trial]) -> list[Group]:
+    """Groups related trials by their task, as the config search takes them."""
     by_task: defaultdict[str, list[Trial]] = defaultdict(list)
     for trial in trials:
         if "BLOCK_M" in trial["candidate"] and _is_valid(trial["candidate"]):

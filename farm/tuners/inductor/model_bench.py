@@ -1,4 +1,4 @@
-"""Checking and timing the whole model, compiled as `farm.apply` will compile it."""
+"""Checks and times a whole model under a recipe, compiled as `farm.apply` will compile it."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,34 +11,39 @@ import torch
 from farm.measure.outcomes import BuildError
 from farm.measure.timers import timer
 from farm.records.types import Candidate
-from farm.runtime.inductor.adapter.compiling import Interruption, compile_with, unlimited_recompiles
+from farm.runtime.inductor.adapter.compiling import StopCompilation, compile_with, unlimited_recompiles
 from farm.runtime.inductor.recipes import Recipe
-from farm.tuners.inductor.gemm_bench import naming_resource_errors, poison_next
+from farm.tuners.inductor.gemm_bench import classifying_resource_errors, poison_next_allocations
 from farm.tuners.model_outputs import EagerOutputs
 from farm.tuners.protocol import Bench, Case, Site, Task
 from farm.tuners.user_model import UserModel, use_tf32
 
-_loaded: "weakref.WeakSet[ModelKernel]" = weakref.WeakSet()
+_loaded: "weakref.WeakSet[RecipeKernel]" = weakref.WeakSet()
 
 
 class _Backend:
+    """Acts as a torch.compile backend that compiles with one recipe, and refuses a GEMM that misses its choice."""
+
     def __init__(self, candidate: Candidate, site: Site) -> None:
         self._recipe, self._hardware = Recipe.of(candidate), site.hardware.name
 
     def __call__(self, graph: Any, inputs: Sequence[Any]) -> Any:
-        compiled, findings = compile_with(self._recipe, self._hardware, graph, inputs)
-        if refused := {str(gemm) for gemm in findings.gemms} & set(findings.missed):
+        compiled, report = compile_with(self._recipe, self._hardware, graph, inputs)
+        if refused := {str(gemm) for gemm in report.gemms} & set(report.missed):
             raise BuildError(f"Inductor does not offer the chosen template for {', '.join(sorted(refused))}")
         return compiled
 
 
 def fill_cache(task: Task, candidate: Candidate, site: Site) -> None:
-    """Compiles the first graph. Reaching any other means running the model, which would disturb a timing."""
+    """Compiles the model's first graph into Inductor's cache, which the bench shares.
+
+    Reaching any later graph would mean running the model, which would disturb a timing.
+    """
     backend = _Backend(candidate, site)
 
     def compile_and_leave(graph: Any, inputs: Sequence[Any]) -> None:
         backend(graph, inputs)
-        raise Interruption
+        raise StopCompilation
 
     model = _load_model(task.cases[0], site)
     try:
@@ -49,7 +54,7 @@ def fill_cache(task: Task, candidate: Candidate, site: Site) -> None:
     torch.set_num_threads(site.hardware.threads)  # C++ is generated for a number of threads
     use_tf32(model.tf32)
     try:
-        with suppress(Interruption), naming_resource_errors(), unlimited_recompiles(), torch.no_grad():
+        with suppress(StopCompilation), classifying_resource_errors(), unlimited_recompiles(), torch.no_grad():
             model.compiled(compile_and_leave)(*model.inputs)
     finally:
         torch.set_num_threads(threads)
@@ -58,8 +63,8 @@ def fill_cache(task: Task, candidate: Candidate, site: Site) -> None:
         torch.cuda.empty_cache()
 
 
-class ModelBench(Bench):
-    """Entries whose models have the same graphs are its cases. Each is checked, and the first is timed."""
+class RecipeBench(Bench):
+    """Holds a model and its eager outputs for each case. The cases are entries whose models have the same graphs."""
 
     def __init__(self, task: Task, site: Site) -> None:
         self._site = site
@@ -67,15 +72,17 @@ class ModelBench(Bench):
         models = (_load_model(case, site).to(site.hardware.device) for case in task.cases)
         self._cases = [(model, EagerOutputs.calibrated(model)) for model in models]
 
-    def load(self, candidate: Candidate, artifact: None) -> "ModelKernel":
+    def load(self, candidate: Candidate, artifact: None) -> "RecipeKernel":
         if not _loaded:
             torch.compiler.reset()  # or every earlier candidate stays in Dynamo's cache
-        kernel = ModelKernel(self._cases, _Backend(candidate, self._site), self._site.hardware.device)
+        kernel = RecipeKernel(self._cases, _Backend(candidate, self._site), self._site.hardware.device)
         _loaded.add(kernel)
         return kernel
 
 
-class ModelKernel:
+class RecipeKernel:
+    """Checks one recipe on every case, and times it on the first."""
+
     def __init__(self, cases: list[tuple[UserModel, EagerOutputs]], backend: _Backend, device: str) -> None:
         self._cases, self._backend, self._timed = cases, backend, cases[0][0]
         compiled, inputs = self._timed.compiled(backend), self._timed.copy_of_inputs()
@@ -84,7 +91,7 @@ class ModelKernel:
     def check(self) -> None:
         for model, eager in self._cases:
             compiled = model.compiled(self._backend)
-            with naming_resource_errors(), unlimited_recompiles():
+            with classifying_resource_errors(), unlimited_recompiles():
                 model.run(compiled)  # Inductor settles its launch configs in the first call
                 eager.require(model.run(partial(_on_poison, compiled, eager.tensors)))
 
@@ -98,5 +105,5 @@ def _load_model(case: Case, site: Site) -> UserModel:
 
 
 def _on_poison(compiled: Callable[..., Any], outputs: list[torch.Tensor], *inputs: Any) -> Any:
-    poison_next(outputs)
+    poison_next_allocations(outputs)
     return compiled(*inputs)

@@ -1,6 +1,7 @@
-"""The changes worth trying on a model, ranked by the roofline before any is measured.
+"""Lists the changes that are worth trying on a recipe, and ranks them by the roofline before any is measured.
 
-A move is part of a candidate: {"settings": {...}, "gemms": {...}}. A space is what discovery saw:
+A move is such a change, written as part of a candidate: {"settings": {...}, "gemms": {...}}.
+A space is what discovery saw:
 
     gemms        {key: its work over all calls}
     variants     [{"settings", "gemms": keys}]: the defaults first, then settings under which other GEMMs appear
@@ -23,7 +24,7 @@ from farm.runtime.inductor.recipes import FUSION_KINDS, LAUNCH_LIMITS
 Move = Json
 
 _REDUCTIONS = ("into_reduction", "after_reduction")
-# The kinds of fusion that a setting acts on; none means any.
+# Each setting, with the kinds of fusion that it acts on. With no kind, it may affect any generated kernel.
 _SETTINGS: list[tuple[Json, tuple[str, ...]]] = [
     ({"realize_opcount_threshold": 4}, ()),
     ({"aggressive_fusion": True}, ()),
@@ -59,7 +60,7 @@ _FOR_EPILOGUES = {"loop_ordering_after_fusion": False, "narrow_epilogue_loads": 
 
 
 def applied(candidate: Candidate, move: Move) -> Candidate:
-    """In one form, so that equal candidates have equal keys."""
+    """Applies a move to a candidate. The result has one canonical form, so that equal candidates have equal keys."""
     gemms = candidate.get("gemms", {}) | move.get("gemms", {})
     parts = {
         "settings": candidate.get("settings", {}) | move.get("settings", {}),
@@ -69,39 +70,47 @@ def applied(candidate: Candidate, move: Move) -> Candidate:
 
 
 def default_candidates(space: Json) -> list[Candidate]:
-    """Inductor's own fusion with the GEMM winners, and with ATen alone. It pads where it finds that faster."""
+    """Returns the stock recipes: Inductor's own fusion with the GEMM winners, and with ATen alone.
+
+    Stock Inductor pads GEMMs where it finds that faster, so the padded variant counts as stock too.
+    """
     variants = [each for each in space["variants"] if set(each["settings"]) <= {"force_shape_pad"}]
-    tuned = [applied({}, _with(variant, space.get("winners", {}))) for variant in variants]
+    tuned = [applied({}, _move_for(variant, space.get("winners", {}))) for variant in variants]
     return list({canonical(each): each for each in (*tuned, {})}.values())
 
 
 def ranked_moves(space: Json) -> list[Move]:
-    """Most time at stake first."""
+    """Returns the moves to try, ordered by the estimated time of the kernels that each affects."""
     if space.get("settings") is not None:
         names = [name for name in space["settings"] if space["device"] == "cuda" or name not in _FOR_TRITON]
         chosen = [{"settings": {name: value}} for name in names for value in space["settings"][name]]
-        staked = [*((math.inf, move) for move in chosen), *_gemm_moves(space, space["variants"][:1], {})]
+        ranked = [*((math.inf, move) for move in chosen), *_gemm_moves(space, space["variants"][:1], {})]
     else:
-        staked = [*_gemm_moves(space, space["variants"], _FOR_EPILOGUES), *_setting_moves(space)]
+        ranked = [*_gemm_moves(space, space["variants"], _FOR_EPILOGUES), *_setting_moves(space)]
     balance = 2 ** max(0, round(math.log2(space["peak"]["flops"] / space["peak"]["bandwidth"])))
-    moves = [move for stake, move in sorted(staked, key=lambda pair: -pair[0]) if stake]
+    moves = [move for affected, move in sorted(ranked, key=lambda pair: -pair[0]) if affected]
     for move in moves:
         if move["settings"].get("fusion_order") == "roofline":
             move["settings"] = move["settings"] | {"flops_per_byte": balance}
     return moves
 
 
-def _with(variant: Json, choices: Json) -> Move:
+def _move_for(variant: Json, choices: Json) -> Move:
+    """Returns the move that sets a variant's settings, and those of `choices` that are for its GEMMs."""
     return {"settings": variant["settings"], "gemms": {key: choices[key] for key in variant["gemms"] if key in choices}}
 
 
 def _microseconds(space: Json, works: list[list[int]]) -> float:
+    """Sums the roofline times of kernels, each given as [FLOPs, bytes]."""
     peak = space["peak"]
     return sum(estimated_microseconds({"flops": flops, "bytes": size, "dtype": ""}, peak) for flops, size in works)
 
 
 def _gemm_moves(space: Json, variants: list[Json], fusing: Json) -> Iterator[tuple[float, Move]]:
-    """Templates in place of ATen, for all GEMMs at once and for each. `fusing` goes with them."""
+    """Yields moves that change GEMM choices, for all GEMMs at once and for each, with the time that they affect.
+
+    A move to a template also gets the settings `fusing`, which let an epilogue fuse into it.
+    """
     times = {key: _microseconds(space, [work]) for key, work in space["gemms"].items()}
     winners, templates = space.get("winners", {}), space.get("templates", {})
     best = {key: choices[0] for key, choices in templates.items()}
@@ -109,12 +118,12 @@ def _gemm_moves(space: Json, variants: list[Json], fusing: Json) -> Iterator[tup
     plain = {key: min(choices, key=lambda each: each["template"] != "triton") for key, choices in templates.items()}
     for variant in reversed(variants):
         fused = variant | {"settings": variant["settings"] | fusing}
-        everything = sum(times[key] for key in variant["gemms"]) + _microseconds(space, space["generated"])
+        whole_model = sum(times[key] for key in variant["gemms"]) + _microseconds(space, space["generated"])
         if set(best) & set(variant["gemms"]):
-            yield everything, _with(fused, best)
-        if _with(fused, plain) != _with(fused, best):
-            yield everything, _with(fused, plain)
-        yield everything, _with(variant, winners)
+            yield whole_model, _move_for(fused, best)
+        if _move_for(fused, plain) != _move_for(fused, best):
+            yield whole_model, _move_for(fused, plain)
+        yield whole_model, _move_for(variant, winners)
         for key in variant["gemms"]:
             for place, choice in enumerate(templates.get(key, ()), start=1):
                 yield times[key] / place**2, {"settings": fused["settings"], "gemms": {key: choice}}
@@ -123,6 +132,7 @@ def _gemm_moves(space: Json, variants: list[Json], fusing: Json) -> Iterator[tup
 
 
 def _setting_moves(space: Json) -> Iterator[tuple[float, Move]]:
+    """Yields moves that change one fusion or launch setting, with the time that they affect."""
     generated = _microseconds(space, space["generated"])
     fused = {kind: _microseconds(space, works) for kind, works in space["fusions"].items()}
     if space["device"] == "cuda":
@@ -131,8 +141,8 @@ def _setting_moves(space: Json) -> Iterator[tuple[float, Move]]:
     for kind in FUSION_KINDS:
         yield min(generated, fused.get(kind, 0)), {"settings": {f"fuse_{kind}": False}}
     for settings, kinds in _CUDA_SETTINGS * (space["device"] == "cuda") + _SETTINGS:
-        stake = min(generated, sum(fused.get(kind, 0) for kind in kinds)) if kinds else generated
-        yield stake, {"settings": settings}
+        affected = min(generated, sum(fused.get(kind, 0) for kind in kinds)) if kinds else generated
+        yield affected, {"settings": settings}
     if space["convolutions"]:
         yield generated, {"settings": {"force_layout_optimization": True}}
         yield generated, {"settings": {"layout_optimization": False}}

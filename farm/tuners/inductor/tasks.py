@@ -1,7 +1,7 @@
-"""The two kinds of task, as data."""
+"""Makes the Inductor tuner's two kinds of task: a GEMM, and a whole model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from farm.canonical import Json, digest
 from farm.records.history import Winner
@@ -17,6 +17,7 @@ FEWEST_GEMM_TRIALS, MOST_GEMM_TRIALS = 24, 96
 
 
 def gemm_of(workload: Workload) -> Gemm | None:
+    """Returns a workload's GEMM, or None if the workload is a whole model."""
     definition = workload["definition"]
     return Gemm(**definition["gemm"]) if "gemm" in definition else None
 
@@ -28,7 +29,7 @@ def gemm_workload(gemm: Gemm, request: Request) -> Workload:
         "name": f"{request.name}/{gemm.op}",
         "shape": gemm.shape | request.shape,
         "family": f"inductor {gemm.op} {gemm.work['dtype']}",
-        "definition": {"gemm": asdict(gemm)},
+        "definition": {"gemm": gemm.to_json()},
         "work": gemm.work,
     }
 
@@ -36,7 +37,7 @@ def gemm_workload(gemm: Gemm, request: Request) -> Workload:
 def gemm_task(
     workload: Workload, stock: Sequence[Candidate] = (), space: Json | None = None, calls: int = 1, share: float = 1.0
 ) -> Task:
-    """`share` is its estimated time, as a part of that of the model's longest GEMM."""
+    """Makes a GEMM's task. `share` is its estimated time over that of the model's longest, and scales its trials."""
     case = Case("random operands", "reference", digest([CHECK_VERSION, workload["key"]]), {}, calls)
     trials = FEWEST_GEMM_TRIALS + round(share * (MOST_GEMM_TRIALS - FEWEST_GEMM_TRIALS))
     space = space or {}
@@ -46,6 +47,7 @@ def gemm_task(
 
 
 def model_task(workload: Workload, case: Case, space: Json) -> Task:
+    """Makes the whole model's task, which waits for those of its GEMMs."""
     return Task(
         workload,
         (case,),
@@ -59,7 +61,7 @@ def model_task(workload: Workload, case: Case, space: Json) -> Task:
 
 
 def with_gemm_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
-    """Adds each GEMM's winner and its best templates, which may win once an epilogue is fused into it."""
+    """Adds each GEMM's winner to the model's task, and its best templates, which may win with an epilogue."""
     found: Json = {"winners": {}, "templates": {}}
     for key, winner in sorted(winners.items()):
         if winner.candidate != ATEN:
@@ -80,6 +82,9 @@ def with_gemm_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
 
 
 def most_trials(task: Task, budget: int | None) -> int:
-    """With minutes alone, a search stops at its default: the model's own task needs some of them too."""
+    """Returns the number of trials at which a search stops.
+
+    Under a budget of minutes alone that is the task's default, so that the GEMMs leave time for the whole model.
+    """
     limit = budget or task.default_trials or MOST_GEMM_TRIALS
     return min(limit, max(space.get("trials") or limit for space in task.spaces))

@@ -1,4 +1,4 @@
-"""The Inductor tuner. Its tasks are a model's GEMMs, and then the model itself."""
+"""Defines the Inductor tuner. Its parts import PyTorch, so they are imported only where they run."""
 
 import os
 from collections.abc import Mapping
@@ -21,6 +21,8 @@ _USERS_CACHE = os.environ.get(_CACHE_VARIABLE)  # read now, because importing In
 
 
 class InductorTuner(Tuner):
+    """Tunes `inductor:` entries: each GEMM of a model, and then the model itself."""
+
     name = toolchain.TUNER_NAME
     entries = {"inductor": InductorEntry}  # noqa: RUF012
     kinds = ("cpu", "cuda")
@@ -66,18 +68,18 @@ class InductorTuner(Tuner):
 
     def bench(self, task: Task, site: Site) -> Bench:
         from farm.tuners.inductor.gemm_bench import GemmBench
-        from farm.tuners.inductor.model_bench import ModelBench
+        from farm.tuners.inductor.model_bench import RecipeBench
 
         _share_cache(site)
         gemm = gemm_of(task.workload)
-        return GemmBench(gemm, site) if gemm else ModelBench(task, site)
+        return GemmBench(gemm, site) if gemm else RecipeBench(task, site)
 
     def revive(self, workload: Workload, winner: Candidate, site: Site) -> Task | None:
         return gemm_task(workload) if gemm_of(workload) else None
 
 
 def _share_cache(site: Site) -> None:
-    """Builders leave their code in Inductor's cache, where the bench finds it."""
+    """Points Inductor at the cache that this node's children share, where the bench finds what builders compiled."""
     os.environ[_CACHE_VARIABLE] = _USERS_CACHE or str(site.scratch / "inductor")
 
 

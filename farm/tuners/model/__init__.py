@@ -1,1 +1,1 @@
-"""Whole PyTorch models: lowered to fused TVM kernels, tuned, and built for the Relax VM."""
+"""Tunes whole PyTorch models for farm's own compiler. In records and pulled folders this tuner is named "relax"."""

@@ -23,6 +23,8 @@ _ROUNDINGS, _FLOAT32_TOLERANCE = 32, 1e-3
 
 
 class ModelBench(Bench):
+    """Holds a model, its eager outputs and its kernels' winners. A candidate says how attention is run."""
+
     cache = "cold"  # a model's weights push each other out
 
     def __init__(self, task: Task, site: Site) -> None:
@@ -74,6 +76,8 @@ class ModelBench(Bench):
 
 
 class _CompiledModel:
+    """Checks and times the model as one candidate compiles it."""
+
     def __init__(self, bench: ModelBench, compiled: Callable[..., Any]) -> None:
         self._bench, self._compiled, self._timer = bench, compiled, bench.timer(compiled)
 

@@ -1,4 +1,4 @@
-"""A model's tasks: one for each distinct kernel, and one for the whole, which waits for those."""
+"""Finds a model's tasks: one for each distinct kernel, and one for the whole model, which waits for those."""
 
 import warnings
 from collections import Counter
@@ -27,6 +27,7 @@ _COMPILE_SECONDS = 1800
 
 
 def model_tasks(request: Request, site: Site) -> list[Task]:
+    """Returns the tasks of a `model:` entry. A kernel's weight is the number of its calls."""
     runs = _programs_run(request, site)
     kernels = {kernel.key: kernel for way in runs.values() for program in way for kernel in program.kernels}
     calls: Counter[str] = Counter()
@@ -38,6 +39,7 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
 
 
 def described_tasks(request: Request, site: Site) -> list[Task]:
+    """Returns the tasks of a `fused_kernels:` entry, which describes its kernels as JSON."""
     try:
         kernels = [(FusedKernel.from_description(x["kernel"]), x["calls"]) for x in request.spec["kernels"]]
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
@@ -46,14 +48,17 @@ def described_tasks(request: Request, site: Site) -> list[Task]:
 
 
 def pytorch_kernel(description: Json, inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
-    """The baseline of a kernel: what the backend runs if it keeps PyTorch's."""
+    """Returns a kernel's baseline: the PyTorch call that the backend runs where it does not use the kernel."""
     kernel = FusedKernel.from_description(description)
     buffers = {view.node: tensor for view, tensor in zip(kernel.inputs, inputs, strict=True)}
     return lambda: kernel.evaluate(buffers.__getitem__)
 
 
 def with_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
-    """The check's digest follows the winners, so the model is measured again exactly when one has changed."""
+    """Adds the kernels' winners to the whole model's task.
+
+    The check's digest follows their finals, so the model is measured again exactly when one of them has changed.
+    """
     tuned = {key: [x.candidate, x.microseconds, x.baseline_microseconds] for key, x in winners.items()}
     finals = sorted(winner.final["id"] for winner in winners.values())
     case = replace(task.cases[0], weight=task.weight)
@@ -62,7 +67,7 @@ def with_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
 
 
 def _programs_run(request: Request, site: Site) -> dict[Attention | None, list[Program]]:
-    """The program of each graph that one call runs, for each way of running attention."""
+    """Runs the model once, and returns the program of each graph that it ran, for each way of running attention."""
     runs: dict[Attention | None, list[Program]] = {way: [] for way in (None, *get_args(Attention))}
 
     def record(traced: Traced) -> GraphRunner:
@@ -100,6 +105,7 @@ def _kernel_task(kernel: FusedKernel, calls: int, request: Request, site: Site) 
 
 
 def _whole_task(request: Request, runs: Mapping[Attention | None, list[Program]], after: list[str]) -> Task:
+    """Makes the whole model's task. Its candidates are the ways of running attention that give different programs."""
     keys = {way: [program.key for program in programs] for way, programs in runs.items()}
     ways = sorted(get_args(Attention), key=lambda way: keys[way] != keys[None])
     candidates = [{"attention": way} for way in (ways if keys[ways[0]] != keys[ways[1]] else ["tvm"])]

@@ -1,4 +1,4 @@
-"""The tuner of whole models. MetaSchedule tunes their kernels; its own task is to check and time the result."""
+"""Defines the tuner of whole models. MetaSchedule tunes their kernels, and this tuner checks and times the result."""
 
 import json
 from collections.abc import Mapping
@@ -21,6 +21,8 @@ from farm.tuners.sources import Sources
 
 
 class ModelEntry(Entry):
+    """Tunes a model for `torch.compile(backend="farm")` and `farm build`."""
+
     model: str = Field(description="file.py:name of a function of the shape that returns (module, example inputs).")
     shapes: OneOrMore[Shape] = Field([{}])
 
@@ -33,6 +35,8 @@ class ModelEntry(Entry):
 
 
 class FusedKernelsEntry(Entry):
+    """Tunes the kernels that the torch.compile backend has listed in a file."""
+
     fused_kernels: str = Field(description="A file of missed kernels, which the torch.compile backend writes.")
 
     def requests(self, sources: Sources) -> list[Request]:
@@ -43,8 +47,8 @@ class FusedKernelsEntry(Entry):
         return [Request(self.name or "compiled", {}, {"kernels": kernels})]
 
 
-class _EachOnce:
-    """The few ways to put the model together, the default first."""
+class _ExhaustiveSearcher:
+    """Proposes each of the few ways to put a model together, the default first."""
 
     def __init__(self, task: Task, knowledge: Knowledge) -> None:
         tried = {digest(trial["candidate"]) for trial in knowledge.trials}
@@ -58,7 +62,9 @@ class _EachOnce:
         pass
 
 
-class RelaxTuner(Tuner):
+class ModelTuner(Tuner):
+    """Turns a model into MetaSchedule tasks for its kernels, and a task of its own for the whole."""
+
     name = toolchain.TUNER_NAME
     entries = {"model": ModelEntry, "fused_kernels": FusedKernelsEntry}  # noqa: RUF012
     kinds = ("cpu", "cuda")
@@ -90,7 +96,7 @@ class RelaxTuner(Tuner):
         return with_winners(task, winners)
 
     def searcher(self, task: Task, knowledge: Knowledge, site: Site) -> Searcher:
-        return _EachOnce(task, knowledge)
+        return _ExhaustiveSearcher(task, knowledge)
 
     def build(self, task: Task, candidate: Candidate, site: Site) -> Any:
         return None  # the backend compiles on the model's first call
@@ -101,4 +107,4 @@ class RelaxTuner(Tuner):
         return ModelBench(task, site)
 
 
-TUNER = RelaxTuner()
+TUNER = ModelTuner()

@@ -12,7 +12,7 @@ from farm.runtime.heuristics.subjects import gemm_context, gemm_subject
 from farm.runtime.inductor.adapter.compiling import compile_with
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.predictor import predicted_choices
-from farm.runtime.inductor.serving import Catalogue
+from farm.runtime.inductor.serving import InductorWinners
 from farm.runtime.inductor.toolchain import toolchain
 from tests.support.heuristics import as_files, heuristic_record, one_leaf
 
@@ -49,10 +49,10 @@ def test_inductor_lowers_an_untuned_product_as_predicted(tmp_path, device, top_k
     on_gpu = device == "cuda"
     hardware = cuda_class(torch.cuda.get_device_name(), torch.cuda.get_device_capability()) if on_gpu else cpu_class(1)
     folder = write_folder(tmp_path / "pulled", [], files=as_files(record(hardware, [TILE, ATEN])))
-    recipe = Catalogue(Activation(str(folder.path), "stock", top_k=top_k), hardware).for_other_graphs
+    recipe = InductorWinners(Activation(str(folder.path), "stock", top_k=top_k), hardware).for_other_graphs
     inputs = [torch.randn(size, device=device).half() for size in ((128, 64), (64, 256), (256, 1024))]
     graph = torch.fx.symbolic_trace(lambda a, b, c: (torch.mm(torch.mm(a, b), c),))
     with torch._inductor.config.patch(fx_graph_cache=False, shape_padding=False):
-        compiled, findings = compile_with(recipe, hardware.name, graph, inputs, may_search=True)
-    assert (findings.predicted, findings.missed) == ([str(GEMM)], ["float16 mm(m=128, n=1024, k=256)"])
+        compiled, report = compile_with(recipe, hardware.name, graph, inputs, may_search=True)
+    assert (report.predicted, report.missed) == ([str(GEMM)], ["float16 mm(m=128, n=1024, k=256)"])
     torch.testing.assert_close(compiled(*inputs), graph(*inputs), rtol=1e-2, atol=1.0, check_dtype=True)

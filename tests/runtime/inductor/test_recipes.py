@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from farm.errors import InputError
-from farm.runtime.inductor.adapter.compiling import Interruption, compile_with
+from farm.runtime.inductor.adapter.compiling import StopCompilation, compile_with
 from farm.runtime.inductor.graphs import graph_key
 from farm.runtime.inductor.recipes import OPTIONS, Recipe
 
@@ -41,12 +41,12 @@ def test_inductor_has_every_option():
 )
 def test_a_modes_searches_are_dropped_and_the_programs_own_options_stay(asked, expected):
     def stop(*_, **__):
-        raise Interruption(torch._inductor.config.max_autotune, torch._inductor.config.coordinate_descent_tuning)
+        raise StopCompilation(torch._inductor.config.max_autotune, torch._inductor.config.coordinate_descent_tuning)
 
     def backend(graph, inputs):
         compile_with(Recipe(), "cpu", graph, inputs, config_patches=asked, inner_compile=stop)
 
-    with pytest.raises(Interruption) as interruption:
+    with pytest.raises(StopCompilation) as interruption:
         torch.compile(lambda x: x.sin() + 17, backend=backend)(torch.ones(3))
     assert interruption.value.args == expected
 

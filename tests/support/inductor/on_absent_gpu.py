@@ -12,8 +12,8 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 
-from farm.runtime.inductor.adapter.choices import Findings
-from farm.runtime.inductor.adapter.compiling import Interruption, compile_with, survey
+from farm.runtime.inductor.adapter.choices import LoweringReport
+from farm.runtime.inductor.adapter.compiling import StopCompilation, analyse, compile_with
 from farm.runtime.inductor.recipes import Recipe
 from tests.support.absent_gpu import pretend
 
@@ -31,10 +31,10 @@ def trace(backend, model=mixer, sizes=((2, 128, 72), (256, 72), (64, 128), (64,)
 
     def once(graph, example_inputs):
         backend(graph, example_inputs)
-        raise Interruption
+        raise StopCompilation
 
     torch.compiler.reset()
-    with suppress(Interruption), torch.no_grad():
+    with suppress(StopCompilation), torch.no_grad():
         torch.compile(model, backend=once, dynamic=False)(*inputs)
 
 
@@ -57,8 +57,8 @@ def launch_configs(settings):
 
 def row_launch(model, size, **options):
     """Whether discovery offers the setting, and the warps that it fixes for the kernels that then have no loop."""
-    found = Findings()
-    trace(lambda graph, inputs: survey(Recipe(), graph, inputs, found), model, [size])
+    found = LoweringReport()
+    trace(lambda graph, inputs: analyse(Recipe(), graph, inputs, found), model, [size])
     source = source_of(Recipe({"row_elements_per_thread": 16}), model, [size], config_patches=options)
     assert "'no_x_dim': True" not in source  # PyTorch 2.11 cannot generate the padded case so
     kernels = source.split("@triton_heuristics.")[1:]
@@ -90,9 +90,9 @@ def epilogue_loads(settings):
     def model(x, weight, by_row, by_column, whole, by_depth, short):
         return ((x * by_depth) @ weight - by_row) * by_column.sqrt() + whole + torch.nn.functional.pad(short, (0, 6))
 
-    found = Findings()
+    found = LoweringReport()
     sizes = [(250, 72), (72, 136), (250, 1), (136,), (250, 136), (72,), (130,)]
-    trace(lambda graph, inputs: survey(Recipe(), graph, inputs, found), model, sizes, torch.float)
+    trace(lambda graph, inputs: analyse(Recipe(), graph, inputs, found), model, sizes, torch.float)
     recipe = Recipe(settings, {gemm.key: TILE | {"template": "triton"} for gemm in found.gemms})
     source = source_of(recipe, model, sizes, torch.float)
     parts = source.partition("def triton_tem")[2].split("# inductor generates a suffix")
@@ -125,8 +125,8 @@ def compilations(operator, threads, error=None):
 
 if __name__ == "__main__":
     pretend()
-    found = Findings()
-    trace(lambda graph, inputs: survey(Recipe(), graph, inputs, found))
+    found = LoweringReport()
+    trace(lambda graph, inputs: analyse(Recipe(), graph, inputs, found))
     templates = {"mm": "triton", "bmm": "triton", "addmm": "persistent_tma"}
     gemms = {gemm.key: TILE | {"template": templates[gemm.op]} for gemm in found.gemms}
     fusing, searching = {"loop_ordering_after_fusion": False}, {"config_patches": {"max_autotune": True}}

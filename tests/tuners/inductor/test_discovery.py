@@ -6,8 +6,8 @@ import torch
 from farm.errors import InputError
 from farm.hardware.cpu import cpu_class
 from farm.measure.outcomes import WrongResultError
-from farm.runtime.inductor.adapter.choices import Findings
-from farm.runtime.inductor.adapter.compiling import survey
+from farm.runtime.inductor.adapter.choices import LoweringReport
+from farm.runtime.inductor.adapter.compiling import analyse
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor import gemm_bench
@@ -74,9 +74,9 @@ def test_a_model_that_cannot_run_is_bad_input(site):
 
 
 def kernels(function, **settings):
-    found = Findings()
+    found = LoweringReport()
     torch.compiler.reset()
-    compiled = torch.compile(function, backend=lambda graph, inputs: survey(Recipe(settings), graph, inputs, found))
+    compiled = torch.compile(function, backend=lambda graph, inputs: analyse(Recipe(settings), graph, inputs, found))
     compiled(torch.randn(64, 64), torch.randn(64, 64))
     return found.kernels
 

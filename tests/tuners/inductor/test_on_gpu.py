@@ -7,8 +7,8 @@ from torch._inductor.utils import run_and_get_code
 from farm.hardware.gpus import visible_gpus
 from farm.measure.outcomes import WrongResultError
 from farm.runtime.folder import PulledFolder, write_folder
-from farm.runtime.inductor.adapter.choices import Findings
-from farm.runtime.inductor.adapter.compiling import compile_with, survey
+from farm.runtime.inductor.adapter.choices import LoweringReport
+from farm.runtime.inductor.adapter.compiling import analyse, compile_with
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor import gemm_bench
@@ -62,9 +62,9 @@ def test_narrow_epilogue_loads_are_right_on_ragged_tiles(batch):
         return (x @ weight - by_row) * by_column.sqrt() + whole
 
     sizes = [(*batch, 250, 72), (*batch, 72, 136), (250, 1), (136,), (*batch, 250, 136)]
-    inputs, found = [torch.rand(size, dtype=torch.half, device="cuda") for size in sizes], Findings()
+    inputs, found = [torch.rand(size, dtype=torch.half, device="cuda") for size in sizes], LoweringReport()
     torch.compiler.reset()
-    torch.compile(model, backend=lambda graph, example: survey(Recipe(), graph, example, found))(*inputs)
+    torch.compile(model, backend=lambda graph, example: analyse(Recipe(), graph, example, found))(*inputs)
     recipe = Recipe({"narrow_epilogue_loads": True}, {gemm.key: TRITON for gemm in found.gemms})
     compiled = torch.compile(model, backend=lambda graph, example: compile_with(recipe, "gpu", graph, example)[0])
     output, (code,) = run_and_get_code(compiled, *inputs)

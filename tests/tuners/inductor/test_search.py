@@ -103,7 +103,7 @@ def test_new_gemm_winners_restart_the_models_search():
     assert fusion_task(WINNERS | {"small": won(tile(32, 64))}).check["digest"] != fusion_task().check["digest"]
 
 
-def test_moves_are_ranked_by_the_time_at_stake_and_leave_out_fusions_that_never_happen():
+def test_moves_are_ranked_by_the_time_that_they_affect_and_leave_out_fusions_that_never_happen():
     moves = ranked_moves(fusion_task().spaces[0])
     vetoes = [name for move in moves for name in move["settings"] if name.startswith("fuse_")]
     assert vetoes == ["fuse_into_reduction", "fuse_horizontal"]

@@ -1,4 +1,4 @@
-"""All the private API that the Inductor tuner uses. Importing it under an unsupported PyTorch raises InputError."""
+"""Holds the uses of Inductor's private API. Importing it under an unsupported PyTorch raises InputError."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -35,6 +35,7 @@ def intercept(handler: Compiler) -> None:
 
 
 def compile_as_usual(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
+    """Compiles a graph with Inductor itself, bypassing the handler that `intercept` installed."""
     token = _is_compiling.set(True)
     try:
         return import_module(_ENTRY).compile_fx(graph, inputs, **keywords)

@@ -1,4 +1,4 @@
-"""Inductor's decisions, made from a recipe."""
+"""Makes Inductor's decisions on GEMMs, fusion and launch sizes from a recipe."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,45 +23,54 @@ _OFFER_TEMPLATES = {"max_autotune_gemm": True, "triton.enable_persistent_tma_mat
 
 
 @dataclass
-class Findings:
-    """What lowering and scheduling met. Nothing, where Inductor's cache already held the code."""
+class LoweringReport:
+    """Collects what Inductor met while it lowered and scheduled a graph. It stays empty on a cache hit."""
 
     gemms: list[Gemm] = field(default_factory=list)  # one for each call
     stock: dict[str, list[Candidate]] = field(default_factory=dict)  # what max-autotune would time, by key
     is_cached: bool = False  # then Inductor asked nothing, and the rest is empty
-    missed: list[str] = field(default_factory=list)
-    predicted: list[str] = field(default_factory=list)
+    missed: list[str] = field(default_factory=list)  # GEMMs that were left to Inductor's own choice
+    predicted: list[str] = field(default_factory=list)  # GEMMs whose choice came from a heuristic
     other_templates: set[str] = field(default_factory=set)  # operators that only Inductor's own search tunes
     fusions: dict[str, set[str]] = field(default_factory=dict)  # the operations that each kind of fusion would join
     operations: dict[str, tuple[int, int]] = field(default_factory=dict)  # FLOPs and bytes, unfused
     kernels: list[tuple[int, int]] = field(default_factory=list)  # the same, after fusion
     generated: list[tuple[int, int]] = field(default_factory=list)  # those of them that call no library
     has_convolutions: bool = False
-    has_long_rows: bool = False  # in a GPU kernel that reduces them
+    has_long_rows: bool = False  # whether a GPU kernel reduces long rows, as a norm does
 
 
-class Choices(InductorChoices):
-    def __init__(self, recipe: Recipe, findings: Findings, surveying: bool = False) -> None:
-        self._recipe, self._findings, self._surveying = recipe, findings, surveying
+class RecipeChoices(InductorChoices):
+    """Answers Inductor's questions from a recipe, and writes what it was asked into a report.
+
+    With `analysing`, it also reports the stock choices of each GEMM and the possible fusions, for discovery.
+    """
+
+    def __init__(self, recipe: Recipe, report: LoweringReport, analysing: bool = False) -> None:
+        self._recipe, self._report, self._analysing = recipe, report, analysing
         self._last_served: Any = None
         self._renderers: list[Any] = []
 
     def get_template_configs(
         self, kernel_inputs: Any, templates: Any, op_name: str, kwarg_overrides: Any = None
     ) -> Any:
+        """Returns the ways of running one GEMM that Inductor may pick from.
+
+        That is the recipe's choice, or else a heuristic's, or else whatever Inductor itself offers.
+        """
         if op_name not in OPERATORS or kernel_inputs.out_dtype() != kernel_inputs.dtype(-1):
-            self._findings.other_templates.add(op_name)
+            self._report.other_templates.add(op_name)
             return super().get_template_configs(kernel_inputs, templates, op_name, kwarg_overrides)
         inputs = _with_broadcast_bias(kernel_inputs) if op_name == "addmm" else kernel_inputs
         gemm = _gemm(inputs, op_name)
         if gemm is None:
-            self._findings.missed.append(f"{op_name} with dynamic sizes")
+            self._report.missed.append(f"{op_name} with dynamic sizes")
             return super().get_template_configs(kernel_inputs, templates, op_name, kwarg_overrides)
         if self._last_served == (V.graph.current_node, gemm):
             return []  # under max-autotune, one addmm asks several times
-        self._findings.gemms.append(gemm)
-        if self._surveying and gemm.key not in self._findings.stock:
-            self._findings.stock[gemm.key] = self._stock_choices(inputs, gemm)
+        self._report.gemms.append(gemm)
+        if self._analysing and gemm.key not in self._report.stock:
+            self._report.stock[gemm.key] = self._stock_choices(inputs, gemm)
         choice = self._recipe.gemms.get(gemm.key, ATEN if self._recipe.whole else None)
         callers: list[Any] = []
         for each in [choice] if choice else predicted_choices(self._recipe.heuristics, gemm):
@@ -73,18 +82,19 @@ class Choices(InductorChoices):
             if len(callers) >= self._recipe.top_k:
                 break
         if callers and not choice:
-            self._findings.predicted.append(str(gemm))
+            self._report.predicted.append(str(gemm))
         if not callers:
-            self._findings.missed.append(str(gemm))
+            self._report.missed.append(str(gemm))
             return super().get_template_configs(kernel_inputs, templates, op_name, kwarg_overrides)
         self._last_served = (V.graph.current_node, gemm)
         return callers
 
     def get_flex_attention_fwd_configs(self, *arguments: Any, **keywords: Any) -> Any:
-        self._findings.other_templates.add("flex_attention")
+        self._report.other_templates.add("flex_attention")
         return super().get_flex_attention_fwd_configs(*arguments, **keywords)
 
     def triton_kernel_kwargs(self, kernel_cls: Any, features: Any, groups: Any, kernel_kwargs: Any) -> Any:
+        """Adds the recipe's launch size, if it has one, to a generated kernel's options."""
         if kernel_kwargs.get("mix_order_reduction"):
             return kernel_kwargs  # it reduces both ways, with sizes of its own
         launch = row_launch if features.is_reduction() else pointwise_launch
@@ -97,13 +107,14 @@ class Choices(InductorChoices):
         if not self._recipe.whole and (self._is_served(node1) or self._is_served(node2)):
             return False  # it was checked alone, and with an epilogue it may not fit in shared memory
         allowed = InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
-        if allowed and self._surveying:
-            self._findings.fusions.setdefault(kind, set()).update(
+        if allowed and self._analysing:
+            self._report.fusions.setdefault(kind, set()).update(
                 map(operation_name, (*node1.get_nodes(), *node2.get_nodes()))
             )
         return allowed
 
     def score_fusion(self, scheduler: Any, node1: Any, node2: Any) -> Any:
+        """Ranks a possible fusion in the recipe's `fusion_order`. Inductor fuses higher scores first."""
         score = InductorChoices.score_fusion(scheduler, node1, node2)
         order = self._recipe.settings.get("fusion_order")
         if order == "nearest":
@@ -117,10 +128,12 @@ class Choices(InductorChoices):
         return score
 
     def _is_served(self, node: Any) -> bool:
+        """Says whether a scheduler node runs a template that this recipe chose."""
         renderer = getattr(node.get_template_node(), "make_kernel_render", None)
         return renderer is not None and any(renderer is served for served in self._renderers)
 
     def _stock_choices(self, inputs: Any, gemm: Gemm) -> list[Candidate]:
+        """Lists the template configs that max-autotune would time for a GEMM."""
         with config.patch(_OFFER_TEMPLATES):
             return [
                 {"template": name} | {key: int(option.params.to_kwargs()[key]) for key in PARAMETERS[name]}
@@ -129,7 +142,7 @@ class Choices(InductorChoices):
             ]
 
     def _template_callers(self, inputs: Any, gemm: Gemm, choice: Candidate) -> list[Any]:
-        """The choice laid over the template's first stock config, or nothing if it does not apply here."""
+        """Returns the template's first stock config overlaid with `choice`, or nothing if that does not apply."""
         overrides = {name: value for name, value in choice.items() if name != "template"}
         if "BLOCK_K" in choice:
             overrides["EVEN_K"] = gemm.k % choice["BLOCK_K"] == 0
@@ -148,6 +161,7 @@ class Choices(InductorChoices):
 
 
 def _templates(inputs: Any, gemm: Gemm) -> dict[str, Any]:
+    """Returns the templates that Inductor allows for a GEMM, by our names for them."""
     layout = inputs.output_layout(flexible=False)
     if layout.device.type != "cuda" or not utils.use_triton_template(layout):
         return {}
@@ -162,7 +176,7 @@ def _templates(inputs: Any, gemm: Gemm) -> dict[str, Any]:
 
 
 def _with_broadcast_bias(inputs: Any) -> Any:
-    """Inductor hands ATen the bias as it is, and templates a broadcast one."""
+    """Broadcasts addmm's bias as templates get it. Inductor hands ATen the bias as it is."""
     bias, left, right = inputs.nodes()
     size = [left.get_size()[0], right.get_size()[1]]
     if list(bias.get_size()) != size:
@@ -172,6 +186,7 @@ def _with_broadcast_bias(inputs: Any) -> Any:
 
 
 def _gemm(inputs: Any, op: str) -> Gemm | None:
+    """Describes Inductor's kernel inputs as a Gemm, or returns None if a size is symbolic."""
     try:
         *_, left, right = [[int(size) for size in sizes] for sizes in inputs.shapes_symbolic()]
         strides = [[int(stride) for stride in each] for each in inputs.strides_symbolic()]
@@ -196,8 +211,10 @@ def _fusion_kind(first: Any, second: Any) -> str:
 
 
 def operation_name(node: Any) -> str:
+    """Names a scheduler node uniquely among a model's graphs."""
     return f"{V.graph.post_grad_graph_id}/{node.get_name()}"
 
 
 def work_of(node: Any) -> tuple[int, int]:
+    """Returns a scheduler node's FLOPs and the bytes that it reads and writes."""
     return int(node.estimate_flops() or 0), int(node.get_read_write_buffers_sizes())

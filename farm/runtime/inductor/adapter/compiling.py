@@ -1,4 +1,4 @@
-"""Running Inductor with a recipe."""
+"""Runs Inductor with a recipe: to compile a graph, to analyse one, or to generate the code of one GEMM."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,7 @@ from farm import __version__
 from farm.canonical import Json, digest
 from farm.records.types import Candidate
 from farm.runtime.inductor.adapter import Compiler, compile_as_usual
-from farm.runtime.inductor.adapter.choices import Choices, Findings, operation_name, work_of
+from farm.runtime.inductor.adapter.choices import LoweringReport, RecipeChoices, operation_name, work_of
 from farm.runtime.inductor.adapter.launches import row_length, two_dimensional_rows
 from farm.runtime.inductor.adapter.threads import threads_until_workers_are_up
 from farm.runtime.inductor.gemms import ATEN, Gemm
@@ -31,7 +31,8 @@ _POINTWISE_SEARCHES = ("max_autotune_pointwise", "coordinate_descent_tuning")
 _SEARCHES = ("max_autotune", "max_autotune_gemm", *_POINTWISE_SEARCHES)
 
 
-def has_foreign_choices() -> bool:
+def has_custom_choices() -> bool:
+    """Says whether the program has installed an InductorChoices of its own, which ours would replace."""
     return type(V.choices) is not InductorChoices or config.inductor_choices_class is not None
 
 
@@ -41,32 +42,38 @@ def freezes_weights(options: Json | None) -> bool:
 
 def compile_with(
     recipe: Recipe, hardware: str, graph: Any, inputs: Sequence[Any], *, may_search: bool = False, **keywords: Any
-) -> tuple[Any, Findings]:
-    """The compiled graph. The options that the caller passed to torch.compile override the recipe's."""
-    findings = Findings()
+) -> tuple[Any, LoweringReport]:
+    """Compiles a graph with a recipe. The options that the user passed to torch.compile override the recipe's.
+
+    Unless `may_search` is set, it switches off the searches of mode="max-autotune".
+    """
+    report = LoweringReport()
     asked = keywords.pop("config_patches", None) or {}
     patches = _options(recipe) | asked
     if not may_search:
-        own = () if asked.get("max_autotune") else asked.keys() & _POINTWISE_SEARCHES  # a mode looks like options
+        # A search that the user asked for by name stays on. One that came with mode="max-autotune" does not.
+        own = () if asked.get("max_autotune") else asked.keys() & _POINTWISE_SEARCHES
         patches |= {name: recipe.settings.get(name, False) for name in _SEARCHES if name not in own}
-    # Every cache key holds this option's values, those of a backward graph that is compiled later included.
+    # The recipe has to be part of Inductor's cache keys. This option's values are in every one of them, even in that
+    # of a backward graph that is compiled later. Pulled artifacts hit only with the same stamp and `__name__`.
     stamp = digest([__version__, hardware, asdict(recipe)])
     marked = patches.get("unsafe_marked_cacheable_functions", config.unsafe_marked_cacheable_functions)
     patches["unsafe_marked_cacheable_functions"] = marked | {__name__: stamp}
     hits = counters["inductor"]["fxgraph_cache_hit"]
     with threads_until_workers_are_up():
-        compiled = _compile(Choices(recipe, findings), graph, inputs, config_patches=patches, **keywords)
-    findings.is_cached = counters["inductor"]["fxgraph_cache_hit"] > hits
-    return compiled, findings
+        compiled = _compile(RecipeChoices(recipe, report), graph, inputs, config_patches=patches, **keywords)
+    report.is_cached = counters["inductor"]["fxgraph_cache_hit"] > hits
+    return compiled, report
 
 
 def _options(recipe: Recipe) -> Json:
+    """Returns the part of a recipe that is set through torch._inductor.config."""
     options = {name: value for name, value in recipe.settings.items() if name in OPTIONS}
     # Left to itself, Inductor times each product with and without padding.
     return options | ({"shape_padding": options.get("force_shape_pad", False)} if recipe.whole else {})
 
 
-def _compile(choices: Choices, graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
+def _compile(choices: RecipeChoices, graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
     stock_inner = keywords.pop("inner_compile", compile_fx_inner)
 
     def inner_compile(*arguments: Any, **inner_keywords: Any) -> Any:
@@ -76,30 +83,30 @@ def _compile(choices: Choices, graph: Any, inputs: Sequence[Any], **keywords: An
     return compile_as_usual(graph, inputs, inner_compile=inner_compile, **keywords)
 
 
-class Interruption(BaseException):
-    """Leaves a compilation early. Dynamo and Inductor would wrap an Exception."""
+class StopCompilation(BaseException):
+    """Raised to leave a compilation early. It is no Exception, since Dynamo and Inductor would wrap one."""
 
 
-def survey(recipe: Recipe, graph: Any, inputs: Sequence[Any], findings: Findings) -> Compiler:
-    """Lowers and schedules a graph but generates no code. Returns the graph as it runs in eager mode."""
+def analyse(recipe: Recipe, graph: Any, inputs: Sequence[Any], report: LoweringReport) -> Compiler:
+    """Lowers and schedules a graph to fill in `report`, but generates no code. Returns the graph in eager mode."""
     eager = copy.deepcopy(graph)
 
     def before_fusion(nodes: list[Any]) -> list[Any]:
-        findings.operations |= {operation_name(node): work_of(node) for node in nodes}
+        report.operations |= {operation_name(node): work_of(node) for node in nodes}
         return nodes
 
     def after_fusion(nodes: list[Any]) -> list[Any]:
-        findings.kernels += map(work_of, nodes)
-        findings.generated += (work_of(node) for node in nodes if not node.is_extern())
-        findings.has_long_rows |= any(row_length(node.get_nodes()) for node in nodes)
+        report.kernels += map(work_of, nodes)
+        report.generated += (work_of(node) for node in nodes if not node.is_extern())
+        report.has_long_rows |= any(row_length(node.get_nodes()) for node in nodes)
         convolution = torch.ops.aten.convolution.default
-        findings.has_convolutions |= any(node.target is convolution for node in V.graph.graph.nodes)
-        raise Interruption
+        report.has_convolutions |= any(node.target is convolution for node in V.graph.graph.nodes)
+        raise StopCompilation
 
     patches = _options(recipe) | dict.fromkeys(_SEARCHES, False) | {"fx_graph_cache": False}
     patches |= {"_pre_fusion_custom_pass": before_fusion, "_post_fusion_custom_pass": after_fusion}
-    with suppress(Interruption), torch._functorch.config.patch(enable_autograd_cache=False):
-        _compile(Choices(recipe, findings, surveying=True), graph, inputs, config_patches=patches)
+    with suppress(StopCompilation), torch._functorch.config.patch(enable_autograd_cache=False):
+        _compile(RecipeChoices(recipe, report, analysing=True), graph, inputs, config_patches=patches)
     return eager.forward
 
 
@@ -109,34 +116,37 @@ def gemm_source(gemm: Gemm, choice: Candidate, operands: Sequence[torch.Tensor])
     scalars = {"alpha": gemm.alpha, "beta": gemm.beta} if (gemm.alpha, gemm.beta) != (1, 1) else {}
     arguments = tuple(graph.placeholder(f"operand{index}") for index in range(len(operands)))
     graph.output((graph.call_function(getattr(torch.ops.aten, gemm.op).default, arguments, scalars),))
-    findings, sources = Findings(), list[str]()
+    report, sources = LoweringReport(), list[str]()
     patches = dict.fromkeys((*_SEARCHES, "fx_graph_cache", "shape_padding", "pattern_matcher", "size_asserts"), False)
     with (
         mock.patch.object(GraphLowering, "save_output_code", staticmethod(sources.append)),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
-        choices = Choices(Recipe(gemms={gemm.key: choice}), findings)
+        choices = RecipeChoices(Recipe(gemms={gemm.key: choice}), report)
         _compile(choices, torch.fx.GraphModule({}, graph), operands, config_patches=patches)
-    if choice != ATEN and (findings.missed or findings.gemms != [gemm]):
+    if choice != ATEN and (report.missed or report.gemms != [gemm]):
         raise ValueError(f"Inductor does not offer {choice['template']} for {gemm}")
     return sources[-1]
 
 
 def load_source(source: str) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
-    """The function empties the list that it is given."""
+    """Loads a module that Inductor generated, and returns its function, which empties the list that it is given."""
     return codecache.PyCodeCache.load(source).call
 
 
 @contextmanager
 def unlimited_recompiles() -> Iterator[None]:
-    """Each candidate is another compilation of the same Python code, and none may fall back to eager mode."""
+    """Lifts Dynamo's limits on recompiling.
+
+    Each candidate is another compilation of the same Python code, and none may fall back to eager mode.
+    """
     limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20, "suppress_errors": False}
     with torch._dynamo.config.patch(limits):
         yield
 
 
 def warm_up(device: str) -> None:
-    """The parts of a first compilation that need no device, for a process that others are forked from."""
+    """Does the parts of a first compilation that need no device, in a process that others are forked from."""
     codecache.torch_key()
     if device == "cuda":
         triton_key()

@@ -1,4 +1,4 @@
-"""Loading a template's per-row and per-column operands once for its tile.
+"""Makes a GEMM template's epilogue load its per-row and per-column operands once for each tile.
 
 Inductor loads them for every element, so that all arithmetic on them, such as a batch norm's square root and division,
 is repeated for every element too. That can cost more than fusing the epilogue saves.
@@ -12,6 +12,8 @@ _AXES = {"idx_m": ("(idx_m < M)", ("BLOCK_M", "1")), "idx_n": ("(idx_n < N)", ("
 
 
 def with_narrow_loads(make_kernel_render: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a template's `make_kernel_render`, so that an operand with one axis is loaded as a vector."""
+
     def make(*arguments: Any, **keywords: Any) -> Any:
         kernel, render = make_kernel_render(*arguments, **keywords)
         stock_load = kernel.load

@@ -1,4 +1,4 @@
-"""Launch sizes that a recipe fixes for generated GPU kernels, which max-autotune would benchmark in a first call."""
+"""Fixes the launch sizes of generated GPU kernels from a recipe. max-autotune would benchmark them in a first call."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -13,7 +13,7 @@ from torch._inductor.runtime.runtime_utils import next_power_of_2
 
 from farm.canonical import Json
 
-_FEWEST_BLOCKS = 512  # that fill a GPU
+_FEWEST_BLOCKS = 512  # it takes this many to fill a GPU
 _ROW_LENGTHS = range(512, 16384 + 1)  # shorter ones share a block, and longer ones do not fit its registers
 _WARP_THREADS, _MOST_WARPS = 32, 16
 # Options of config.triton under which a reduction needs other block sizes. A program may set them when it is served.
@@ -21,7 +21,10 @@ _OWN_BLOCK_SIZES = ("use_block_ptr", "use_tensor_descriptor", "nested_reduction"
 
 
 def pointwise_launch(settings: Json, features: Any, tiling: Any) -> Json:
-    """Inductor gives a thread 2 to 8 elements. With more, it reuses what it computed from a broadcast operand."""
+    """Returns the options that give a large pointwise kernel the recipe's block size, or none.
+
+    Inductor gives a thread 2 to 8 elements. With more, a thread reuses what it computed from a broadcast operand.
+    """
     block = settings.get("pointwise_block", 0)
     if block and "y" not in tiling and features.numel.is_number and features.numel >= _FEWEST_BLOCKS * block:
         return {"fixed_config": FixedTritonConfig({"XBLOCK": block, "num_warps": settings.get("pointwise_warps", 4)})}
@@ -29,7 +32,10 @@ def pointwise_launch(settings: Json, features: Any, tiling: Any) -> Json:
 
 
 def row_launch(settings: Json, features: Any, tiling: Any) -> Json:
-    """A block holds one row in registers. Beyond 1024 elements Inductor would loop, and read the row twice."""
+    """Returns the options under which each block of a reduction holds one row in registers, or none.
+
+    Beyond 1024 elements Inductor would loop over the row, and read it twice.
+    """
     elements = settings.get("row_elements_per_thread")
     if not elements or any(getattr(config.triton, name, False) for name in _OWN_BLOCK_SIZES):
         return {}
@@ -45,12 +51,12 @@ def row_launch(settings: Json, features: Any, tiling: Any) -> Json:
 
 
 def two_dimensional_rows() -> AbstractContextManager[Any]:
-    """Inductor drops a dimension of a block that is fixed to one row, and 2.11 then fails on masked loads."""
+    """Stops Inductor from dropping a dimension of a one-row block, which breaks masked loads in 2.11."""
     return mock.patch.object(TritonKernel, "want_no_x_dim", lambda kernel: False)
 
 
 def row_length(nodes: Iterable[Any]) -> int:
-    """Of the many long, contiguous rows that a GPU kernel reduces, as a norm or a softmax does. Otherwise 0."""
+    """Returns the length of the rows if a GPU kernel reduces many long, contiguous ones, and otherwise 0."""
     reductions = [node for node in nodes if node.is_reduction()]
     shapes = {node.group[1] for node in reductions}
     if len(shapes) != 1 or not all(map(_is_along_rows, reductions)):

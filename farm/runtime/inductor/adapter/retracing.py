@@ -1,4 +1,4 @@
-"""Tracing a frame again with fixed shapes, after Dynamo has seen a second shape and made them dynamic."""
+"""Has Dynamo trace a frame again with fixed shapes, after it has seen a second shape and made them dynamic."""
 
 import threading
 
@@ -10,10 +10,10 @@ _state = threading.local()
 
 
 def retrace_with_fixed_shapes() -> None:
-    """Leaves the backend, and Dynamo calls it again. Returns only if the frame must stay dynamic."""
+    """Raises the exception that makes Dynamo trace again. It returns only if the frame must stay dynamic."""
     compiling = CompileContext.current_compile_id()
     number = compiling and compiling.frame_compile_id
-    # Beyond its limit Dynamo runs a frame in eager mode, so these graphs must not use up the program's places.
+    # Beyond its limit Dynamo runs a frame in eager mode, so the limit is raised by one for each graph of ours.
     if config.automatic_dynamic_shapes and number is not None and number + 1 < config.recompile_limit:
         config.recompile_limit += 1
         config.automatic_dynamic_shapes, _state.is_retracing = False, True
@@ -22,7 +22,7 @@ def retrace_with_fixed_shapes() -> None:
 
 
 def end_retracing() -> bool:
-    """Whether the graph in hand is the outcome of one."""
+    """Switches dynamic shapes on again, and says whether the graph being compiled came from a retrace."""
     was_retracing, _state.is_retracing = getattr(_state, "is_retracing", False), False
     if was_retracing:
         config.automatic_dynamic_shapes = True

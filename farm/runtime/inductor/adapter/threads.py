@@ -1,7 +1,7 @@
-"""Compiling Triton kernels in threads until Inductor's worker processes are up.
+"""Compiles Triton kernels in threads until Inductor's worker processes are up.
 
-Those import PyTorch first, which takes about as long as a small model's whole first call, and meanwhile Inductor
-compiles one kernel at a time. Triton's passes and ptxas run without the GIL.
+Those processes import PyTorch first, which takes about as long as a small model's whole first call, and meanwhile
+Inductor compiles one kernel at a time. Threads help because Triton's passes and ptxas run without the GIL.
 """
 
 import os
@@ -19,6 +19,7 @@ from torch._inductor.codecache import LambdaFuture, PyCodeCache
 
 @contextmanager
 def threads_until_workers_are_up() -> Iterator[None]:
+    """Patches Inductor's Triton compilation for the length of a `with` block."""
     stock = AsyncCompile.triton
 
     def triton(self: AsyncCompile, kernel_name: str, source_code: str, *arguments: Any, **keywords: Any) -> Any:
