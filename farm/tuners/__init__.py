@@ -1,1 +1,1 @@
-"""One folder per tuner, each behind `farm.tuners.protocol`."""
+"""Holds the tuners, one in each folder, and the protocol that they implement."""

@@ -1,4 +1,4 @@
-"""The keys that every entry of a campaign has. Tuners subclass `Entry` with their own."""
+"""Defines the keys that every entry of a campaign has. Tuners subclass `Entry` to add their own."""
 
 from collections import Counter
 from typing import Annotated, Any, TypeVar
@@ -40,6 +40,8 @@ def _known_hardware(selector: str) -> str:
 
 
 class _OrOneItem:
+    """Makes a list's JSON schema accept a single item too, as `OneOrMore` does."""
+
     def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         array = handler(schema)
         return {"anyOf": [array, array["items"]]}
@@ -53,12 +55,14 @@ Shape = dict[str, JsonValue]
 
 
 class Section(BaseModel):
+    """Checks one mapping of a campaign file. It refuses unknown keys, and takes known ones in any case."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
     @classmethod
     def _in_any_case(cls, value: Any) -> Any:
-        """Our own keys only: those inside shapes and spaces are the user's."""
+        """Normalises the case of this section's own keys. Those inside shapes and spaces are the user's."""
         if not isinstance(value, dict):
             return value
         ours = {(field.alias or name).lower(): field.alias or name for name, field in cls.model_fields.items()}
@@ -69,17 +73,21 @@ class Section(BaseModel):
 
 
 class Budget(Section):
+    """Limits how much is tuned."""
+
     trials: Count | None = Field(default=None, description="Candidates per task, earlier runs included.")
     minutes: Amount | None = Field(default=None, description="Time for this run, waiting for devices excluded.")
 
 
 class Timeouts(Section):
+    """Limits how long one candidate may take."""
+
     build: Amount | None = Field(default=None, description="Seconds to build one candidate.")
     run: Amount | None = Field(default=None, description="Seconds to check one candidate, or to time it once.")
 
 
 class Settings(Section):
-    """Set for the whole campaign, or for one entry."""
+    """Holds the keys that can be set for the whole campaign, or for one entry."""
 
     hardware: OneOrMore[Selector] | None = None
     threads: OneOrMore[Count] | None = None
@@ -88,7 +96,7 @@ class Settings(Section):
 
 
 class Range(Section):
-    """Log-uniform, both ends included."""
+    """Draws integers log-uniformly, with both ends included."""
 
     least: Count = Field(alias="from")
     most: Count = Field(alias="to", le=1 << 53)
@@ -96,6 +104,7 @@ class Range(Section):
 
     @property
     def multiples(self) -> tuple[int, int]:
+        """Returns the first and the last multiple in the range, each divided by `multiple_of`."""
         return -(-self.least // self.multiple_of), self.most // self.multiple_of
 
     @model_validator(mode="after")
@@ -112,6 +121,8 @@ Values = Annotated[
 
 
 class Sample(Section):
+    """Draws shapes at random, from a range or a list of values for each key."""
+
     count: Count = Field(le=10_000)
     ranges: dict[str, Values] = Field(min_length=1, description="For each key of a shape: a range, or values.")
     constraints: OneOrMore[str] | None = None
@@ -119,12 +130,15 @@ class Sample(Section):
 
 
 def _shapes_may_be_sampled(schema: dict[str, Any]) -> None:
+    """Changes the JSON schema of an entry that requires `shapes`, so that `sample` will do instead."""
     if "shapes" in schema.get("required", ()):
         schema["required"].remove("shapes")
         schema["anyOf"] = [{"required": ["shapes"]}, {"required": ["sample"]}]
 
 
 class Entry(Settings):
+    """Describes one item of a campaign's `workloads`."""
+
     model_config = ConfigDict(json_schema_extra=_shapes_may_be_sampled)
 
     name: str | None = Field(None, min_length=1)

@@ -1,9 +1,9 @@
-"""What a tuner is. The cluster calls it in this order:
+"""Defines what a tuner must do, and the data that it exchanges with the farm. It is called in this order:
 
 driver                 plan          campaign entry -> requests
 child on a worker      discover      request -> tasks, on the class that they are for
                        resolve       a task that waited for others -> the task to tune
-                       searcher      proposes candidates, and hears their results
+                       searcher      proposes candidates, and observes their results
                        build         candidate -> artifact, in parallel on every core that is not timing
                        bench         checks and times artifacts, owning the device
 farm pull-database     export        winners -> files
@@ -21,14 +21,38 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 from farm.canonical import Json, digest
 from farm.hardware.classes import HardwareClass, Kind
 from farm.records.history import Winner
-from farm.records.types import Candidate, Check, Toolchain, Trial, Workload
+from farm.records.types import Candidate, Check, Final, Toolchain, Trial, Work, Workload
 from farm.tuners.entry import Entry
 from farm.tuners.sources import Sources
+
+# A tuner in another package imports the types of records from here, and not from farm.records.
+__all__ = [
+    "Bench",
+    "Candidate",
+    "Case",
+    "Check",
+    "Final",
+    "HardwareClass",
+    "Imported",
+    "Kernel",
+    "Kind",
+    "Knowledge",
+    "Request",
+    "Searcher",
+    "Site",
+    "Task",
+    "Toolchain",
+    "Trial",
+    "Tuner",
+    "Winner",
+    "Work",
+    "Workload",
+]
 
 
 @dataclass(frozen=True)
 class Request:
-    """A part of an entry, usually one shape, whose tasks a worker can discover."""
+    """Describes a part of an entry, usually one shape, whose tasks a worker can discover."""
 
     name: str
     shape: Json
@@ -37,7 +61,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Site:
-    """Where a child runs. Its threads, cores and GPU are already set: torch, TVM and "cuda" need no more."""
+    """Says where a child runs. Its threads, cores and GPU are already set for torch, TVM and "cuda"."""
 
     hardware: HardwareClass
     root: Path  # the campaign's folder, on this node
@@ -46,7 +70,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Case:
-    """One input that a task's candidates must be right on, and are timed on."""
+    """Describes one input that a task's candidates must be right on, and are timed on."""
 
     inputs: str  # names that input, and stays the same when the user edits code or the reference
     check: Literal["reference", "agreement"]
@@ -57,7 +81,10 @@ class Case:
 
 @dataclass(frozen=True)
 class Task:
-    """Tasks with equal workload keys are tuned once: the driver joins their cases, stock and spaces."""
+    """Describes one workload to tune on one class.
+
+    Tasks with equal workload keys are tuned once: the driver joins their cases, stock and spaces.
+    """
 
     workload: Workload  # its tuner may be one that the discovering tuner `uses`
     cases: tuple[Case, ...]
@@ -66,9 +93,10 @@ class Task:
     after: tuple[str, ...] = ()  # keys of workloads whose winners `resolve` needs
     default_trials: int | None = None  # with no budget in the campaign; None is the whole space
     build_seconds: float = 120
-    has_set_timeout: bool = False  # else a candidate that is not stock and builds far slower than its peers gets less
+    # Unless the user has set `build_seconds`, a build that is far slower than the others and not stock is cut short.
+    has_set_timeout: bool = False
     run_seconds: float = 30  # for each of load, check and one timing sample
-    most_searchers: int = 1  # that may work on it at once; each hears every result, and heeds `Knowledge.seat`
+    most_searchers: int = 1  # at once; each observes every result, and shares the first guesses by `Knowledge.seat`
 
     @property
     def weight(self) -> float:
@@ -76,6 +104,7 @@ class Task:
 
     @property
     def check(self) -> Check:
+        """Returns what the records of this task say about how it was checked."""
         return {
             "kind": "reference" if all(case.check == "reference" for case in self.cases) else "agreement",
             "digest": digest(sorted(case.digest for case in self.cases)),
@@ -85,17 +114,18 @@ class Task:
 
 @dataclass(frozen=True)
 class Knowledge:
-    """What the database knows when a search starts, or restarts on another node."""
+    """Holds what the database knows when a search starts, or restarts on another node."""
 
     trials: list[Trial] = field(default_factory=list)  # this task's own, under its present check
     seeds: list[Candidate] = field(default_factory=list)  # winners under other checks or toolchains, and imports
     related: list[Trial] = field(default_factory=list)  # of its family: other shapes, classes and toolchains
     budget: int | None = None  # the most trials that the task will have, those above included
-    seat: tuple[int, int] = (0, 1)  # this searcher's number, and how many began together; later ones have no share
+    # This searcher's index, and how many started together. Those split the first guesses; a later one gets none.
+    seat: tuple[int, int] = (0, 1)
 
 
 class Imported(NamedTuple):
-    """Another tool's results. The trials are `unchecked`, and all their fields follow from the content."""
+    """Holds another tool's results. The trials are `unchecked`, and all their fields follow from the content."""
 
     workloads: list[Workload]
     trials: list[Trial]
@@ -103,49 +133,59 @@ class Imported(NamedTuple):
 
 
 class Searcher(Protocol):
-    def propose(self, count: int) -> list[Candidate] | None:
-        """Up to `count` candidates, neither tried nor pending: the stock and the valid seeds first.
+    """Proposes a task's candidates. It may be lost at any time, and is then rebuilt from `Knowledge`."""
 
-        Called again before the results are in. [] means nothing for now, None that the space has ended.
+    def propose(self, count: int) -> list[Candidate] | None:
+        """Returns up to `count` candidates that are neither tried nor pending, the stock and the valid seeds first.
+
+        It is called again before the results are in. [] means nothing for now, and None that the space has ended.
         """
 
     def observe(self, trials: list[Trial]) -> None: ...
 
 
 class Kernel(Protocol):
+    """Checks and times one loaded candidate."""
+
     def check(self) -> None:
-        """Runs every case on poisoned outputs. Raises a farm.measure.outcomes error."""
+        """Runs every case on poisoned outputs, and raises an error of farm.measure.outcomes if one is wrong."""
 
     def time(self) -> float:
-        """One sample, in microseconds: the weighted mean over the cases. It should take a few milliseconds."""
+        """Takes one sample, in microseconds: the weighted mean over the cases. It should take a few milliseconds."""
 
 
 class Bench(ABC):
-    """One task's inputs and expected outputs, on the device. An error in making one fails the task."""
+    """Holds one task's inputs and expected outputs, on the device. An error in making a bench fails the task."""
 
     cache: Literal["warm", "cold"] = "warm"
 
     @abstractmethod
-    def load(self, candidate: Candidate, artifact: Any) -> Kernel: ...
+    def load(self, candidate: Candidate, artifact: Any) -> Kernel:
+        """Turns what `Tuner.build` returned into a kernel."""
 
     def baseline(self) -> tuple[str, Callable[[], float]] | None:
-        """The name of what the user would run instead, and its `Kernel.time`. None means the best stock candidate."""
+        """Returns the name and the timer of what the user would run instead. None means the best stock candidate."""
         return None
 
     def needs_witnesses(self) -> bool:
-        """While this holds, the worker passes the stock candidates to `witness`, each once per node.
+        """Says whether the expected outputs are still to be found by running stock candidates, called witnesses.
 
-        A witness may crash the child, so testimony is kept in `Site.scratch`. One that fails abstains. If the
-        stock runs out first, `Kernel.check` decides from those that ran, or raises UncheckableError.
+        While it holds, the worker passes the stock candidates to `witness`, each once per node. A witness may crash the
+        child, so keep the outputs seen so far in `Site.scratch`. One that fails has no vote. If the stock runs out
+        first, `Kernel.check` decides from those that ran, or raises UncheckableError.
         """
         return False
 
     def witness(self, candidate: Candidate, artifact: Any) -> None:
+        """Runs a stock candidate, and keeps its outputs as a vote for the expected ones."""
         raise NotImplementedError
 
 
 class Tuner(ABC):
-    """`farm/tuners/NAME/tuner.py` defines one as `TUNER`. Importing that module imports no framework."""
+    """Tunes the entries of one kind or more. `farm/tuners/NAME/tuner.py` defines an instance as `TUNER`.
+
+    Importing that module must import no framework.
+    """
 
     name: ClassVar[str]
     entries: ClassVar[Mapping[str, type[Entry]]]  # by the campaign key that marks such an entry
@@ -155,26 +195,29 @@ class Tuner(ABC):
 
     @abstractmethod
     def plan(self, entry: Any, sources: Sources) -> list[Request]:
-        """Runs no user code and imports no framework. Raises InputError; the caller adds the entry's place."""
+        """Splits an entry into requests, with no user code run and no framework imported.
+
+        It raises InputError for a bad entry, and the caller adds the entry's place in the file.
+        """
 
     @abstractmethod
     def toolchain(self, hardware: HardwareClass) -> Toolchain:
-        """The installed versions that shape this tuner's code. Quick, and touches no GPU."""
+        """Returns the installed versions that shape this tuner's code. It must be quick, and touch no GPU."""
 
     def environment(self, hardware: HardwareClass) -> dict[str, str]:
-        """Variables that must be set before `preload`."""
+        """Returns the environment variables that must be set before `preload`."""
         return {}
 
     @abstractmethod
     def preload(self, hardware: HardwareClass) -> None:
-        """Imports what is slow to import. It is forked afterwards, so it starts no thread pool and no CUDA."""
+        """Imports what is slow to import. The process is forked afterwards, so it must start no threads and no CUDA."""
 
     @abstractmethod
     def discover(self, request: Request, site: Site) -> list[Task]:
-        """Raises InputError where the entry is at fault."""
+        """Returns the tasks behind a request, and may run user code. Raises InputError where the entry is at fault."""
 
     def resolve(self, task: Task, winners: Mapping[str, Winner], site: Site) -> Task:
-        """Called once the tasks in `task.after` have ended; one that has no winner is absent."""
+        """Returns the task to tune, once those in `task.after` have ended. One with no winner is not in `winners`."""
         return task
 
     @abstractmethod
@@ -182,13 +225,15 @@ class Tuner(ABC):
 
     @abstractmethod
     def build(self, task: Task, candidate: Candidate, site: Site) -> Any:
-        """An artifact for `Bench.load` on the same node. Any error is a build_error, unless it names its outcome."""
+        """Returns an artifact for `Bench.load` on the same node. An error is a build_error, unless it names its
+        outcome.
+        """
 
     @abstractmethod
     def bench(self, task: Task, site: Site) -> Bench: ...
 
     def revive(self, workload: Workload, winner: Candidate, site: Site) -> Task | None:
-        """The task for a pulled winner, where its definition is enough; `farm verify` needs no campaign then."""
+        """Returns the task of a pulled winner if its definition is enough, so that `farm verify` needs no campaign."""
         return None
 
     def export(self, winners: Sequence[tuple[Workload, Candidate, float]], hardware: HardwareClass, to: Path) -> Json:
@@ -203,9 +248,9 @@ class Tuner(ABC):
         toolchain: Toolchain,
         to: Path,
     ) -> None:
-        """Writes one of `formats` into the empty folder `to`; nothing, if no winner fits it."""
+        """Writes one of `formats` into the empty folder `to`, or nothing if no winner fits that format."""
         raise NotImplementedError
 
     def read_foreign(self, path: Path) -> Imported | None:
-        """For `farm merge`: the results that a stock tuner left in `path`, or None if it is no such folder."""
+        """Reads the results that a stock tuner left in `path`, for `farm merge`. Returns None for any other path."""
         return None

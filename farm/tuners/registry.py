@@ -11,6 +11,7 @@ from farm.tuners.protocol import Tuner
 
 @cache
 def tuners() -> dict[str, Tuner]:
+    """Returns every installed tuner by its name."""
     folders = sorted(path.parent.name for path in Path(__file__).parent.glob("*/tuner.py"))
     found = [import_module(f"{__package__}.{folder}.tuner").TUNER for folder in folders]
     found += [entry_point.load() for entry_point in entry_points(group="farm.tuners")]

@@ -1,4 +1,4 @@
-"""A campaign's kernels.py hides the `kernels` package of Hugging Face, without which transformers fails to import."""
+"""Keeps transformers working beside a campaign's kernels.py, which hides Hugging Face's `kernels` package from it."""
 
 import importlib.util
 import os
@@ -11,11 +11,15 @@ from farm.runtime.imports import when_imported
 
 @cache
 def protect_transformers() -> None:
-    when_imported("transformers.utils.import_utils", _disown_a_plain_module)
+    """Arranges for the repair to run when transformers is imported, if it ever is."""
+    when_imported("transformers.utils.import_utils", _hide_users_kernels)
 
 
-def _disown_a_plain_module(utils: ModuleType) -> None:
-    """transformers asks once whether it has the package, and does without it if not."""
+def _hide_users_kernels(utils: ModuleType) -> None:
+    """Hides a plain module named `kernels` while transformers looks for its package.
+
+    transformers looks only once, and does without the package if it finds none.
+    """
     spec = importlib.util.find_spec("kernels")
     if spec is None or spec.submodule_search_locations is not None:
         return

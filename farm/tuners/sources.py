@@ -1,4 +1,4 @@
-"""The user's files: named in a campaign, checked without running them, and imported on a worker."""
+"""Handles the user's files that a campaign names: checks them without running them, and imports them on a worker."""
 
 import ast
 import importlib
@@ -39,7 +39,10 @@ class Sources:
         return next((node for node in reversed(module.body) if getattr(node, "name", None) == name), None)
 
     def attach(self, relative: str, *elsewhere: Path) -> Path:
-        """A data file of any size, here or else at one of `elsewhere`. Workers find it at `Site.root / relative`."""
+        """Adds a data file of any size, and returns its path. Workers find it at `Site.root / relative`.
+
+        If the campaign's folder lacks the file, it is taken from the first of `elsewhere` that exists.
+        """
         places = (path for path in (self.root / relative, *elsewhere) if path.is_file())
         path = self.attachments[relative] = next(places, None) or self._existing(relative)
         return path
@@ -65,6 +68,7 @@ def load_object(root: Path, reference: str) -> Any:
 
 
 def _import_file(path: Path) -> ModuleType:
+    """Imports a file as part of its package if it has one, and otherwise as a module of its own."""
     top = path.parent
     while (top / "__init__.py").is_file():
         top = top.parent
@@ -73,7 +77,7 @@ def _import_file(path: Path) -> ModuleType:
             sys.path.insert(0, str(folder))
     if top != path.parent:
         return importlib.import_module(".".join(path.relative_to(top).with_suffix("").parts).removesuffix(".__init__"))
-    # Its own name lets a neighbour's import find the same module; it steps aside where that name is taken.
+    # Under its own name, a neighbour's import finds the same module. If that name is taken, it gets a unique one.
     for name in (path.stem, f"{path.stem}_{digest(str(path))[:12]}"):
         if name not in sys.modules:
             break
@@ -91,6 +95,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _split(reference: str) -> tuple[str, str]:
+    """Splits `file.py:name` or `module:name` into its two parts."""
     place, _, name = reference.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"{reference!r} should look like file.py:function")
@@ -98,6 +103,7 @@ def _split(reference: str) -> tuple[str, str]:
 
 
 def _bound_names(node: ast.AST) -> set[str]:
+    """Returns the names that a module binds at its top level, in any kind of statement."""
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return {node.name}
     if isinstance(node, ast.alias):
