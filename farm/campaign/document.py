@@ -1,101 +1,136 @@
-"""Reading a campaign's YAML, remembering the line of each value."""
+"""Reads a campaign's YAML within limits on its size, and remembers the line of each value for error messages."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from farm.campaign.yaml_loader import MAX_DEPTH, CampaignLoader
 from farm.errors import InputError
 
-MOST_BYTES = 4 << 20
-MOST_DEPTH = 32
-MOST_VALUES = 500_000  # once aliases are expanded
+MAX_BYTES = 4 << 20
+MAX_VALUES = 500_000  # once aliases are expanded
 
-Location = Sequence[str | int]
-
-
-class _Loader(yaml.SafeLoader):
-    _depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self._depth += 1
-        if self._depth > MOST_DEPTH:
-            raise yaml.MarkedYAMLError(problem=f"nested over {MOST_DEPTH} deep", problem_mark=self.get_mark())
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
-
-    def construct_decimal(self, node: Any) -> int:
-        text = str(self.construct_scalar(node)).replace("_", "")
-        return int(text, 10 if text.lstrip("+-").isdecimal() else 0)
-
-
-# As in YAML 1.2: 1e-5 is a number and 064 is 64, while dates, 1:30 and yes, no, on and off are text.
-_Loader.yaml_implicit_resolvers = {
-    first: [
-        (tag, re.compile(f"(?!.*:){pattern.pattern}", pattern.flags))
-        for tag, pattern in resolvers
-        if not tag.endswith((":timestamp", ":value"))
-    ]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    if first not in tuple("yYoO")
-} | {first: [("tag:yaml.org,2002:null", re.compile(r"^(?:null|Null|NULL)$"))] for first in "nN"}
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
-)
-_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?0\d+$"), list("-+0"))
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+Location = Sequence[str | int]  # the keys and list indices that lead from the top of a document to a value
 
 
 @dataclass(frozen=True)
 class Document:
+    """Holds a campaign's values and, if they came from a file, the tree of YAML nodes that gives their lines."""
+
     name: str
     value: Any
-    root: yaml.Node | None = None
+    root: Node | None = None
 
     def place(self, location: Location) -> str:
-        """As `file:line: workloads[0].shapes`, leaving out steps that the file does not have."""
-        node, line, steps = self.root, self.root.start_mark.line if self.root else 0, ""
+        """Describes a location for an error message, as in `file:line: workloads[0].shapes`.
+
+        Steps that the file does not have are left out, except for a last key, which may be the one that is missing.
+        """
+        node, path = self.root, ""
+        line = self.root.start_mark.line if self.root else 0
         for position, step in enumerate(location):
             if found := _child(node, step):
                 node, line = found
             elif self.root and (isinstance(step, int) or position < len(location) - 1):
                 continue
-            steps += f"[{step}]" if isinstance(step, int) else f".{step}"
+            path += f"[{step}]" if isinstance(step, int) else f".{step}"
         where = f"{self.name}:{line + 1}" if self.root else self.name
-        return f"{where}: {steps.lstrip('.')}" if steps else where
+        return f"{where}: {path.lstrip('.')}" if path else where
 
 
 def read_document(path: Path) -> Document:
+    """Reads a campaign file. Raises InputError, with the line and the cause, for bad YAML or a file over a limit."""
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    if len(data) > MOST_BYTES:
-        raise InputError(f"{path}: a campaign may have at most {MOST_BYTES >> 20} MiB")
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path}: a campaign may have at most {MAX_BYTES >> 20} MiB")
     try:
-        loader = _Loader(data)
-        root = loader.get_single_node()
-        if root is None:
-            raise InputError(f"{path}: the file is empty; a campaign needs `workloads`")
-        _expanded_size(root, {}, depth=0)
-        return Document(str(path), loader.construct_document(root), root)
-    except yaml.MarkedYAMLError as error:
+        value, root = _load(data)
+    except MaxDepthExceededError as error:
+        raise InputError(f"{path}:{error.problem_mark.line + 1}: nested over {MAX_DEPTH} deep") from None
+    except MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
         raise InputError(f"{path}{line}: {cause}{_likely_cause(error.problem_mark)}") from None
-    except yaml.YAMLError as error:
+    except YAMLError as error:
         raise InputError(f"{path}: not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}") from None
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
+    if root is None:
+        raise InputError(f"{path}: the file is empty; a campaign needs `workloads`")
+    return Document(str(path), value, root)
+
+
+def read_value(text: str) -> Any:
+    """Reads one value as it would be read in a campaign. Raises ValueError if it is not valid there."""
+    try:
+        value, _ = _load(text)
+    except YAMLError as error:
+        raise ValueError(str(error)) from None
+    return value
+
+
+def _load(content: str | bytes) -> tuple[Any, Node | None]:
+    """Returns a document's value and its root node. An empty document has neither."""
+    loader = CampaignLoader(content)
+    if (root := loader.get_single_node()) is None:
+        return None, None
+    _TreeChecker().check(root)
+    return loader.construct_document(root), root
+
+
+class _TreeChecker:
+    """Refuses repeated keys and anchors, and aliases that loop or expand too far, before any value is built."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[int, int] = {}  # by id, so that a node is checked once however many aliases it has
+        self._anchors: dict[str, Node] = {}
+
+    def check(self, node: Node, depth: int = 0) -> int:
+        """Returns how many values the node holds, itself included, once aliases are expanded."""
+        if id(node) in self._sizes:
+            return self._sizes[id(node)]
+        if depth > MAX_DEPTH:  # the loader has limited plain nesting, so only a loop gets here
+            raise _error_at(node, "an alias refers to itself")
+        if node.anchor and (first := self._anchors.setdefault(node.anchor, node)) is not node:
+            raise _error_at(node, f"found duplicate anchor {node.anchor!r}, first on line {first.start_mark.line + 1}")
+        children = node.value if isinstance(node, SequenceNode) else []
+        if isinstance(node, MappingNode):
+            _check_keys(node)
+            children = [child for pair in node.value for child in pair]
+        size = self._sizes[id(node)] = 1 + sum(self.check(child, depth + 1) for child in children)
+        if size > MAX_VALUES:
+            raise _error_at(node, f"over {MAX_VALUES:,} values once aliases are expanded")
+        return size
+
+
+def _check_keys(mapping: MappingNode) -> None:
+    lines: dict[str, int] = {}
+    for key, _ in mapping.value:
+        if not isinstance(key, ScalarNode):
+            raise _error_at(key, "a key cannot be a list or a mapping")
+        if key.value in lines and key.value != "<<":
+            raise _error_at(key, f"{key.value!r} is repeated; keep this one or the one on line {lines[key.value]}")
+        lines[key.value] = key.start_mark.line + 1
+
+
+def _error_at(node: Node, problem: str) -> MarkedYAMLError:
+    return MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
 def _likely_cause(mark: Any) -> str:
-    """YAML notices a false space only on its line or the next."""
+    """Returns a hint if a syntax error is probably due to a code fence, a tab or a no-break space, and else "".
+
+    The parser trips over these on their own line or the next, so only those two lines are searched.
+    """
     lines = mark.buffer.splitlines()[: mark.line + 1] if mark and mark.buffer else []
     for number, text in list(enumerate(lines, 1))[-2:]:
         if text.startswith("```"):
@@ -106,33 +141,12 @@ def _likely_cause(mark: Any) -> str:
     return ""
 
 
-def _expanded_size(node: yaml.Node, known: dict[int, int], depth: int) -> int:
-    """Also refuses repeated keys, of which YAML would silently keep the last."""
-    if id(node) in known:
-        return known[id(node)]
-    if depth > MOST_DEPTH:
-        raise yaml.MarkedYAMLError(problem="an alias refers to itself", problem_mark=node.start_mark)
-    children = node.value if isinstance(node, yaml.SequenceNode) else []
-    if isinstance(node, yaml.MappingNode):
-        lines: dict[str, int] = {}
-        for key, value in node.value:
-            if str(key.value) in lines and key.value != "<<":
-                problem = f"{key.value!r} is repeated; keep this one or the one on line {lines[str(key.value)]}"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            lines[str(key.value)] = key.start_mark.line + 1
-            children += [key, value]
-    size = known[id(node)] = 1 + sum(_expanded_size(child, known, depth + 1) for child in children)
-    if size > MOST_VALUES:
-        problem = f"over {MOST_VALUES:,} values once aliases are expanded"
-        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
-    return size
-
-
-def _child(node: yaml.Node | None, step: str | int) -> tuple[yaml.Node, int] | None:
-    if isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step < len(node.value):
+def _child(node: Node | None, step: str | int) -> tuple[Node, int] | None:
+    """Returns the node at an index or at a key in any letter case, with its line counted from 0."""
+    if isinstance(node, SequenceNode) and isinstance(step, int) and step < len(node.value):
         return node.value[step], node.value[step].start_mark.line
-    if isinstance(node, yaml.MappingNode):
-        for key, value in reversed(node.value):
+    if isinstance(node, MappingNode):
+        for key, value in reversed(node.value):  # merged keys come first, and the mapping's own override them
             if str(key.value).lower() == str(step).lower():
                 return value, key.start_mark.line
     return None

@@ -63,8 +63,8 @@ def build(
 
 
 def _arguments(pairs: list[str]) -> Json:
-    """Values read as they do in a campaign."""
-    import yaml
+    """Parses the KEY=VALUE pairs of --shape. Values are read as they are in a campaign."""
+    from farm.campaign.document import read_value
 
     arguments = {}
     for pair in pairs:
@@ -72,7 +72,7 @@ def _arguments(pairs: list[str]) -> Json:
         if not (key.isidentifier() and equals):
             raise InputError(f"--shape takes KEY=VALUE, not {pair!r}")
         try:
-            arguments[key] = yaml.safe_load(value)
-        except yaml.YAMLError:
+            arguments[key] = read_value(value)
+        except ValueError:
             raise InputError(f"--shape {pair}: cannot read {value!r}") from None
     return arguments

@@ -1,0 +1,80 @@
+"""Pins how campaign text becomes values, since a shape's values reach task keys."""
+
+import pytest
+
+from farm.campaign.document import read_document, read_value
+from farm.errors import InputError
+
+NUMBERS = {"064": 64, "-008": -8, "1_024": 1024, "0x1F": 31, "0b11": 3, "1e-5": 1e-5, "1.5e3": 1500.0, ".5": 0.5}
+TEXTS = [
+    "on",
+    "No",
+    "y",
+    "1:30",
+    "2030-01-31",
+    "2030-13-45",
+    "=",
+    "0o17",
+    "-.5",
+    "-_",
+    "._5",
+    "0_9",
+    "1_0e3",
+    "1_0.5e3",
+]
+BASES = "x: &x {p: 1, q: 1}\ny: &y {q: 2, r: 2}\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text):
+        (tmp_path / "c.yaml").write_bytes(text.encode())
+        return read_document(tmp_path / "c.yaml").value
+
+    return read
+
+
+@pytest.mark.parametrize("directive", ["", "%YAML 1.1\n---\n", "%YAML 1.2\n---\n", "%YAML 1.3\n---\n"])
+def test_scalars_are_read_alike_under_every_yaml_directive(read, directive):
+    expected = NUMBERS | {text: text for text in TEXTS} | {"True": True, "~": None}
+    values = read(directive + "".join(f"- {text}\n" for text in expected))
+    assert list(map(repr, values)) == list(map(repr, expected.values()))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a: {BLOCK:[16, 32], b:{c: 1}, d:, e:}", {"BLOCK": [16, 32], "b": {"c": 1}, "d": None, "e": None}),
+        ('a: ["m":4, kernels.py:run]', [{"m": 4}, "kernels.py:run"]),
+        ("x: &knob BLOCK\na:\n  *knob: 16", {"BLOCK": 16}),
+        ("x: 1\N{LINE SEPARATOR}a: 2", 2),
+        ("a: {1: x, 01: y}", {1: "y"}),
+        ("a: !!omap [m: 1]", [("m", 1)]),
+        (BASES + "a: {p: 9, <<: [*x, *y]}", {"p": 9, "q": 1, "r": 2}),
+        (BASES + "a: {<<: *x, <<: *y}", {"q": 2, "r": 2}),
+    ],
+)
+def test_lists_and_mappings_may_be_written_loosely(read, text, expected):
+    assert read(text)["a"] == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: &x 1\nb: &x 2", r"c.yaml:2: found duplicate anchor 'x', first on line 1"),
+        ("a: 1\nb: *x", r"c.yaml:2: found undefined alias 'x'"),
+        ("a: 1\nb: {{ template }}", r"c.yaml:2: a key cannot be a list or a mapping"),
+        ("a: 1\nb: !!bool maybe", r"c.yaml:2: 'maybe' is not a valid bool"),
+        (BASES + "a: {<<: *x, p: 2, p: 3}", r"c.yaml:3: 'p' is repeated"),
+        ("a: 1\nb: " + "[" * 32 + "]" * 32, r"c.yaml:2: nested over 32 deep"),
+    ],
+)
+def test_bad_yaml_is_refused_with_its_line(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+def test_a_value_from_the_command_line_is_read_as_in_a_campaign():
+    assert [read_value(text) for text in ("064", "1e-5", "on", "[1, 2]", "")] == [64, 1e-5, "on", [1, 2], None]
+    with pytest.raises(ValueError):
+        read_value("[1")
