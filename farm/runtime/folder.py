@@ -12,7 +12,7 @@ from farm.canonical import Json, digest
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, parse_class
 from farm.records.types import Candidate, Check, Toolchain, Workload
-from farm.runtime.swapping import no_swap_in_progress, swap_in
+from farm.runtime.atomic_replace import no_swap_in_progress, swap_in
 
 FOLDER_FORMAT = 1
 MANIFEST = "manifest.json"
