@@ -1,4 +1,7 @@
-"""Distributed, checked kernel tuning. Importing this package imports no framework."""
+"""Tunes kernels on a cluster, checks every result, and deploys the winners.
+
+Importing this package imports no framework: each public function's module is imported on first use.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -27,7 +30,7 @@ __all__ = [
     "tune",
 ]
 
-_HOMES = {
+_LAZY_IMPORTS = {
     "refresh": "farm.compiler.executor.weights",
     "tune": "farm.api",
     "pull": "farm.results.pulling",
@@ -38,6 +41,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module 'farm' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_LAZY_IMPORTS[name]), name)

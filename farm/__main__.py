@@ -1,3 +1,5 @@
+"""Runs the `farm` command for `python -m farm`."""
+
 from farm.cli.main import main
 
 main()

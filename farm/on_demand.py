@@ -1,4 +1,4 @@
-"""`scheduler="meta_schedule"`: tunes the kernels that a folder lacks, and adds their winners to it."""
+"""Tunes the kernels that a pulled folder lacks and adds their winners to it, for `scheduler="meta_schedule"`."""
 
 import json
 import tempfile
@@ -12,16 +12,20 @@ from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.program import Program
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
+from farm.results.exporting import export_sections
 from farm.results.pulling import pull
-from farm.runtime.folder import MANIFEST, PulledFolder, replaceable_files, write_folder
+from farm.runtime.folder import MANIFEST, PulledFolder, PulledSection, replaceable_files, write_folder
 from farm.tuners.metaschedule.tuner import TUNER as KERNEL_TUNER
 
 
 def tune_into(
     folder: Path, program: Program, misses: Sequence[FusedKernel], hardware: HardwareClass, trials: int
 ) -> None:
-    """The records go where `farm tune` would put them, so a kernel that is already there costs no trial."""
-    replaceable_files(folder)  # or the tuning would be for nothing
+    """Tunes the `misses` of a program, with a budget of `trials` for each, and adds their winners to `folder`.
+
+    The records go where `farm tune` would put them, so a kernel that is already in that database costs no trial.
+    """
+    replaceable_files(folder)  # refuses an unsuitable folder before any time is spent on tuning
     calls = Counter(kernel.key for kernel in program.kernels)
     campaign = {
         "name": "torch-compile",
@@ -41,21 +45,25 @@ def tune_into(
 
 
 def _add_kernels(folder: Path, pulled: PulledFolder, hardware: HardwareClass) -> None:
-    """Keeps all else that the folder holds, which may have come from another database."""
+    """Adds the kernel winners of `pulled` to `folder`, whose contents may have come from another database.
+
+    The folder's own winner for a kernel stays. Its kernel winners for this class are dropped only if they are from
+    another toolchain, since a section has just one.
+    """
+
+    def is_kernel_section(section: PulledSection) -> bool:
+        return section.hardware == hardware and section.tuner == KERNEL_TUNER.name
+
     old = PulledFolder(folder) if (folder / MANIFEST).exists() else None
-    place, sections = (hardware, KERNEL_TUNER.name), old.sections() if old else []
-    new = next((section for section in pulled.sections() if (section.hardware, section.tuner) == place), None)
+    old_sections = old.sections() if old else []
+    new = next(filter(is_kernel_section, pulled.sections()), None)
     if new is None:
         return
-    replaced = [section for section in sections if (section.hardware, section.tuner) == place]
-    kept = [winner for section in replaced if section.toolchain == new.toolchain for winner in section.winners]
-    winners = list({winner.workload["key"]: winner for winner in (*new.winners, *kept)}.values())
-    with tempfile.TemporaryDirectory(prefix="farm-export-") as scratch:
-        fields = KERNEL_TUNER.export(
-            [(x.workload, x.candidate, x.microseconds) for x in winners], hardware, Path(scratch)
-        )
-        exported = {
-            f"{hardware}/{KERNEL_TUNER.name}/{file.name}": file.read_bytes() for file in Path(scratch).iterdir()
-        }
-    sections = [*(x for x in sections if x not in replaced), replace(new, winners=winners, fields=fields)]
-    write_folder(folder, sections, accepted=old.accepted if old else [], files=(old.files if old else {}) | exported)
+    winners = {winner.workload["key"]: winner for winner in new.winners}
+    for section in filter(is_kernel_section, old_sections):
+        if section.toolchain == new.toolchain:
+            winners |= {winner.workload["key"]: winner for winner in section.winners}
+    merged, exported = export_sections([replace(new, winners=list(winners.values()))], formats=[])
+    others = [section for section in old_sections if not is_kernel_section(section)]
+    files = (old.files if old else {}) | exported
+    write_folder(folder, others + merged, accepted=old.accepted if old else [], files=files)

@@ -1,1 +1,1 @@
-"""The campaign file: its schema, and the work that it asks for."""
+"""Reads and validates a campaign file, and lists the work that it asks for."""

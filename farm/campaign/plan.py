@@ -1,4 +1,4 @@
-"""The work that a campaign asks for, found with no cluster, GPU or user code."""
+"""Turns a campaign into a list of work, with no cluster or GPU and without running the user's code."""
 
 import os
 from collections.abc import Mapping
@@ -17,16 +17,16 @@ from farm.tuners.entry import Budget, Entry, Section, Timeouts
 from farm.tuners.protocol import Request, Tuner
 from farm.tuners.sources import Sources
 
-MOST_REQUESTS = 10_000
+MAX_REQUESTS = 10_000
 
-S = TypeVar("S", bound=Section)
+SectionT = TypeVar("SectionT", bound=Section)
 
 
 @dataclass(frozen=True, eq=False)
 class Item:
-    """One request, with the settings that hold for it."""
+    """Holds one request to a tuner, usually one shape of an entry, with the settings that apply to it."""
 
-    place: str
+    place: str  # the entry's file and line, for messages
     tuner: Tuner
     request: Request
     hardware: tuple[str, ...]  # selectors; none means every real class that the tuner supports
@@ -34,11 +34,11 @@ class Item:
     budget: Budget
     timeouts: Timeouts
     weight: float
-    common: int = 0
+    common: int = 0  # the entry's `common` key, or 0
 
     @property
     def options(self) -> Json:
-        """Only a built-in operator's are known before its code has run."""
+        """Returns a built-in operator's dtype, bias and activation. Other entries have none until their code runs."""
         return operator_options(self.request.spec)
 
     @property
@@ -46,12 +46,18 @@ class Item:
         return label(self.request.name, self.request.shape, self.options)
 
     def is_for(self, hardware: HardwareClass) -> bool:
-        named = any(map(hardware.matches, self.hardware)) if self.hardware else True
-        with_its_threads = hardware.kind != "cpu" or not self.threads or hardware.threads in self.threads
-        return named and hardware.kind in self.tuner.kinds and (with_its_threads or hardware.name in self.hardware)
+        """Says whether the item is to be tuned on a class. One that is named exactly counts whatever `threads` says."""
+        selector_matches = any(map(hardware.matches, self.hardware)) if self.hardware else True
+        threads_match = hardware.kind != "cpu" or not self.threads or hardware.threads in self.threads
+        return (
+            selector_matches and hardware.kind in self.tuner.kinds and (threads_match or hardware.name in self.hardware)
+        )
 
-    def is_origin_of(self, workload: Workload) -> bool:
-        """Whether a workload looks like one of this request's, which are named NAME or NAME/KERNEL."""
+    def matches_workload(self, workload: Workload) -> bool:
+        """Says whether a workload looks like one of this request's, which are named NAME or NAME/KERNEL.
+
+        It compares names, shapes and operator options, since keys are known only once the user's code has run.
+        """
         ours, theirs = self.request.spec.get("operator"), workload["definition"].get("operator")
         if ours and theirs and any(ours[option] != theirs[option] for option in ("op", "dtype", "bias", "activation")):
             return False
@@ -61,31 +67,53 @@ class Item:
         )
 
     def has_shape(self, shape: Json) -> bool:
+        """Says whether a workload's shape covers every size that the request gives."""
         return all(_covers(shape.get(key), value) for key, value in self.request.shape.items())
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Holds a campaign's name, its items, and the source and data files that workers need."""
+
     name: str
     items: list[Item]
     sources: Sources
 
 
 def _covers(tuned: Any, asked: Any) -> bool:
-    """A workload's shape may give a size as a bucket."""
+    """Says whether a tuned size equals the requested one, or is a bucket that contains it."""
     if isinstance(tuned, dict) and tuned.keys() == {"from", "to"} and isinstance(asked, int):
         return tuned["from"] <= asked <= tuned["to"]
     return tuned == asked
 
 
 def plan_campaign(campaign: str | os.PathLike[str] | Mapping[str, Any]) -> Plan:
-    """From a file, or from the same keys as a mapping, whose files are relative to the working directory."""
+    """Plans a campaign from a file, or from a mapping with the same keys. Raises InputError if it is invalid.
+
+    Paths in a file are relative to its folder, and those in a mapping to the working directory.
+    """
     if isinstance(campaign, Mapping):
         document, folder = Document("campaign", dict(campaign)), Path()
     else:
         document, folder = read_document(Path(campaign)), Path(campaign).parent
-    whole, sources = parse_campaign(document), Sources(folder.resolve())
-    for index, pattern in enumerate(whole.files or ()):
+    settings, sources = parse_campaign(document), Sources(folder.resolve())
+    _attach_files(settings.files or [], sources, document)
+    items: list[Item] = []
+    for index, value in enumerate(settings.workloads):
+        tuner, entry = parse_entry(value, document, ("workloads", index))
+        place = document.place(("workloads", index))
+        try:
+            items += _entry_items(settings, tuner, entry, sources, place)
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        if len(items) > MAX_REQUESTS:
+            raise InputError(f"{place}: a campaign may have at most {MAX_REQUESTS:,} shapes in all")
+    return Plan(as_typed(settings.name or "") or as_typed(Path(document.name).stem), items, sources)
+
+
+def _attach_files(patterns: list[str], sources: Sources, document: Document) -> None:
+    """Adds the data files that match the campaign's `files` patterns to those that workers get."""
+    for index, pattern in enumerate(patterns):
         try:
             matches = [path for path in sources.root.glob(pattern) if path.is_file()]
         except (ValueError, IndexError, NotImplementedError, OSError):
@@ -96,27 +124,23 @@ def plan_campaign(campaign: str | os.PathLike[str] | Mapping[str, Any]) -> Plan:
             raise InputError(f"{document.place(('files', index))}: no file in {sources.root} matches {pattern!r}")
         for path in matches:
             sources.attach(str(path.relative_to(sources.root)))
-    items: list[Item] = []
-    for index, value in enumerate(whole.workloads):
-        tuner, entry = parse_entry(value, document, ("workloads", index))
-        place = document.place(("workloads", index))
-        try:
-            items += _items(whole, tuner, entry, sources, place)
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
-        if len(items) > MOST_REQUESTS:
-            raise InputError(f"{place}: a campaign may have at most {MOST_REQUESTS:,} shapes in all")
-    return Plan(as_typed(whole.name or "") or as_typed(Path(document.name).stem), items, sources)
 
 
-def _items(whole: Campaign, tuner: Tuner, entry: Entry, sources: Sources, place: str) -> list[Item]:
-    asked = entry.hardware or whole.hardware or []
+def _entry_items(settings: Campaign, tuner: Tuner, entry: Entry, sources: Sources, place: str) -> list[Item]:
+    """Returns an item for each request of an entry. The entry's settings override the campaign's.
+
+    Hardware that the tuner cannot use is an error if the entry names it, or if the campaign names no other.
+    """
+    asked = entry.hardware or settings.hardware or []
     usable = tuple(dict.fromkeys(selector for selector in asked if selector_kind(selector) in tuner.kinds))
     unusable = [selector for selector in asked if selector not in usable]
     if unusable and (entry.hardware or not usable):
         raise InputError(f"this entry runs on {' or '.join(tuner.kinds)}, not on {', '.join(unusable)}")
-    threads = tuple(dict.fromkeys(entry.threads or whole.threads or ()))
-    budget, timeouts = _overlaid(whole.budget, entry.budget), _overlaid(whole.timeouts, entry.timeouts)
+    threads = tuple(dict.fromkeys(entry.threads or settings.threads or ()))
+    budget, timeouts = (
+        _with_overrides(settings.budget, entry.budget),
+        _with_overrides(settings.timeouts, entry.timeouts),
+    )
     requests = tuner.plan(entry, sources)
     for request in requests:
         try:
@@ -129,5 +153,5 @@ def _items(whole: Campaign, tuner: Tuner, entry: Entry, sources: Sources, place:
     ]
 
 
-def _overlaid(general: S, specific: S) -> S:
+def _with_overrides(general: SectionT, specific: SectionT) -> SectionT:
     return general.model_copy(update=specific.model_dump(exclude_none=True))

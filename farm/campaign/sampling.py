@@ -15,7 +15,7 @@ _DRAWS_PER_SHAPE = 200
 
 
 def draw_shapes(sample: Sample) -> list[Json]:
-    """Fewer than `count` only if the ranges hold no more."""
+    """Returns `sample.count` distinct shapes that meet the constraints, or fewer if the draws find no more."""
     names = sorted(sample.ranges)
     shapes: dict[str, Json] = {}
     try:
@@ -23,7 +23,9 @@ def draw_shapes(sample: Sample) -> list[Json]:
         for constraint in constraints:
             constraint.check_names(names)
         for point in islice(_points(len(names), sample.seed), _DRAWS_PER_SHAPE * sample.count):
-            shape = {name: _value(sample.ranges[name], place) for name, place in zip(names, point, strict=True)}
+            shape = {
+                name: _value_at(sample.ranges[name], fraction) for name, fraction in zip(names, point, strict=True)
+            }
             if all(constraint.holds(shape) for constraint in constraints):
                 shapes[canonical(shape)] = shape
             if len(shapes) == sample.count:
@@ -36,9 +38,10 @@ def draw_shapes(sample: Sample) -> list[Json]:
 
 
 def _points(dimensions: int, seed: int) -> Iterator[list[float]]:
-    """Two opposite corners, so that a model's training range is the whole range; then a Halton sequence.
+    """Yields points of the unit cube: two opposite corners, then a Halton sequence that the seed shifts.
 
-    The corners mix low and high, since the largest size in every dimension may not fit in memory.
+    The corners make a heuristic's training range the whole range. They mix low and high, since the largest size in
+    every dimension may not fit in memory.
     """
     for corner in (0, 1):
         yield [(corner + axis) % 2 for axis in range(dimensions)]
@@ -46,16 +49,17 @@ def _points(dimensions: int, seed: int) -> Iterator[list[float]]:
     primes = (number for number in count(2) if all(number % divisor for divisor in range(2, number)))
     axes = [(base, rng.random()) for base in islice(primes, dimensions)]
     for index in count():
-        yield [(_mirrored(index, base) + shift) % 1 for base, shift in axes]
+        yield [(_radical_inverse(index, base) + shift) % 1 for base, shift in axes]
 
 
-def _mirrored(index: int, base: int) -> float:
-    """Its digits in that base, behind the point in reverse."""
-    return (index % base + _mirrored(index // base, base)) / base if index else 0
+def _radical_inverse(index: int, base: int) -> float:
+    """Returns the fraction whose digits in `base` are those of `index` reversed: 110 in base 2 gives 0.011."""
+    return (index % base + _radical_inverse(index // base, base)) / base if index else 0
 
 
-def _value(options: Any, place: float) -> Any:
+def _value_at(options: Any, fraction: float) -> Any:
+    """Returns the value at a `fraction` of the way through a list, or through a range on a log scale."""
     if not isinstance(options, Range):
-        return options[min(int(place * len(options)), len(options) - 1)]
+        return options[min(int(fraction * len(options)), len(options) - 1)]
     least, most = options.multiples
-    return options.multiple_of * min(max(round(least * math.exp(place * math.log(most / least))), least), most)
+    return options.multiple_of * min(max(round(least * math.exp(fraction * math.log(most / least))), least), most)

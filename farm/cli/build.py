@@ -1,4 +1,4 @@
-"""`farm build`."""
+"""Defines `farm build`, which compiles a tuned model into an executable."""
 
 import sys
 from enum import StrEnum
@@ -12,11 +12,15 @@ from farm.errors import InputError
 
 
 class ExecMode(StrEnum):
+    """Lists the ways in which the Relax VM can run a graph."""
+
     bytecode = "bytecode"
     compiled = "compiled"
 
 
 class Params(StrEnum):
+    """Lists the places where the weights can go: inside the executable, or in a file beside it."""
+
     embedded = "embedded"
     separate = "separate"
 
@@ -35,14 +39,14 @@ def build(
     library: Annotated[
         str | None, typer.Option(metavar="NAME", help="An external library for dense layers: cblas, mkl, dnnl, cublas.")
     ] = None,
-    opt_level: Annotated[int | None, typer.Option(min=0, max=3, help="LLVM's.")] = None,
+    opt_level: Annotated[int | None, typer.Option(min=0, max=3, help="LLVM's optimisation level.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail if a kernel has no winner.")] = False,
 ) -> None:
     """Build a tuned model into a Relax VM executable that TVM alone can run."""
-    arguments = _arguments(shape or [])
+    arguments = _parse_shape(shape or [])
     from farm.results.executable.building import BuildOptions, build_model
 
-    choices = BuildOptions(
+    options = BuildOptions(
         shape=arguments,
         hardware=hardware,
         exec_mode=exec_mode.value,
@@ -54,7 +58,7 @@ def build(
         opt_level=opt_level,
         strict=strict,
     )
-    built = build_model(model, database, out, choices)
+    built = build_model(model, database, out, options)
     if built.misses:
         print(f"farm: {built.misses}. They are built untuned.", file=sys.stderr)
     print(
@@ -62,7 +66,7 @@ def build(
     )
 
 
-def _arguments(pairs: list[str]) -> Json:
+def _parse_shape(pairs: list[str]) -> Json:
     """Parses the KEY=VALUE pairs of --shape. Values are read as they are in a campaign."""
     from farm.campaign.document import read_value
 

@@ -1,4 +1,4 @@
-"""Commands about campaigns and the cluster that runs them."""
+"""Defines the commands about campaigns and the cluster that runs them: tune, plan, nodes, verify and schema."""
 
 import json
 import os
@@ -39,15 +39,15 @@ def tune(
 ) -> None:
     """Run or resume a campaign, on a private local cluster unless there is one to join."""
     from farm import api
-    from farm.cli.interrupts import stopping_on_signals
+    from farm.cli.interrupts import stop_on_signals
     from farm.cli.progress import print_summary, progress_display
 
     if verbose:
         os.environ[VERBOSE_VARIABLE] = "1"
     with (
-        stopping_on_signals() as catch_again,
+        stop_on_signals() as reinstall_handlers,
         redirect_stdout(sys.stderr),  # Ray prints when a node dies
-        progress_display(on_start=catch_again, plain=is_verbose()) as display,
+        progress_display(on_start=reinstall_handlers, plain=is_verbose()) as display,
     ):
         summary = api.tune(
             campaign, database=database, tracking_uri=tracking_uri, address=address, wait=wait, on_progress=display
@@ -62,16 +62,16 @@ def plan(campaign: CampaignFile, database: Database = None, as_json: AsJson = Fa
     """Validate a campaign and list its work, with no cluster, GPU or network."""
     from farm.campaign.plan import plan_campaign
     from farm.cli.tables import print_plan
-    from farm.results.plan_status import overview
+    from farm.results.plan_status import describe_plan
 
-    work = overview(plan_campaign(campaign), database)
+    work = describe_plan(plan_campaign(campaign), database)
     if as_json:
         return print(json.dumps(work))
     print_plan(work)
 
 
 def nodes(address: Address = None, as_json: AsJson = False) -> None:
-    """List the cluster's hardware classes, or with no cluster this machine's, and say why a node is unusable."""
+    """List the hardware classes of the cluster, or of this machine if there is none, and say why a node is unusable."""
     from farm.cli.layout import console, print_table
     from farm.cluster.nodes import list_nodes
 
@@ -85,7 +85,9 @@ def nodes(address: Address = None, as_json: AsJson = False) -> None:
 def verify(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="A pulled folder.")],
     offline: Annotated[bool, typer.Option("--offline", help="Build and run nothing.")] = False,
-    campaign: Annotated[Path | None, typer.Option(metavar="FILE", help="A campaign that it must cover.")] = None,
+    campaign: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A campaign that the folder must cover.")
+    ] = None,
 ) -> None:
     """Check a pulled folder's integrity, versions and coverage; then rebuild, check and re-time its winners here."""
     from farm.cli.layout import printable
@@ -93,8 +95,8 @@ def verify(
 
     has_failed = False
     for finding in verifying.verify(directory, campaign, offline):
-        has_failed |= finding.verdict == "failed"
-        print(printable(f"{finding.verdict:8} {finding.subject}: {finding.detail}"), flush=True)
+        has_failed |= finding.status == "failed"
+        print(printable(f"{finding.status:8} {finding.subject}: {finding.detail}"), flush=True)
     raise typer.Exit(1 if has_failed else 0)
 
 

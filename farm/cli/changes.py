@@ -1,4 +1,4 @@
-"""The commands that add to the database without tuning: merge and revoke."""
+"""Defines the commands that add to the database without tuning: merge and revoke."""
 
 import json
 import sys
@@ -13,7 +13,7 @@ from farm.errors import InputError
 if TYPE_CHECKING:
     from farm.database.store import Store
 
-_TIME = "An ISO 8601 date or time; local, unless it has an offset."
+_TIME_HELP = "An ISO 8601 date or time; local, unless it has an offset."
 
 
 def merge(
@@ -64,10 +64,10 @@ def revoke(
         str | None, typer.Option(metavar="KEY", help="From `farm show --explain`. Default: the workload's winner.")
     ] = None,
     everywhere: Annotated[bool, typer.Option("--everywhere", help="Bar the candidate on every class.")] = False,
-    node: Annotated[str | None, typer.Option(metavar="NAME", help="All that this node measured.")] = None,
-    since: Annotated[str | None, typer.Option(metavar="TIME", help=_TIME)] = None,
+    node: Annotated[str | None, typer.Option(metavar="NAME", help="Revoke all that this node measured.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help=_TIME_HELP)] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Default: now.")] = None,
-    record: Annotated[list[str] | None, typer.Option(metavar="ID", help="A trial or a final.")] = None,
+    record: Annotated[list[str] | None, typer.Option(metavar="ID", help="Revoke this trial or final.")] = None,
     reason: Annotated[str, typer.Option(help="Kept with the revocation.")] = "",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be revoked.")] = False,
     database: Database = None,
@@ -79,7 +79,8 @@ def revoke(
     from farm.results import revoking
     from farm.tracking.uris import checked_uri
 
-    by_candidate, by_node = workload or shape or hardware or candidate or everywhere, node or since or until
+    by_candidate = workload or shape or hardware or candidate or everywhere
+    by_node = node or since or until
     if sum(map(bool, (by_candidate, by_node, record))) != 1 or not (workload or candidate or node or record):
         raise InputError(
             "name one thing to revoke: --workload (with --shape, --hardware, --candidate), "
@@ -87,22 +88,25 @@ def revoke(
         )
     uri, store = checked_uri(tracking_uri), open_store(database)
     if record:
-        revocation, named = revoking.of_records(store, record, reason)
+        revocation, description = revoking.records_revocation(store, record, reason)
     elif node:
-        revocation, named = revoking.of_node(store, node, since, until, reason)
+        revocation, description = revoking.node_revocation(store, node, since, until, reason)
     else:
         wanted = selection(workload, shape, hardware)
-        revocation, named = revoking.of_candidate(store, wanted, candidate, everywhere, reason)
+        revocation, description = revoking.candidate_revocation(store, wanted, candidate, everywhere, reason)
     if dry_run:
-        return print(f"Would revoke {printable(named)}.")
-    run = store.start_run(f"revoke {named}", dict(revocation), kind="revocation")
+        return print(f"Would revoke {printable(description)}.")
+    run = store.start_run(f"revoke {description}", dict(revocation), kind="revocation")
     store.add([revocation], run=run)
     store.end_run(run, "finished", {})
-    print(f"Revoked {printable(named)}. Folders that were pulled before stay as they are: pull again.", flush=True)
+    print(
+        f"Revoked {printable(description)}. Folders that were pulled before stay as they are: pull again.", flush=True
+    )
     _publish(store, uri)
 
 
 def _publish(store: "Store", uri: str) -> None:
+    """Sends what is queued to MLflow. A failure is only a warning, since the records stay queued."""
     from farm.tracking.publisher import Publisher
 
     with Publisher(store, uri, background=False) as publisher:

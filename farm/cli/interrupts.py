@@ -1,4 +1,4 @@
-"""Stopping a campaign by a signal."""
+"""Stops a campaign cleanly on SIGINT, SIGTERM or SIGHUP."""
 
 import signal
 import sys
@@ -11,23 +11,27 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextmanager
-def stopping_on_signals() -> Iterator[Callable[[], None]]:
-    """Each of them acts as Ctrl-C. Yields a function that takes them back from a library that has set its own."""
-    _catch()
+def stop_on_signals() -> Iterator[Callable[[], None]]:
+    """Makes each of these signals act as Ctrl-C, which ends the command with status 130.
+
+    Yields a function that installs the handlers again, for use after a library such as Ray has set its own.
+    """
+    _install_handlers()
     try:
-        yield _catch
+        yield _install_handlers
     except KeyboardInterrupt:
         print("Stopped. What was measured is stored, and the same command resumes.", file=sys.stderr)
         raise typer.Exit(130) from None
 
 
-def _catch() -> None:
+def _install_handlers() -> None:
     for number in _SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
+        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:
             signal.signal(number, _interrupt)
 
 
 def _interrupt(*_: object) -> None:
     for number in _SIGNALS:
-        signal.signal(number, signal.SIG_DFL)  # the next one kills; every other process follows on its own
+        signal.signal(number, signal.SIG_DFL)  # a second signal kills this process, and the others end with it
     raise KeyboardInterrupt

@@ -1,4 +1,7 @@
-"""Tables that fit the terminal. What users and kernels wrote is printed as text, never as markup or control codes."""
+"""Lays out tables that fit the terminal.
+
+What users and kernels wrote is printed as text, never as markup or control codes.
+"""
 
 import sys
 from collections import defaultdict
@@ -13,47 +16,56 @@ from rich.text import Text
 Row = Sequence[str]
 
 _UNLIMITED_WIDTH = 10_000
-_MOST_RICH_ROWS = 300  # Rich takes a millisecond for each
+_MAX_RICH_ROWS = 300  # longer tables are printed plainly, since Rich takes a millisecond for each row
 _GAP = 2
-_WIDEST_UNBROKEN = 17
+_MAX_UNWRAPPED_WIDTH = 17
 
 
 def console(stderr: bool = False) -> Console:
-    """Into a pipe it folds no line, so that grep finds whole names."""
+    """Returns a Rich console. In a pipe it wraps no line, so that grep finds whole names."""
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNLIMITED_WIDTH
     return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
 
 
 def printable(text: str) -> str:
+    """Returns the text with its control codes and other unprintable characters escaped."""
     return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def table(headings: Row, rows: Sequence[Row], numbers: Row = (), folds: bool = True) -> Table:
-    """Only columns of long texts give way: they fold, or else are cut short so that each row takes one line."""
+    """Builds a table, with the `numbers` columns aligned to the right.
+
+    Only columns of long texts shrink to fit. They wrap or, without `folds`, are cut so that each row takes one line.
+    """
     columns = [
-        Column(name, justify="right" if name in numbers else "left", no_wrap=width <= _WIDEST_UNBROKEN, overflow="fold")
+        Column(
+            name, justify="right" if name in numbers else "left", no_wrap=width <= _MAX_UNWRAPPED_WIDTH, overflow="fold"
+        )
         for name, width in zip(headings, _widths([headings, *rows]), strict=True)
     ]
-    made = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, _GAP - 1, 0, 0))
+    result = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, _GAP - 1, 0, 0))
     for row in rows:
-        made.add_row(
+        result.add_row(
             *(Text(printable(cell), no_wrap=not folds, overflow=None if folds else "ellipsis") for cell in row)
         )
-    return made
+    return result
 
 
 def print_table(out: Console, headings: Row, rows: Iterable[Row], numbers: Row = (), sections: Row = ()) -> None:
-    """Leaves empty columns out. Where the rest is too wide, the `sections` columns become titles above their rows."""
+    """Prints a table without its empty columns.
+
+    If it is too wide, the rows are grouped by the `sections` columns, whose values become titles above the groups.
+    """
     cells = [dict(zip(headings, map(printable, row), strict=True)) for row in rows]
     headings = [name for name in headings if any(row[name] for row in cells)]
-    whole = [[row[name] for name in headings] for row in cells]
-    widths = _widths([headings, *whole])
-    if len(whole) > _MOST_RICH_ROWS:
-        lines = ((" " * _GAP).join(map(str.ljust, row, widths)).rstrip() for row in [headings, *whole])
+    full_rows = [[row[name] for name in headings] for row in cells]
+    widths = _widths([headings, *full_rows])
+    if len(full_rows) > _MAX_RICH_ROWS:
+        lines = ((" " * _GAP).join(map(str.ljust, row, widths)).rstrip() for row in [headings, *full_rows])
         return print("\n".join(lines), file=out.file)
     titles = [name for name in headings if name in sections]
     if not titles or sum(widths) + _GAP * len(widths) <= out.width:
-        return out.print(table(headings, whole, numbers))
+        return out.print(table(headings, full_rows, numbers))
     kept = [name for name in headings if name not in titles]
     groups = defaultdict(list)
     for row in cells:

@@ -1,4 +1,4 @@
-"""The `farm` command. Commands import what they need when they run, so that --help answers at once."""
+"""Assembles the `farm` command. Each subcommand imports what it needs when it runs, so that --help answers at once."""
 
 import gc
 import io
@@ -12,14 +12,15 @@ from farm import __version__
 from farm.cli import build, campaigns, changes, heuristics, programs, results
 from farm.errors import FarmError, InputError
 
-_ALLOCATIONS_PER_COLLECTION = 100_000  # records hold no cycles, and looking for some slows a large `show` or merge
+# Records hold no reference cycles, and frequent garbage collection slows a large `show` or merge.
+_ALLOCATIONS_PER_COLLECTION = 100_000
 
 app = typer.Typer(
     help="Tune TVM and Triton kernels on a Ray cluster, check every result, and deploy the winners.",
     no_args_is_help=True,
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
-    pretty_exceptions_enable=False,  # they print locals, and so passwords
+    pretty_exceptions_enable=False,  # they print local variables, which may hold passwords
 )
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Tune": [campaigns.tune, campaigns.plan, programs.capture, campaigns.nodes, campaigns.schema],
@@ -29,7 +30,7 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
 }
 for panel, commands in _PANELS.items():
     for command in commands:
-        settings = programs.WRAPS_A_PROGRAM if command in (programs.capture, programs.run) else None
+        settings = programs.WRAPPER_SETTINGS if command in (programs.capture, programs.run) else None
         app.command(rich_help_panel=panel, context_settings=settings)(command)
 
 
@@ -43,13 +44,14 @@ def _print_version(is_asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    pass
+    pass  # only declares the options that come before a subcommand
 
 
 def main() -> None:
+    """Runs the command. A FarmError is printed without a traceback, and exits with 2 for bad input and otherwise 1."""
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is: an ASCII locale has no µ
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, since an ASCII locale has no µ
     try:
         app(prog_name="farm")
     except FarmError as error:

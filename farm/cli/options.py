@@ -1,4 +1,4 @@
-"""Options that several commands take."""
+"""Defines the options that several commands take."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -47,6 +47,7 @@ def selection(
     campaigns: list[str] | None = None,
     tuners: list[str] | None = None,
 ) -> "Selection":
+    """Turns the options that filter tasks into a Selection. Raises InputError for a bad class or shape."""
     from farm.database.task_results import Selection
     from farm.hardware.classes import parse_selector
 

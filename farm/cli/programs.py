@@ -1,4 +1,4 @@
-"""Commands that wrap an unchanged program."""
+"""Defines the commands that wrap an unchanged program: capture and run."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -7,9 +7,9 @@ import typer
 
 from farm.errors import FarmError
 from farm.runtime.capture.session import DEFAULT_MEGABYTES, CaptureSession
-from farm.runtime.programs import become, require_program, wait_for
+from farm.runtime.programs import exec_program, require_program, run_program
 
-WRAPS_A_PROGRAM = {"allow_interspersed_args": False}
+WRAPPER_SETTINGS = {"allow_interspersed_args": False}  # options after the program's name are the program's own
 
 Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="For example: -- python app.py")]
 
@@ -21,13 +21,13 @@ def capture(
     max_megabytes: Annotated[float, typer.Option(min=0, help="Cap on the saved tensors.")] = DEFAULT_MEGABYTES,
 ) -> None:
     """Write a campaign from the Triton launches of an unchanged program."""
-    from farm.runtime.activation import reach_subprocesses
+    from farm.runtime.activation import hook_subprocesses
 
     require_program(command)
     session = CaptureSession(out, megabytes=max_megabytes, jit=jit)
-    reach_subprocesses()
+    hook_subprocesses()
     try:
-        status = wait_for(command)
+        status = run_program(command)
     finally:
         written = session.finish()
     if not written and status == 0:
@@ -58,10 +58,10 @@ def run(
     activate(database, on_miss, load_artifacts, top_k)
     require_program(command)
     if save_misses is None:
-        become(command)
+        exec_program(command)
     session = CaptureSession(save_misses, misses_only=True)
     try:
-        status = wait_for(command)
+        status = run_program(command)
     finally:
         session.finish()
     raise typer.Exit(status)

@@ -1,4 +1,4 @@
-"""A running campaign: live tables in a terminal, periodic lines anywhere else, and the results at its end."""
+"""Shows a campaign's progress, as live tables in a terminal and periodic lines elsewhere, and then its results."""
 
 import math
 import shlex
@@ -18,69 +18,77 @@ from farm.passwords import redact
 from farm.records.types import TaskId
 
 _LIVE_SECONDS, _PLAIN_SECONDS = 0.5, 15.0
-_MOST_PLAIN_TASKS = 8
+_MAX_PLAIN_TASKS = 8
 _LINES_PER_CLASS = 4  # a title, the headings, their rule, and how many tasks are left out
 _NUMBERS = ["trials", "µs", "baseline", "speed-up"]
 
-Left = dict[TaskId, float]
+SecondsLeft = dict[TaskId, float]
 
 
-class _Display:
+class _ProgressDisplay:
+    """Draws a campaign's progress as the `on_progress` callback of `farm.tune`, and skips calls that come too soon."""
+
     def __init__(self, live: Live | None, on_start: Callable[[], None]) -> None:
         self._live, self._on_start = live, on_start
         self._started = time.monotonic()
-        self._next = 0.0
+        self._next_update = 0.0
         self._forecast = Forecast()
-        self._told: dict[TaskId, tuple[int, bool]] = {}
-        self._given_up: list[str] = []
+        self._reported: dict[TaskId, tuple[int, bool]] = {}  # each task's measured trials, and whether it had ended
+        self._reported_nodes: list[str] = []
 
     def __call__(self, describe: Callable[[], Progress]) -> None:
-        if not self._next:
+        if not self._next_update:
             self._on_start()
-        if (now := time.monotonic()) < self._next:
+        if (now := time.monotonic()) < self._next_update:
             return
         progress, seconds = describe(), now - self._started
-        self._next = now + (_LIVE_SECONDS if self._live else min(_PLAIN_SECONDS, max(2, seconds / 2)))
-        self._tell_of_nodes(progress.given_up)
+        self._next_update = now + (_LIVE_SECONDS if self._live else min(_PLAIN_SECONDS, max(2, seconds / 2)))
+        self._report_lost_nodes(progress.given_up)
         left = self._forecast.seconds_left(progress.tasks, now)
-        status = _status(progress, left, seconds)
+        status = _status_line(progress, left, seconds)
         if self._live:
             tables = _class_tables(progress, left, self._live.console.height - 2)
             self._live.update(Group(*tables, Text(status)), refresh=True)
         else:
-            lines = [*self._news(progress, left), "; ".join([status, *map(_busy, progress.classes)])]
+            lines = [
+                *self._changed_task_lines(progress, left),
+                "; ".join([status, *map(_slot_usage, progress.classes)]),
+            ]
             print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
 
-    def _tell_of_nodes(self, given_up: list[str]) -> None:
-        """The summary says it too, but the campaign may first wait long for another node."""
+    def _report_lost_nodes(self, given_up: list[str]) -> None:
+        """Reports each node that was given up on at once, since the summary may come only after a long wait."""
         for note in given_up:
-            if note not in self._given_up:
+            if note not in self._reported_nodes:
                 _print_note(note)
-        self._given_up = given_up
+        self._reported_nodes = given_up
 
-    def _news(self, progress: Progress, left: Left) -> list[str]:
-        """Every task that has ended since the last time, and a few of those that have moved."""
+    def _changed_task_lines(self, progress: Progress, left: SecondsLeft) -> list[str]:
+        """Returns a line for every task that has ended since the last call, and for a few that have new trials."""
         states = {task.id: (task.measured, task.has_ended) for task in progress.tasks}
-        moved = [task for task in progress.tasks if states[task.id] != self._told.get(task.id, (0, False))]
-        self._told = states
-        running = [task for task in moved if not task.has_ended][:_MOST_PLAIN_TASKS]
-        return [_line(task, left) for task in moved if task.has_ended] + [_line(task, left) for task in running]
+        changed = [task for task in progress.tasks if states[task.id] != self._reported.get(task.id, (0, False))]
+        self._reported = states
+        running = [task for task in changed if not task.has_ended][:_MAX_PLAIN_TASKS]
+        return [_task_line(task, left) for task in changed if task.has_ended] + [
+            _task_line(task, left) for task in running
+        ]
 
 
 @contextmanager
-def progress_display(on_start: Callable[[], None], plain: bool = False) -> Iterator[_Display]:
-    """`on_start` is called once the cluster is up."""
+def progress_display(on_start: Callable[[], None], plain: bool = False) -> Iterator[_ProgressDisplay]:
+    """Yields the callback that draws progress on stderr. It calls `on_start` once the cluster is up."""
     out = console(stderr=True)
     is_live = sys.stderr.isatty() and not out.is_dumb_terminal and not plain
     live = Live(console=out, auto_refresh=False, transient=True) if is_live else None
     with live or nullcontext():
         if live:
             live.update(Text("Starting Ray"), refresh=True)
-        yield _Display(live, on_start)
+        yield _ProgressDisplay(live, on_start)
 
 
 def print_summary(summary: Summary, database: str | None, tracking_uri: str | None, stderr: bool) -> None:
-    from farm.tracking.uris import is_http  # with SQLAlchemy, which would delay the workers' start
+    """Prints a campaign's results, how to view and deploy them, and its notes and failures."""
+    from farm.tracking.uris import is_http  # imports SQLAlchemy, which would delay the workers' start
 
     out = console(stderr)
     if summary.tasks:
@@ -109,21 +117,24 @@ def _print_note(note: str) -> None:
     print("\n  ".join(map(printable, note.splitlines())), file=sys.stderr)
 
 
-def _class_tables(progress: Progress, left: Left, height: int) -> Iterator[RenderableType]:
-    """Where the screen is too short, tasks under way come first and those that have ended last."""
-    room = max(1, height // max(1, len(progress.classes)) - _LINES_PER_CLASS)
+def _class_tables(progress: Progress, left: SecondsLeft, height: int) -> Iterator[RenderableType]:
+    """Yields a title and a table of tasks for each class, within `height` lines.
+
+    Where the screen is too short, tasks under way come first and those that have ended last.
+    """
+    max_rows = max(1, height // max(1, len(progress.classes)) - _LINES_PER_CLASS)
     for hardware in progress.classes:
-        yield Text(_busy(hardware), style="bold")
+        yield Text(_slot_usage(hardware), style="bold")
         tasks = [task for task in progress.tasks if task.id.hardware == hardware.name]
-        if len(tasks) > room:
+        if len(tasks) > max_rows:
             tasks.sort(key=lambda task: (task.has_ended, not task.measured))
-        if rows := [[task.label, _trials(task), *_times(task), _state(task, left)] for task in tasks[:room]]:
+        if rows := [[task.label, _trials(task), *_times(task), _state(task, left)] for task in tasks[:max_rows]]:
             yield table(["task", *_NUMBERS, ""], rows, _NUMBERS, folds=False)
-        if tasks[room:]:
-            yield Text(f"and {len(tasks) - room} more")
+        if tasks[max_rows:]:
+            yield Text(f"and {len(tasks) - max_rows} more")
 
 
-def _line(task: TaskReport, left: Left) -> str:
+def _task_line(task: TaskReport, left: SecondsLeft) -> str:
     best, _, speedup = _times(task)
     parts = [f"{_trials(task)} trials", best != "-" and f"{best} µs", speedup != "-" and speedup, _state(task, left)]
     return f"{task.label} on {task.id.hardware}: {', '.join(part for part in parts if part)}"
@@ -134,29 +145,38 @@ def _trials(task: TaskReport) -> str:
 
 
 def _times(task: TaskReport) -> list[str]:
-    """Until its final, the two times are not from one heat, and their ratio is marked as rough."""
+    """Formats a task's best time, its baseline and the speed-up.
+
+    Until the final, the two times were not measured side by side, so the speed-up is marked as rough with `~`.
+    """
     best = task.microseconds if task.microseconds < math.inf and not task.error else None
     speedup = format_speedup(best, task.baseline_microseconds)
     rough = "~" if speedup != "-" and not task.has_ended else ""
     return [format_microseconds(best), format_microseconds(task.baseline_microseconds), rough + speedup]
 
 
-def _state(task: TaskReport, left: Left) -> str:
+def _state(task: TaskReport, left: SecondsLeft) -> str:
+    """Returns the time that a task has left or, if that is unknown, its stage."""
     seconds = left.get(task.id, math.inf)
     return f"{_duration(seconds)} left" if seconds < math.inf else task.stage
 
 
-def _busy(hardware: ClassReport) -> str:
+def _slot_usage(hardware: ClassReport) -> str:
     return f"{hardware.name}: {hardware.busy} of {hardware.slots} slots busy"
 
 
-def _status(progress: Progress, left: Left, seconds: float) -> str:
-    ended, longest = sum(task.has_ended for task in progress.tasks), max(left.values(), default=math.inf)
-    parts = [f"{ended} of {len(progress.tasks)} tasks ended, {sum(task.trials for task in progress.tasks)} trials"]
-    parts = parts if progress.tasks else []
-    parts += [f"about {_duration(longest)} left"] if longest < math.inf else []
-    parts += [f"discovering the tasks of {progress.discovering} shapes"] if progress.discovering else []
-    parts += [f"no worker for {', '.join(progress.missing)} yet"] if progress.missing else []
+def _status_line(progress: Progress, left: SecondsLeft, seconds: float) -> str:
+    parts = []
+    if progress.tasks:
+        ended = sum(task.has_ended for task in progress.tasks)
+        trials = sum(task.trials for task in progress.tasks)
+        parts.append(f"{ended} of {len(progress.tasks)} tasks ended, {trials} trials")
+    if (longest := max(left.values(), default=math.inf)) < math.inf:
+        parts.append(f"about {_duration(longest)} left")
+    if progress.discovering:
+        parts.append(f"discovering the tasks of {progress.discovering} shapes")
+    if progress.missing:
+        parts.append(f"no worker for {', '.join(progress.missing)} yet")
     return f"[{_duration(seconds)}] {'; '.join(parts) or 'starting workers'}"
 
 

@@ -1,4 +1,4 @@
-"""The commands that read results: show, diff, pull-database and ui."""
+"""Defines the commands that read results: show, diff, pull-database and ui."""
 
 import json
 import os
@@ -17,9 +17,11 @@ def show(
     workload: Workloads = None,
     shape: Shape = None,
     hardware: Hardware = None,
-    campaign: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Tasks that it measured.")] = None,
-    tuner: Annotated[list[str] | None, typer.Option(metavar="NAME", help="That tuner's tasks.")] = None,
-    explain: Annotated[bool, typer.Option("--explain", help="When, where, how sure, and the runners-up.")] = False,
+    campaign: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only tasks that this campaign measured.")
+    ] = None,
+    tuner: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this tuner's tasks.")] = None,
+    explain: Annotated[bool, typer.Option("--explain", help="Add how each was measured, and the runners-up.")] = False,
     database: Database = None,
     as_json: AsJson = False,
 ) -> None:
@@ -27,19 +29,19 @@ def show(
     from farm.cli import tables
     from farm.database.connection import NoDatabaseError
     from farm.database.store import open_store
-    from farm.results.explaining import described, why_nothing
+    from farm.results.explaining import describe_winners, explain_no_winners
 
     wanted = selection(workload, shape, hardware, campaign, tuner)
     try:
         store = open_store(database)
-        winners = list(described(store, store.winners(wanted), explain))
-        nothing = "" if winners else why_nothing(store, wanted)
+        winners = list(describe_winners(store, store.winners(wanted), explain))
+        why_empty = "" if winners else explain_no_winners(store, wanted)
     except NoDatabaseError as error:
         if database:
             raise
-        winners, nothing = [], f"No winners: {error}."
+        winners, why_empty = [], f"No winners: {error}."
     if not winners:
-        print(nothing, file=sys.stderr)
+        print(why_empty, file=sys.stderr)
     if as_json:
         print(json.dumps(winners))
     elif explain:
@@ -51,16 +53,16 @@ def show(
 
 def diff(
     old: Annotated[str, typer.Argument(help="A pulled folder, or a toolchain in the database, as triton=3.6.0.")],
-    new: Annotated[str, typer.Argument(help="Another.")],
+    new: Annotated[str, typer.Argument(help="The folder or toolchain to compare with OLD.")],
     threshold: Annotated[float, typer.Option(min=0, metavar="PERCENT", help="The least change that counts.")] = 5,
     database: Database = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare two pulls or toolchains. Exits 1 if a winner is slower or lost."""
     from farm.cli import tables
-    from farm.results.comparing import compare, read_side
+    from farm.results.comparing import compare, read_winner_set
 
-    changes = compare(read_side(old, database), read_side(new, database), threshold / 100)
+    changes = compare(read_winner_set(old, database), read_winner_set(new, database), threshold / 100)
     different = [change for change in changes if change.verdict != "same"]
     regressions = sum(change.is_regression for change in changes)
     if as_json:
@@ -90,7 +92,9 @@ def pull_database(
     ] = None,
     toolchain: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=VERSION", help="Or `newest`, the last tuned with. Default: what is installed."),
+        typer.Option(
+            metavar="NAME=VERSION", help="A version, or `newest` for the last tuned with. Default: installed."
+        ),
     ] = None,
     accept_class: Annotated[
         list[str] | None,
@@ -98,7 +102,7 @@ def pull_database(
     ] = None,
     stock_only: Annotated[
         list[str] | None,
-        typer.Option(metavar="TUNER", help="Leave out its widened winners, and serve the best of the kernel's own."),
+        typer.Option(metavar="TUNER", help="Serve the best of each kernel's own configs, never a widened winner."),
     ] = None,
     formats: Annotated[
         list[str] | None, typer.Option("--format", metavar="NAME", help="Also write files for vllm or torchao.")
@@ -142,7 +146,7 @@ def ui(
     tracking_uri: TrackingUri = None,
     host: Annotated[str, typer.Option(help="The address to listen on. The UI asks for no password.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
-    browser: Annotated[bool, typer.Option(help="Open it, where there is a desktop.")] = True,
+    browser: Annotated[bool, typer.Option(help="Open the pages in a browser, where there is a desktop.")] = True,
 ) -> None:
     """Serve MLflow's pages of the campaigns, or give the link to them on a shared server."""
     from farm.tracking.ui import campaigns_link, serve
@@ -158,6 +162,6 @@ def ui(
 
     if is_http(uri):
         return announce()
-    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, lambda *_: sys.exit(0))
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: sys.exit(0))
     serve(uri, host, port, announce)

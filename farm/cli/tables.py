@@ -1,4 +1,4 @@
-"""Plans, winners and their differences, for a terminal."""
+"""Prints plans, winners and their differences for a terminal."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,8 +14,8 @@ from farm.runtime.folder import describe_toolchain
 if TYPE_CHECKING:
     from farm.results.comparing import Change
 
-_CANDIDATE_LINES = 200
-_MOST_NAMES = 3
+_MAX_CANDIDATE_LINES = 200
+_MAX_NAMES = 3
 
 
 def print_plan(work: Iterable[Json]) -> None:
@@ -37,17 +37,20 @@ def print_plan(work: Iterable[Json]) -> None:
 
 
 def print_winners(winners: Sequence[Json]) -> None:
-    """It names toolchains only where a tuner has several on one class, and keys only where rows would look alike."""
+    """Prints the table of `farm show`.
+
+    It names toolchains only where a tuner has several on one class, and keys only where rows would look alike.
+    """
     toolchains, keys = defaultdict(set), defaultdict(set)
-    looks = [(_names(each), describe_options(each["options"]), describe_shape(each["shape"])) for each in winners]
-    for each, look in zip(winners, looks, strict=True):
+    titles = [(_names(each), describe_options(each["options"]), describe_shape(each["shape"])) for each in winners]
+    for each, title in zip(winners, titles, strict=True):
         toolchains[each["tuner"], each["hardware"]].add(describe_toolchain(each["toolchain"]))
-        keys[look, each["tuner"], each["hardware"]].add(each["workload_key"])
-    several = any(len(names) > 1 for names in toolchains.values())
+        keys[title, each["tuner"], each["hardware"]].add(each["workload_key"])
+    show_toolchains = any(len(names) > 1 for names in toolchains.values())
     rows = [
         [
-            *look,
-            each["workload_key"][:8] if len(keys[look, each["tuner"], each["hardware"]]) > 1 else "",
+            *title,
+            each["workload_key"][:8] if len(keys[title, each["tuner"], each["hardware"]]) > 1 else "",
             each["tuner"],
             each["hardware"],
             format_microseconds(each["microseconds"]),
@@ -56,9 +59,9 @@ def print_winners(winners: Sequence[Json]) -> None:
             f"{each['roofline']:.0%}" if each["roofline"] else "",
             str(each["trials"]),
             each["check"] + ", provisional" * each["provisional"],
-            describe_toolchain(each["toolchain"]) if several else "",
+            describe_toolchain(each["toolchain"]) if show_toolchains else "",
         ]
-        for each, look in zip(winners, looks, strict=True)
+        for each, title in zip(winners, titles, strict=True)
     ]
     numbers = ["µs", "baseline", "speed-up", "roof", "trials"]
     headings = ["workload", "dtype", "shape", "key", "tuner", "hardware", *numbers, "check", "toolchain"]
@@ -76,25 +79,26 @@ def print_changes(changes: Iterable["Change"]) -> None:
     print_table(console(), ["workload", "dtype", "shape", "hardware", *numbers, "verdict"], rows, numbers, ["hardware"])
 
 
-def print_explanation(found: Json) -> None:
-    out, best = console(), found["microseconds"]
-    verdict = "provisional: its best trial, with no final" if found["provisional"] else "won the newest final"
-    workload = label(found["workload"], found["shape"], found["options"])
+def print_explanation(winner: Json) -> None:
+    """Prints one winner for `farm show --explain`: how it was measured, the ranking, and the candidate itself."""
+    out, best = console(), winner["microseconds"]
+    status = "provisional: its best trial, with no final" if winner["provisional"] else "won the newest final"
+    workload = label(winner["workload"], winner["shape"], winner["options"])
     facts = {
-        "workload": f"{workload} ({found['tuner']}, key {found['workload_key'][:12]})",
-        "also": ", ".join(found["aliases"]),
-        "hardware": f"{found['hardware']}, with {describe_toolchain(found['toolchain'])}",
-        "standing": f"{verdict}; record {found['record']}",
-        "when": f"{found['time']}, in the campaign {found['campaign']}",
-        "where": f"{found['node']}, {found['device']}, with {found['cache']} caches",
-        "check": f"{found['check']}; inputs: {found['checked_inputs']}",
-        "trials": ", ".join(f"{count} {outcome}" for outcome, count in found["outcomes"].items()) or "none",
+        "workload": f"{workload} ({winner['tuner']}, key {winner['workload_key'][:12]})",
+        "also": ", ".join(winner["aliases"]),
+        "hardware": f"{winner['hardware']}, with {describe_toolchain(winner['toolchain'])}",
+        "standing": f"{status}; record {winner['record']}",
+        "when": f"{winner['time']}, in the campaign {winner['campaign']}",
+        "where": f"{winner['node']}, {winner['device']}, with {winner['cache']} caches",
+        "check": f"{winner['check']}; inputs: {winner['checked_inputs']}",
+        "trials": ", ".join(f"{count} {outcome}" for outcome, count in winner["outcomes"].items()) or "none",
     }
     for name, fact in facts.items():
         if fact:
             out.print(f"{name:9} {printable(fact)}", soft_wrap=True)
-    timed = [(each["key"][:12] + " (stock)" * bool(each["stock"]), each) for each in found["ranking"]]
-    timed += [(f"baseline: {found['baseline']['name']}", found["baseline"])] if found["baseline"] else []
+    timed = [(each["key"][:12] + " (stock)" * bool(each["stock"]), each) for each in winner["ranking"]]
+    timed += [(f"baseline: {winner['baseline']['name']}", winner["baseline"])] if winner["baseline"] else []
     rows = [
         [
             name,
@@ -105,18 +109,19 @@ def print_explanation(found: Json) -> None:
         for name, each in timed
     ]
     out.print(Text(), table(["candidate", "µs", "behind", "samples"], rows, ["µs", "behind"]), Text())
-    lines = describe_candidate(found["candidate"]).splitlines()
-    for line in lines[:_CANDIDATE_LINES] + ["... (--json has the rest)"] * (len(lines) > _CANDIDATE_LINES):
+    lines = describe_candidate(winner["candidate"]).splitlines()
+    for line in lines[:_MAX_CANDIDATE_LINES] + ["... (--json has the rest)"] * (len(lines) > _MAX_CANDIDATE_LINES):
         out.print(printable(line), soft_wrap=True)
     out.print()
 
 
 def _names(winner: Json) -> str:
     names = [winner["workload"], *winner["aliases"]]
-    return ", ".join(names[:_MOST_NAMES] + ["..."] * (len(names) > _MOST_NAMES))
+    return ", ".join(names[:_MAX_NAMES] + ["..."] * (len(names) > _MAX_NAMES))
 
 
 def _spread(samples: list[float]) -> str:
+    """Formats the number of samples and their range."""
     if not samples:
         return "-"
     return f"{len(samples)}, from {format_microseconds(min(samples))} to {format_microseconds(max(samples))}"

@@ -1,1 +1,1 @@
-"""What users do with results: merge, pull, explain, compare and revoke them."""
+"""Implements the commands that work on results: merge, show, diff, revoke, pull, verify and build."""

@@ -1,6 +1,6 @@
-"""`farm pull-database --artifacts-from`: Inductor's compiled caches, made by running the user's program once.
+"""Makes Inductor's compiled caches by running the user's program once, for `farm pull-database --artifacts-from`.
 
-They are made here and never come from a database, whose records hold only data.
+They are code, so they are made here and never come from a database, whose records hold only data.
 """
 
 import os
@@ -21,6 +21,7 @@ _STANDARD_ERROR = 2
 
 
 def parse_command(command: str | Sequence[str]) -> list[str]:
+    """Splits the command as a shell would. Raises InputError if its program does not exist."""
     try:
         words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
     except ValueError as error:
@@ -30,7 +31,7 @@ def parse_command(command: str | Sequence[str]) -> list[str]:
 
 
 def compiled_artifacts(command: list[str], sections: Sequence[PulledSection]) -> dict[str, bytes]:
-    """By their paths in the pulled folder."""
+    """Runs the command on these winners, and returns the caches that it saved, by their paths in the pulled folder."""
     classes = {section.hardware.name for section in sections if section.tuner == TUNER_NAME}
     if not classes:
         raise FarmError("no artifacts can be made: the pull holds no Inductor winners")

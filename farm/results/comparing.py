@@ -1,4 +1,4 @@
-"""`farm diff`: what changed between two sets of winners."""
+"""Finds what changed between two sets of winners, for `farm diff`."""
 
 import math
 import statistics
@@ -17,17 +17,19 @@ from farm.results.pulling import pulled_winner
 from farm.results.toolchains import WantedToolchain
 from farm.runtime.folder import PulledFolder, PulledWinner, describe_toolchain
 
-Verdict = Literal["slower", "lost", "faster", "new", "changed", "same"]
-Side = dict[tuple[str, str], tuple[Toolchain, PulledWinner]]  # by class and workload key
+ChangeKind = Literal["slower", "lost", "faster", "new", "changed", "same"]  # changed: another candidate, as fast
+WinnerSet = dict[tuple[str, str], tuple[Toolchain, PulledWinner]]  # by class and workload key
 
 
 @dataclass(frozen=True)
 class Change:
+    """Describes how one task's winner differs between two sets. Its fields are those of `farm diff --json`."""
+
     workload: str
     tuner: str
     hardware: str
     shape: Json
-    verdict: Verdict
+    verdict: ChangeKind
     old_microseconds: float | None
     new_microseconds: float | None
     options: Json
@@ -37,8 +39,8 @@ class Change:
         return self.verdict in ("slower", "lost")
 
 
-def read_side(text: str, database: str | None) -> Side:
-    """A pulled folder, or NAME=VERSION for that toolchain's winners in the database."""
+def read_winner_set(text: str, database: str | None) -> WinnerSet:
+    """Reads the winners of a pulled folder or, given NAME=VERSION, those of that toolchain in the database."""
     if "=" not in text or Path(text).exists():
         return {
             (section.hardware.name, winner.workload["key"]): (section.toolchain, winner)
@@ -47,47 +49,51 @@ def read_side(text: str, database: str | None) -> Side:
         }
     wanted, store = WantedToolchain.parse([text]), open_store(database)
     groups = defaultdict(list)
-    won = [standing for standing in store.winners(Selection()) if standing.winner]
-    for standing in won:
-        groups[standing.record["hardware"], standing.record["tuner"]].append(standing)
-    chosen = [standing for group in groups.values() for standing in wanted.choose(group, None)]
-    workloads = store.workloads(standing.record["workload"] for standing in chosen)
-    side = {
-        (each.record["hardware"], key): (each.toolchain, winner)
-        for each in chosen
-        if (key := each.record["workload"]) in workloads and (winner := pulled_winner(each, workloads[key]))
-    }
-    if not side:
-        held = "; ".join(sorted({describe_toolchain(standing.toolchain) for standing in won})) or "none"
-        raise InputError(f"{store.name} has no winners for {text}. Its toolchains: {held}")
-    return side
+    won = [result for result in store.winners(Selection()) if result.winner]
+    for result in won:
+        groups[result.record["hardware"], result.record["tuner"]].append(result)
+    chosen = [result for group in groups.values() for result in wanted.choose(group, None)]
+    workloads = store.workloads(result.record["workload"] for result in chosen)
+    winners: WinnerSet = {}
+    for result in chosen:
+        key = result.record["workload"]
+        if key in workloads and (winner := pulled_winner(result, workloads[key])):
+            winners[result.record["hardware"], key] = (result.toolchain, winner)
+    if not winners:
+        toolchains = "; ".join(sorted({describe_toolchain(result.toolchain) for result in won})) or "none"
+        raise InputError(f"{store.name} has no winners for {text}. Its toolchains: {toolchains}")
+    return winners
 
 
-def compare(old: Side, new: Side, threshold: float) -> list[Change]:
-    """A time counts as different if it moved by more than `threshold`, a fraction, and by more than its noise."""
+def compare(old: WinnerSet, new: WinnerSet, threshold: float) -> list[Change]:
+    """Returns a Change for every task in either set.
+
+    A time counts as different if it moved by more than `threshold`, a fraction, and by more than its noise.
+    """
     changes = []
     for key in sorted(old.keys() | new.keys()):
         workload = (new.get(key) or old[key])[1].workload
-        times = [side[key][1].microseconds if key in side else None for side in (old, new)]
-        verdict = "new" if key not in old else "lost" if key not in new else _verdict(old[key], new[key], threshold)
+        times = [winners[key][1].microseconds if key in winners else None for winners in (old, new)]
+        kind = "new" if key not in old else "lost" if key not in new else _classify(old[key], new[key], threshold)
         task = (workload["name"], workload["tuner"], key[0], workload["shape"])
-        changes.append(Change(*task, verdict, times[0], times[1], options_of(workload)))
+        changes.append(Change(*task, kind, times[0], times[1], options_of(workload)))
     return sorted(changes, key=lambda change: (change.hardware, change.workload, describe_shape(change.shape)))
 
 
-def _verdict(old: tuple[Toolchain, PulledWinner], new: tuple[Toolchain, PulledWinner], threshold: float) -> Verdict:
+def _classify(old: tuple[Toolchain, PulledWinner], new: tuple[Toolchain, PulledWinner], threshold: float) -> ChangeKind:
     (old_toolchain, before), (new_toolchain, after) = old, new
     if (old_toolchain, before.candidate) == (new_toolchain, after.candidate):
         return "same"  # the same code, whatever two finals measured
-    moved = math.log(after.microseconds / before.microseconds)
-    if abs(moved) <= max(math.log1p(threshold), 2 * math.hypot(_noise(before), _noise(after))):
+    log_ratio = math.log(after.microseconds / before.microseconds)
+    if abs(log_ratio) <= max(math.log1p(threshold), 2 * math.hypot(_noise(before), _noise(after))):
         return "changed" if before.candidate != after.candidate else "same"
-    return "slower" if moved > 0 else "faster"
+    return "slower" if log_ratio > 0 else "faster"
 
 
 def _noise(winner: PulledWinner) -> float:
-    """The standard error of the median, as a fraction of it."""
+    """Estimates the standard error of a winner's median time, as a fraction of that time."""
     if not winner.samples:
         return 0
     deviation = statistics.median(abs(sample - winner.microseconds) for sample in winner.samples)
+    # For normal noise, sigma is 1.483 median deviations, and a median's standard error is 1.253 times a mean's.
     return 1.86 * deviation / math.sqrt(len(winner.samples)) / winner.microseconds

@@ -1,4 +1,4 @@
-"""`farm show`: each winner in a line, or with all that stands behind it."""
+"""Describes winners for `farm show`, each as a summary or with the evidence behind it."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,38 +20,40 @@ from farm.records.types import Workload, names_of
 _RUNNERS_UP = 5
 
 
-def described(store: Store, standings: Sequence[TaskResult], explain: bool = False) -> Iterator[Json]:
-    for batch in batched(standings, 500):
-        workloads = store.workloads(standing.record["workload"] for standing in batch)
-        for standing in batch:
-            summary = _summary(standing, workloads.get(standing.record["workload"]))
-            yield summary | _explanation(store, standing) if explain else summary
+def describe_winners(store: Store, results: Sequence[TaskResult], explain: bool = False) -> Iterator[Json]:
+    """Yields each result as `farm show --json` prints it, with the fields of --explain if asked."""
+    for batch in batched(results, 500):
+        workloads = store.workloads(result.record["workload"] for result in batch)
+        for result in batch:
+            summary = _summary(result, workloads.get(result.record["workload"]))
+            yield summary | _explanation(store, result) if explain else summary
 
 
-def why_nothing(store: Store, wanted: Selection) -> str:
+def explain_no_winners(store: Store, wanted: Selection) -> str:
+    """Returns the message for an empty result, with a guess at a mistyped campaign or workload name."""
     if wanted == Selection():
         return f"No winners in {store.name}."
-    called = store.database.read(lambda connection: connection.execute(select(labels.c.campaign, labels.c.name)).all())
-    asked = [(wanted.campaigns, {row.campaign for row in called}), (wanted.workloads, {row.name for row in called})]
+    rows = store.database.read(lambda connection: connection.execute(select(labels.c.campaign, labels.c.name)).all())
+    asked = [(wanted.campaigns, {row.campaign for row in rows}), (wanted.workloads, {row.name for row in rows})]
     guesses = (suggestion(name, known) for names, known in asked for name in names if name not in known)
     return f"No winners in {store.name} match{next(filter(None, guesses), '.')}"
 
 
-def _summary(standing: TaskResult, workload: Workload | None) -> Json:
-    record = standing.record
+def _summary(result: TaskResult, workload: Workload | None) -> Json:
+    record = result.record
     names = {alias["name"] for alias in names_of(workload)} if workload else set()
     return {
         "workload": record["name"],
         "tuner": record["tuner"],
         "hardware": record["hardware"],
         "shape": record["shape"],
-        "candidate": standing.best["candidate"],
-        "microseconds": standing.best["microseconds"],
-        "baseline_microseconds": standing.winner.baseline_microseconds if standing.winner else None,
-        "trials": standing.trials,
+        "candidate": result.best["candidate"],
+        "microseconds": result.best["microseconds"],
+        "baseline_microseconds": result.winner.baseline_microseconds if result.winner else None,
+        "trials": result.trials,
         "check": record["check"]["kind"],
-        "provisional": standing.winner is None,
-        "roofline": share_of_roofline(record, standing.best["microseconds"]),
+        "provisional": result.winner is None,
+        "roofline": share_of_roofline(record, result.best["microseconds"]),
         "options": options_of(workload),
         "aliases": sorted(names - {record["name"]}),
         "workload_key": record["workload"],
@@ -59,10 +61,11 @@ def _summary(standing: TaskResult, workload: Workload | None) -> Json:
     }
 
 
-def _explanation(store: Store, standing: TaskResult) -> Json:
-    record, winner = standing.record, standing.winner
-    history = store.history(standing.task)
-    contenders: list[Any] = winner.ranking if winner else [record]
+def _explanation(store: Store, result: TaskResult) -> Json:
+    """Returns the fields that --explain adds: when and where the winner was measured, and the runners-up."""
+    record, winner = result.record, result.winner
+    history = store.history(result.task)
+    ranking: list[Any] = winner.ranking if winner else [record]
     return {
         "record": record["id"],
         "time": datetime.fromtimestamp(record["time"], UTC).isoformat(timespec="seconds"),
@@ -82,7 +85,7 @@ def _explanation(store: Store, standing: TaskResult) -> Json:
                 "stock": each.get("stock"),
                 **_timing(each),
             }
-            for each in contenders[: 1 + _RUNNERS_UP]
+            for each in ranking[: 1 + _RUNNERS_UP]
         ],
         "baseline": {"name": base["name"], **_timing(base)} if winner and (base := winner.final["baseline"]) else None,
     }

@@ -1,15 +1,18 @@
-"""`farm merge`: sources into the database, and what was new on to MLflow."""
+"""Merges a source of records into the database, for `farm merge`."""
 
 from collections.abc import Callable
 
 from farm.database.merge import Merged, Problem, merge
 from farm.database.store import Store
 from farm.records.types import stamp
-from farm.results.sources import Source
+from farm.results.sources import RecordSource
 
 
-def merge_source(store: Store, source: Source, tracking_uri: str, report: Callable[[Problem], None]) -> Merged:
-    """What is new joins the outbox, unless it came from `tracking_uri` itself. With nothing new, nothing is written."""
+def merge_source(store: Store, source: RecordSource, tracking_uri: str, report: Callable[[Problem], None]) -> Merged:
+    """Adds the records that the database lacks, and writes nothing if there are none.
+
+    New records are also queued for MLflow, under a run of their own, unless they came from `tracking_uri` itself.
+    """
     run = stamp()["id"]
     merged = merge(store, source.items, report, run, publish=source.tracking_uri != tracking_uri)
     if merged.added and source.tracking_uri != tracking_uri:

@@ -1,4 +1,4 @@
-"""A plan's work, beside what a local database already has for it."""
+"""Lists a plan's work beside what a local database already has for it, for `farm plan`."""
 
 import glob
 from contextlib import suppress
@@ -12,12 +12,15 @@ from farm.hardware.classes import HardwareClass
 from farm.records.types import Workload
 
 
-def overview(plan: Plan, database: str | None) -> list[Json]:
-    """Keys are known only once a worker has run the code, so winners are matched by name and shape."""
+def describe_plan(plan: Plan, database: str | None) -> list[Json]:
+    """Returns a row for each item, as `farm plan --json` prints it, with the classes on which it is already tuned.
+
+    Keys are known only once a worker has run the code, so winners are matched by name and shape.
+    """
     tuned: list[tuple[HardwareClass, Workload]] = []
-    if not database or "://" not in database or database.startswith("sqlite"):  # planning needs no network
+    if not database or "://" not in database or database.startswith("sqlite"):  # planning never uses the network
         with suppress(NoDatabaseError):
-            tuned = _tuned(plan, open_store(database, create=False))
+            tuned = _tuned_workloads(plan, open_store(database, create=False))
     return [
         {
             "workload": item.request.name,
@@ -28,15 +31,15 @@ def overview(plan: Plan, database: str | None) -> list[Json]:
             "threads": list(item.threads) if "cpu" in item.tuner.kinds else [],
             "budget": item.budget.model_dump(exclude_none=True),
             "tuned_on": sorted(
-                {each.name for each, workload in tuned if item.is_origin_of(workload) and item.is_for(each)}
+                {each.name for each, workload in tuned if item.matches_workload(workload) and item.is_for(each)}
             ),
         }
         for item in plan.items
     ]
 
 
-def _tuned(plan: Plan, store: Store) -> list[tuple[HardwareClass, Workload]]:
-    """The class and workload of each winner that has one of the plan's names."""
+def _tuned_workloads(plan: Plan, store: Store) -> list[tuple[HardwareClass, Workload]]:
+    """Returns the class and the workload of each winner that has one of the plan's names."""
     names = [pattern for item in plan.items for pattern in (item.request.name, f"{glob.escape(item.request.name)}/*")]
     selection = Selection(list(set(names)), tuners=list({item.tuner.name for item in plan.items}))
     finals = [each.record for each in store.winners(selection) if each.winner]

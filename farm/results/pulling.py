@@ -1,7 +1,6 @@
-"""`farm pull-database`: the winners that a machine needs, as a folder."""
+"""Writes the winners that a machine needs as a folder, for `farm pull-database` and `farm.pull`."""
 
 import os
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +18,8 @@ from farm.learning.pulling import heuristic_files
 from farm.records.labels import describe_task
 from farm.records.types import Workload
 from farm.results.artifacts import compiled_artifacts, parse_command
-from farm.results.sources import as_store
+from farm.results.exporting import export_sections
+from farm.results.sources import open_as_store
 from farm.results.toolchains import WantedToolchain
 from farm.runtime.folder import (
     PulledFolder,
@@ -30,14 +30,15 @@ from farm.runtime.folder import (
     write_folder,
 )
 from farm.runtime.heuristics.subjects import AUTOHEURISTIC
-from farm.tuners.protocol import Tuner
 from farm.tuners.registry import tuners
 
 Names = str | Sequence[str]
 
 
 @dataclass(frozen=True)
-class Pulled:
+class PullResult:
+    """Holds the folder that a pull wrote, and its notes for the user."""
+
     folder: PulledFolder
     notes: list[str] = field(default_factory=list)  # what was left out or is in doubt, and why
 
@@ -52,58 +53,64 @@ def pull(
     stock_only: Names = (),
     formats: Names = (),
     artifacts_from: str | Sequence[str] | None = None,
-) -> Pulled:
+) -> PullResult:
     """Writes the folder `out` in one step. The arguments are the options of `farm pull-database`.
 
     Raises InputError for bad arguments and FarmError if there is nothing to pull; either way `out` stays as it was.
     """
     path = Path(out).expanduser()
-    replaceable_files(path)
+    replaceable_files(path)  # refuses an unsuitable folder before any other work
     command = None if artifacts_from is None else parse_command(artifacts_from)
-    selectors = [parse_selector(selector) for selector in _listed(hardware)]
-    accepted = _accepted(_listed(accept_class), selectors)
-    wanted = WantedToolchain(toolchain) if isinstance(toolchain, Mapping) else WantedToolchain.parse(_listed(toolchain))
-    formats, stock_only = _listed(formats), _listed(stock_only)
+    selectors = [parse_selector(selector) for selector in _as_list(hardware)]
+    accepted = _accepted_classes(_as_list(accept_class), selectors)
+    wanted = (
+        WantedToolchain(toolchain) if isinstance(toolchain, Mapping) else WantedToolchain.parse(_as_list(toolchain))
+    )
+    formats, stock_only = _as_list(formats), _as_list(stock_only)
     _check_names("format", formats, [name for tuner in tuners().values() for name in tuner.formats])
     _check_names("tuner", stock_only, list(tuners()))
-    classes = (selectors or [each.name for each in machine_classes()]) + [each.name for each in accepted]
-    place = os.fspath(source) if source else os.environ.get("FARM_DATABASE")
+    requested = selectors + [each.name for each in accepted]
+    classes = (selectors or [each.name for each in _machine_classes()]) + [each.name for each in accepted]
+    location = os.fspath(source) if source else os.environ.get("FARM_DATABASE")
     notes: list[str] = []
     try:
-        with as_store(place, notes) as store:
+        with open_as_store(location, notes) as store:
             found = store.winners(Selection(hardware=classes))
-            sections = _sections(store, found, wanted, stock_only, notes)
+            sections = _choose_sections(store, found, wanted, stock_only, notes)
             heuristics = heuristic_files(store, sections, classes, stock_only, notes)
             if not sections and not heuristics:
-                raise FarmError(_nothing_to_pull(store, selectors + [each.name for each in accepted], notes))
+                raise FarmError(_explain_empty_pull(store, requested, notes))
     except NoDatabaseError as error:
-        raise (error if place else FarmError(f"nothing to pull: {error}")) from None
+        raise (error if location else FarmError(f"nothing to pull: {error}")) from None
     if unknown := [name for name in wanted.versions if not any(name in each.toolchain for each in found)]:
         names = sorted({name for each in found for name in each.toolchain})
         raise InputError(f"no toolchain here has a part called {unknown[0]!r}; they have {', '.join(names)}")
     pulled = {section.hardware for section in sections}
-    for selector in selectors + [each.name for each in accepted]:
+    for selector in requested:
         if not any(each.matches(selector) for each in pulled) and (sections or not heuristics):
             notes.append(f"nothing was pulled for {selector}")
-    sections, files = _exported(sections, formats)
+    sections, files = export_sections(sections, formats)
     files |= heuristics
     if command:
         files |= compiled_artifacts(command, sections)
-    return Pulled(
-        write_folder(path, sections, accepted=[each for each in accepted if each in pulled], files=files), notes
-    )
+    folder = write_folder(path, sections, accepted=[each for each in accepted if each in pulled], files=files)
+    return PullResult(folder, notes)
 
 
-def machine_classes() -> list[HardwareClass]:
-    """This machine's GPUs, and its CPU at every thread count that fits."""
+def _machine_classes() -> list[HardwareClass]:
+    """Returns the classes of this machine: its GPUs, its CPU at every thread count, and Triton's interpreter if on."""
     cpus = [cpu_class(threads) for threads in range(1, len(usable_cores()) + 1)]
     interpreter = [INTERPRETER] if os.environ.get("TRITON_INTERPRET") == "1" else []
     return [*dict.fromkeys(gpu.hardware for gpu in visible_gpus()), *cpus, *interpreter]
 
 
-def pulled_winner(standing: TaskResult, workload: Workload, stock_only: bool = False) -> PulledWinner | None:
-    assert standing.winner
-    final, ranking = standing.winner.final, standing.winner.ranking
+def pulled_winner(result: TaskResult, workload: Workload, stock_only: bool = False) -> PulledWinner | None:
+    """Converts a task's winner to what a pulled folder stores.
+
+    With `stock_only` it takes the fastest stock finalist instead, and returns None if there is none.
+    """
+    assert result.winner
+    final, ranking = result.winner.final, result.winner.ranking
     best_stock = next((finalist for finalist in ranking if finalist["stock"]), None)
     if (served := best_stock if stock_only else ranking[0]) is None:
         return None
@@ -123,13 +130,13 @@ def pulled_winner(standing: TaskResult, workload: Workload, stock_only: bool = F
     )
 
 
-def _accepted(names: list[str], selectors: list[str]) -> list[HardwareClass]:
-    """Each must run on a class that --hardware names exactly, or else on this machine."""
+def _accepted_classes(names: list[str], selectors: list[str]) -> list[HardwareClass]:
+    """Parses --accept-class. Each must run on a class that --hardware names exactly or, with none, on this machine."""
     accepted = []
     for name in dict.fromkeys(map(parse_selector, names)):
         if name in SELECTORS:
             raise InputError(f"--accept-class takes the exact class of a real device, not {name!r}")
-        hosts = [parse_class(selector) for selector in selectors if selector not in SELECTORS] or machine_classes()
+        hosts = [parse_class(selector) for selector in selectors if selector not in SELECTORS] or _machine_classes()
         if not any(host.can_run(parse_class(name)) for host in hosts):
             described = ", ".join(dict.fromkeys(host.with_threads(hosts[-1].threads).name for host in hosts))
             raise InputError(f"cannot accept {name}: its code needs instructions that {described} lacks")
@@ -137,13 +144,17 @@ def _accepted(names: list[str], selectors: list[str]) -> list[HardwareClass]:
     return accepted
 
 
-def _sections(
+def _choose_sections(
     store: Store, found: list[TaskResult], wanted: WantedToolchain, stock_only: list[str], notes: list[str]
 ) -> list[PulledSection]:
+    """Groups the winners into a section for each class and tuner, each from one toolchain.
+
+    Whatever is left out is explained in `notes`.
+    """
     groups = defaultdict(list)
-    for standing in found:
-        if standing.winner:
-            groups[standing.record["hardware"], standing.record["tuner"]].append(standing)
+    for result in found:
+        if result.winner:
+            groups[result.record["hardware"], result.record["tuner"]].append(result)
     if provisional := sum(not each.winner and each.record["tuner"] != AUTOHEURISTIC for each in found):
         notes.append(f"left out {provisional} provisional: `farm tune` holds the finals that they lack")
     sections = []
@@ -154,72 +165,46 @@ def _sections(
             continue
         installed = tuners()[tuner].toolchain(hardware)
         chosen = wanted.choose(won, installed)
-        keys = {standing.record["workload"] for standing in chosen}
+        keys = {result.record["workload"] for result in chosen}
         missed = Counter(describe_toolchain(each.toolchain) for each in won if each.record["workload"] not in keys)
         for other, count in missed.items():
             notes.append(
                 f"left out {count} of {name}/{tuner}, tuned with {other}; "
                 f"this machine has {describe_toolchain(installed)} (see --toolchain)"
             )
-        if winners := list(_winners(chosen, store.workloads(keys), tuner in stock_only, notes)):
+        if winners := list(_pulled_winners(chosen, store.workloads(keys), tuner in stock_only, notes)):
             sections.append(PulledSection(hardware, tuner, chosen[0].toolchain, winners))
     return sections
 
 
-def _winners(
+def _pulled_winners(
     chosen: list[TaskResult], workloads: dict[str, Workload], stock_only: bool, notes: list[str]
 ) -> Iterable[PulledWinner]:
-    for standing in chosen:
-        workload = workloads.get(standing.record["workload"])
-        if workload and (winner := pulled_winner(standing, workload, stock_only)):
-            if standing.record.get("slowdown", 1) >= TOO_DISTURBED:
-                notes.append(f"{describe_task(standing.record)} won on a busy device: `farm tune` repeats its final")
+    """Yields the winners to store, and adds to `notes` those that are left out or were timed on a busy device."""
+    for result in chosen:
+        workload = workloads.get(result.record["workload"])
+        if workload and (winner := pulled_winner(result, workload, stock_only)):
+            if result.record.get("slowdown", 1) >= TOO_DISTURBED:
+                notes.append(f"{describe_task(result.record)} won on a busy device: `farm tune` repeats its final")
             yield winner
         else:
             cause = "no stock candidate passed its final" if workload else "the database lacks its definition"
-            notes.append(f"left out {describe_task(standing.record)}: {cause}")
+            notes.append(f"left out {describe_task(result.record)}: {cause}")
 
 
-def _exported(sections: list[PulledSection], formats: list[str]) -> tuple[list[PulledSection], dict[str, bytes]]:
-    with tempfile.TemporaryDirectory(prefix="farm-export-") as scratch:
-        root = Path(scratch)
-        exported = [_export(tuners()[section.tuner], section, formats, root) for section in sections]
-        files = {str(file.relative_to(root)): file.read_bytes() for file in root.rglob("*") if file.is_file()}
-    if empty := [name for name in formats if not any(file.split("/")[1] == name for file in files)]:
-        raise FarmError(f"nothing to pull: no winner can be written in the format {empty[0]}")
-    return exported, files
-
-
-def _export(tuner: Tuner, section: PulledSection, formats: list[str], root: Path) -> PulledSection:
-    def folder(name: str) -> Path:
-        (made := root / section.hardware.name / name).mkdir(parents=True, exist_ok=True)
-        return made
-
-    winners = [(winner.workload, winner.candidate, winner.microseconds) for winner in section.winners]
-    try:
-        fields = tuner.export(winners, section.hardware, folder(tuner.name))
-        for name in formats:
-            if name in tuner.formats:
-                tuner.export_as(name, winners, section.hardware, section.toolchain, folder(name))
-    except FarmError:
-        raise
-    except Exception as error:  # definitions and candidates are opaque, so a damaged one shows only here
-        raise FarmError(f"cannot export {section.hardware}/{tuner.name}: {error!r}") from error
-    return PulledSection(section.hardware, section.tuner, section.toolchain, section.winners, fields)
-
-
-def _nothing_to_pull(store: Store, selectors: list[str], notes: list[str]) -> str:
+def _explain_empty_pull(store: Store, selectors: list[str], notes: list[str]) -> str:
+    """Returns the error message for a pull that found nothing, which lists what the database does hold."""
     machine = [*(gpu.hardware.name for gpu in visible_gpus()), f"{cpu_class(len(usable_cores()))} or fewer threads"]
     counts: dict[str, Counter[bool]] = defaultdict(Counter)
     for each in store.winners():
         where = f"{each.record['hardware']}/{each.record['tuner']} ({describe_toolchain(each.toolchain)})"
         counts[where][each.winner is not None] += 1
-    held = [f"{where}: {count[True]} won, {count[False]} provisional" for where, count in sorted(counts.items())]
+    contents = [f"{where}: {count[True]} won, {count[False]} provisional" for where, count in sorted(counts.items())]
     lines = [f"nothing to pull for {', '.join(selectors or machine)}", *(f"  {note}" for note in notes)]
-    if not held:
+    if not contents:
         return "\n".join([*lines, f"{store.name} holds no winners."])
     advice = "Choose among them with --hardware, --toolchain or --accept-class."
-    return "\n".join([*lines, f"{store.name} holds:", *(f"  {line}" for line in held), advice])
+    return "\n".join([*lines, f"{store.name} holds:", *(f"  {line}" for line in contents), advice])
 
 
 def _check_names(what: str, names: list[str], known: list[str]) -> None:
@@ -228,5 +213,5 @@ def _check_names(what: str, names: list[str], known: list[str]) -> None:
             raise InputError(f"unknown {what} {name!r}: choose from {', '.join(sorted(known))}")
 
 
-def _listed(names: Names) -> list[str]:
+def _as_list(names: Names) -> list[str]:
     return list(dict.fromkeys([names] if isinstance(names, str) else names))

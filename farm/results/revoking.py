@@ -1,4 +1,8 @@
-"""`farm revoke`: a revocation is for ever, so each must name something that is there."""
+"""Builds the revocations of `farm revoke`.
+
+A revocation cannot be undone, so each function raises InputError unless it matches something in the database. Each
+returns the revocation, not yet stored, and a description of what it revokes.
+"""
 
 import time
 from datetime import datetime
@@ -13,24 +17,29 @@ from farm.errors import InputError
 from farm.records.labels import describe_task
 from farm.records.types import Revocation, stamp
 
-_SHORTEST_KEY = 6
-_TASKS_QUOTED = 10
+_MIN_KEY_DIGITS = 6
+_MAX_LISTED_MATCHES = 10
 
 
-def of_records(store: Store, ids: list[str], reason: str) -> tuple[Revocation, str]:
-    """The revocation, not yet stored, and what it names in words; so too the others."""
+def records_revocation(store: Store, ids: list[str], reason: str) -> tuple[Revocation, str]:
+    """Builds a revocation of the trials, finals or heuristics with these ids."""
     query = select(records.c.id).where(records.c.id.in_(ids), records.c.kind.in_(["trial", "final", "heuristic"]))
     known = store.database.read(lambda connection: set(connection.scalars(query)))
-    if unknown := [identity for identity in ids if identity not in known]:
+    if unknown := [record_id for record_id in ids if record_id not in known]:
         raise InputError(f"{store.name} has no trial or final with the id {unknown[0]}")
-    revocation = _revocation(reason)
+    revocation = _new_revocation(reason)
     revocation["records"] = sorted(known)
     return revocation, f"{len(known)} of the records"
 
 
-def of_node(store: Store, node: str, since: str | None, until: str | None, reason: str) -> tuple[Revocation, str]:
-    """The span ends now unless `until` says otherwise, so that a repaired node counts again."""
-    start, end = _moment(since) if since else 0.0, _moment(until) if until else time.time()
+def node_revocation(
+    store: Store, node: str, since: str | None, until: str | None, reason: str
+) -> tuple[Revocation, str]:
+    """Builds a revocation of all that a node measured in a span of time.
+
+    The span ends now unless `until` says otherwise, so that the node's records count again once it is repaired.
+    """
+    start, end = _parse_time(since) if since else 0.0, _parse_time(until) if until else time.time()
     in_span = func.count(case((records.c.time.between(start, end), 1)))
     query = select(records.c.node, in_span).where(records.c.task != "")
     counts = store.database.read(lambda connection: dict(connection.execute(query.group_by(records.c.node)).all()))
@@ -38,54 +47,60 @@ def of_node(store: Store, node: str, since: str | None, until: str | None, reaso
         raise InputError(f"{store.name} has no record from the node {node!r}; it has {', '.join(sorted(counts))}")
     if not counts[node]:
         raise InputError(f"{node} made no record in that time")
-    revocation = _revocation(reason)
+    revocation = _new_revocation(reason)
     revocation.update({"node": node, "since": start, "until": end})
     return revocation, f"{counts[node]} of the records, from {node}"
 
 
-def of_candidate(
+def candidate_revocation(
     store: Store, selection: Selection, candidate: str | None, everywhere: bool, reason: str
 ) -> tuple[Revocation, str]:
-    """`candidate` is the start of a key; None means the winner."""
-    standings = store.winners(selection)
-    named = {}
-    for standing in standings:
-        keys = {digest(standing.best["candidate"])}
+    """Builds a revocation of one candidate of one workload, on one class or `everywhere`.
+
+    `candidate` is the start of a key, and None means the winner. The arguments must match exactly one candidate.
+    """
+    results = store.winners(selection)
+    matches = {}  # by workload key, class ("" for every class) and candidate key
+    for result in results:
+        keys = {digest(result.best["candidate"])}
         if candidate:
-            history = store.history(standing.task)
+            history = store.history(result.task)
             tried = [*history.trials, *(each for final in history.finals for each in final["finalists"])]
             keys = {key for each in tried if (key := digest(each["candidate"])).startswith(candidate)}
         for key in keys:
-            named[standing.record["workload"], "" if everywhere else standing.record["hardware"], key] = standing
-    if not named or (candidate and len(candidate) < _SHORTEST_KEY):
+            matches[result.record["workload"], "" if everywhere else result.record["hardware"], key] = result
+    if not matches or (candidate and len(candidate) < _MIN_KEY_DIGITS):
         what = (
-            f"candidate whose key starts with {candidate} ({_SHORTEST_KEY} digits at least)" if candidate else "winner"
+            f"candidate whose key starts with {candidate} ({_MIN_KEY_DIGITS} digits at least)"
+            if candidate
+            else "winner"
         )
         raise InputError(f"{store.name} has no such {what}: see `farm show --explain`")
-    workloads = store.workloads(key for key, _, _ in named)
-    if len(named) > 1:
+    workloads = store.workloads(key for key, _, _ in matches)
+    if len(matches) > 1:
         lines = [
             f"{describe_task(each.record, workloads.get(key[0]))}: workload {key[0][:12]}, candidate {key[2][:12]}"
-            for key, each in named.items()
+            for key, each in matches.items()
         ]
         heading = (
-            f"that names {len(named)} candidates; choose one with --shape, --hardware, --candidate or --workload KEY:"
+            f"that names {len(matches)} candidates; choose one with --shape, --hardware, --candidate or --workload KEY:"
         )
-        raise InputError("\n  ".join([heading, *lines[:_TASKS_QUOTED]]))
-    (((workload, hardware, key), standing),) = named.items()
-    revocation = _revocation(reason)
+        raise InputError("\n  ".join([heading, *lines[:_MAX_LISTED_MATCHES]]))
+    (((workload, hardware, key), result),) = matches.items()
+    revocation = _new_revocation(reason)
     revocation.update({"workload": workload, "candidate": key})
     if hardware:
         revocation["hardware"] = hardware
-    task = describe_task(standing.record, workloads.get(workload))
+    task = describe_task(result.record, workloads.get(workload))
     return revocation, f"candidate {key[:12]} of {task}{' and every other class' * everywhere}"
 
 
-def _revocation(reason: str) -> Revocation:
+def _new_revocation(reason: str) -> Revocation:
     return {**stamp(), "kind": "revocation", "reason": reason}
 
 
-def _moment(text: str) -> float:
+def _parse_time(text: str) -> float:
+    """Parses an ISO 8601 date or time as a Unix time. It is local unless it has an offset."""
     try:
         return datetime.fromisoformat(text).timestamp()
     except (ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""Tells what a source of records is by its content, and reads it."""
+"""Opens a source of records for a merge or a pull, and recognises its kind by its content."""
 
 import os
 import tempfile
@@ -22,37 +22,42 @@ from farm.tracking.uris import checked_uri
 from farm.tuners.registry import tuners
 
 _SQLITE_MAGIC = b"SQLite format 3\0"
-_PROBLEMS_QUOTED = 5
+_MAX_LISTED_PROBLEMS = 5
 
 
 @dataclass(frozen=True)
-class Source:
+class RecordSource:
+    """Holds an open source: its name for messages, and its workloads, records and problems, which can be read once."""
+
     name: str
     items: Iterator[MergeItem]
     store: Store | None = None  # if it is a farm database
     tracking_uri: str | None = None  # if it is MLflow
 
 
-def open_source(text: str) -> Source:
-    """Raises InputError if it cannot be read, or holds nothing but damage."""
+def open_source(text: str) -> RecordSource:
+    """Opens a URL or a path. Raises InputError if it cannot be read, or if all of its records are damaged."""
     if not text:
         raise InputError("a source cannot be empty")
     if "://" in text and not text.startswith(("sqlite", "postgres")):
-        return _mlflow(text)
+        return _open_mlflow(text)
     if "://" in text:
-        return _database(text)
+        return _open_database(text)
     path = Path(text).expanduser()
     if not os.path.exists(path):
         raise InputError(f"{shown(text)} does not exist, and is not a URL")
     try:
-        return _path(path)
+        return _open_path(path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 @contextmanager
-def as_store(text: str | None, problems: list[str]) -> Iterator[Store]:
-    """A farm database itself, which is only read; anything else, merged into a temporary one."""
+def open_as_store(text: str | None, problems: list[str]) -> Iterator[Store]:
+    """Opens a source, or with None the default database, as a store to read from.
+
+    Any source but a farm database is merged into a temporary one, and what is skipped is added to `problems`.
+    """
     source = open_source(text) if text else None
     if source is None or source.store:
         with closing(source.store if source and source.store else open_store()) as store:
@@ -67,7 +72,8 @@ def as_store(text: str | None, problems: list[str]) -> Iterator[Store]:
         yield store
 
 
-def _path(path: Path) -> Source:
+def _open_path(path: Path) -> RecordSource:
+    """Opens a tuner's work directory, AutoHeuristic logs, a SQLite database or its folder, or a file of records."""
     for read in (*(tuner.read_foreign for tuner in tuners().values()), read_logs):
         if imported := read(path):
             items = chain(
@@ -75,40 +81,41 @@ def _path(path: Path) -> Source:
                 (checked(workload_row, workload, str(path)) for workload in imported.workloads),
                 (checked(record_row, trial, str(path)) for trial in imported.trials),
             )
-            return _begun(str(path), items)
+            return _open_items(str(path), items)
     if (path / "farm.db").is_file():
-        return _database(str(path.absolute() / "farm.db"))
+        return _open_database(str(path.absolute() / "farm.db"))
     if (path / "manifest.json").is_file():
         raise InputError(f"{path} is a pulled folder, which holds no records: name the database that it came from")
     if path.is_file():
         with path.open("rb") as file:
             start = file.read(len(_SQLITE_MAGIC))
         if start == _SQLITE_MAGIC:
-            return _database(str(path.absolute()))
+            return _open_database(str(path.absolute()))
         if start.startswith(b"{") or path.suffix == ".jsonl":
-            return _begun(str(path), read_archive(path, str(path)))
+            return _open_items(str(path), read_archive(path, str(path)))
     raise InputError(
         f"{path} is not a farm database, an MLflow store, a file of records, an AutoHeuristic log "
         "or a tuner's work directory"
     )
 
 
-def _database(url: str) -> Source:
+def _open_database(url: str) -> RecordSource:
+    """Opens a SQL database, which may be farm's or MLflow's."""
     database = Database(parse_url(url))
     if is_mlflow_store(database.table_names()):
         database.close()
-        return _mlflow(f"sqlite:///{database.file}" if database.file else database.url.render_as_string(False))
+        return _open_mlflow(f"sqlite:///{database.file}" if database.file else database.url.render_as_string(False))
     database.prepare(create=False)
     store = Store(database)
-    return Source(store.name, read_store(store), store=store)
+    return RecordSource(store.name, read_store(store), store=store)
 
 
-def _mlflow(text: str) -> Source:
+def _open_mlflow(text: str) -> RecordSource:
     uri = checked_uri(text)
-    return _begun(shown(uri), read_mlflow(uri), uri)
+    return _open_items(shown(uri), read_mlflow(uri), uri)
 
 
-def _begun(name: str, items: Iterator[MergeItem], tracking_uri: str | None = None) -> Source:
+def _open_items(name: str, items: Iterator[MergeItem], tracking_uri: str | None = None) -> RecordSource:
     """Reads as far as the first good item, so that a useless source is refused before anything is changed."""
     read: list[MergeItem] = []
     for item in items:
@@ -117,5 +124,5 @@ def _begun(name: str, items: Iterator[MergeItem], tracking_uri: str | None = Non
             break
     else:
         if read:
-            raise InputError("\n  ".join([f"{name} holds no usable record", *map(str, read[:_PROBLEMS_QUOTED])]))
-    return Source(name, chain(read, items), tracking_uri=tracking_uri)
+            raise InputError("\n  ".join([f"{name} holds no usable record", *map(str, read[:_MAX_LISTED_PROBLEMS])]))
+    return RecordSource(name, chain(read, items), tracking_uri=tracking_uri)

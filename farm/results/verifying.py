@@ -1,4 +1,7 @@
-"""`farm verify`: is a pulled folder whole, made for these versions, complete, and still right on this machine?"""
+"""Checks that a pulled folder is intact, fits the installed versions, covers a campaign and is still right here.
+
+This is `farm verify`.
+"""
 
 import os
 from collections.abc import Iterator
@@ -26,7 +29,9 @@ from farm.worker.scratch import Scratch
 
 @dataclass(frozen=True)
 class Finding:
-    verdict: Literal["ok", "skipped", "failed"]
+    """Holds the result of one check, which `farm verify` prints as one line."""
+
+    status: Literal["ok", "skipped", "failed"]
     subject: str
     detail: str
 
@@ -34,7 +39,7 @@ class Finding:
 def verify(
     directory: str | os.PathLike[str], campaign: str | os.PathLike[str] | None = None, offline: bool = False
 ) -> Iterator[Finding]:
-    """Offline, it runs neither a kernel nor the campaign's code."""
+    """Yields a finding for each check as it ends. With `offline`, it runs neither a kernel nor the campaign's code."""
     plan = plan_campaign(campaign) if campaign else Plan("verify", [], Sources(Path.cwd()))
     try:
         folder = PulledFolder(directory)
@@ -49,11 +54,14 @@ def verify(
     slots = {each: slot for each in folder.classes if (slot := _slot_for(each, folder, inventory))}
     runnable = []
     for section in sections:
-        finding = _versions(section, matters=section.hardware in slots or not slots)
+        finding = _check_versions(section, is_required=section.hardware in slots or not slots)
         yield finding
-        runnable += [section] if finding.verdict == "ok" and section.hardware in slots else []
-    known = [] if offline else list(slots)
-    gaps = [finding for item in plan.items for finding in _coverage(item, folder.classes, sections, known)]
+        if finding.status == "ok" and section.hardware in slots:
+            runnable.append(section)
+    checked_by_key = [] if offline else list(slots)
+    gaps = [
+        finding for item in plan.items for finding in _check_coverage(item, folder.classes, sections, checked_by_key)
+    ]
     yield from gaps
     if offline:
         if plan.items and not gaps:
@@ -66,18 +74,21 @@ def verify(
     node = WorkerNode(inventory, plan.sources.root, scratch.path, plan.name)
     try:
         for hardware, slot in slots.items():
-            yield from _on_device(node, slot, plan, hardware, [each for each in runnable if each.hardware == hardware])
+            its_sections = [each for each in runnable if each.hardware == hardware]
+            yield from _check_on_device(node, slot, plan, hardware, its_sections)
     finally:
         node.close()
         scratch.close()
 
 
 def _slot_for(hardware: HardwareClass, folder: PulledFolder, inventory: Inventory) -> Slot | None:
-    stand_ins = [each for each in inventory.classes() if hardware in folder.accepted and each.can_run(hardware)]
-    return next((slot for each in (hardware, *stand_ins) for slot in inventory.slots(each)), None)
+    """Returns a slot of this class on this machine or, for an accepted class, any slot that can run its code."""
+    substitutes = [each for each in inventory.classes() if hardware in folder.accepted and each.can_run(hardware)]
+    return next((slot for each in (hardware, *substitutes) for slot in inventory.slots(each)), None)
 
 
-def _versions(section: PulledSection, matters: bool) -> Finding:
+def _check_versions(section: PulledSection, is_required: bool) -> Finding:
+    """Compares a section's toolchain with the installed one. A mismatch fails only if the section `is_required`."""
     subject, pulled = f"{section.hardware}/{section.tuner}", describe_toolchain(section.toolchain)
     if section.tuner not in tuners():
         return Finding("skipped", subject, "this version of farm has no such tuner")
@@ -85,26 +96,30 @@ def _versions(section: PulledSection, matters: bool) -> Finding:
     if installed == section.toolchain:
         return Finding("ok", subject, f"{len(section.winners)} winners for {pulled}")
     detail = f"tuned with {pulled}, but this machine has {describe_toolchain(installed)}"
-    return Finding("failed" if matters else "skipped", subject, detail)
+    return Finding("failed" if is_required else "skipped", subject, detail)
 
 
-def _coverage(
-    item: Item, classes: list[HardwareClass], sections: list[PulledSection], known: list[HardwareClass]
+def _check_coverage(
+    item: Item, classes: list[HardwareClass], sections: list[PulledSection], checked_by_key: list[HardwareClass]
 ) -> Iterator[Finding]:
-    """By name and shape. On the `known` classes, discovery will give the exact keys instead."""
+    """Yields a finding wherever the folder has no winner with an item's name and shape.
+
+    The classes in `checked_by_key` are left to `_check_on_device`, which discovers the exact keys.
+    """
     subject = item.label
     if not any(item.is_for(hardware) for hardware in classes):
         yield Finding("failed" if item.hardware else "skipped", subject, "the folder has no class that it is tuned for")
     for hardware in classes:
-        if item.is_for(hardware) and hardware not in known:
+        if item.is_for(hardware) and hardware not in checked_by_key:
             workloads = [each.workload for one in sections if one.hardware == hardware for each in one.winners]
-            if not any(map(item.is_origin_of, workloads)):
+            if not any(map(item.matches_workload, workloads)):
                 yield Finding("failed", subject, f"no winner for {hardware}")
 
 
-def _on_device(
+def _check_on_device(
     node: WorkerNode, slot: Slot, plan: Plan, hardware: HardwareClass, sections: list[PulledSection]
 ) -> Iterator[Finding]:
+    """Discovers the campaign's tasks on one class, reports those that have no winner, and reruns every winner."""
     winners = {winner.workload["key"]: winner for section in sections for winner in section.winners}
     tasks: dict[str, Task] = {}
     for item in plan.items:
@@ -135,6 +150,10 @@ def _rerun(
     winner: PulledWinner,
     winners: dict[str, PulledWinner],
 ) -> Finding:
+    """Rebuilds, checks and times one winner, in a final of its own.
+
+    `task` is None if the campaign did not give it, and is then rebuilt from the stored workload where possible.
+    """
     task = task or node.revive(winner.workload, slot.hardware, winner.candidate)
     if task is None:
         return Finding("skipped", subject, "running it needs its code: name its campaign with --campaign")
@@ -152,7 +171,7 @@ def _rerun(
 
 
 def _as_winner(pulled: PulledWinner, hardware: HardwareClass) -> Winner:
-    """As much of its final as the folder keeps."""
+    """Rebuilds a Winner from the part of its final that the folder keeps, for the tasks that depend on it."""
     finalist = Finalist(
         candidate=pulled.candidate, stock=pulled.stock, samples=pulled.samples, microseconds=pulled.microseconds
     )

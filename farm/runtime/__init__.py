@@ -1,1 +1,1 @@
-"""The pulled folder and what applies it. Needs only the user's own torch, Triton or TVM."""
+"""Reads a pulled folder and serves its winners. It needs only the user's own torch, Triton or TVM."""

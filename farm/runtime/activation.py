@@ -1,6 +1,6 @@
-"""`farm.apply`: switches a process, and those that it starts, to a pulled folder's winners.
+"""Switches a process, and those that it starts, to a pulled folder's winners, for `farm.apply` and `farm run`.
 
-The environment carries the choice to subprocesses, where startup/sitecustomize.py calls `start`.
+An environment variable carries the settings to subprocesses, where startup/sitecustomize.py calls `start`.
 """
 
 import atexit
@@ -26,12 +26,14 @@ SAVE_ARTIFACTS_VARIABLE = "FARM_SAVE_ARTIFACTS"
 
 
 class Activation:
+    """Holds the settings of one `farm.apply` or `farm run`. `database` is the path of the pulled folder."""
+
     def __init__(self, database: str, on_miss: OnMiss, load_artifacts: bool = False, top_k: int = 1) -> None:
         self.database, self.on_miss, self.load_artifacts, self.top_k = database, on_miss, load_artifacts, top_k
 
     @cached_property
     def folder(self) -> "PulledFolder":
-        """Read on first use, so that a subprocess which launches no kernel pays nothing."""
+        """Reads the folder on first use, so that a subprocess which launches no kernel pays nothing."""
         from farm.runtime.folder import PulledFolder
 
         return PulledFolder(self.database)
@@ -65,7 +67,10 @@ def apply(
 
 
 def activate(database: str | os.PathLike[str], on_miss: OnMiss, load_artifacts: bool = False, top_k: int = 1) -> None:
-    """Checks the folder, and makes it the one for subprocesses."""
+    """Checks the settings and the folder, and makes them the active ones here and in subprocesses.
+
+    This process serves nothing from the folder until `start` is called.
+    """
     global _active
     if on_miss not in get_args(OnMiss):
         raise InputError(f"on_miss is {on_miss!r}: use {', '.join(get_args(OnMiss))}")
@@ -75,46 +80,52 @@ def activate(database: str | os.PathLike[str], on_miss: OnMiss, load_artifacts: 
     choice = {"database": str(activation.folder.path), "on_miss": on_miss, "load_artifacts": load_artifacts}
     os.environ[APPLY_VARIABLE] = json.dumps(choice | {"top_k": top_k})
     _active = activation
-    reach_subprocesses()
+    hook_subprocesses()
 
 
 def active() -> Activation | None:
+    """Returns the settings that are in force in this process, if any."""
     return _active
 
 
-def reach_subprocesses() -> None:
+def hook_subprocesses() -> None:
+    """Puts startup/sitecustomize.py first on PYTHONPATH, so that every Python subprocess calls `start`."""
     startup = str(Path(__file__).with_name("startup"))
     others = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder not in ("", startup)]
     os.environ["PYTHONPATH"] = os.pathsep.join([startup, *others])
 
 
 def start() -> None:
+    """Starts serving, with the parent's settings if this process has none. It imports no framework itself."""
     global _active
     if _active is None and APPLY_VARIABLE in os.environ:
         _active = Activation(**json.loads(os.environ[APPLY_VARIABLE]))
     for listener in _listeners:
         listener()
-    _await_frameworks()
+    _hook_framework_imports()
 
 
 def on_change(listener: Callable[[], None]) -> None:
-    """Calls back whenever `apply` is called from now on."""
+    """Registers a function to be called whenever `apply` is called from now on."""
     _listeners.append(listener)
 
 
 @cache
-def _await_frameworks() -> None:
+def _hook_framework_imports() -> None:
     when_imported("triton", lambda _: _install("farm.runtime.triton.hooks"))
-    when_imported("torch._inductor.compile_fx", _watch_inductor)
+    when_imported("torch._inductor.compile_fx", _on_inductor_import)
 
 
-def _watch_inductor(_: ModuleType) -> None:
+def _on_inductor_import(_: ModuleType) -> None:
     on_change(_serve_inductor)
     _serve_inductor()
 
 
 def _serve_inductor() -> None:
-    """A folder that was pulled for other tuners promises nothing about Inductor, which is then left alone."""
+    """Installs the Inductor hooks if the folder has Inductor winners, or artifacts are to be loaded or saved.
+
+    A folder that was pulled for other tuners promises nothing about Inductor, which is then left alone.
+    """
     if _active and (
         _active.load_artifacts
         or SAVE_ARTIFACTS_VARIABLE in os.environ
@@ -124,5 +135,6 @@ def _serve_inductor() -> None:
 
 
 @cache
-def _install(adapter: str) -> None:
-    import_module(adapter).install()
+def _install(module: str) -> None:
+    """Imports a module and calls its `install`, once."""
+    import_module(module).install()

@@ -14,10 +14,13 @@ from farm.file_locks import locked
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def swap_in(path: Path, files: Mapping[str, bytes], replaceable: Callable[[Path], set[str]]) -> None:
-    """`replaceable` names the old files that may go. The others are carried over."""
+def replace_folder(path: Path, files: Mapping[str, bytes], replaceable: Callable[[Path], set[str]]) -> None:
+    """Replaces the folder `path` with one that holds `files`, or creates it.
+
+    `replaceable` is called under the writers' lock, and names the old files that may go. The others are kept.
+    """
     path = path.resolve()
-    staging, aside = (path.with_name(f".{path.name}.farm-{role}") for role in ("new", "old"))
+    staging, backup = (path.with_name(f".{path.name}.farm-{role}") for role in ("new", "old"))
     if os.path.ismount(path):
         raise InputError(f"{path} is a mount point, which cannot be replaced in one step: name a folder inside it")
     if Path.cwd().is_relative_to(path):
@@ -25,19 +28,19 @@ def swap_in(path: Path, files: Mapping[str, bytes], replaceable: Callable[[Path]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with locked(path.parent):
-            if aside.exists() and not path.exists():  # a writer was killed between its two renames
-                aside.rename(path)
+            if backup.exists() and not path.exists():  # a writer was killed between its two renames
+                backup.rename(path)
             old = replaceable(path)
             try:
-                _remove(staging, aside)
-                _stage(staging, files)
+                _remove(staging, backup)
+                _write_files(staging, files)
                 if path.exists():
-                    _carry_over(path, staging, old | set(files))
-                    _exchange(staging, path, aside)
+                    _copy_kept_files(path, staging, old | set(files))
+                    _exchange(staging, path, backup)
                 else:
                     staging.rename(path)
             finally:
-                _remove(staging, *([aside] if path.exists() else []))
+                _remove(staging, *([backup] if path.exists() else []))
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise InputError(f"cannot write {path}: {error}") from None
     except OSError as error:
@@ -45,14 +48,15 @@ def swap_in(path: Path, files: Mapping[str, bytes], replaceable: Callable[[Path]
 
 
 @contextmanager
-def no_swap_in_progress(path: Path) -> Iterator[None]:
+def pause_replacements(path: Path) -> Iterator[None]:
+    """Waits for a replacement of `path` that is under way, and keeps others from starting until the block ends."""
     with ExitStack() as stack:
         with suppress(OSError):  # with no parent to lock, there is no writer either
             stack.enter_context(locked(Path(os.path.realpath(path)).parent, shared=True))
         yield
 
 
-def _stage(staging: Path, files: Mapping[str, bytes]) -> None:
+def _write_files(staging: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         (staging / name).parent.mkdir(parents=True, exist_ok=True)
         with (staging / name).open("wb") as file:
@@ -61,7 +65,8 @@ def _stage(staging: Path, files: Mapping[str, bytes]) -> None:
             os.fsync(file.fileno())
 
 
-def _carry_over(old: Path, new: Path, dropped: set[str]) -> None:
+def _copy_kept_files(old: Path, new: Path, dropped: set[str]) -> None:
+    """Copies the old folder's mode, and its files, links and empty folders that are not `dropped`, to the new one."""
     shutil.copymode(old, new)
     for entry in old.rglob("*"):
         name = entry.relative_to(old)
@@ -75,14 +80,15 @@ def _carry_over(old: Path, new: Path, dropped: set[str]) -> None:
             shutil.copy2(entry, new / name, follow_symlinks=False)
 
 
-def _exchange(new: Path, path: Path, aside: Path) -> None:
+def _exchange(new: Path, path: Path, backup: Path) -> None:
+    """Puts `new` at `path`: atomically where the file system can, and otherwise in two steps through `backup`."""
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.renameat2(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(path), _RENAME_EXCHANGE) == 0:
         return
     if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS, errno.EXDEV):
         raise OSError(code, os.strerror(code))
-    # NFS cannot exchange, nor can an image's lower layer. Our readers wait out the gap in `no_swap_in_progress`.
-    shutil.move(path, aside)
+    # NFS and a container image's lower layer cannot exchange. Readers wait out the gap in `pause_replacements`.
+    shutil.move(path, backup)
     new.rename(path)
 
 

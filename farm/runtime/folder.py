@@ -1,4 +1,8 @@
-"""The pulled folder: plain JSON with a checksum for each file, so reading it needs no package and runs nothing."""
+"""Reads and writes the pulled folder, which holds the winners that a deployment serves.
+
+It is plain JSON with a checksum for each file, so reading it needs no package and runs no code. manifest.json lists the
+files, and CLASS/TUNER/winners.json holds each section's winners.
+"""
 
 import hashlib
 import json
@@ -12,30 +16,32 @@ from farm.canonical import Json, digest
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, parse_class
 from farm.records.types import Candidate, Check, Toolchain, Workload
-from farm.runtime.atomic_replace import no_swap_in_progress, swap_in
+from farm.runtime.atomic_replace import pause_replacements, replace_folder
 
 FOLDER_FORMAT = 1
 MANIFEST = "manifest.json"
 _WINNERS = "winners.json"
-_INSIDE = re.compile(r"\w[^/\\\0]*(/\w[^/\\\0]*)+")
+_PATH_IN_SUBFOLDER = re.compile(r"\w[^/\\\0]*(/\w[^/\\\0]*)+")
 
 
 @dataclass(frozen=True)
 class PulledWinner:
+    """Holds one workload's winner. Its field names are the keys in winners.json, so they cannot change."""
+
     workload: Workload
     candidate: Candidate
     microseconds: float
     baseline: tuple[str, float] | None = None  # its name and microseconds
     check: Check = field(default_factory=lambda: Check(kind="unchecked", digest="", inputs=[]))
-    stock: bool = False
-    best_stock: Candidate | None = None
+    stock: bool = False  # whether the winner is a stock candidate
+    best_stock: Candidate | None = None  # the fastest stock candidate in its final
     samples: list[float] = field(default_factory=list)
-    final: str = ""  # the id of the record that named it
+    final: str = ""  # the id of the final that it comes from
 
 
 @dataclass(frozen=True)
 class PulledSection:
-    """CLASS/TUNER: one tuner's winners on one class, under one toolchain."""
+    """Holds one tuner's winners on one class, all from one toolchain. It is stored under CLASS/TUNER."""
 
     hardware: HardwareClass
     tuner: str
@@ -46,26 +52,34 @@ class PulledSection:
 
 @dataclass(frozen=True)
 class ServedWinners:
-    by_key: dict[str, PulledWinner]
+    """Holds the winners that a folder has for one tuner on one device, or the reason why it has none."""
+
+    by_key: dict[str, PulledWinner]  # by workload key
     hardware: HardwareClass  # the class that they were tuned on
-    path: Path
+    path: Path  # of their section
     why_empty: str | None = None
     fields: Json = field(default_factory=dict)
 
 
 class PulledFolder:
-    """A checked copy in memory, which a later pull does not change. Raises InputError if the folder is unfit."""
+    """Holds a checked copy of a pulled folder in memory, which a later pull does not change.
+
+    Raises InputError if the folder is missing, damaged or in a newer format.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         try:
             self._load()
-        except InputError:
-            with no_swap_in_progress(self.path):
+        except InputError:  # a pull may have replaced the folder while it was being read
+            with pause_replacements(self.path):
                 self._load()
 
     def winners(self, tuner: str, hardware: HardwareClass, toolchain: Toolchain) -> ServedWinners:
-        """Those of `hardware` itself, or failing that, of the first accepted class whose code it can run."""
+        """Returns a tuner's winners for a device, which must be from exactly this toolchain.
+
+        They are those of `hardware` itself or, failing that, of the first accepted class whose code it can run.
+        """
         eligible = [hardware, *(other for other in self.accepted if hardware.can_run(other))]
         present = [other for other in eligible if (other, tuner) in self._entries]
         for other in present:
@@ -86,7 +100,8 @@ class PulledFolder:
         return [self._section(hardware, tuner) for hardware, tuner in self._entries]
 
     def _load(self) -> None:
-        manifest = read_manifest(self.path)
+        """Reads the manifest and every file that it lists, and checks their checksums."""
+        manifest = _read_manifest(self.path)
         self.digest: str = manifest.pop("checksum", "")
         try:
             if digest(manifest) != self.digest:
@@ -108,7 +123,7 @@ class PulledFolder:
 
     def _read(self, name: str, checksum: str) -> bytes:
         file = Path(os.path.realpath(self.path / name))
-        if not _INSIDE.fullmatch(name) or not file.is_relative_to(self.path.resolve()):
+        if not _PATH_IN_SUBFOLDER.fullmatch(name) or not file.is_relative_to(self.path.resolve()):
             raise ValueError(f"{name} leads outside the folder")
         if not file.is_file():
             raise ValueError(f"{name} is missing")
@@ -118,7 +133,10 @@ class PulledFolder:
         return content
 
     def _check_listing(self, section: str) -> None:
-        """Other tools read a section's JSON files without the manifest, so an unlisted one could be served."""
+        """Requires the manifest to list a section's winners.json and every other JSON file there.
+
+        Other tools read those files without the manifest, so an unlisted one could be served.
+        """
         found = (f"{section}/{file.name}" for file in (self.path / section).glob("[!.]*.json"))
         for name in (f"{section}/{_WINNERS}", *found):
             if name not in self.files:
@@ -127,7 +145,7 @@ class PulledFolder:
     def _section(self, hardware: HardwareClass, tuner: str) -> PulledSection:
         name, entry = f"{hardware}/{tuner}/{_WINNERS}", self._entries[hardware, tuner]
         try:
-            winners = [_decode(winner) for winner in json.loads(self.files[name])]
+            winners = [_decode_winner(winner) for winner in json.loads(self.files[name])]
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise self._damaged(f"{name} is malformed ({error!r})") from None
         return PulledSection(hardware, tuner, entry["toolchain"], winners, entry["fields"])
@@ -140,8 +158,11 @@ def describe_toolchain(toolchain: Toolchain) -> str:
     return ", ".join(f"{name} {version}" for name, version in sorted(toolchain.items()))
 
 
-def read_manifest(path: Path) -> Json:
-    """Raises InputError unless it is farm's, in a format that this version reads. Checks no checksum."""
+def _read_manifest(path: Path) -> Json:
+    """Returns a folder's manifest, without checking any checksum.
+
+    Raises InputError unless it is farm's, in a format that this version reads.
+    """
     if not (path / MANIFEST).is_file():
         cause = f"it has no {MANIFEST}" if path.exists() else "it does not exist"
         raise InputError(f"{path} is not a pulled folder: {cause}. `farm pull-database --out DIR` writes one.")
@@ -166,9 +187,10 @@ def write_folder(
     accepted: Sequence[HardwareClass] = (),
     files: Mapping[str, bytes] | None = None,
 ) -> PulledFolder:
-    """Replaces the folder in one step, keeping the user's own files in it. Equal winners give equal bytes.
+    """Writes or replaces a pulled folder in one step, keeping the user's own files in it.
 
-    `files` are any others to list in the manifest, by their path in the folder, such as CLASS/heuristics/NAME.json.
+    Equal winners give equal bytes. `files` are any others to write and list in the manifest, by their path in the
+    folder, such as CLASS/heuristics/NAME.json.
     """
     contents = dict(files or {})
     classes: Json = {}
@@ -178,7 +200,7 @@ def write_folder(
         ordered = sorted(section.winners, key=lambda winner: winner.workload["key"])
         lines = ",\n".join(json.dumps(vars(winner), sort_keys=True) for winner in ordered)
         contents[f"{section.hardware}/{section.tuner}/{_WINNERS}"] = f"[\n{lines}\n]\n".encode()
-    if outside := [name for name in contents if not _INSIDE.fullmatch(name)]:
+    if outside := [name for name in contents if not _PATH_IN_SUBFOLDER.fullmatch(name)]:
         raise InputError(f"{outside[0]} is not a path inside a class's folder")
     manifest = {
         "format": "farm",
@@ -188,21 +210,26 @@ def write_folder(
         "files": {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()},
     }
     text = json.dumps(manifest | {"checksum": digest(manifest)}, indent=2, sort_keys=True)
-    swap_in(Path(path).expanduser(), contents | {MANIFEST: f"{text}\n".encode()}, replaceable_files)
+    replace_folder(Path(path).expanduser(), contents | {MANIFEST: f"{text}\n".encode()}, replaceable_files)
     return PulledFolder(path)
 
 
 def replaceable_files(path: Path) -> set[str]:
-    """The files that an earlier pull wrote. Raises InputError if `path` holds anything but a pulled folder."""
+    """Returns the files that an earlier pull wrote in `path`, which the next one may replace or delete.
+
+    Raises InputError unless `path` is absent, a pulled folder, or empty but for the files of Git or a Python package.
+    """
     if not path.exists():
         return set()
     if not path.is_dir():
         raise InputError(f"{path} is a file, not a folder")
     if all(entry.name.startswith((".git", "__init__.py", "__pycache__")) for entry in path.iterdir()):
         return set()
-    if not (pulled := {str(file.relative_to(path)) for file in _section_files(path)}) or _is_json(path / MANIFEST):
+    pulled = {str(file.relative_to(path)) for file in _section_files(path)}
+    has_lost_its_manifest = pulled and not _is_json(path / MANIFEST)
+    if not has_lost_its_manifest:
         try:
-            listed = read_manifest(path).get("files")
+            listed = _read_manifest(path).get("files")
         except InputError as error:
             raise InputError(f"refusing to replace a folder that this farm did not write: {error}") from None
         pulled.update(listed if isinstance(listed, dict) else ())
@@ -210,7 +237,7 @@ def replaceable_files(path: Path) -> set[str]:
 
 
 def _section_files(path: Path) -> Iterable[Path]:
-    """Found without the manifest, so that pulling again repairs a folder whose manifest is torn or lost."""
+    """Finds the sections' JSON files without the manifest, so that a pull can repair a folder that has lost it."""
     for winners in path.glob(f"*/*/{_WINNERS}"):
         if winners.parent.parent.name.startswith(("cpu-", "cuda-", "interpreter")):
             yield from winners.parent.glob("*.json")
@@ -224,7 +251,7 @@ def _is_json(file: Path) -> bool:
     return True
 
 
-def _decode(stored: Json) -> PulledWinner:
+def _decode_winner(stored: Json) -> PulledWinner:
     known = {item.name: stored[item.name] for item in fields(PulledWinner)}
     if not isinstance(known["workload"]["key"], str) or not isinstance(known["candidate"], dict):
         raise TypeError("a winner needs a workload key and a candidate")

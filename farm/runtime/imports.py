@@ -1,4 +1,4 @@
-"""Acting on a framework once the program has imported it, and never before."""
+"""Runs a callback once the program has imported a module, so that farm never imports a framework first."""
 
 import importlib.util
 import sys
@@ -23,8 +23,10 @@ def when_imported(name: str, callback: Callback) -> None:
         sys.meta_path.insert(0, _WATCHER)
 
 
-class _Watcher(threading.local):
-    searching = False
+class _ImportWatcher(threading.local):
+    """Stands first on `sys.meta_path`, and wraps the loader of each module that a callback waits for."""
+
+    searching = False  # in this thread; `importlib.util.find_spec` asks this finder too
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in _waiting or self.searching:
@@ -40,6 +42,8 @@ class _Watcher(threading.local):
 
 
 class _NotifyingLoader:
+    """Runs a module with its real loader, and then the callbacks that wait for it."""
+
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
@@ -53,4 +57,4 @@ class _NotifyingLoader:
             callback(module)
 
 
-_WATCHER = _Watcher()
+_WATCHER = _ImportWatcher()
