@@ -1,3 +1,5 @@
+"""Tests planning a campaign: loosely written files, error messages, limits and the example jobs."""
+
 import os
 import re
 import subprocess
@@ -40,7 +42,7 @@ def plan(tmp_path):
     return plan
 
 
-def essence(plan):
+def comparable(plan):
     return plan.name, [(each.request, each.hardware, each.threads, each.budget) for each in plan.items]
 
 
@@ -62,12 +64,12 @@ def essence(plan):
     ],
 )
 def test_files_as_people_write_them_plan_as_clean_ones_do(plan, variant):
-    assert essence(plan(variant)) == essence(plan(CLEAN))
+    assert comparable(plan(variant)) == comparable(plan(CLEAN))
 
 
-def test_a_triton_entrys_own_words_may_come_in_any_case(plan):
+def test_a_triton_entrys_keywords_may_be_in_any_letter_case(plan):
     words = "    space: auto\n    buckets: {N: pow2}\n    export: {format: torchao}\n"
-    assert essence(plan(CLEAN + re.sub(r"auto|pow2|torchao", lambda word: word[0].upper(), words))) == essence(
+    assert comparable(plan(CLEAN + re.sub(r"auto|pow2|torchao", lambda word: word[0].upper(), words))) == comparable(
         plan(CLEAN + words)
     )
 
@@ -94,7 +96,7 @@ def test_summed_axes_may_be_written_loosely():
 
 
 def test_too_many_shapes_are_refused(plan, monkeypatch):
-    monkeypatch.setattr("farm.campaign.plan.MOST_REQUESTS", 1)
+    monkeypatch.setattr("farm.campaign.plan.MAX_REQUESTS", 1)
     with pytest.raises(InputError, match="at most 1 shapes"):
         plan(CLEAN)
 
@@ -130,7 +132,7 @@ def test_a_users_own_arguments_keep_their_case(plan):
         ("name: café", "name: !!python/object/apply:os.getcwd []", r"c.yaml:1: could not determine a constructor"),
     ],
 )
-def test_a_mistake_is_named_with_its_place(plan, old, new, message):
+def test_a_mistake_is_reported_with_its_file_and_line(plan, old, new, message):
     with pytest.raises(InputError, match=message):
         plan(CLEAN.replace(old, new))
 
@@ -151,7 +153,7 @@ ALIAS_BOMB = "x-0: &a0 [1, 2]\n" + "".join(f"x-{n + 1}: &a{n + 1} [*a{n}, *a{n},
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_what_is_no_campaign_is_refused(plan, content, message):
+def test_a_file_that_is_not_a_campaign_or_is_over_a_limit_is_refused(plan, content, message):
     with pytest.raises(InputError, match=message):
         plan(content)
 
@@ -165,10 +167,10 @@ def test_a_winner_covers_an_entry_under_any_of_its_names_but_only_in_its_dtype(p
     item = plan(CLEAN).items[0]
     operator, named = item.request.spec["operator"], {"name": "dense", "shape": item.request.shape}
     workload = {"tuner": "metaschedule", "definition": {"operator": operator}, **named}
-    assert item.is_origin_of(workload)
-    assert not item.is_origin_of(workload | {"definition": {"operator": operator | {"dtype": "float32"}}})
-    assert not item.is_origin_of(workload | {"name": "q_proj"})
-    assert item.is_origin_of(workload | {"name": "q_proj", "aliases": [named]})
+    assert item.matches_workload(workload)
+    assert not item.matches_workload(workload | {"definition": {"operator": operator | {"dtype": "float32"}}})
+    assert not item.matches_workload(workload | {"name": "q_proj"})
+    assert item.matches_workload(workload | {"name": "q_proj", "aliases": [named]})
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,5 @@
+"""Tests drawing an entry's shapes from ranges."""
+
 from pathlib import Path
 
 import pytest

@@ -1,3 +1,5 @@
+"""Tests the commands that need no campaign and no database."""
+
 import json
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""The display of a running campaign, fed with reports and a clock."""
+"""Tests the display of a running campaign and its forecasts, with made-up reports and a fake clock."""
 
 import math
 import re
@@ -21,6 +21,7 @@ def report(name, measured=0, **fields):
 
 
 def forecasts(*moments):
+    """Returns the seconds left for each task at each moment, given as (time, tasks)."""
     forecast = Forecast()
     return [list(forecast.seconds_left(tasks, now).values()) for now, tasks in moments]
 
@@ -35,7 +36,7 @@ def test_a_trials_budget_is_forecast_from_the_pace_so_far_and_counts_down_betwee
     ]
 
 
-def test_a_class_that_is_first_seen_with_results_began_at_the_look_before():
+def test_a_class_that_first_appears_with_results_is_timed_from_the_previous_call():
     assert forecasts((0, []), (20, [report("a", 10)])) == [[], [60]]
 
 
@@ -54,19 +55,21 @@ def test_minutes_cap_a_forecast_and_an_endless_task_or_an_idle_class_has_none():
 
 @pytest.fixture
 def terminal(monkeypatch):
-    def become():
+    """Returns a function that makes stdout and stderr look like a terminal of 80 by 12 characters."""
+
+    def switch_to_terminal():
         for name, value in {"COLUMNS": "80", "LINES": "12", "TERM": "xterm"}.items():
             monkeypatch.setenv(name, value)
         for stream in (sys.stdout, sys.stderr):
             monkeypatch.setattr(stream, "isatty", lambda: True)
 
-    return become
+    return switch_to_terminal
 
 
 @pytest.fixture
 def play(monkeypatch, capsys):
     def play(*frames):
-        """Twenty seconds apart. Returns what the last one printed."""
+        """Shows frames twenty seconds apart, and returns what the last one printed."""
         clock = SimpleNamespace(monotonic=lambda: 100.0)
         monkeypatch.setattr("farm.cli.progress.time", clock)
         with progress_display(on_start=lambda: None) as display:

@@ -1,3 +1,5 @@
+"""Tests which winners `farm pull-database` writes, and what it says about the rest."""
+
 import pytest
 
 import farm
@@ -21,6 +23,7 @@ def pull(command, home_store, out):
 
 
 def blocks(out):
+    """Returns the BLOCK of each winner in a pulled folder, by class."""
     sections = PulledFolder(out).sections()
     return {each.hardware.name: sorted(winner.candidate["BLOCK"] for winner in each.winners) for each in sections}
 

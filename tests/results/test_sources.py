@@ -1,3 +1,5 @@
+"""Tests `farm merge` on good, damaged and unusable sources."""
+
 from pathlib import Path
 
 import pytest

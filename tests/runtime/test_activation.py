@@ -1,3 +1,5 @@
+"""Tests how `farm.apply` and `farm run` switch a program and its subprocesses to a pulled folder."""
+
 import os
 import subprocess
 import sys

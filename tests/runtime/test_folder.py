@@ -1,3 +1,5 @@
+"""Tests reading, checking and replacing a pulled folder."""
+
 import hashlib
 import json
 import shutil
@@ -27,13 +29,13 @@ def path(tmp_path):
 
 
 def rewrite_manifest(path, **changes):
-    """As someone would who knows the format."""
+    """Changes the manifest's fields, and gives it a checksum that matches."""
     manifest = json.loads((path / "manifest.json").read_text()) | changes
     del manifest["checksum"]
     (path / "manifest.json").write_text(json.dumps(manifest | {"checksum": digest(manifest)}))
 
 
-def test_each_class_gets_its_own_and_a_miss_says_why(path):
+def test_each_class_gets_its_own_winners_and_a_miss_says_why(path):
     folder = PulledFolder(path)
     served = folder.winners("toy", parse_class(GPU), TOOLCHAIN)
     assert list(served.by_key.values()) == section(2).winners

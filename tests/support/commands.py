@@ -1,4 +1,4 @@
-"""Running the `farm` command as a user would."""
+"""Runs the `farm` command in a subprocess, as a user would."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from tests.support.clusters import with_toy_tuner
 
 
 class Farm:
-    """One user's folder and database. `farm("show", "--json")` runs a command there."""
+    """Stands for one user, with a folder and a database. `farm("show", "--json")` runs a command there."""
 
     def __init__(self, folder, tracking_uri):
         self.folder = Path(folder)
@@ -25,12 +25,14 @@ class Farm:
         }
 
     def __call__(self, *arguments, status=0, **variables):
+        """Runs a command to its end, with extra environment `variables`, and asserts its exit status."""
         process = self.start(*arguments, **variables)
         stdout, stderr = process.communicate()
         assert process.returncode == status, f"exit status {process.returncode}\n{stdout}\n{stderr}"
         return subprocess.CompletedProcess(arguments, status, stdout, stderr)
 
     def start(self, *arguments, **variables):
+        """Starts a command in a process group of its own, and returns the process."""
         return subprocess.Popen(
             [sys.executable, "-m", "farm", *map(str, arguments)],
             cwd=self.folder,
@@ -45,6 +47,7 @@ class Farm:
         return json.loads(self(*arguments, "--json", **options).stdout)
 
     def campaign(self, *workloads, file="campaign.yaml", **settings):
+        """Writes a campaign file in the user's folder, and returns its path."""
         (self.folder / file).write_text(yaml.safe_dump({**settings, "workloads": list(workloads)}, sort_keys=False))
         return self.folder / file
 

@@ -1,4 +1,4 @@
-"""Runs `farm` in the test's own process, which saves its start-up, with a home of its own and a tuner that exports."""
+"""Provides fixtures that run `farm` in the test's own process, which saves its start-up time."""
 
 import json
 import sys
@@ -12,7 +12,9 @@ from tests.support.records import TOOLCHAIN
 
 
 @dataclass
-class Result:
+class CommandResult:
+    """Holds a command's exit status and what it printed."""
+
     status: int
     out: str
     err: str
@@ -23,7 +25,7 @@ class Result:
 
 
 class ExportingTuner:
-    """The part of a tuner that merging and pulling use."""
+    """Implements only the part of a tuner that merging and pulling use."""
 
     name = "toy"
     entries = ()
@@ -47,13 +49,14 @@ class ExportingTuner:
 
 @pytest.fixture
 def own_home(tmp_path, monkeypatch):
+    """Gives the test its own FARM_HOME, which does not exist yet."""
     monkeypatch.setenv("FARM_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
 
 
 @pytest.fixture
 def home_store(own_home):
-    """The database that commands use by default."""
+    """Opens the database that commands use by default."""
     store = open_store(create=True)
     yield store
     store.close()
@@ -61,6 +64,7 @@ def home_store(own_home):
 
 @pytest.fixture
 def command(own_home, monkeypatch, capsys):
+    """Returns a function that runs a `farm` command, with its own home and with ExportingTuner as the toy tuner."""
     from farm.cli.main import main
 
     monkeypatch.setitem(tuners(), "toy", ExportingTuner())
@@ -71,6 +75,6 @@ def command(own_home, monkeypatch, capsys):
         capsys.readouterr()
         with pytest.raises(SystemExit) as ending:
             main()
-        return Result(ending.value.code, *capsys.readouterr())
+        return CommandResult(ending.value.code, *capsys.readouterr())
 
     return run

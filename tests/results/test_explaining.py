@@ -1,0 +1,54 @@
+"""Tests `farm show`."""
+
+import pytest
+
+from farm.canonical import digest
+from tests.support.records import CPU, TOOLCHAIN, final, trial
+
+
+def test_show_gives_the_documented_fields(command, home_store):
+    home_store.add([trial(1, 4.0), trial(2), final({1: 5.0}), trial(3, 7.0, "conv")])
+    provisional, won = command("show", "--json").json
+    assert won == {
+        "workload": "dense",
+        "tuner": "toy",
+        "hardware": CPU,
+        "shape": {"m": 128},
+        "candidate": {"BLOCK": 1},
+        "microseconds": 5.0,
+        "baseline_microseconds": 100.0,
+        "trials": 2,
+        "check": "reference",
+        "provisional": False,
+        "roofline": None,
+        "options": {},
+        "aliases": [],
+        "workload_key": digest("dense"),
+        "toolchain": TOOLCHAIN,
+    }
+    assert (provisional["provisional"], provisional["baseline_microseconds"]) == (True, None)
+    assert command("show", "--json", "--workload", "d*", "--hardware", "avx2", "--shape", "m=128").json == [won]
+    assert command("show", "--json", "--campaign", "other").json == []
+    assert "did you mean 'nightly'" in command("show", "--campaign", "nigthly").err
+    assert command("show", "--hardware", "tpu").status == 2
+
+
+def test_show_creates_no_database(command, own_home):
+    assert command("show", "--json").json == []
+    assert command("show", "--database", own_home / "typo.db").status == 2
+    assert not own_home.exists()
+
+
+def test_an_explanation_gives_the_time_the_node_and_the_runners_up(command, home_store):
+    home_store.add([trial(3), final({1: 5.0, 2: 6.0}, stock=[2], time=86400.0)])
+    text = command("show", "--explain").out
+    for fact in ("1970-01-02", "node-a, cores 0-3", "1 wrong", f"{digest({'BLOCK': 2})[:12]} (stock)", "+20.0%"):
+        assert fact in text
+    assert len(command("show", "--explain", "--json").json[0]["ranking"]) == 2
+
+
+@pytest.mark.parametrize("tasks", [1, 301])
+def test_markup_and_control_codes_in_names_are_printed_as_text(command, home_store, tasks):
+    home_store.add([final({1: 5.0}, f"[bold]:smile:[/x]\x1b[2J{number}") for number in range(tasks)])
+    for options in ([], ["--explain", "--workload", "*J0"]):
+        assert r"[bold]:smile:[/x]\x1b[2J0" in command("show", *options).out
