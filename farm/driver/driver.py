@@ -17,7 +17,7 @@ from farm.database.recorder import Recorder
 from farm.database.store import Store
 from farm.driver.budget import Clock
 from farm.driver.progress import ClassReport, Progress, TaskReport
-from farm.driver.queues import Commons, Queue, explained
+from farm.driver.task_queue import Commons, Queue, explained
 from farm.driver.task_run import TaskRun, with_settings
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass

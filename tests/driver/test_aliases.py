@@ -1,6 +1,6 @@
 from farm.database.recorder import Recorder
 from farm.driver.budget import Clock
-from farm.driver.queues import Commons, Queue
+from farm.driver.task_queue import Commons, Queue
 from farm.driver.task_run import TaskRun
 from farm.hardware.classes import INTERPRETER
 from farm.records.types import TaskId, names_of
