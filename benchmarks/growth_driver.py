@@ -1,4 +1,4 @@
-"""Records a second that the driver sustains, and its memory, with workers that replay timings and run nothing.
+"""Measures the driver's records per second and its memory, with workers that make up timings and run nothing.
 
     python benchmarks/growth_driver.py [--trials 100000] [--tasks 200] [--slots 32] [--traces] [--database URL]
 
@@ -24,7 +24,7 @@ import psutil
 
 from farm.api import tune
 from farm.canonical import digest
-from farm.cluster.actor import Worker
+from farm.cluster.actor import WorkerActor
 from farm.cluster.session import ray_session
 from farm.database.store import open_store
 from farm.driver import budget
@@ -33,7 +33,7 @@ from farm.hardware.slots import Inventory
 from farm.records.types import stamp
 from farm.tuners.protocol import Site
 from farm.tuners.registry import tuner_named
-from farm.worker.node import Results
+from farm.worker.node import Results, WorkerNode
 
 TOY_TUNER = str(Path(__file__).parents[1] / "tests" / "support" / "plugin")
 CPUS = sorted(os.sched_getaffinity(0))
@@ -41,12 +41,13 @@ TRACE = json.loads((Path(__file__).parent / "data" / "dense-trace.json").read_te
 
 
 def pin(cpus):
+    """Pins every thread of this process."""
     for thread in psutil.Process().threads():
         with suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, cpus)
 
 
-def candidate_number(number, is_trace):
+def numbered_candidate(number, is_trace):
     if not is_trace:
         return {"n": number, "BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 32, "num_warps": 4, "num_stages": 3}
     return {"n": number, "trace": TRACE}
@@ -57,7 +58,8 @@ def timing():
     return {"samples": [microseconds] * 3, "microseconds": microseconds}
 
 
-def measured(task, slot, kind):
+def record_fields(task, slot, kind):
+    """Returns the fields that trials and finals share."""
     return {
         **{key: task.workload[key] for key in ("tuner", "name", "shape")},
         "kind": kind,
@@ -73,27 +75,29 @@ def measured(task, slot, kind):
 
 
 class ReplayNode:
+    """Has WorkerNode's methods, and answers each at once: with numbered candidates, and with random times."""
+
     def __init__(self, is_trace):
         self._is_trace, self._proposed = is_trace, {}
 
     def discover(self, tuner, hardware, request):
         return tuner_named(tuner).discover(request, Site(hardware, Path(), Path()))
 
-    def propose(self, task, hardware, knowledge, results, count, seat):
+    def propose(self, task, hardware, knowledge, results, count, index):
         key = task.workload["key"]
         first = len(knowledge.trials) if knowledge else self._proposed[key]
         self._proposed[key] = first + count
-        return [candidate_number(number, self._is_trace) for number in range(first, first + count)]
+        return [numbered_candidate(number, self._is_trace) for number in range(first, first + count)]
 
     def measure(self, task, slot, candidates, best):
         trials = [{"candidate": each, "outcome": "ok", **timing()} for each in candidates]
-        context = measured(task, slot, "trial")
+        context = record_fields(task, slot, "trial")
         return Results([stamp() | context | trial for trial in trials], 0)
 
-    def final(self, task, slot, finalists, holders):
+    def final(self, task, slot, finalists, incumbents):
         ranked = [{"candidate": each, "stock": False, **timing()} for each in finalists]
         final = {"finalists": ranked, "baseline": None, "rivals": sorted(map(digest, finalists))}
-        return Results([stamp() | measured(task, slot, "final") | final], 0)
+        return Results([stamp() | record_fields(task, slot, "final") | final], 0)
 
     def warm_up(self, *_):
         pass
@@ -101,18 +105,27 @@ class ReplayNode:
     release = close = warm_up
 
 
-def replay_worker(slots, is_trace, cpus):
-    class ReplayWorker(Worker):
+def replay_actor(slots, is_trace, cpus):
+    """Returns the class that replaces WorkerActor. It runs on `cpus`."""
+
+    class ReplayActor(WorkerActor):
+        """Offers `slots` one-thread slots that do not exist, and answers with a ReplayNode."""
+
         def probe(self, *_):
             return Inventory("replay", cpu_class(1), tuple(Core(cpu, cpu, 0) for cpu in range(slots)), ())
 
-        def enlist(self, *_):
+        def start(self, *_):
             pin(cpus)
             gc.disable()
             self._node = ReplayNode(is_trace)
             return False
 
-    return ReplayWorker
+        def call(self, function, *arguments):
+            if getattr(WorkerNode, function.__name__, None) is function:
+                function = getattr(ReplayNode, function.__name__)
+            return function(self._node, *arguments)
+
+    return ReplayActor
 
 
 class Gauge:
@@ -133,10 +146,12 @@ class Gauge:
         self.readings.append({"trials": trials, "wall": time.monotonic(), "cpu": time.process_time(), "mb": megabytes})
 
     def at(self, trials):
+        """Returns the first reading with at least that many trials."""
         return next(reading for reading in self.readings if reading["trials"] >= trials)
 
 
 def run(options, trials, tasks, folder):
+    """Runs one campaign, and returns its figures."""
     each = trials // tasks
     campaign = {
         "name": "growth",
@@ -150,7 +165,7 @@ def run(options, trials, tasks, folder):
     returned = time.monotonic()
     pin(CPUS)
     ours = {task.id for task in summary.tasks}
-    stored = sum(standing.trials for standing in open_store(database).winners() if standing.task in ours)
+    stored = sum(result.trials for result in open_store(database).winners() if result.task in ours)
     assert not summary.failures and stored == summary.measured == each * tasks, (stored, summary.failures)
     first, tenth, last = gauge.at(1), gauge.at(stored / 10), gauge.readings[-1]
     assert last["trials"] > first["trials"], "too few trials to take a rate from"
@@ -186,8 +201,8 @@ def main():
 
         from farm.cluster import pool
 
-        worker = replay_worker(options.slots, options.traces, CPUS[1:] or CPUS)
-        pool._WorkerActor = ray.remote(num_cpus=0, max_concurrency=2000)(worker)
+        actor = replay_actor(options.slots, options.traces, CPUS[1:] or CPUS)
+        pool._RemoteActor = ray.remote(num_cpus=0, max_concurrency=2000)(actor)
         for part in (10, 1):
             with tempfile.TemporaryDirectory(prefix="farm-growth-") as folder:
                 print(json.dumps(run(options, options.trials // part, options.tasks // part, folder)), flush=True)

@@ -1,27 +1,25 @@
-"""Running a campaign from Python."""
+"""Runs a campaign: connects the cluster, the database, MLflow and the driver."""
 
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from farm.campaign.placement import UnmetHardware, classes_for
 from farm.campaign.plan import Plan, plan_campaign
 from farm.cluster.session import cluster_address, ray_session, require_cluster
-from farm.driver.progress import Progress, Summary
+from farm.driver.progress import ProgressListener, Summary
 from farm.errors import FarmError
 from farm.hardware.slots import take_inventory
 
 if TYPE_CHECKING:
-    from farm.cluster.pool import Fleet
+    from farm.cluster.protocol import WorkerPool
     from farm.database.recorder import Recorder
     from farm.database.store import Store
 
-_PATIENCE_FOR_NEW_HARDWARE, _PATIENCE_FOR_LOST_HARDWARE = 30.0, 1800.0
-
-ProgressListener = Callable[[Callable[[], Progress]], None]
+_MISSING_HARDWARE_SECONDS, _LOST_HARDWARE_SECONDS = 30.0, 1800.0  # to wait on a joined cluster, by default
 
 
 def tune(
@@ -42,11 +40,11 @@ def tune(
     plan = plan_campaign(campaign)
     if address := cluster_address(address):
         require_cluster(address)
-    elif hopeless := _nothing_runs_here(plan):
-        return hopeless
+    elif failure := _summary_if_nothing_runs_here(plan):
+        return failure
     with ExitStack() as cluster:
         # A running cluster's workers start while the database is imported and opened.
-        fleet = _recruit(plan, address, cluster) if address else None
+        pool = _start_pool(plan, address, cluster) if address else None
 
         from farm.database.connection import UnavailableError
         from farm.database.recorder import Recorder
@@ -56,14 +54,14 @@ def tune(
 
         tracking_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         checked_uri(tracking_uri)
-        # A large cache pays only in merges and pulls.
+        # The cache is small, since a large one helps only merges and pulls.
         store = open_store(database or os.environ.get("FARM_DATABASE"), create=True, cache_megabytes=2)
         with Publisher(store, tracking_uri) as publisher:
             run = store.start_run(plan.name, {"host": socket.gethostname(), "cluster": address or "private"})
             try:
                 with Recorder(store, run) as recorder, cluster:
-                    fleet = fleet or _recruit(plan, None, cluster)  # only now, since a private cluster changes HOME
-                    summary = _run(plan, fleet, store, recorder, wait if address else 0, on_progress)
+                    pool = pool or _start_pool(plan, None, cluster)  # only now, since a private cluster changes HOME
+                    summary = _run_driver(plan, pool, store, recorder, wait if address else 0, on_progress)
             except BaseException as error:
                 with suppress(FarmError):
                     store.end_run(run, "failed" if isinstance(error, Exception) else "killed", {}, patience=2)
@@ -87,29 +85,30 @@ def tune(
     return summary
 
 
-def _recruit(plan: Plan, address: str | None, cluster: ExitStack) -> "Fleet":
+def _start_pool(plan: Plan, address: str | None, cluster: ExitStack) -> "WorkerPool":
+    """Joins or starts a Ray cluster, and starts its workers. Both last until `cluster` is closed."""
     cluster.enter_context(ray_session(address))
-    from farm.cluster.pool import Fleet  # imports Ray, which reads the session's variables
+    from farm.cluster.pool import RayWorkerPool  # imports Ray, which reads the session's variables
 
-    return cluster.enter_context(closing(Fleet(plan)))
+    return cluster.enter_context(closing(RayWorkerPool(plan)))
 
 
-def _run(
+def _run_driver(
     plan: Plan,
-    fleet: "Fleet",
+    pool: "WorkerPool",
     store: "Store",
     recorder: "Recorder",
     wait: float | None,
     on_progress: ProgressListener | None,
 ) -> Summary:
-    from farm.driver.driver import Driver, Patience
+    from farm.driver.driver import Driver, HardwareWait
     from farm.driver.trials import TOO_DISTURBED
 
     if wait is None:
-        patience = Patience(_PATIENCE_FOR_NEW_HARDWARE, _PATIENCE_FOR_LOST_HARDWARE)
+        hardware_wait = HardwareWait(_MISSING_HARDWARE_SECONDS, _LOST_HARDWARE_SECONDS)
     else:
-        patience = Patience(wait * 60, wait * 60)
-    driver = Driver(plan, fleet, store, recorder, patience)
+        hardware_wait = HardwareWait(wait * 60, wait * 60)
+    driver = Driver(plan, pool, store, recorder, hardware_wait)
     driver.run(on_progress or (lambda describe: None))
     tasks = driver.progress().tasks
     failures = [f"{task.label} on {task.id.hardware}: {task.error}" for task in tasks if task.error]
@@ -122,9 +121,10 @@ def _run(
     return summary
 
 
-def _nothing_runs_here(plan: Plan) -> Summary | None:
-    inventory, wants = take_inventory(), UnmetHardware(plan)
+def _summary_if_nothing_runs_here(plan: Plan) -> Summary | None:
+    """Returns the campaign's failure if this machine can run none of it, so that no cluster or database is made."""
+    inventory, unmet = take_inventory(), UnmetHardware(plan)
     for item in plan.items:
         for hardware in classes_for(item, inventory):
-            wants.serve(item, hardware)
-    return Summary([], 0, wants.problems([inventory]), wants.notes()) if wants.is_hopeless else None
+            unmet.place(item, hardware)
+    return Summary([], 0, unmet.problems([inventory]), unmet.notes()) if unmet.nothing_can_run else None

@@ -1,4 +1,4 @@
-"""The hardware that a campaign asks for, and which of it no node has offered."""
+"""Matches the hardware that a campaign asks for with what the nodes offer."""
 
 from collections.abc import Sequence
 
@@ -6,19 +6,35 @@ from farm.campaign.plan import Item, Plan
 from farm.hardware.classes import HardwareClass, selector_kind
 from farm.hardware.slots import Inventory
 
+HardwareRequest = tuple[str, int]  # a selector or a class name, and a number of threads or 0 for any
+
 
 def classes_for(item: Item, inventory: Inventory) -> list[HardwareClass]:
+    """Returns the node's classes that the item asks for and that its tuner supports."""
     selectors: tuple[str | None, ...] = item.hardware or (None,)
     found = (hardware for selector in selectors for hardware in inventory.classes(selector, item.threads))
     return [hardware for hardware in dict.fromkeys(found) if hardware.kind in item.tuner.kinds]
 
 
-class UnmetHardware:
-    def __init__(self, plan: Plan) -> None:
-        self._unmet = {item: _wants_of(item) for item in plan.items}
-        self._unplaced = dict.fromkeys(plan.items)
+def needed_toolchains(plan: Plan, inventory: Inventory) -> set[tuple[str, HardwareClass]]:
+    """Returns each tuner and class that the campaign would run on a node."""
+    return {
+        (tuner, hardware)
+        for item in plan.items
+        for hardware in classes_for(item, inventory)
+        for tuner in (item.tuner.name, *item.tuner.uses)
+    }
 
-    def serve(self, item: Item, hardware: HardwareClass) -> None:
+
+class UnmetHardware:
+    """Tracks the hardware that a campaign asks for and that no node has offered yet."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._unmet = {item: _requests_of(item) for item in plan.items}
+        self._unplaced = dict.fromkeys(plan.items)  # items that have no class at all
+
+    def place(self, item: Item, hardware: HardwareClass) -> None:
+        """Notes that the item runs on this class."""
         self._unplaced.pop(item, None)
         self._unmet[item] = {
             (selector, threads)
@@ -27,15 +43,18 @@ class UnmetHardware:
         }
 
     @property
-    def is_hopeless(self) -> bool:
+    def nothing_can_run(self) -> bool:
         return len(self._unplaced) == len(self._unmet)
 
-    def missing(self) -> set[tuple[str, int]]:
-        """Selectors, each with a number of threads or 0. If nothing at all can run, whatever would let it."""
+    def missing(self) -> set[HardwareRequest]:
+        """Returns the named hardware that is absent. If none is, but no item can run, returns what each one needs."""
         named = set().union(*self._unmet.values())
-        return named or ({(item.tuner.kinds[0], 0) for item in self._unplaced} if self.is_hopeless else set())
+        if not named and self.nothing_can_run:
+            return {(item.tuner.kinds[0], 0) for item in self._unplaced}
+        return named
 
     def problems(self, inventories: Sequence[Inventory]) -> list[str]:
+        """Returns a failure message for each piece of missing hardware, which lists what the nodes do have."""
         present = sorted({hardware.name for inventory in inventories for hardware in inventory.classes()})
         return [
             f"no worker for {selector}{f' with {threads} threads' if threads else ''}; "
@@ -44,7 +63,10 @@ class UnmetHardware:
         ]
 
     def notes(self) -> list[str]:
-        """An entry that names no hardware is for whatever is there, so it is no failure if nothing is."""
+        """Returns a note for each entry that names no hardware and found none.
+
+        Such an entry asks for whatever is there, so skipping it is no failure.
+        """
         skipped = {item.place: item.tuner.kinds for item in self._unplaced if not self._unmet[item]}
         return [
             f"{place} was skipped: it needs {' or '.join(kind for kind in kinds if kind != 'interpreter')}"
@@ -53,7 +75,8 @@ class UnmetHardware:
         ]
 
 
-def _wants_of(item: Item) -> set[tuple[str, int]]:
+def _requests_of(item: Item) -> set[HardwareRequest]:
+    """Returns the hardware that an item names. Giving `threads` alone names the CPU."""
     selectors = item.hardware or (("cpu",) if item.threads and "cpu" in item.tuner.kinds else ())
     return {
         (selector, threads)
@@ -63,4 +86,5 @@ def _wants_of(item: Item) -> set[tuple[str, int]]:
 
 
 def _takes_threads(selector: str) -> bool:
+    """Says whether `threads` applies to a selector. An exact CPU class already has its threads in its name."""
     return selector_kind(selector) == "cpu" and not selector.startswith("cpu-")

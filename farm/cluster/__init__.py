@@ -1,1 +1,1 @@
-"""The driver, its queues and the workers: all that knows Ray."""
+"""Starts the workers on a Ray cluster, and carries calls to them. No other package imports Ray."""

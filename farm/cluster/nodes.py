@@ -1,4 +1,4 @@
-"""Which classes each node offers."""
+"""Lists the hardware classes that each node offers, for `farm nodes`."""
 
 from farm.canonical import Json
 from farm.cluster.session import cluster_address, ray_session, require_cluster
@@ -6,17 +6,18 @@ from farm.hardware.slots import Inventory, take_inventory
 
 
 def list_nodes(address: str | None) -> list[Json]:
+    """Returns a row for each class of each node, and for each unusable node. With no cluster, probes this machine."""
     if not (address := cluster_address(address)):
         return _rows(take_inventory())
     require_cluster(address)
     with ray_session(address):
-        from farm.cluster.pool import survey
+        from farm.cluster.pool import probe_nodes  # imports Ray, which reads the session's variables
 
-        fleet = survey()
-    inventories = sorted((member.inventory for member in fleet.members.values()), key=lambda each: each.name)
+        pool = probe_nodes()
+    inventories = sorted((worker.inventory for worker in pool.workers.values()), key=lambda each: each.name)
     return [row for inventory in inventories for row in _rows(inventory)] + [
-        {"node": fleet.hosts[node], "hardware": None, "slots": 0, "problem": f"unusable: {why}"}
-        for node, why in fleet.unusable.items()
+        {"node": pool.hosts[node], "hardware": None, "slots": 0, "problem": f"unusable: {why}"}
+        for node, why in pool.unusable.items()
     ]
 
 

@@ -1,4 +1,4 @@
-"""The workers: one on each node, replaced when it dies, and added when a node joins."""
+"""Keeps a Ray actor running on each node of the cluster, and carries calls to it."""
 
 import queue
 import time
@@ -6,125 +6,137 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import farm
-from farm.campaign.placement import classes_for
+from farm.campaign.placement import HardwareRequest, needed_toolchains
 from farm.campaign.plan import Plan
-from farm.cluster.actor import Worker
+from farm.cluster.actor import WorkerActor
+from farm.cluster.autoscaling import AutoscalerRequest
+from farm.cluster.protocol import NO_CPUS, Reply, Worker, WorkerCall
 from farm.errors import FarmError
-from farm.hardware.classes import HardwareClass
-from farm.hardware.slots import Inventory
-from farm.records.types import Toolchain
+from farm.tuners.sources import Sources
 from farm.worker.files import chunks, origin_of
 
-NO_CPUS = "Ray was given none of its CPUs"
-_LOOK_SECONDS = 1.0
-_MOST_DEATHS_IN_A_ROW = 8
+if TYPE_CHECKING:  # it is slow to import, and the workers should start first
+    from farm.worker.node import WorkerNode
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_SCAN_SECONDS = 1.0  # between looks at the cluster's list of nodes
+_MOST_DEATHS_IN_A_ROW = 8  # of one node's workers, before that node is given up
 _START_SECONDS = 900  # a job's runtime environment may have to be installed first
+_MOST_CHUNKS_IN_FLIGHT = 4  # of the campaign's files, to each node
 
-_WorkerActor = ray.remote(num_cpus=0, max_concurrency=2000)(Worker)
-
-
-@dataclass(eq=False)
-class Member:
-    node_id: str
-    actor: Any
-    inventory: Inventory
-    toolchains: dict[tuple[str, HardwareClass], Toolchain] = field(default_factory=dict)
-    lacks: list[str] = field(default_factory=list)  # why it has no toolchain for some of the campaign's tuners
-    waited: float = 0.0
-    alive: bool = True
+_RemoteActor = ray.remote(num_cpus=0, max_concurrency=2000)(WorkerActor)
 
 
-@dataclass(frozen=True)
-class Reply:
-    """Of a call to a worker. With neither value nor error the worker was lost, and the call can be made elsewhere."""
+class RayWorkerPool:
+    """Implements `WorkerPool` on the connected Ray cluster, and starts its workers at once.
 
-    value: Any = None
-    error: BaseException | None = None
-    lost: bool = False
-
-
-class Fleet:
-    """It starts recruiting at once. Callbacks run in the thread that calls `attend`."""
+    With no plan it only probes the nodes. Workers start, and replies arrive, in other threads. Those only queue an
+    event, which `poll` then handles.
+    """
 
     def __init__(self, plan: Plan | None) -> None:
         self._plan = plan
-        self.on_join: Callable[[Member], None] = lambda member: None
+        self.on_join: Callable[[Worker], None] = lambda worker: None
         self.on_loss: Callable[[], None] = lambda: None
-        self.members: dict[str, Member] = {}
-        self.unusable: dict[str, str] = {}  # by node id
+        self.workers: dict[str, Worker] = {}
+        self.unusable: dict[str, str] = {}
         self.hosts: dict[str, str] = {}
-        self._actors: dict[str, Any] = {}
-        self._deaths: Counter[str] = Counter()
+        self._actors: dict[str, Any] = {}  # by node id, also those that are still starting
+        self._deaths: Counter[str] = Counter()  # on each node, since its last successful call
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._recruiters = ThreadPoolExecutor(16)
-        self._next_look = 0.0
-        self._look_for_nodes()
+        self._starters = ThreadPoolExecutor(16)
+        self._autoscaler = AutoscalerRequest()
+        self._next_scan = 0.0  # 0 after a death, until the scan that replaces the worker
+        self._scan_nodes()
 
     @property
-    def is_recruiting(self) -> bool:
-        return self._next_look == 0 or len(self._actors) > len(self.members)
+    def is_starting(self) -> bool:
+        return self._next_scan == 0 or len(self._actors) > len(self.workers)
 
-    def attend(self, seconds: float) -> None:
-        """Waits for something to happen, and handles all that has."""
-        if time.monotonic() >= self._next_look:
-            self._look_for_nodes()
+    def poll(self, seconds: float) -> None:
+        if time.monotonic() >= self._next_scan:
+            self._scan_nodes()
         with suppress(queue.Empty):
             self._events.get(timeout=seconds)()
             for _ in range(self._events.qsize()):
                 self._events.get_nowait()()
 
-    def call(self, member: Member, method: str, *arguments: Any, then: Callable[[Reply], None] | None = None) -> None:
-        """Calls a method of the member's Node."""
-        future = member.actor.call.remote(method, *arguments).future()
-        if then:
-            future.add_done_callback(lambda done: self._events.put(lambda: then(self._reply(member, done))))
+    def call(
+        self,
+        worker: Worker,
+        function: Callable[Concatenate["WorkerNode", P], T],
+        *arguments: P.args,
+        **keywords: P.kwargs,
+    ) -> WorkerCall[T]:
+        call: WorkerCall[T] = WorkerCall()
+        future = worker.handle.call.remote(function, *arguments, **keywords).future()
+        future.add_done_callback(lambda done: self._events.put(lambda: self._deliver(worker, call, done)))
+        return call
+
+    def request_hardware(self, wanted: set[HardwareRequest]) -> None:
+        self._autoscaler.update(wanted)
 
     def close(self) -> None:
-        self._recruiters.shutdown(wait=False, cancel_futures=True)
+        """Gives the workers ten seconds to end their children and remove their files, and then kills them."""
+        self._starters.shutdown(wait=False, cancel_futures=True)
         with suppress(RayError):
-            if closing := [member.actor.close.remote() for member in self.members.values()]:
+            if closing := [worker.handle.close.remote() for worker in self.workers.values()]:
                 ray.wait(closing, num_returns=len(closing), timeout=10)
             for actor in list(self._actors.values()):
                 ray.kill(actor)
 
-    def _reply(self, member: Member, done: Future[Any]) -> Reply:
+    def _deliver(self, worker: Worker, call: WorkerCall[T], done: Future[T]) -> None:
+        """Passes a finished call's reply to its callback.
+
+        Trouble with the node's disk or memory counts as the worker's death, since the call may succeed elsewhere.
+        """
+        if call.callback is None:
+            return
         error = done.exception()
         if error is None:
-            self._deaths[member.node_id] = 0
-            return Reply(done.result())
-        if isinstance(error, RayTaskError) and not isinstance(error.cause, OSError | MemoryError):
-            return Reply(error=error.cause)
-        self._lose(member, _cause(error))  # its death, or trouble with its disk or memory
-        return Reply(lost=True)
+            self._deaths[worker.node_id] = 0
+            call.callback(Reply(done.result()))
+        elif isinstance(error, RayTaskError) and not isinstance(error.cause, OSError | MemoryError):
+            call.callback(Reply(error=error.cause))
+        else:
+            self._drop_worker(worker, _cause(error))
+            call.callback(Reply(lost=True))
 
-    def _lose(self, member: Member, why: str) -> None:
-        if member.alive:
-            member.alive = False
-            del self.members[member.node_id]
-            self._dismiss(member.node_id, why)
+    def _add_worker(self, worker: Worker) -> None:
+        self.workers[worker.node_id] = worker
+        self.on_join(worker)
+
+    def _drop_worker(self, worker: Worker, why: str) -> None:
+        if worker.is_alive:
+            worker.is_alive = False
+            del self.workers[worker.node_id]
+            self._kill_actor(worker.node_id, why)
             self.on_loss()
 
-    def _dismiss(self, node_id: str, why: str, for_good: bool = False) -> None:
+    def _kill_actor(self, node_id: str, why: str, is_permanent: bool = False) -> None:
+        """Kills a node's actor. The next scan starts another, unless the failure is permanent or keeps recurring."""
         ray.kill(self._actors.pop(node_id))
         self._deaths[node_id] += 1
-        self._next_look = 0
-        if for_good or self._deaths[node_id] >= _MOST_DEATHS_IN_A_ROW:
+        self._next_scan = 0
+        if is_permanent or self._deaths[node_id] >= _MOST_DEATHS_IN_A_ROW:
             self.unusable[node_id] = why
 
-    def _look_for_nodes(self) -> None:
-        self._next_look = time.monotonic() + _LOOK_SECONDS
+    def _scan_nodes(self) -> None:
+        """Drops the workers of nodes that have left, and starts one on each usable node that has none."""
+        self._next_scan = time.monotonic() + _SCAN_SECONDS
         nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
-        for member in [member for node_id, member in self.members.items() if node_id not in nodes]:
-            self._lose(member, "its node left the cluster")
-        cpus_on_host: Counter[str] = Counter()
+        for worker in [worker for node_id, worker in self.workers.items() if node_id not in nodes]:
+            self._drop_worker(worker, "its node left the cluster")
+        cpus_on_host: Counter[str] = Counter()  # nodes that share a host each skip the cores of those before them
         for node_id, node in sorted(nodes.items()):
             host = self.hosts[node_id] = node["NodeManagerHostname"]
             cpus, gpus = (int(node["Resources"].get(resource, 0)) for resource in ("CPU", "GPU"))
@@ -132,63 +144,61 @@ class Fleet:
                 self.unusable[node_id] = NO_CPUS
             elif node_id not in self._actors and node_id not in self.unusable:
                 here = NodeAffinitySchedulingStrategy(node_id, soft=False)
-                actor = self._actors[node_id] = _WorkerActor.options(scheduling_strategy=here).remote()
-                self._recruiters.submit(self._recruit, node_id, actor, (cpus, gpus, cpus_on_host[host]))
+                actor = self._actors[node_id] = _RemoteActor.options(scheduling_strategy=here).remote()
+                self._starters.submit(self._start_worker, node_id, actor, cpus, gpus, cpus_on_host[host])
             cpus_on_host[host] += cpus
 
-    def _recruit(self, node_id: str, actor: Any, share: tuple[int, int, int]) -> None:
+    def _start_worker(self, node_id: str, actor: Any, cpus: int, gpus: int, skipped_cpus: int) -> None:
+        """Probes and prepares a node, in a thread of its own. After a FarmError the node is not tried again."""
         try:
-            inventory = ray.get(actor.probe.remote(*share, farm.__version__), timeout=_START_SECONDS)
-            member = Member(node_id, actor, inventory)
+            probe = actor.probe.remote(cpus, gpus, skipped_cpus, farm.__version__)
+            worker = Worker(node_id, actor, ray.get(probe, timeout=_START_SECONDS))
             if self._plan:
-                self._equip(member, self._plan)
+                self._prepare(worker, self._plan)
         except Exception as error:
-            why, for_good = _cause(error), isinstance(getattr(error, "cause", error), FarmError)
-            self._events.put(lambda: self._dismiss(node_id, why, for_good))
+            why, is_permanent = _cause(error), isinstance(getattr(error, "cause", error), FarmError)
+            self._events.put(lambda: self._kill_actor(node_id, why, is_permanent))
         else:
-            self._events.put(lambda: self._admit(member))
+            self._events.put(lambda: self._add_worker(worker))
 
-    def _equip(self, member: Member, plan: Plan) -> None:
-        wanted = {
-            (tuner, hardware)
-            for item in plan.items
-            for hardware in classes_for(item, member.inventory)
-            for tuner in (item.tuner.name, *item.tuner.uses)
-        }
-        if not wanted:
+    def _prepare(self, worker: Worker, plan: Plan) -> None:
+        """Starts the worker's tuners, reads their toolchains, and sends the campaign's files if it cannot see them."""
+        needed = needed_toolchains(plan, worker.inventory)
+        if not needed:
             return
         origin = origin_of(plan.sources, bool(ray.get_runtime_context().runtime_env.get("working_dir")))
-        needs_files = ray.get(member.actor.enlist.remote(plan.name, origin))
-        for tuner, hardware in wanted:
-            self.call(member, "warm_up", tuner, hardware)
-        found = ray.get(member.actor.toolchains.remote(list(wanted)))
-        member.toolchains = {key: toolchain for key, toolchain in found.items() if not isinstance(toolchain, str)}
-        member.lacks = sorted({why for why in found.values() if isinstance(why, str)})
-        if not member.toolchains:
-            raise FarmError(member.lacks[0])
+        needs_files = ray.get(worker.handle.start.remote(plan.name, origin))
+        for tuner, hardware in needed:
+            worker.handle.warm_up.remote(tuner, hardware)  # not awaited
+        found = ray.get(worker.handle.toolchains.remote(list(needed)))
+        worker.toolchains = {key: toolchain for key, toolchain in found.items() if not isinstance(toolchain, str)}
+        worker.toolchain_errors = sorted({why for why in found.values() if isinstance(why, str)})
+        if not worker.toolchains:
+            raise FarmError(worker.toolchain_errors[0])
         if needs_files:
-            sent: list[Any] = []
-            for chunk in chunks(plan.sources):
-                sent.append(member.actor.receive.remote(*chunk))
-                ray.get(sent[:-4])
-                del sent[:-4]
-            ray.get(sent)
-
-    def _admit(self, member: Member) -> None:
-        self.members[member.node_id] = member
-        self.on_join(member)
+            _send_files(worker, plan.sources)
 
 
-def survey() -> Fleet:
-    """The nodes of the connected cluster, probed."""
-    fleet = Fleet(None)
+def _send_files(worker: Worker, sources: Sources) -> None:
+    in_flight: list[Any] = []
+    for chunk in chunks(sources):
+        in_flight.append(worker.handle.write_file.remote(*chunk))
+        if len(in_flight) > _MOST_CHUNKS_IN_FLIGHT:
+            ray.get(in_flight.pop(0))
+    ray.get(in_flight)
+
+
+def probe_nodes() -> RayWorkerPool:
+    """Probes every node of the connected cluster. Returns the closed pool, whose attributes hold what it found."""
+    pool = RayWorkerPool(None)
     try:
-        while fleet.is_recruiting:
-            fleet.attend(0.2)
+        while pool.is_starting:
+            pool.poll(0.2)
     finally:
-        fleet.close()
-    return fleet
+        pool.close()
+    return pool
 
 
 def _cause(error: BaseException) -> str:
+    """Returns the end of an error's message, without the traceback that Ray wraps around it."""
     return str(error.cause if isinstance(error, RayTaskError) else error).strip()[-500:]

@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting a private one that stays on this machine."""
+"""Joins a Ray cluster, or starts a private one that stays on this machine."""
 
 import logging
 import os
@@ -16,16 +16,20 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from farm.cluster.cleanup import janitor
+from farm.cluster.cleanup import cleanup_process
 from farm.errors import FarmError, InputError
 from farm.passwords import shown
 from farm.verbosity import is_verbose
 
-REAL_HOME = "FARM_REAL_HOME"
+REAL_HOME = "FARM_REAL_HOME"  # the variable that keeps the user's HOME while Ray's processes have another
 
 
 def cluster_address(address: str | None) -> str | None:
-    """The cluster to join: the one named, the one that this job was submitted to, or this process's own."""
+    """Returns the address of the cluster to join, or None to start a private one.
+
+    That is the one named, or else the one that this process has already joined, or else the one in RAY_ADDRESS, which
+    Ray sets for a submitted job.
+    """
     if address is None and "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return "auto"
     if address and address.startswith("http"):
@@ -36,7 +40,7 @@ def cluster_address(address: str | None) -> str | None:
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
-    """Variables under which Ray stays on loopback and reports nothing. `home` becomes its processes' HOME."""
+    """Returns variables under which Ray stays on loopback and reports nothing. `home` becomes its processes' HOME."""
     # Ray asks the clouds' metadata addresses where it is, unless it finds this file.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     return {
@@ -55,12 +59,13 @@ def quiet_environment(home: Path) -> dict[str, str]:
 
 @contextmanager
 def ray_session(address: str | None) -> Iterator[None]:
-    with _joined(address) if address else _private():
+    """Connects to the cluster at `address` for the block. With None, starts a private one and ends it afterwards."""
+    with _joined_cluster(address) if address else _private_cluster():
         yield
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _joined_cluster(address: str) -> Iterator[None]:
     import ray
 
     if ray.is_initialized():
@@ -70,7 +75,7 @@ def _joined(address: str) -> Iterator[None]:
     if (without_passwords := list(map(shown, sys.orig_argv))) != sys.orig_argv:
         ray._raylet.setproctitle(" ".join(without_passwords))
     try:
-        ray.init(address=address, **_logging())
+        ray.init(address=address, **_logging_options())
     except Exception as error:
         raise FarmError(f"cannot join the Ray cluster at {address}: {error}") from None
     try:
@@ -80,12 +85,12 @@ def _joined(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _private() -> Iterator[None]:
-    # Not under TMPDIR: Ray's sockets live here, and their paths may have 107 bytes.
+def _private_cluster() -> Iterator[None]:
+    # It is not under TMPDIR, since Ray's sockets live here, and a socket's path may have at most 107 bytes.
     folder = Path(tempfile.mkdtemp(prefix="farm-ray-", dir="/tmp"))
     with ExitStack() as cleanup:
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        with _variables(quiet_environment(folder)):
+        with _environment_with(quiet_environment(folder)):
             import ray
 
             cleanup.callback(ray.shutdown)
@@ -98,20 +103,20 @@ def _private() -> Iterator[None]:
                 _node_ip_address="127.0.0.1",
                 _temp_dir=str(folder),
                 _system_config={"enable_metrics_collection": False, "enable_worker_prestart": False},
-                **_logging(),
+                **_logging_options(),
             )
         started = [child for child in psutil.Process().children() if child not in older]
-        cleanup.enter_context(janitor(folder, started + [each for one in started for each in one.children()]))
-        cleanup.callback(ray.shutdown)
+        cleanup.enter_context(cleanup_process(folder, started + [each for one in started for each in one.children()]))
+        cleanup.callback(ray.shutdown)  # again, so that Ray can end in order before its processes are killed
         yield
 
 
-def _logging() -> dict[str, int]:
+def _logging_options() -> dict[str, int]:
     return {"logging_level": logging.INFO if is_verbose() else logging.ERROR, "log_to_driver": is_verbose()}
 
 
 @contextmanager
-def _variables(values: dict[str, str]) -> Iterator[None]:
+def _environment_with(values: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -126,12 +131,12 @@ def _variables(values: dict[str, str]) -> Iterator[None]:
 
 @cache
 def _token() -> str:
-    """One for the life of the process, since Ray reads it only once."""
+    """Returns one token for the life of the process, since Ray reads it only once."""
     return secrets.token_hex(32)
 
 
 def require_cluster(address: str) -> None:
-    """Ray would retry a mistyped address for minutes."""
+    """Raises InputError unless something listens at `address`. Ray would retry a mistyped one for minutes."""
     if address == "auto":
         return
     try:

@@ -1,75 +1,89 @@
-"""How many more trials a task gets, and which task gets them first."""
+"""Decides how many more trials a task gets, and which task gets them first."""
 
 import math
-import time
+from collections.abc import Callable
 
-from farm.driver.trials import Ledger
+from farm.driver.trials import TaskTrials
 from farm.tuners.entry import Budget
 
-_CONVERGED_AFTER = 96  # trials without a gain, and at least half of all
+_CONVERGED_AFTER = 96  # trials without a gain, which must also be at least half of the task's trials
 _NEAR_ROOFLINE = 0.9
-_OVERTIME_TRIALS = 16  # for a task that time has left with nothing to serve
+_OVERTIME_TRIALS = 16  # in all, for a task that has no valid candidate when the time is up
 _FIRST_TRIALS = 4
-_FEWEST_ROUNDS, _ONE_ROUND = 4, 16
+_FEWEST_ROUNDS, _SMALLEST_ROUND = 4, 16  # a round is the trials that are in flight together
 _FINAL_SECONDS = 3.0
 
 
-class Clock:
-    """A class's time in this run, which stands still while it has no device to use."""
+class ClassClock:
+    """Counts the seconds that a hardware class has used in this run, which a `minutes` budget limits.
 
-    def __init__(self) -> None:
+    It stands still while the class has no worker.
+    """
+
+    def __init__(self, now: Callable[[], float]) -> None:
         self.seconds = 0.0
-        self._last_tick = time.monotonic()
+        self._now, self._last_tick = now, now()
 
-    def tick(self, has_devices: bool) -> None:
-        now = time.monotonic()
-        self.seconds += (now - self._last_tick) * has_devices
+    def tick(self, has_workers: bool) -> None:
+        now = self._now()
+        if has_workers:
+            self.seconds += now - self._last_tick
         self._last_tick = now
 
 
 def most_trials(budget: Budget, default: int | None) -> int | None:
+    """Returns a task's limit on trials, or None. The tuner's `default` applies only where no budget is set."""
     return budget.trials or (None if budget.minutes else default)
 
 
-def seconds_left(budget: Budget, clock: Clock, finals_per_slot: float) -> float:
-    """For searching: the finals must fit into the minutes too."""
+def seconds_left(budget: Budget, clock: ClassClock, finals_per_slot: float) -> float:
+    """Returns the seconds left for searching. Up to a quarter of the minutes is set aside for the finals."""
     if budget.minutes is None:
         return math.inf
     seconds = budget.minutes * 60
     return seconds - min(seconds / 4, _FINAL_SECONDS * finals_per_slot) - clock.seconds
 
 
-def allowance(limit: int | None, ledger: Ledger, in_flight: int, seconds: float, roofline: float = 0) -> float:
-    """Trials that may be handed out now."""
-    spent = len(ledger.trials) + in_flight
+def allowance(limit: int | None, trials: TaskTrials, in_flight: int, seconds: float, roofline: float = 0) -> float:
+    """Returns how many more trials a task may start now, given its `limit` on trials and the `seconds` left."""
+    spent = len(trials) + in_flight
     left = (limit or math.inf) - spent
     if seconds == math.inf:
         return left
-    if ledger.untried_stock and spent < ledger.stock_size:
-        return min(left, ledger.stock_size - spent)  # or the winner could be slower than what the user has
+    if trials.untried_stock and spent < trials.stock_size:
+        # The stock is finished however late it is, or the winner could be slower than what the user has.
+        return min(left, trials.stock_size - spent)
     if seconds <= 0:
-        return 0 if ledger.best < math.inf or in_flight else min(left, _OVERTIME_TRIALS - spent, max(1, spent))
-    if not ledger.trials:
+        # Only a task with nothing valid goes on, and each round at most doubles its trials.
+        return 0 if trials.best < math.inf or in_flight else min(left, _OVERTIME_TRIALS - spent, max(1, spent))
+    if not trials:
         return min(left, _FIRST_TRIALS - spent)  # a few each, until every task's share of the time is known
-    # A roofline is what the vendor's library reaches, which a kernel may beat, so it only shortens the patience.
-    patience = _CONVERGED_AFTER / (4 if roofline >= _NEAR_ROOFLINE * ledger.best else 1)
-    return 0 if ledger.since_gain >= max(patience, len(ledger.trials) / 2) else left
+    # A roofline is what the vendor's library reaches. A kernel may beat that, so a task near it only converges sooner.
+    converged_after = _CONVERGED_AFTER / (4 if roofline >= _NEAR_ROOFLINE * trials.best else 1)
+    return 0 if trials.since_gain >= max(converged_after, len(trials) / 2) else left
 
 
-def most_in_flight(limit: int | None, ledger: Ledger) -> float:
-    """A search learns nothing from trials that are under way, so its budget must last for several rounds."""
-    if limit is None or (ledger.untried_stock and _ONE_ROUND < ledger.stock_size <= limit):
+def most_in_flight(limit: int | None, trials: TaskTrials) -> float:
+    """Returns how many of a task's trials may be in flight at once.
+
+    A search learns nothing from trials in flight, so its budget must last for several rounds. A long list of stock
+    candidates is known in advance, and is not held back.
+    """
+    if limit is None or (trials.untried_stock and _SMALLEST_ROUND < trials.stock_size <= limit):
         return math.inf
-    return max(_ONE_ROUND, limit // _FEWEST_ROUNDS)
+    return max(_SMALLEST_ROUND, limit // _FEWEST_ROUNDS)
 
 
-def expected_gain(weight: float, ledger: Ledger, in_flight: int) -> float:
-    """Of the next trial, for the campaign's total time: the task's share of it, fading while nothing improves."""
-    return weight * ledger.best / (16 + ledger.since_gain + in_flight)
+def expected_gain(weight: float, trials: TaskTrials, in_flight: int) -> float:
+    """Scores what a task's next trial may take off the total time of the campaign's workloads.
+
+    The score is the task's weighted time, and fades while nothing improves. It is infinite until a trial has passed.
+    """
+    return weight * trials.best / (16 + trials.since_gain + in_flight)
 
 
 def more_generous(first: Budget, second: Budget) -> Budget:
-    """For a task that two entries share."""
+    """Returns the budget of a task that two entries share: the larger of each limit that either sets."""
     return Budget(
         trials=max(filter(None, (first.trials, second.trials)), default=None),
         minutes=max(filter(None, (first.minutes, second.minutes)), default=None),

@@ -1,6 +1,7 @@
-"""What a campaign tells its user, while it runs and when it has ended."""
+"""Defines what a campaign reports to its user, while it runs and when it has ended."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from farm.canonical import Json
@@ -9,10 +10,12 @@ from farm.records.types import TaskId
 
 @dataclass(frozen=True)
 class TaskReport:
+    """Describes one task at one moment."""
+
     id: TaskId
     label: str
-    stage: str
-    reused: int
+    stage: str  # one of the stages that `TaskRun` describes
+    reused: int  # trials from earlier runs
     outcomes: dict[str, int]  # of this run's trials
     most_trials: int | None
     seconds_left: float  # infinite with no time limit
@@ -36,6 +39,8 @@ class TaskReport:
 
 @dataclass(frozen=True)
 class ClassReport:
+    """Says how many slots a hardware class has, and how many of them have work."""
+
     name: str
     slots: int
     busy: int
@@ -43,15 +48,23 @@ class ClassReport:
 
 @dataclass(frozen=True)
 class Progress:
+    """Describes a running campaign at one moment."""
+
     tasks: list[TaskReport]
     classes: list[ClassReport]
-    discovering: int
+    discovering: int  # shapes whose tasks are not known yet, counted once for each class and toolchain
     missing: list[str]  # hardware that the campaign names and the cluster lacks
-    given_up: list[str] = field(default_factory=list)  # nodes, each with why
+    given_up: list[str] = field(default_factory=list)  # a message for each node that could not be used
+
+
+# It is given a function, since describing every task is too slow to do on each turn of the driver's loop.
+ProgressListener = Callable[[Callable[[], Progress]], None]
 
 
 @dataclass
 class Summary:
+    """Describes a campaign that has ended. `farm.tune` returns it."""
+
     tasks: list[TaskReport]
     seconds: float
     failures: list[str]  # work that ended with no winner, and why

@@ -1,61 +1,71 @@
-"""A task's searchers, as the driver follows them. Proposing takes one core, so a large cluster needs several."""
+"""Tracks a task's searchers for the driver. A searcher uses one core, so a large cluster needs several."""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+
+from farm.cluster.protocol import Worker
 
 _CORES_PER_SEARCHER = 3
-_FEWEST_TRIALS_FOR_A_LATECOMER = 64  # it must first catch up with the others
+_FEWEST_TRIALS_TO_ADD_ONE = 64  # left in the budget, since a late searcher must first catch up with the others
 _MOST_EMPTY_PROPOSALS = 12
 
 
 @dataclass(eq=False)
-class Seat:
-    """Where one searcher sits. Whoever takes it after a loss starts from the records."""
+class SearcherState:
+    """Holds what the driver knows of one searcher. It outlasts a lost searcher, which is rebuilt from the records."""
 
     index: int
-    member: Any = None  # that hosts it
-    asked: int = 0  # candidates that it is proposing now
-    supplied: int = 0
-    unobserved: list[str] = field(default_factory=list)  # keys of trials that it has not heard of
-    empty_proposals: int = 0
+    worker: Worker | None = None  # None until it is built, and after it is lost
+    requested: int = 0  # candidates that it is proposing now
+    supplied: int = 0  # new candidates that it has proposed in all
+    unobserved: list[str] = field(default_factory=list)  # keys of the trials that it has not been sent
+    empty_proposals: int = 0  # in a row
     has_ended: bool = False
 
-    def answered(self, fresh: int | None, in_flight: int) -> None:
-        """With how many new candidates, or None where its space has ended."""
-        self.supplied += fresh or 0
-        self.empty_proposals = 0 if fresh else self.empty_proposals + 1
-        self.has_ended = fresh is None or (self.empty_proposals >= _MOST_EMPTY_PROPOSALS and not in_flight)
+    def record_reply(self, new: int | None, in_flight: int) -> None:
+        """Notes that it proposed `new` new candidates. None means that its space has ended.
+
+        It also ends if it keeps proposing nothing, and no trial is in flight whose result could change that.
+        """
+        self.supplied += new or 0
+        self.empty_proposals = 0 if new else self.empty_proposals + 1
+        self.has_ended = new is None or (self.empty_proposals >= _MOST_EMPTY_PROPOSALS and not in_flight)
 
 
 class Searchers:
+    """Decides how many searchers a task has, up to `most`, and which of them to ask next."""
+
     def __init__(self, most: int = 1) -> None:
         self._most = most
-        self.seats: list[Seat] = []
-        self.founders = 0  # those that began together, and so split the best guesses between them
+        self.states: list[SearcherState] = []
+        self.initial_count = 0  # those that began together, and so split the best first guesses between them
 
     @property
-    def asked(self) -> int:
-        return sum(seat.asked for seat in self.seats)
+    def requested(self) -> int:
+        return sum(state.requested for state in self.states)
 
     @property
     def have_ended(self) -> bool:
-        return bool(self.seats) and all(seat.has_ended for seat in self.seats)
+        return bool(self.states) and all(state.has_ended for state in self.states)
 
     def grow(self, cores: float, trials_left: float) -> None:
-        """To as many as keep that many cores building."""
+        """Adds searchers until there are enough to keep `cores` cores building."""
         wanted = int(min(self._most, math.ceil(cores / _CORES_PER_SEARCHER), trials_left))
-        if not self.seats or trials_left >= _FEWEST_TRIALS_FOR_A_LATECOMER:
-            self.seats += map(Seat, range(len(self.seats), wanted))
-        self.founders = self.founders or len(self.seats)
+        if not self.states or trials_left >= _FEWEST_TRIALS_TO_ADD_ONE:
+            self.states += map(SearcherState, range(len(self.states), wanted))
+        self.initial_count = self.initial_count or len(self.states)
 
-    def ready(self, in_flight: int) -> list[Seat]:
-        """Those that can be asked, the least heard first. One that had nothing waits for news, if any is coming."""
-        free = (seat for seat in self.seats if not (seat.asked or seat.has_ended))
-        hopeful = (seat for seat in free if seat.unobserved or not (seat.empty_proposals and in_flight))
-        return sorted(hopeful, key=lambda seat: seat.supplied)
+    def ready(self, in_flight: int) -> list[SearcherState]:
+        """Returns those that can be asked now, starting with the one that has supplied the fewest candidates.
 
-    def tell(self, keys: list[str]) -> None:
-        for seat in self.seats:
-            if not seat.has_ended:
-                seat.unobserved += keys
+        One whose last proposal was empty waits for a new result, if any is coming.
+        """
+        idle = (state for state in self.states if not (state.requested or state.has_ended))
+        ready = (state for state in idle if state.unobserved or not (state.empty_proposals and in_flight))
+        return sorted(ready, key=lambda state: state.supplied)
+
+    def add_results(self, keys: list[str]) -> None:
+        """Notes new trials, which each searcher is sent with its next request."""
+        for state in self.states:
+            if not state.has_ended:
+                state.unobserved += keys

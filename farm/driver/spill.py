@@ -1,4 +1,8 @@
-"""A task's trials, kept out of the driver's memory."""
+"""Keeps the trials of running tasks in a temporary file.
+
+The driver needs a task's trials until the task ends, to rebuild a lost searcher and to choose the finalists. Under a
+`minutes` budget all tasks run until the end, so in memory their trials would make the driver grow with the campaign.
+"""
 
 import itertools
 import json
@@ -10,14 +14,17 @@ from typing import Any
 
 from farm.records.types import Trial
 
-_numbers = itertools.count()
+_owners = itertools.count()
 
 
-class Shelf:
-    """The latest trial of each candidate, by its key. Shelves share a nameless file that ends with the process."""
+class SpilledTrials:
+    """Holds the latest trial of each of one task's candidates on disk, by the candidate's key.
+
+    All instances share one unnamed SQLite file, which ends with the process. Call `clear` to free an instance's rows.
+    """
 
     def __init__(self) -> None:
-        self._number, self._count = next(_numbers), 0
+        self._owner, self._count = next(_owners), 0
 
     def __len__(self) -> int:
         return self._count
@@ -28,32 +35,29 @@ class Shelf:
     def __getitem__(self, key: str) -> Trial:
         return json.loads(self._text(key))
 
-    def packed(self, keys: Iterable[str] | None = None) -> list[Any]:
-        """These or all, for sending: each becomes a trial when it is unpickled, so the sender parses none."""
-        return [_Packed(self._text(key)) for key in (self._keys() if keys is None else keys)]
+    def for_sending(self, keys: Iterable[str] | None = None) -> list[Any]:
+        """Returns these trials, or all, as objects that become trials when unpickled, so the driver parses none."""
+        return [_UnparsedJson(self._text(key)) for key in (self._keys() if keys is None else keys)]
 
     def put(self, key: str, trial: Trial, text: str) -> None:
-        """`text` is its JSON."""
+        """Stores a trial, whose JSON is `text`, in place of any earlier one of its candidate."""
         self._count += key not in self
-        times = (
-            (steady_time(trial), float(trial["microseconds"] or math.inf)) if trial["outcome"] == "ok" else (None, None)
-        )
-        _file().execute("REPLACE INTO trials VALUES (?, ?, ?, ?, ?)", (self._number, key, *times, text))
+        steady = measured = None
+        if trial["outcome"] == "ok":
+            steady, measured = steady_time(trial), float(trial["microseconds"] or math.inf)
+        _file().execute("REPLACE INTO trials VALUES (?, ?, ?, ?, ?)", (self._owner, key, steady, measured, text))
 
     def times(self) -> dict[str, tuple[float, float]]:
-        """The steady and the measured time of each that passed, oldest first, without unpacking any."""
+        """Returns the steady and the measured time of each trial that passed, oldest first, without parsing any."""
         rows = sorted(self._select("rowid, key, steady, measured", "AND steady NOT NULL"))
         return {key: (steady, measured) for _, key, steady, measured in rows}
 
-    def items(self) -> Iterator[tuple[str, Trial]]:
-        """Oldest first."""
-        return ((key, self[key]) for key in self._keys())
-
     def values(self) -> Iterator[Trial]:
-        return (trial for _, trial in self.items())
+        """Yields the trials, oldest first."""
+        return (self[key] for key in self._keys())
 
     def clear(self) -> None:
-        _file().execute("DELETE FROM trials WHERE shelf = ?", (self._number,))
+        _file().execute("DELETE FROM trials WHERE owner = ?", (self._owner,))
         self._count = 0
 
     def _keys(self) -> list[str]:
@@ -63,10 +67,12 @@ class Shelf:
         return self._select("trial", "AND key = ?", key).fetchone()[0]
 
     def _select(self, columns: str, condition: str = "", *values: str) -> sqlite3.Cursor:
-        return _file().execute(f"SELECT {columns} FROM trials WHERE shelf = ? {condition}", (self._number, *values))
+        return _file().execute(f"SELECT {columns} FROM trials WHERE owner = ? {condition}", (self._owner, *values))
 
 
-class _Packed:
+class _UnparsedJson:
+    """Holds JSON text, and unpickles as the value that the text encodes."""
+
     def __init__(self, text: str) -> None:
         self._text = text
 
@@ -75,7 +81,10 @@ class _Packed:
 
 
 def steady_time(trial: Trial) -> float:
-    """Its least disturbed sample: interference only ever adds time. The final times it properly."""
+    """Estimates a trial's time on an undisturbed device, for choosing the finalists.
+
+    Interference only ever adds time, so this is its fastest sample, divided by any slowdown of the reference kernel.
+    """
     return min(trial["samples"] or [trial["microseconds"] or math.inf]) / trial.get("slowdown", 1.0)
 
 
@@ -83,5 +92,5 @@ def steady_time(trial: Trial) -> float:
 def _file() -> sqlite3.Connection:
     connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
     connection.execute("PRAGMA journal_mode=OFF")
-    connection.execute("CREATE TABLE trials (shelf, key, steady, measured, trial, UNIQUE (shelf, key))")
+    connection.execute("CREATE TABLE trials (owner, key, steady, measured, trial, UNIQUE (owner, key))")
     return connection

@@ -1,4 +1,4 @@
-"""One task's trials under its present check, and the final that they call for."""
+"""Tracks one task's trials, and decides whether they call for a final and who takes part in it."""
 
 import math
 from collections import Counter
@@ -7,84 +7,107 @@ from functools import cached_property
 
 from farm.canonical import digest
 from farm.database.rows import RecordRow, record_row
-from farm.driver.spill import Shelf, steady_time
+from farm.driver.spill import SpilledTrials, steady_time
 from farm.records.history import History, Winner
 from farm.records.types import Candidate, Final, Trial
 from farm.tuners.protocol import Task
 
 FINALISTS = 4
 TOO_DISTURBED = 2.0  # a final whose reference kernel was this much slower is held again by the next run
-_GAIN = 0.01  # less is noise
+_LEAST_GAIN = 0.01  # less is noise
 
 
-class Ledger:
-    """Takes `history` over, and leaves in it only what a winner is derived from."""
+class TaskTrials:
+    """Holds the latest trial of each of a task's candidates. Only trials under the task's present check count.
+
+    It takes `history` over: the trials move to disk, and only the finals and the wrong trials stay in it, since the
+    winner is derived from those.
+    """
 
     def __init__(self, task: Task, history: History) -> None:
         self.history, self._check = history, task.check
         self._stock = set(map(digest, task.stock))
         self.stock_size, self.untried_stock = len(self._stock), set(self._stock)
-        self.trials = Shelf()
-        self.best = self._best_at_gain = math.inf
-        self.since_gain = 0
+        self.spilled = SpilledTrials()
+        self.best = self._best_at_gain = math.inf  # microseconds
+        self.since_gain = 0  # trials since `best` last improved by more than the noise
         earlier = sorted((trial for trial in history.trials if trial["outcome"] == "ok"), key=steady_time)
         self._earlier_best = [trial["candidate"] for trial in earlier[:FINALISTS]]
-        self._shelve(0, {})
+        self._spill(0, {})
+
+    def __len__(self) -> int:
+        return len(self.spilled)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.spilled
 
     def add(self, records: Iterable[Trial | Final], rows: Iterable[RecordRow] = ()) -> list[str]:
-        """Returns the keys of the trials that count. Their `rows` spare it encoding them again."""
+        """Adds records, and returns the candidate keys of the trials that count.
+
+        Passing the records' `rows` saves encoding them again.
+        """
         known = len(self.history.trials)
         self.history.add(records)
-        vars(self).pop("_winner", None)
-        return self._shelve(known, {row.id: row for row in rows})
+        vars(self).pop("_incumbent", None)
+        return self._spill(known, {row.id: row for row in rows})
 
     def winner(self) -> Winner | None:
-        winner = self._winner
+        """Returns the winner of the latest final, unless that final had another check."""
+        winner = self._incumbent
         return winner if winner and winner.final["check"]["digest"] == self._check["digest"] else None
 
     def seeds(self) -> list[Candidate]:
-        """What did well under other checks, and must be checked again."""
-        ranked = [final["finalists"][0]["candidate"] for final in self.history.finals[-1:]]
-        return [candidate for candidate in ranked + self._earlier_best if digest(candidate) not in self.trials]
+        """Returns the candidates that did well under other checks, and have not been tried under this one."""
+        last_winner = [final["finalists"][0]["candidate"] for final in self.history.finals[-1:]]
+        return [candidate for candidate in last_winner + self._earlier_best if digest(candidate) not in self]
 
     def finalists(self) -> tuple[list[Candidate], list[str]]:
-        """Whom to invite, and the keys of those that keep the title unless clearly beaten, in that order."""
+        """Returns the finalists, and the keys of the incumbent and the best stock candidate.
+
+        Those two win, in that order, unless they are clearly beaten.
+        """
         barred = self.history.barred(self._check)
-        fit = {key: times for key, times in self.trials.times().items() if key not in barred}
-        ranked = sorted(fit, key=fit.__getitem__)
-        as_measured = sorted(fit, key=lambda key: fit[key][1])  # a slow spell may have spared the kernel
-        incumbent = [digest(winner.candidate)] if (winner := self._winner) else []
-        stock = [key for key in ranked if key in self._stock]
-        holders = [key for key in incumbent + stock[:1] if key in fit]
-        rivals = [key for key in self._unmet_rivals() if key in fit]
-        invited = dict.fromkeys(holders + stock[:2] + rivals + ranked[:FINALISTS] + as_measured[:FINALISTS])
-        return [self.trials[key]["candidate"] for key in invited], holders
+        eligible = {key: times for key, times in self.spilled.times().items() if key not in barred}
+        by_steady_time = sorted(eligible, key=eligible.__getitem__)
+        # What slowed the reference kernel may have spared the candidate, whose steady time is then too good.
+        by_measured_time = sorted(eligible, key=lambda key: eligible[key][1])
+        last_winner = [digest(winner.candidate)] if (winner := self._incumbent) else []
+        stock = [key for key in by_steady_time if key in self._stock]
+        incumbents = [key for key in last_winner + stock[:1] if key in eligible]
+        other_winners = [key for key in self._unchallenged_winners() if key in eligible]
+        fastest = by_steady_time[:FINALISTS] + by_measured_time[:FINALISTS]
+        keys = dict.fromkeys(incumbents + stock[:2] + other_winners + fastest)
+        return [self.spilled[key]["candidate"] for key in keys], incumbents
 
     def needs_final(self) -> bool:
-        invited, winner = set(map(digest, self.finalists()[0])), self.winner()
-        if winner is None:
-            return bool(invited)
-        final = winner.final
-        same_stock = all(each["stock"] == (digest(each["candidate"]) in self._stock) for each in winner.ranking)
-        still_holds = invited <= set(final["rivals"]) and same_stock and final.get("slowdown", 1) < TOO_DISTURBED
-        return bool(invited) and not still_holds
+        """Says whether there are finalists that no undisturbed final has compared, under this check and stock."""
+        finalists, winner = set(map(digest, self.finalists()[0])), self.winner()
+        if not finalists or winner is None:
+            return bool(finalists)
+        has_new_finalist = not finalists <= set(winner.final["rivals"])
+        has_new_stock = any(each["stock"] != (digest(each["candidate"]) in self._stock) for each in winner.ranking)
+        return has_new_finalist or has_new_stock or winner.final.get("slowdown", 1) >= TOO_DISTURBED
 
     def why_no_winner(self) -> str:
-        if not self.trials:
+        if not self.spilled:
             return "the search found no candidate"
-        outcomes = Counter(trial["outcome"] for trial in self.trials.values())
-        errors = [trial.get("error", "") for trial in self.trials.values() if trial["outcome"] != "ok"]
+        outcomes = Counter(trial["outcome"] for trial in self.spilled.values())
+        errors = [trial.get("error", "") for trial in self.spilled.values() if trial["outcome"] != "ok"]
         counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
         if not errors:
             return f"every candidate is revoked, or was wrong before ({counts})"
         return f"no valid candidate ({counts}): {Counter(errors).most_common(1)[0][0]}"
 
     @cached_property
-    def _winner(self) -> Winner | None:
-        """Each report of progress asks for every task's, and finding it means hashing the finalists."""
+    def _incumbent(self) -> Winner | None:
+        """Returns the winner of the latest final, whatever its check.
+
+        It is cached since each report of progress asks for every task's, and finding it hashes the finalists.
+        """
         return self.history.winner()
 
-    def _shelve(self, start: int, rows: dict[str, RecordRow]) -> list[str]:
+    def _spill(self, start: int, rows: dict[str, RecordRow]) -> list[str]:
+        """Moves the history's trials from `start` on to disk, and returns the candidate keys of those that count."""
         keys, trials = [], self.history.trials[start:]
         self.history.trials[start:] = [trial for trial in trials if trial["outcome"] == "wrong"]
         for trial in trials:
@@ -92,20 +115,20 @@ class Ledger:
                 row = rows.get(trial["id"]) or record_row(trial)
                 assert row.candidate
                 keys.append(row.candidate)
-                self.trials.put(row.candidate, trial, row.body)
-                self.untried_stock.discard(keys[-1])
+                self.spilled.put(row.candidate, trial, row.body)
+                self.untried_stock.discard(row.candidate)
                 self.best = min(self.best, trial["microseconds"] or math.inf)
                 self.since_gain += 1
-                if self.best < self._best_at_gain * (1 - _GAIN):  # small steps add up
+                if self.best < self._best_at_gain * (1 - _LEAST_GAIN):  # small steps add up
                     self._best_at_gain, self.since_gain = self.best, 0
         return keys
 
-    def _unmet_rivals(self) -> list[str]:
-        """Winners of finals, merged in from elsewhere, that no later final has invited."""
-        met: set[str] = set()
-        unmet = []
+    def _unchallenged_winners(self) -> list[str]:
+        """Returns the keys of the winners that took part in no later final, as happens after a merge."""
+        in_later_finals: set[str] = set()
+        unchallenged = []
         for final in reversed(self.history.finals):
-            if (key := digest(final["finalists"][0]["candidate"])) not in met:
-                unmet.append(key)
-            met.update(final["rivals"])
-        return unmet
+            if (key := digest(final["finalists"][0]["candidate"])) not in in_later_finals:
+                unchallenged.append(key)
+            in_later_finals.update(final["rivals"])
+        return unchallenged

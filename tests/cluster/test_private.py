@@ -1,4 +1,4 @@
-"""The cluster that `farm tune` starts for itself."""
+"""Tests the cluster that `farm tune` starts for itself."""
 
 import ipaddress
 import os

@@ -1,3 +1,5 @@
+"""Tests that encoded candidates pass through the driver unchanged."""
+
 import pickle
 
 import pytest
@@ -12,8 +14,10 @@ from tests.support.records import trial
 CANDIDATES = [{"split": 1}, {"split": True}, {"split": 1.0}]  # equal in Python, and three kernels
 
 
-class Node:
-    def propose(self):
+class FakeNode:
+    """Returns candidates out of order: one as it came, one as a copy, and one as unbuilt."""
+
+    def propose(self, *_):
         return CANDIDATES
 
     def measure(self, task, slot, candidates, best):
@@ -27,9 +31,9 @@ def sent(value):
 
 
 def test_each_record_keeps_its_own_candidate_on_the_way_through_the_driver():
-    proposals = sent(transit.call(Node(), "propose"))
+    proposals = sent(transit.propose(FakeNode(), "task", "hardware", None, [], 3, 0))
     assert list(map(digest, proposals)) == list(map(digest, CANDIDATES))
-    results = sent(transit.call(Node(), "measure", "task", "slot", proposals, 5.0))
+    results = sent(transit.measure(FakeNode(), "task", "slot", proposals, 5.0))
     for record, candidate in zip(results.records, CANDIDATES[:0:-1], strict=True):
         assert record_row(record) == record_row(record | {"candidate": candidate})
     assert list(map(digest, results.unbuilt)) == [digest(CANDIDATES[0])]

@@ -1,8 +1,10 @@
+"""Tests how many trials a budget allows."""
+
 import math
 from dataclasses import replace
 
 from farm.driver.budget import allowance, most_in_flight
-from farm.driver.trials import Ledger
+from farm.driver.trials import TaskTrials
 from farm.records.history import History
 from farm.tuners.protocol import Case, Task
 from tests.support import records
@@ -11,7 +13,8 @@ TASK = Task(records.workload(), (Case("input", "reference", "digest", {}),))
 
 
 def stagnant(trials):
-    return Ledger(TASK, History(records.trial(block, 100.0, check=TASK.check) for block in range(trials)))
+    """Returns that many trials, none of which improves on the first."""
+    return TaskTrials(TASK, History(records.trial(block, 100.0, check=TASK.check) for block in range(trials)))
 
 
 def test_minutes_stop_a_converged_task_and_sooner_near_its_roofline():
@@ -27,5 +30,5 @@ def test_trials_alone_are_spent_in_full():
 
 def test_a_budget_lasts_for_several_rounds_unless_the_candidates_are_given():
     assert [most_in_flight(limit, stagnant(0)) for limit in (8, 96, None)] == [16, 24, math.inf]
-    given = Ledger(replace(TASK, stock=tuple({"BLOCK": block} for block in range(90))), History())
+    given = TaskTrials(replace(TASK, stock=tuple({"BLOCK": block} for block in range(90))), History())
     assert [most_in_flight(limit, given) for limit in (80, 96)] == [20, math.inf]

@@ -1,0 +1,89 @@
+"""Defines what the driver needs from a pool of workers. It imports no Ray, so a simulated pool can stand in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+
+from farm.campaign.placement import HardwareRequest
+from farm.hardware.classes import HardwareClass
+from farm.hardware.slots import Inventory
+from farm.records.types import Toolchain
+
+if TYPE_CHECKING:
+    from farm.worker.node import WorkerNode
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+NO_CPUS = "Ray was given none of its CPUs"  # why a node is unusable; this is normal for a head node
+
+
+@dataclass(eq=False)
+class Worker:
+    """Describes one worker process to the driver. A process that replaces it on the same node is another Worker."""
+
+    node_id: str
+    handle: Any  # what its pool reaches it by, such as a Ray actor
+    inventory: Inventory
+    toolchains: dict[tuple[str, HardwareClass], Toolchain] = field(default_factory=dict)  # by tuner and class
+    toolchain_errors: list[str] = field(default_factory=list)  # why it cannot run some of the campaign's tuners
+    waited: float = 0.0  # seconds that it has waited for other campaigns' locks, as last reported
+    is_alive: bool = True
+
+
+@dataclass(frozen=True)
+class Reply(Generic[T]):
+    """Holds how a call to a worker ended: it returned `value`, it raised `error`, or the worker was `lost`.
+
+    A lost call can be made again on another worker.
+    """
+
+    value: T | None = None
+    error: BaseException | None = None
+    lost: bool = False
+
+
+class WorkerCall(Generic[T]):
+    """Stands for a call that a worker has not answered yet."""
+
+    def __init__(self) -> None:
+        self.callback: Callable[[Reply[T]], None] | None = None
+
+    def then(self, callback: Callable[[Reply[T]], None]) -> None:
+        """Has a later `WorkerPool.poll` pass the reply to `callback`. Without one, even a failure is ignored."""
+        self.callback = callback
+
+
+class WorkerPool(Protocol):
+    """Keeps one worker on each usable node, replaces those that die, and adds one for each node that joins.
+
+    Every callback runs inside `poll`, in its caller's thread, so the driver needs no locks.
+    """
+
+    workers: dict[str, Worker]  # those that are ready, by node id
+    unusable: dict[str, str]  # why a node gets no worker, by node id
+    hosts: dict[str, str]  # host names, by node id
+    on_join: Callable[[Worker], None]  # called once the worker is in `workers`
+    on_loss: Callable[[], None]  # called once a worker has left `workers`
+
+    @property
+    def is_starting(self) -> bool:
+        """Says whether some node's worker is on its way, and not yet in `workers`."""
+
+    def poll(self, seconds: float) -> None:
+        """Waits up to `seconds` for a reply, a new worker or a loss, and then handles all that have arrived."""
+
+    def call(
+        self,
+        worker: Worker,
+        function: Callable[Concatenate["WorkerNode", P], T],
+        *arguments: P.args,
+        **keywords: P.kwargs,
+    ) -> WorkerCall[T]:
+        """Starts `function(node, ...)` on the worker's WorkerNode, and returns at once.
+
+        The function is pickled by its name, so it must be a method of WorkerNode or a module's top-level function.
+        """
+
+    def request_hardware(self, wanted: set[HardwareRequest]) -> None:
+        """Asks the cluster's autoscaler for this hardware, and withdraws every other request of this campaign."""

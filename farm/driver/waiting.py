@@ -1,0 +1,83 @@
+"""Holds discovered tasks back until the tasks that they depend on have ended."""
+
+from collections.abc import Collection
+
+from farm.cluster.protocol import Reply, WorkerPool
+from farm.driver.task_queue import TaskQueue, error_message
+from farm.driver.task_run import TaskRun
+from farm.tuners.protocol import Task
+from farm.worker.node import WorkerNode
+
+
+class WaitingTasks:
+    """Holds the tasks that are `waiting` or `resolving`, and starts each in its queue when it is ready.
+
+    `queues` is a live view of all the campaign's queues, since a task may depend on another tuner's.
+    """
+
+    def __init__(self, pool: WorkerPool, queues: Collection[TaskQueue]) -> None:
+        self._pool, self._queues = pool, queues
+        self._waiting: list[tuple[TaskQueue, TaskRun]] = []
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, queue: TaskQueue, run: TaskRun) -> None:
+        """Adds a discovered task. If its queue has an equal one, it joins that, or is dropped if that has started."""
+        equal = queue.runs.setdefault(run.id.workload, run)
+        if equal is run:
+            self._waiting.append((queue, run))
+        elif equal.stage == "waiting":
+            equal.join(run)
+
+    def start_ready(self) -> None:
+        """Starts the tasks that wait for no other. One with `Task.after` is first resolved on a worker."""
+        ready = [
+            (queue, run)
+            for queue, run in self._waiting
+            if run.stage == "waiting" and all(other.has_ended for other in self._predecessors(queue, run))
+        ]
+        is_idle = not any(queue.active for queue in self._queues)
+        if not ready and is_idle and all(run.stage == "waiting" for _, run in self._waiting):
+            ready = self._waiting[:1]  # they wait for each other, so one must go first
+        for queue, run in ready:
+            if not run.task.after:
+                queue.start(run)
+            elif queue.slots:
+                self._resolve(queue, run)
+        self._waiting = [(queue, run) for queue, run in self._waiting if run.stage in ("waiting", "resolving")]
+
+    def _predecessors(self, queue: TaskQueue, run: TaskRun) -> list[TaskRun]:
+        """Returns the tasks that `run` waits for.
+
+        A class may have a queue for each of several toolchains, so only those that share a worker with `queue` count.
+        """
+        if not run.task.after:
+            return []
+        workers = set(queue.slots.workers)
+        return [
+            other.runs[key]
+            for other in self._queues
+            if other.hardware == queue.hardware and (not workers or workers.intersection(other.slots.workers))
+            for key in run.task.after
+            if key in other.runs and other.runs[key] is not run
+        ]
+
+    def _resolve(self, queue: TaskQueue, run: TaskRun) -> None:
+        run.stage = "resolving"
+        done = (other for other in self._predecessors(queue, run) if other.stage == "done")
+        winners = {other.id.workload: winner for other in done if (winner := other.trials.winner())}
+        call = self._pool.call(queue.least_busy_worker(), WorkerNode.resolve, run.task, queue.hardware, winners)
+        call.then(lambda reply: self._on_resolved(queue, run, reply))
+
+    def _on_resolved(self, queue: TaskQueue, run: TaskRun, reply: Reply[Task]) -> None:
+        if run.has_ended:
+            return
+        if reply.lost:
+            run.stage = "waiting"
+        elif reply.error:
+            queue.end(run, error_message(reply.error))
+        else:
+            assert reply.value
+            run.task = reply.value
+            queue.start(run)
