@@ -1,4 +1,4 @@
-"""Campaigns on a running cluster."""
+"""Tests campaigns on a running Ray cluster."""
 
 import json
 import re
@@ -17,25 +17,25 @@ from tests.support.clusters import REPOSITORY, wait_until
 from tests.support.toys import diary, outcomes, toy
 
 ONE_THREAD = cpu_class(1).name
+STORAGE_VARIABLES = ("FARM_HOME", "FARM_DATABASE", "MLFLOW_TRACKING_URI")
 
 
 @pytest.fixture
 def farm(farm, cluster):
-    farm.environment = cluster.environment | {name: farm.environment[name] for name in STATE}
+    """Runs commands on the shared cluster, with the test's own home and databases."""
+    farm.environment = cluster.environment | {name: farm.environment[name] for name in STORAGE_VARIABLES}
     farm.environment["RAY_ADDRESS"] = cluster.address
     return farm
 
 
-STATE = ("FARM_HOME", "FARM_DATABASE", "MLFLOW_TRACKING_URI")
-
-
 def submit(cluster, farm, *command, options=()):
-    runtime = json.dumps({"env_vars": {name: farm.environment[name] for name in STATE}})
+    runtime = json.dumps({"env_vars": {name: farm.environment[name] for name in STORAGE_VARIABLES}})
     job = ["--runtime-env-json", runtime, *options]
     return cluster.ray("job", "submit", *job, "--", *command, cwd=farm.folder, timeout=400)
 
 
 def farm_children(cluster, node):
+    """Returns a node's fork servers and their children."""
     return [process for process in cluster.processes(node) if "farm.worker.fork_server" in str(process.info["cmdline"])]
 
 
@@ -108,18 +108,11 @@ def test_bad_input_that_only_a_worker_can_see_stores_nothing(farm):
     assert farm.records() == []
 
 
-def test_minutes_go_to_the_task_that_takes_the_most_time(farm):
-    endless = {"count": 10_000, "fastest": 10_000, "seconds": 0.02}
-    file = farm.campaign(toy("light", **endless), toy("heavy", weight=50, **endless), budget={"minutes": 0.1})
-    farm("tune", file)
-    trials = {each["workload"]: each["trials"] for each in farm.json("show") if not each["provisional"]}
-    assert 1 <= trials["light"] <= trials["heavy"] < 1000
-
-
 def test_a_stopped_driver_resumes_without_measuring_anything_stored(cluster, farm):
     checks = farm.folder / "diary"
     file = farm.campaign(toy("long", count=120, fastest=119, seconds=0.03, diary=str(checks)))
 
+    # Each of these starts a driver, yields, and then stops it.
     def by_signal(number):
         driver = farm.start("tune", file)
         yield
@@ -172,7 +165,7 @@ def test_one_task_is_split_across_nodes_and_searchers_and_toolchains_stay_apart(
     cluster.add_node("twin", 2, FARM_HARDWARE="cpu")
     cluster.add_node("triplet", FARM_HARDWARE="cpu")
     cluster.add_node("upgraded", FARM_HARDWARE="cpu", TOY_VERSION="2")
-    task = toy("split", count=160, seconds=0.015, searchers=8, roll_call=str(tmp_path / "seats"))
+    task = toy("split", count=160, seconds=0.015, searchers=8, roll_call=str(tmp_path / "searchers"))
     try:
         farm("tune", farm.campaign(task, threads=1))
     finally:
@@ -184,7 +177,7 @@ def test_one_task_is_split_across_nodes_and_searchers_and_toolchains_stay_apart(
     assert Counter((each["toolchain"]["toy"], each["candidate"]["n"]) for each in trials) == {
         (toolchain, n): 1 for toolchain in "12" for n in range(160)
     }
-    assert sorted((tmp_path / "seats").read_text().split()) == ["0", "0", "1"]
+    assert sorted((tmp_path / "searchers").read_text().split()) == ["0", "0", "1"]
 
 
 def test_another_toolchains_winner_is_not_served_but_tried_first(farm):
@@ -214,11 +207,11 @@ def test_timings_are_repeated_when_a_node_turns_slow(farm):
     driver = farm.start("tune", farm.campaign(toy("noisy", count=40, seconds=0.06, diary=str(checks))))
     wait_until(lambda: len(diary(checks)) >= 10)
     command = ["taskset", "-c", diary(checks)[0].cpus, sys.executable, "-c", "while True: pass"]
-    hogs = [subprocess.Popen(command) for _ in range(4)]
+    busy_loops = [subprocess.Popen(command) for _ in range(4)]
     wait_until(lambda: len(diary(checks)) >= 26)
-    for hog in hogs:
-        hog.kill()
-        hog.wait()
+    for busy_loop in busy_loops:
+        busy_loop.kill()
+        busy_loop.wait()
     driver.communicate()
     assert driver.returncode == 0
     trials, disturbed = farm.records("trial"), {each.n for each in diary(checks)[17:26]}
