@@ -1,4 +1,4 @@
-"""The files under deploy/, read as the tools that use them would."""
+"""Reads the files under deploy/ as the tools that use them would."""
 
 import re
 import subprocess
@@ -14,11 +14,14 @@ def read_yaml(name):
 
 
 def make_secrets(file):
+    """Runs make-secrets.sh, and returns the variables in the file that it writes."""
     subprocess.run([DEPLOY / "make-secrets.sh", file], check=True)
     return dict(line.split("=") for line in file.read_text().splitlines())
 
 
 def compose_services(variables):
+    """Returns the compose file's services, with `variables` substituted as Compose would."""
+
     def value(match):
         if match[0] == "$$":
             return "$"
@@ -29,7 +32,7 @@ def compose_services(variables):
 
 
 def dockerfile(instruction):
-    """The arguments of each such instruction."""
+    """Returns the arguments of each use of an instruction in the Dockerfile."""
     lines = (DEPLOY / "Dockerfile").read_text().replace("\\\n", "").splitlines()
     return [line.partition(" ")[2] for line in lines if line.startswith(f"{instruction} ")]
 
@@ -39,4 +42,5 @@ def image_environment():
 
 
 def kuberay_specs():
+    """Returns the cluster specs of the long-running cluster and of the job."""
     return [read_yaml("kuberay/cluster.yaml")["spec"], read_yaml("kuberay/job.yaml")["spec"]["rayClusterSpec"]]

@@ -1,4 +1,4 @@
-"""Several hosts on one machine, each with its own network, name, processes, home and temporary folders.
+"""Makes several hosts on one machine, each with its own network, name, processes, home and temporary folders.
 
 They see each other and nothing else: their network has no route out, and names come from /etc/hosts alone.
 """
@@ -20,6 +20,7 @@ _INSTALLED = {REPOSITORY, Path(sys.prefix), Path(sys.base_prefix)}  # what an im
 
 
 def why_not_permitted():
+    """Returns why this process cannot make hosts, or None if it can."""
     if missing := [tool for tool in ("unshare", "nsenter", "ip") if not shutil.which(tool)]:
         return f"{missing[0]} is not installed"
     attempt = subprocess.run([*_UNSHARE, "ip", "link", "add", "type", "veth"], capture_output=True, text=True)
@@ -27,25 +28,31 @@ def why_not_permitted():
 
 
 class Namespaces:
-    """Their first process ends when its input does, and the kernel then kills all others."""
+    """Holds a set of Linux namespaces, prepared by the shell commands in `setup`.
+
+    Their first process ends when its input does, and the kernel then kills all the others.
+    """
 
     def __init__(self, setup):
         script = "\n".join(["set -e", *setup, "echo ready", "read _"])
-        self._holder = subprocess.Popen([*_UNSHARE, "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        assert self._holder.stdout.readline() == b"ready\n"
-        self.pid = psutil.Process(self._holder.pid).children()[0].pid
+        self._unshare = subprocess.Popen([*_UNSHARE, "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self._unshare.stdout.readline() == b"ready\n"
+        self.pid = psutil.Process(self._unshare.pid).children()[0].pid
 
     def ip(self, *commands):
+        """Runs `ip` commands in its network namespace."""
         batch = "\n".join(commands)
         subprocess.run(
             ["nsenter", f"--target={self.pid}", "--net", "ip", "-batch", "-"], input=batch, text=True, check=True
         )
 
     def close(self):
-        self._holder.communicate()
+        self._unshare.communicate()
 
 
 class Host(Namespaces):
+    """Runs commands on one host, which sees the installed software and has its own home and temporary folders."""
+
     def __init__(self, name, folder, variables):
         setup = [f"hostname {name}"]
         setup += [f"mount --bind {folder / file} /etc/{file}" for file in ("hosts", "nsswitch.conf")]
@@ -63,7 +70,7 @@ class Host(Namespaces):
         )
 
     def path(self, there):
-        """How this process reaches a file of the host's."""
+        """Returns the path by which this process reaches a file of the host's. A relative one is in its home."""
         return Path(f"/proc/{self.pid}/root") / Path(self.home, there).relative_to("/")
 
     def write(self, files):
@@ -72,7 +79,7 @@ class Host(Namespaces):
             self.path(name).write_text(content)
 
     def start(self, *command, user=0, **variables):
-        """Its output is in the file `.log` of the process."""
+        """Starts a command on the host. The returned process's `log` is the file that gets its output."""
         log = self.path(f"output-{len(self._started)}.log")
         enter = ["nsenter", f"--target={self.pid}", "--net", "--mount", "--uts", "--ipc", "--pid"]
         enter += [f"--setuid={user}", f"--setgid={user}", "env", f"--chdir={self.home}"]
@@ -84,6 +91,7 @@ class Host(Namespaces):
         return process
 
     def run(self, *command, status=0, **options):
+        """Runs a command to its end, checks its exit status, and returns its output."""
         process = self.start(*command, **options)
         assert process.wait() == status, process.log.read_text()
         return process.log.read_text()
@@ -95,6 +103,8 @@ class Host(Namespaces):
 
 
 class Network:
+    """Connects hosts through a bridge, and lets them find each other by name."""
+
     def __init__(self, folder, names, variables):
         self._folder, self._variables, self._hosts = folder, variables, []
         self.addresses = {name: f"10.213.0.{number}" for number, name in enumerate(names, 2)}
@@ -119,7 +129,7 @@ class Network:
 
 
 def _made_private(folder, staging):
-    """Commands that cover `folder` with an empty one, except for what is installed under it."""
+    """Returns commands that cover `folder` with an empty one, except for what is installed under it."""
     commands = [f"mount -t tmpfs tmpfs {staging}"]
     for kept in sorted(path for path in _INSTALLED if path.is_relative_to(folder)):
         place = staging / kept.relative_to(folder)

@@ -1,4 +1,4 @@
-"""The compose file's services, each on a host of its own, started with the file's commands and variables."""
+"""Starts each of the compose file's services on a host of its own, with the file's commands and variables."""
 
 import json
 
@@ -17,6 +17,8 @@ def wait_for_line(process, text):
 
 
 class Stack:
+    """Runs PostgreSQL, MLflow, a Ray head and a worker node, and adds a `laptop` from which to use them."""
+
     def __init__(self, folder):
         self.secrets = make_secrets(folder / ".env")
         self.token = {"RAY_AUTH_TOKEN": self.secrets["RAY_AUTH_TOKEN"]}
@@ -37,11 +39,12 @@ class Stack:
         wait_for_line(mlflow, "Application startup complete")
 
     def query(self, statement, status=0):
-        """As the read-only role."""
+        """Runs SQL from the laptop, as the read-only role."""
         psql = [POSTGRES_BIN / "psql", "-At", "postgresql://farm_reader@postgres/farm", "-c", statement]
         return self.laptop.run(*psql, status=status, PGPASSWORD=self.secrets["FARM_READER_PASSWORD"])
 
     def stored(self, table, name):
+        """Returns the records or workloads that have this name."""
         rows = map(json.loads, self.query(f"SELECT body FROM {table}").splitlines())
         return [row for row in rows if row["name"] == name]
 
@@ -54,7 +57,7 @@ class Stack:
         return self._services[service]["healthcheck"]["test"][1:]
 
     def _start_postgres(self):
-        """What the official image's entry point does."""
+        """Does what the official image's entry point does."""
         host, data = self.postgres, "/srv/data"
         host.environment["PATH"] += f":{POSTGRES_BIN}"
         host.write({"password": host.environment["POSTGRES_PASSWORD"]})

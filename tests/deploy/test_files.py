@@ -1,4 +1,4 @@
-"""What can be known about deploy/ with no container engine, Kubernetes or cloud."""
+"""Checks what can be known about deploy/ with no container engine, Kubernetes or cloud."""
 
 import json
 import os
@@ -29,6 +29,7 @@ def run(*command, **variables):
 
 @pytest.fixture(scope="module")
 def compose():
+    """Returns the command that runs Docker Compose on our file."""
     for command in (["docker", "compose"], ["docker-compose"]):
         if shutil.which(command[0]) and run(*command, "version", "--short").stdout[:2] not in ("", "1."):
             return [*command, "--file", DEPLOY / "compose.yaml", "--profile=gpu"]
@@ -91,14 +92,14 @@ def test_kuberay_names_the_images_ray_and_keeps_the_token_on():
     version = (DEPLOY / "constraints.txt").read_text().partition("ray==")[2].strip()
     needs = map(Requirement, tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["project"]["dependencies"])
     assert version in next(need.specifier for need in needs if need.name == "ray")
-    standing, of_the_job = kuberay_specs()
-    assert standing["workerGroupSpecs"] == of_the_job["workerGroupSpecs"]
-    for spec in (standing, of_the_job):
+    of_the_cluster, of_the_job = kuberay_specs()
+    assert of_the_cluster["workerGroupSpecs"] == of_the_job["workerGroupSpecs"]
+    for spec in (of_the_cluster, of_the_job):
         assert (spec["rayVersion"], spec["authOptions"]) == (version, {"mode": "token"})
 
 
 def without_unknown_fields(schema):
-    """Kubernetes drops a misspelt field silently."""
+    """Makes a schema refuse unknown fields, since Kubernetes drops a misspelt one silently."""
     if not isinstance(schema, dict):
         return schema
     closed = {"additionalProperties": False} if schema.get("type") == "object" and "properties" in schema else {}
@@ -115,7 +116,7 @@ def test_manifests_fit_kuberays_definitions(name):
 
 
 def autoscaler_configs():
-    """As Ray's autoscaler reads the three files. It checks each against its schema."""
+    """Returns the three cluster files as Ray's autoscaler reads them, which checks each against its schema."""
     from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
     from ray.autoscaler._private.util import prepare_config, validate_config
 

@@ -1,4 +1,4 @@
-"""A farm whose hosts share no network stack and no files."""
+"""Tests a farm whose hosts share no network stack and no files."""
 
 import hashlib
 import json
@@ -45,7 +45,7 @@ def stack(tmp_path_factory):
 
 
 def write_project(host, name, tensor_bytes):
-    """Returns what its code should see on the worker."""
+    """Writes a campaign and its files on a host, and returns what its code should see on the worker."""
     tensor = random.Random(0).randbytes(tensor_bytes // 2).hex()
     entry = {"toy": name, "function": "kernels.py:look_around", "data": "../captured/input.txt"}
     campaign = {"hardware": "interpreter", "files": ["tensors/*"], "workloads": [entry]}
@@ -86,7 +86,7 @@ def test_a_submitted_job_brings_its_files_and_runtime_environment_to_the_childre
 
 @pytest.fixture(scope="module")
 def joined(stack):
-    """A campaign run on the head and pulled to the laptop, with passwords in all its URLs."""
+    """Runs a campaign on the head and pulls it to the laptop, with passwords in all its URLs."""
     expected = write_project(stack.head, "joined", 40 << 20)  # more than one message
     database = f"postgresql://farm:{stack.secrets['FARM_PASSWORD']}@postgres/farm"
     servers = [f"--database={database}", f"--tracking-uri=http://me:{stack.secrets['MLFLOW_PASSWORD']}@mlflow:5000"]

@@ -1,4 +1,4 @@
-"""Real Ray clusters, quiet and on loopback."""
+"""Starts real Ray clusters that stay on loopback and report nothing."""
 
 import os
 import shutil
@@ -21,6 +21,7 @@ TOY_TUNER = Path(__file__).parent / "plugin"
 
 
 def with_toy_tuner(environment):
+    """Returns the environment with the toy tuner and this repository on Python's path."""
     paths = [str(TOY_TUNER), str(REPOSITORY), *filter(None, [environment.get("PYTHONPATH")])]
     # Without SPT_NOENV, Ray's process titles overwrite the variables that `marked_processes` reads.
     return environment | {"PYTHONPATH": os.pathsep.join(paths), "SPT_NOENV": "1"}
@@ -33,6 +34,7 @@ def free_port():
 
 
 def wait_until(condition, seconds=180):
+    """Returns the first true result of `condition`, or fails after `seconds`."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {condition}"
@@ -41,7 +43,7 @@ def wait_until(condition, seconds=180):
 
 
 def marked_processes(variable, value):
-    """Live processes that have inherited a variable: those, and only those, that a test has caused."""
+    """Returns the live processes that have inherited a variable, which are exactly those that a test has caused."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
@@ -52,7 +54,7 @@ def marked_processes(variable, value):
 
 
 class Cluster:
-    """A head with no CPUs of its own, to which `add_node` adds workers."""
+    """Runs a Ray head with no CPUs of its own, to which `add_node` adds worker nodes."""
 
     def __init__(self, dashboard=True):
         self.folder = Path(tempfile.mkdtemp(prefix="farm-test-", dir="/tmp"))
@@ -73,13 +75,14 @@ class Cluster:
         return marked_processes("FARM_TEST_NODE", f"{self.folder}/{name}")
 
     def kill_node(self, name):
-        """As a preemption would, except that the farm's own children get no signal."""
+        """Kills a node as a preemption would, except that the worker's child processes get no signal."""
         node = self.nodes.pop(name)
         with suppress(ProcessLookupError):
             os.killpg(node.pid, signal.SIGKILL)
         node.wait()
 
     def ray(self, *arguments, **options):
+        """Runs a `ray` command on this cluster."""
         environment = self.environment | {"RAY_API_SERVER_ADDRESS": self.dashboard}
         return subprocess.run([*RAY, *arguments], env=environment, capture_output=True, text=True, **options)
 

@@ -1,4 +1,4 @@
-"""A worker node, made as `ray.cluster_utils` makes them: `ray start` adds none to a cluster that is on loopback."""
+"""Runs a Ray worker node as `ray.cluster_utils` does, since `ray start` adds none to a cluster on loopback."""
 
 import signal
 import sys

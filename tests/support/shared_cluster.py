@@ -1,3 +1,5 @@
+"""Provides one Ray cluster for all the tests of a pytest process."""
+
 import pytest
 
 from tests.support.clusters import Cluster
@@ -5,7 +7,7 @@ from tests.support.clusters import Cluster
 
 @pytest.fixture(scope="session")
 def cluster():
-    """Two workers of different classes: one thread of this CPU, and the interpreter."""
+    """Has two worker nodes of different classes: one thread of this CPU, and the interpreter."""
     cluster = Cluster()
     try:
         cluster.add_node("cpu-node", FARM_HARDWARE="cpu")

@@ -1,4 +1,4 @@
-"""Campaigns of the toy tuner, and reading back what they did."""
+"""Writes campaign entries for the toy tuner, and reads back what they did."""
 
 from collections import namedtuple
 
@@ -10,11 +10,13 @@ def toy(name, **keys):
 
 
 def diary(path):
+    """Returns the checks that the toy tuner has logged in an entry's `diary` file."""
     lines = [line.split() for line in path.read_text().splitlines()] if path.exists() else []
     return [Check(name, int(n), int(pid), cpus, float(start), float(end)) for name, n, pid, cpus, start, end in lines]
 
 
 def outcomes(records, name):
+    """Returns the outcome of each trial of a workload, by its candidate's number."""
     return {
         each["candidate"]["n"]: each["outcome"] for each in records if each["kind"] == "trial" and each["name"] == name
     }
