@@ -32,6 +32,7 @@ from tests.support.servers import Mlflow, Postgres
 SHARES = {"child": 22, "worker": 12, "node": 5, "driver": 6, "postgres": 6, "mlflow": 3}
 TOY_TASKS, TRIALS_PER_KILL = 4, 24
 LAST_KILL_AT = 0.75  # of the budget
+ACTOR_TITLE, FORK_SERVER = "ray::WorkerActor", "farm.worker.fork_server"  # in the command lines of workers and children
 
 JOURNALLING_FARM = """
 import json, os
@@ -51,14 +52,14 @@ main()
 
 
 def schedule(kills, chance):
-    """Shuffled, with each kind spread over the whole campaign."""
+    """Returns the kind of each kill, in a random order that spreads every kind over the whole campaign."""
     counts = {kind: -(-share * kills // sum(SHARES.values())) for kind, share in SHARES.items()}
     turns = [((turn + chance.random()) / count, kind) for kind, count in counts.items() for turn in range(count)]
     return [kind for _, kind in sorted(turns)]
 
 
 def workloads(kills, real_trials):
-    """The toy tuner's candidates take 150 ms, and a few are wrong or crash by themselves."""
+    """Returns the campaign's entries. The toy candidates take 150 ms, and a few are wrong or crash by themselves."""
     trials = kills * TRIALS_PER_KILL // TOY_TASKS
     faults = {trials // 4: "wrong", trials // 2: "segfault", trials - 2: "build_raise"}
     toy = {"count": trials + 10, "fastest": trials, "seconds": 0.15, "faults": faults, "budget": {"trials": trials}}
@@ -74,7 +75,7 @@ def command_line(process):
 
 
 def add_node(cluster, name):
-    """Ray gives a node 30 s to start, which a busy machine may miss."""
+    """Adds a node, with retries: Ray gives one 30 s to start, which a busy machine may miss."""
     for _ in range(3):
         with suppress(AssertionError):
             return cluster.add_node(name)
@@ -83,7 +84,7 @@ def add_node(cluster, name):
 
 
 class Drivers:
-    """The same command, started again whenever it has died."""
+    """Starts the same `farm tune` command as often as needed, and keeps each run's output and journal."""
 
     def __init__(self, folder, cluster, variables):
         self._folder, self._arguments = folder, ["tune", folder / "chaos.yaml", "--json", "--address", cluster.address]
@@ -101,6 +102,7 @@ class Drivers:
         return self._file(kind).read_text()
 
     def acknowledged(self):
+        """Returns the digest of each record that any run has journalled, by its id."""
         whole_lines = (line for file in self._folder.glob("*.journal") for line in file.read_text().split("\n")[:-1])
         return {identity: content for line in whole_lines for identity, content in json.loads(line).items()}
 
@@ -117,6 +119,8 @@ class Drivers:
 
 
 class Chaos:
+    """Kills things as the campaign progresses, and brings nodes, servers and the driver back."""
+
     def __init__(self, cluster, drivers, servers, repairers, seed):
         self._cluster, self._drivers, self._servers = cluster, drivers, servers
         self._repairers, self._seed, self._chance, self._repairs = repairers, seed, random.Random(seed), {}
@@ -124,7 +128,7 @@ class Chaos:
         self.kills, self.stops = Counter(), []
 
     def run(self, kinds, budget):
-        """Returns when the campaign has succeeded, or has stopped by itself too often."""
+        """Makes the kills in `kinds`. Returns when the campaign has succeeded, or has stopped by itself too often."""
         trials_apart = LAST_KILL_AT * budget / len(kinds)
         self._drivers.start()
         while (status := self._drivers.process.poll()) != 0 and len(self.stops) < 10:
@@ -146,14 +150,14 @@ class Chaos:
             self._repairs.pop(kind).result()
 
     def _kill(self, kind):
-        """False if there is nothing of this kind to kill at the moment."""
+        """Kills one thing of this kind. Returns False if there is none to kill at the moment."""
         if kind in self._repairs and not self._repairs[kind].done():
             return False
         self.await_repair(kind)
         if kind == "driver":
             return self._kill_one([psutil.Process(self._drivers.process.pid)])
         if kind in ("child", "worker"):
-            mark = "farm.worker.fork_server" if kind == "child" else "ray::Worker"
+            mark = FORK_SERVER if kind == "child" else ACTOR_TITLE
             processes = (process for node in self.nodes for process in self._cluster.processes(node))
             return self._kill_one([process for process in processes if mark in command_line(process)])
         if kind == "node":
@@ -178,6 +182,7 @@ class Chaos:
 
 
 def audit_records(records, acknowledged, budgets, winners):
+    """Counts the records that were lost or stored twice, and checks that each budget was spent exactly."""
     contents = {record["id"]: digest(record) for record in records}
     trials = [record for record in records if record["kind"] == "trial"]
     tried = Counter((trial["name"], digest(trial["candidate"])) for trial in trials)
@@ -200,6 +205,7 @@ def audit_records(records, acknowledged, budgets, winners):
 
 
 def audit_mlflow(uri, records):
+    """Counts the records that MLflow lacks or has twice, and the runs that it still shows as running."""
     published = Counter(item.body for item in read_mlflow(uri) if hasattr(item, "id"))
     contents = {digest(json.loads(body)) for body in published}
     from mlflow import MlflowClient
@@ -214,12 +220,12 @@ def audit_mlflow(uri, records):
 
 
 def processes_left(cluster, chaos, drivers):
-    """Anything of the drivers or the killed nodes, and anything of the farm's on the nodes that live."""
+    """Returns the command lines of what should have ended: drivers, killed nodes, and all workers and children."""
     deadline = time.monotonic() + 90
     while True:
         left = drivers.processes() + [process for node in chaos.dead_nodes for process in cluster.processes(node)]
         on_live_nodes = [command_line(process) for node in chaos.nodes for process in cluster.processes(node)]
-        lines = [line for line in on_live_nodes if "farm.cluster." in line or "ray::Worker" in line]
+        lines = [line for line in on_live_nodes if FORK_SERVER in line or ACTOR_TITLE in line]
         if not (lines := lines + list(map(command_line, left))) or time.monotonic() > deadline:
             return [line[:200] for line in lines]
         time.sleep(1)
@@ -245,7 +251,7 @@ def run(options, folder, stack):
 
     chaos.run(kinds, sum(budgets.values()))
     chaos.await_repair(*SHARES)
-    drivers.start()  # once more, in peace: it has nothing to measure, and completes what MLflow missed
+    drivers.start()  # once more, with no kills: it has nothing to measure, and completes what MLflow missed
     measured_again = json.loads(drivers.output("out"))["measured"] if drivers.process.wait() == 0 else None
 
     store = open_store(database)
