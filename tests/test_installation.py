@@ -16,7 +16,19 @@ from tests.support.clusters import REPOSITORY
 from tests.support.commands import Farm
 
 BIN = Path(sys.executable).parent
-SERVER_SIDE = ("alembic", "mlflow", "psutil", "pydantic", "ray", "rich", "sklearn", "sqlalchemy", "typer", "yaml")
+SERVER_SIDE = (
+    "alembic",
+    "mlflow",
+    "psutil",
+    "pydantic",
+    "ray",
+    "rich",
+    "ruamel",
+    "sklearn",
+    "sqlalchemy",
+    "typer",
+    "yaml",
+)
 NOT_RUN = ["make test"]
 RUN_BY = {
     "make demo": "tests/test_installation.py",

@@ -117,7 +117,7 @@ def _check_keys(mapping: MappingNode) -> None:
     for key, _ in mapping.value:
         if not isinstance(key, ScalarNode):
             raise _error_at(key, "a key cannot be a list or a mapping")
-        if key.value in lines and key.value != "<<":
+        if key.value in lines:
             raise _error_at(key, f"{key.value!r} is repeated; keep this one or the one on line {lines[key.value]}")
         lines[key.value] = key.start_mark.line + 1
 

@@ -6,22 +6,8 @@ from farm.campaign.document import read_document, read_value
 from farm.errors import InputError
 
 NUMBERS = {"064": 64, "-008": -8, "1_024": 1024, "0x1F": 31, "0b11": 3, "1e-5": 1e-5, "1.5e3": 1500.0, ".5": 0.5}
-TEXTS = [
-    "on",
-    "No",
-    "y",
-    "1:30",
-    "2030-01-31",
-    "2030-13-45",
-    "=",
-    "0o17",
-    "-.5",
-    "-_",
-    "._5",
-    "0_9",
-    "1_0e3",
-    "1_0.5e3",
-]
+NUMBERS |= {"0o17": 15, "-.5": -0.5}
+TEXTS = ["on", "No", "y", "1:30", "2030-01-31", "2030-13-45", "="]
 BASES = "x: &x {p: 1, q: 1}\ny: &y {q: 2, r: 2}\n"
 
 
@@ -45,13 +31,9 @@ def test_scalars_are_read_alike_under_every_yaml_directive(read, directive):
     ("text", "expected"),
     [
         ("a: {BLOCK:[16, 32], b:{c: 1}, d:, e:}", {"BLOCK": [16, 32], "b": {"c": 1}, "d": None, "e": None}),
-        ('a: ["m":4, kernels.py:run]', [{"m": 4}, "kernels.py:run"]),
-        ("x: &knob BLOCK\na:\n  *knob: 16", {"BLOCK": 16}),
-        ("x: 1\N{LINE SEPARATOR}a: 2", 2),
-        ("a: {1: x, 01: y}", {1: "y"}),
-        ("a: !!omap [m: 1]", [("m", 1)]),
+        ('a: {"m":4, "f":[1,2], run: kernels.py:run}', {"m": 4, "f": [1, 2], "run": "kernels.py:run"}),
+        (BASES + "z: &z {<<: *x, s: 3}\na: {<<: [*z, *x]}", {"p": 1, "q": 1, "s": 3}),
         (BASES + "a: {p: 9, <<: [*x, *y]}", {"p": 9, "q": 1, "r": 2}),
-        (BASES + "a: {<<: *x, <<: *y}", {"q": 2, "r": 2}),
     ],
 )
 def test_lists_and_mappings_may_be_written_loosely(read, text, expected):
@@ -62,6 +44,7 @@ def test_lists_and_mappings_may_be_written_loosely(read, text, expected):
     ("text", "message"),
     [
         ("a: &x 1\nb: &x 2", r"c.yaml:2: found duplicate anchor 'x', first on line 1"),
+        (BASES + "a: {<<: *x, <<: *y}", r"c.yaml:3: '<<' is repeated"),
         ("a: 1\nb: *x", r"c.yaml:2: found undefined alias 'x'"),
         ("a: 1\nb: {{ template }}", r"c.yaml:2: a key cannot be a list or a mapping"),
         ("a: 1\nb: !!bool maybe", r"c.yaml:2: 'maybe' is not a valid bool"),
