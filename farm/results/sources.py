@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from farm.database.archive import read_archive
 from farm.database.connection import Database, is_mlflow_store
 from farm.database.merge import MergeItem, Problem, checked, merge, read_store
 from farm.database.rows import record_row, workload_row
@@ -17,6 +16,7 @@ from farm.database.urls import parse_url
 from farm.errors import InputError
 from farm.learning.autoheuristic_import import read_logs
 from farm.passwords import shown
+from farm.tracking.archive import read_archive
 from farm.tracking.reader import read_mlflow
 from farm.tracking.uris import checked_uri
 from farm.tuners.registry import tuners

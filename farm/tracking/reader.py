@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from farm.database.archive import read_archive
 from farm.database.merge import MergeItem, Problem
 from farm.database.queries import batched
 from farm.errors import FarmError, InputError
 from farm.passwords import shown
+from farm.tracking.archive import read_archive
 from farm.tracking.uris import (
     EXPERIMENT,
     RECORDS_FOLDER,

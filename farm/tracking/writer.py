@@ -11,12 +11,12 @@ from typing import Any
 from mlflow.entities import Metric, Param, RunTag
 
 from farm.canonical import Json, digest
-from farm.database.archive import write_archive
 from farm.database.outbox import Outbox, Run
 from farm.database.store import Store
 from farm.learning.codegen import picture, python_source
 from farm.records.types import TaskId, task_id
 from farm.tracking import contents
+from farm.tracking.archive import write_archive
 from farm.tracking.client import all_results, experiment_id, writing_client
 from farm.tracking.notes import NOTE_TAG, campaign_note
 from farm.tracking.texts import one_line

@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from farm.canonical import digest
-from farm.database.archive import read_archive, write_archive
 from farm.database.merge import merge, read_store
 from farm.database.rows import record_row
 from farm.database.store import open_store
 from farm.records.history import History
 from farm.records.types import task_id
+from farm.tracking.archive import read_archive, write_archive
 from tests.support.records import CHECK, CPU, GPU, UNCHECKED, final, revocation, trial, workload
 
 names, blocks, times = st.sampled_from(["a", "b"]), st.integers(1, 3), st.sampled_from([1.0, 2.0, 3.0])
