@@ -11,7 +11,7 @@ from farm.campaign.schema import Campaign, parse_campaign, parse_entry
 from farm.canonical import Json, canonical
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, selector_kind
-from farm.records.labels import as_typed, label, operator_options
+from farm.records.labels import label, normalize_name, operator_options
 from farm.records.types import Workload, names_of
 from farm.tuners.entry import Budget, Entry, Section, Timeouts
 from farm.tuners.protocol import Request, Tuner
@@ -108,7 +108,7 @@ def plan_campaign(campaign: str | os.PathLike[str] | Mapping[str, Any]) -> Plan:
             raise InputError(f"{place}: {error}") from None
         if len(items) > MAX_REQUESTS:
             raise InputError(f"{place}: a campaign may have at most {MAX_REQUESTS:,} shapes in all")
-    return Plan(as_typed(settings.name or "") or as_typed(Path(document.name).stem), items, sources)
+    return Plan(normalize_name(settings.name or "") or normalize_name(Path(document.name).stem), items, sources)
 
 
 def _attach_files(patterns: list[str], sources: Sources, document: Document) -> None:

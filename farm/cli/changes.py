@@ -31,14 +31,14 @@ def merge(
 ) -> None:
     """Add the records that the database lacks."""
     from farm.cli.layout import printable
-    from farm.database.merge import Problem
+    from farm.database.merge import MergeProblem
     from farm.database.store import open_store
     from farm.learning.autoheuristic_import import require_consistent
     from farm.results.merging import merge_source
     from farm.results.sources import open_source
     from farm.tracking.uris import checked_uri
 
-    def report(problem: Problem) -> None:
+    def report(problem: MergeProblem) -> None:
         print(f"farm: skipped {printable(str(problem))}", file=sys.stderr)
 
     uri = checked_uri(tracking_uri)

@@ -14,7 +14,7 @@ from farm.errors import FarmError, InputError
 _BATCH_RECORDS, _BATCH_BYTES = 10_000, 32 << 20
 
 
-class Problem(NamedTuple):
+class MergeProblem(NamedTuple):
     """Says where in a source something was skipped, and why."""
 
     place: str
@@ -24,7 +24,7 @@ class Problem(NamedTuple):
         return f"{self.place}: {self.cause}"
 
 
-MergeItem = RecordRow | WorkloadRow | Problem
+MergeItem = RecordRow | WorkloadRow | MergeProblem
 
 
 @dataclass
@@ -33,15 +33,15 @@ class Merged:
 
     added: int = 0
     known: int = 0  # stored already, with the same content
-    skipped: int = 0  # one for each `Problem`
+    skipped: int = 0  # one for each `MergeProblem`
 
 
-def checked(to_row: Callable[[Any], MergeItem], value: Any, place: str) -> MergeItem:
-    """Returns `to_row(value)`, or a `Problem` at `place` if the value is invalid."""
+def row_or_problem(to_row: Callable[[Any], MergeItem], value: Any, place: str) -> MergeItem:
+    """Returns `to_row(value)`, or a `MergeProblem` at `place` if the value is invalid."""
     try:
         return to_row(value)
     except InputError as error:
-        return Problem(place, str(error))
+        return MergeProblem(place, str(error))
 
 
 def read_store(store: Store) -> Iterator[MergeItem]:
@@ -52,14 +52,16 @@ def read_store(store: Store) -> Iterator[MergeItem]:
     """
     yield from _read_workloads(store)
     for serial, *stored in store.scan(schema.records, "candidate"):
-        yield checked(lambda columns: stored_record_row(*columns), stored, f"{store.name}: row {serial} of records")
-    yield from (item for item in _read_workloads(store) if not isinstance(item, Problem))
+        yield row_or_problem(
+            lambda columns: stored_record_row(*columns), stored, f"{store.name}: row {serial} of records"
+        )
+    yield from (item for item in _read_workloads(store) if not isinstance(item, MergeProblem))
 
 
 def merge(
     store: Store,
     items: Iterable[MergeItem],
-    report: Callable[[Problem], None],
+    report: Callable[[MergeProblem], None],
     run: str | None = None,
     publish: bool = True,
 ) -> Merged:
@@ -75,7 +77,7 @@ def merge(
         conflicts = _conflicts(store, records) if added < len(records) else []
         merged.added += added
         merged.known += len(records) - added - len(conflicts)
-        for problem in [item for item in batch if isinstance(item, Problem)] + conflicts:
+        for problem in [item for item in batch if isinstance(item, MergeProblem)] + conflicts:
             merged.skipped += 1
             report(problem)
     return merged
@@ -83,7 +85,7 @@ def merge(
 
 def _read_workloads(store: Store) -> Iterator[MergeItem]:
     for key, body in store.scan(schema.workloads):
-        yield checked(_stored_workload_row, body, f"{store.name}: row {key} of workloads")
+        yield row_or_problem(_stored_workload_row, body, f"{store.name}: row {key} of workloads")
 
 
 def _stored_workload_row(body: str) -> WorkloadRow:
@@ -96,7 +98,7 @@ def _batches(items: Iterable[MergeItem]) -> Iterator[list[MergeItem]]:
     try:
         for item in items:
             batch.append(item)
-            size += 0 if isinstance(item, Problem) else len(item.body)
+            size += 0 if isinstance(item, MergeProblem) else len(item.body)
             if len(batch) >= _BATCH_RECORDS or size >= _BATCH_BYTES:
                 yield batch
                 batch, size = [], 0
@@ -107,11 +109,11 @@ def _batches(items: Iterable[MergeItem]) -> Iterator[list[MergeItem]]:
         yield batch
 
 
-def _conflicts(store: Store, records: list[RecordRow]) -> list[Problem]:
+def _conflicts(store: Store, records: list[RecordRow]) -> list[MergeProblem]:
     """Returns a problem for each record whose id is stored with different content."""
     stored = store.stored_bodies([row.id for row in records])
     cause = "differs from the stored record with that id, which stays"
-    return [Problem(f"record {row.id}", cause) for row in records if not _same_json(stored[row.id], row.body)]
+    return [MergeProblem(f"record {row.id}", cause) for row in records if not _same_json(stored[row.id], row.body)]
 
 
 def _same_json(first: str, second: str) -> bool:

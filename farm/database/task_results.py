@@ -21,7 +21,7 @@ from farm.database.schema import labels, records, tasks, workloads
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, parse_class
 from farm.records.history import History, Winner
-from farm.records.labels import as_typed, describe_size, options_of
+from farm.records.labels import describe_size, normalize_name, options_of
 from farm.records.types import Final, TaskId, Toolchain, Trial, names_of, task_id
 
 _SHORTEST_KEY_PREFIX = 6
@@ -39,12 +39,12 @@ class Selection:
     shape: Sequence[str] = ()  # NAME=VALUE, all of which must hold; also dtype, bias and activation
 
     def matches_name(self, name: str) -> bool:
-        name = as_typed(name)
+        name = normalize_name(name)
         return any(short_label(name) == short_label(wanted) or fnmatchcase(name, wanted) for wanted in self._patterns)
 
     @cached_property
     def _patterns(self) -> list[str]:
-        return list(map(as_typed, self.workloads))
+        return list(map(normalize_name, self.workloads))
 
     def matches_shape(self, shape: Json) -> bool:
         return set(self.shape) <= {f"{name}={describe_size(value)}" for name, value in shape.items()}
@@ -90,7 +90,7 @@ def selected_tasks(connection: Connection, selection: Selection) -> list[TaskRow
         names = {hardware.name for hardware in classes if any(map(hardware.matches, selection.hardware))}
         found = [row for row in found if row.hardware in names]
     if selection.campaigns:
-        spellings = {*selection.campaigns, *map(as_typed, selection.campaigns)}
+        spellings = {*selection.campaigns, *map(normalize_name, selection.campaigns)}
         query = select(labels.c.task).where(labels.c.campaign.in_(map(short_label, spellings)))
         in_campaigns = set(connection.scalars(query))
         found = [row for row in found if row.task in in_campaigns]

@@ -10,7 +10,7 @@ from farm.database.store import Store
 from farm.database.task_results import Selection, known_class
 from farm.records.history import History
 from farm.records.types import TaskId, Toolchain, Trial, Workload
-from farm.runtime.heuristics.subjects import AUTOHEURISTIC, LEARNABLE, Subject, situate
+from farm.runtime.heuristics.subjects import AUTOHEURISTIC, LEARNABLE, Subject, subject_and_context
 from farm.tuners.space import Group
 
 _UNSAFE_OUTCOMES = ("crash", "run_error")
@@ -44,7 +44,7 @@ def training_sets(store: Store, selection: Selection) -> Iterator[TrainingSet]:
     workloads = store.workloads(task.workload for task in tasks)
     by_subject: dict[tuple[Subject, str], list[tuple[TaskId, Json]]] = defaultdict(list)
     for task in tasks:
-        described = situate(workloads[task.workload]) if task.workload in workloads else None
+        described = subject_and_context(workloads[task.workload]) if task.workload in workloads else None
         if described and (hardware := known_class(task.hardware)):
             subject, context = described
             by_subject[subject, hardware.kind].append((task, context))

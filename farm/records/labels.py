@@ -13,7 +13,7 @@ _OPERATOR_OPTIONS = ("dtype", "bias", "activation")
 _WIDTH, _LONGEST_ARGUMENT = 110, 60
 
 
-def as_typed(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Returns the name as someone who saw it would type it, with composed accents and single plain spaces."""
     return " ".join(unicodedata.normalize("NFC", name).split())
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 
-from farm.database.merge import Merged, Problem, merge
+from farm.database.merge import Merged, MergeProblem, merge
 from farm.database.store import Store
 from farm.records.types import stamp
 from farm.results.sources import RecordSource
 
 
-def merge_source(store: Store, source: RecordSource, tracking_uri: str, report: Callable[[Problem], None]) -> Merged:
+def merge_source(
+    store: Store, source: RecordSource, tracking_uri: str, report: Callable[[MergeProblem], None]
+) -> Merged:
     """Adds the records that the database lacks, and writes nothing if there are none.
 
     New records are also queued for MLflow, under a run of their own, unless they came from `tracking_uri` itself.

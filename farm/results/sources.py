@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from farm.database.connection import Database, is_mlflow_store
-from farm.database.merge import MergeItem, Problem, checked, merge, read_store
+from farm.database.merge import MergeItem, MergeProblem, merge, read_store, row_or_problem
 from farm.database.rows import record_row, workload_row
 from farm.database.store import Store, open_store
 from farm.database.urls import parse_url
@@ -77,9 +77,9 @@ def _open_path(path: Path) -> RecordSource:
     for read in (*(tuner.read_foreign for tuner in tuners().values()), read_logs):
         if imported := read(path):
             items = chain(
-                (Problem(*problem.partition(": ")[::2]) for problem in imported.problems),
-                (checked(workload_row, workload, str(path)) for workload in imported.workloads),
-                (checked(record_row, trial, str(path)) for trial in imported.trials),
+                (MergeProblem(*problem.partition(": ")[::2]) for problem in imported.problems),
+                (row_or_problem(workload_row, workload, str(path)) for workload in imported.workloads),
+                (row_or_problem(record_row, trial, str(path)) for trial in imported.trials),
             )
             return _open_items(str(path), items)
     if (path / "farm.db").is_file():
@@ -120,7 +120,7 @@ def _open_items(name: str, items: Iterator[MergeItem], tracking_uri: str | None 
     read: list[MergeItem] = []
     for item in items:
         read.append(item)
-        if not isinstance(item, Problem):
+        if not isinstance(item, MergeProblem):
             break
     else:
         if read:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from farm.canonical import canonical
 from farm.database.json_text import parse
-from farm.database.merge import MergeItem, Problem, checked
+from farm.database.merge import MergeItem, MergeProblem, row_or_problem
 from farm.database.rows import record_row, workload_row
 from farm.errors import InputError
 from farm.records.types import FORMAT_VERSION, Workload
@@ -24,7 +24,7 @@ def write_archive(path: Path, records: Iterable[str], workloads: Iterable[Worklo
 
 
 def read_archive(path: Path, name: str) -> Iterator[MergeItem]:
-    """Yields a row for each record and workload, and a `Problem` for each bad line. Problems call the file `name`.
+    """Yields a row for each record and workload, and a `MergeProblem` for each bad line. Problems call the file `name`.
 
     The file may be several archives joined together. One in a newer format is skipped as a whole.
     """
@@ -37,17 +37,17 @@ def read_archive(path: Path, name: str) -> Iterator[MergeItem]:
             try:
                 value, body = parse(line.strip())
             except InputError as error:
-                yield Problem(place, str(error))
+                yield MergeProblem(place, str(error))
                 continue
             # A record may have fields of any name, but only a record has an id.
             metadata = value if isinstance(value, dict) and "id" not in value else {}
             if _HEADER in metadata:
                 readable = metadata[_HEADER] in range(1, FORMAT_VERSION + 1)
                 if not readable:
-                    yield Problem(
+                    yield MergeProblem(
                         place, f"format version {metadata[_HEADER]} is newer than this farm reads: upgrade farm"
                     )
             elif readable and _WORKLOAD in metadata:
-                yield checked(workload_row, metadata[_WORKLOAD], place)
+                yield row_or_problem(workload_row, metadata[_WORKLOAD], place)
             elif readable:
-                yield checked(partial(record_row, body=body), value, place)
+                yield row_or_problem(partial(record_row, body=body), value, place)

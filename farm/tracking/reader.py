@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from farm.database.merge import MergeItem, Problem
+from farm.database.merge import MergeItem, MergeProblem
 from farm.database.queries import batched
 from farm.errors import FarmError, InputError
 from farm.passwords import shown
@@ -46,7 +46,9 @@ def read_mlflow(uri: str) -> Iterator[MergeItem]:
                     break
                 continue
             if has_records and not files:
-                yield Problem(place, "the artifacts are not there; they may be on the disk of the host that wrote them")
+                yield MergeProblem(
+                    place, "the artifacts are not there; they may be on the disk of the host that wrote them"
+                )
             for file in files:
                 yield from read_archive(file, f"{place}/{file.name}")
     if failures:

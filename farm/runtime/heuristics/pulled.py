@@ -57,7 +57,7 @@ class Heuristic:
         span = self.spans[self.model.configs.index(config)] if self.spans else {}
         return all(low <= context[name] <= high for name, (low, high) in span.items() if is_number(context.get(name)))
 
-    def why_foreign(self, hardware: HardwareClass, toolchain: Toolchain) -> str | None:
+    def why_inapplicable(self, hardware: HardwareClass, toolchain: Toolchain) -> str | None:
         """Returns why the heuristic does not apply to this class and toolchain, or None if it does.
 
         AutoHeuristic's logs name no toolchain, and identify a GPU only by its capability and shared memory. So a model
@@ -98,7 +98,7 @@ class Heuristics:
         reason = ""
         for heuristic in self.all:
             if (heuristic.subject.tuner, heuristic.subject.key) == (subject.tuner, subject.key):
-                reason = heuristic.why_foreign(hardware, toolchain) or ""
+                reason = heuristic.why_inapplicable(hardware, toolchain) or ""
                 if not reason:
                     return heuristic, ""
         return None, reason
@@ -148,7 +148,7 @@ def load_heuristic(directory: str | os.PathLike[str], name: str, *, hardware: st
         names = ", ".join(sorted({each.subject.name for each in pulled})) or "none: see `farm learn`"
         raise MissError(f"{directory} holds no heuristic for {name}; it has {names}")
     here = parse_class(hardware) if hardware else current_class()
-    reasons = [(each, each.why_foreign(here, installed_toolchain(each.subject.tuner, here))) for each in named]
+    reasons = [(each, each.why_inapplicable(here, installed_toolchain(each.subject.tuner, here))) for each in named]
     # Prefer one that applies, then one of this very class, then the last in the folder.
     heuristic, reason = min(reversed(reasons), key=lambda pair: (pair[1] is not None, pair[0].hardware != here))
     return LoadedHeuristic(heuristic, reason)

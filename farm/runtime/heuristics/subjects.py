@@ -20,7 +20,7 @@ class Subject(NamedTuple):
     name: str
 
 
-def situate(workload: Workload) -> tuple[Subject, Json] | None:
+def subject_and_context(workload: Workload) -> tuple[Subject, Json] | None:
     """Returns a workload's subject and context.
 
     Returns None if its candidates do not carry over between shapes, as with a whole graph.

@@ -33,7 +33,7 @@ class FarmHeuristic(LearnedHeuristic):
             return False
         if heuristic.subject.tuner != AUTOHEURISTIC:
             here = current_class()
-            if heuristic.why_foreign(here, installed_toolchain(heuristic.subject.tuner, here)):
+            if heuristic.why_inapplicable(here, installed_toolchain(heuristic.subject.tuner, here)):
                 return False
         return any(choice in metadata.choices for choice in self._ranked(context))
 

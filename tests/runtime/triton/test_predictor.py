@@ -6,7 +6,7 @@ from farm import MissError
 from farm.hardware.classes import INTERPRETER
 from farm.hardware.gpus import visible_gpus
 from farm.runtime.folder import PulledFolder, write_folder
-from farm.runtime.heuristics.subjects import situate
+from farm.runtime.heuristics.subjects import subject_and_context
 from farm.runtime.triton.toolchain import toolchain
 from tests.support.heuristics import as_files, heuristic_record, one_leaf
 from tests.support.triton.worker import worker
@@ -17,7 +17,7 @@ def folder_with(path, task, changes, span, hardware=INTERPRETER, versions=None, 
 
     The heuristic ranks the task's first config with each of `changes` applied, in that order.
     """
-    subject, context = situate(task.workload)
+    subject, context = subject_and_context(task.workload)
     configs = [task.stock[0] | change for change in changes]
     when = {name: value for name, value in context.items() if type(value) is not int}
     ranges = {name: [value, value, 1] for name, value in context.items() if name not in when} | {"N": span}
