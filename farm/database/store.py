@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic_core import to_json
-from sqlalchemy import Connection, func, select, text, tuple_, update
+from sqlalchemy import Connection, case, func, select, text, tuple_, update
 
 from farm.canonical import Json, canonical
 from farm.database import queries, schema, task_results, warm_start
@@ -140,6 +140,22 @@ class Store:
         """Returns the stored workloads by key. Unknown keys are left out."""
         wanted = list(keys)
         return self.database.read(lambda connection: queries.workloads_by_key(connection, wanted))
+
+    def names(self) -> tuple[set[str], set[str]]:
+        """Returns the names of all campaigns that have records, and those of their workloads."""
+        rows = self._rows(select(schema.labels.c.campaign, schema.labels.c.name))
+        return {campaign for campaign, _ in rows}, {name for _, name in rows}
+
+    def known_ids(self, ids: Sequence[str], kinds: Sequence[str]) -> set[str]:
+        """Returns those of the ids that belong to a stored record of one of these kinds."""
+        columns = schema.records.c
+        return {key for (key,) in self._rows(select(columns.id).where(columns.id.in_(ids), columns.kind.in_(kinds)))}
+
+    def counts_by_node(self, since: float, until: float) -> dict[str, int]:
+        """Counts each node's trials and finals in a span of time. A node that has them only at other times gets 0."""
+        columns = schema.records.c
+        in_span = func.count(case((columns.time.between(since, until), 1)))
+        return dict(self._rows(select(columns.node, in_span).where(columns.task != "").group_by(columns.node)))
 
     def records_of_kind(self, kind: str) -> list[Json]:
         """Returns the records of a kind other than trial and final, such as revocations."""

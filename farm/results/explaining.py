@@ -5,11 +5,8 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import select
-
 from farm.canonical import Json, digest
 from farm.database.queries import batched
-from farm.database.schema import labels
 from farm.database.store import Store
 from farm.database.task_results import Selection, TaskResult
 from farm.errors import suggestion
@@ -33,8 +30,8 @@ def explain_no_winners(store: Store, wanted: Selection) -> str:
     """Returns the message for an empty result, with a guess at a mistyped campaign or workload name."""
     if wanted == Selection():
         return f"No winners in {store.name}."
-    rows = store.database.read(lambda connection: connection.execute(select(labels.c.campaign, labels.c.name)).all())
-    asked = [(wanted.campaigns, {row.campaign for row in rows}), (wanted.workloads, {row.name for row in rows})]
+    campaigns, workloads = store.names()
+    asked = [(wanted.campaigns, campaigns), (wanted.workloads, workloads)]
     guesses = (suggestion(name, known) for names, known in asked for name in names if name not in known)
     return f"No winners in {store.name} match{next(filter(None, guesses), '.')}"
 

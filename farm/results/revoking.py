@@ -7,10 +7,7 @@ returns the revocation, not yet stored, and a description of what it revokes.
 import time
 from datetime import datetime
 
-from sqlalchemy import case, func, select
-
 from farm.canonical import digest
-from farm.database.schema import records
 from farm.database.store import Store
 from farm.database.task_results import Selection
 from farm.errors import InputError
@@ -23,8 +20,7 @@ _MAX_LISTED_MATCHES = 10
 
 def records_revocation(store: Store, ids: list[str], reason: str) -> tuple[Revocation, str]:
     """Builds a revocation of the trials, finals or heuristics with these ids."""
-    query = select(records.c.id).where(records.c.id.in_(ids), records.c.kind.in_(["trial", "final", "heuristic"]))
-    known = store.database.read(lambda connection: set(connection.scalars(query)))
+    known = store.known_ids(ids, kinds=["trial", "final", "heuristic"])
     if unknown := [record_id for record_id in ids if record_id not in known]:
         raise InputError(f"{store.name} has no trial or final with the id {unknown[0]}")
     revocation = _new_revocation(reason)
@@ -40,9 +36,7 @@ def node_revocation(
     The span ends now unless `until` says otherwise, so that the node's records count again once it is repaired.
     """
     start, end = _parse_time(since) if since else 0.0, _parse_time(until) if until else time.time()
-    in_span = func.count(case((records.c.time.between(start, end), 1)))
-    query = select(records.c.node, in_span).where(records.c.task != "")
-    counts = store.database.read(lambda connection: dict(connection.execute(query.group_by(records.c.node)).all()))
+    counts = store.counts_by_node(start, end)
     if node not in counts:
         raise InputError(f"{store.name} has no record from the node {node!r}; it has {', '.join(sorted(counts))}")
     if not counts[node]:
