@@ -1,4 +1,4 @@
-"""The CUDA devices that this process may use."""
+"""Lists the CUDA devices that this process may use, without initialising CUDA in it."""
 
 import ctypes
 import json
@@ -11,19 +11,24 @@ from typing import Any
 
 from farm.hardware.classes import HardwareClass, cuda_class
 
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_NAME_BYTES = 256
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """Identifies one CUDA device, which is a whole GPU or a MIG instance."""
+
     hardware: HardwareClass
-    uuid: str
+    uuid: str  # the same for every process on the host, and different for each MIG instance
     visible_as: str  # the value of CUDA_VISIBLE_DEVICES that selects it alone
 
 
 def visible_gpus() -> list[Gpu]:
-    """Asks the driver in another process: one that has initialised CUDA can no longer fork."""
-    if _driver() is None:
+    """Returns the devices in CUDA's order, or none if there is no driver that works.
+
+    It asks the driver in another process, since the forks of a process that has initialised CUDA cannot use it.
+    """
+    if not _is_driver_installed():
         return []
     listing = subprocess.run(
         [sys.executable, "-c", "from farm.hardware.gpus import _print_devices; _print_devices()"],
@@ -41,27 +46,45 @@ def visible_gpus() -> list[Gpu]:
     ]
 
 
-def _driver() -> ctypes.CDLL | None:
+def _is_driver_installed() -> bool:
+    """Loads the driver's library and calls nothing in it, which spares a machine with no GPU the subprocess."""
     try:
-        return ctypes.CDLL("libcuda.so.1")
+        ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return None
+        return False
+    return True
 
 
 def _print_devices() -> None:
-    driver, count = _driver(), ctypes.c_int()
-    if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        print("[]")
-    else:
-        print(json.dumps([_describe(driver, ordinal) for ordinal in range(count.value)]))
+    """Initialises CUDA, and prints each device's description as JSON."""
+    from cuda.bindings import driver
+
+    try:
+        _checked(driver.cuInit(0))
+        count = _checked(driver.cuDeviceGetCount())
+    except Exception:  # the binding has errors of its own for a stub library, or a driver that is too old for it
+        count = 0
+    print(json.dumps([_describe(ordinal) for ordinal in range(count)]))
 
 
-def _describe(driver: ctypes.CDLL, ordinal: int) -> list[Any]:
-    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    name, identity = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
-    driver.cuDeviceGet(ctypes.byref(device), ordinal)
-    driver.cuDeviceGetName(name, len(name), device)
-    driver.cuDeviceGetUuid_v2(identity, device)
-    driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
-    driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
-    return [name.value.decode(), major.value, minor.value, f"GPU-{uuid.UUID(bytes=identity.raw)}"]
+def _describe(ordinal: int) -> tuple[str, int, int, str]:
+    """Returns a device's name, its major and minor compute capability, and its UUID."""
+    from cuda.bindings import driver
+
+    device = _checked(driver.cuDeviceGet(ordinal))
+    name, _, _ = _checked(driver.cuDeviceGetName(_NAME_BYTES, device)).partition(b"\0")  # it returns the whole buffer
+    attributes = driver.CUdevice_attribute
+    major = _checked(driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
+    minor = _checked(driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
+    # Only version 2 tells MIG instances apart. cuda-bindings 12 has both versions, and 13 gives 2 the plain name.
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)
+    identity = uuid.UUID(bytes=_checked(get_uuid(device)).bytes)
+    return name.decode(), major, minor, f"GPU-{identity}"
+
+
+def _checked(returned: tuple[Any, ...]) -> Any:
+    """Takes the (status,) or (status, value) that a driver function returns, and returns the value or raises."""
+    status, *values = returned
+    if int(status) != 0:
+        raise RuntimeError(f"the CUDA driver returned {status!r}")
+    return values[0] if values else None
