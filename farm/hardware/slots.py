@@ -1,4 +1,4 @@
-"""A node's hardware, and the disjoint slots that each class cuts it into."""
+"""Lists a node's hardware, and divides it into the slots on which candidates are timed."""
 
 import os
 import socket
@@ -13,29 +13,38 @@ from farm.hardware.gpus import Gpu, visible_gpus
 
 @dataclass(frozen=True)
 class Slot:
+    """Holds the devices that one timing needs to itself: a core for each thread, or a GPU and its host core."""
+
     hardware: HardwareClass
     cores: tuple[Core, ...]
     gpu: Gpu | None = None
 
     @property
     def device(self) -> str:
+        """Returns the name that records give this slot."""
         return self.gpu.uuid if self.gpu else "cores " + ",".join(str(core.cpu) for core in self.cores)
 
 
 def lock_names(cores: Sequence[Core], gpu: Gpu | None = None) -> list[str]:
+    """Returns the names under which every process on the host locks these devices."""
     return [f"core-{core.identity}" for core in cores] + ([gpu.uuid] if gpu else [])
 
 
 @dataclass(frozen=True)
 class Inventory:
+    """Holds the cores and GPUs that a node may use."""
+
     name: str
     cpu: HardwareClass  # with its default threads
     cores: tuple[Core, ...]
     gpus: tuple[Gpu, ...]
-    offers: tuple[str, ...] = ()  # selectors that limit what this node is used for
+    offers: tuple[str, ...] = ()  # the selectors in FARM_HARDWARE; if there are any, no other class has a slot
 
     def classes(self, selector: str | None = None, threads: Sequence[int] | None = None) -> list[HardwareClass]:
-        """The classes that a campaign's selector means here. With none, every real one."""
+        """Returns the classes that a selector means on this node, or with none, all but the interpreter.
+
+        The CPU gives one class for each count in `threads`. A class that has no slot here is left out.
+        """
         known = [self.cpu.with_threads(count) for count in threads or [self.cpu.threads]]
         known += [gpu.hardware for gpu in self.gpus]
         if selector and selector.startswith("cpu-"):
@@ -46,10 +55,11 @@ class Inventory:
         return [hardware for hardware in wanted if self.slots(hardware)]
 
     def slots(self, hardware: HardwareClass) -> list[Slot]:
+        """Returns the node's slots for a class. Those of a CPU share no core, and each lies within one NUMA node."""
         if self.offers and not any(map(hardware.matches, self.offers)):
             return []
         if hardware.kind == "cuda":
-            hosts = zip(self.gpus, self._gpu_hosts(), strict=True)
+            hosts = zip(self.gpus, self._host_cores(), strict=True)
             return [Slot(hardware, (core,), gpu) for gpu, core in hosts if gpu.hardware == hardware]
         if hardware not in (INTERPRETER, self.cpu.with_threads(hardware.threads)):
             return []
@@ -61,25 +71,26 @@ class Inventory:
             for start in range(0, len(cores) - size + 1, size)
         ]
 
-    def spared_cores(self, slot: Slot) -> tuple[Core, ...]:
-        """Those that build nothing once the slot is in use: a GPU's host core, where enough others are left."""
+    def reserved_cores(self, slot: Slot) -> tuple[Core, ...]:
+        """Returns the cores that build nothing once the slot is in use: a GPU's host core, if enough are left."""
         return slot.cores if slot.gpu and len(self.cores) > 3 * len(self.gpus) else ()
 
-    def _gpu_hosts(self) -> list[Core]:
+    def _host_cores(self) -> list[Core]:
+        """Returns the core that launches each GPU's kernels, counting back from the last core."""
         return [self.cores[-1 - index % len(self.cores)] for index in range(len(self.gpus))]
 
 
 def take_inventory(cpus: int | None = None, gpus: int | None = None, skipped_cpus: int = 0) -> Inventory:
-    """Probes this machine, within what Ray was told that the node has.
+    """Probes this machine, and keeps at most the `cpus` and `gpus` that Ray was told that the node has.
 
-    `skipped_cpus` belong to other nodes on the same host, so that these get different cores where there are enough.
+    `skipped_cpus` counts the cores of other nodes on the same host, so that nodes get different cores if enough exist.
     """
     cores = usable_cores()
     first = skipped_cpus % len(cores)
     cores = sorted((cores[first:] + cores[:first])[:cpus], key=lambda core: (core.numa_node, core.cpu))
     offers = tuple(filter(None, os.environ.get("FARM_HARDWARE", "").replace(" ", "").split(",")))
     for selector in offers:
-        selector_kind(selector)
+        selector_kind(selector)  # raises InputError for a misspelt one
     return Inventory(
         name=os.environ.get("FARM_NODE") or socket.gethostname(),
         cpu=cpu_class(default_threads(cores)),

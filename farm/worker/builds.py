@@ -1,4 +1,4 @@
-"""One task's builds on one node: each candidate is built once, and a slow one holds up no other."""
+"""Builds one task's candidates in parallel, so that each is built once and a slow one holds up no other."""
 
 import statistics
 import threading
@@ -9,30 +9,54 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from farm.canonical import digest
 from farm.records.types import Candidate
 from farm.tuners.protocol import Task
-from farm.worker.core_pool import Background
-from farm.worker.fork_server import ChildError
-from farm.worker.processes import Nursery
-from farm.worker.runner import RETRIED, Built, Failure
+from farm.worker.calls import ChildError, MethodCall
+from farm.worker.child import ChildHandler
+from farm.worker.core_pool import CorePool
+from farm.worker.processes import ProcessFactory
+from farm.worker.runner import RETRIED_OUTCOMES, BuiltCandidate, Failure
 
-_STRAGGLER_SECONDS, _EAGER_SECONDS = 2.0, 0.2
-_SHORTEST_LIMIT, _LIMIT_IN_MEDIANS = 20.0, 10
-_FEWEST_DURATIONS, _MOST_DURATIONS = 2, 64
+_STRAGGLER_SECONDS = 2.0  # a batch goes on without its running builds once none has finished for this long
+_EAGER_SECONDS = 0.2  # an eager batch waits this long after its first build
+_SHORTEST_LIMIT_SECONDS, _LIMIT_IN_MEDIANS = 20.0, 10
+_FEWEST_DURATIONS, _MOST_DURATIONS = 2, 64  # from which that median is taken
 
 
 class Builds:
-    def __init__(self, nursery: Nursery, background: Background, threads: Executor) -> None:
-        self._nursery, self._background, self._threads = nursery, background, threads
-        self._builds: dict[str, Future[Built | Failure]] = {}
+    """Starts the builds of one task on one node, and keeps their results by candidate key. It is thread-safe."""
+
+    def __init__(self, factory: ProcessFactory, pool: CorePool, threads: Executor) -> None:
+        self._factory, self._pool, self._threads = factory, pool, threads
+        self._builds: dict[str, Future[BuiltCandidate | Failure]] = {}
         self._durations: list[float] = []
         self._mutex = threading.Lock()
 
-    def finished(self, task: Task, candidates: Sequence[Candidate]) -> tuple[list[Built], dict[str, Failure]]:
+    def start(self, task: Task, candidates: Sequence[Candidate]) -> dict[str, Future[BuiltCandidate | Failure]]:
+        """Returns each candidate's build by key, starting those that are new.
+
+        A build that raised, as when the fork server died, is started again. One that ended in a Failure is not.
+        """
+        started = {}
+        with self._mutex:
+            for candidate in candidates:
+                build = self._builds.get(key := digest(candidate))
+                if build is None or (build.done() and build.exception()):
+                    build = self._builds[key] = self._threads.submit(self._build, task, candidate)
+                started[key] = build
+        return started
+
+    def wait_for_all(
+        self, task: Task, candidates: Sequence[Candidate]
+    ) -> tuple[list[BuiltCandidate], dict[str, Failure]]:
+        """Builds the candidates. Returns those that were built, and the failures of the others by key."""
         results = {key: build.result() for key, build in self.start(task, candidates).items()}
-        built = [result for result in results.values() if isinstance(result, Built)]
+        built = [result for result in results.values() if isinstance(result, BuiltCandidate)]
         return built, {key: result for key, result in results.items() if isinstance(result, Failure)}
 
-    def unfinished(self, task: Task, candidates: Sequence[Candidate], is_eager: bool) -> list[Candidate]:
-        """Waits for the first, and then a moment if `is_eager`, or while others keep finishing or wait for a core."""
+    def wait_for_some(self, task: Task, candidates: Sequence[Candidate], is_eager: bool) -> list[Candidate]:
+        """Waits for at least one of the candidates to be built, and returns those that are still building.
+
+        If `is_eager`, it waits only a moment longer. Otherwise it waits while builds keep finishing or are queued.
+        """
         builds = self.start(task, candidates)
         pending = wait(builds.values(), return_when=FIRST_COMPLETED).not_done
         if is_eager:
@@ -44,35 +68,32 @@ class Builds:
         return [candidate for candidate in candidates if builds[digest(candidate)] in pending]
 
     def forget(self, keys: Iterable[str]) -> None:
+        """Frees these candidates' artifacts. They are built again if they are asked for."""
         with self._mutex:
             for key in keys:
                 self._builds.pop(key, None)
 
-    def start(self, task: Task, candidates: Sequence[Candidate]) -> dict[str, Future[Built | Failure]]:
-        started = {}
-        with self._mutex:
-            for candidate in candidates:
-                build = self._builds.get(key := digest(candidate))
-                if build is None or (build.done() and build.exception()):
-                    build = self._builds[key] = self._threads.submit(self._build, task, candidate)
-                started[key] = build
-        return started
-
-    def _build(self, task: Task, candidate: Candidate, is_retry: bool = False) -> Built | Failure:
-        self._nursery.warm_up()  # a failed import is not the candidate's fault
-        started, limit = time.monotonic(), self._limit(task, candidate)
+    def _build(self, task: Task, candidate: Candidate, is_retry: bool = False) -> BuiltCandidate | Failure:
+        self._factory.warm_up()  # outside the `try`, since a failed import is not the candidate's fault
+        started, limit = time.monotonic(), self._time_limit(task, candidate)
+        call = MethodCall(ChildHandler.build, task, candidate)
         try:
-            artifact = self._background.run(self._nursery, "build", task, candidate, seconds=limit, fresh=is_retry)
+            artifact = self._pool.run(self._factory, call, seconds=limit, fresh=is_retry)
         except ChildError as error:
-            if error.outcome in RETRIED and not is_retry:
+            if error.outcome in RETRIED_OUTCOMES and not is_retry:
                 return self._build(task, candidate, is_retry=True)
             return Failure(error.outcome or "build_error", error.message)
         if len(self._durations) < _MOST_DURATIONS:
             self._durations.append(time.monotonic() - started)
-        return Built(candidate, artifact)
+        return BuiltCandidate(candidate, artifact)
 
-    def _limit(self, task: Task, candidate: Candidate) -> float:
-        """A search's guess that takes ten times as long as its peers is unrolled past all use."""
+    def _time_limit(self, task: Task, candidate: Candidate) -> float:
+        """Returns the seconds that a build may take.
+
+        A searched candidate that takes ten times the median is usually unrolled too far to be of use, so it is cut
+        short. Stock candidates get the task's whole limit, and so do all if the campaign has set one.
+        """
         if task.has_set_timeout or candidate in task.stock or len(self._durations) < _FEWEST_DURATIONS:
             return task.build_seconds
-        return min(task.build_seconds, max(_SHORTEST_LIMIT, _LIMIT_IN_MEDIANS * statistics.median(self._durations)))
+        relative_limit = _LIMIT_IN_MEDIANS * statistics.median(self._durations)
+        return min(task.build_seconds, max(_SHORTEST_LIMIT_SECONDS, relative_limit))

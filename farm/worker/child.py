@@ -1,4 +1,7 @@
-"""What a child does for its parent. User code and candidates run here and nowhere else."""
+"""Defines what a child process does for its parent. User code and candidates run here and nowhere else.
+
+The parent imports this module to name the methods that it calls, so importing it must import no framework.
+"""
 
 import gc
 import os
@@ -12,14 +15,20 @@ from threadpoolctl import threadpool_limits
 
 from farm.measure.noise import reference_seconds, wait_for_idle_threads
 from farm.records.history import Winner
-from farm.records.types import Candidate, Peak, Trial
+from farm.records.types import Candidate, Peak, Trial, Workload
 from farm.tuners.protocol import Bench, Knowledge, Request, Site, Task, Tuner
 
-BASELINE = "baseline"
-_BENCHES_KEPT = 3
+BASELINE = "baseline"  # stands for the bench's baseline where a candidate's key is expected
+_BENCHES_KEPT = 3  # the most recently used, since tasks take turns on a slot
 
 
-class Service:
+class ChildHandler:
+    """Answers the parent's calls in a child process, mostly by passing them on to the tuner.
+
+    A child does one of three jobs: it discovers and builds, it keeps one searcher (`start_search` comes first),
+    or it checks and times on one slot (`open_bench` comes first).
+    """
+
     def __init__(self, tuner: Tuner, site: Site, threads: int) -> None:
         self._tuner, self._site = tuner, site
         self._benches: dict[tuple[str, str], Bench] = {}
@@ -30,12 +39,13 @@ class Service:
             torch.set_num_threads(threads)
 
     def pin(self, cpus: list[int]) -> None:
+        """Restricts every thread of this process to these hardware threads."""
         for thread in os.listdir("/proc/self/task"):
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread), cpus)
 
     def memory(self) -> int:
-        """Bytes in use on the host and the GPU."""
+        """Returns the bytes that this process uses on the host and the GPU together."""
         torch = sys.modules.get("torch")
         on_gpu = torch.cuda.memory_allocated() if torch and torch.cuda.is_initialized() else 0
         return psutil.Process().memory_info().rss + on_gpu
@@ -46,13 +56,14 @@ class Service:
     def resolve(self, task: Task, winners: Mapping[str, Winner]) -> Task:
         return self._tuner.resolve(task, winners, self._site)
 
-    def revive(self, workload: Any, winner: Candidate) -> Task | None:
+    def revive(self, workload: Workload, winner: Candidate) -> Task | None:
         return self._tuner.revive(workload, winner, self._site)
 
     def start_search(self, task: Task, knowledge: Knowledge) -> None:
         self._searcher = self._tuner.searcher(task, knowledge, self._site)
 
     def propose(self, results: list[Trial], count: int) -> list[Candidate] | None:
+        """Shows the searcher the new results, and asks it for up to `count` candidates."""
         if results:
             self._searcher.observe(results)
         return self._searcher.propose(count)
@@ -60,13 +71,15 @@ class Service:
     def build(self, task: Task, candidate: Candidate) -> Any:
         return self._tuner.build(task, candidate, self._site)
 
-    def wake(self) -> None:
+    def warm_up(self) -> None:
+        """Starts the device, and loads the kernels that the reference timing and the output checks use."""
         from farm.measure.outputs import rehearse
 
         self.reference_seconds()
         rehearse(self._site.hardware.device)
 
     def open_bench(self, task: Task) -> str:
+        """Switches to the task's bench, unloads all kernels, and returns the bench's `cache`."""
         key = (task.workload["key"], task.check["digest"])
         self._timers.clear()
         self._workload = task.workload
@@ -89,12 +102,13 @@ class Service:
         self._bench.witness(candidate, artifact)
 
     def check(self, key: str, candidate: Candidate, artifact: Any) -> None:
-        """Only a kernel that has passed can be timed."""
+        """Loads and checks a kernel. Only if it passes can it be timed, under `key`."""
         kernel = self._bench.load(candidate, artifact)
         kernel.check()
         self._timers[key] = kernel.time
 
     def load_baseline(self) -> str | None:
+        """Makes the bench's baseline ready to be timed under BASELINE, and returns its name, or None if it has none."""
         baseline = self._bench.baseline()
         if baseline is None:
             return None
@@ -102,18 +116,24 @@ class Service:
         return name
 
     def time(self, key: str, after_another: bool) -> float:
+        """Returns one sample, in microseconds.
+
+        `after_another` says that other code has just run, whose threads may still be spinning on the CPU.
+        """
         if after_another and self._site.hardware.kind != "cuda":
             wait_for_idle_threads()
         return float(self._timers[key]())
 
     def unload(self, key: str) -> int:
+        """Drops a kernel, and returns the bytes still in use."""
         self._timers.pop(key, None)
         return self.memory()
 
     def peak(self) -> Peak | None:
+        """Measures the device's peak rates for the open task's dtype, or returns None if that fails."""
         from farm.measure.peaks import measure_peak
 
-        with suppress(RuntimeError):  # such as a full device: a winner matters more than its roofline
+        with suppress(RuntimeError):  # such as a full device; the task can go on without a roofline
             return measure_peak(self._site.hardware.device, self._workload["work"]["dtype"])
         return None
 
@@ -122,4 +142,5 @@ class Service:
 
 
 def thread_variables(threads: int) -> dict[str, str]:
+    """Returns the environment variables that size the frameworks' thread pools."""
     return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TVM_NUM_THREADS"), str(threads))

@@ -1,92 +1,101 @@
-"""Builds, searches and discovery: single-threaded work on every core that is not timing."""
+"""Runs builds, searches and discovery, each on one core, on the cores that are not being used for timing."""
 
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 from farm.hardware.cpu import Core
 from farm.hardware.gpus import Gpu
 from farm.hardware.slots import lock_names
-from farm.worker.fork_server import ChildError
-from farm.worker.locks import Hold
-from farm.worker.processes import LEAK_BYTES, SETUP_SECONDS, Child, Nursery
+from farm.worker.calls import ChildError, MethodCall
+from farm.worker.child import ChildHandler
+from farm.worker.locks import DeviceLock
+from farm.worker.processes import LEAK_BYTES, SETUP_SECONDS, Child, ProcessFactory
+
+T = TypeVar("T")
 
 
-class Background:
+class CorePool:
+    """Gives each single-threaded call a core of its own, and keeps idle children for reuse. It is thread-safe.
+
+    A call holds its core's lock shared, so it is paused whenever any campaign on the host times on that core.
+    """
+
     def __init__(self, cores: Sequence[Core]) -> None:
         self._free = list(cores)
-        self._timing: Counter[Core] = Counter()
+        self._avoided: Counter[Core] = Counter()  # how many slots want each core left alone
         self._urgent_waiters = 0
         self._changed = threading.Condition()
-        self._idle: defaultdict[Nursery, list[Child]] = defaultdict(list)
+        self._idle: defaultdict[ProcessFactory, list[Child]] = defaultdict(list)
 
     def run(
         self,
-        nursery: Nursery,
-        method: str,
-        *arguments: Any,
+        factory: ProcessFactory,
+        call: MethodCall[ChildHandler, T],
         seconds: float = SETUP_SECONDS,
         urgent: bool = False,
         gpu: Gpu | None = None,
         fresh: bool = False,
-    ) -> Any:
-        """Calls an idle child of `nursery`, or a new one if there is none or a `fresh` one is wanted."""
-        nursery.warm_up()
-        with self._core(urgent) as core:
+    ) -> T:
+        """Runs a call in an idle child of `factory`, or in a new one if none is idle or a `fresh` one is wanted.
+
+        An `urgent` call gets the next free core ahead of the others. A call that may use a GPU names it in `gpu`,
+        so that it is also paused for timings there.
+        """
+        factory.warm_up()
+        with self._take_core(urgent) as core:
             with self._changed:
-                idle = self._idle[nursery].pop() if self._idle[nursery] else None
+                idle = self._idle[factory].pop() if self._idle[factory] else None
             if idle and fresh:
                 idle.end()
-            child = idle if idle and idle.alive else nursery.spawn()
+            child = idle if idle and idle.alive else factory.spawn()
             try:
-                return self._call(child, core, gpu, method, arguments, seconds)
+                return _run_on_core(child, call, core, gpu, seconds)
             finally:
-                self._keep_unless_leaking(nursery, child)
+                self._keep_unless_leaking(factory, child)
 
-    def run_in(self, child: Child, method: str, *arguments: Any) -> Any:
-        """Calls a child that has state, ahead of the builds: they will run dry without it."""
-        with self._core(urgent=True) as core:
-            return self._call(child, core, None, method, arguments, SETUP_SECONDS)
+    def run_in(self, child: Child, call: MethodCall[ChildHandler, T]) -> T:
+        """Runs a call in the caller's own child, such as a searcher. It is urgent, since builds wait for proposals."""
+        with self._take_core(urgent=True) as core:
+            return _run_on_core(child, call, core, None, SETUP_SECONDS)
 
     def avoid(self, cores: Sequence[Core]) -> None:
+        """Starts no more calls on these cores."""
         with self._changed:
-            self._timing.update(cores)
+            self._avoided.update(cores)
 
     @contextmanager
     def avoiding(self, cores: Sequence[Core]) -> Iterator[None]:
+        """Starts no calls on these cores for the length of a `with` block."""
         self.avoid(cores)
         try:
             yield
         finally:
             with self._changed:
-                self._timing.subtract(cores)
+                self._avoided.subtract(cores)
                 self._changed.notify_all()
 
-    def _call(self, child: Child, core: Core, gpu: Gpu | None, method: str, arguments: Any, seconds: float) -> Any:
-        with Hold(lock_names([core], gpu), exclusive=False) as hold:
-            child.pin([core])
-            return child.call(method, *arguments, seconds=seconds, shared=hold)
-
-    def _keep_unless_leaking(self, nursery: Nursery, child: Child) -> None:
+    def _keep_unless_leaking(self, factory: ProcessFactory, child: Child) -> None:
+        """Keeps a child for reuse, unless it is dead or has grown too much since its first call."""
         try:
-            memory = child.call("memory")
+            memory = child.call(ChildHandler.memory)
         except ChildError:
             return
-        child.settled_memory = child.settled_memory or memory
-        if memory > child.settled_memory + LEAK_BYTES:
+        child.earlier_memory = child.earlier_memory or memory
+        if memory > child.earlier_memory + LEAK_BYTES:
             child.end()
         else:
             with self._changed:
-                self._idle[nursery].append(child)
+                self._idle[factory].append(child)
 
     @contextmanager
-    def _core(self, urgent: bool) -> Iterator[Core]:
+    def _take_core(self, urgent: bool) -> Iterator[Core]:
         def available() -> Core | None:
             if self._urgent_waiters and not urgent:
                 return None
-            return next((core for core in self._free if not self._timing[core]), None)
+            return next((core for core in self._free if not self._avoided[core]), None)
 
         with self._changed:
             self._urgent_waiters += urgent
@@ -101,3 +110,9 @@ class Background:
             with self._changed:
                 self._free.append(core)
                 self._changed.notify_all()
+
+
+def _run_on_core(child: Child, call: MethodCall[ChildHandler, T], core: Core, gpu: Gpu | None, seconds: float) -> T:
+    with DeviceLock(lock_names([core], gpu), exclusive=False) as lock:
+        child.pin([core])
+        return child.run(call, seconds, shared=lock)

@@ -1,4 +1,8 @@
-"""The far end of `children`: a process that imports a tuner's frameworks once, and forks the children that use them."""
+"""Runs the fork server: a process that imports a tuner's frameworks once, and forks the children that use them.
+
+A fork takes milliseconds where the imports take seconds, so a child is cheap to replace. `farm.worker.processes`
+starts this process and calls it.
+"""
 
 import ctypes
 import gc
@@ -7,52 +11,28 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
-from farm.errors import FarmError, InputError
 from farm.hardware.classes import HardwareClass
-from farm.measure.outcomes import CandidateError, UncheckableError
-from farm.records.types import Outcome
 from farm.tuners.protocol import Site
 from farm.tuners.registry import tuner_named
-from farm.worker.child import Service
+from farm.worker.calls import serve
+from farm.worker.child import ChildHandler
 
-_PR_SET_PDEATHSIG = 1
-_MESSAGE_LENGTH = 2000
-
-
-@dataclass
-class ChildError(Exception):
-    """What went wrong in a child, in terms that the parent can unpickle."""
-
-    message: str
-    outcome: Outcome | None = None
-    bad_input: bool = False
-    uncheckable: bool = False
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return ChildError, (self.message, self.outcome, self.bad_input, self.uncheckable)
-
-    def __str__(self) -> str:
-        return self.message
+_PR_SET_PDEATHSIG = 1  # the prctl option that signals a process when its parent dies
 
 
-def shortened(text: str) -> str:
-    """Compilers put the cause at either end of a long message."""
-    text = text.strip()
-    half = _MESSAGE_LENGTH // 2
-    return text if len(text) <= _MESSAGE_LENGTH else f"{text[:half]} [...] {text[-half:]}"
+class ForkServer:
+    """Answers the worker's calls in the fork server's process. `preload` must come first."""
 
-
-class Zygote:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self.children: set[int] = set()
 
     def preload(self, tuner: str, hardware: HardwareClass) -> None:
+        """Imports the tuner and its frameworks, for every child to inherit."""
         gc.disable()  # imports leave little garbage, and looking for it takes a tenth of their time
         self._tuner = tuner_named(tuner)
         self._tuner.preload(hardware)
@@ -60,11 +40,15 @@ class Zygote:
         gc.enable()
 
     def fork(self, site: Site, threads: int, environment: dict[str, str], log: Path) -> int:
+        """Forks a child that leads its own process group and prints to `log`, and returns its pid.
+
+        Right after this call, the worker must send the descriptor on which the child is to answer calls.
+        """
         descriptor = recv_handle(self._connection)
         if pid := os.fork():
             os.close(descriptor)
             with suppress(OSError):
-                os.setpgid(pid, pid)
+                os.setpgid(pid, pid)  # both sides set the group, since either may run first
             self.children.add(pid)
             return pid
         try:
@@ -76,49 +60,32 @@ class Zygote:
             os.dup2(output, 1)
             os.dup2(output, 2)
             os.environ.update(environment)
-            _serve(Connection(descriptor), Service(self._tuner, site, threads))
+            serve(Connection(descriptor), ChildHandler(self._tuner, site, threads))
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
 
     def reap(self, pid: int) -> int:
-        """Ends a child with all that it started, and returns its exit code."""
-        with suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
+        """Kills a child with all that it started, and returns its exit code."""
+        signal_group(pid, signal.SIGKILL)
         self.children.discard(pid)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _serve(connection: Connection, target: object) -> None:
-    while True:
-        try:
-            method, arguments = connection.recv()
-        except (EOFError, ConnectionError):
-            return
-        try:
-            connection.send(getattr(target, method)(*arguments))
-        except (Exception, SystemExit) as error:
-            traceback.print_exc()
-            connection.send(_described(error))
-
-
-def _described(error: BaseException) -> ChildError:
-    message = str(error) if isinstance(error, FarmError) else f"{type(error).__name__}: {error}"
-    return ChildError(
-        shortened(message),
-        outcome=error.outcome if isinstance(error, CandidateError) else None,
-        bad_input=isinstance(error, InputError),
-        uncheckable=isinstance(error, UncheckableError),
-    )
+def signal_group(leader: int, number: signal.Signals) -> None:
+    """Signals a process group, unless it is gone already."""
+    with suppress(ProcessLookupError):
+        os.killpg(leader, number)
 
 
 def main() -> None:
+    """Serves the worker on the descriptor that is the last command-line argument."""
     connection = Connection(int(sys.argv.pop()))
-    zygote = Zygote(connection)
+    server = ForkServer(connection)
     try:
-        _serve(connection, zygote)
+        serve(connection, server)
     finally:  # the worker is gone, perhaps killed
-        for pid in list(zygote.children):
-            zygote.reap(pid)
+        for pid in list(server.children):
+            server.reap(pid)
         os._exit(0)

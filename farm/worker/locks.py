@@ -1,4 +1,4 @@
-"""Host-wide locks on cores and GPUs, so that timing owns its device whichever campaign asks."""
+"""Locks cores and GPUs across the host, so that a timing has its device to itself whichever campaign asks."""
 
 import fcntl
 import os
@@ -11,7 +11,10 @@ from typing import Self
 
 
 class WaitMeter:
-    """Seconds that this process has waited for devices while none of its own threads was timing."""
+    """Counts the seconds that this process has waited for devices while none of its own threads was timing.
+
+    That is the time lost to other campaigns, which the driver does not charge to this one's budget.
+    """
 
     def __init__(self) -> None:
         self._mutex = threading.Lock()
@@ -19,6 +22,7 @@ class WaitMeter:
         self._since = self._total = 0.0
 
     def update(self, waiting: int = 0, timing: int = 0) -> float:
+        """Adds to the numbers of threads that are waiting and timing, and returns the seconds counted so far."""
         with self._mutex:
             now = time.monotonic()
             if self._waiting and not self._timing:
@@ -32,15 +36,16 @@ class WaitMeter:
 WAITS = WaitMeter()
 
 
-class Hold:
-    """Some devices, held shared for building and searching or exclusively for timing.
+class DeviceLock:
+    """Locks some devices for a `with` block: shared for building and searching, or exclusively for timing.
 
-    flock lets a stream of sharers starve whoever wants a lock alone. So each device also has a gate, which a
-    timer shuts while it waits; sharers see that in `is_wanted` and step aside. The kernel frees a dead holder's locks.
+    With flock alone, a stream of shared holders would starve an exclusive one. So each device has a second lock, its
+    gate, which is held only while acquiring the first. A waiting timer therefore keeps new holders out, and the present
+    ones see it in `is_wanted` and call `yield_to_timing`. The kernel frees the locks of a process that dies.
     """
 
     def __init__(self, devices: Iterable[str], exclusive: bool) -> None:
-        self._devices = sorted(devices)
+        self._devices = sorted(devices)  # one order for all, against deadlock
         self._exclusive = exclusive
 
     def __enter__(self) -> Self:
@@ -55,6 +60,7 @@ class Hold:
         WAITS.update(timing=-self._exclusive)
 
     def is_wanted(self) -> bool:
+        """Says whether a timer is waiting for any of these devices."""
         try:
             _flock(self._gates, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -63,8 +69,8 @@ class Hold:
             _flock(self._gates, fcntl.LOCK_UN)
         return False
 
-    def step_aside(self) -> None:
-        """Returns once the timer that wanted these devices has had them."""
+    def yield_to_timing(self) -> None:
+        """Releases the devices, and takes them again once the waiting timer has had them."""
         _flock(self._locks, fcntl.LOCK_UN)
         self._acquire()
 
@@ -81,6 +87,7 @@ def _flock(descriptors: list[int], operation: int) -> None:
 
 
 def _open(name: str) -> int:
+    """Opens the lock file of this name, which is created if need be so that every user can lock it."""
     folder = Path(os.environ.get("FARM_LOCKS", "/dev/shm/farm-locks"))
     with suppress(FileExistsError):
         folder.mkdir()

@@ -1,46 +1,48 @@
-"""One machine's part in one campaign. It knows no Ray, so `farm verify` uses it directly."""
+"""Does one machine's work for one campaign. It knows no Ray, so `farm verify` uses it directly."""
 
 import math
-import statistics
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache, wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 from farm.canonical import digest
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
 from farm.hardware.slots import Inventory, Slot
-from farm.measure.ranking import rank
 from farm.records.history import Winner
 from farm.records.types import Candidate, Final, Toolchain, Trial, Workload, stamp
 from farm.tuners.protocol import Knowledge, Request, Site, Task
 from farm.tuners.registry import tuner_named
+from farm.worker.batch_records import final_record, trial_record
 from farm.worker.builds import Builds
-from farm.worker.child import BASELINE
-from farm.worker.core_pool import Background
-from farm.worker.fork_server import ChildError
+from farm.worker.calls import ChildError, MethodCall
+from farm.worker.child import ChildHandler
+from farm.worker.core_pool import CorePool
 from farm.worker.locks import WAITS
-from farm.worker.processes import Child, Nursery, ZygoteLostError
-from farm.worker.runner import RETRIED, Built, Failure, TaskError
-from farm.worker.timing import Heat, Preview, Station
+from farm.worker.processes import Child, ForkServerLostError, ProcessFactory
+from farm.worker.runner import RETRIED_OUTCOMES, BuiltCandidate, Failure, TaskError
+from farm.worker.timing import Preview, SlotTimer, TimingBatch
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_ARTIFACTS_KEPT = 12  # of each task's fastest, for its final
-_SEARCHERS_KEPT = 48
+_ARTIFACTS_KEPT = 12  # those of each task's fastest candidates, so that its final need not build them again
+_SEARCHERS_KEPT = 48  # each is a process; the one that has been idle longest is ended first
+_FORK_SERVER_TRIES = 5
 
 
 class SearcherLostError(Exception):
-    """Propose again, with knowledge to rebuild it from."""
+    """Raised when a searcher has crashed or was dropped. Call `propose` again, with knowledge to rebuild it from."""
 
 
 @dataclass
 class Results:
+    """Holds a node's answer to `measure` or `final`."""
+
     records: list[Trial | Final]
     waited: float  # seconds that this node has waited for other campaigns, in all
     unbuilt: list[Candidate] = field(default_factory=list)  # still building: ask for these again
@@ -49,25 +51,27 @@ class Results:
 
 @dataclass
 class _TaskState:
+    """Holds what a node keeps between the batches of one task on one hardware class."""
+
     builds: Builds
-    times: dict[str, float] = field(default_factory=dict)
-    struck: set[str] = field(default_factory=set)
-    witnesses_heard: int = 0
-    is_settled: bool = False
-    is_opened: bool = False
+    fastest: dict[str, float] = field(default_factory=dict)  # microseconds by key, of those whose artifacts are kept
+    retried: set[str] = field(default_factory=set)  # keys of those that hung or crashed as witnesses
+    has_started: bool = False
     preview: Preview | None = None
-    hearing: threading.Lock = field(default_factory=threading.Lock)
+    witnesses_run: int = 0  # how many of the stock candidates
+    has_enough_witnesses: bool = False  # or the stock has run out
+    witness_mutex: threading.Lock = field(default_factory=threading.Lock)
 
 
-def _reporting(method: Callable[P, T]) -> Callable[P, T]:
-    """Survives a killed zygote, and turns a child's error into the task's."""
+def _handling_child_errors(method: Callable[P, T]) -> Callable[P, T]:
+    """Makes a method start over if the fork server dies, and raise a ChildError as InputError or TaskError."""
 
     @wraps(method)
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
-        for _ in range(5):
+        for _ in range(_FORK_SERVER_TRIES):
             try:
                 return method(*arguments, **keywords)
-            except ZygoteLostError:
+            except ForkServerLostError:
                 continue
             except ChildError as error:
                 raise (InputError if error.bad_input else TaskError)(error.message) from None
@@ -77,39 +81,43 @@ def _reporting(method: Callable[P, T]) -> Callable[P, T]:
 
 
 class WorkerNode:
-    """Safe to call from many threads. Raises TaskError, or InputError where the campaign is at fault."""
+    """Discovers tasks, and proposes, builds, checks and times their candidates, all in child processes.
+
+    It is thread-safe. Its methods raise TaskError, or InputError where the campaign is at fault.
+    """
 
     def __init__(self, inventory: Inventory, root: Path, scratch: Path, campaign: str) -> None:
         self._inventory, self._root, self._scratch, self._campaign = inventory, root, scratch, campaign
-        self._background = Background(inventory.cores)
-        self._builders = ThreadPoolExecutor(len(inventory.cores))
+        self._pool = CorePool(inventory.cores)
+        self._build_threads = ThreadPoolExecutor(len(inventory.cores))
         self._mutex = threading.Lock()
-        self._nurseries: dict[tuple[str, HardwareClass], Nursery] = {}
-        self._stations: dict[Slot, Station] = {}
-        self._tasks: dict[tuple[str, HardwareClass], _TaskState] = {}
-        self._idle_searchers: dict[tuple[str, HardwareClass, int], Child] = {}
+        self._factories: dict[tuple[str, HardwareClass], ProcessFactory] = {}  # by tuner and class
+        self._timers: dict[Slot, SlotTimer] = {}
+        self._tasks: dict[tuple[str, HardwareClass], _TaskState] = {}  # by workload key and class
+        self._idle_searchers: dict[tuple[str, HardwareClass, int], Child] = {}  # by workload key, class and seat
 
-    @_reporting
+    @_handling_child_errors
     def warm_up(self, tuner: str, hardware: HardwareClass) -> None:
-        nursery = self._nursery(tuner, hardware)
-        nursery.warm_up()
+        """Imports the tuner's frameworks and starts CUDA on the class's GPUs, ahead of the first task."""
+        factory = self._factory(tuner, hardware)
+        factory.warm_up()
         for slot in self._inventory.slots(hardware):
             if slot.gpu:
-                self._station(slot).wake_gpu(nursery)
+                self._timer(slot).warm_up_gpu(factory)
 
-    @_reporting
+    @_handling_child_errors
     def discover(self, tuner: str, hardware: HardwareClass, request: Request) -> list[Task]:
-        return self._inspect(tuner, hardware, "discover", request)
+        return self._run_user_code(tuner, hardware, MethodCall(ChildHandler.discover, request))
 
-    @_reporting
+    @_handling_child_errors
     def resolve(self, task: Task, hardware: HardwareClass, winners: Mapping[str, Winner]) -> Task:
-        return self._inspect(task.workload["tuner"], hardware, "resolve", task, winners)
+        return self._run_user_code(task.workload["tuner"], hardware, MethodCall(ChildHandler.resolve, task, winners))
 
-    @_reporting
+    @_handling_child_errors
     def revive(self, workload: Workload, hardware: HardwareClass, winner: Candidate) -> Task | None:
-        return self._inspect(workload["tuner"], hardware, "revive", workload, winner)
+        return self._run_user_code(workload["tuner"], hardware, MethodCall(ChildHandler.revive, workload, winner))
 
-    @_reporting
+    @_handling_child_errors
     def propose(
         self,
         task: Task,
@@ -119,7 +127,10 @@ class WorkerNode:
         count: int,
         seat: int = 0,
     ) -> list[Candidate] | None:
-        """With `knowledge`, starts the search afresh."""
+        """Gives `results` to the task's searcher number `seat`, and returns what `Searcher.propose` does.
+
+        With `knowledge`, it starts that searcher afresh. Raises SearcherLostError.
+        """
         key = (task.workload["key"], hardware, seat)
         with self._mutex:
             searcher = self._idle_searchers.pop(key, None)
@@ -127,13 +138,13 @@ class WorkerNode:
             if knowledge is not None:
                 if searcher:
                     searcher.end()
-                nursery = self._nursery(task.workload["tuner"], hardware)
-                nursery.warm_up()
-                searcher = nursery.spawn()
-                self._background.run_in(searcher, "start_search", task, knowledge)
+                factory = self._factory(task.workload["tuner"], hardware)
+                factory.warm_up()
+                searcher = factory.spawn()
+                self._pool.run_in(searcher, MethodCall(ChildHandler.start_search, task, knowledge))
             if searcher is None:
                 raise SearcherLostError("it was dropped to save memory")
-            proposals = self._background.run_in(searcher, "propose", results, count)
+            proposals = self._pool.run_in(searcher, MethodCall(ChildHandler.propose, results, count))
         except ChildError as error:
             if searcher:
                 searcher.end()
@@ -146,56 +157,48 @@ class WorkerNode:
                 self._idle_searchers.pop(next(iter(self._idle_searchers))).end()
         return proposals
 
-    @_reporting
+    @_handling_child_errors
     def measure(self, task: Task, slot: Slot, candidates: Sequence[Candidate], best: float = math.inf) -> Results:
-        """A trial for each candidate, except those that build so slowly that they would hold up the others."""
-        state, station, nursery = self._workplace(task, slot)
-        if not state.is_opened:
-            state.is_opened = True
-            state.builds.start(task, candidates)
-            state.preview = station.preview(nursery, task)
+        """Builds, checks and briefly times a batch, and returns a trial for each candidate.
+
+        Those that build so slowly that they would hold up the others come back in `unbuilt` instead.
+        `best` is the task's fastest time so far; a candidate that is far slower gets fewer samples.
+        """
+        state, timer, factory = self._resources(task, slot)
+        if not state.has_started:
+            state.has_started = True
+            state.builds.start(task, candidates)  # they run while the bench is set up
+            state.preview = timer.preview(factory, task)
         # Timing on a GPU pauses no builder, so there it need not wait for a full batch.
-        unbuilt = state.builds.unfinished(task, candidates, is_eager=slot.gpu is not None)
+        unbuilt = state.builds.wait_for_some(task, candidates, is_eager=slot.gpu is not None)
         candidates = [candidate for candidate in candidates if candidate not in unbuilt]
         built, failures = self._prepare(task, slot, candidates)
-        heat = station.screen(nursery, task, built, best, state.struck) if built else Heat()
-        heat.failures |= failures
-        trials = [self._trial(task, slot, heat, candidate) for candidate in candidates]
-        with self._mutex:
-            state.times |= {digest(trial["candidate"]): trial["microseconds"] or math.inf for trial in trials}
-            for key in sorted(state.times, key=state.times.__getitem__)[_ARTIFACTS_KEPT:]:
-                del state.times[key]
-                state.builds.forget([key])
-        return Results(list(trials), WAITS.update(), unbuilt, _with_stock(state.preview, task, trials))
+        batch = timer.screen(factory, task, built, best, state.retried) if built else TimingBatch()
+        batch.failures |= failures
+        trials = [trial_record(self._common_fields(task, slot, batch), batch, candidate) for candidate in candidates]
+        self._keep_fastest_artifacts(state, trials)
+        return Results(list(trials), WAITS.update(), unbuilt, _with_stock_baseline(state.preview, task, trials))
 
-    @_reporting
-    def final(self, task: Task, slot: Slot, finalists: Sequence[Candidate], holders: Sequence[str]) -> Results:
-        """A trial for each finalist that fails now, and a final unless all do. `holders` must be clearly beaten."""
-        _, station, nursery = self._workplace(task, slot)
+    @_handling_child_errors
+    def final(self, task: Task, slot: Slot, finalists: Sequence[Candidate], incumbents: Sequence[str]) -> Results:
+        """Runs a final. Returns a trial for each finalist that fails now, and then the final unless all failed.
+
+        `incumbents` are the keys of the finalists that win unless they are clearly beaten, in order of precedence.
+        """
+        _, timer, factory = self._resources(task, slot)
         built, failures = self._prepare(task, slot, finalists)
-        heat = station.final(nursery, task, built, holders) if built else Heat()
-        heat.failures |= failures
+        batch = timer.final(factory, task, built, incumbents) if built else TimingBatch()
+        batch.failures |= failures
         by_key = {digest(candidate): candidate for candidate in finalists}
-        records: list[Trial | Final] = [self._trial(task, slot, heat, by_key[key]) for key in heat.failures]
-        if samples := {key: times for key, times in heat.samples.items() if key != BASELINE}:
-            stock = set(map(digest, task.stock))
-            ranked = [
-                {"candidate": by_key[key], "stock": key in stock, **_timing(samples[key])}
-                for key in rank(samples, holders)
-            ]
-            if heat.baseline_name:
-                baseline = {"name": heat.baseline_name, **_timing(heat.samples[BASELINE])}
-            else:
-                best_stock = min((samples[key] for key in stock & set(samples)), key=statistics.median, default=None)
-                baseline = {"name": "stock", **_timing(best_stock)} if best_stock else {}
-            final: dict[str, Any] = {"kind": "final", "finalists": ranked, "baseline": baseline or None}
-            final["rivals"] = sorted(by_key)
-            if heat.peak:
-                final |= {"work": task.workload["work"], "peak": heat.peak}
-            records.append(cast(Final, self._context(task, slot, heat) | final))
+        records: list[Trial | Final] = [
+            trial_record(self._common_fields(task, slot, batch), batch, by_key[key]) for key in batch.failures
+        ]
+        if batch.samples:
+            records.append(final_record(self._common_fields(task, slot, batch), batch, task, by_key, incumbents))
         return Results(records, WAITS.update())
 
     def release(self, workload: str, hardware: HardwareClass) -> None:
+        """Frees the artifacts and the searchers of a task that has ended. `workload` is its key."""
         with self._mutex:
             self._tasks.pop((workload, hardware), None)
             keys = [key for key in self._idle_searchers if key[:2] == (workload, hardware)]
@@ -204,47 +207,48 @@ class WorkerNode:
             searcher.end()
 
     def close(self) -> None:
-        self._builders.shutdown(wait=False, cancel_futures=True)
-        for nursery in list(self._nurseries.values()):
-            nursery.close()
+        """Cancels the queued builds, and kills every process that the node started."""
+        self._build_threads.shutdown(wait=False, cancel_futures=True)
+        for factory in list(self._factories.values()):
+            factory.close()
 
-    def _inspect(self, tuner: str, hardware: HardwareClass, method: str, *arguments: Any) -> Any:
-        """Runs user code, which may use the GPU."""
-        nursery, gpu = self._nursery(tuner, hardware), self._inventory.slots(hardware)[0].gpu
+    def _run_user_code(self, tuner: str, hardware: HardwareClass, call: MethodCall[ChildHandler, T]) -> T:
+        """Runs a call that may use the GPU, ahead of the builds. After a crash it tries once more in a new child."""
+        factory, gpu = self._factory(tuner, hardware), self._inventory.slots(hardware)[0].gpu
         try:
-            return self._background.run(nursery, method, *arguments, urgent=True, gpu=gpu)
+            return self._pool.run(factory, call, urgent=True, gpu=gpu)
         except ChildError as error:
             if error.outcome != "crash":
                 raise
-        return self._background.run(nursery, method, *arguments, urgent=True, gpu=gpu, fresh=True)
+        return self._pool.run(factory, call, urgent=True, gpu=gpu, fresh=True)
 
     def _prepare(
         self, task: Task, slot: Slot, candidates: Sequence[Candidate]
-    ) -> tuple[list[Built], dict[str, Failure]]:
-        """Builds the candidates, and makes sure that the bench can judge them."""
-        state, station, nursery = self._workplace(task, slot)
-        prepared = state.builds.finished(task, candidates)
-        with state.hearing:
-            while prepared[0] and not state.is_settled:
-                next_up = task.stock[state.witnesses_heard :][: max(4, len(self._inventory.cores))]
-                if next_up and station.needs_witnesses(nursery, task):
-                    abstained = station.hear(nursery, task, state.builds.finished(task, next_up)[0])
-                    state.struck |= {key for key, failure in abstained.items() if failure.outcome in RETRIED}
-                    state.witnesses_heard += len(next_up)
+    ) -> tuple[list[BuiltCandidate], dict[str, Failure]]:
+        """Builds the candidates, and runs stock candidates as witnesses until the bench is able to check them."""
+        state, timer, factory = self._resources(task, slot)
+        built, build_failures = state.builds.wait_for_all(task, candidates)
+        with state.witness_mutex:
+            while built and not state.has_enough_witnesses:
+                next_stock = task.stock[state.witnesses_run :][: max(4, len(self._inventory.cores))]
+                if next_stock and timer.needs_witnesses(factory, task):
+                    witnesses, _ = state.builds.wait_for_all(task, next_stock)
+                    failures = timer.run_witnesses(factory, task, witnesses)
+                    state.retried |= {key for key, failure in failures.items() if failure.outcome in RETRIED_OUTCOMES}
+                    state.witnesses_run += len(next_stock)
                 else:
-                    state.is_settled = True
-        return prepared
+                    state.has_enough_witnesses = True
+        return built, build_failures
 
-    def _trial(self, task: Task, slot: Slot, heat: Heat, candidate: Candidate) -> Trial:
-        key = digest(candidate)
-        result: dict[str, Any]
-        if failure := heat.failures.get(key):
-            result = {"outcome": failure.outcome, "error": failure.error, "samples": [], "microseconds": None}
-        else:
-            result = {"outcome": "ok", **_timing(heat.samples[key])}
-        return cast(Trial, self._context(task, slot, heat) | {"kind": "trial", "candidate": candidate} | result)
+    def _keep_fastest_artifacts(self, state: _TaskState, trials: list[Trial]) -> None:
+        with self._mutex:
+            state.fastest |= {digest(trial["candidate"]): trial["microseconds"] or math.inf for trial in trials}
+            for key in sorted(state.fastest, key=state.fastest.__getitem__)[_ARTIFACTS_KEPT:]:
+                del state.fastest[key]
+                state.builds.forget([key])
 
-    def _context(self, task: Task, slot: Slot, heat: Heat) -> dict[str, Any]:
+    def _common_fields(self, task: Task, slot: Slot, batch: TimingBatch) -> dict[str, Any]:
+        """Returns the fields that trials and finals share. They include a new id, so they serve one record only."""
         workload = task.workload
         return {
             **stamp(),
@@ -255,36 +259,37 @@ class WorkerNode:
             "hardware": slot.hardware.name,
             "toolchain": installed_toolchain(workload["tuner"], slot.hardware),
             "check": task.check,
-            "cache": heat.cache,
+            "cache": batch.cache,
             "node": self._inventory.name,
             "device": slot.device,
             "campaign": self._campaign,
-            **({"slowdown": round(heat.slowdown, 2)} if heat.slowdown > 1 else {}),
-            **({"repeats": heat.repeats} if heat.repeats else {}),
+            **({"slowdown": round(batch.slowdown, 2)} if batch.slowdown > 1 else {}),
+            **({"repeats": batch.repeats} if batch.repeats else {}),
         }
 
-    def _workplace(self, task: Task, slot: Slot) -> tuple[_TaskState, Station, Nursery]:
-        nursery = self._nursery(task.workload["tuner"], slot.hardware)
+    def _resources(self, task: Task, slot: Slot) -> tuple[_TaskState, SlotTimer, ProcessFactory]:
+        """Returns what is needed to measure a task on a slot, making each part at its first use."""
+        factory = self._factory(task.workload["tuner"], slot.hardware)
         with self._mutex:
-            fresh = _TaskState(Builds(nursery, self._background, self._builders))
+            fresh = _TaskState(Builds(factory, self._pool, self._build_threads))
             state = self._tasks.setdefault((task.workload["key"], slot.hardware), fresh)
-        return state, self._station(slot), nursery
+        return state, self._timer(slot), factory
 
-    def _station(self, slot: Slot) -> Station:
+    def _timer(self, slot: Slot) -> SlotTimer:
         with self._mutex:
-            if slot not in self._stations:
-                self._stations[slot] = Station(slot, self._background)
-                self._background.avoid(self._inventory.spared_cores(slot))
-            return self._stations[slot]
+            if slot not in self._timers:
+                self._timers[slot] = SlotTimer(slot, self._pool)
+                self._pool.avoid(self._inventory.reserved_cores(slot))
+            return self._timers[slot]
 
-    def _nursery(self, tuner: str, hardware: HardwareClass) -> Nursery:
+    def _factory(self, tuner: str, hardware: HardwareClass) -> ProcessFactory:
         with self._mutex:
-            if (tuner, hardware) not in self._nurseries:
+            if (tuner, hardware) not in self._factories:
                 site = Site(hardware, self._root, self._scratch / hardware.name)
                 site.scratch.mkdir(exist_ok=True)
                 first_slot = self._inventory.slots(hardware)[0]
-                self._nurseries[tuner, hardware] = Nursery(tuner_named(tuner), site, first_slot)
-            return self._nurseries[tuner, hardware]
+                self._factories[tuner, hardware] = ProcessFactory(tuner_named(tuner), site, first_slot)
+            return self._factories[tuner, hardware]
 
 
 @cache
@@ -292,13 +297,9 @@ def installed_toolchain(tuner: str, hardware: HardwareClass) -> Toolchain:
     return tuner_named(tuner).toolchain(hardware)
 
 
-def _with_stock(preview: Preview | None, task: Task, trials: list[Trial]) -> Preview:
-    """Where the bench has no baseline, the best stock candidate is one."""
+def _with_stock_baseline(preview: Preview | None, task: Task, trials: list[Trial]) -> Preview:
+    """Where the bench gave no baseline time, takes that of the fastest stock candidate among `trials`."""
     if preview is None or preview.baseline < math.inf:
         return preview or Preview()
     stock = (trial["microseconds"] or math.inf for trial in trials if trial["candidate"] in task.stock)
     return replace(preview, baseline=min(stock, default=math.inf))
-
-
-def _timing(samples: list[float]) -> dict[str, Any]:
-    return {"samples": samples, "microseconds": statistics.median_low(samples)}

@@ -1,4 +1,7 @@
-"""Warm child processes that can be paused for a timing, and killed when they hang."""
+"""Starts and calls child processes, pauses them while a device is timed, and kills those that hang.
+
+This is the parent's side. `farm.worker.fork_server` and `farm.worker.child` hold what the processes run.
+"""
 
 import os
 import signal
@@ -7,13 +10,13 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import psutil
 
@@ -21,39 +24,58 @@ import farm
 from farm.hardware.cpu import Core
 from farm.hardware.slots import Slot, lock_names
 from farm.tuners.protocol import Site, Tuner
-from farm.worker.child import thread_variables
+from farm.worker.calls import ChildError, Handler, MethodCall, shortened
+from farm.worker.child import ChildHandler, thread_variables
 from farm.worker.files import working_directory
-from farm.worker.fork_server import ChildError, shortened
-from farm.worker.locks import Hold
+from farm.worker.fork_server import ForkServer, signal_group
+from farm.worker.locks import DeviceLock
 
-SETUP_SECONDS = 1800  # for what is not a candidate: imports, discovery, references, searches
-LEAK_BYTES = 1 << 30
-_POLL_SECONDS = 0.03
-_MEMORY_SHARE = 0.75
+P = ParamSpec("P")
+T = TypeVar("T")
+
+SETUP_SECONDS = 1800  # the time limit for what is not a candidate: imports, discovery, references, searches
+LEAK_BYTES = 1 << 30  # a child that grows by more is replaced
+_POLL_SECONDS = 0.03  # how soon a process is paused once its devices are wanted for timing
+_MEMORY_SHARE = 0.75  # a process that takes more of the machine's memory is killed
 
 
-class Process:
-    """Answers calls over a connection, one at a time. It leads a process group, which holds all that it starts."""
+class ForkServerLostError(Exception):
+    """Raised when the fork server has died. No candidate is to blame: call `ProcessFactory.warm_up` and try again."""
+
+
+class _Process(Generic[Handler]):
+    """Calls the methods of a handler in another process, one at a time.
+
+    That process leads a process group, so signals also reach whatever it has started.
+    """
 
     def __init__(self, pid: int, connection: Connection, log: Path) -> None:
         self.pid, self.alive = pid, True
         self._connection, self._log = connection, log
 
-    def call(self, method: str, *arguments: Any, seconds: float = SETUP_SECONDS, shared: Hold | None = None) -> Any:
-        """Raises ChildError. Under a `shared` hold, the process and its clock stop while another is timing."""
+    def call(self, method: Callable[Concatenate[Handler, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Does `run` with its default options."""
+        return self.run(MethodCall(method, *args, **kwargs))
+
+    def run(self, call: MethodCall[Handler, T], seconds: float = SETUP_SECONDS, shared: DeviceLock | None = None) -> T:
+        """Returns the call's result. Raises ChildError if it raises, crashes or takes longer than `seconds`.
+
+        `shared` is a shared lock that the caller holds. While its devices are wanted for timing, the process is paused,
+        and the pause does not count against `seconds`.
+        """
         try:
             os.truncate(self._log, 0)
-            self._connection.send((method, arguments))
-            return self._reply(seconds, shared)
+            self._connection.send(call)
+            return self._await_reply(seconds, shared)
         except (EOFError, OSError):
-            last_words = self._log.read_text(errors="replace")[-1000:] if self._log.exists() else ""
-            raise ChildError(shortened(f"{_cause_of_death(self.end())}\n{last_words}"), "crash") from None
+            log_tail = self._log.read_text(errors="replace")[-1000:] if self._log.exists() else ""
+            raise ChildError(shortened(f"{_describe_exit(self.end())}\n{log_tail}"), "crash") from None
 
     def end(self) -> int | None:
-        """Returns its exit code, where that can be known."""
+        """Kills the process, and returns its exit code where that can be known."""
         raise NotImplementedError
 
-    def _reply(self, seconds: float, shared: Hold | None) -> Any:
+    def _await_reply(self, seconds: float, shared: DeviceLock | None) -> Any:
         deadline = time.monotonic() + seconds
         most_memory = _MEMORY_SHARE * psutil.virtual_memory().total
         while not self._connection.poll(_POLL_SECONDS if shared else min(seconds, 0.5)):
@@ -65,9 +87,9 @@ class Process:
                 raise ChildError("it took most of the machine's memory", "crash")
             if shared and shared.is_wanted():
                 paused = time.monotonic()
-                self._signal(signal.SIGSTOP)
-                shared.step_aside()
-                self._signal(signal.SIGCONT)
+                signal_group(self.pid, signal.SIGSTOP)
+                shared.yield_to_timing()
+                signal_group(self.pid, signal.SIGCONT)
                 deadline += time.monotonic() - paused
         reply = self._connection.recv()
         if isinstance(reply, ChildError):
@@ -75,6 +97,7 @@ class Process:
         return reply
 
     def _resident_bytes(self) -> int:
+        """Returns the process's memory. Raises EOFError if it has died and left nothing to read."""
         with suppress(psutil.Error):
             process = psutil.Process(self.pid)
             if process.status() != psutil.STATUS_ZOMBIE:
@@ -83,43 +106,44 @@ class Process:
             return 0
         raise EOFError  # it is dead, and something that it forked keeps the connection open
 
-    def _signal(self, number: int) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.pid, number)
 
+class Child(_Process[ChildHandler]):
+    """Controls one child of a fork server, and calls its ChildHandler."""
 
-class Child(Process):
-    def __init__(self, pid: int, connection: Connection, log: Path, zygote: "_Zygote") -> None:
+    def __init__(self, pid: int, connection: Connection, log: Path, server: "_ForkServerProcess") -> None:
         super().__init__(pid, connection, log)
-        self._zygote = zygote
-        self.settled_memory: int | None = None
+        self._server = server
+        self.earlier_memory: int | None = None  # the reading from which its owner measures a leak
 
     def pin(self, cores: Sequence[Core]) -> None:
-        self.call("pin", [core.cpu for core in cores])
+        self.call(ChildHandler.pin, [core.cpu for core in cores])
 
     def end(self) -> int | None:
         if not self.alive:
             return None
         self.alive = False
-        code = self._zygote.reap(self.pid)
+        code = self._server.reap(self.pid)
         self._connection.close()
         self._log.unlink(missing_ok=True)
         return code
 
 
-class _Zygote(Process):
+class _ForkServerProcess(_Process[ForkServer]):
+    """Starts and controls a fork server. Many threads may call `fork` and `reap`."""
+
     def __init__(self, environment: dict[str, str], root: Path, log: Path) -> None:
         ours, theirs = Pipe()
         here = working_directory()
-        inherited = [str(here / entry) for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
-        last_resorts = [str(here), str(Path(farm.__file__).parent.parent)]
-        code = f"import sys; sys.path += {last_resorts!r}; from farm.worker.fork_server import main; main()"
+        # The server runs in `root`, where relative entries would mean other folders.
+        python_path = [str(here / entry) for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
+        searched_last = [str(here), str(Path(farm.__file__).parent.parent)]
+        code = f"import sys; sys.path += {searched_last!r}; from farm.worker.fork_server import main; main()"
         with theirs, log.open("ab") as output:
-            # Outside the worker's group it outlives a kill of that group, just long enough to end its children.
+            # In a group of its own it outlives a kill of the worker's group, just long enough to end its children.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", code, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
-                env=environment | {"PYTHONPATH": os.pathsep.join(inherited)},
+                env=environment | {"PYTHONPATH": os.pathsep.join(python_path)},
                 cwd=root,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -130,24 +154,24 @@ class _Zygote(Process):
             os.setpriority(os.PRIO_PROCESS, self._process.pid, 0)
         super().__init__(self._process.pid, ours, log)
         self._mutex = threading.RLock()
-        self.is_warm = False
+        self.is_preloaded = False
 
     def fork(self, site: Site, threads: int, environment: dict[str, str], log: Path) -> Child:
         ours, theirs = Pipe()
         log.touch()
         with self._mutex, theirs:
             try:
-                self._connection.send(("fork", (site, threads, environment, log)))
+                self._connection.send(MethodCall(ForkServer.fork, site, threads, environment, log))
                 send_handle(self._connection, theirs.fileno(), self.pid)
-                return Child(self._reply(SETUP_SECONDS, None), ours, log, self)
+                return Child(self._await_reply(SETUP_SECONDS, None), ours, log, self)
             except (EOFError, OSError):
-                raise ChildError(f"cannot fork: {_cause_of_death(self.end())}", "crash") from None
+                raise ChildError(f"cannot fork: {_describe_exit(self.end())}", "crash") from None
 
     def reap(self, pid: int) -> int | None:
+        """Kills a child, and returns its exit code. Only the server can read that, so it is None if the server died."""
         with self._mutex, suppress(ChildError):
-            return self.call("reap", pid)
-        with suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
+            return self.call(ForkServer.reap, pid)
+        signal_group(pid, signal.SIGKILL)
         return None
 
     def end(self) -> int | None:
@@ -155,63 +179,63 @@ class _Zygote(Process):
             self.alive = False
             with suppress(psutil.Error):
                 for child in psutil.Process(self.pid).children():
-                    with suppress(ProcessLookupError):
-                        os.killpg(child.pid, signal.SIGKILL)
-            self._signal(signal.SIGKILL)
+                    signal_group(child.pid, signal.SIGKILL)
+            signal_group(self.pid, signal.SIGKILL)
         return self._process.wait()
 
 
-class Nursery:
-    """Makes the children of one tuner for one class."""
+class ProcessFactory:
+    """Makes the children of one tuner for one hardware class, from a fork server that it keeps running."""
 
     def __init__(self, tuner: Tuner, site: Site, first_slot: Slot) -> None:
         self._tuner, self._site, self._first_slot = tuner, site, first_slot
-        self._zygote: _Zygote | None = None
+        self._server: _ForkServerProcess | None = None
         self._closed = False
         self._mutex = threading.Lock()
 
     def warm_up(self) -> None:
-        """Takes device locks if it must import, so the caller holds none."""
+        """Starts the fork server, unless it is running. That takes device locks, so the caller must hold none."""
         with self._mutex:
             if self._closed:
                 raise ChildError("the worker is closing")
-            if self._zygote is None or not self._zygote.alive:
-                hardware, cores = self._site.hardware, self._first_slot.cores
-                environment = os.environ | thread_variables(hardware.threads) | self._tuner.environment(hardware)
-                self._zygote = _Zygote(environment, self._site.root, self._new_log())
-                # OpenMP and MKL size themselves by the cores that they see when they are loaded.
-                os.sched_setaffinity(self._zygote.pid, [core.cpu for core in cores])
-                try:
-                    with Hold(lock_names(cores), exclusive=False) as hold:
-                        self._zygote.call("preload", self._tuner.name, hardware, shared=hold)
-                except ChildError:
-                    self._zygote.end()
-                    raise
-                self._zygote.is_warm = True
+            if self._server and self._server.alive:
+                return
+            hardware, cores = self._site.hardware, self._first_slot.cores
+            environment = os.environ | thread_variables(hardware.threads) | self._tuner.environment(hardware)
+            self._server = _ForkServerProcess(environment, self._site.root, self._new_log())
+            # OpenMP and MKL size themselves by the cores that they see when they are loaded.
+            os.sched_setaffinity(self._server.pid, [core.cpu for core in cores])
+            try:
+                with DeviceLock(lock_names(cores), exclusive=False) as lock:
+                    self._server.run(MethodCall(ForkServer.preload, self._tuner.name, hardware), shared=lock)
+            except ChildError:
+                self._server.end()
+                raise
+            self._server.is_preloaded = True
 
     def spawn(self, slot: Slot | None = None) -> Child:
-        """A child that times on `slot`, or else one for single-threaded work. Raises ZygoteLostError."""
+        """Returns a new child for timing on `slot`, or with none, for single-threaded work.
+
+        Raises ForkServerLostError unless `warm_up` has started a server that still runs.
+        """
         gpu = (slot or self._first_slot).gpu
         environment = {"CUDA_VISIBLE_DEVICES": gpu.visible_as if gpu else ""}
-        if (zygote := self._zygote) and zygote.alive and zygote.is_warm:
+        if (server := self._server) and server.alive and server.is_preloaded:
             with suppress(ChildError):
-                return zygote.fork(self._site, slot.hardware.threads if slot else 1, environment, self._new_log())
-        raise ZygoteLostError
+                return server.fork(self._site, slot.hardware.threads if slot else 1, environment, self._new_log())
+        raise ForkServerLostError
 
     def close(self) -> None:
+        """Kills the fork server and all its children, for good."""
         self._closed = True
-        if self._zygote:
-            self._zygote.end()
+        if self._server:
+            self._server.end()
 
     def _new_log(self) -> Path:
         return self._site.scratch / f"{uuid.uuid4().hex}.log"
 
 
-class ZygoteLostError(Exception):
-    """No candidate is to blame. The work can be done again after `Nursery.warm_up`."""
-
-
-def _cause_of_death(code: int | None) -> str:
+def _describe_exit(code: int | None) -> str:
     if code is None:
         return "the process died"
     return f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"

@@ -1,4 +1,4 @@
-"""The child that runs candidates on one slot, replaced whenever one of them may have harmed it."""
+"""Runs candidates in a child on one slot, and replaces the child whenever a candidate may have harmed it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,20 +9,25 @@ from farm.errors import FarmError
 from farm.hardware.slots import Slot
 from farm.records.types import Candidate, Outcome
 from farm.tuners.protocol import Task
-from farm.worker.fork_server import ChildError
-from farm.worker.locks import Hold
-from farm.worker.processes import LEAK_BYTES, Child, Nursery
+from farm.worker.calls import ChildError, MethodCall
+from farm.worker.child import ChildHandler
+from farm.worker.locks import DeviceLock
+from farm.worker.processes import LEAK_BYTES, Child, ProcessFactory
 
 T = TypeVar("T")
-RETRIED: tuple[Outcome, ...] = ("timeout", "crash")
+
+# An earlier candidate or the machine may have caused these, so the candidate gets a second try in a new child.
+RETRIED_OUTCOMES: tuple[Outcome, ...] = ("timeout", "crash")
 
 
 class TaskError(FarmError):
-    """No candidate is to blame, and the task cannot go on."""
+    """Raised when a task cannot go on, and no candidate is to blame."""
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltCandidate:
+    """Holds a candidate and the artifact that `Tuner.build` made of it."""
+
     candidate: Candidate
     artifact: Any
 
@@ -33,35 +38,92 @@ class Built:
 
 @dataclass(frozen=True)
 class Failure:
+    """Says why a candidate could not be built, checked or timed."""
+
     outcome: Outcome
     error: str
 
 
-class Runner:
-    """Its user holds the slot exclusively, except to `wake` it."""
+class CandidateRunner:
+    """Keeps a healthy child on a slot, with the present task's bench open.
 
-    def __init__(self, nursery: Nursery, slot: Slot) -> None:
-        self.nursery, self._slot = nursery, slot
+    The caller must hold the slot's lock exclusively, except for `warm_up`.
+    """
+
+    def __init__(self, factory: ProcessFactory, slot: Slot) -> None:
+        self._factory, self._slot = factory, slot
         self._child: Child | None = None
-        self._task: Task | None = None
-        self._leaked = 0
-        self.cache: Any = "warm"
+        self._task: Task | None = None  # whose bench is open in the child
+        self._leaked_bytes = 0
+        self.cache = "warm"  # the open bench's `Bench.cache`
 
-    def wake(self, shared: Hold) -> None:
+    def warm_up(self, shared: DeviceLock) -> None:
+        """Starts the child and its device ahead of the first task."""
         try:
-            self._started().call("wake", shared=shared)
+            self._live_child().run(MethodCall(ChildHandler.warm_up), shared=shared)
         except ChildError:
             self.close()  # the first task will meet the same fault, and report it
 
-    def open(self, task: Task) -> Child:
-        """A child with this task's bench. Kernels stay loaded only while nothing has failed."""
+    def ask(self, task: Task, method: Callable[[ChildHandler], T]) -> T:
+        """Calls a method that runs no candidate and needs none loaded.
+
+        If it fails, it is tried once more in a new child. A second failure raises TaskError.
+        """
+        try:
+            return self._child_for(task).call(method)
+        except ChildError:
+            self.close()  # an earlier candidate may have harmed the child
+        try:
+            return self._child_for(task).call(method)
+        except ChildError as error:
+            self.close()
+            raise TaskError(error.message) from None
+
+    def attempt(self, task: Task, action: Callable[[Child], T]) -> T | Failure:
+        """Does an action that runs a candidate, and returns its result or the candidate's Failure.
+
+        A failure may unload every kernel. Raises TaskError if the task turns out to be uncheckable.
+        """
+        child = self._child_for(task)
+        try:
+            return action(child)
+        except ChildError as error:
+            if error.uncheckable:
+                raise TaskError(error.message) from None
+            failure = Failure(error.outcome or "run_error", error.message)
+        if failure.outcome == "wrong":
+            self._task = None  # the candidate may have written over the inputs or the expected outputs
+            try:
+                child.call(ChildHandler.drop_benches)
+            except ChildError:
+                self.close()
+        elif failure.outcome != "out_of_resources":
+            self.close()  # after a CUDA error, every later CUDA call in that process fails
+        return failure
+
+    def unload(self, child: Child, key: str) -> None:
+        """Unloads a kernel, and ends the child if it has leaked too much since it started."""
+        memory = child.call(ChildHandler.unload, key)
+        self._leaked_bytes += memory - (child.earlier_memory or memory)
+        child.earlier_memory = memory
+        if self._leaked_bytes > LEAK_BYTES:
+            self.close()
+
+    def close(self) -> None:
+        """Ends the child. The next call starts another."""
+        if self._child:
+            self._child.end()
+        self._child = self._task = None
+
+    def _child_for(self, task: Task) -> Child:
+        """Returns a child in which the task's bench is open. Raises TaskError if the bench cannot be made."""
         if self._child and self._child.alive and self._task == task:
             return self._child
         for is_last_try in (False, True):
             try:
-                child = self._started()
-                self.cache = child.call("open_bench", task)
-                child.settled_memory = None
+                child = self._live_child()
+                self.cache = child.call(ChildHandler.open_bench, task)
+                child.earlier_memory = None  # a new bench's memory is no leak
                 break
             except ChildError as error:
                 self.close()
@@ -70,51 +132,9 @@ class Runner:
         self._task = task
         return child
 
-    def ask(self, task: Task, method: str) -> Any:
-        """A call that runs no candidate, and needs none loaded."""
-        try:
-            return self.open(task).call(method)
-        except ChildError:
-            self.close()  # an earlier candidate may have spoilt it
-        try:
-            return self.open(task).call(method)
-        except ChildError as error:
-            self.close()
-            raise TaskError(error.message) from None
-
-    def attempt(self, task: Task, action: Callable[[Child], T]) -> T | Failure:
-        """Runs a candidate. Whatever goes wrong is its outcome."""
-        child = self.open(task)
-        try:
-            return action(child)
-        except ChildError as error:
-            if error.uncheckable:
-                raise TaskError(error.message) from None
-            failure = Failure(error.outcome or "run_error", error.message)
-        if failure.outcome == "wrong":
-            self._task = None  # it may have written over the inputs or the expected outputs
-            try:
-                child.call("drop_benches")
-            except ChildError:
-                self.close()
-        elif failure.outcome != "out_of_resources":
-            self.close()  # a CUDA error is sticky
-        return failure
-
-    def unload(self, child: Child, key: str) -> None:
-        memory = child.call("unload", key)
-        self._leaked += memory - (child.settled_memory or memory)
-        child.settled_memory = memory
-        if self._leaked > LEAK_BYTES:
-            self.close()
-
-    def close(self) -> None:
-        if self._child:
-            self._child.end()
-        self._child = self._task = None
-
-    def _started(self) -> Child:
+    def _live_child(self) -> Child:
         if self._child is None or not self._child.alive:
-            self._child, self._task, self._leaked = self.nursery.spawn(self._slot), None, 0
+            self._child = self._factory.spawn(self._slot)
+            self._task, self._leaked_bytes = None, 0
             self._child.pin(self._slot.cores)
         return self._child

@@ -1,4 +1,4 @@
-"""All timing on one slot: brief screening of a batch, and finals."""
+"""Checks and times candidates on one slot: briefly for trials, and interleaved for finals."""
 
 import math
 import statistics
@@ -15,210 +15,257 @@ from farm.measure.interleaved import time_interleaved
 from farm.measure.ranking import is_final_over
 from farm.records.types import Peak
 from farm.tuners.protocol import Task
-from farm.worker.child import BASELINE
-from farm.worker.core_pool import Background
-from farm.worker.fork_server import ChildError
-from farm.worker.locks import Hold
-from farm.worker.processes import Child, Nursery
-from farm.worker.runner import RETRIED, Built, Failure, Runner, TaskError
+from farm.worker.calls import ChildError, MethodCall
+from farm.worker.child import BASELINE, ChildHandler
+from farm.worker.core_pool import CorePool
+from farm.worker.locks import DeviceLock
+from farm.worker.processes import Child, ProcessFactory
+from farm.worker.runner import RETRIED_OUTCOMES, BuiltCandidate, CandidateRunner, Failure, TaskError
 
-# After one sample and after two, this many times the best so far. A GPU's samples vary far less.
-HOPELESS = {"cpu": (3.0, 1.4), "cuda": (1.6, 1.2)}
-DISTURBED = 1.35  # times the reference kernel's best
-_CALM_PATIENCE_SECONDS, _REPEATS = 2.0, 2
+# A trial takes three samples. It stops after the first or the second if the candidate is this many times slower than
+# the best so far. A GPU's samples vary far less than a CPU's.
+_EARLY_STOP_RATIOS = {"cpu": (3.0, 1.4), "cuda": (1.6, 1.2)}
+_TOLERATED_SLOWDOWN = 1.35  # a device counts as disturbed if the reference kernel takes more, relative to its best
+_RECOVERY_SECONDS = 2.0  # how long a disturbed device is waited for
+_MOST_REPEATS = 2  # of a timing that was disturbed
 
 
 @dataclass
-class Heat:
-    """What one turn on the device found, by candidate key."""
+class TimingBatch:
+    """Holds what was measured in one turn on a slot. Samples are in microseconds, by candidate key or BASELINE."""
 
     samples: dict[str, list[float]] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
     baseline_name: str | None = None
     cache: str = "warm"
-    slowdown: float = 1.0  # of the reference kernel, where the device never calmed down
-    repeats: int = 0
+    slowdown: float = 1.0  # of the reference kernel, if the samples had to be kept although they were disturbed
+    repeats: int = 0  # how often disturbed samples were taken again
     peak: Peak | None = None
 
 
 @dataclass
 class Preview:
-    """Rough microseconds that steer a task until its final has timed everything properly."""
+    """Holds rough times, in microseconds, that guide progress and budgets until a task's final has been run."""
 
     baseline: float = math.inf
     roofline: float = 0.0
 
 
-class Station:
-    def __init__(self, slot: Slot, background: Background) -> None:
-        self.slot, self._background = slot, background
-        self._runners: dict[Nursery, Runner] = {}
+class SlotTimer:
+    """Does all checking and timing on one slot, for every task and tuner. It is thread-safe.
+
+    It locks the slot against all campaigns on the host. Other programs take no such lock, so it also times a fixed
+    reference kernel before and after each batch, to see whether they disturbed it.
+    """
+
+    def __init__(self, slot: Slot, pool: CorePool) -> None:
+        self._slot, self._pool = slot, pool
+        self._runners: dict[ProcessFactory, CandidateRunner] = {}
         self._mutex = threading.Lock()
-        self._best_reference = math.inf
-        self._is_restless = False
+        self._best_reference_seconds = math.inf
+        self._stayed_disturbed = False  # through the last wait for the device to recover
 
-    def wake_gpu(self, nursery: Nursery) -> None:
-        """Starting CUDA takes seconds, which can pass while tasks are being discovered."""
-        with self._mutex, Hold(lock_names(self.slot.cores, self.slot.gpu), exclusive=False) as hold:
-            self._runner(nursery).wake(hold)
+    def warm_up_gpu(self, factory: ProcessFactory) -> None:
+        """Starts CUDA in the slot's child. That takes seconds, which can pass while tasks are being discovered."""
+        with self._mutex, DeviceLock(lock_names(self._slot.cores, self._slot.gpu), exclusive=False) as lock:
+            self._runner(factory).warm_up(lock)
 
-    def preview(self, nursery: Nursery, task: Task) -> Preview:
-        """Sets up the bench while the first builds run."""
+    def preview(self, factory: ProcessFactory, task: Task) -> Preview:
+        """Opens the task's bench, estimates its roofline and takes one sample of its baseline."""
         preview = Preview()
-        with self._owning(nursery) as runner:
-            if "work" in task.workload and (peak := runner.ask(task, "peak")):
+        with self._locked_runner(factory) as runner:
+            if "work" in task.workload and (peak := runner.ask(task, ChildHandler.peak)):
                 preview.roofline = estimated_microseconds(task.workload["work"], peak)
-            if runner.ask(task, "load_baseline"):
-                sample = runner.attempt(task, partial(_sample, task, BASELINE, True))
+            if runner.ask(task, ChildHandler.load_baseline):
+                sample = runner.attempt(task, partial(_sample, task, BASELINE))
                 preview.baseline = math.inf if isinstance(sample, Failure) else sample
         return preview
 
-    def needs_witnesses(self, nursery: Nursery, task: Task) -> bool:
-        with self._owning(nursery) as runner:
-            return runner.ask(task, "needs_witnesses")
+    def needs_witnesses(self, factory: ProcessFactory, task: Task) -> bool:
+        """Says whether the bench must see more stock candidates run before it knows the expected outputs."""
+        with self._locked_runner(factory) as runner:
+            return runner.ask(task, ChildHandler.needs_witnesses)
 
-    def hear(self, nursery: Nursery, task: Task, witnesses: Sequence[Built]) -> dict[str, Failure]:
-        """Returns those that abstained by failing."""
-        with self._owning(nursery) as runner:
-            testimony = {built.key: runner.attempt(task, partial(_witness, task, built)) for built in witnesses}
-        return {key: failure for key, failure in testimony.items() if failure}
+    def run_witnesses(
+        self, factory: ProcessFactory, task: Task, witnesses: Sequence[BuiltCandidate]
+    ) -> dict[str, Failure]:
+        """Passes each candidate to `Bench.witness`, and returns the failures by key."""
+        with self._locked_runner(factory) as runner:
+            results = {built.key: runner.attempt(task, partial(_witness, task, built)) for built in witnesses}
+        return {key: failure for key, failure in results.items() if failure}
 
-    def screen(self, nursery: Nursery, task: Task, batch: Sequence[Built], best: float, struck: set[str]) -> Heat:
-        """`struck` candidates have had one of their two tries."""
+    def screen(
+        self, factory: ProcessFactory, task: Task, candidates: Sequence[BuiltCandidate], best: float, retried: set[str]
+    ) -> TimingBatch:
+        """Checks and briefly times a batch. `best` is the task's fastest time so far.
 
-        def run(runner: Runner, heat: Heat) -> None:
+        A candidate that hangs or crashes gets a second try, unless it is in `retried`, having done so once already.
+        """
+
+        def measure(runner: CandidateRunner, batch: TimingBatch) -> None:
             fastest = best
-            for built in batch:
-                if built.key in heat.failures:
+            for built in candidates:
+                if built.key in batch.failures:
                     continue
-                limits = [fastest * factor for factor in HOPELESS[self.slot.hardware.device]]
-                action = partial(_screen, runner, task, built, limits)
+                limits = [fastest * ratio for ratio in _EARLY_STOP_RATIOS[self._slot.hardware.device]]
+                action = partial(_screen_one, runner, task, built, limits)
                 result = runner.attempt(task, action)
-                if isinstance(result, Failure) and result.outcome in RETRIED and built.key not in struck:
+                if isinstance(result, Failure) and result.outcome in RETRIED_OUTCOMES and built.key not in retried:
                     result = runner.attempt(task, action)
                 if isinstance(result, Failure):
-                    heat.failures[built.key] = result
+                    batch.failures[built.key] = result
                 else:
-                    heat.samples[built.key] = result
+                    batch.samples[built.key] = result
                     fastest = min(fastest, statistics.median_low(result))
 
-        return self._undisturbed(nursery, task, run)
+        return self._repeat_if_disturbed(factory, task, measure)
 
-    def final(self, nursery: Nursery, task: Task, finalists: Sequence[Built], holders: Sequence[str]) -> Heat:
-        struck: set[str] = set()
+    def final(
+        self, factory: ProcessFactory, task: Task, finalists: Sequence[BuiltCandidate], incumbents: Sequence[str]
+    ) -> TimingBatch:
+        """Checks the finalists again, and times them interleaved with the baseline.
 
-        def run(runner: Runner, heat: Heat) -> None:
-            while standing := [built for built in finalists if built.key not in heat.failures]:
-                heat.baseline_name = runner.ask(task, "load_baseline")
-                fallen = _interleave(runner, task, standing, holders, heat)
-                if fallen is None:
-                    heat.peak = runner.ask(task, "peak") if "work" in task.workload else None
+        Any failure starts the timing over. A finalist is then left out, except after its first hang or crash.
+        The baseline's second failure raises TaskError.
+        """
+        retried: set[str] = set()
+
+        def measure(runner: CandidateRunner, batch: TimingBatch) -> None:
+            while remaining := [built for built in finalists if built.key not in batch.failures]:
+                batch.baseline_name = runner.ask(task, ChildHandler.load_baseline)
+                try:
+                    batch.samples = _time_finalists(runner, task, remaining, incumbents, bool(batch.baseline_name))
+                except _KernelFailedError as error:
+                    key, failure = error.key, error.failure
+                else:
+                    batch.peak = runner.ask(task, ChildHandler.peak) if "work" in task.workload else None
                     return
-                key, failure = fallen
-                heat.samples.clear()
-                if key == BASELINE and key in struck:
+                if key == BASELINE and key in retried:
                     raise TaskError(f"the baseline failed: {failure.error}")
-                if key in struck or (key != BASELINE and failure.outcome not in RETRIED):
-                    heat.failures[key] = failure
-                struck.add(key)
+                if key in retried or (key != BASELINE and failure.outcome not in RETRIED_OUTCOMES):
+                    batch.failures[key] = failure
+                retried.add(key)
 
-        return self._undisturbed(nursery, task, run)
+        return self._repeat_if_disturbed(factory, task, measure)
 
-    def _undisturbed(self, nursery: Nursery, task: Task, run: Callable[[Runner, Heat], None]) -> Heat:
-        """Repeats timings around which the reference kernel ran slowly, as long as the device calms down again."""
-        heat = Heat()
-        with self._owning(nursery) as runner:
-            before = self._slowdown_once_calm(runner, task)
+    def _repeat_if_disturbed(
+        self, factory: ProcessFactory, task: Task, measure: Callable[[CandidateRunner, TimingBatch], None]
+    ) -> TimingBatch:
+        """Has `measure` fill in a batch, and again if the reference kernel ran slowly before or after it.
+
+        If the device does not recover, or the repeats run out, the samples are kept and marked with the slowdown.
+        """
+        batch = TimingBatch()
+        with self._locked_runner(factory) as runner:
+            before = self._await_recovery(runner, task)
             while True:
-                heat.samples.clear()
-                run(runner, heat)
-                heat.cache = runner.cache
+                batch.samples.clear()
+                measure(runner, batch)
+                batch.cache = runner.cache
                 slowdown = max(before, self._slowdown(runner, task))
-                if slowdown <= DISTURBED or not heat.samples:
-                    return heat
-                if heat.repeats == _REPEATS or (before := self._slowdown_once_calm(runner, task)) > DISTURBED:
-                    heat.slowdown = slowdown
-                    return heat
-                heat.repeats += 1
+                if slowdown <= _TOLERATED_SLOWDOWN or not batch.samples:
+                    return batch
+                if batch.repeats == _MOST_REPEATS:
+                    break
+                before = self._await_recovery(runner, task)
+                if before > _TOLERATED_SLOWDOWN:
+                    break
+                batch.repeats += 1
+        batch.slowdown = slowdown
+        return batch
 
-    def _slowdown(self, runner: Runner, task: Task) -> float:
+    def _slowdown(self, runner: CandidateRunner, task: Task) -> float:
+        """Returns the reference kernel's time now, as a multiple of its best on this slot."""
         seconds = math.inf
-        for _ in range(2):  # one hiccup is no slow spell
-            elapsed, alone = runner.ask(task, "reference_seconds")
-            seconds, self._best_reference = min(seconds, elapsed), min(self._best_reference, alone, elapsed)
-            if seconds <= DISTURBED * self._best_reference:
+        for _ in range(2):  # a single slow run may be chance
+            elapsed, undisturbed = runner.ask(task, ChildHandler.reference_seconds)
+            seconds = min(seconds, elapsed)
+            self._best_reference_seconds = min(self._best_reference_seconds, undisturbed, elapsed)
+            if seconds <= _TOLERATED_SLOWDOWN * self._best_reference_seconds:
                 break
-        return seconds / self._best_reference
+        return seconds / self._best_reference_seconds
 
-    def _slowdown_once_calm(self, runner: Runner, task: Task) -> float:
-        """A device that stays slow is not waited for again until it has been seen calm."""
-        deadline = time.monotonic() + (0 if self._is_restless else _CALM_PATIENCE_SECONDS)
-        while (slowdown := self._slowdown(runner, task)) > DISTURBED and time.monotonic() < deadline:
+    def _await_recovery(self, runner: CandidateRunner, task: Task) -> float:
+        """Waits briefly for the device to be undisturbed, and returns its last slowdown.
+
+        A device that stays disturbed is not waited for again until it has been seen to recover.
+        """
+        deadline = time.monotonic() + (0 if self._stayed_disturbed else _RECOVERY_SECONDS)
+        while (slowdown := self._slowdown(runner, task)) > _TOLERATED_SLOWDOWN and time.monotonic() < deadline:
             time.sleep(0.1)
-        self._is_restless = slowdown > DISTURBED
+        self._stayed_disturbed = slowdown > _TOLERATED_SLOWDOWN
         return slowdown
 
     @contextmanager
-    def _owning(self, nursery: Nursery) -> Iterator[Runner]:
-        nursery.warm_up()
-        devices = lock_names(self.slot.cores, self.slot.gpu)
-        with self._mutex, self._background.avoiding(self.slot.cores), Hold(devices, exclusive=True):
-            yield self._runner(nursery)
+    def _locked_runner(self, factory: ProcessFactory) -> Iterator[CandidateRunner]:
+        """Yields the factory's runner, with the slot locked exclusively and all other work on it paused."""
+        factory.warm_up()
+        devices = lock_names(self._slot.cores, self._slot.gpu)
+        with self._mutex, self._pool.avoiding(self._slot.cores), DeviceLock(devices, exclusive=True):
+            yield self._runner(factory)
 
-    def _runner(self, nursery: Nursery) -> Runner:
-        return self._runners.setdefault(nursery, Runner(nursery, self.slot))
-
-
-def _witness(task: Task, built: Built, child: Child) -> None:
-    child.call("witness", built.candidate, built.artifact, seconds=task.run_seconds)
+    def _runner(self, factory: ProcessFactory) -> CandidateRunner:
+        return self._runners.setdefault(factory, CandidateRunner(factory, self._slot))
 
 
-def _check(task: Task, built: Built, child: Child) -> None:
-    child.call("check", built.key, built.candidate, built.artifact, seconds=task.run_seconds)
+@dataclass
+class _KernelFailedError(Exception):
+    """Raised when a finalist or the baseline fails during a final."""
+
+    key: str
+    failure: Failure
 
 
-def _sample(task: Task, key: str, after_another: bool, child: Child) -> float:
-    microseconds = child.call("time", key, after_another, seconds=task.run_seconds)
+def _witness(task: Task, built: BuiltCandidate, child: Child) -> None:
+    child.run(MethodCall(ChildHandler.witness, built.candidate, built.artifact), task.run_seconds)
+
+
+def _check(task: Task, built: BuiltCandidate, child: Child) -> None:
+    child.run(MethodCall(ChildHandler.check, built.key, built.candidate, built.artifact), task.run_seconds)
+
+
+def _sample(task: Task, key: str, child: Child, after_another: bool = True) -> float:
+    microseconds = child.run(MethodCall(ChildHandler.time, key, after_another), task.run_seconds)
     if not 0 < microseconds < math.inf:
         raise ChildError(f"its timer read {microseconds}")
     return round(microseconds, 4)
 
 
-def _screen(runner: Runner, task: Task, built: Built, limits: Sequence[float], child: Child) -> list[float]:
+def _screen_one(
+    runner: CandidateRunner, task: Task, built: BuiltCandidate, limits: Sequence[float], child: Child
+) -> list[float]:
+    """Checks a candidate and takes a sample, then one more for each of `limits` while its best sample is below it."""
     _check(task, built, child)
-    samples = [_sample(task, built.key, True, child)]
-    while len(samples) <= len(limits) and min(samples) < limits[len(samples) - 1]:
-        samples.append(_sample(task, built.key, False, child))
+    samples = [_sample(task, built.key, child)]
+    for limit in limits:
+        if min(samples) >= limit:
+            break
+        samples.append(_sample(task, built.key, child, after_another=False))
     runner.unload(child, built.key)
     return samples
 
 
-def _interleave(
-    runner: Runner, task: Task, finalists: Sequence[Built], holders: Sequence[str], heat: Heat
-) -> tuple[str, Failure] | None:
-    """Fills in the heat's samples, or returns the first to fail: the others may have been unloaded with it."""
+def _time_finalists(
+    runner: CandidateRunner,
+    task: Task,
+    finalists: Sequence[BuiltCandidate],
+    incumbents: Sequence[str],
+    with_baseline: bool,
+) -> dict[str, list[float]]:
+    """Checks the finalists, and returns their interleaved samples by key.
+
+    Raises _KernelFailedError at the first failure, since that may have unloaded the other kernels too.
+    """
     for built in finalists:
         if failure := runner.attempt(task, partial(_check, task, built)):
-            return built.key, failure
-    keys = [built.key for built in finalists] + ([BASELINE] if heat.baseline_name else [])
+            raise _KernelFailedError(built.key, failure)
 
     def sample(key: str) -> float:
-        microseconds = runner.attempt(task, partial(_sample, task, key, True))
-        if isinstance(microseconds, Failure):
-            raise _SampleError(key, microseconds)
-        return microseconds
+        result = runner.attempt(task, partial(_sample, task, key))
+        if isinstance(result, Failure):
+            raise _KernelFailedError(key, result)
+        return result
 
-    is_over = partial(is_final_over, finalists=[built.key for built in finalists], holders=holders)
-    try:
-        heat.samples = time_interleaved({key: partial(sample, key) for key in keys}, until=is_over).samples
-    except _SampleError as error:
-        return error.key, error.failure
-    return None
-
-
-@dataclass
-class _SampleError(Exception):
-    """Ends an interleaved timing in which a kernel has failed."""
-
-    key: str
-    failure: Failure
+    keys = [built.key for built in finalists]
+    timers = {key: partial(sample, key) for key in ([*keys, BASELINE] if with_baseline else keys)}
+    return time_interleaved(timers, until=partial(is_final_over, finalists=keys, incumbents=incumbents)).samples

@@ -1,3 +1,5 @@
+"""Tests how a node's cores and GPUs are divided into slots."""
+
 from dataclasses import replace
 
 from farm.hardware.classes import parse_class
@@ -23,13 +25,13 @@ def test_each_gpu_is_a_slot_of_its_own_class_with_its_own_core():
     slots = TWO_SOCKETS.slots(H100) + TWO_SOCKETS.slots(L4)
     assert [slot.gpu.visible_as for slot in slots] == ["2", "5", "3"]
     assert len({slot.cores for slot in slots}) == 3
-    assert all(TWO_SOCKETS.spared_cores(slot) == slot.cores for slot in slots)
+    assert all(TWO_SOCKETS.reserved_cores(slot) == slot.cores for slot in slots)
 
 
-def test_cpu_slots_and_scarce_cores_are_not_spared():
-    assert TWO_SOCKETS.spared_cores(TWO_SOCKETS.slots(CPU)[0]) == ()
+def test_cpu_slots_and_scarce_cores_are_not_reserved():
+    assert TWO_SOCKETS.reserved_cores(TWO_SOCKETS.slots(CPU)[0]) == ()
     small = replace(TWO_SOCKETS, cores=TWO_SOCKETS.cores[:9])
-    assert small.spared_cores(small.slots(H100)[0]) == ()
+    assert small.reserved_cores(small.slots(H100)[0]) == ()
 
 
 def test_selectors_choose_classes():

@@ -1,3 +1,5 @@
+"""Tests that a final's winner changes for a real gain, and seldom for noise."""
+
 import random
 from dataclasses import replace
 
@@ -6,37 +8,39 @@ from farm.measure.ranking import is_final_over, is_undecided, rank
 
 
 def timings(noise, **means):
+    """Returns 15 rounds of samples around each mean, under a clock speed that drifts from round to round."""
     generator = random.Random(0)
     drift = [generator.uniform(1, 1.5) for _ in range(15)]
     return {name: [mean * each * generator.gauss(1, noise) for each in drift] for name, mean in means.items()}
 
 
-def test_a_challenger_within_the_noise_does_not_take_the_title():
-    assert rank(timings(0.1, old=100, new=97), holders=["old"])[0] == "old"
-    assert rank(timings(0, old=100, new=99.5), holders=["old"]) == ["old", "new"]
+def test_a_challenger_within_the_noise_does_not_win():
+    assert rank(timings(0.1, old=100, new=97), incumbents=["old"])[0] == "old"
+    assert rank(timings(0, old=100, new=99.5), incumbents=["old"]) == ["old", "new"]
 
 
 def test_a_clear_gain_wins_even_while_the_clock_speed_drifts():
-    assert rank(timings(0.005, old=100, new=97, worse=120), holders=["old"]) == ["new", "old", "worse"]
+    assert rank(timings(0.005, old=100, new=97, worse=120), incumbents=["old"]) == ["new", "old", "worse"]
 
 
-def test_a_beaten_incumbent_passes_the_title_to_the_stock_unless_that_is_beaten_too():
-    assert rank(timings(0, old=110, stock=100, new=99.5), holders=["old", "stock"]) == ["stock", "new", "old"]
+def test_the_stock_replaces_a_beaten_incumbent_unless_it_is_beaten_too():
+    assert rank(timings(0, old=110, stock=100, new=99.5), incumbents=["old", "stock"]) == ["stock", "new", "old"]
 
 
 def test_more_rounds_are_wanted_only_where_noise_hides_a_gain():
-    assert is_undecided({"old": [100, 60, 140, 100, 100], "new": [85, 140, 60, 150, 70]}, holders=["old"])
-    assert not is_undecided(timings(0, old=100, new=99.5), holders=["old"])
-    assert not is_undecided(timings(0, old=100, new=80), holders=["old"])
+    assert is_undecided({"old": [100, 60, 140, 100, 100], "new": [85, 140, 60, 150, 70]}, incumbents=["old"])
+    assert not is_undecided(timings(0, old=100, new=99.5), incumbents=["old"])
+    assert not is_undecided(timings(0, old=100, new=80), incumbents=["old"])
 
 
 def winners_with_extra_rounds(finals, **means):
+    """Yields the winners of simulated finals that stop by the real rule, with no time limit."""
     generator = random.Random(0)
     for _ in range(finals):
         samples = {key: [mean * generator.lognormvariate(0, 0.017) for _ in range(60)] for key, mean in means.items()}
         timers = {key: iter(times).__next__ for key, times in samples.items()}
         timings = time_interleaved(timers, lambda so_far: is_final_over(replace(so_far, seconds=0), means, ["old"]))
-        yield rank(timings.samples, holders=["old"])[0]
+        yield rank(timings.samples, incumbents=["old"])[0]
 
 
 def test_a_small_true_gain_is_seldom_lost_to_an_early_stop():
@@ -44,7 +48,7 @@ def test_a_small_true_gain_is_seldom_lost_to_an_early_stop():
     assert winners.count("new") > 160
 
 
-def test_extra_rounds_seldom_hand_the_title_to_an_equal():
+def test_extra_rounds_seldom_let_an_equal_challenger_win():
     winners = list(winners_with_extra_rounds(500, old=100, first=100, second=100, third=100, fourth=100))
     assert winners.count("old") > 475
 
@@ -52,13 +56,13 @@ def test_extra_rounds_seldom_hand_the_title_to_an_equal():
 def test_equal_challengers_seldom_win_however_many_there_are():
     generator = random.Random(0)
 
-    def is_upset():
+    def challenger_wins():
         samples = {str(key): [generator.lognormvariate(0, 0.1) for _ in range(30)] for key in range(9)}
-        return rank(samples, holders=["0"])[0] != "0"
+        return rank(samples, incumbents=["0"])[0] != "0"
 
-    assert sum(is_upset() for _ in range(500)) < 25
+    assert sum(challenger_wins() for _ in range(500)) < 25
 
 
-def test_the_title_goes_to_one_that_beat_the_holder():
+def test_the_winner_is_one_that_beat_the_incumbent():
     samples = {"old": [100] * 5, "steady": [95] * 5, "lucky": [40, 160, 90, 170, 50]}
-    assert rank(samples, holders=["old"]) == ["steady", "lucky", "old"]
+    assert rank(samples, incumbents=["old"]) == ["steady", "lucky", "old"]

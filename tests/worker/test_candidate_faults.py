@@ -1,4 +1,4 @@
-"""One campaign on a private cluster, in which everything that a candidate or a search can do wrong is done."""
+"""Runs one campaign on a private cluster, in which candidates and searches fail in every way that they can."""
 
 import json
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""Tests which cores a worker uses for discovery, builds and searches."""
+
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -13,15 +15,16 @@ from farm.tuners.registry import tuners
 from farm.worker.node import WorkerNode
 from tests.support.clusters import TOY_TUNER, with_toy_tuner
 
-MEETING = """
+# Waits until four processes run it at once, and returns how many did.
+BARRIER = """
 import os, pathlib, time
 
-def attend():
-    room, deadline = pathlib.Path(__file__).parent, time.monotonic() + 20
-    (room / f"{os.getpid()}.guest").touch()
-    while len(guests := list(room.glob("*.guest"))) < 4 and time.monotonic() < deadline:
+def wait_for_four():
+    folder, deadline = pathlib.Path(__file__).parent, time.monotonic() + 20
+    (folder / f"{os.getpid()}.arrived").touch()
+    while len(arrived := list(folder.glob("*.arrived"))) < 4 and time.monotonic() < deadline:
         time.sleep(0.02)
-    return len(guests)
+    return len(arrived)
 """
 
 
@@ -37,13 +40,13 @@ def toy_tuner(monkeypatch):
 @pytest.mark.usefixtures("toy_tuner")
 def test_an_unused_gpu_takes_no_core_from_cpu_work(tmp_path, monkeypatch):
     monkeypatch.setenv("FARM_LOCKS", str(tmp_path / "locks"))
-    (tmp_path / "meeting.py").write_text(MEETING)
+    (tmp_path / "barrier.py").write_text(BARRIER)
     hardware, gpu = cpu_class(1), Gpu(parse_class("cuda-h100-sm90"), "GPU-a", "0")
     cores = tuple(Core(usable_cores()[0].cpu, identity, 0) for identity in range(4))
     spec = dict.fromkeys(("task_fault", "data", "after", "reference")) | {"toy": "a", "searchers": 1}
-    request = Request("a", {}, spec | {"function": "meeting.py:attend"})
+    request = Request("a", {}, spec | {"function": "barrier.py:wait_for_four"})
     with (
-        closing(WorkerNode(Inventory("box", hardware, cores, (gpu,)), tmp_path, tmp_path, "meeting")) as node,
+        closing(WorkerNode(Inventory("box", hardware, cores, (gpu,)), tmp_path, tmp_path, "barrier")) as node,
         ThreadPoolExecutor(4) as threads,
     ):
         found = list(threads.map(lambda _: node.discover("toy", hardware, request), cores))

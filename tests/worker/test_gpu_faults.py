@@ -1,3 +1,5 @@
+"""Tests that a CUDA error in one candidate harms no other."""
+
 import pytest
 
 KERNELS = """
