@@ -1,1 +1,1 @@
-"""Hardware classes, and probing for them."""
+"""Defines hardware classes, and finds out which ones a machine has."""

@@ -1,4 +1,7 @@
-"""A hardware class is all that a timing depends on. Its name alone says everything about it."""
+"""Defines hardware classes, and the selectors by which a campaign asks for them.
+
+A selector is one of `SELECTORS`, or the exact name of a class.
+"""
 
 import re
 from dataclasses import dataclass, replace
@@ -17,11 +20,16 @@ _CUDA_NAME = re.compile(r"cuda-([a-z0-9.-]+)-sm(\d+)(\d)")
 
 @dataclass(frozen=True)
 class HardwareClass:
+    """Describes all that a timing depends on, so that machines of one class can share their results.
+
+    Its `name` holds every field, and `parse_class` reads it back.
+    """
+
     kind: Kind
     product: str = ""  # a CPU's microarchitecture, or a GPU's product name with its MIG profile
     features: tuple[str, ...] = ()  # the vector level (base, avx2, avx512, neon), then vnni, bf16, amx
     threads: int = 1
-    capability: tuple[int, int] = (0, 0)
+    capability: tuple[int, int] = (0, 0)  # a GPU's compute capability
 
     @property
     def name(self) -> str:
@@ -33,19 +41,21 @@ class HardwareClass:
 
     @property
     def device(self) -> str:
-        """The torch device that its tensors live on."""
+        """Returns the type of the torch device that its tensors live on."""
         return "cuda" if self.kind == "cuda" else "cpu"
 
     def with_threads(self, threads: int) -> "HardwareClass":
+        """Returns the same CPU with another number of threads. Other kinds stay as they are."""
         return replace(self, threads=threads) if self.kind == "cpu" else self
 
     def matches(self, selector: str) -> bool:
+        """Says whether a selector means this class. A vector level is exact: avx2 does not select an AVX-512 CPU."""
         if selector in _VECTOR_LEVELS:
             return selector in self.features
         return selector in (self.kind, self.name)
 
     def can_run(self, other: "HardwareClass") -> bool:
-        """Whether code tuned for `other` uses only instructions that this class has."""
+        """Says whether code tuned for `other` uses only instructions that this class has."""
         if self.kind != other.kind:
             return False
         available = set(self.features)
@@ -61,12 +71,13 @@ INTERPRETER = HardwareClass("interpreter")
 
 
 def cuda_class(device_name: str, capability: tuple[int, int]) -> HardwareClass:
-    """From the name that CUDA gives a device, which includes its MIG profile."""
+    """Returns a GPU's class from the name that CUDA gives the device, which includes its MIG profile."""
     product = re.sub(r"[^a-z0-9.]+", "-", device_name.lower().removeprefix("nvidia")).strip("-")
     return HardwareClass("cuda", product, capability=capability)
 
 
 def parse_class(name: str) -> HardwareClass:
+    """Returns the class of this exact name, or raises InputError."""
     if name == "interpreter":
         return INTERPRETER
     if match := _CPU_NAME.fullmatch(name):
@@ -79,14 +90,14 @@ def parse_class(name: str) -> HardwareClass:
 
 
 def selector_kind(selector: str) -> Kind:
-    """Raises InputError for what is neither a selector nor a class name."""
+    """Returns the kind of hardware that a selector means. Raises InputError if it is no selector."""
     if selector in ("cpu", "avx2", "avx512"):
         return "cpu"
     return "cuda" if selector == "cuda" else parse_class(selector).kind
 
 
 def parse_selector(text: str) -> str:
-    """A selector or a class name as people write it. Raises InputError for anything else."""
+    """Normalises a selector as people write it, such as "AVX-512". Raises InputError if it is no selector."""
     selector = text.strip().lower().replace("avx-", "avx")
     selector_kind(selector)
     return selector

@@ -1,4 +1,4 @@
-"""This machine's processor, read from Linux's own files so that deployment needs no package for it."""
+"""Identifies this machine's processor and its cores. It reads Linux's own files, so that a server needs no package."""
 
 import os
 import platform
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from farm.hardware.classes import HardwareClass
 
-# Named as LLVM names them, so that a class gives its own -mcpu.
+# Intel's model numbers in family 6. The names are LLVM's, so that a class gives its own -mcpu.
 _INTEL_MODELS = {
     "haswell": (0x3C, 0x3F, 0x45, 0x46),
     "broadwell": (0x3D, 0x47, 0x4F, 0x56),
@@ -28,7 +28,7 @@ _AVX512_EXTENSIONS = {"avx512_vnni": "vnni", "avx512_bf16": "bf16", "amx_tile": 
 
 @dataclass(frozen=True)
 class Core:
-    """A physical core."""
+    """Identifies a physical core."""
 
     cpu: int  # the hardware thread that work is pinned to
     identity: int  # its first hardware thread, usable or not: the same for every process on the host
@@ -36,11 +36,12 @@ class Core:
 
 
 def cpu_class(threads: int | None = None) -> HardwareClass:
-    """This processor with `threads` threads; by default, the usable physical cores of one NUMA node."""
+    """Returns this processor's class with `threads` threads, or else with `default_threads`."""
     return classify(_cpuinfo(), threads or default_threads(usable_cores()))
 
 
 def classify(cpuinfo: dict[str, str], threads: int) -> HardwareClass:
+    """Returns the class of the processor that these fields of /proc/cpuinfo describe."""
     flags = set(cpuinfo.get("flags", cpuinfo.get("Features", "")).split())
     if flags >= _AVX512:
         features = ("avx512", *(name for flag, name in _AVX512_EXTENSIONS.items() if flag in flags))
@@ -52,12 +53,13 @@ def classify(cpuinfo: dict[str, str], threads: int) -> HardwareClass:
 
 
 def default_threads(cores: list[Core]) -> int:
+    """Returns the most of these cores that share one NUMA node."""
     nodes = [core.numa_node for core in cores]
     return max(map(nodes.count, set(nodes)))
 
 
 def usable_cores() -> list[Core]:
-    """Physical cores within this process's affinity and its cgroup's quota."""
+    """Returns the physical cores within this process's affinity and its cgroup's quota, by NUMA node."""
     cores: dict[int, Core] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         folder = Path(f"/sys/devices/system/cpu/cpu{cpu}")
@@ -69,7 +71,8 @@ def usable_cores() -> list[Core]:
 
 
 def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int | None:
-    """Whole cores that the tightest enclosing cgroup allows."""
+    """Returns how many whole cores the tightest enclosing cgroup allows, or None if there is no limit."""
+    # Each limit is "QUOTA PERIOD", where an unlimited quota is -1 in cgroup v1 and "max" in v2.
     limits = [f"{_read(root / 'cpu' / 'cpu.cfs_quota_us')} {_read(root / 'cpu' / 'cpu.cfs_period_us')}"]
     unified = next((line[3:] for line in _read(membership).splitlines() if line.startswith("0::")), "/")
     group = Path(unified.lstrip("/"))
@@ -80,12 +83,14 @@ def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
 
 @cache
 def _cpuinfo() -> dict[str, str]:
+    """Returns the first processor's fields of /proc/cpuinfo."""
     first_processor = _read(Path("/proc/cpuinfo")).split("\n\n")[0]
     fields = (line.partition(":") for line in first_processor.splitlines())
     return {name.strip(): value.strip() for name, _, value in fields}
 
 
 def _microarchitecture(cpuinfo: dict[str, str], flags: set[str]) -> str:
+    """Returns LLVM's name for a known processor, or else a name made of its identifiers."""
     if "cpu family" not in cpuinfo:
         return f"{platform.machine().lower()}_{cpuinfo.get('CPU part', 'unknown')}"
     vendor, family, model = cpuinfo["vendor_id"], int(cpuinfo["cpu family"]), int(cpuinfo["model"])
@@ -105,6 +110,7 @@ def _microarchitecture(cpuinfo: dict[str, str], flags: set[str]) -> str:
 
 
 def _read(path: Path) -> str:
+    """Returns a file's text, or nothing if it cannot be read."""
     try:
         return path.read_text().strip()
     except OSError:

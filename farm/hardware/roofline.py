@@ -1,4 +1,4 @@
-"""The least time that a kernel can take, from its arithmetic and its memory traffic."""
+"""Estimates the least time that a kernel can take, from its arithmetic and its memory traffic."""
 
 from farm.records.types import Final, Peak, Trial, Work
 
@@ -8,10 +8,13 @@ def estimated_microseconds(work: Work, peak: Peak) -> float:
 
 
 def share_of_roofline(record: Final | Trial, microseconds: float) -> float | None:
-    """1 is the roofline. None unless the record is a final of a kernel whose work is known."""
+    """Returns the roofline's time divided by `microseconds`, so that 1 is as fast as the device allows.
+
+    It is None unless the record is a final of a kernel whose work is known.
+    """
     if record["kind"] != "final" or "work" not in record or "peak" not in record:
         return None
     try:
         return estimated_microseconds(record["work"], record["peak"]) / microseconds
-    except (KeyError, TypeError, ZeroDivisionError):  # merging keeps optional fields unread
+    except (KeyError, TypeError, ZeroDivisionError):  # a merge does not validate optional fields
         return None

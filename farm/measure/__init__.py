@@ -1,1 +1,1 @@
-"""Timing and output checks, shared by all tuners."""
+"""Times kernels and checks their outputs, for all tuners."""

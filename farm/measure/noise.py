@@ -1,4 +1,4 @@
-"""Seeing what else is using a device."""
+"""Detects other work on a device, which would disturb a timing."""
 
 import os
 import threading
@@ -14,7 +14,10 @@ _SIGNAL = np.ones(50_000, np.float32)
 
 
 def wait_for_idle_threads() -> None:
-    """Thread pools spin after their last kernel, and would slow another library's next one."""
+    """Waits briefly for this process's other threads to stop using the CPU.
+
+    A thread pool spins after its last kernel, and would slow another library's next one.
+    """
     deadline = time.monotonic() + _LONGEST_SPIN_SECONDS
     while time.monotonic() < deadline:
         used = time.process_time()
@@ -24,9 +27,11 @@ def wait_for_idle_threads() -> None:
 
 
 def reference_seconds(device: str) -> tuple[float, float]:
-    """Times a fixed piece of work, long enough for a competing process to get its turn.
+    """Times a fixed reference kernel, which runs long enough for a competing process to get its turn.
 
-    The second time leaves out the turns of others where that can be told, which reveals a device that was never calm.
+    Returns the elapsed seconds, and the seconds without the turns of other processes. The second reveals a device that
+    has been busy all along; where it cannot be measured, as on a GPU, it equals the first. On a CPU the kernel runs on
+    all of this process's cores at once, and the slowest counts.
     """
     if device == "cuda":
         return (seconds := _gpu_reference()), seconds
@@ -37,12 +42,14 @@ def reference_seconds(device: str) -> tuple[float, float]:
 
 
 def _core_reference(all_ready: threading.Barrier, cpu: int) -> tuple[float, float]:
+    """Pins the calling thread to `cpu`, and returns what `reference_seconds` does for that core."""
     os.sched_setaffinity(0, [cpu])
     all_ready.wait()  # a core is faster while the others are idle
     start, own_start = time.perf_counter(), time.thread_time()
     np.correlate(_SIGNAL, _SIGNAL[:2000])  # vector arithmetic in cache, in one call outside the interpreter's lock
     elapsed, own = time.perf_counter() - start, time.thread_time() - own_start
-    return elapsed, own if time.get_clock_info("thread_time").resolution < 1e-4 < own else elapsed
+    is_own_reliable = time.get_clock_info("thread_time").resolution < 1e-4 < own
+    return elapsed, own if is_own_reliable else elapsed
 
 
 def _gpu_reference() -> float:
@@ -50,7 +57,7 @@ def _gpu_reference() -> float:
 
     buffer = _gpu_buffer()
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(2_000_000)
+    torch.cuda._sleep(2_000_000)  # lets the host queue all launches before the first one runs
     start.record()
     for _ in range(40):
         buffer.add_(1)

@@ -1,26 +1,32 @@
-"""How a tuner says that a candidate, or a whole task, is no good."""
+"""Defines the errors by which a tuner rejects a candidate, or a whole task."""
 
 from farm.errors import FarmError
 from farm.records.types import Outcome
 
 
 class CandidateError(FarmError):
-    """Becomes a trial's outcome; the campaign goes on."""
+    """Raised when a candidate fails. Its `outcome` becomes the trial's, and the campaign goes on."""
 
     outcome: Outcome = "run_error"
 
 
 class WrongResultError(CandidateError):
+    """Raised when a candidate's output is wrong, or it writes where it must not."""
+
     outcome = "wrong"
 
 
 class BuildError(CandidateError):
+    """Raised when a candidate does not compile."""
+
     outcome = "build_error"
 
 
 class OutOfResourcesError(CandidateError):
+    """Raised when a candidate needs more of something than the device has, such as shared memory."""
+
     outcome = "out_of_resources"
 
 
 class UncheckableError(FarmError):
-    """No candidate could be told right from wrong, so the task ends with no winner."""
+    """Raised when right candidates cannot be told from wrong ones. The task ends with no winner."""

@@ -1,4 +1,4 @@
-"""Telling a right output from a wrong one."""
+"""Checks a kernel's output against the expected one, within a tolerance that follows the dtype."""
 
 import math
 from collections.abc import Iterable
@@ -12,9 +12,9 @@ _INTEGER_POISON = 0x5A5A5A5A5A5A5A5A
 
 
 def poison(tensor: torch.Tensor, again: bool = False) -> torch.Tensor:
-    """Fills an output so that what a kernel leaves unwritten shows.
+    """Fills an output with a value that shows which elements a kernel leaves unwritten.
 
-    Any integer may be a right answer, so those need a second run, with `again`.
+    Any integer or bool may be a right answer, so those need a second run with `again`, which fills in another value.
     """
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor.fill_(math.nan)
@@ -24,7 +24,10 @@ def poison(tensor: torch.Tensor, again: bool = False) -> torch.Tensor:
 
 
 def tolerance(dtype: torch.dtype, reduction: int, epsilon: float = 0.0) -> float:
-    """Relative error from a few roundings to `dtype`, or to a coarser `epsilon`, and a sum of `reduction` terms."""
+    """Returns the relative error to allow in an output of `dtype`, which is 0 for integers.
+
+    It covers a few roundings to `dtype`, or to `epsilon` if that is coarser, and a sum of `reduction` terms.
+    """
     if not (dtype.is_floating_point or dtype.is_complex):
         return 0.0
     rounding = max(torch.finfo(dtype).eps, epsilon)
@@ -34,6 +37,7 @@ def tolerance(dtype: torch.dtype, reduction: int, epsilon: float = 0.0) -> float
 
 
 def require_checkable(expected: Iterable[torch.Tensor]) -> None:
+    """Raises UncheckableError if the expected outputs are all zero or not finite, since a wrong kernel could match."""
     tensors = [_widened(tensor) for tensor in expected]
     if not all(tensor.isfinite().all() for tensor in tensors):
         raise UncheckableError("uncheckable: the expected output is not finite")
@@ -42,7 +46,10 @@ def require_checkable(expected: Iterable[torch.Tensor]) -> None:
 
 
 class Expected:
-    """A right answer, and how far each element may lie from it. Integers must be equal."""
+    """Holds a copy of the right output, and how far each element may lie from it. Integers must be equal.
+
+    An element may be off by `relative` times the sum of its own magnitude and the typical one around it.
+    """
 
     def __init__(self, value: torch.Tensor, relative: float, name: str = "the output") -> None:
         self._value, self._name = _widened(value).clone(), name
@@ -53,6 +60,7 @@ class Expected:
             self._allowed = relative * (magnitude + _typical(magnitude)) + info.tiny * info.eps
 
     def mismatch(self, actual: torch.Tensor) -> str | None:
+        """Returns a message that says how `actual` is wrong, or None if it is right."""
         actual = _widened(actual).to(self._value.device)
         if actual.shape != self._value.shape:
             return f"{self._name} has shape {list(actual.shape)}, not {list(self._value.shape)}"
@@ -68,12 +76,13 @@ class Expected:
         )
 
     def require(self, actual: torch.Tensor) -> None:
+        """Raises WrongResultError unless `actual` is right."""
         if problem := self.mismatch(actual):
             raise WrongResultError(problem)
 
 
 def rehearse(device: str) -> None:
-    """Loads what most checks need: CUDA reads each of torch's kernels at its first use."""
+    """Runs a small check, so that the first real one is not slow: CUDA loads each torch kernel at its first use."""
     matrix = torch.randn(64, 64, device=device)
     product = (matrix @ matrix).half()
     require_checkable([product])
@@ -81,9 +90,10 @@ def rehearse(device: str) -> None:
 
 
 def _typical(magnitude: torch.Tensor) -> torch.Tensor:
-    """The size of each element's peers: a sum that cancels is only as exact as its terms.
+    """Returns a typical magnitude for each element, from the whole tensor and from each long axis through it.
 
-    Medians, so that a mask value such as -1e30 loosens nothing.
+    A sum that cancels is only as exact as its terms, so a small element needs the tolerance of its neighbours.
+    These are medians, so that a mask value such as -1e30 loosens nothing.
     """
     nonzero = magnitude.where(magnitude > 0, math.nan)
     typical = nonzero.nanmedian().nan_to_num(0)
@@ -94,6 +104,7 @@ def _typical(magnitude: torch.Tensor) -> torch.Tensor:
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns complex numbers as pairs of reals, and floats narrower than float32 as float32."""
     tensor = tensor.detach()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())

@@ -1,4 +1,4 @@
-"""Measuring a device's roofline: the best that the vendor's own kernels reach on it."""
+"""Measures a device's peak arithmetic and bandwidth for its roofline, as the best that torch's own kernels reach."""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,19 +9,23 @@ from farm.measure.timers import timer
 from farm.records.types import Peak
 
 _SAMPLES = 3
-_STREAMED_BYTES = {"cpu": 256 << 20, "cuda": 1 << 30}  # several times the last cache
+_STREAMED_BYTES = {"cpu": 256 << 20, "cuda": 1 << 30}  # several times the last-level cache
 _LARGEST_SIDE = {"cpu": 2048, "cuda": 8192}
 _LONG_ENOUGH_MICROSECONDS = 4000
 
 
 def measure_peak(device: str, dtype: str) -> Peak:
-    """`dtype` is a torch name, or tfloat32. A type with no arithmetic of its own runs at float32's rate."""
+    """Returns the device's peak rates for `dtype`, which is a torch name or tfloat32.
+
+    The arithmetic rate is at least float32's, since a type with no arithmetic of its own can be computed in that.
+    """
     flops = max(_matmul_flops(device, name) for name in (dtype, "float32"))
     return {"flops": float(f"{flops:.4g}"), "bandwidth": float(f"{_bandwidth(device):.4g}")}
 
 
 @cache
 def _bandwidth(device: str) -> float:
+    """Returns the bytes read and written in a second by an in-place add on a large buffer."""
     size = _STREAMED_BYTES[device]
     if device == "cuda":
         size = min(size, torch.cuda.mem_get_info()[0] // 4)
@@ -31,6 +35,7 @@ def _bandwidth(device: str) -> float:
 
 @cache
 def _matmul_flops(device: str, dtype: str) -> float:
+    """Returns the best rate of square matmuls, doubling their side until one takes long enough."""
     precision = torch.backends.cuda.matmul.fp32_precision
     torch.backends.cuda.matmul.fp32_precision = "tf32" if dtype == "tfloat32" else "ieee"
     try:
@@ -44,7 +49,7 @@ def _matmul_flops(device: str, dtype: str) -> float:
 
 
 def _matmul(device: str, dtype: str, side: int) -> Callable[[], object]:
-    # Ones: a GPU throttles on random bits, and a ceiling should be what no kernel passes.
+    # The inputs are ones, since a GPU throttles on random bits, and no kernel should be able to exceed the peak.
     if dtype in ("int8", "uint8"):
         integers = torch.ones(side, side, dtype=torch.int8, device=device)
         return lambda: torch._int_mm(integers, integers.T)

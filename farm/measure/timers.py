@@ -1,4 +1,4 @@
-"""One timing sample of a call, in microseconds."""
+"""Takes timing samples of a call on a CPU or a GPU, in microseconds."""
 
 import math
 import statistics
@@ -10,15 +10,18 @@ import torch
 
 Call = Callable[[], object]
 
-_SAMPLE_MICROSECONDS = 3000
-_STILL_WARM_SECONDS = 0.001  # too short for another kernel's sample
+_SAMPLE_MICROSECONDS = 3000  # about how long the calls of one sample take together
+_STILL_WARM_SECONDS = 0.001  # no other kernel's sample fits in so short a gap
 _MOST_GPU_LAUNCHES = 7
 _STEADY_MICROSECONDS = 100  # a longer launch repeats within a percent or two
-_LEAD_CYCLES, _MOST_LEAD_CYCLES = 400_000, 30_000_000
+_DELAY_CYCLES, _MOST_DELAY_CYCLES = 400_000, 30_000_000
 
 
 class CpuTimer:
-    """The mean of enough calls to outlast the clock's noise. `prepare` runs before each call, untimed."""
+    """Takes one sample each time it is called: the mean of enough calls to outlast the clock's noise.
+
+    `prepare` runs before each call, untimed.
+    """
 
     def __init__(self, call: Call, prepare: Call | None = None) -> None:
         self._call, self._prepare = call, prepare
@@ -33,7 +36,10 @@ class CpuTimer:
         return microseconds
 
     def _warm_up(self) -> None:
-        """Another kernel may have had the caches, and the thread pool may have gone to sleep."""
+        """Runs the call untimed, and the first time also chooses how many calls make a sample.
+
+        Another kernel may have had the caches, and the thread pool may have gone to sleep.
+        """
         warm_up = self._mean(1)
         if not self._repeats and warm_up < _SAMPLE_MICROSECONDS:
             warm_up = self._mean(1)
@@ -51,37 +57,41 @@ class CpuTimer:
 
 
 class GpuTimer:
-    """The median of a few launches on torch's current stream, each after an L2 flush."""
+    """Takes one sample each time it is called: the median of a few launches on torch's current stream.
+
+    Before each launch, `prepare` runs and the L2 cache is flushed, both untimed.
+    """
 
     def __init__(self, call: Call, prepare: Call | None = None) -> None:
         self._call, self._prepare = call, prepare
         self._launches = 0
-        self._lead = _LEAD_CYCLES
+        self._delay_cycles = _DELAY_CYCLES
 
     def __call__(self) -> float:
         if not self._launches:
             microseconds = self._calibrate()
             self._launches = min(_MOST_GPU_LAUNCHES, math.ceil(_SAMPLE_MICROSECONDS / max(microseconds, 1.0)))
             if microseconds > _STEADY_MICROSECONDS:
-                return microseconds  # most candidates get no second sample
+                return microseconds  # this launch will do, which saves time: most candidates get only one sample
         return statistics.median(self._launch()[0] for _ in range(self._launches))
 
     def _calibrate(self) -> float:
-        """Lengthens the GPU's wait until the host has queued the whole call before it begins."""
+        """Lengthens the GPU's delay until the host can queue the whole call within it, and returns the last time."""
         self._launch()
         while True:
             microseconds, host_was_ahead = self._launch()
-            if host_was_ahead or self._lead >= _MOST_LEAD_CYCLES:
-                self._lead *= 2
+            if host_was_ahead or self._delay_cycles >= _MOST_DELAY_CYCLES:
+                self._delay_cycles *= 2
                 return microseconds
-            self._lead *= 3
+            self._delay_cycles *= 3
 
     def _launch(self) -> tuple[float, bool]:
+        """Returns one launch's microseconds, and whether the host had queued all of it before the GPU began."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         if self._prepare:
             self._prepare()
         _flush_buffer().zero_()
-        torch.cuda._sleep(self._lead)  # or the events would measure the host's launch latency
+        torch.cuda._sleep(self._delay_cycles)  # or the events would measure the host's launch latency
         start.record()
         self._call()
         end.record()
@@ -91,10 +101,12 @@ class GpuTimer:
 
 
 def timer(device: str, call: Call, prepare: Call | None = None) -> Callable[[], float]:
+    """Returns a function that takes one sample of `call`, in microseconds. `prepare` runs before each call, untimed."""
     return GpuTimer(call, prepare) if device == "cuda" else CpuTimer(call, prepare)
 
 
 @cache
 @torch.inference_mode(False)  # so that it can be written in any mode
 def _flush_buffer() -> torch.Tensor:
+    """Returns a buffer so large that writing it evicts everything else from the L2 cache."""
     return torch.empty(4 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.int8, device="cuda")

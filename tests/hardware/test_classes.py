@@ -1,3 +1,5 @@
+"""Tests how processors and GPUs are classified and named."""
+
 import os
 
 import pytest

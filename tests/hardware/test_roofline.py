@@ -1,3 +1,5 @@
+"""Tests roofline estimates, and the work and peak rates that they come from."""
+
 import pytest
 
 from farm.compiler.operators.catalog import operator

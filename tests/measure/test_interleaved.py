@@ -1,3 +1,5 @@
+"""Tests the order in which interleaved kernels are timed."""
+
 from farm.measure.interleaved import time_interleaved
 
 

@@ -1,3 +1,5 @@
+"""Tests that output checks allow for rounding and catch real errors."""
+
 import math
 
 import pytest

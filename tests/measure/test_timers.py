@@ -1,3 +1,5 @@
+"""Tests the CPU and GPU timers."""
+
 import time
 
 import pytest
@@ -16,11 +18,11 @@ def test_every_call_is_prepared_for():
 def test_a_slow_host_is_not_charged_to_the_kernel():
     data = torch.zeros(1024, device="cuda")
 
-    def dawdling_launch():
+    def slow_launch():
         time.sleep(0.002)
         data.add_(1)
 
-    assert timer("cuda", dawdling_launch)() < 1000
+    assert timer("cuda", slow_launch)() < 1000
 
 
 @pytest.mark.gpu
