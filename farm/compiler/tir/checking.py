@@ -1,13 +1,10 @@
 """Draws inputs that a function can safely be run on, and says how far its outputs may be off."""
 
-import base64
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from farm.canonical import Json
-from farm.compiler.tir.build import usable
 from farm.compiler.tir.dataflow import Dataflow
 from farm.measure.outputs import tolerance
 
@@ -28,24 +25,25 @@ def relative_tolerance(flow: Dataflow, dtype: torch.dtype, device: str) -> float
     return tolerance(dtype, flow.reduction, epsilon)
 
 
-def random_inputs(flow: Dataflow, hints: Json) -> Iterator[Tensors]:
+def random_inputs(flow: Dataflow) -> Iterator[Tensors]:
+    """Yields the same few sets of inputs on every call, so that a caller can take the first that gives usable outputs.
+
+    The first set is normally distributed, except where a parameter must be positive. Each later one draws all floats
+    from one of `_FALLBACK_RANGES`. Integers that are used as indices always stay within their buffers.
+    """
     limits, positive, factors = flow.index_limits(), flow.needing_positive(), flow.summed_factors()
     for fallback in (None, *_FALLBACK_RANGES):
         generator, inputs = torch.Generator().manual_seed(0), {}
         for index in flow.inputs:
             layout = flow.layouts[index]
-            # A hint gives way only where it leaves nothing to check, such as a mask that hides nothing.
-            hint = hints.get(str(index), {}) if fallback in (None, _POSITIVE) or index in limits else {}
-            if "bytes" in hint:
-                raw = torch.frombuffer(bytearray(base64.b64decode(hint["bytes"])), dtype=torch.uint8)
-                inputs[index] = usable(raw.view(layout.dtype).reshape(layout.shape))
-            elif layout.dtype.is_floating_point:
-                bounds = hint.get("range") or fallback or (_POSITIVE if index in positive else None)
-                scale = 1.0 if hint else factors.get(index, 1) ** -0.5
-                inputs[index] = (_floats(layout.shape, bounds, generator) * scale).to(layout.dtype)
+            if layout.dtype.is_floating_point:
+                bounds = fallback or (_POSITIVE if index in positive else None)
+                scale = factors.get(index, 1) ** -0.5  # keeps a sum of products about as large as its inputs
+                values = _floats(layout.shape, bounds, generator) * scale
             else:
-                low, high = hint.get("range") or _integer_range(layout.dtype, limits.get(index), index in positive)
-                inputs[index] = torch.randint(int(low), int(high), layout.shape, generator=generator).to(layout.dtype)
+                low, high = _integer_range(layout.dtype, limits.get(index), index in positive)
+                values = torch.randint(low, high, layout.shape, generator=generator)
+            inputs[index] = values.to(layout.dtype)
         yield inputs
 
 

@@ -91,7 +91,7 @@ def _time_if_faster(func: PrimFunc, candidate: Candidate, hardware: HardwareClas
     flow, target, device = Dataflow(func), target_for(hardware), hardware.device
     if (default := candidate_of(default_schedule(normalized(func), target))) == candidate:
         return None
-    inputs = {index: usable(tensor.to(device)) for index, tensor in next(random_inputs(flow, {})).items()}
+    inputs = {index: usable(tensor.to(device)) for index, tensor in next(random_inputs(flow)).items()}
     (run, actual), (run_default, expected) = (
         _first_run(BuiltFunction.build(func, each, target), flow, inputs, device) for each in (candidate, default)
     )

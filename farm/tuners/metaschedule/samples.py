@@ -42,7 +42,7 @@ def make_sample(func: PrimFunc, flow: Dataflow, spec: Json, site: Site) -> Sampl
         inputs = dict(enumerate(pytorch.kernel_inputs(operator, arguments)))
         return Sample(inputs, {len(inputs): pytorch.expected_output(operator, arguments)})
     oracle = _Reference(spec["reference"], flow, site) if "reference" in spec else _Unscheduled(func, flow, site)
-    attempts = [_given_inputs(spec, flow, site)] if "inputs" in spec else random_inputs(flow, spec["hints"])
+    attempts = [_given_inputs(spec, flow, site)] if "inputs" in spec else random_inputs(flow)
     for inputs in attempts:
         sample = oracle(inputs)
         try:

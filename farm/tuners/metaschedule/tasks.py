@@ -1,9 +1,5 @@
 """Turns a PrimFunc into a task."""
 
-import base64
-from collections.abc import Mapping
-from typing import TypeAlias
-
 import torch
 from tvm import tirx
 from tvm.tirx import PrimFunc
@@ -21,11 +17,12 @@ from farm.records.types import Workload
 from farm.tuners.metaschedule.work import work_of
 from farm.tuners.protocol import Case, Site, Task
 
-Hint: TypeAlias = tuple[float, float] | torch.Tensor
+# Marks a case whose inputs are drawn at random. Nothing reads "hints", but this exact value is hashed into the checks
+# of stored trials and is part of stored definitions. If it changed, all those tasks would be measured again.
+RANDOM_INPUTS: Json = {"hints": {}}
 
 _DEFAULT_TRIALS = 64
 _MOST_SEARCHERS = 32
-_LARGEST_HINT_BYTES = 64 * 1024
 _CHECK_VERSION = 1  # raise it when sample inputs or tolerances change
 
 
@@ -37,19 +34,17 @@ def task_for(
     shape: Json,
     weight: float = 1.0,
     cold: bool = False,
-    hints: Mapping[int, Hint] | None = None,
     baseline: tuple[str, Json] | None = None,
 ) -> Task:
-    """A task that is checked against the unscheduled function.
+    """Returns a task that is checked against the unscheduled function, on random inputs.
 
-    `hints` give a parameter, by its index, a half-open range of values or the values themselves. With `cold`,
-    layout-free weights are flushed from the CPU's caches before each timed call. `baseline` names a
-    `module:function` that takes its JSON and the input tensors, and returns the PyTorch call to beat.
+    `weight` is how often the function runs. With `cold`, layout-free weights are flushed from the CPU's caches before
+    each timed call. `baseline` is a `module:function` and some JSON. That function takes the JSON and the input
+    tensors, and returns the PyTorch call to beat.
     """
-    stored = {str(index): _stored_hint(hint) for index, hint in (hints or {}).items()}
-    case = make_case({"hints": stored}, weight=weight, extras={"cold": cold, "baseline": baseline})
+    case = make_case(RANDOM_INPUTS, weight=weight, extras={"cold": cold, "baseline": baseline})
     task = make_task(func, workload_of(func, name, shape), case, site)
-    task.workload["definition"] |= {"hints": stored, "cold": cold}
+    task.workload["definition"] |= RANDOM_INPUTS | {"cold": cold}
     return task
 
 
@@ -90,15 +85,3 @@ def require_tunable(func: PrimFunc) -> None:
             raise InputError(f"parameter {param.name} has dtype {param.dtype}, which PyTorch lacks")
     if not Dataflow(func).outputs:
         raise InputError("the function writes none of its parameters")
-
-
-def _stored_hint(hint: Hint) -> Json:
-    if not isinstance(hint, torch.Tensor):
-        return {"range": list(hint)}
-    values = hint.detach().cpu().contiguous().flatten()
-    if values.nbytes <= _LARGEST_HINT_BYTES:
-        return {"bytes": base64.b64encode(values.view(torch.uint8).numpy().tobytes()).decode()}
-    if not values.is_floating_point():
-        return {"range": [int(values.min()), int(values.max()) + 1]}
-    finite = values.double().nan_to_num(0, 0, 0)
-    return {"range": [float(finite.min()), float(finite.max())]}

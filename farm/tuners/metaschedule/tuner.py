@@ -68,14 +68,12 @@ class MetaScheduleTuner(Tuner):
         return ProgramBench(task, site)
 
     def revive(self, workload: Workload, winner: Candidate, site: Site) -> Task | None:
-        from farm.tuners.metaschedule.tasks import make_case, make_task
+        from farm.tuners.metaschedule.tasks import RANDOM_INPUTS, make_case, make_task
 
         definition = workload["definition"]
         if definition.get("needs_inputs"):
             return None
-        inputs = (
-            {"operator": definition["operator"]} if "operator" in definition else {"hints": definition.get("hints", {})}
-        )
+        inputs = {"operator": definition["operator"]} if "operator" in definition else RANDOM_INPUTS
         case = make_case(inputs, extras={"cold": definition.get("cold", False)})
         return make_task(_function(definition["module"]), workload, case, site)
 

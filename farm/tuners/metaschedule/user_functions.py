@@ -12,7 +12,7 @@ from farm.canonical import Json, digest
 from farm.compiler.tir.dataflow import find
 from farm.compiler.tir.workloads import workload_of
 from farm.errors import InputError
-from farm.tuners.metaschedule.tasks import make_case, make_task
+from farm.tuners.metaschedule.tasks import RANDOM_INPUTS, make_case, make_task
 from farm.tuners.protocol import Request, Site, Task
 from farm.tuners.sources import load_object
 
@@ -21,7 +21,7 @@ def user_task(request: Request, site: Site) -> Task:
     place, shape = request.spec["tir"], request.shape
     helpers = {key: request.spec[key] for key in ("reference", "inputs") if request.spec[key]}
     code = digest({key: _code_of(load_object(site.root, name), set()) for key, name in helpers.items()})
-    inputs = {"inputs": helpers["inputs"], "shape": shape} if "inputs" in helpers else {"hints": {}}
+    inputs = {"inputs": helpers["inputs"], "shape": shape} if "inputs" in helpers else RANDOM_INPUTS
     case = make_case(inputs, extras=helpers, code=code if helpers else "")
     made = load_object(site.root, place)
     try:

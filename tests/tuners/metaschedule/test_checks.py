@@ -45,13 +45,6 @@ def test_indices_cover_their_range_and_no_more(site):
     assert set(rows.tolist()) == set(range(7))  # 6 * 4 + 3 is the last within 30
 
 
-def test_hints_decide_the_inputs(site):
-    rows = torch.arange(64) % 3
-    task = task_for(tir_kernels.gather, site, name="g", shape={}, hints={0: (5.0, 6.0), 1: rows})
-    inputs = sample_of(task, site).inputs
-    assert torch.equal(inputs[1], rows) and 5 <= inputs[0].min() < inputs[0].max() <= 6
-
-
 @pytest.mark.parametrize(
     ("fault", "message"),
     [("unwritten", "it is nan"), ("stale", "is wrong"), ("harmful", "changed input X"), ("overrun", "outside output")],
