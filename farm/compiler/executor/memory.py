@@ -1,10 +1,8 @@
 """Memory for weights and arenas."""
 
-import ctypes
 import math
 import mmap
 from contextlib import suppress
-from pathlib import Path
 
 import torch
 
@@ -22,13 +20,3 @@ def mapped(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     with suppress(OSError):  # a kernel may be built without them
         region.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
     return padded[start : start + size].view(dtype).view(shape)
-
-
-def release_compiler() -> None:
-    """Takes the 100 MB of TVM's and LLVM's code out of the resident set. It is paged in again if it is needed."""
-    libc = ctypes.CDLL(None)
-    for mapping in Path("/proc/self/maps").read_text().splitlines():
-        addresses, permissions, *_, file = mapping.split()
-        if permissions == "r-xp" and file.endswith("/libtvm_compiler.so"):  # never written, so nothing is lost
-            start, end = (int(address, 16) for address in addresses.split("-"))
-            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)

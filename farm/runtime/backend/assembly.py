@@ -5,9 +5,8 @@ from collections.abc import Mapping
 
 from farm.compiler.executor.executor import Executor
 from farm.compiler.executor.kernels import compile_kernel
-from farm.compiler.executor.memory import release_compiler
 from farm.compiler.graph.program import Program
-from farm.compiler.tir.targets import use_threads
+from farm.compiler.tir.openmp import share_torch_threads
 from farm.errors import FallbackWarning, MissError
 from farm.hardware.classes import HardwareClass
 from farm.runtime.backend.options import Options
@@ -17,7 +16,7 @@ from farm.runtime.backend.winners import Tuned
 def assemble(program: Program, hits: Mapping[str, Tuned], hardware: HardwareClass, options: Options) -> Executor:
     """Lookups stay with PyTorch, which reads a table where it lies, and raises on an index out of range."""
     if hardware.kind == "cpu":
-        use_threads(hardware.threads)
+        share_torch_threads(hardware.threads)
     compiled = {}
     for key, kernel in {kernel.key: kernel for kernel in program.kernels if not kernel.is_lookup}.items():
         tuned = hits.get(key)
@@ -31,5 +30,4 @@ def assemble(program: Program, hits: Mapping[str, Tuned], hardware: HardwareClas
             if options.strict:
                 raise MissError(message) from error
             warnings.warn(f"{message}; PyTorch runs it", FallbackWarning, stacklevel=2)
-    release_compiler()  # before the weights are packed, which is when memory peaks
     return Executor(program, compiled, hardware.threads, options.cuda_graphs)
