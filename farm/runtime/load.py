@@ -11,7 +11,8 @@ from farm.compiler.operators import catalog
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.operators.functions import operator_function
 from farm.compiler.tir.build import BuiltFunction
-from farm.compiler.tir.targets import runtime_threads, target_for, use_threads
+from farm.compiler.tir.openmp import share_torch_threads
+from farm.compiler.tir.targets import runtime_threads, target_for
 from farm.compiler.tir.toolchain import TUNER_NAME, toolchain
 from farm.compiler.tir.workloads import from_definition, workload_key
 from farm.errors import InputError, MissError
@@ -120,12 +121,12 @@ def _kernel(
     winner: PulledWinner, operator: Operator | None, hardware: HardwareClass, device: torch.device
 ) -> FunctionKernel:
     if device.type == "cpu":
-        use_threads(runtime_threads())
+        share_torch_threads(runtime_threads())
     func = from_definition(winner.workload["definition"])
-    program = BuiltFunction.build(func, winner.candidate, target_for(hardware))
+    built = BuiltFunction.from_trace(func, winner.candidate, target_for(hardware))
     if operator:
-        return OperatorKernel(winner, func, program, device, operator)
-    return FunctionKernel(winner, func, program, device)
+        return OperatorKernel(winner, func, built, device, operator)
+    return FunctionKernel(winner, func, built, device)
 
 
 def _listing(served: ServedWinners, name: str) -> str:

@@ -25,17 +25,15 @@ class FunctionKernel:
     It is for inference: outputs carry no gradient.
     """
 
-    def __init__(self, winner: PulledWinner, func: PrimFunc, program: BuiltFunction, device: torch.device) -> None:
+    def __init__(self, winner: PulledWinner, func: PrimFunc, built: BuiltFunction, device: torch.device) -> None:
         self.name: str = winner.workload["name"]
         self.device, self.microseconds = device, winner.microseconds
-        self._program, self._main = program, _on_device(device, program.module["main"])
+        self._built, self._main = built, _on_device(device, built.main)
         flow = Dataflow(func)
         self._layouts, self._inputs, self._outputs = flow.layouts, flow.inputs, flow.outputs
         self._names = [param.name for param in func.params]
         self._weights = {index: _Prepared(usable) for index in layout_free(func) if index not in flow.outputs}
-        self._weights |= {
-            index: _Prepared(_on_device(device, partial(_pack, program, index))) for index in program.packed
-        }
+        self._weights |= {index: _Prepared(_on_device(device, partial(_pack, built, index))) for index in built.packers}
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         indices = range(len(self._layouts)) if len(tensors) == len(self._layouts) else self._inputs
@@ -61,7 +59,7 @@ class FunctionKernel:
             prepared.clear()
 
     def _input(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
-        if index in self._program.packed or not is_usable(tensor):
+        if index in self._built.packers or not is_usable(tensor):
             return self._weights.get(index, usable)(tensor)
         return tensor
 
@@ -82,9 +80,9 @@ class OperatorKernel(FunctionKernel):
     """Takes the tensors of PyTorch's own function, in its order and its shapes."""
 
     def __init__(
-        self, winner: PulledWinner, func: PrimFunc, program: BuiltFunction, device: torch.device, operator: Operator
+        self, winner: PulledWinner, func: PrimFunc, built: BuiltFunction, device: torch.device, operator: Operator
     ) -> None:
-        super().__init__(winner, func, program, device)
+        super().__init__(winner, func, built, device)
         self._is_convolution, self._has_rows = operator.is_convolution, "batch" not in operator.shape
         self._arguments = {
             name: Layout(shape, getattr(torch, dtype)) for name, (shape, dtype) in operator.arguments().items()
@@ -153,8 +151,8 @@ def _on_device(device: torch.device, function: Callable) -> Callable:
     return guarded if device.type == "cuda" and torch.cuda.device_count() > 1 else function
 
 
-def _pack(program: BuiltFunction, index: int, weight: torch.Tensor) -> torch.Tensor:
-    return program.pack(index, usable(weight))
+def _pack(built: BuiltFunction, index: int, weight: torch.Tensor) -> torch.Tensor:
+    return built.packers[index](usable(weight))
 
 
 def _written(given: torch.Tensor, result: torch.Tensor) -> torch.Tensor:

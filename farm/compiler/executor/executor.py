@@ -12,13 +12,12 @@ import torch
 
 from farm.compiler.executor.arena import ArenaPlan
 from farm.compiler.executor.cuda_graphs import Replay, is_capturable
-from farm.compiler.executor.kernels import CompiledKernel
 from farm.compiler.executor.weights import Binder, Binding, Weight
 from farm.compiler.graph.kernel import FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node, Shape, View
 from farm.compiler.graph.program import Program
-from farm.compiler.tir.build import Layout, usable
-from farm.compiler.tir.targets import use_threads
+from farm.compiler.tir.build import BuiltFunction, Layout, usable
+from farm.compiler.tir.openmp import share_torch_threads
 
 # By node; a buffer in the shape of a kernel's parameter is under (node, shape).
 Values = dict[Any, Any]
@@ -28,7 +27,7 @@ class Executor:
     """Several threads may call it at once. A kernel that is not in `compiled` runs in PyTorch."""
 
     def __init__(
-        self, program: Program, compiled: Mapping[str, CompiledKernel], threads: int, cuda_graphs: bool
+        self, program: Program, compiled: Mapping[str, BuiltFunction], threads: int, cuda_graphs: bool
     ) -> None:
         self._graph, self._threads = program.graph, threads
         self._device = program.graph.device
@@ -45,7 +44,7 @@ class Executor:
 
     def __call__(self, args: Sequence[torch.Tensor]) -> list[Any]:
         if self._device.type == "cpu":
-            use_threads(self._threads)
+            share_torch_threads(self._threads)
             return self._call(args, 0)
         with torch.cuda.device(self._device):
             return self._call(args, torch.cuda.current_stream().cuda_stream)
@@ -86,7 +85,7 @@ class Executor:
         return arena
 
     def _add_steps(
-        self, steps: Sequence[FusedKernel | Node], compiled: Mapping[str, CompiledKernel]
+        self, steps: Sequence[FusedKernel | Node], compiled: Mapping[str, BuiltFunction]
     ) -> list[tuple[dict[Hashable, Layout], list[Hashable]]]:
         last_reader = {view.node: step for step in steps for view in _operands(step)}
         codes = [compiled.get(step.key) if isinstance(step, FusedKernel) else None for step in steps]
@@ -114,14 +113,14 @@ class Executor:
             self._steps.append((run, [*temporary, *((x, shape) for x in temporary for shape in self._shapes[x])]))
         return lifetimes
 
-    def _in_tvm(self, kernel: FusedKernel, code: CompiledKernel, scratch: list[Hashable]) -> Callable[[Values], None]:
+    def _in_tvm(self, kernel: FusedKernel, code: BuiltFunction, scratch: list[Hashable]) -> Callable[[Values], None]:
         keys: list[Hashable] = []
         for n, view in enumerate(kernel.inputs):
             if view.node.static:
                 weight = Weight(view.node, parameter_shape(view), code.packers.get(n))
                 self._weights[len(self._weights)] = weight
             keys.append(len(self._weights) - 1 if view.node.static else (view.node, parameter_shape(view)))
-        output, function, device = kernel.output, code.function, self._device
+        output, function, device = kernel.output, code.main, self._device
         keys += [(output, output.shape or (1,)), *scratch]
         arguments = itemgetter(*keys)
         if output not in self._returned:

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -12,11 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from farm.compiler.executor.memory import mapped
 from farm.compiler.graph.aten_layer_rules import running_statistics
 from farm.compiler.graph.nodes import Node, Shape, ancestry, map_views
+from farm.compiler.tir.build import ALIGNMENT, Packer
 
-if TYPE_CHECKING:
-    from farm.compiler.executor.kernels import Packer
-
-_ALIGNMENT = 64
 _epoch = 0
 # Graphs for several input shapes share their copies. Each entry lives as long as a binding holds it.
 _prepared: "weakref.WeakValueDictionary[Hashable, torch.Tensor]" = weakref.WeakValueDictionary()
@@ -48,7 +45,7 @@ class Weight:
 
     node: Node
     shape: Shape | None = None  # in which a TVM kernel takes it; None for PyTorch
-    packer: "Packer | None" = None
+    packer: Packer | None = None
 
     @cached_property
     def ancestors(self) -> list[Node]:
@@ -81,9 +78,9 @@ class Weight:
         if self.shape is None:
             return tensor
         tensor = tensor.view(self.shape)
-        if tensor.data_ptr() % _ALIGNMENT:
+        if tensor.data_ptr() % ALIGNMENT:
             tensor = mapped(self.shape, tensor.dtype, tensor.device).copy_(tensor)
-        return self.packer(tensor) if self.packer else tensor
+        return self.packer(tensor, into=mapped(*self.packer.layout, tensor.device)) if self.packer else tensor
 
 
 @dataclass

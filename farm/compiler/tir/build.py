@@ -1,26 +1,33 @@
-"""From a candidate to machine code that takes torch tensors. Tuning and `farm.load` both go through here."""
+"""Builds a TVM function into machine code that takes torch tensors.
+
+Tuning, `farm.load` and the backend all build through `BuiltFunction`, so a trace becomes the same kernel in each.
+"""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import tvm
 import tvm_ffi
+from tvm import s_tir
 from tvm.target import Target
 from tvm.tirx import PrimFunc
 
 from farm.canonical import Json
-from farm.compiler.tir.packing import split
+from farm.compiler.tir.packing import Scheduled, split
 from farm.compiler.tir.targets import pass_context
 from farm.compiler.tir.traces import replay
 from farm.records.types import Candidate
 
-ALIGNMENT = 64  # which generated code assumes, and does not check
+ALIGNMENT = 64  # in bytes. Generated code assumes it of every argument, and does not check.
 
 
 class Layout(NamedTuple):
+    """Holds the shape and dtype of a contiguous buffer."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -32,53 +39,115 @@ class Layout(NamedTuple):
         return torch.empty(self.shape, dtype=self.dtype, device=device)
 
 
-@dataclass(frozen=True)
-class BuiltFunction:
-    """Work is queued on torch's current CUDA stream, which TVM takes from the tensors that it is passed."""
+@dataclass(frozen=True, eq=False)
+class Packer:
+    """Copies a weight into the layout in which a kernel reads it."""
 
     module: tvm.runtime.Module
-    packed: dict[int, Layout]  # by the index of the parameter
+    name: str  # of the packing function in `module`
+    key: int  # equal for packers that do the same, so that kernels can share a packed weight
+    layout: Layout  # of the packed weight
 
     @classmethod
-    def build(
-        cls, func: PrimFunc, candidate: Candidate, target: Target, checks_arguments: bool = True
+    def of(cls, pack: PrimFunc, module: tvm.runtime.Module) -> "Packer":
+        """Returns the packer for a packing function that has been built into `module`."""
+        return cls(module, str(pack.attrs["global_symbol"]), tvm_ffi.structural_hash(pack), Layout.of(pack.params[1]))
+
+    def __call__(self, weight: torch.Tensor, into: torch.Tensor | None = None) -> torch.Tensor:
+        packed = self.layout.empty(weight.device) if into is None else into
+        self.module[self.name](weight, packed)
+        return packed
+
+
+@dataclass(frozen=True)
+class BuiltFunction:
+    """Holds a built kernel, and the packers of its weights.
+
+    On a GPU, work is queued on torch's current stream, which TVM finds from the tensors that it is passed.
+    """
+
+    module: tvm.runtime.Module
+    packers: dict[int, Packer]  # by the index of the parameter
+    scratch: list[Layout] = field(default_factory=list)  # buffers that the caller passes after the parameters
+
+    @cached_property
+    def main(self) -> Any:
+        """Returns the kernel. The first use runs LLVM's JIT, which a build for another process or machine skips."""
+        return self.module["main"]
+
+    @classmethod
+    def from_trace(
+        cls, func: PrimFunc, candidate: Candidate, target: Target, *, checks_arguments: bool = True
     ) -> "BuiltFunction":
-        kernel, packs = split(replay(func, candidate, target).mod["main"])
+        return cls.from_scheduled(apply_trace(func, candidate, target), target, checks_arguments=checks_arguments)
+
+    @classmethod
+    def from_scheduled(
+        cls, scheduled: Scheduled, target: Target, *, checks_arguments: bool = True, takes_scratch: bool = False
+    ) -> "BuiltFunction":
+        """Builds a kernel and its packing functions into one module.
+
+        With `takes_scratch`, the kernel's temporaries in global memory become parameters that the caller allocates.
+        """
+        kernel, packs = scheduled
+        kernel, scratch = _with_scratch_parameters(kernel) if takes_scratch else (kernel, [])
         functions = {"main": kernel} | {f"pack_{index}": pack for index, pack in packs.items()}
         with target, pass_context(checks_arguments):
             module = tvm.tirx.build(tvm.IRModule(functions), target)
-        return cls(module, {index: Layout.of(pack.params[1]) for index, pack in packs.items()})
+        return cls(module, {index: Packer.of(pack, module) for index, pack in packs.items()}, scratch)
 
-    def pack(self, index: int, weight: torch.Tensor, into: torch.Tensor | None = None) -> torch.Tensor:
-        packed = self.packed[index].empty(weight.device) if into is None else into
-        self.module[f"pack_{index}"](weight, packed)
-        return packed
+    def to_artifact(self, folder: Path) -> Json:
+        """Returns it as a linked library, cubin included, so that the process that loads it compiles nothing.
 
-    def to_artifact(self, scratch: Path) -> Json:
-        """A linked library, cubin included, so that whoever loads it compiles nothing."""
-        with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            library = Path(folder) / "kernel.so"
+        The artifact pickles without a framework. Temporary files go in `folder`.
+        """
+        assert not self.scratch, "an artifact records no scratch parameters"
+        with tempfile.TemporaryDirectory(dir=folder) as workspace:
+            library = Path(workspace) / "kernel.so"
             # Reading the standard libraries would be most of the linker's work.
-            self.module.export_library(library, workspace_dir=folder, options=["-nostdlib", "-lm", "-lgcc"])
-            layouts = {
-                index: (shape, str(dtype).removeprefix("torch.")) for index, (shape, dtype) in self.packed.items()
+            self.module.export_library(library, workspace_dir=workspace, options=["-nostdlib", "-lm", "-lgcc"])
+            packers = {
+                index: (packer.name, packer.key, packer.layout.shape, str(packer.layout.dtype).removeprefix("torch."))
+                for index, packer in self.packers.items()
             }
-            return {"library": library.read_bytes(), "packed": layouts}
+            return {"library": library.read_bytes(), "packers": packers}
 
     @classmethod
-    def from_artifact(cls, artifact: Json, scratch: Path) -> "BuiltFunction":
-        with tempfile.NamedTemporaryFile(dir=scratch, suffix=".so") as library:
+    def from_artifact(cls, artifact: Json, folder: Path) -> "BuiltFunction":
+        """Loads what `to_artifact` returned, through a temporary file in `folder`."""
+        with tempfile.NamedTemporaryFile(dir=folder, suffix=".so") as library:
             library.write(artifact["library"])
             library.flush()
             module = tvm_ffi.load_module(library.name, keep_module_alive=False)
-        layouts = {index: Layout(shape, getattr(torch, dtype)) for index, (shape, dtype) in artifact["packed"].items()}
-        return cls(module, layouts)
+        packers = {
+            index: Packer(module, name, key, Layout(shape, getattr(torch, dtype)))
+            for index, (name, key, shape, dtype) in artifact["packers"].items()
+        }
+        return cls(module, packers)
+
+
+def apply_trace(func: PrimFunc, candidate: Candidate, target: Target) -> Scheduled:
+    """Replays a candidate's trace on the function, and splits off the packing of its weights."""
+    return split(replay(func, candidate, target).mod["main"])
 
 
 def is_usable(tensor: torch.Tensor) -> bool:
+    """Says whether a kernel can take the tensor as it is, which needs it contiguous and aligned."""
     return bool(tensor.is_contiguous()) and tensor.data_ptr() % ALIGNMENT == 0
 
 
 def usable(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor itself, unless it is non-contiguous or misaligned."""
+    """Returns the tensor itself, or a copy if it is non-contiguous or misaligned."""
     return tensor if is_usable(tensor) else tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _with_scratch_parameters(func: PrimFunc) -> tuple[PrimFunc, list[Layout]]:
+    """Moves the function's global temporaries to the end of its parameters, and also returns their layouts."""
+    if not isinstance(func.body, s_tir.SBlockRealize):
+        return func, []
+    root = func.body.block
+    lifted = [buffer for buffer in root.alloc_buffers if buffer.scope() == "global"]
+    kept = [buffer for buffer in root.alloc_buffers if buffer.scope() != "global"]
+    block = s_tir.SBlock([], [], [], "root", root.body, alloc_buffers=kept, annotations=root.annotations)
+    body = s_tir.SBlockRealize([], True, block)
+    return PrimFunc([*func.params, *lifted], body, attrs=func.attrs), [Layout.of(buffer) for buffer in lifted]

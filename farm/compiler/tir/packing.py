@@ -6,10 +6,13 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.tirx import PrimFunc
 
+# A scheduled kernel, and by the index of the parameter, the function that packs each of its weights.
+Scheduled = tuple[PrimFunc, dict[int, PrimFunc]]
+
 _PACKS = "meta_schedule.layout_rewrite_preproc"
 
 
-def split(func: PrimFunc) -> tuple[PrimFunc, dict[int, PrimFunc]]:
+def split(func: PrimFunc) -> Scheduled:
     """The kernel, with packed weights in their originals' places, and each one's pack(original, packed).
 
     The kernel is named "main", and a packing function "pack_INDEX".

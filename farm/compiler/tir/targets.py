@@ -8,7 +8,6 @@ import torch
 import tvm
 from tvm.target import Target
 
-from farm.compiler.tir.openmp import share_torch_threads
 from farm.compiler.tir.toolchain import target_config
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
@@ -45,8 +44,3 @@ def runtime_threads() -> int:
     if not chosen.isdigit() or int(chosen) == 0:
         raise InputError(f"TVM_NUM_THREADS should be a positive integer, not {chosen!r}")
     return int(chosen)
-
-
-def use_threads(threads: int) -> None:
-    """Call it before loading a kernel."""
-    share_torch_threads(threads)

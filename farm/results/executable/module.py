@@ -9,16 +9,14 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
-from farm.compiler.executor.kernels import Packer
 from farm.compiler.executor.weights import Weight
 from farm.compiler.graph.kernel import FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node, Shape, View
 from farm.compiler.graph.program import Program
 from farm.compiler.graph.scalars import dtype_name
-from farm.compiler.tir.build import Layout
+from farm.compiler.tir.build import Packer
+from farm.compiler.tir.packing import Scheduled
 from farm.errors import InputError
-
-Scheduled = tuple[tirx.PrimFunc, dict[int, tirx.PrimFunc]]
 
 _OPAQUE = 8  # to Relax's fusion
 
@@ -108,5 +106,5 @@ def _on_host(pack: tirx.PrimFunc) -> Packer:
     def serial(loop: tirx.For) -> tirx.For:
         return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
 
-    plain = tvm_ffi.structural_map(pack, (tirx.For, serial), order="post").with_attr("global_symbol", "main")
-    return Packer(tvm_ffi.structural_hash(pack), Layout.of(pack.params[1]), tirx.build(plain, "llvm")["main"])
+    plain = tvm_ffi.structural_map(pack, (tirx.For, serial), order="post")
+    return Packer.of(pack, tirx.build(plain, "llvm"))

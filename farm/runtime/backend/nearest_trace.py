@@ -93,7 +93,7 @@ def _time_if_faster(func: PrimFunc, candidate: Candidate, hardware: HardwareClas
         return None
     inputs = {index: usable(tensor.to(device)) for index, tensor in next(random_inputs(flow)).items()}
     (run, actual), (run_default, expected) = (
-        _first_run(BuiltFunction.build(func, each, target), flow, inputs, device) for each in (candidate, default)
+        _first_run(BuiltFunction.from_trace(func, each, target), flow, inputs, device) for each in (candidate, default)
     )
     require_checkable(expected)
     for ours, theirs in zip(actual, expected, strict=True):
@@ -109,15 +109,15 @@ def _is_hopeless(timings: Timings) -> bool:
 
 
 def _first_run(
-    program: BuiltFunction, flow: Dataflow, inputs: dict[int, torch.Tensor], device: str
+    built: BuiltFunction, flow: Dataflow, inputs: dict[int, torch.Tensor], device: str
 ) -> tuple[Callable[[], object], list[torch.Tensor]]:
     def argument(index: int) -> torch.Tensor:
         if index not in inputs:
             return poison(flow.layouts[index].empty(device))
-        if index in program.packed:
-            return program.pack(index, inputs[index])
+        if index in built.packers:
+            return built.packers[index](inputs[index])
         return inputs[index].clone() if index in flow.outputs else inputs[index]
 
-    main, arguments = program.module["main"], [argument(index) for index in range(len(flow.layouts))]
+    main, arguments = built.main, [argument(index) for index in range(len(flow.layouts))]
     main(*arguments)
     return lambda: main(*arguments), [arguments[index] for index in flow.outputs]

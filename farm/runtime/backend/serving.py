@@ -11,7 +11,8 @@ from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.graph.program import Program, lower
 from farm.compiler.graph.trace import GraphRunner, Traced
-from farm.compiler.tir.targets import runtime_threads, use_threads
+from farm.compiler.tir.openmp import share_torch_threads
+from farm.compiler.tir.targets import runtime_threads
 from farm.errors import FallbackWarning, MissError, MissWarning
 from farm.hardware.classes import HardwareClass
 from farm.hardware.devices import DEVICE_TYPES, device_class
@@ -87,7 +88,7 @@ class Server:
     def _borrowed(self, misses: list[FusedKernel], winners: Winners, hardware: HardwareClass) -> dict[str, Tuned]:
         """On a GPU an untuned product stays with PyTorch, which the default schedule is no match for."""
         if hardware.kind == "cpu":
-            use_threads(hardware.threads)
+            share_torch_threads(hardware.threads)
         found = {}
         for kernel in misses if winners.lenders else ():
             if hardware.kind == "cuda" and kernel.is_product and self._options.keep_pytorch:

@@ -16,7 +16,7 @@ from farm.compiler.operators.catalog import Operator
 from farm.compiler.tir.build import ALIGNMENT, BuiltFunction, Layout
 from farm.compiler.tir.checking import Tensors, relative_tolerance
 from farm.compiler.tir.dataflow import Dataflow
-from farm.compiler.tir.targets import use_threads
+from farm.compiler.tir.openmp import share_torch_threads
 from farm.compiler.tir.workloads import from_definition, layout_free
 from farm.measure.guard_bands import GuardedBuffer
 from farm.measure.outcomes import OutOfResourcesError, WrongResultError
@@ -37,7 +37,7 @@ _RESOURCE_ERRORS = ("OUT_OF_RESOURCES", "dynamic shared memory size", "out of me
 
 class ProgramBench(Bench):
     def __init__(self, task: Task, site: Site) -> None:
-        use_threads(site.hardware.threads)
+        share_torch_threads(site.hardware.threads)
         func = from_definition(task.workload["definition"])
         is_cold = site.hardware.kind == "cuda" or any(case.spec.get("cold") for case in task.cases)
         self.cache = "cold" if is_cold else "warm"
@@ -157,14 +157,14 @@ class _Fixture:
 
 
 class _Kernel:
-    def __init__(self, program: BuiltFunction, bench: ProgramBench) -> None:
-        self._program, self._bench, self._main = program, bench, program.module["main"]
+    def __init__(self, built: BuiltFunction, bench: ProgramBench) -> None:
+        self._built, self._bench, self._main = built, bench, built.main
         self._slow_run: float | None = None
         self._packed, self._timers = [], []
         for fixture in bench.fixtures:
             packed = {
-                index: program.pack(index, fixture.inputs[index], poison(layout.empty(fixture.device)))
-                for index, layout in program.packed.items()
+                index: packer(fixture.inputs[index], into=poison(packer.layout.empty(fixture.device)))
+                for index, packer in built.packers.items()
             }
             arguments = fixture.arguments(packed, for_timing=True)
             self._packed.append(packed)

@@ -59,8 +59,8 @@ class MetaScheduleTuner(Tuner):
         from farm.compiler.tir.targets import target_for
 
         func = _function(task.workload["definition"]["module"])
-        program = BuiltFunction.build(func, candidate, target_for(site.hardware), checks_arguments=False)
-        return program.to_artifact(site.scratch)
+        built = BuiltFunction.from_trace(func, candidate, target_for(site.hardware), checks_arguments=False)
+        return built.to_artifact(site.scratch)
 
     def bench(self, task: Task, site: Site) -> Bench:
         from farm.tuners.metaschedule.bench import ProgramBench

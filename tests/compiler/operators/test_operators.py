@@ -48,10 +48,10 @@ def test_signed_bytes_use_vnni_where_the_class_has_it(op, shape, tmp_path):
     here = cpu_site(tmp_path)
     there = replace(here, hardware=parse_class("cpu-sapphirerapids-avx512_vnni_bf16_amx-4t"))
     task = discover(there, op=op, shapes=shape, dtype="int8", bias=True)
-    program = BuiltFunction.build(
+    built = BuiltFunction.from_trace(
         from_definition(task.workload["definition"]), task.stock[0], target_for(there.hardware)
     )
-    assert "vpdpbusd" in program.module.inspect_source("asm")
+    assert "vpdpbusd" in built.module.inspect_source("asm")
     # The unsigned form of the function is right on any processor.
     checked(TUNER.revive(task.workload, task.stock[0], here), here)
 

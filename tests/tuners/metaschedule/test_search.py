@@ -117,7 +117,7 @@ def test_sampled_tensor_core_candidates_lower_without_a_gpu(site):
     candidates = sampled(task, site, 4)
     assert len(set(map(digest, candidates))) == 4
     for candidate in candidates:
-        program = BuiltFunction.build(
+        built = BuiltFunction.from_trace(
             from_definition(task.workload["definition"]), candidate, target_for(site.hardware)
         )
-        assert "wmma::mma_sync" in program.module.imports[0].inspect_source()
+        assert "wmma::mma_sync" in built.module.imports[0].inspect_source()
