@@ -3,20 +3,18 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from tvm.tirx import PrimFunc
 
+from farm.compiler.executor.weights import WeightCache
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.operators.pytorch import weight_offsets
-from farm.compiler.tir.build import BuiltFunction, Layout, is_usable, usable
+from farm.compiler.tir.build import BuiltFunction, Layout, Packer, is_usable, usable
 from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.workloads import layout_free
 from farm.errors import InputError
 from farm.runtime.folder import PulledWinner
-
-_SAMPLED_ELEMENTS = 64
 
 
 class FunctionKernel:
@@ -28,12 +26,13 @@ class FunctionKernel:
     def __init__(self, winner: PulledWinner, func: PrimFunc, built: BuiltFunction, device: torch.device) -> None:
         self.name: str = winner.workload["name"]
         self.device, self.microseconds = device, winner.microseconds
-        self._built, self._main = built, _on_device(device, built.main)
+        self._main = _on_device(device, built.main)
         flow = Dataflow(func)
         self._layouts, self._inputs, self._outputs = flow.layouts, flow.inputs, flow.outputs
         self._names = [param.name for param in func.params]
-        self._weights = {index: _Prepared(usable) for index in layout_free(func) if index not in flow.outputs}
-        self._weights |= {index: _Prepared(_on_device(device, partial(_pack, built, index))) for index in built.packers}
+        self._weights = {index for index in layout_free(func) if index not in flow.outputs}
+        self._packers = {index: _on_device(device, partial(_pack, packer)) for index, packer in built.packers.items()}
+        self._cache = WeightCache()  # with an entry for each weight, so that several layers can share the kernel
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         indices = range(len(self._layouts)) if len(tensors) == len(self._layouts) else self._inputs
@@ -45,7 +44,7 @@ class FunctionKernel:
         written = [given[index].untyped_storage() for index in self._outputs if index in given]
         arguments = []
         for index, layout in enumerate(self._layouts):
-            tensor = self._input(index, given[index]) if index in given else layout.empty(self.device)
+            tensor = self._argument(index, given[index]) if index in given else layout.empty(self.device)
             # Generated code assumes that no input is an output too.
             is_shared = written and index not in self._outputs and tensor.untyped_storage() in written
             arguments.append(tensor.clone() if is_shared else tensor)
@@ -55,13 +54,26 @@ class FunctionKernel:
 
     def refresh(self) -> None:
         """Packs the weights again at the next call, after a change that PyTorch does not count, as through `.data`."""
-        for prepared in self._weights.values():
-            prepared.clear()
+        self._cache.clear()
 
-    def _input(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
-        if index in self._built.packers or not is_usable(tensor):
-            return self._weights.get(index, usable)(tensor)
-        return tensor
+    def _argument(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the tensor as the kernel takes it: packed, or contiguous and aligned. A weight's copy is cached."""
+        if index in self._packers:
+            return self._prepared(tensor, self._packers[index])
+        if is_usable(tensor):
+            return tensor
+        return self._prepared(tensor, usable) if index in self._weights else usable(tensor)
+
+    def _prepared(self, weight: torch.Tensor, prepare: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """Returns `prepare(weight)`, which must be a new tensor, from the cache where possible."""
+
+        def prepare_and_wait() -> torch.Tensor:
+            prepared = prepare(weight.detach())
+            if weight.is_cuda and not torch.cuda.is_current_stream_capturing():
+                torch.cuda.current_stream(weight.device).synchronize()  # another stream may use it next
+            return prepared
+
+        return self._cache.get([weight], prepare_and_wait, purpose=(prepare, weight.shape, weight.dtype))
 
     def _require(self, name: str, tensor: Any, layout: Layout) -> None:
         if not isinstance(tensor, torch.Tensor):
@@ -87,7 +99,7 @@ class OperatorKernel(FunctionKernel):
         self._arguments = {
             name: Layout(shape, getattr(torch, dtype)) for name, (shape, dtype) in operator.arguments().items()
         }
-        self._offsets = _Prepared(weight_offsets) if operator.unsigned else None
+        self._takes_offsets = operator.unsigned
 
     def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
         if len(tensors) != len(self._arguments):
@@ -98,47 +110,11 @@ class OperatorKernel(FunctionKernel):
             return self(x.reshape(-1, rows[1]), *others).view(*x.shape[:-1], -1)
         for (name, layout), tensor in zip(self._arguments.items(), tensors, strict=True):
             self._require(name, tensor, layout)
-        if self._offsets:
-            others.append(self._offsets(others[0]))
+        if self._takes_offsets:
+            others.append(self._prepared(others[0], weight_offsets))
         x, output = usable(x.permute(0, 2, 3, 1) if self._is_convolution else x), self._layouts[-1].empty(self.device)
-        self._main(x, *[self._input(index, tensor) for index, tensor in enumerate(others, 1)], output)
+        self._main(x, *[self._argument(index, tensor) for index, tensor in enumerate(others, 1)], output)
         return output.permute(0, 3, 1, 2) if self._is_convolution else output
-
-    def refresh(self) -> None:
-        super().refresh()
-        if self._offsets:
-            self._offsets.clear()
-
-
-class _Prepared:
-    """Remembers a function of each weight until that weight changes or is freed, so layers can share a kernel."""
-
-    def __init__(self, prepare: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self._prepare = prepare
-        self._by_storage: WeakKeyDictionary[torch.UntypedStorage, dict] = WeakKeyDictionary()
-
-    def __call__(self, weight: torch.Tensor) -> torch.Tensor:
-        views = self._by_storage.setdefault(weight.untyped_storage(), {})
-        view, version = (weight.storage_offset(), weight.stride()), _version(weight)
-        if view not in views or views[view][0] != version:
-            views[view] = version, self._prepare(weight.detach())
-            if weight.is_cuda and not torch.cuda.is_current_stream_capturing():
-                torch.cuda.current_stream(weight.device).synchronize()  # another stream may use it next
-        return views[view][1]
-
-    def clear(self) -> None:
-        self._by_storage.clear()
-
-
-def _version(weight: torch.Tensor) -> Any:
-    if not weight.is_inference():
-        return weight._version
-    if weight.is_cuda:
-        return None
-    # PyTorch counts no changes to a tensor that was made under inference_mode. A sample shows all but local ones.
-    span = sum((extent - 1) * stride for extent, stride in zip(weight.shape, weight.stride(), strict=True))
-    step = span // _SAMPLED_ELEMENTS | 1
-    return weight.as_strided((span // step + 1,), (step,)).tolist()
 
 
 def _on_device(device: torch.device, function: Callable) -> Callable:
@@ -151,8 +127,8 @@ def _on_device(device: torch.device, function: Callable) -> Callable:
     return guarded if device.type == "cuda" and torch.cuda.device_count() > 1 else function
 
 
-def _pack(built: BuiltFunction, index: int, weight: torch.Tensor) -> torch.Tensor:
-    return built.packers[index](usable(weight))
+def _pack(packer: Packer, weight: torch.Tensor) -> torch.Tensor:
+    return packer(usable(weight))
 
 
 def _written(given: torch.Tensor, result: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@ import gc
 import math
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional
 
 import farm
 from farm.compiler.operators.catalog import operator
+from farm.compiler.tir.build import usable
 from farm.runtime import loaded_kernels
 from farm.tuners.metaschedule.tasks import operator_task
 from tests.support.metaschedule import CONV, cpu_site, discover, gpu_site, pull
@@ -68,26 +70,45 @@ def test_tensors_may_be_strided_misaligned_or_batched(dense, randn):
 
 def test_weights_are_prepared_once_and_again_when_they_change(dense, randn, monkeypatch):
     x, weights = randn(6, 32), [misaligned(randn(64, 32)) for _ in range(2)]
-    (prepared,), calls = dense._weights.values(), []
-    prepare = prepared._prepare
-    monkeypatch.setattr(prepared, "_prepare", lambda weight: calls.append(1) or prepare(weight))
+    copies = []
+
+    def recording(tensor):
+        copy = usable(tensor)
+        if tensor.shape == (64, 32):
+            copies.append(weakref.ref(copy))
+        return copy
+
+    monkeypatch.setattr(loaded_kernels, "usable", recording)
     for weight in weights * 2:
         assert_linear(dense, x, weight)
-    assert len(calls) == 2
+    assert len(copies) == 2
     assert_linear(dense, x, weights[0].mul_(2))
     weights[1].data.mul_(2)
     dense.refresh()
     assert_linear(dense, x, weights[1])
     del weight, weights
     gc.collect()
-    assert not prepared._by_storage
+    assert not dense._cache._entries and not any(copy() is not None for copy in copies)
 
 
-def test_a_change_to_an_inference_tensor_is_noticed():
+def test_a_fused_optimiser_step_and_farm_refresh_reach_a_loaded_kernel(dense, randn):
+    x, weight = randn(6, 32), torch.nn.Parameter(misaligned(randn(64, 32)))
+    weight.grad = randn(64, 32)
+    assert_linear(dense, x, weight)
+    torch.optim.SGD([weight], lr=0.1, fused=True).step()
+    assert_linear(dense, x, weight)
+    weight.data.mul_(2)
+    farm.refresh()
+    assert_linear(dense, x, weight)
+
+
+def test_a_change_to_an_inference_tensor_is_noticed(dense, randn, device):
+    if device == "cuda":
+        pytest.skip("only weights on the CPU are sampled")
     with torch.inference_mode():
-        weight, doubled = torch.randn(40, 30).t(), loaded_kernels._Prepared(lambda tensor: tensor * 2)
-        assert doubled(weight) is doubled(weight)
-        assert torch.equal(doubled(weight.add_(1)), weight * 2)
+        x, weight = randn(6, 32), randn(32, 64).t()
+        assert_linear(dense, x, weight)
+        assert_linear(dense, x, weight.add_(1))
 
 
 def test_options_choose_between_entries(folder, randn):

@@ -21,7 +21,7 @@ def is_capturable(program: Program) -> bool:
     return graph.device.type == "cuda" and not unusual
 
 
-class Replay:
+class CudaGraphRunner:
     """For one set of weights and one arena."""
 
     def __init__(self) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from farm.compiler.executor.arena import ArenaPlan
-from farm.compiler.executor.cuda_graphs import Replay, is_capturable
-from farm.compiler.executor.weights import Binder, Binding, Weight
+from farm.compiler.executor.binding import Binder, Binding
+from farm.compiler.executor.cuda_graphs import CudaGraphRunner, is_capturable
+from farm.compiler.executor.weights import Weight
 from farm.compiler.graph.kernel import FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node, Shape, View
 from farm.compiler.graph.program import Program
@@ -61,8 +62,8 @@ class Executor:
             arena = self._new_arena()
         try:
             if self._captures and not being_captured:
-                replay = binding.replays.setdefault(id(arena), Replay())
-                results = replay(inputs, lambda fixed: self._run(fixed, binding, arena))
+                cuda_graph = binding.cuda_graphs.setdefault(id(arena), CudaGraphRunner())
+                results = cuda_graph(inputs, lambda fixed: self._run(fixed, binding, arena))
             else:
                 results = self._run(inputs, binding, arena)
         finally:

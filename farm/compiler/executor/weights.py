@@ -1,36 +1,40 @@
-"""Weights as kernels want them: folded, transformed, packed and aligned once, and again when they change."""
+"""Prepares weights for kernels once, and again when they change.
+
+Preparing means folding, transforming, aligning and packing. `farm.load` and the backend both keep the results in a
+`WeightCache`, and `_state` alone decides whether a weight has changed.
+"""
 
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from farm.compiler.executor.memory import mapped
-from farm.compiler.graph.aten_layer_rules import running_statistics
 from farm.compiler.graph.nodes import Node, Shape, ancestry, map_views
 from farm.compiler.tir.build import ALIGNMENT, Packer
 
-_epoch = 0
-# Graphs for several input shapes share their copies. Each entry lives as long as a binding holds it.
-_prepared: "weakref.WeakValueDictionary[Hashable, torch.Tensor]" = weakref.WeakValueDictionary()
+T = TypeVar("T")
+
+_SAMPLED_ELEMENTS = 64
+_refresh_count = 0
 
 
 def refresh() -> None:
-    """Makes compiled models pack their weights again, after a change that PyTorch does not count.
+    """Makes compiled models and loaded kernels pack their weights again, after a change that PyTorch does not count.
 
     Those are writes through `.data` or NumPy, writes to tensors that were made under `torch.inference_mode`, and
     on a GPU the statistics that batch normalisation gathers in training mode.
     """
-    global _epoch
-    _epoch += 1
+    global _refresh_count
+    _refresh_count += 1
 
 
 def _count_fused_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Unlike the others, a fused optimiser leaves its parameters' versions as they were."""
+    """Raises the versions of the parameters that a fused optimiser has updated, as other optimisers do themselves."""
     for group in optimizer.param_groups:
         if group.get("fused"):
             torch.autograd.graph.increment_version([x for x in group["params"] if x.grad is not None])
@@ -39,12 +43,97 @@ def _count_fused_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 register_optimizer_step_post_hook(_count_fused_step)
 
 
+class _Entry(NamedTuple):
+    """Holds a cached value, and what shows whether it is still valid."""
+
+    value: Any
+    state: list[Any]
+    watches: list[weakref.ref]  # whose callbacks drop the entry, and run only while these references are alive
+
+
+class WeightCache:
+    """Remembers what was prepared from some weights, until one of them changes or is freed.
+
+    It holds no reference to a weight. A cached value must hold none either, or that weight would never be freed.
+
+    A `quick` cache is for looking up all of a model's weights on every call. It knows a weight by its address alone, so
+    the caller must guarantee the strides, as Dynamo's guards do. It also skips the costlier checks of `_state`.
+    """
+
+    def __init__(self, quick: bool = False) -> None:
+        self._quick = quick
+        self._entries: dict[Hashable, _Entry] = {}
+
+    def get(
+        self,
+        weights: Sequence[torch.Tensor],
+        prepare: Callable[[], T],
+        *,
+        purpose: Hashable = None,
+        statistics: Sequence[torch.Tensor] = (),
+    ) -> T:
+        """Returns what `prepare` last made of these weights, and calls it first if that is missing or out of date.
+
+        `purpose` tells apart several values that are prepared from the same weights. `statistics` are the weights that
+        batch normalisation updates in training mode.
+        """
+        if self._quick:
+            places = [x.data_ptr() for x in weights]
+        else:
+            places = [(id(x.untyped_storage()), x.storage_offset(), x.stride()) for x in weights]
+        key, state = (purpose, *places), _state(weights, statistics, self._quick)
+        entry = self._entries.get(key)
+        if entry is None or entry.state != state:
+            entry = self._entries[key] = _Entry(prepare(), state, self._watch(weights, key))
+        return entry.value
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+    def _watch(self, weights: Sequence[torch.Tensor], key: Hashable) -> list[weakref.ref]:
+        """Drops the entry when one of the weights is freed, before another tensor can take its address or its id."""
+        cache = weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if alive := cache():
+                alive._entries.pop(key, None)
+
+        return [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
+
+
+def _state(weights: Sequence[torch.Tensor], statistics: Sequence[torch.Tensor], quick: bool) -> list[Any]:
+    """Returns a value that differs between two calls if one of the weights is known to have changed in between.
+
+    PyTorch counts most in-place writes in a tensor's version. It does not count those to batch normalisation's running
+    `statistics`, which are small enough to compare whole. An inference tensor has no version, so it is sampled instead,
+    unless `quick`. Contents are read only on the CPU, since reading a GPU's would make every call wait for the device.
+    """
+    versions = [None if x.is_inference() else x._version for x in weights]
+    state: list[Any] = [_refresh_count, versions, _contents(statistics)]
+    if not quick:
+        state.append([x.data_ptr() for x in weights])  # a storage can be given other memory in place
+        state.append([_sample(x) for x in weights if x.is_inference() and x.is_cpu and x.numel()])
+    return state
+
+
+def _contents(statistics: Sequence[torch.Tensor]) -> bytes:
+    vectors = [tensor for tensor in statistics if tensor.is_cpu and tensor.dim() == 1]
+    return torch.cat(vectors).view(torch.uint8).numpy().tobytes() if vectors else b""
+
+
+def _sample(weight: torch.Tensor) -> list[Any]:
+    """Returns evenly spaced elements of the weight's memory, which show any change but a local one."""
+    span = sum((extent - 1) * stride for extent, stride in zip(weight.shape, weight.stride(), strict=True))
+    step = span // _SAMPLED_ELEMENTS | 1  # odd, so that it does not keep to one column of a power-of-two width
+    return weight.as_strided((span // step + 1,), (step,)).tolist()
+
+
 @dataclass(frozen=True)
 class Weight:
-    """A result that depends on weights and constants alone."""
+    """Describes a tensor that a graph computes from weights and constants alone, and so can prepare ahead of time."""
 
     node: Node
-    shape: Shape | None = None  # in which a TVM kernel takes it; None for PyTorch
+    shape: Shape | None = None  # in which a TVM kernel takes it, or None if PyTorch reads it
     packer: Packer | None = None
 
     @cached_property
@@ -52,13 +141,13 @@ class Weight:
         return ancestry([self.node])
 
     @cached_property
-    def statistics(self) -> list[Node]:
-        """The inputs that batch normalisation changes in training mode, which PyTorch does not count."""
-        folded = [view.node for node in self.ancestors if (view := running_statistics(node))]
-        return [node for node in ancestry(folded) if node.kind == "input"]
+    def sources(self) -> list[Node]:
+        """Returns the graph's inputs that it is computed from."""
+        return [node for node in self.ancestors if node.kind == "input"]
 
     @cached_property
     def recipe(self) -> Hashable:
+        """Returns a key that is equal for weights that are computed in the same way, in whichever graph."""
         number = {node: n for n, node in enumerate(self.ancestors)}
 
         def described(node: Node) -> Hashable:
@@ -70,6 +159,7 @@ class Weight:
         return tuple(map(described, self.ancestors)), self.shape, self.packer and self.packer.key
 
     def compute(self, sources: Mapping[Node, torch.Tensor]) -> Any:
+        """Returns the prepared tensor. Where there is nothing to do, that is a view of one of the `sources`."""
         values: dict[Node, Any] = {}
         with torch.no_grad():
             for node in self.ancestors:
@@ -81,80 +171,3 @@ class Weight:
         if tensor.data_ptr() % ALIGNMENT:
             tensor = mapped(self.shape, tensor.dtype, tensor.device).copy_(tensor)
         return self.packer(tensor, into=mapped(*self.packer.layout, tensor.device)) if self.packer else tensor
-
-
-@dataclass
-class Binding:
-    """The weights of one model instance. It keeps none of the originals alive."""
-
-    stamp: list[Hashable]
-    copies: dict[Hashable, Any] = field(default_factory=dict)
-    aliases: list[tuple[Hashable, Node, Shape, Shape, int]] = field(default_factory=list)  # usable where they lie
-    watches: list[Any] = field(default_factory=list)
-    replays: dict[int, Any] = field(default_factory=dict)  # CUDA graphs, which have these addresses built in
-
-    def fill(self, values: dict[Any, Any]) -> None:
-        values |= self.copies
-        for key, source, shape, strides, offset in self.aliases:
-            values[key] = values[source].as_strided(shape, strides, values[source].storage_offset() + offset)
-
-
-class Binder:
-    """Dynamo gives one graph to all instances of a module, so there is a binding for each set of addresses."""
-
-    def __init__(self, weights: Mapping[Hashable, Weight], sources: Sequence[Node]) -> None:
-        self._weights, self._sources = weights, sources
-        self._statistics = list({node for weight in weights.values() for node in weight.statistics})
-        self._bindings: dict[tuple[int, ...], Binding] = {}
-
-    def bind(self, inputs: Mapping[Node, torch.Tensor]) -> Binding:
-        tensors = [inputs[source] for source in self._sources]
-        addresses = tuple([tensor.data_ptr() for tensor in tensors])
-        stamp = [_epoch, *map(_version, tensors), _contents([inputs[node] for node in self._statistics])]
-        binding = self._bindings.get(addresses)
-        if binding is None or binding.stamp != stamp:
-            binding = self._prepare(inputs, stamp)
-            binding.watches = self._watch(tensors, addresses)
-            self._bindings[addresses] = binding
-        return binding
-
-    def _prepare(self, inputs: Mapping[Node, torch.Tensor], stamp: list[Hashable]) -> Binding:
-        binding = Binding(stamp)
-        for key, weight in self._weights.items():
-            sources = {source: inputs[source] for source in _sources(weight)}
-            identity = (weight.recipe, _epoch, *((x.data_ptr(), _version(x), x.stride()) for x in sources.values()))
-            if weight.statistics or (tensor := _prepared.get(identity)) is None:
-                tensor = weight.compute(sources)
-            source = next((n for n, x in sources.items() if x.untyped_storage() is tensor.untyped_storage()), None)
-            if source:
-                offset = tensor.storage_offset() - sources[source].storage_offset()
-                binding.aliases.append((key, source, tensor.shape, tensor.stride(), offset))
-            else:
-                binding.copies[key] = _prepared[identity] = tensor
-        if device := next((x.device for x in binding.copies.values() if x.is_cuda), None):
-            torch.cuda.current_stream(device).synchronize()  # calls on other streams will read them too
-        return binding
-
-    def _watch(self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...]) -> list[Any]:
-        """Drops the binding when memory that it was made from is freed, before another tensor can get that address."""
-        binder = weakref.ref(self)
-
-        def forget(_: object) -> None:
-            if alive := binder():
-                alive._bindings.pop(addresses, None)
-
-        return [weakref.ref(tensor.untyped_storage(), forget) for tensor in tensors]
-
-
-def _sources(weight: Weight) -> list[Node]:
-    return [node for node in weight.ancestors if node.kind == "input"]
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
-
-
-def _contents(tensors: Sequence[torch.Tensor]) -> bytes:
-    """Of those on the CPU: reading a GPU's would make every call wait for the device."""
-    vectors = [tensor for tensor in tensors if tensor.is_cpu and tensor.dim() == 1]
-    return torch.cat(vectors).view(torch.uint8).numpy().tobytes() if vectors else b""

@@ -82,6 +82,19 @@ def test_a_replaced_weight_takes_its_packed_copy_with_it(packed):
     assert [copy() is not None for copy in packed][1:] == [False, True]
 
 
+def test_a_compiled_model_keeps_no_original_alive():
+    model, inputs = dense()
+    compiled = in_tvm(model)
+    for _ in range(2):  # tracing may hold on to the first call's weights
+        for parameter in model.parameters():
+            parameter.data = torch.randn_like(parameter)
+        compiled(*inputs)
+    originals = [weakref.ref(parameter.untyped_storage()) for parameter in model.parameters()]
+    for parameter in model.parameters():
+        parameter.data = torch.randn_like(parameter)
+    assert [original() for original in originals] == [None, None]
+
+
 def test_a_buffer_that_the_model_changes_is_no_weight():
     class Counter(nn.Module):
         def __init__(self):
