@@ -23,7 +23,7 @@ from farm.measure.outcomes import OutOfResourcesError, WrongResultError
 from farm.measure.outputs import Expected, poison
 from farm.measure.timers import timer
 from farm.records.types import Candidate
-from farm.tuners.metaschedule.samples import make_sample
+from farm.tuners.metaschedule.references import make_sample
 from farm.tuners.protocol import Bench, Site, Task
 from farm.tuners.sources import load_object
 
