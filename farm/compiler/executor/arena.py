@@ -1,4 +1,4 @@
-"""Memory for a call's intermediate results, planned once and used again by every call."""
+"""Plans the memory of a call's intermediate results once, so that every call can reuse it."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -10,18 +10,24 @@ from farm.compiler.tir.build import Layout
 
 
 class ArenaPlan:
+    """Assigns buffers to blocks of memory. Buffers whose lifetimes do not overlap may share a block."""
+
     def __init__(self, lifetimes: Sequence[tuple[Mapping[Hashable, Layout], Sequence[Hashable]]]) -> None:
-        """For each step, the buffers that it writes and those that it is the last to read."""
+        """`lifetimes` gives, for each step in order, the buffers that it writes and those that it reads last."""
         self._sizes: list[int] = []
         self._places: dict[Hashable, tuple[int, Layout]] = {}
         free: list[int] = []
-        for born, dead in lifetimes:
-            for key, layout in born.items():
+        for written, released in lifetimes:
+            for key, layout in written.items():
                 self._places[key] = (self._take(free, _bytes(layout)), layout)
-            free += [self._places[key][0] for key in dead if key in self._places]
+            free += [self._places[key][0] for key in released if key in self._places]
 
     def _take(self, free: list[int], size: int) -> int:
-        """The tightest fit, else the block that has to grow least; of equals, the one likeliest to be in cache."""
+        """Takes a block for `size` bytes out of `free`, or adds a new one if none is free.
+
+        It prefers the tightest fit, and then the block that has to grow least. Among equals it takes the one that was
+        freed last, which is the likeliest to be in cache.
+        """
         if not free:
             self._sizes.append(size)
             return len(self._sizes) - 1
@@ -31,6 +37,7 @@ class ArenaPlan:
         return block
 
     def allocate(self, device: torch.device) -> dict[Hashable, torch.Tensor]:
+        """Allocates a new arena, and returns each buffer as a view of its block."""
         blocks = [mapped((size,), torch.uint8, device) for size in self._sizes]
         return {
             key: blocks[block][: _bytes(layout)].view(layout.dtype).view(layout.shape)

@@ -9,12 +9,16 @@ from farm.compiler.graph.program import Program
 
 Tensors = dict[Node, torch.Tensor]
 
-# Libraries set themselves up in these, and weights that change on every call never reach a capture.
-_PLAIN_CALLS = 2
+# Libraries set themselves up during these calls. Also, a model whose weights change on every call is never captured.
+_CALLS_BEFORE_CAPTURE = 2
 
 
 def is_capturable(program: Program) -> bool:
-    """An operator that we do not know may wait for the device, and an alias of an argument must not be a copy's."""
+    """Says whether the program can run as a CUDA graph.
+
+    An operator that we do not know may wait for the device. An output that aliases an argument would alias the CUDA
+    graph's copy of that argument instead.
+    """
     graph = program.graph
     aliases = any(isinstance(view, View) and view.node.dtype is None for view in graph.outputs)
     unusual = aliases or program.unsupported or graph.effects or graph.leaves_device
@@ -22,7 +26,11 @@ def is_capturable(program: Program) -> bool:
 
 
 class CudaGraphRunner:
-    """For one set of weights and one arena."""
+    """Captures a call as a CUDA graph after a few plain calls, and replays it from then on.
+
+    The graph has addresses built in, so a runner serves one set of weights and one arena. Other inputs are copied in
+    before each replay, and the results are copied out.
+    """
 
     def __init__(self) -> None:
         self._calls = 0
@@ -35,7 +43,7 @@ class CudaGraphRunner:
         if self._graph is None:
             changing = {node: tensor for node, tensor in inputs.items() if not node.static}
             dense = all(torch.empty_like(x, device="meta").stride() == x.stride() for x in changing.values())
-            if self._calls <= _PLAIN_CALLS or not dense:
+            if self._calls <= _CALLS_BEFORE_CAPTURE or not dense:
                 return run(inputs)
             with torch.inference_mode(False):  # so that they can be written in any mode
                 self._inputs = {node: torch.empty_like(tensor) for node, tensor in changing.items()}

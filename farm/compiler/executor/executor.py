@@ -20,12 +20,16 @@ from farm.compiler.graph.program import Program
 from farm.compiler.tir.build import BuiltFunction, Layout, usable
 from farm.compiler.tir.openmp import share_torch_threads
 
-# By node; a buffer in the shape of a kernel's parameter is under (node, shape).
+# The tensors of one call. A node's result is under the node, and its view in the shape of a kernel's parameter under
+# (node, shape). A weight that is prepared for a kernel is under a number, and a scratch buffer under (kernel, number).
 Values = dict[Any, Any]
 
 
 class Executor:
-    """Several threads may call it at once. A kernel that is not in `compiled` runs in PyTorch."""
+    """Runs a program: the kernels in `compiled` through TVM, and every other step in PyTorch.
+
+    Several threads may call it at once, since each running call has an arena of its own.
+    """
 
     def __init__(
         self, program: Program, compiled: Mapping[str, BuiltFunction], threads: int, cuda_graphs: bool
@@ -35,10 +39,11 @@ class Executor:
         self._captures = cuda_graphs and is_capturable(program)
         self._returned = list(dict.fromkeys(view.node for view in self._graph.outputs if isinstance(view, View)))
         self._weights: dict[Hashable, Weight] = {}
-        self._shapes: dict[Node, set[Shape]] = defaultdict(set)
+        self._shapes: dict[Node, set[Shape]] = defaultdict(set)  # in which TVM's kernels take each node
+        # Each step's function, and the values that can be dropped after it.
         self._steps: list[tuple[Callable[[Values], None], list[Any]]] = []
         self._plan = ArenaPlan(self._add_steps(program.steps, compiled))
-        self._note_weights(self._returned)
+        self._register_weights(self._returned)
         # Every weight is watched, also one that PyTorch reads in place: a CUDA graph has its address built in.
         self._binder = Binder(self._weights, [node for node in self._graph.inputs if node.static])
         self._idle_arenas: dict[int, list[Values]] = defaultdict(list)  # by stream
@@ -73,9 +78,9 @@ class Executor:
     def _run(self, inputs: Values, binding: Binding, arena: Values) -> Values:
         values = arena | inputs
         binding.fill(values)
-        for step, dead in self._steps:
+        for step, released in self._steps:
             step(values)
-            for key in dead:
+            for key in released:
                 values.pop(key, None)
         return {node: values[node] for node in self._returned}
 
@@ -88,40 +93,47 @@ class Executor:
     def _add_steps(
         self, steps: Sequence[FusedKernel | Node], compiled: Mapping[str, BuiltFunction]
     ) -> list[tuple[dict[Hashable, Layout], list[Hashable]]]:
+        """Adds a function for each step, and returns the lifetimes of the buffers, as `ArenaPlan` takes them."""
         last_reader = {view.node: step for step in steps for view in _operands(step)}
-        codes = [compiled.get(step.key) if isinstance(step, FusedKernel) else None for step in steps]
-        for step, code in zip(steps, codes, strict=True):
-            if code and isinstance(step, FusedKernel):
+        for step in steps:
+            if isinstance(step, FusedKernel) and step.key in compiled:
                 for view in step.inputs:
                     self._shapes[view.node].add(parameter_shape(view))
                 self._shapes[step.output].add(step.output.shape or (1,))
         lifetimes, in_arena = [], set()
-        for step, code in zip(steps, codes, strict=True):
+        for step in steps:
             result = step.output if isinstance(step, FusedKernel) else step
-            born: dict[Hashable, Layout] = {}
-            if code and isinstance(step, FusedKernel):
-                born = {(step, n): layout for n, layout in enumerate(code.scratch)}
-                run = self._in_tvm(step, code, list(born))
+            written: dict[Hashable, Layout] = {}
+            scratch: list[Hashable] = []
+            if isinstance(step, FusedKernel) and (built := compiled.get(step.key)):
+                written = {(step, n): layout for n, layout in enumerate(built.scratch)}
+                scratch = list(written)
+                run = self._in_tvm(step, built, scratch)
+                if result not in self._returned:  # a returned tensor must outlive the next call
+                    written[result] = Layout(result.shape, result.dtype)
+                    in_arena.add(result)
             else:
                 run = self._in_pytorch(step, result)
-            dead: list[Hashable] = [*born, *{x.node for x in _operands(step) if last_reader[x.node] is step}]
-            dead = [key for key in dead if key not in self._returned]
-            if code and result not in self._returned:
-                born[result] = Layout(result.shape, result.dtype)
-                in_arena.add(result)
-            lifetimes.append((born, dead))
-            temporary = [x for x in dead if isinstance(x, Node) and x not in in_arena and not x.static]
-            self._steps.append((run, [*temporary, *((x, shape) for x in temporary for shape in self._shapes[x])]))
+            operands = {view.node for view in _operands(step)}
+            last_read = [node for node in operands if last_reader[node] is step and node not in self._returned]
+            lifetimes.append((written, [*scratch, *last_read]))
+            # Dropping a tensor that PyTorch allocated gives its memory back before the call ends.
+            released = [node for node in last_read if node not in in_arena and not node.static]
+            views = [(node, shape) for node in released for shape in self._shapes[node]]
+            self._steps.append((run, [*released, *views]))
         return lifetimes
 
-    def _in_tvm(self, kernel: FusedKernel, code: BuiltFunction, scratch: list[Hashable]) -> Callable[[Values], None]:
+    def _in_tvm(self, kernel: FusedKernel, built: BuiltFunction, scratch: list[Hashable]) -> Callable[[Values], None]:
+        """Returns the function that calls a built kernel on a call's values, and registers the kernel's weights."""
         keys: list[Hashable] = []
         for n, view in enumerate(kernel.inputs):
             if view.node.static:
-                weight = Weight(view.node, parameter_shape(view), code.packers.get(n))
-                self._weights[len(self._weights)] = weight
-            keys.append(len(self._weights) - 1 if view.node.static else (view.node, parameter_shape(view)))
-        output, function, device = kernel.output, code.main, self._device
+                number = len(self._weights)
+                self._weights[number] = Weight(view.node, parameter_shape(view), built.packers.get(n))
+                keys.append(number)
+            else:
+                keys.append((view.node, parameter_shape(view)))
+        output, function, device = kernel.output, built.main, self._device
         keys += [(output, output.shape or (1,)), *scratch]
         arguments = itemgetter(*keys)
         if output not in self._returned:
@@ -135,11 +147,13 @@ class Executor:
         return run
 
     def _in_pytorch(self, step: FusedKernel | Node, result: Node) -> Callable[[Values], None]:
-        self._note_weights([view.node for view in _operands(step)])
+        """Returns the function that evaluates a step in PyTorch, and registers the step's weights."""
+        self._register_weights([view.node for view in _operands(step)])
         shapes = self._shapes[result]
         return lambda values: _store(values, result, step.evaluate(values.__getitem__), shapes)
 
-    def _note_weights(self, nodes: Sequence[Node]) -> None:
+    def _register_weights(self, nodes: Sequence[Node]) -> None:
+        """Has the nodes that are computed from weights alone prepared ahead of time, for PyTorch to read."""
         self._weights |= {node: Weight(node) for node in nodes if node.static and node.kind != "input"}
 
 
@@ -148,7 +162,7 @@ def _operands(step: FusedKernel | Node) -> list[View]:
 
 
 def _store(values: Values, node: Node, result: Any, shapes: set[Shape]) -> None:
-    """`shapes` are those in which TVM's kernels take it."""
+    """Stores a node's result, and a view of it in each of the `shapes` in which TVM's kernels take it."""
     values[node] = result = usable(result) if shapes else result
     for shape in shapes:
         values[node, shape] = result.view(shape)

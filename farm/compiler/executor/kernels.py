@@ -1,4 +1,4 @@
-"""From a kernel and a schedule to machine code."""
+"""Schedules and builds the fused kernels of a graph."""
 
 from functools import lru_cache
 
@@ -28,7 +28,7 @@ def scheduled(kernel: FusedKernel, candidate: Candidate | None, hardware: Hardwa
 
 
 def build_target(hardware: HardwareClass, opt_level: int | None) -> Target:
-    """`opt_level` is LLVM's. TVM's own passes over scheduled functions have no levels."""
+    """Returns the class's target, at LLVM's `opt_level`. TVM's own passes over scheduled functions have no levels."""
     target = target_for(hardware)
     if opt_level is None:
         return target

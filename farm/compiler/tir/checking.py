@@ -12,16 +12,21 @@ Tensors = dict[int, torch.Tensor]  # by the index of the parameter
 
 _POSITIVE = (0.25, 1.0)
 _FALLBACK_RANGES = (_POSITIVE, (-0.05, 0.05), (0.001, 0.01), (1.5, 4.0))
-_GPU_TANH_EPSILON = 2.0**-11  # TVM always compiles with --use_fast_math
+_GPU_TANH_EPSILON = 2.0**-11  # tanh is approximate, since TVM always compiles with --use_fast_math
 
 
 def relative_tolerance(flow: Dataflow, dtype: torch.dtype, device: str) -> float:
-    """An output is only as exact as the coarsest dtype that the function rounds to, or sums in."""
+    """Returns the relative error that is allowed in an output of this dtype.
+
+    An output is only as exact as the coarsest dtype that the function rounds to, or sums in.
+    """
     epsilon = _GPU_TANH_EPSILON if device == "cuda" and flow.calls({"tanh"}) else 0.0
     for name, terms in flow.stored_dtypes().items():
         stored = getattr(torch, name, torch.int32)
         if stored.is_floating_point:
-            epsilon = max(epsilon, torch.finfo(stored).eps * (max(1.0, terms**0.5 / 4) if stored.itemsize < 4 else 1))
+            # A sum that is accumulated in a narrow float loses more, the longer it is.
+            growth = max(1.0, terms**0.5 / 4) if stored.itemsize < 4 else 1
+            epsilon = max(epsilon, torch.finfo(stored).eps * growth)
     return tolerance(dtype, flow.reduction, epsilon)
 
 
@@ -48,12 +53,14 @@ def random_inputs(flow: Dataflow) -> Iterator[Tensors]:
 
 
 def _floats(shape: tuple[int, ...], bounds: Any, generator: torch.Generator) -> torch.Tensor:
+    """Draws uniformly between the bounds, or without any, from the standard normal distribution."""
     if bounds is None:
         return torch.randn(shape, generator=generator)
     return torch.rand(shape, generator=generator, dtype=torch.float64) * (bounds[1] - bounds[0]) + bounds[0]
 
 
 def _integer_range(dtype: torch.dtype, limit: int | None, positive: bool) -> tuple[int, int]:
+    """Returns the half-open range to draw from. `limit` is given for a parameter that is used as an index."""
     if dtype == torch.bool:
         return 0, 2
     if limit is not None:

@@ -1,4 +1,4 @@
-"""What a function does with its parameters: which it writes, and which values it can safely be given."""
+"""Analyses what a TVM function does with its parameters: which it writes, and which values it can safely take."""
 
 import math
 from collections import defaultdict
@@ -16,14 +16,18 @@ _DIVISIONS = (tirx.Div, tirx.FloorDiv, tirx.Mod, tirx.FloorMod)
 
 
 def find(node: Any, kind: type | tuple[type, ...]) -> list[Any]:
-    """In program order, with operands before what uses them."""
+    """Returns the nodes of a kind under `node`, in program order, with operands before what uses them."""
     found: list[Any] = []
     tvm_ffi.structural_walk(node, (kind, found.append))
     return found
 
 
 class Dataflow:
-    """Parameters are named by their index."""
+    """Answers questions about one function's parameters, which it names by their indices.
+
+    `outputs` are the parameters that the function writes, and `in_place` those outputs that it reads first. `inputs`
+    are all that need a value before a call, so they include `in_place`.
+    """
 
     def __init__(self, func: PrimFunc) -> None:
         self.layouts = [Layout.of(param) for param in func.params]
@@ -40,24 +44,25 @@ class Dataflow:
 
     @property
     def reduction(self) -> int:
-        """The most terms in one sum."""
+        """Returns the number of terms in the longest reduction."""
         return max(map(_terms, self._blocks), default=1)
 
     @property
     def points(self) -> int:
-        """How often block bodies run."""
+        """Returns how often the bodies of its blocks run, in total."""
         return sum(math.prod(_constant(axis.dom.extent) for axis in block.iter_vars) for block in self._blocks)
 
     @property
     def has_few_schedules(self) -> bool:
-        """Most are then the same code, which only lowering shows."""
+        """Says whether it is small or has no reduction. Most of its schedules then lower to the same code."""
         return self.points <= _SMALL_FUNCTION_POINTS or self.reduction == 1
 
     def calls(self, names: set[str]) -> list[ir.Call]:
+        """Returns its calls of the intrinsics with these names, such as `tanh`."""
         return [call for call in find(self._body, ir.Call) if getattr(call.op, "name", "").rpartition(".")[2] in names]
 
     def stored_dtypes(self) -> dict[str, int]:
-        """Each dtype that something is rounded to, and the longest sum that is accumulated in it."""
+        """Returns each dtype that the function stores, with the length of the longest sum that is accumulated in it."""
         dtypes = {str(store.buffer.dtype): 1 for store in self._stores}
         for block in self._blocks:
             for region in block.writes:
@@ -65,7 +70,7 @@ class Dataflow:
         return dtypes
 
     def summed_factors(self) -> dict[int, int]:
-        """One factor of each sum of products, and the number of terms."""
+        """Returns one input of each sum of products, with the number of terms in that sum."""
         factors: dict[int, int] = {}
         for block in self._blocks:
             if _terms(block) > 1 and len(block.reads) > 1:
@@ -74,27 +79,28 @@ class Dataflow:
         return factors
 
     def index_limits(self) -> dict[int, int]:
-        """For integer parameters that reach an index: values in range(limit) keep every access within its buffer."""
-        origins = self._origins(through_everything=True)
+        """Returns a limit for each integer input that reaches an index. Values in range(limit) stay in bounds."""
+        origins = self._origins(signs_only=False)
         largest = dict(self._bindings())
         limits: dict[int, int] = {}
         for access in find(self._body, (ir.TensorLoad, tirx.BufferStore)):
             buffer = access.source if isinstance(access, ir.TensorLoad) else access.buffer
             for position, extent in zip(access.indices, buffer.shape, strict=False):
-                for index in self._reaching(position, origins, through_everything=True):
+                for index in self._reaching(position, origins, signs_only=False):
                     if not self.layouts[index].dtype.is_floating_point:
                         limit = _limit(position, _constant(extent), largest)
                         limits[index] = min(limit, limits.get(index, limit))
         return limits
 
     def needing_positive(self) -> set[int]:
-        """Parameters whose sign reaches a logarithm, a root or a divisor."""
-        origins = self._origins(through_everything=False)
+        """Returns the inputs whose sign reaches a logarithm, a root, a divisor or the like."""
+        origins = self._origins(signs_only=True)
         operands = [division.b for division in find(self._body, _DIVISIONS)]
         operands += [call.args[0] for call in self.calls(_NEEDS_POSITIVE)]
-        return set().union(*(self._reaching(operand, origins, through_everything=False) for operand in operands))
+        return set().union(*(self._reaching(operand, origins, signs_only=True) for operand in operands))
 
     def _parameters(self, buffers: list[ir.Var]) -> set[int]:
+        """Returns the parameters that these buffers are, or are views of."""
         found = set()
         for buffer in buffers:
             while buffer in self._views:
@@ -113,33 +119,36 @@ class Dataflow:
                 read |= self._parameters([access.source]) - written
         return read
 
-    def _origins(self, through_everything: bool) -> dict[ir.Var, set[int]]:
-        """The input parameters that the value of each buffer and variable comes from."""
+    def _origins(self, signs_only: bool) -> dict[ir.Var, set[int]]:
+        """Returns, for each buffer and variable, the inputs that its value comes from."""
         origins: dict[ir.Var, set[int]] = defaultdict(set)
         origins.update({param: {index} for param, index in self._index.items() if index in self.inputs})
         flows = [(store.buffer, store.value) for store in self._stores] + self._bindings() + list(self._views.items())
         while True:
             before = sum(map(len, origins.values()))
             for variable, value in flows:
-                origins[variable] |= self._reaching(value, origins, through_everything)
+                origins[variable] |= self._reaching(value, origins, signs_only)
             if sum(map(len, origins.values())) == before:
                 return origins
 
-    def _reaching(self, value: Any, origins: dict[ir.Var, set[int]], through_everything: bool) -> set[int]:
-        """Without `through_everything`, only through arithmetic that can pass a sign on."""
+    def _reaching(self, value: Any, origins: dict[ir.Var, set[int]], signs_only: bool) -> set[int]:
+        """Returns the inputs that an expression's value comes from.
+
+        With `signs_only`, it follows only the arithmetic that can pass a sign on.
+        """
         if isinstance(value, ir.TensorLoad | ir.Var):
             return set(origins.get(value if isinstance(value, ir.Var) else value.source, ()))
         if isinstance(value, tirx.Cast):
             operands = [value.value]
         elif isinstance(value, tirx.Add | tirx.Sub | tirx.Mul | tirx.Div):
             is_square = isinstance(value, tirx.Mul) and tvm_ffi.structural_equal(value.a, value.b)
-            operands = [] if is_square and not through_everything else [value.a, value.b]
+            operands = [] if is_square and signs_only else [value.a, value.b]
         else:
-            operands = find(value, ir.Var) if through_everything else []
-        return set().union(*(self._reaching(operand, origins, through_everything) for operand in operands))
+            operands = [] if signs_only else find(value, ir.Var)
+        return set().union(*(self._reaching(operand, origins, signs_only) for operand in operands))
 
     def _bindings(self) -> list[tuple[ir.Var, Any]]:
-        """Each variable, and an expression for its largest value."""
+        """Returns each variable, with an expression for its largest value."""
         bindings = [(bind.var, bind.value) for bind in find(self._body, (tirx.Bind, tirx.Let))]
         bindings += [(loop.loop_var, loop.min + loop.extent - 1) for loop in find(self._body, tirx.For)]
         for realize in find(self._body, s_tir.SBlockRealize):
@@ -148,7 +157,10 @@ class Dataflow:
 
 
 def _limit(position: Any, extent: int, largest: dict[ir.Var, Any]) -> int:
-    """Solves for an index that is affine in what is loaded; any other is taken to be no more than that."""
+    """Returns the bound on loaded values that keeps the index `position` below `extent`.
+
+    It solves for an index that is affine in the loaded value. Any other index is assumed not to exceed that value.
+    """
     at_zero, at_one = (_upper_bound(position, loaded, largest) for loaded in (0, 1))
     if at_zero is None or at_one is None or at_one <= at_zero:
         return extent
@@ -156,6 +168,7 @@ def _limit(position: Any, extent: int, largest: dict[ir.Var, Any]) -> int:
 
 
 def _upper_bound(value: Any, loaded: int, largest: dict[ir.Var, Any]) -> int | None:
+    """Evaluates an index with each variable at its largest and each load at `loaded`. Returns None if it cannot."""
     if isinstance(value, tirx.IntImm):
         return int(value)
     if isinstance(value, ir.TensorLoad):
@@ -170,8 +183,10 @@ def _upper_bound(value: Any, loaded: int, largest: dict[ir.Var, Any]) -> int | N
 
 
 def _terms(block: s_tir.SBlock) -> int:
+    """Returns the number of terms that the block reduces over, which is 1 if it has no reduction."""
     return math.prod(_constant(axis.dom.extent) for axis in block.iter_vars if axis.iter_type == axis.CommReduce)
 
 
 def _constant(extent: Any) -> int:
+    """Returns the extent as a number, or 1 if it is symbolic."""
     return int(extent) if isinstance(extent, tirx.IntImm) else 1

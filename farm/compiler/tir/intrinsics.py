@@ -1,4 +1,4 @@
-"""Registers only the tensor intrinsics that are needed. TVM's package parses all of them, for 40 seconds."""
+"""Registers only the tensor intrinsics that are needed. Importing TVM's package parses them all, in 40 seconds."""
 
 import ast
 import re
@@ -21,7 +21,10 @@ _USUAL_CUDA = re.compile(r"wmma_(fill|sync)_16x16x16_.*|wmma_(load|store)_16x16x
 
 
 def register_intrinsics(target: Target, names: Iterable[str] | None = None) -> None:
-    """`names` are those that will be used; by default, whatever farm's own schedules may use."""
+    """Registers the target's tensor intrinsics with TVM.
+
+    On CUDA it registers only `names`, which by default are all that farm's own schedules may use.
+    """
     with without_foreign_intrinsics():
         if target.kind.name == "cuda":
             _register_cuda(names)
@@ -33,7 +36,10 @@ def register_intrinsics(target: Target, names: Iterable[str] | None = None) -> N
 
 @contextmanager
 def without_foreign_intrinsics() -> Iterator[None]:
-    """Inside, importing the package does not run its __init__. Afterwards the user's own import still does."""
+    """Lets TVM's intrinsics package be imported without running its `__init__`, which loads those of every target.
+
+    That holds only inside the block. A later import by the user's program still runs it.
+    """
     if _PACKAGE in sys.modules:
         yield
         return
@@ -59,7 +65,10 @@ def _register_cuda(names: Iterable[str] | None) -> None:
 
 @cache
 def _cuda_registrations() -> dict[str, Callable[[], None]]:
-    """Runs a private copy of TVM's CUDA module, but keeps each of its hundred `TensorIntrin.register` for later."""
+    """Returns, for the name of each of TVM's CUDA intrinsics, a function that registers it.
+
+    It runs a private copy of TVM's CUDA module, and defers each of its hundred calls of `TensorIntrin.register`.
+    """
     spec = find_spec(_CUDA_MODULE)
     assert spec and spec.origin
     namespace: dict[str, Any] = {"__name__": f"{__name__}.cuda"}

@@ -1,8 +1,8 @@
 """Runs TVM's parallel loops on torch's OpenMP team.
 
 Each library's idle workers spin, so with two pools a model that alternates between them takes twice the sum of
-its parts. Generated code reaches its pool through a pointer that TVM fills in when it loads a module; this points it
-at a launcher of ours.
+its parts. Generated code reaches its pool through a pointer that TVM fills in when it loads a module. This module makes
+that point at a launcher which calls OpenMP.
 """
 
 import ctypes
@@ -16,6 +16,7 @@ import tvm_ffi.libinfo
 
 _team_size = ctypes.c_int(0)
 
+# LLVM IR, in which @launch stands in for TVMBackendParallelLaunch, and runs @member on each thread of the team.
 # A job is {loop body, its closure, status}, and a body takes (task, {barrier, number of tasks}, closure).
 _LAUNCHER = """
 {target}
@@ -62,14 +63,17 @@ define i32 @__tvm_ffi_install(ptr %self, ptr %arguments, i32 %count, ptr %return
 
 
 def share_torch_threads(threads: int) -> None:
-    """Kernels that first run after this use `threads` of torch's threads; a later call changes the number for all."""
+    """Makes TVM's kernels run on `threads` of torch's threads. Call it before loading a kernel.
+
+    A later call changes the number for all kernels, those that are already loaded included.
+    """
     _team_size.value = threads
     _installed_launcher()
 
 
 @cache
 def _installed_launcher() -> tvm.runtime.Module:
-    """Cached also because the module owns the launcher's code."""
+    """Compiles the launcher and installs it in TVM, once. The cache also keeps the launcher's code alive."""
     # A lookup through torch's own library finds the OpenMP runtime that it was linked with.
     torch_library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
     functions = [torch_library[name] for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")]
@@ -88,6 +92,6 @@ def _installed_launcher() -> tvm.runtime.Module:
 
 
 def _empty_module() -> str:
-    """LLVM's text for a module on this host, which names the data layout that the JIT insists on."""
+    """Returns the LLVM IR of an empty module for this host. It names the data layout that the JIT requires."""
     nothing = tvm.tirx.PrimFunc([], tvm.tirx.Evaluate(0)).with_attr("global_symbol", "nothing")
     return tvm.tirx.build(nothing, "llvm").inspect_source("ll")

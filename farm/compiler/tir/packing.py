@@ -9,13 +9,14 @@ from tvm.tirx import PrimFunc
 # A scheduled kernel, and by the index of the parameter, the function that packs each of its weights.
 Scheduled = tuple[PrimFunc, dict[int, PrimFunc]]
 
-_PACKS = "meta_schedule.layout_rewrite_preproc"
+_PACKING_ANNOTATION = "meta_schedule.layout_rewrite_preproc"
 
 
 def split(func: PrimFunc) -> Scheduled:
-    """The kernel, with packed weights in their originals' places, and each one's pack(original, packed).
+    """Returns the kernel, which takes packed weights in place of the originals, and a function that packs each.
 
-    The kernel is named "main", and a packing function "pack_INDEX".
+    The kernel is named "main". A packing function is named "pack_INDEX", and takes the original and the packed buffer.
+    A function that packs nothing is returned as it is.
     """
     root = func.body.block if isinstance(func.body, s_tir.SBlockRealize) else None
     if root is None or not isinstance(root.body, tirx.SeqStmt):
@@ -39,6 +40,7 @@ def split(func: PrimFunc) -> Scheduled:
 
 
 def _packing_block(statement: tirx.Stmt) -> s_tir.SBlock | None:
+    """Returns the block in the statement that packs a weight, if there is one."""
     while isinstance(statement, tirx.For):
         statement = statement.body
     blocks: list[s_tir.SBlock] = []
@@ -46,7 +48,9 @@ def _packing_block(statement: tirx.Stmt) -> s_tir.SBlock | None:
         tvm_ffi.structural_walk(statement, (s_tir.SBlock, blocks.append))
     else:
         blocks.append(statement.block)
-    return next((block for block in blocks if block.annotations.get(_PACKS) and len(block.reads) == 1), None)
+    return next(
+        (block for block in blocks if block.annotations.get(_PACKING_ANNOTATION) and len(block.reads) == 1), None
+    )
 
 
 def _function(

@@ -1,4 +1,4 @@
-"""The settings that tuning and deployment must share for a trace to become the same kernel."""
+"""Provides the settings that tuning and deployment must share for a trace to become the same kernel."""
 
 import os
 from functools import cache
@@ -24,9 +24,10 @@ def target_for(hardware: HardwareClass) -> Target:
 
 
 def pass_context(checks_arguments: bool = True) -> tvm.transform.PassContext:
-    """For the current target: `with target, pass_context():`.
+    """Returns the options of TVM's passes for the current target. Use it as `with target, pass_context():`.
 
-    The code that checks shapes and dtypes takes a third of a build's time, and is apart from the kernel's own.
+    Without `checks_arguments`, the code that checks shapes and dtypes is left out. That saves a third of a build's
+    time, and leaves the kernel's own code as it is.
     """
     config = {"tirx.disable_assert": not checks_arguments}
     if Target.current(allow_none=False).kind.name == "cuda":
@@ -37,7 +38,7 @@ def pass_context(checks_arguments: bool = True) -> tvm.transform.PassContext:
 
 
 def runtime_threads() -> int:
-    """The threads that this process runs CPU kernels on, which are part of its class."""
+    """Returns how many threads this process runs CPU kernels on. That number is part of its hardware class."""
     chosen = os.environ.get("TVM_NUM_THREADS")
     if not chosen:
         return int(torch.get_num_threads())

@@ -1,4 +1,4 @@
-"""What shapes the code that a trace becomes: versions, and the target of a class. Imports no framework."""
+"""Names the versions and the target that decide which code a trace becomes. Importing this imports no framework."""
 
 import re
 from functools import cache
@@ -15,18 +15,20 @@ _LOWERING = "1"
 
 _GENERIC_CPUS = {"base": "x86-64", "avx2": "x86-64-v3", "avx512": "x86-64-v4"}
 _LLVM_FEATURES = {"vnni": "+avx512vnni", "bf16": "+avx512bf16"}
-_UNNAMED_CPU = re.compile(r".*_\d+_\d+")
+_UNNAMED_CPU = re.compile(r".*_\d+_\d+")  # known only by its family and model numbers
+# The most that one block can use, by compute capability.
 _SHARED_MEMORY_KIB = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
-STATIC_SHARED_MEMORY = 48 * 1024
+STATIC_SHARED_MEMORY = 48 * 1024  # in bytes. A block can have more only as dynamic shared memory.
 
 
 def toolchain(hardware: HardwareClass) -> Toolchain:
-    """TVM's wheel contains its LLVM, so one version names both."""
+    """Returns the versions that a kernel's records depend on. TVM's wheel contains LLVM, so one version covers both."""
     versions = {"tvm": _tvm_version(), "lowering": _LOWERING}
     return versions | {"nvrtc": _nvrtc_version()} if hardware.kind == "cuda" else versions
 
 
 def target_config(hardware: HardwareClass) -> Json:
+    """Returns the class's TVM target as JSON. It depends on the class alone, not on this machine."""
     return _cuda_config(hardware.capability) if hardware.kind == "cuda" else _cpu_config(hardware)
 
 

@@ -1,4 +1,4 @@
-"""A candidate is a stock MetaSchedule trace, in the JSON that its database uses."""
+"""Converts between schedules and candidates. A candidate is a MetaSchedule trace, in the JSON of TVM's database."""
 
 import json
 from typing import Any
@@ -17,7 +17,7 @@ def candidate_of(sch: Schedule) -> Candidate:
 
 
 def replay(func: PrimFunc, candidate: Candidate, target: Target) -> Schedule:
-    """Raises whatever TVM does where the trace does not apply."""
+    """Applies the candidate's trace to the function. If it does not apply, TVM raises an error of any type."""
     instructions, decisions = checked_trace(candidate["trace"])
     if intrinsics := [attributes[0] for kind, _, attributes, _ in instructions if kind == "Tensorize"]:
         register_intrinsics(target, intrinsics)
@@ -27,7 +27,7 @@ def replay(func: PrimFunc, candidate: Candidate, target: Target) -> Schedule:
 
 
 def checked_trace(trace: Any) -> list:
-    """Checks what TVM takes on trust."""
+    """Returns the trace after checking its structure, which TVM does not do, and that it uses nothing forbidden."""
     match trace:
         case [list(instructions), list(decisions)] if all(_is_row(row, 4, str) for row in instructions):
             if not all(_is_row(row, 2, int) and 0 <= row[0] < len(instructions) for row in decisions):
@@ -42,6 +42,7 @@ def _is_row(row: Any, length: int, first: type) -> bool:
 
 
 def _plain(value: Any) -> Any:
+    """Converts TVM's objects in a trace to plain JSON, and compacts any JSON text among them."""
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""A PrimFunc as a workload: its keys, and the JSON that it is stored as."""
+"""Turns a PrimFunc into a workload, with its keys and the JSON that it is stored as, and back."""
 
 import hashlib
 import json
@@ -14,32 +14,37 @@ from farm.compiler.tir.toolchain import TUNER_NAME
 from farm.errors import InputError
 from farm.records.types import Workload
 
-# They let a kernel call any function that is registered in the process, Python's too, or read a file into the build.
+# These let a kernel call any function that is registered in the process, Python's too, or read a file into the build.
 _FORBIDDEN = ("EnvFunc", "call_packed", "call_cpacked", "call_trace_packed", "pragma_import_")
 _PLAIN_TYPE_INDICES = (0, 1, 2, 3, 5)  # none, int, bool, float, dtype
 _CONSTANTS = ("ir.IntImm", "ir.FloatImm")
 
 
 def normalized(func: PrimFunc) -> PrimFunc:
-    """The function that is scheduled and replayed on: it has only the attributes that shape its code."""
+    """Returns the copy of a function that is scheduled and hashed. It has only the attributes that shape its code."""
     attributes = {"global_symbol": "main", "tirx.noalias": True, "s_tir": True}
     if indices := layout_free(func):
         attributes["layout_free_buffers"] = indices
-    # A deep copy: a Schedule rewrites a body in place when the function is its own, even if the body is shared.
+    # The copy must be deep. A Schedule that holds the only reference to a function rewrites its body in place, even
+    # if another function shares that body.
     return tvm.s_tir.renew_defs(PrimFunc(func.params, func.body, func.ret_type).with_attrs(attributes))
 
 
 def layout_free(func: PrimFunc) -> list[int]:
-    """The parameters that a schedule may repack ahead of time."""
+    """Returns the indices of the parameters that a schedule may repack ahead of time, which are the weights."""
     return sorted(int(index) for index in func.attrs.get("layout_free_buffers", ()))
 
 
 def workload_key(func: PrimFunc) -> str:
-    """Ignores the names of the function and its variables. Keeps those of blocks, since traces refer to them."""
+    """Returns the digest that identifies a function in the database.
+
+    It ignores the names of the function and its variables. It keeps those of blocks, since traces refer to them.
+    """
     return _graph_digest(normalized(func), with_constants=True)
 
 
 def workload_of(func: PrimFunc, name: str, shape: Json) -> Workload:
+    """Returns the function's workload. Its family ignores constants, so it is the same for other sizes."""
     return {
         "key": workload_key(func),
         "tuner": TUNER_NAME,
@@ -51,7 +56,7 @@ def workload_of(func: PrimFunc, name: str, shape: Json) -> Workload:
 
 
 def to_definition(func: PrimFunc) -> Json:
-    """Holds the module that stock MetaSchedule would store, so that its look-ups of `func` hit."""
+    """Returns the module that stock MetaSchedule would store for `func`, so that it finds `func` in an export."""
     if "global_symbol" not in func.attrs:
         func = func.with_attr("global_symbol", "main")
     module = tvm.IRModule({"main": func.with_attr("tirx.noalias", True)})
@@ -65,6 +70,7 @@ def from_definition(definition: Json) -> PrimFunc:
 
 
 def load_function(module_json: str) -> PrimFunc:
+    """Parses TVM's JSON of a module with one PrimFunc. Raises InputError for any other, or for a forbidden call."""
     require_inert(module_json)
     module = tvm.ir.load_json(module_json)
     functions = list(module.functions.values()) if isinstance(module, tvm.IRModule) else []
@@ -78,14 +84,14 @@ def compact_json(text: str) -> str:
 
 
 def require_inert(text: str) -> None:
-    """Refuses TVM JSON, or a trace, that reaches outside its own buffers by name."""
+    """Raises InputError if TVM JSON, or a trace, names a way to call into the process or to read a file."""
     plain = compact_json(text)  # which undoes escapes
     if found := next((word for word in _FORBIDDEN if word in plain), None):
         raise InputError(f"it uses {found.rstrip('_')}, which stored functions and traces may not")
 
 
 def _graph_digest(func: PrimFunc, with_constants: bool) -> str:
-    """A Merkle hash of TVM's JSON graph, in which a variable is the order of its first appearance."""
+    """Returns a Merkle hash of TVM's JSON graph. Variables are numbered in order, so their names do not count."""
     graph = json.loads(tvm.ir.save_json(func))
     nodes = graph["nodes"]
     digests: dict[int, str] = {}
@@ -113,7 +119,7 @@ def _graph_digest(func: PrimFunc, with_constants: bool) -> str:
 
 @cache
 def _plain_fields(kind: str) -> frozenset[str]:
-    """The fields that JSON holds by value. All others are the index of a node."""
+    """Returns the fields of a type that TVM's JSON holds by value. Each other field is the index of a node."""
     info, fields = tvm_ffi.core._lookup_or_register_type_info_from_type_key(kind), []
     while info is not None:
         fields += info.fields

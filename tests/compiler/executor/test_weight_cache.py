@@ -1,3 +1,5 @@
+"""Tests when the cache of prepared weights keeps an entry and when it drops one."""
+
 import weakref
 
 import pytest

@@ -1,3 +1,5 @@
+"""Tests that a compiled model packs each weight once, and again when it changes."""
+
 import gc
 import weakref
 
@@ -14,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("inference")
 
 @pytest.fixture
 def packed(monkeypatch):
-    """Weak references to the weights packed so far."""
+    """Returns a list that gains a weak reference to each weight that is packed."""
     made, compute = [], Weight.compute
 
     def counting(weight, sources):

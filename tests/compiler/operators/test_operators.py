@@ -1,3 +1,5 @@
+"""Tests the built-in operators against PyTorch."""
+
 from dataclasses import replace
 
 import pytest

@@ -1,3 +1,5 @@
+"""Tests building a scheduled function."""
+
 import torch
 
 from farm.compiler.tir.build import BuiltFunction, Layout

@@ -1,3 +1,5 @@
+"""Tests that TVM's parallel loops run on torch's threads."""
+
 import subprocess
 import sys
 
