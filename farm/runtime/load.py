@@ -1,4 +1,4 @@
-"""`farm.load`: the winner of an `op:` or `tir:` entry, as a callable on torch tensors."""
+"""Implements `farm.load`, which returns the winner of an `op:` or `tir:` entry as a callable on torch tensors."""
 
 import json
 import os
@@ -36,16 +36,17 @@ def load(
     current GPU's where the folder has one, and otherwise the CPU's.
     """
     folder, reasons = PulledFolder(directory), []
-    for place in _devices(folder, device):
-        hardware = device_class(place, runtime_threads())
+    for chosen in _devices(folder, device):
+        hardware = device_class(chosen, runtime_threads())
         served = folder.winners(TUNER_NAME, hardware, toolchain(hardware))
         if found := _find(served, workload, shape):
-            return _kernel(*found, served.hardware, place)
+            return _build_kernel(*found, served.hardware, chosen)
         reasons.append(served.why_empty or f"For {served.hardware}, {folder.path} holds {_listing(served, workload)}")
     raise MissError(f"no winner for {_describe(workload, shape)}. " + "\n".join(reasons))
 
 
 def _devices(folder: PulledFolder, device: str | torch.device | None) -> list[torch.device]:
+    """Returns the devices to look for a winner on, in order of preference."""
     if device is not None:
         chosen = [torch.device(device)]
         if chosen[0].type != "cpu" and not (chosen[0].type == "cuda" and torch.cuda.is_available()):
@@ -54,10 +55,14 @@ def _devices(folder: PulledFolder, device: str | torch.device | None) -> list[to
         chosen = [torch.device("cuda"), torch.device("cpu")]
     else:
         chosen = [torch.device("cpu")]
-    return [torch.empty(0, device=place).device for place in chosen]  # with the index that its tensors have
+    return [torch.empty(0, device=each).device for each in chosen]  # with the index that its tensors have
 
 
 def _find(served: ServedWinners, name: str, shape: Json) -> tuple[PulledWinner, Operator | None] | None:
+    """Returns the winner that the name and shape select, and its operator if it is a built-in one.
+
+    Returns None if there is none, and raises InputError if there are several.
+    """
     matches = [
         winner
         for winner in served.by_key.values()
@@ -78,6 +83,7 @@ def _find(served: ServedWinners, name: str, shape: Json) -> tuple[PulledWinner, 
 
 
 def _find_operator(served: ServedWinners, op: str, shape: Json) -> tuple[PulledWinner, Operator] | None:
+    """Builds the operator's function for this shape, and looks its key up, whichever name it was tuned under."""
     extents = {key.lower(): value for key, value in shape.items() if key not in _OPTIONS}
     options = {key: shape[key] for key in _OPTIONS if key in shape}
     try:
@@ -88,7 +94,8 @@ def _find_operator(served: ServedWinners, op: str, shape: Json) -> tuple[PulledW
     return (winner, operator) if winner else None
 
 
-def _matches(winner: PulledWinner, written: Json, shape: Json) -> bool:
+def _matches(winner: PulledWinner, entry_shape: Json, shape: Json) -> bool:
+    """Says whether each key of `shape` has that value in the entry's shape, or in the winner's operator."""
     if operator := _operator_of(winner):
         known = operator.shape | {key: getattr(operator, key) for key in _OPTIONS}
         readers = {"dtype": catalog.dtype_named, "activation": catalog.activation_named}
@@ -96,17 +103,17 @@ def _matches(winner: PulledWinner, written: Json, shape: Json) -> bool:
     else:
         known = {}
     return all(
-        any(key in stored and _plain(value) in _spellings(stored[key]) for stored in (written, known))
+        any(key in stored and _as_json(value) in _spellings(stored[key]) for stored in (entry_shape, known))
         for key, value in shape.items()
     )
 
 
 def _spellings(value: Any) -> list[Any]:
-    """A square window may be one number."""
+    """Returns the ways in which a user may write a stored value. A square window may be one number."""
     return [value, value[0]] if isinstance(value, list) and len(value) == 2 and value[0] == value[1] else [value]
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     return list(value) if isinstance(value, tuple) else value
@@ -117,7 +124,7 @@ def _operator_of(winner: PulledWinner) -> Operator | None:
     return Operator(**stored) if stored else None
 
 
-def _kernel(
+def _build_kernel(
     winner: PulledWinner, operator: Operator | None, hardware: HardwareClass, device: torch.device
 ) -> FunctionKernel:
     if device.type == "cpu":
@@ -130,6 +137,7 @@ def _kernel(
 
 
 def _listing(served: ServedWinners, name: str) -> str:
+    """Counts and lists the winners for the message of a miss, those called `name` first."""
     winners = sorted(served.by_key.values(), key=lambda w: (w.workload["name"] != name, w.workload["name"]))
     return f"{len(winners)}:{_lines(winners)}"
 
@@ -140,7 +148,8 @@ def _lines(winners: list[PulledWinner]) -> str:
         operator = _operator_of(winner)
         options = {key: getattr(operator, key) for key in _OPTIONS if getattr(operator, key, None)}
         lines.append(_describe(winner.workload["name"], winner.workload["shape"] | options))
-    lines += [f"and {len(winners) - _MOST_LISTED} more"] * (len(winners) > _MOST_LISTED)
+    if len(winners) > _MOST_LISTED:
+        lines.append(f"and {len(winners) - _MOST_LISTED} more")
     return "".join(f"\n  {line}" for line in lines)
 
 

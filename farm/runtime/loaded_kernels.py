@@ -1,4 +1,4 @@
-"""What `farm.load` returns: a built kernel that takes tensors as PyTorch users pass them."""
+"""Wraps a built kernel for `farm.load`, so that it takes tensors as PyTorch users pass them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,9 +18,10 @@ from farm.runtime.folder import PulledWinner
 
 
 class FunctionKernel:
-    """Takes a function's inputs in order and returns its outputs, or takes every parameter and fills the outputs.
+    """Runs a tuned TVM function on torch tensors.
 
-    It is for inference: outputs carry no gradient.
+    It takes the function's inputs in order and returns its outputs, or takes every parameter and fills the outputs. It
+    is for inference, so outputs carry no gradient.
     """
 
     def __init__(self, winner: PulledWinner, func: PrimFunc, built: BuiltFunction, device: torch.device) -> None:
@@ -49,7 +50,7 @@ class FunctionKernel:
             is_shared = written and index not in self._outputs and tensor.untyped_storage() in written
             arguments.append(tensor.clone() if is_shared else tensor)
         self._main(*arguments)
-        outputs = [_written(given[n], arguments[n]) if n in given else arguments[n] for n in self._outputs]
+        outputs = [_write_back(given[n], arguments[n]) if n in given else arguments[n] for n in self._outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def refresh(self) -> None:
@@ -76,6 +77,7 @@ class FunctionKernel:
         return self._cache.get([weight], prepare_and_wait, purpose=(prepare, weight.shape, weight.dtype))
 
     def _require(self, name: str, tensor: Any, layout: Layout) -> None:
+        """Raises InputError unless it is a tensor of this shape and dtype, on the kernel's device."""
         if not isinstance(tensor, torch.Tensor):
             raise InputError(f"{self.name}: {name} should be a torch tensor, not {type(tensor).__name__}")
         if tensor.shape != layout.shape or tensor.dtype != layout.dtype or tensor.device != self.device:
@@ -89,17 +91,18 @@ class FunctionKernel:
 
 
 class OperatorKernel(FunctionKernel):
-    """Takes the tensors of PyTorch's own function, in its order and its shapes."""
+    """Runs a tuned built-in operator. It takes the tensors of PyTorch's own function, in its order and its shapes."""
 
     def __init__(
         self, winner: PulledWinner, func: PrimFunc, built: BuiltFunction, device: torch.device, operator: Operator
     ) -> None:
         super().__init__(winner, func, built, device)
-        self._is_convolution, self._has_rows = operator.is_convolution, "batch" not in operator.shape
+        self._is_convolution = operator.is_convolution
+        self._has_rows = "batch" not in operator.shape  # then x may have several leading axes, which are flattened
         self._arguments = {
             name: Layout(shape, getattr(torch, dtype)) for name, (shape, dtype) in operator.arguments().items()
         }
-        self._takes_offsets = operator.unsigned
+        self._takes_offsets = operator.unsigned  # that form shifts x by 128, and needs sums of the weight to undo it
 
     def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
         if len(tensors) != len(self._arguments):
@@ -112,13 +115,14 @@ class OperatorKernel(FunctionKernel):
             self._require(name, tensor, layout)
         if self._takes_offsets:
             others.append(self._prepared(others[0], weight_offsets))
-        x, output = usable(x.permute(0, 2, 3, 1) if self._is_convolution else x), self._layouts[-1].empty(self.device)
+        x = usable(x.permute(0, 2, 3, 1) if self._is_convolution else x)  # convolutions are channels last
+        output = self._layouts[-1].empty(self.device)
         self._main(x, *[self._argument(index, tensor) for index, tensor in enumerate(others, 1)], output)
         return output.permute(0, 3, 1, 2) if self._is_convolution else output
 
 
 def _on_device(device: torch.device, function: Callable) -> Callable:
-    """A GPU kernel makes its own device the current one, and would leave it so."""
+    """Wraps a function so that it restores the current GPU. A TVM kernel makes its own current, and leaves it so."""
 
     def guarded(*tensors: torch.Tensor) -> Any:
         with torch.cuda.device(device):
@@ -131,8 +135,8 @@ def _pack(packer: Packer, weight: torch.Tensor) -> torch.Tensor:
     return packer(usable(weight))
 
 
-def _written(given: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    """The caller's own output, up to date and marked as changed."""
+def _write_back(given: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """Returns the caller's own output tensor, holding the result and marked as changed."""
     if result is not given:
         given.detach().copy_(result)
     elif not given.is_inference():

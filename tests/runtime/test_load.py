@@ -1,3 +1,5 @@
+"""Tests `farm.load` and the kernels that it returns."""
+
 import gc
 import math
 import subprocess

@@ -13,12 +13,13 @@ from farm.compiler.graph.program import Program
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
 
-_LIBRARIES = {"cblas": "cpu", "mkl": "cpu", "dnnl": "cpu", "cublas": "cuda"}
-_WITHOUT_DENSE = ("cudnn", "cutlass", "tensorrt")
-EXTERNAL = "library_matmul"
+_LIBRARIES = {"cblas": "cpu", "mkl": "cpu", "dnnl": "cpu", "cublas": "cuda"}  # and the kind that each runs on
+_WITHOUT_DENSE = ("cudnn", "cutlass", "tensorrt")  # not offered, but named in the message of what TVM lacks
+EXTERNAL = "library_matmul"  # the name of a kernel that the library runs
 
 
 def require_library(name: str, hardware: HardwareClass) -> None:
+    """Raises InputError unless the installed TVM can call this library on this class."""
     lacking = [library for library in (*_LIBRARIES, *_WITHOUT_DENSE) if not _is_installed(library)]
     installed = f"The installed TVM {tvm.__version__} lacks {', '.join(lacking) or 'none of them'}"
     if name not in _LIBRARIES:
@@ -31,7 +32,10 @@ def require_library(name: str, hardware: HardwareClass) -> None:
 
 
 def with_products_apart(program: Program) -> Program:
-    """Each float32 dense product becomes a kernel named EXTERNAL, and its bias and epilogue another."""
+    """Splits each float32 dense product into a kernel named EXTERNAL, and another for its bias and epilogue.
+
+    It changes the nodes of `program` in place, so use only the program that it returns.
+    """
     steps: list[FusedKernel | Node] = []
     for step in program.steps:
         node = next((x for x in step.nodes if _is_dense(x)), None) if isinstance(step, FusedKernel) else None
@@ -47,6 +51,7 @@ def with_products_apart(program: Program) -> Program:
 
 
 def library_call(kernel: FusedKernel, library: str) -> tirx.PrimFunc:
+    """Returns the function of an EXTERNAL kernel, which calls the library's matmul."""
     operands = [te.placeholder(parameter_shape(view), "float32") for view in kernel.inputs]
     transposed = [view.axes == [1, 0] for view in kernel.inputs]
     product = te.extern(
@@ -60,6 +65,7 @@ def library_call(kernel: FusedKernel, library: str) -> tirx.PrimFunc:
 
 
 def _is_dense(node: Node) -> bool:
+    """Says whether the node is a float32 product of two different matrices, each stored whole, transposed or not."""
     if node.name != "matmul" or node.dtype != torch.float32 or len(node.shape) != 2 or node.args[0] == node.args[1]:
         return False
     return all(len(view.axes) == 2 for view in node.args[:2])

@@ -14,7 +14,11 @@ from farm.runtime.backend.winners import Tuned
 
 
 def assemble(program: Program, hits: Mapping[str, Tuned], hardware: HardwareClass, options: Options) -> Executor:
-    """Lookups stay with PyTorch, which reads a table where it lies, and raises on an index out of range."""
+    """Builds a program's kernels and returns its executor. `hits` are their winners, by `FusedKernel.key`.
+
+    Lookups stay with PyTorch, which reads a table in place and raises on an index out of range. With `keep_pytorch`, so
+    do kernels that PyTorch ran faster in tuning, and on a GPU, products that have not been tuned.
+    """
     if hardware.kind == "cpu":
         share_torch_threads(hardware.threads)
     compiled = {}

@@ -1,4 +1,4 @@
-"""What Dynamo calls for a graph: one compiled version for each input shape, or PyTorch."""
+"""Sends each call of one of Dynamo's graphs to the version that was compiled for its shapes, or to PyTorch."""
 
 import logging
 import threading
@@ -21,10 +21,16 @@ _tracing = threading.RLock()  # PyTorch's tracers keep global state
 
 
 class PyTorchWinsError(Exception):
-    """The graph is faster as it is; the message says by how much."""
+    """Raised when PyTorch runs a graph faster than its compiled form does. The message says by how much."""
 
 
 class Dispatcher:
+    """Stands in for one of Dynamo's graphs, and compiles a version of it for each new set of shapes and numbers.
+
+    `compiler` is given each traced version. If it raises UntraceableError or PyTorchWinsError, PyTorch runs that
+    version from then on, with a warning.
+    """
+
     def __init__(
         self, module: fx.GraphModule, examples: Sequence[Any], compiler: Callable[[Traced], GraphRunner]
     ) -> None:
@@ -33,13 +39,15 @@ class Dispatcher:
         self._has_outputs = bool(outputs)
         results = (x.meta.get("example_value") if isinstance(x, fx.Node) else None for x in outputs or ())
         self._differentiable = [n for n, x in enumerate(results) if getattr(x, "requires_grad", False)]
-        self._changing = [n for n, weight in zip(self._graph.tensors, self._graph.weights, strict=True) if not weight]
+        self._non_weights = [
+            n for n, weight in zip(self._graph.tensors, self._graph.weights, strict=True) if not weight
+        ]
         self._versions: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
         self._warned: set[str] = set()
 
     def __call__(self, *args: Any) -> Any:
         numbers = [args[n].item() if isinstance(args[n], torch.Tensor) else args[n] for n in self._graph.numbers]
-        key = (*numbers, *((args[n].shape, args[n].stride()) for n in self._changing))
+        key = (*numbers, *((args[n].shape, args[n].stride()) for n in self._non_weights))
         if version := self._versions.get(key):
             return version(args)
         with _tracing:
@@ -58,23 +66,24 @@ class Dispatcher:
         return self._graph.module(*args)
 
     def _new_version(self, args: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
+        """Returns the function that runs the graph on arguments like these. Its first call traces and compiles."""
         if not self._has_outputs:
             raise UntraceableError(f"it has no outputs ({', '.join(_operators(self._graph.module))})")
         if len(self._versions) >= _MOST_SHAPES:
             raise UntraceableError(f"it has been compiled for {_MOST_SHAPES} input shapes already; pad to fewer")
-        module, places, differentiable = self._graph.specialized(args), self._graph.tensors, self._differentiable
-        tracked = bool(differentiable) or (torch.is_grad_enabled() and any(args[n].requires_grad for n in places))
+        module, indices, differentiable = self._graph.specialized(args), self._graph.tensors, self._differentiable
+        needs_grad = bool(differentiable) or (torch.is_grad_enabled() and any(args[n].requires_grad for n in indices))
 
         def compiler(traced: Traced) -> GraphRunner:
-            if tracked and (traced.changes_arguments or traced.is_random):
+            if needs_grad and (traced.changes_arguments or traced.is_random):
                 raise UntraceableError("it trains; for inference, call eval() and use torch.no_grad()")
             return self._compiler(traced)
 
         compiled = functional(self._graph, module, compiler)
 
         def run(args: Sequence[Any]) -> Any:
-            tensors = [args[n] for n in places]
-            if not tracked:
+            tensors = [args[n] for n in indices]
+            if not needs_grad:
                 return compiled(*tensors)
             outputs = compiled(*(x.detach() for x in tensors))
             return with_gradients(outputs, differentiable, module, tensors) if differentiable else outputs
@@ -88,5 +97,6 @@ class Dispatcher:
 
 
 def _operators(module: fx.GraphModule) -> list[str]:
+    """Returns the names of what the graph calls, for a message."""
     calls = (node.target for node in module.graph.nodes if node.op.startswith("call"))
     return list(dict.fromkeys(getattr(target, "__name__", str(target)) for target in calls))

@@ -1,4 +1,4 @@
-"""Kernels compute no gradients, so a backward pass runs the graph again, in PyTorch."""
+"""Gives compiled outputs a backward pass. Kernels compute no gradients, so it runs the graph again in PyTorch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 def with_gradients(
     outputs: Sequence[Any], differentiable: Sequence[int], module: Callable[..., Any], inputs: Sequence[torch.Tensor]
 ) -> list[Any]:
-    """`outputs`, with those at the places `differentiable` joined to `inputs` for autograd."""
+    """Returns `outputs`, with those at the indices `differentiable` joined to `inputs` for autograd."""
     with torch.enable_grad():
         joined = _Recompute.apply([outputs[n] for n in differentiable], differentiable, module, *inputs)
     replaced = dict(zip(differentiable, joined, strict=True))
@@ -17,23 +17,25 @@ def with_gradients(
 
 
 class _Recompute(torch.autograd.Function):
+    """Passes the compiled outputs through, and differentiates `module` under the forward pass's autocast."""
+
     @staticmethod
-    def forward(ctx: Any, outputs: list[torch.Tensor], places: Sequence[int], module: Any, *inputs: Any) -> Any:
+    def forward(ctx: Any, outputs: list[torch.Tensor], indices: Sequence[int], module: Any, *inputs: Any) -> Any:
         ctx.save_for_backward(*inputs)
-        ctx.places, ctx.module, device = places, module, outputs[0].device.type
+        ctx.indices, ctx.module, device = indices, module, outputs[0].device.type
         ctx.autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        return tuple(output.detach() for output in outputs)  # no views, which could not be changed in place
+        return tuple(output.detach() for output in outputs)  # not views, which could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         higher_order, wanted = torch.is_grad_enabled(), ctx.needs_input_grad[3:]
         with torch.enable_grad(), ctx.autocast:
-            # Aliases, or an input that was computed from another would be counted twice.
+            # Without these aliases, an input that was computed from another would count towards that one twice.
             inputs = [x.view_as(x) for x in ctx.saved_tensors]
             outputs = ctx.module(*inputs)
         found = iter(
             torch.autograd.grad(
-                [outputs[n] for n in ctx.places],
+                [outputs[n] for n in ctx.indices],
                 [x for x, needed in zip(inputs, wanted, strict=True) if needed],
                 gradients,
                 create_graph=higher_order,

@@ -1,4 +1,4 @@
-"""The backend's options, checked."""
+"""Parses and checks the backend's options."""
 
 import os
 import warnings
@@ -14,6 +14,8 @@ _SCHEDULERS = ("default", "meta_schedule", "auto_scheduler")
 
 @dataclass(frozen=True)
 class Options:
+    """Holds the `options` of `torch.compile(model, backend="farm")`, which docs/models.md describes."""
+
     database: str | None = None
     strict: bool = False
     opt_level: int | None = None
@@ -24,7 +26,10 @@ class Options:
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
-    """Fills in what the environment and `farm.apply` say. None stands for an option's default."""
+    """Checks the user's options, and fills in what the environment and `farm.apply` say.
+
+    None stands for an option's default. Raises InputError for an unknown option or a bad value.
+    """
     known = [field.name for field in fields(Options)]
     if unknown := sorted(set(given) - set(known)):
         raise InputError(f"the farm backend has no option {unknown[0]!r}; it has {', '.join(known)}")

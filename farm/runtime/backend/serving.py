@@ -20,19 +20,22 @@ from farm.home import farm_home
 from farm.measure.ranking import is_clearly_faster
 from farm.runtime.backend.assembly import assemble
 from farm.runtime.backend.dispatch import PyTorchWinsError
-from farm.runtime.backend.nearest_trace import borrow_trace
+from farm.runtime.backend.nearest_trace import try_nearest_trace
 from farm.runtime.backend.options import Options
 from farm.runtime.backend.validation import disagreement, quick_benchmark
 from farm.runtime.backend.winners import Tuned, Winners, describe_misses
 from farm.runtime.folder import MANIFEST, PulledFolder
 
 
-class Server:
-    """For one of Dynamo's graphs, whatever its input shapes."""
+class GraphCompiler:
+    """Compiles each traced version of one of Dynamo's graphs, with the winners in the user's folder.
+
+    A call raises UntraceableError or PyTorchWinsError where PyTorch should run that version instead.
+    """
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._named: set[str] = set()
+        self._reported_operators: set[str] = set()
 
     def __call__(self, traced: Traced) -> GraphRunner:
         program = lower(traced.module, traced.weights)
@@ -41,17 +44,18 @@ class Server:
             raise UntraceableError(f"it is on {device}, and only CPU and CUDA are compiled")
         hardware = device_class(device, runtime_threads())
         winners = self._winners(hardware)
-        if whole := winners.models.get(program.key):
-            program = lower(traced.module, traced.weights, attention=whole.candidate["attention"])
+        if model_winner := winners.models.get(program.key):
+            program = lower(traced.module, traced.weights, attention=model_winner.candidate["attention"])
         hits = self._hits(program, winners, hardware)
-        if new := [name for name in program.unsupported if name not in self._named]:
-            self._named.update(new)
+        if new := [name for name in program.unsupported if name not in self._reported_operators]:
+            self._reported_operators.update(new)
             warnings.warn(f"TVM cannot import {', '.join(new)}; PyTorch runs that part", FallbackWarning, stacklevel=2)
-        if whole and whole.pytorch_wins and self._options.keep_pytorch:
-            raise PyTorchWinsError(f"tuning timed {whole.pytorch_microseconds:.0f} µs against {whole.microseconds:.0f}")
+        if model_winner and model_winner.pytorch_wins and self._options.keep_pytorch:
+            theirs, ours = model_winner.pytorch_microseconds, model_winner.microseconds
+            raise PyTorchWinsError(f"tuning timed {theirs:.0f} µs against {ours:.0f}")
         executor = assemble(program, hits, hardware, self._options)
-        if not whole and traced.can_repeat:
-            self._audition(executor, traced, device)
+        if not model_winner and traced.can_repeat:
+            self._validate(executor, traced, device)
         return executor
 
     def _winners(self, hardware: HardwareClass) -> Winners:
@@ -61,11 +65,17 @@ class Server:
         return Winners.pulled(PulledFolder(folder), hardware)
 
     def _folder(self) -> Path | None:
+        """Returns the folder of winners, if there is one. Tuning on demand has a default folder."""
         if self._options.database:
             return Path(self._options.database)
         return farm_home() / "compiled" if self._options.scheduler == "meta_schedule" else None
 
     def _hits(self, program: Program, winners: Winners, hardware: HardwareClass) -> dict[str, Tuned]:
+        """Returns the schedules for the program's kernels, by `FusedKernel.key`.
+
+        Kernels without a winner are tuned first if the options ask for that. Any that remain raise MissError if
+        `strict`. Otherwise they try the nearest tuned shape's trace, and are reported in a warning.
+        """
         folder = self._folder()
         if folder is None and not self._options.strict:
             return {}
@@ -80,24 +90,26 @@ class Server:
             message = describe_misses(misses, hardware, winners.why_empty)
             if self._options.strict:
                 raise MissError(message)
-            hits |= (borrowed := self._borrowed(misses, winners, hardware))
-            note = f", {len(borrowed)} on a near shape's schedule that beat the default here" if borrowed else ""
+            nearest = self._nearest_traces(misses, winners, hardware)
+            hits |= nearest
+            note = f", {len(nearest)} on a near shape's schedule that beat the default here" if nearest else ""
             warnings.warn(f"{message}. They run untuned{note}.", MissWarning, stacklevel=2)
         return hits
 
-    def _borrowed(self, misses: list[FusedKernel], winners: Winners, hardware: HardwareClass) -> dict[str, Tuned]:
-        """On a GPU an untuned product stays with PyTorch, which the default schedule is no match for."""
+    def _nearest_traces(self, misses: list[FusedKernel], winners: Winners, hardware: HardwareClass) -> dict[str, Tuned]:
+        """Returns the traces of other shapes that beat the default schedule on these kernels."""
         if hardware.kind == "cpu":
             share_torch_threads(hardware.threads)
         found = {}
-        for kernel in misses if winners.lenders else ():
+        for kernel in misses if winners.pulled_kernels else ():
             if hardware.kind == "cuda" and kernel.is_product and self._options.keep_pytorch:
-                continue
-            if borrowed := borrow_trace(prim_func(kernel, hardware.kind), winners.lenders, hardware):
-                found[kernel.key] = Tuned(borrowed.candidate, borrowed.microseconds, None)
+                continue  # it stays with PyTorch, which is far faster than the default schedule
+            if nearest := try_nearest_trace(prim_func(kernel, hardware.kind), winners.pulled_kernels, hardware):
+                found[kernel.key] = Tuned(nearest.candidate, nearest.microseconds, None)
         return found
 
-    def _audition(self, executor: Executor, traced: Traced, device: torch.device) -> None:
+    def _validate(self, executor: Executor, traced: Traced, device: torch.device) -> None:
+        """Raises if the executor disagrees with PyTorch on the first inputs, or with `keep_pytorch`, is slower."""
         expected = traced.eager(traced.inputs)
         if problem := disagreement(executor(traced.inputs), expected):
             raise UntraceableError(f"its compiled form disagrees with PyTorch ({problem})")

@@ -1,4 +1,4 @@
-"""A graph that no campaign has checked as a whole is compared with PyTorch on its first input."""
+"""Compares a compiled graph with PyTorch on its first input, where no campaign has checked it as a whole."""
 
 import time
 from collections.abc import Sequence
@@ -14,7 +14,11 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 3, 7, 0.5
 
 
 def disagreement(actual: Sequence[Any], expected: Sequence[Any]) -> str | None:
-    """Loose enough for a deep model's rounding: it is there to catch a kernel that is plainly wrong."""
+    """Describes the first output that differs from PyTorch's, or returns None.
+
+    It is there to catch a kernel that is plainly wrong, so it is loose enough for a deep model's rounding. Of outputs
+    that are not floats, it compares only the shape and dtype.
+    """
     pairs = [(a, b) for a, b in zip(actual, expected, strict=True) if isinstance(b, torch.Tensor) and b.numel()]
     coarse = any(b.is_cuda or (b.is_floating_point() and b.element_size() < 4) for _, b in pairs)  # TF32, or half
     for number, (a, b) in enumerate(pairs):
@@ -48,6 +52,7 @@ def quick_benchmark(
 
 
 def _now(device: torch.device) -> float:
+    """Returns the time in seconds, once the device has finished its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()

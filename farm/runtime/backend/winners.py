@@ -1,4 +1,4 @@
-"""What tuning found for a program: a schedule for each kernel, and where PyTorch won."""
+"""Looks up what tuning found for a program: a schedule for each kernel, and where PyTorch was faster."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +19,8 @@ from farm.runtime.folder import PulledFolder, PulledWinner
 
 @dataclass(frozen=True)
 class Tuned:
+    """Holds the winner of a kernel or a whole model, with its time and, if that was measured, PyTorch's."""
+
     candidate: Candidate
     microseconds: float
     pytorch_microseconds: float | None
@@ -30,13 +32,16 @@ class Tuned:
 
 @dataclass(frozen=True)
 class Winners:
+    """Holds the kernel and model winners of one hardware class."""
+
     kernels: Mapping[str, Tuned] = field(default_factory=dict)  # by workload key
     models: Mapping[str, Tuned] = field(default_factory=dict)  # by the key of each of their programs
-    why_empty: str | None = None
-    lenders: Sequence[PulledWinner] = ()  # whose traces other shapes may try
+    why_empty: str | None = None  # why there are no kernel winners, for the message of a miss
+    pulled_kernels: Sequence[PulledWinner] = ()  # with their workloads, so that other shapes can try their traces
 
     @staticmethod
     def pulled(folder: PulledFolder, hardware: HardwareClass) -> "Winners":
+        """Reads the folder's winners for this class and the installed toolchain."""
         kernels, models = (
             folder.winners(tuner.TUNER_NAME, hardware, tuner.toolchain(hardware))
             for tuner in (kernel_toolchain, model_toolchain)
@@ -49,7 +54,7 @@ class Winners:
         )
 
     def look_up(self, program: Program) -> tuple[dict[str, Tuned], list[FusedKernel]]:
-        """The hits, by `FusedKernel.key`, and the misses."""
+        """Returns the kernels' winners, by `FusedKernel.key`, and the tunable kernels that have none."""
         hits, misses = {}, []
         for key, kernel in {kernel.key: kernel for kernel in program.kernels if kernel.is_tunable}.items():
             if self.kernels and (tuned := self.kernels.get(workload_key(prim_func(kernel, program.device)))):
@@ -60,7 +65,10 @@ class Winners:
 
 
 def is_checkable(kernel: FusedKernel) -> bool:
-    """One that gives infinities or only zeros on plain inputs, as a mask's does, is never tuned, and so no miss."""
+    """Says whether random inputs give the kernel an output that is finite and not all zero.
+
+    A kernel that fails this, as one that builds a mask may, is never tuned. So it does not count as a miss.
+    """
     if kernel.is_product and len(kernel.nodes) == 1:
         return True
     generator = torch.Generator().manual_seed(0)
@@ -68,9 +76,8 @@ def is_checkable(kernel: FusedKernel) -> bool:
         values = {}
         for view in kernel.inputs:
             uniform = torch.rand(view.node.size, generator=generator, device="cpu")
-            values[view.node] = (low + (high - low) * uniform if view.dtype.is_floating_point else uniform.round()).to(
-                view.dtype
-            )
+            drawn = low + (high - low) * uniform if view.dtype.is_floating_point else uniform.round()
+            values[view.node] = drawn.to(view.dtype)
         result = kernel.evaluate(values.__getitem__)
         if result.isfinite().all() and result.any():
             return True
@@ -78,6 +85,7 @@ def is_checkable(kernel: FusedKernel) -> bool:
 
 
 def describe_misses(misses: list[FusedKernel], hardware: HardwareClass, why: str | None) -> str:
+    """Returns the message that names the kernels without a winner. `why` says why the folder has none at all."""
     named = ", ".join(f"{kernel.name} {list(kernel.output.shape)}" for kernel in misses)
     count = "1 kernel has" if len(misses) == 1 else f"{len(misses)} kernels have"
     return f"miss: {count} no tuned winner for {hardware}{f' ({why})' if why else ''}: {named}"

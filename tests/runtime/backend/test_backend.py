@@ -1,3 +1,5 @@
+"""Tests `torch.compile(model, backend="farm")` against eager PyTorch."""
+
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 

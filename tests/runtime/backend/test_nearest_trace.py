@@ -1,3 +1,5 @@
+"""Tests serving an untuned shape with the trace of the nearest tuned one."""
+
 from itertools import islice
 
 import pytest
@@ -32,19 +34,20 @@ def expert_winner(func, shape):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """The borrowed trace's time, then the default schedule's."""
+    """Replaces the timers. The list holds the nearest trace's time, and then the default schedule's."""
     times = [1.0, 2.0]
     monkeypatch.setattr(nearest_trace, "timer", lambda device, call: (lambda time: lambda: time)(times.pop(0)))
     return times
 
 
-def test_the_nearest_shape_lends_its_trace_if_that_is_faster(clock):
-    lenders = [expert_winner(product(m), {"m": m}) for m in (480, 24)]
-    assert nearest_trace.borrow_trace(product(48), lenders, HARDWARE).lender is lenders[1]
+def test_the_nearest_shapes_trace_is_used_if_it_is_faster(clock):
+    winners = [expert_winner(product(m), {"m": m}) for m in (480, 24)]
+    assert nearest_trace.try_nearest_trace(product(48), winners, HARDWARE).source is winners[1]
     clock += [1.0, 1.0]
-    assert nearest_trace.borrow_trace(product(48), lenders, HARDWARE) is None
+    assert nearest_trace.try_nearest_trace(product(48), winners, HARDWARE) is None
     assert (
-        nearest_trace.borrow_trace(operator_function(operator("softmax", {"m": 4, "n": 8})), lenders, HARDWARE) is None
+        nearest_trace.try_nearest_trace(operator_function(operator("softmax", {"m": 4, "n": 8})), winners, HARDWARE)
+        is None
     )
 
 
@@ -52,8 +55,8 @@ def test_a_sampled_trace_is_refitted(clock):
     func = product(16)
     space = DesignSpace(normalized(func), HARDWARE, seed=0)
     schedule = next(filter(None, (space.apply(space.sample(plausible=True), seed) for seed in range(1, 20))))
-    lender = PulledWinner(workload_of(func, "dense", {}), candidate_of(schedule), 1.0)
-    assert nearest_trace.borrow_trace(product(12), [lender], HARDWARE).microseconds == 1.0
+    winner = PulledWinner(workload_of(func, "dense", {}), candidate_of(schedule), 1.0)
+    assert nearest_trace.try_nearest_trace(product(12), [winner], HARDWARE).microseconds == 1.0
 
 
 def test_a_trace_with_other_outputs_is_not_used(clock, monkeypatch):
@@ -64,12 +67,12 @@ def test_a_trace_with_other_outputs_is_not_used(clock, monkeypatch):
         return run, [outputs[0] + errors.pop(0)]
 
     monkeypatch.setattr(nearest_trace, "_first_run", miscompiled)
-    assert nearest_trace.borrow_trace(product(48), [expert_winner(product(24), {})], HARDWARE) is None
+    assert nearest_trace.try_nearest_trace(product(48), [expert_winner(product(24), {})], HARDWARE) is None
     assert (errors, len(clock)) == ([], 2)
 
 
 @pytest.mark.usefixtures("inference")
-def test_the_backend_serves_a_borrowed_trace_and_says_so(clock, tmp_path, monkeypatch):
+def test_the_backend_serves_the_nearest_trace_and_says_so(clock, tmp_path, monkeypatch):
     seen, look_up = [], model_winners.workload_key
     monkeypatch.setattr(model_winners, "workload_key", lambda func: seen.append(func) or look_up(func))
 
