@@ -1,4 +1,4 @@
-"""Driving the MetaSchedule tuner in this process, as the cluster would."""
+"""Drives the MetaSchedule tuner in this process, as the cluster would."""
 
 import json
 from pathlib import Path
@@ -29,13 +29,14 @@ def plan(entry, root=ROOT):
 
 
 def discover(site, **entry):
+    """Returns the task of a campaign entry that has one shape."""
     (request,) = plan(entry, site.root)
     (task,) = TUNER.discover(request, site)
     return task
 
 
 def checked(task, site, candidate=None, bench=None):
-    """The kernel of a candidate, by default the stock one, after it has passed through JSON and its check."""
+    """Builds and checks a candidate, by default the stock one, after passing it through JSON. Returns its kernel."""
     candidate = json.loads(json.dumps(candidate or task.stock[0]))
     kernel = (bench or TUNER.bench(task, site)).load(candidate, TUNER.build(task, candidate, site))
     kernel.check()
@@ -43,6 +44,7 @@ def checked(task, site, candidate=None, bench=None):
 
 
 def trial(task, site, candidate, microseconds=1.0):
+    """Returns a successful trial, with only the fields that a searcher reads."""
     return {
         "workload": task.workload["key"],
         "hardware": site.hardware.name,
@@ -54,7 +56,7 @@ def trial(task, site, candidate, microseconds=1.0):
 
 
 def take(searcher, count):
-    """`count` candidates, or all that there are."""
+    """Returns the searcher's next `count` candidates, or all that it has left."""
     candidates = []
     while len(candidates) < count and (batch := searcher.propose(min(8, count - len(candidates)))) is not None:
         candidates += batch
@@ -62,7 +64,7 @@ def take(searcher, count):
 
 
 def pull(folder, site, tasks):
-    """A pulled folder in which each task's stock candidate has won."""
+    """Writes and returns a pulled folder in which each task's stock candidate has won."""
     winners = [PulledWinner(task.workload, task.stock[0], 1.0) for task in tasks]
     write_folder(folder, [PulledSection(site.hardware, TUNER.name, TUNER.toolchain(site.hardware), winners)])
     return folder

@@ -1,4 +1,4 @@
-"""A user's TIR functions."""
+"""Defines TIR functions as a user would write them, for `tir:` entries."""
 
 import torch
 from tvm import te
@@ -104,7 +104,7 @@ def calls_python(X: T.Buffer((1,), "float32")):
 
 
 def doubled(fault=None):
-    """Y = 2 X through a temporary, with one of the faults that a miscompiled kernel might have."""
+    """Returns Y = 2 X through a temporary, with one of the faults that a miscompiled kernel might have."""
     first, last = (15 if fault == stage else 16 for stage in ("stale", "unwritten"))
 
     @T.prim_func(s_tir=True)

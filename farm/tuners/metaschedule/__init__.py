@@ -1,1 +1,1 @@
-"""The tuner for TVM functions: built-in operators, a user's TIR, and the kernels of whole models."""
+"""Tunes TVM functions: built-in operators, a user's TIR, and the kernels of whole models."""

@@ -1,4 +1,4 @@
-"""Checks and times a task's programs."""
+"""Checks and times the candidates of a TVM function's task."""
 
 import math
 import time
@@ -23,75 +23,86 @@ from farm.measure.outcomes import OutOfResourcesError, WrongResultError
 from farm.measure.outputs import Expected, poison
 from farm.measure.timers import timer
 from farm.records.types import Candidate
-from farm.tuners.metaschedule.references import make_sample
+from farm.tuners.metaschedule.references import reference_data
 from farm.tuners.protocol import Bench, Site, Task
 from farm.tuners.sources import load_object
 
 Timer = Callable[[], float]
 
-# Microseconds, and a multiple of the best. Beyond both, the check's two runs are a kernel's timing, or its first run.
-_SLOW, _HOPELESS = (3_000, 3), (150_000, 10)
+# A kernel exceeds one of these limits if it takes more than that many microseconds, and that multiple of the best time.
+_SLOW = (3_000, 3)  # the time from its check serves as its first sample
+_VERY_SLOW = (150_000, 10)  # on a CPU, its check does not run it a second time
 _GUARD_BYTES, _GUARD_PATTERN = 4 * ALIGNMENT, 0xA5
 _RESOURCE_ERRORS = ("OUT_OF_RESOURCES", "dynamic shared memory size", "out of memory")
 
 
-class ProgramBench(Bench):
+class FunctionBench(Bench):
+    """Holds the tensors of each of a task's distinct cases, and loads candidates to run on them."""
+
     def __init__(self, task: Task, site: Site) -> None:
         share_torch_threads(site.hardware.threads)
         func = from_definition(task.workload["definition"])
         is_cold = site.hardware.kind == "cuda" or any(case.spec.get("cold") for case in task.cases)
         self.cache = "cold" if is_cold else "warm"
-        self.best = math.inf
+        self.best = math.inf  # the shortest sample of any candidate so far
         self._site = site
+        # Cases with equal digests have the same inputs, so they run once, with the sum of their weights.
         shares: dict[str, tuple[Json, float]] = {}
         for case in task.cases:
             spec, share = shares.get(case.digest, (case.spec, 0.0))
             shares[case.digest] = spec, share + case.weight / task.weight
-        self.fixtures = [_Fixture(func, spec, share, site, is_cold) for spec, share in shares.values()]
+        self.cases = [_CaseTensors(func, spec, share, site, is_cold) for spec, share in shares.values()]
 
-    def load(self, candidate: Candidate, artifact: Any) -> "_Kernel":
-        return _Kernel(BuiltFunction.from_artifact(artifact, self._site.scratch), self)
+    def load(self, candidate: Candidate, artifact: Any) -> "_LoadedKernel":
+        return _LoadedKernel(BuiltFunction.from_artifact(artifact, self._site.scratch), self)
 
     def baseline(self) -> tuple[str, Timer] | None:
-        # Every case has the same shapes, so one that knows its PyTorch call speaks for all.
-        return next(filter(None, (fixture.baseline() for fixture in self.fixtures)), None)
+        # Every case has the same shapes, so the first that has a PyTorch call serves for all.
+        return next(filter(None, (case.baseline() for case in self.cases)), None)
 
 
-class _Fixture:
-    """One case's tensors, which all kernels share."""
+class _CaseTensors:
+    """Holds one case's inputs and outputs, which all candidates share. `share` is its part of the task's weight."""
 
     def __init__(self, func: PrimFunc, spec: Json, share: float, site: Site, is_cold: bool) -> None:
         self.share, self.device = share, site.hardware.device
-        self._spec, self._site, self._flow = spec, site, (flow := Dataflow(func))
+        self._spec, self._site = spec, site
+        self._flow = flow = Dataflow(func)
         self._names = [param.name for param in func.params]
-        self._sample = sample = make_sample(func, flow, spec, site)
+        self._reference = reference = reference_data(func, flow, spec, site)
         self._weights = [index for index in layout_free(func) if index not in flow.outputs]
         self._flushed = self._weights if is_cold and self.device == "cpu" else []
         self._expected = {
             index: Expected(value, relative_tolerance(flow, value.dtype, self.device), f"output {self._names[index]}")
-            for index, value in sample.expected.items()
+            for index, value in reference.expected.items()
         }
         self._outputs = {index: _GuardedOutput(flow.layouts[index], self.device) for index in flow.outputs}
-        self.inputs = {index: tensor.clone() for index, tensor in sample.inputs.items() if index not in flow.outputs}
+        self.inputs = {index: tensor.clone() for index, tensor in reference.inputs.items() if index not in flow.outputs}
         # TVM reuses temporaries, so a kernel that fails to fill one could pass on what the last one left there.
-        # Hence every run but the checked one is on other values.
-        self._others = {
+        # To prevent that, every run but the checked one is on other values.
+        self._timing_inputs = {
             index: tensor.roll(1) if tensor.is_floating_point() else tensor.clone()
             for index, tensor in self.inputs.items()
             if index not in self._weights
         }
 
     def arguments(self, packed: Tensors, for_timing: bool) -> list[torch.Tensor]:
+        """Returns a kernel's arguments in order, with its `packed` weights in place of the originals."""
         outputs = {index: output.tensor for index, output in self._outputs.items()}
-        tensors = self.inputs | (self._others if for_timing else {}) | packed | outputs
+        tensors = self.inputs | (self._timing_inputs if for_timing else {}) | packed | outputs
         return [tensors[index] for index in range(len(tensors))]
 
     def check(self, main: Callable, packed: Tensors) -> float:
-        """Returns how many microseconds a run took."""
+        """Runs a kernel on poisoned outputs, and returns how many microseconds that took.
+
+        Raises WrongResultError if an output is wrong, or if the kernel wrote outside one or changed an input. Changed
+        inputs are restored for the next candidate.
+        """
         copies = {index: tensor.clone() for index, tensor in packed.items()}
         has_integers = any(not output.tensor.is_floating_point() for output in self._outputs.values())
         try:
-            for again in (False, True)[: 1 + has_integers]:
+            # The poison may be the right value of an integer, so those are checked again with another.
+            for again in (False, True) if has_integers else (False,):
                 self._poison(again)
                 microseconds = self.run_once(main, self.arguments(packed, for_timing=False))
                 for index, output in self._outputs.items():
@@ -99,16 +110,19 @@ class _Fixture:
                         raise WrongResultError(f"it wrote outside output {self._names[index]}")
                     self._expected[index].require(output.tensor)
         finally:
-            harmed = [index for index, tensor in self.inputs.items() if not _same(tensor, self._sample.inputs[index])]
-            for index in harmed:
-                self.inputs[index].copy_(self._sample.inputs[index])
-        harmed += [index for index, tensor in packed.items() if not _same(tensor, copies[index])]
-        if harmed:
-            raise WrongResultError(f"it changed input {self._names[harmed[0]]}")
+            changed = [
+                index for index, tensor in self.inputs.items() if not _same_bits(tensor, self._reference.inputs[index])
+            ]
+            for index in changed:
+                self.inputs[index].copy_(self._reference.inputs[index])
+        changed += [index for index, tensor in packed.items() if not _same_bits(tensor, copies[index])]
+        if changed:
+            raise WrongResultError(f"it changed input {self._names[changed[0]]}")
         return microseconds
 
     def run_once(self, main: Callable, arguments: list[torch.Tensor]) -> float:
-        self._restore()
+        """Returns the microseconds of one run, by the wall clock."""
+        self._restore_in_place()
         self._synchronize()
         start = time.perf_counter()
         main(*arguments)
@@ -116,17 +130,19 @@ class _Fixture:
         return (time.perf_counter() - start) * 1e6
 
     def timer(self, call: Callable[[], object], tensors: Tensors) -> Timer:
+        """Returns a timer that restores in-place outputs and flushes cold weights before each call."""
         flushed = [tensors[index] for index in self._flushed]
         flush = tvm_ffi.get_global_func("cache_flush_cpu_non_first_arg")
 
         def prepare() -> None:
-            self._restore()
+            self._restore_in_place()
             flush(None, *flushed)
 
         return timer(self.device, call, prepare if flushed or self._flow.in_place else None)
 
     def baseline(self) -> tuple[str, Timer] | None:
-        inputs = {index: tensor.clone() for index, tensor in self._sample.inputs.items()}
+        """Returns the name and timer of the case's PyTorch call, if it has one. Of several, it takes the fastest."""
+        inputs = {index: tensor.clone() for index, tensor in self._reference.inputs.items()}
         if "operator" in self._spec:
             operator = Operator(**self._spec["operator"])
             arguments = [argument.to(self.device) for argument in pytorch.sample_arguments(operator)]
@@ -139,58 +155,64 @@ class _Fixture:
         else:
             return None
         timers = [torch.inference_mode()(sample) for sample in timers]
-        return name, min(timers, key=lambda sample: min(sample() for _ in range(3))) if timers[1:] else timers[0]
+        if len(timers) == 1:
+            return name, timers[0]
+        return name, min(timers, key=lambda sample: min(sample() for _ in range(3)))
 
     def _poison(self, again: bool) -> None:
+        """Poisons the outputs. Elements that the function never writes get their expected value, which is zero."""
         for index, output in self._outputs.items():
             poison(output.tensor, again)
-            if index in self._sample.untouched:
-                output.tensor.masked_fill_(self._sample.untouched[index], 0)
+            if index in self._reference.untouched:
+                output.tensor.masked_fill_(self._reference.untouched[index], 0)
 
-    def _restore(self) -> None:
+    def _restore_in_place(self) -> None:
         for index in self._flow.in_place:
-            self._outputs[index].tensor.copy_(self._sample.inputs[index])
+            self._outputs[index].tensor.copy_(self._reference.inputs[index])
 
     def _synchronize(self) -> None:
         if self.device == "cuda":
             torch.cuda.synchronize()
 
 
-class _Kernel:
-    def __init__(self, built: BuiltFunction, bench: ProgramBench) -> None:
+class _LoadedKernel:
+    """Checks and times one built candidate on every case, with its own packed weights."""
+
+    def __init__(self, built: BuiltFunction, bench: FunctionBench) -> None:
         self._built, self._bench, self._main = built, bench, built.main
-        self._slow_run: float | None = None
+        self._check_time: float | None = None  # of a slow kernel, until `time` has used it
         self._packed, self._timers = [], []
-        for fixture in bench.fixtures:
+        for case in bench.cases:
             packed = {
-                index: packer(fixture.inputs[index], into=poison(packer.layout.empty(fixture.device)))
+                index: packer(case.inputs[index], into=poison(packer.layout.empty(case.device)))
                 for index, packer in built.packers.items()
             }
-            arguments = fixture.arguments(packed, for_timing=True)
+            arguments = case.arguments(packed, for_timing=True)
             self._packed.append(packed)
-            self._timers.append(fixture.timer(partial(self._main, *arguments), dict(enumerate(arguments))))
+            self._timers.append(case.timer(partial(self._main, *arguments), dict(enumerate(arguments))))
 
     def check(self) -> None:
         try:
-            mean = sum(map(self._check, self._bench.fixtures, self._packed))
+            mean = sum(map(self._check, self._bench.cases, self._packed))
         except RuntimeError as error:
             if any(sign in str(error) for sign in _RESOURCE_ERRORS):
                 raise OutOfResourcesError(str(error)[:500]) from error
             raise
-        self._slow_run = mean if self._exceeds(mean, _SLOW) else None
+        self._check_time = mean if self._exceeds(mean, _SLOW) else None
 
     def time(self) -> float:
-        slow_run, self._slow_run = self._slow_run, None
-        pairs = zip(self._bench.fixtures, self._timers, strict=True)
-        microseconds = slow_run or sum(fixture.share * sample() for fixture, sample in pairs)
+        check_time, self._check_time = self._check_time, None
+        pairs = zip(self._bench.cases, self._timers, strict=True)
+        microseconds = check_time or sum(case.share * sample() for case, sample in pairs)
         self._bench.best = min(self._bench.best, microseconds)
         return microseconds
 
-    def _check(self, fixture: _Fixture, packed: Tensors) -> float:
-        microseconds = fixture.check(self._main, packed)
-        if fixture.device == "cuda" or not self._exceeds(microseconds, _HOPELESS):  # a first launch loads the cubin
-            microseconds = min(microseconds, fixture.run_once(self._main, fixture.arguments(packed, for_timing=True)))
-        return fixture.share * microseconds
+    def _check(self, case: _CaseTensors, packed: Tensors) -> float:
+        """Checks one case, and returns its best time multiplied by its share."""
+        microseconds = case.check(self._main, packed)
+        if case.device == "cuda" or not self._exceeds(microseconds, _VERY_SLOW):  # a first launch loads the cubin
+            microseconds = min(microseconds, case.run_once(self._main, case.arguments(packed, for_timing=True)))
+        return case.share * microseconds
 
     def _exceeds(self, microseconds: float, limits: tuple[int, int]) -> bool:
         return microseconds > max(limits[0], limits[1] * self._bench.best)
@@ -205,7 +227,7 @@ class _GuardedOutput(GuardedBuffer):
         self.tensor = self.bytes.view(layout.dtype).view(layout.shape)
 
 
-def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Bit for bit, since padding may hold NaN."""
+def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Compares bit for bit, since the padding of a packed weight may hold NaN."""
     word = torch.int64 if a.nbytes % 8 == 0 else torch.uint8
     return bool(torch.equal(a.flatten().view(torch.uint8).view(word), b.flatten().view(torch.uint8).view(word)))

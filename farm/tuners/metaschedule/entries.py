@@ -1,4 +1,4 @@
-"""The `op:` and `tir:` entries of a campaign."""
+"""Defines the `op:` and `tir:` entries of a campaign."""
 
 import ast
 from typing import Any
@@ -13,6 +13,8 @@ from farm.tuners.sources import Sources
 
 
 class OpEntry(Entry):
+    """Asks to tune a built-in operator at each of its shapes."""
+
     op: str = Field(description=f"A built-in operator: {', '.join(SHAPE_KEYS)}.")
     shapes: OneOrMore[Shape]
     dtype: str = Field("float32", description="float32, float16, int8, or uint8 (with int8 weights).")
@@ -21,15 +23,15 @@ class OpEntry(Entry):
 
     def requests(self, sources: Sources) -> list[Request]:
         op = self.op.strip().lower()
-        return [
-            Request(self.name or op, shape, {"operator": checked.to_json()})
-            for shape in map(_tidied, self.shapes)
-            for checked in [operator(op, shape, self.dtype, self.bias, self.activation)]
-        ]
+        requests = []
+        for shape in map(_tidied, self.shapes):
+            checked = operator(op, shape, self.dtype, self.bias, self.activation)
+            requests.append(Request(self.name or op, shape, {"operator": checked.to_json()}))
+        return requests
 
 
 def _tidied(shape: Shape) -> Shape:
-    """An op's keys are our own words, so they may come in any case, and its numbers may be quoted."""
+    """Lowers the case of an op's keys and unquotes its numbers. That is safe because the keys are farm's own."""
 
     def number(value: Any) -> Any:
         if isinstance(value, list):
@@ -43,6 +45,8 @@ def _tidied(shape: Shape) -> Shape:
 
 
 class TirEntry(Entry):
+    """Asks to tune a user's TIR function at each of its shapes."""
+
     tir: str = Field(description="file.py:name of a PrimFunc, or of a function of the shape that returns one.")
     shapes: OneOrMore[Shape] = Field([{}])
     reference: str | None = Field(None, description="file.py:name of a function from input tensors to the outputs.")
@@ -60,6 +64,10 @@ class TirEntry(Entry):
 
 
 def require_callable_with(definition: Any, place: str, shape: Shape) -> None:
+    """Raises InputError unless the function takes the shape's keys as its keyword arguments.
+
+    `definition` is the function's syntax tree, so no user code runs. Anything but an undecorated `def` passes.
+    """
     if not isinstance(definition, ast.FunctionDef) or definition.decorator_list:
         return  # only running it can tell
     arguments = definition.args

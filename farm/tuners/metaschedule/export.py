@@ -17,6 +17,7 @@ _X86_INTRINSICS, _CUDA_INTRINSICS = "tvm.s_tir.tensor_intrin.x86", "tvm.s_tir.te
 
 
 def write_database(winners: Sequence[tuple[Workload, Candidate, float]], hardware: HardwareClass, to: Path) -> Json:
+    """Writes the database's two files into `to`. Returns the manifest's list of modules that its traces need."""
     workloads, records = [], []
     intrinsics: set[str] = set()
     for line, (workload, candidate, microseconds) in enumerate(sorted(winners, key=lambda winner: winner[0]["key"])):
@@ -31,4 +32,6 @@ def write_database(winners: Sequence[tuple[Workload, Candidate, float]], hardwar
     for name, rows in ((WORKLOADS_FILE, workloads), (RECORDS_FILE, records)):
         (to / name).write_text("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows))
     modules = [_CUDA_INTRINSICS if hardware.kind == "cuda" else _X86_INTRINSICS] if intrinsics else []
-    return {"intrinsic_modules": modules + ([f"{__package__}.vnni"] if "dot_16x4_vnni" in intrinsics else [])}
+    if "dot_16x4_vnni" in intrinsics:
+        modules.append(f"{__package__}.vnni")
+    return {"intrinsic_modules": modules}

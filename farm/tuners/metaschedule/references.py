@@ -1,6 +1,7 @@
-"""Inputs for a function, and the outputs that they must give."""
+"""Chooses a function's inputs, and computes the outputs that every candidate must give on them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -22,45 +23,63 @@ from farm.measure.outputs import poison, require_checkable
 from farm.tuners.protocol import Site
 from farm.tuners.sources import load_object
 
-_MOST_HOST_POINTS = 2e9
-_FLOAT_MARK = -7.65625  # exact in every float dtype of 16 bits or more
+_MOST_HOST_POINTS = 2e9  # beyond this much work, a GPU task's reference runs on the GPU
+_FLOAT_MARK = -7.65625  # shows which outputs are never written. It is exact in every float of 16 bits or more.
 
 
 @dataclass(frozen=True)
-class Sample:
+class ReferenceData:
+    """Holds a case's inputs and the right outputs for them, by the index of the parameter."""
+
     inputs: Tensors
     expected: Tensors
     untouched: Tensors = field(default_factory=dict)  # masks of the output elements that the function never writes
 
+    def to(self, device: str) -> "ReferenceData":
+        def moved(tensors: Tensors) -> Tensors:
+            return {index: usable(tensor.to(device)) for index, tensor in tensors.items()}
 
-def make_sample(func: PrimFunc, flow: Dataflow, spec: Json, site: Site) -> Sample:
-    """Takes the first inputs whose right outputs are finite and not all zero."""
+        return ReferenceData(moved(self.inputs), moved(self.expected), moved(self.untouched))
+
+
+def reference_data(func: PrimFunc, flow: Dataflow, spec: Json, site: Site) -> ReferenceData:
+    """Returns a case's inputs and right outputs, on the site's device.
+
+    An operator's outputs come from PyTorch. Another function's come from the user's reference, or else from the
+    unscheduled function, on the first inputs that give finite outputs which are not all zero. Raises UncheckableError
+    if no inputs do.
+    """
     device = site.hardware.device
     if "operator" in spec:
         operator = Operator(**spec["operator"])
         arguments = [argument.to(device) for argument in pytorch.sample_arguments(operator)]
         inputs = dict(enumerate(pytorch.kernel_inputs(operator, arguments)))
-        return Sample(inputs, {len(inputs): pytorch.expected_output(operator, arguments)})
-    oracle = _Reference(spec["reference"], flow, site) if "reference" in spec else _Unscheduled(func, flow, site)
+        return ReferenceData(inputs, {len(inputs): pytorch.expected_output(operator, arguments)})
+    reference: Callable[[Tensors], ReferenceData]
+    if "reference" in spec:
+        reference = _UserReference(spec["reference"], flow, site)
+    else:
+        reference = _UnscheduledReference(func, flow, site)
     attempts = [_given_inputs(spec, flow, site)] if "inputs" in spec else random_inputs(flow)
     for inputs in attempts:
-        sample = oracle(inputs)
+        data = reference(inputs)
         try:
-            require_checkable(sample.expected.values())
+            require_checkable(data.expected.values())
         except UncheckableError as error:
             problem = error
         else:
-            parts = sample.inputs, sample.expected, sample.untouched
-            return Sample(*({index: usable(tensor.to(device)) for index, tensor in part.items()} for part in parts))
+            return data.to(device)
     raise problem
 
 
 def _given_inputs(spec: Json, flow: Dataflow, site: Site) -> Tensors:
+    """Returns the inputs that the entry's own `inputs:` function makes."""
     torch.manual_seed(0)
-    return _call(spec["inputs"], site, [], spec["shape"], {index: flow.layouts[index] for index in flow.inputs})
+    layouts = {index: flow.layouts[index] for index in flow.inputs}
+    return _call_user_function(spec["inputs"], site, [], spec["shape"], layouts)
 
 
-def _call(place: str, site: Site, arguments: list, keywords: Json, layouts: dict[int, Layout]) -> Tensors:
+def _call_user_function(place: str, site: Site, arguments: list, keywords: Json, layouts: dict[int, Layout]) -> Tensors:
     """Calls a user's function that returns one tensor or array for each of `layouts`."""
     function = load_object(site.root, place)
     try:
@@ -76,18 +95,24 @@ def _call(place: str, site: Site, arguments: list, keywords: Json, layouts: dict
 
 
 @dataclass(frozen=True)
-class _Reference:
+class _UserReference:
+    """Computes the right outputs with the entry's own `reference:` function."""
+
     place: str
     flow: Dataflow
     site: Site
 
-    def __call__(self, inputs: Tensors) -> Sample:
+    def __call__(self, inputs: Tensors) -> ReferenceData:
         outputs = {index: self.flow.layouts[index] for index in self.flow.outputs}
-        return Sample(inputs, _call(self.place, self.site, [tensor.clone() for tensor in inputs.values()], {}, outputs))
+        copies = [tensor.clone() for tensor in inputs.values()]
+        return ReferenceData(inputs, _call_user_function(self.place, self.site, copies, {}, outputs))
 
 
-class _Unscheduled:
-    """The function as it was written: on the host, or if that would take minutes, one GPU thread per element."""
+class _UnscheduledReference:
+    """Computes the right outputs by running the function as it was written.
+
+    It runs on the host. If that would take minutes for a GPU's task, it runs there with one thread for each element.
+    """
 
     def __init__(self, func: PrimFunc, flow: Dataflow, site: Site) -> None:
         on_gpu = _thread_per_element(func) if site.hardware.kind == "cuda" and flow.points > _MOST_HOST_POINTS else None
@@ -96,18 +121,18 @@ class _Unscheduled:
         with target, pass_context():
             self._module = tvm.tirx.build(tvm.IRModule({"main": func}) if on_gpu is None else on_gpu, target)
 
-    def __call__(self, inputs: Tensors) -> Sample:
+    def __call__(self, inputs: Tensors) -> ReferenceData:
         expected, untouched = self._run(inputs, again=False)
-        if any(mask.any() for mask in untouched.values()):  # or the right value happens to be the mark
+        if any(mask.any() for mask in untouched.values()):  # a right value may equal the mark, so try another
             _, twice = self._run(inputs, again=True)
             untouched = {index: mask & twice[index] for index, mask in untouched.items()}
         untouched = {index: mask for index, mask in untouched.items() if mask.any()}
         for index, mask in untouched.items():
             expected[index].masked_fill_(mask, 0)
-        return Sample(inputs, expected, untouched)
+        return ReferenceData(inputs, expected, untouched)
 
     def _run(self, inputs: Tensors, again: bool) -> tuple[Tensors, Tensors]:
-        """The outputs, and where they still hold the mark that they were filled with."""
+        """Returns the outputs, and masks of where they still hold the mark that they were filled with."""
         tensors, marks = {index: tensor.to(self._device, copy=True) for index, tensor in inputs.items()}, {}
         for index in set(self._flow.outputs) - set(inputs):
             output = self._flow.layouts[index].empty(self._device)
@@ -120,7 +145,7 @@ class _Unscheduled:
 
 
 def _thread_per_element(func: PrimFunc) -> tvm.IRModule | None:
-    """None unless every block is a plain nest with its spatial loops outermost."""
+    """Binds a GPU thread to each element. Returns None unless each block is a plain nest, spatial loops outermost."""
     sch = tvm.s_tir.Schedule(func)
     for stage in stages(sch):
         if not (is_plain(stage) and stage.spatial and stage.spatial == list(range(len(stage.spatial)))):

@@ -49,6 +49,7 @@ def task_for(
 
 
 def operator_task(operator: Operator, site: Site, *, name: str, shape: Json) -> Task:
+    """Returns the task of a built-in operator, which is checked against PyTorch."""
     func = operator_function(operator)
     workload = workload_of(func, name, shape)
     workload["definition"]["operator"] = operator.to_json()
@@ -56,7 +57,11 @@ def operator_task(operator: Operator, site: Site, *, name: str, shape: Json) -> 
 
 
 def make_case(inputs: Json, *, weight: float = 1.0, extras: Json | None = None, code: str = "") -> Case:
-    """`inputs` say what the kernel is given, and `code` is a digest of the user's functions that `extras` name."""
+    """Returns a case whose spec holds `inputs` and `extras`.
+
+    `inputs` say what the kernel is given, and are part of the check's digest. `extras` are not, so pass `code`, a
+    digest of any of the user's functions that they name.
+    """
     return Case(
         inputs=digest(inputs)[:16],
         check="reference",
@@ -67,15 +72,17 @@ def make_case(inputs: Json, *, weight: float = 1.0, extras: Json | None = None, 
 
 
 def make_task(func: PrimFunc, workload: Workload, case: Case, site: Site) -> Task:
+    """Returns a task whose stock candidate is the default schedule. It also sets the workload's `work`."""
     require_tunable(func)
     workload["work"] = work_of(func)
     default = default_schedule(normalized(func), target_for(site.hardware))
-    # Only a lone searcher knows all code that has been proposed.
+    # Where most schedules are the same code, only a single searcher can avoid proposing it twice.
     searchers = 1 if Dataflow(func).has_few_schedules else _MOST_SEARCHERS
     return Task(workload, (case,), (candidate_of(default),), default_trials=_DEFAULT_TRIALS, most_searchers=searchers)
 
 
 def require_tunable(func: PrimFunc) -> None:
+    """Raises InputError unless all parameters are buffers of fixed shapes and torch's dtypes, and one is written."""
     for param in func.params:
         if not isinstance(param.ty, tirx.BufferType):
             raise InputError(f"parameter {param.name} is not a buffer; give it a value in `shapes`")

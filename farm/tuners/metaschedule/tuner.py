@@ -1,4 +1,4 @@
-"""The MetaSchedule tuner."""
+"""Connects the MetaSchedule tuner to the farm. TVM and torch are imported late, so that planning needs neither."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -18,6 +18,8 @@ from farm.tuners.sources import Sources
 
 
 class MetaScheduleTuner(Tuner):
+    """Tunes the schedules of TVM functions. A candidate is a MetaSchedule trace."""
+
     name = toolchain.TUNER_NAME
     entries = {"op": OpEntry, "tir": TirEntry}  # noqa: RUF012
     kinds = ("cpu", "cuda")
@@ -29,7 +31,7 @@ class MetaScheduleTuner(Tuner):
         return toolchain.toolchain(hardware)
 
     def environment(self, hardware: HardwareClass) -> dict[str, str]:
-        # Or importing TVM asks torch whether there is a GPU, which starts CUDA before the fork.
+        # Without this, importing TVM asks torch whether there is a GPU, which starts CUDA before the fork.
         return {"TVM_FFI_DISABLE_TORCH_C_DLPACK": "1"}
 
     def preload(self, hardware: HardwareClass) -> None:
@@ -63,9 +65,9 @@ class MetaScheduleTuner(Tuner):
         return built.to_artifact(site.scratch)
 
     def bench(self, task: Task, site: Site) -> Bench:
-        from farm.tuners.metaschedule.bench import ProgramBench
+        from farm.tuners.metaschedule.bench import FunctionBench
 
-        return ProgramBench(task, site)
+        return FunctionBench(task, site)
 
     def revive(self, workload: Workload, winner: Candidate, site: Site) -> Task | None:
         from farm.tuners.metaschedule.tasks import RANDOM_INPUTS, make_case, make_task
@@ -86,6 +88,7 @@ class MetaScheduleTuner(Tuner):
 
 @lru_cache(maxsize=16)
 def _function(module_json: str) -> Any:
+    """Parses a stored function. It is cached because a builder builds many candidates of one task."""
     from farm.compiler.tir.workloads import from_definition
 
     return from_definition({"module": module_json})

@@ -1,4 +1,4 @@
-"""The task of a `tir:` entry."""
+"""Loads the user's function of a `tir:` entry, and makes its task."""
 
 import inspect
 from types import CodeType, FunctionType
@@ -23,9 +23,9 @@ def user_task(request: Request, site: Site) -> Task:
     code = digest({key: _code_of(load_object(site.root, name), set()) for key, name in helpers.items()})
     inputs = {"inputs": helpers["inputs"], "shape": shape} if "inputs" in helpers else RANDOM_INPUTS
     case = make_case(inputs, extras=helpers, code=code if helpers else "")
-    made = load_object(site.root, place)
+    loaded = load_object(site.root, place)
     try:
-        func = _prim_func(made, shape)
+        func = _prim_func(loaded, shape)
         workload = workload_of(func, request.name, shape)
         workload["definition"]["needs_inputs"] = "inputs" in helpers
         return make_task(func, workload, case, site)
@@ -33,17 +33,18 @@ def user_task(request: Request, site: Site) -> Task:
         raise InputError(f"{place}: {error}") from error
 
 
-def _prim_func(made: Any, shape: Json) -> PrimFunc:
-    if callable(made) and not isinstance(made, PrimFunc | tvm.IRModule):
+def _prim_func(loaded: Any, shape: Json) -> PrimFunc:
+    """Returns the PrimFunc for a shape, given a PrimFunc, a module with one, or a function that returns either."""
+    if callable(loaded) and not isinstance(loaded, PrimFunc | tvm.IRModule):
         try:
-            made, shape = made(**shape), {}
+            loaded, shape = loaded(**shape), {}
         except Exception as error:
             raise InputError(f"failed on shape {shape}: {type(error).__name__}: {error}") from error
-    if isinstance(made, tvm.IRModule) and len(made.functions) == 1:
-        (made,) = made.functions.values()
-    if not isinstance(made, PrimFunc):
-        raise InputError(f"expected a PrimFunc, or a function that returns one, but got {type(made).__name__}")
-    return _specialized(made, shape) if shape else made
+    if isinstance(loaded, tvm.IRModule) and len(loaded.functions) == 1:
+        (loaded,) = loaded.functions.values()
+    if not isinstance(loaded, PrimFunc):
+        raise InputError(f"expected a PrimFunc, or a function that returns one, but got {type(loaded).__name__}")
+    return _specialized(loaded, shape) if shape else loaded
 
 
 def _specialized(func: PrimFunc, shape: Json) -> PrimFunc:
@@ -68,18 +69,23 @@ def _specialized(func: PrimFunc, shape: Json) -> PrimFunc:
 
 
 def _code_of(value: Any, seen: set[int]) -> Any:
-    """What decides a function's results: its source, and the constants and functions of its module that it uses."""
+    """Returns what decides a function's results, to be hashed into the check's digest.
+
+    That is its source, and the constants and functions of its module that it uses. A library's functions count only
+    with their own source. `seen` holds the ids of the functions that have been visited.
+    """
     if isinstance(value, bool | int | float | str | tuple | list | dict):
         return repr(value) if " at 0x" not in repr(value) else None
     function = inspect.unwrap(value) if callable(value) else None
     if not isinstance(function, FunctionType) or id(function) in seen:
         return getattr(value, "__name__", type(value).__name__)
     seen.add(id(function))
-    used = {name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__}
+    used = {name: function.__globals__[name] for name in _names_used(function.__code__) if name in function.__globals__}
     is_library = "site-packages" in function.__code__.co_filename
     parts = {} if is_library else {name: _code_of(item, seen) for name, item in sorted(used.items())}
     return [inspect.getsource(function), parts]
 
 
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+def _names_used(code: CodeType) -> set[str]:
+    """Returns the global and attribute names that the code uses, those in its nested functions included."""
+    return set(code.co_names).union(*(_names_used(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

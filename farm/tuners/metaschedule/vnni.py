@@ -1,7 +1,9 @@
-"""Importing this repairs TVM's `dot_16x4_vnni`. It needs nothing else of farm.
+"""Repairs TVM's `dot_16x4_vnni` when it is imported. It needs nothing else of farm.
 
 LLVM 22 wants vpdpbusd's operands as 64 bytes. The declared strides turn a weight that is not packed in 16x4 tiles,
 which the stock intrinsic silently misreads, into a build error.
+
+Pulled manifests name this module, so it must not move.
 """
 
 from tvm.s_tir import TensorIntrin

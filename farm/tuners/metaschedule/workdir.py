@@ -28,6 +28,7 @@ def is_workdir(path: Path) -> bool:
 
 
 def read_workdir(path: Path) -> Imported:
+    """Returns the folder's workloads and trials. A line that cannot be read is reported and left out."""
     for name in (WORKLOADS_FILE, RECORDS_FILE):
         if not (path / name).is_file():
             raise InputError(f"{path} is not a MetaSchedule work directory: it has no {name}")
@@ -40,6 +41,7 @@ def read_workdir(path: Path) -> Imported:
 
 
 def _rows(file: Path, parse: Callable[[Any], T], problems: list[str]) -> Iterator[tuple[int, T]]:
+    """Yields each line's index and what `parse` makes of its JSON. Lines that fail are added to `problems`."""
     with file.open("rb") as lines:
         for index, line in enumerate(lines):
             if not line.strip():
@@ -59,7 +61,7 @@ def _workload(row: Any) -> Workload:
 
     match row:
         case [str(), str(encoded)]:
-            func = load_function(base64.b64decode(encoded)[8:].decode())  # after its length
+            func = load_function(base64.b64decode(encoded)[8:].decode())  # the first 8 bytes are its length
         case _:
             raise ValueError("it is not [hash, module]")
     require_tunable(func)
@@ -68,6 +70,7 @@ def _workload(row: Any) -> Workload:
 
 
 def _trial(row: Any, workloads: dict[int, Workload]) -> Trial:
+    """Converts a tuning record to an unchecked trial. Its id follows from its content, so a second merge adds none."""
     from farm.compiler.tir.traces import checked_trace
 
     match row:
@@ -102,7 +105,7 @@ def _trial(row: Any, workloads: dict[int, Workload]) -> Trial:
 
 
 def _target_class(target: Json) -> HardwareClass:
-    """As much of a class as a target tells: it names no GPU product, and may name no processor."""
+    """Returns as much of a hardware class as a target tells. It names no GPU product, and may name no processor."""
     import tvm
 
     if target.get("kind") == "cuda":

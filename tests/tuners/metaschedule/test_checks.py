@@ -1,3 +1,5 @@
+"""Tests how a TVM function's inputs are chosen and its candidates are checked."""
+
 from dataclasses import replace
 
 import pytest
@@ -7,7 +9,7 @@ from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.workloads import from_definition, workload_key
 from farm.errors import InputError
 from farm.measure.outcomes import UncheckableError, WrongResultError
-from farm.tuners.metaschedule.references import make_sample
+from farm.tuners.metaschedule.references import reference_data
 from farm.tuners.metaschedule.tasks import task_for
 from farm.tuners.metaschedule.tuner import TUNER
 from tests.support import tir_kernels
@@ -22,9 +24,9 @@ def site(tmp_path):
     return cpu_site(tmp_path)
 
 
-def sample_of(task, site):
+def reference_of(task, site):
     func = from_definition(task.workload["definition"])
-    return make_sample(func, Dataflow(func), task.cases[0].spec, site)
+    return reference_data(func, Dataflow(func), task.cases[0].spec, site)
 
 
 @pytest.mark.parametrize("name", ["two_outputs", "axpy", "gather", "log_ratio", "first_half"])
@@ -41,7 +43,7 @@ def test_outputs_are_found_by_what_is_written():
 
 
 def test_indices_cover_their_range_and_no_more(site):
-    rows = sample_of(discover(site, tir="tir_kernels.py:gather"), site).inputs[1]
+    rows = reference_of(discover(site, tir="tir_kernels.py:gather"), site).inputs[1]
     assert set(rows.tolist()) == set(range(7))  # 6 * 4 + 3 is the last within 30
 
 
@@ -49,7 +51,7 @@ def test_indices_cover_their_range_and_no_more(site):
     ("fault", "message"),
     [("unwritten", "it is nan"), ("stale", "is wrong"), ("harmful", "changed input X"), ("overrun", "outside output")],
 )
-def test_a_faulty_kernel_is_caught_and_harms_no_other(fault, message, site):
+def test_a_faulty_kernel_is_caught_and_affects_no_other(fault, message, site):
     right, faulty = (discover(site, tir="tir_kernels.py:doubled", shapes={"fault": f}) for f in (None, fault))
     bench = TUNER.bench(right, site)
     checked(right, site, UNSCHEDULED, bench)
@@ -90,13 +92,13 @@ def test_the_digest_follows_what_a_reference_uses(site, monkeypatch):
 
 def test_the_users_own_inputs_are_used(site):
     task = discover(site, **MATMUL, inputs="tir_kernels.py:identity_inputs")
-    assert torch.equal(sample_of(task, site).inputs[0], torch.eye(5, 3))
+    assert torch.equal(reference_of(task, site).inputs[0], torch.eye(5, 3))
     assert TUNER.revive(task.workload, task.stock[0], site) is None
 
 
 def test_symbolic_extents_and_scalars_come_from_the_shape(site):
-    sample = sample_of(discover(site, tir="tir_kernels.py:symbolic", shapes={"n": 9, "factor": 3.0}), site)
-    assert sample.inputs[0].shape == (9,) and torch.equal(sample.expected[1], sample.inputs[0] * 3)
+    data = reference_of(discover(site, tir="tir_kernels.py:symbolic", shapes={"n": 9, "factor": 3.0}), site)
+    assert data.inputs[0].shape == (9,) and torch.equal(data.expected[1], data.inputs[0] * 3)
 
 
 def test_a_function_of_zeros_is_uncheckable(site):

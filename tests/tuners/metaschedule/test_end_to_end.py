@@ -1,3 +1,5 @@
+"""Tests a MetaSchedule campaign from tuning to `farm.load`."""
+
 import shutil
 from pathlib import Path
 

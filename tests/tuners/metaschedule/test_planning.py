@@ -1,3 +1,5 @@
+"""Tests how `op:` and `tir:` entries become requests."""
+
 import subprocess
 import sys
 

@@ -1,3 +1,5 @@
+"""Tests the order of a search, its evolution, and how searchers share a task."""
+
 import json
 import math
 import random
@@ -28,10 +30,11 @@ def site(tmp_path):
 
 
 def sampled(task, site, count, seed=0):
+    """Returns `count` candidates from the task's design space, as they come back from JSON."""
     space = DesignSpace(from_definition(task.workload["definition"]), site.hardware, seed)
     evolution, schedules = Evolution(space, lambda sch: True, seed), []
     while len(schedules) < count:
-        schedules += evolution.breed(count - len(schedules))
+        schedules += evolution.propose(count - len(schedules))
     return [json.loads(json.dumps(candidate_of(sch))) for sch in schedules]
 
 
@@ -95,7 +98,7 @@ def test_evolution_learns_from_results(site):
     space = DesignSpace(from_definition(task.workload["definition"]), site.hardware, 0)
     evolution, rounds = Evolution(space, lambda sch: True, 0), []
     for _ in range(8):
-        batch = evolution.breed(8)
+        batch = evolution.propose(8)
         # An invented machine, which wants the reduction's inner loop to be 32 long.
         rounds.append([1 + abs(math.log2(tiles_of(candidate_of(sch))[2][1] / 32)) for sch in batch])
         evolution.learn(list(zip(batch, rounds[-1], strict=True)))

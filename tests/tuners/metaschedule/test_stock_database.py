@@ -1,3 +1,5 @@
+"""Tests exporting to, and importing from, stock MetaSchedule's database."""
+
 import json
 import subprocess
 import sys
@@ -51,7 +53,7 @@ def sample(task, site, count):
 
 @pytest.fixture
 def workdir(site, tmp_path):
-    """Written by stock TVM: two measured records and a failure."""
+    """Returns a work directory that stock TVM wrote, with two measured records and a failure."""
     task = discover(site, tir="tir_kernels.py:matmul", shapes=SHAPE)
     database = ms.database.JSONDatabase(work_dir=str(tmp_path))
     workload = database.commit_workload(ms.tune_context._normalize_mod(tir_kernels.matmul(**SHAPE)))

@@ -1,1 +1,1 @@
-"""Proposing candidates: what is already known first, then evolution in MetaSchedule's spaces."""
+"""Proposes candidates: first those that are already known, and then by evolution in MetaSchedule's design space."""

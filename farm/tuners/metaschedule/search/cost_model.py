@@ -9,13 +9,16 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
 _FEWEST_SAMPLES = 16
-_GROWTH = 1.25  # of the samples, between trainings
+_GROWTH = 1.25  # it is trained again when the samples have grown by this factor
 _ROUNDS = 30
 _BOOSTER = {"max_depth": 4, "eta": 0.25, "colsample_bynode": 0.3, "max_bin": 16, "min_child_weight": 0.2, "nthread": 1}
 
 
 class CostModel:
-    """Stock XGBModel trains for up to 10,000 rounds on every batch, which takes longer than building the batch."""
+    """Predicts a schedule's speed with a small XGBoost model.
+
+    Stock XGBModel trains for up to 10,000 rounds on every batch, which takes longer than building the batch.
+    """
 
     def __init__(self, context: ms.TuneContext) -> None:
         self._context, self._extractor = context, ms.feature_extractor.PerStoreFeature()
@@ -29,7 +32,10 @@ class CostModel:
         return self._booster is not None
 
     def features(self, sch: Schedule) -> np.ndarray | None:
-        """TVM describes each store. This is the one with the most arithmetic, then the maximum over all."""
+        """Returns the schedule's feature vector, or None if TVM cannot extract one.
+
+        TVM gives a row for each store. The vector joins the row with the most arithmetic to the maximum over all rows.
+        """
         try:
             (rows,) = self._extractor.extract_from(self._context, [ms.MeasureCandidate(sch, [])])
             rows = rows.numpy()
@@ -38,6 +44,7 @@ class CostModel:
             return None
 
     def add(self, features: np.ndarray, microseconds: float | None) -> None:
+        """Adds a training sample. A candidate that failed has no time, and counts as having no speed."""
         self._features.append(features)
         self._speeds.append(1 / microseconds if microseconds else 0.0)
 
@@ -50,13 +57,13 @@ class CostModel:
         self._booster, self._trained_on = xgboost.train(_BOOSTER, samples, _ROUNDS), len(speeds)
 
     def predict(self, features: list[np.ndarray]) -> np.ndarray:
-        """Speed, as a share of the best so far."""
+        """Returns each schedule's predicted speed, as a share of the best that it was trained on."""
         return np.asarray(self._booster.inplace_predict(np.stack(features)))
 
 
 @cache
 def _xgboost() -> Any:
-    """Imported late and without its optional companions, which take two seconds while the builders run dry."""
+    """Imports XGBoost late, and without sklearn and pandas, which would leave the builders idle for two seconds."""
     hidden = [name for name in ("sklearn", "pandas") if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
