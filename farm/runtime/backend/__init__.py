@@ -19,7 +19,7 @@ def compile_graph(
     """
     checked = parse_options(options or {})
     from farm.runtime.backend.dispatch import Dispatcher
-    from farm.runtime.backend.serving import GraphCompiler
+    from farm.runtime.backend.graph_compiler import GraphCompiler
 
     dispatcher = Dispatcher(graph, examples, GraphCompiler(checked))
     return lambda *args: dispatcher(*args)  # Dynamo wraps plain functions

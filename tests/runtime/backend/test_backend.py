@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from farm.errors import FallbackWarning, InputError, MissError, MissWarning
-from farm.runtime.backend import compile_graph, serving
+from farm.runtime.backend import compile_graph, graph_compiler
 from farm.runtime.backend.options import parse_options
 from farm.runtime.folder import write_folder
 from tests.support.models import DEVICES, assert_compiles, assert_same, dense, in_tvm, operators_run, transformer
@@ -202,7 +202,7 @@ def test_a_miss_is_reported_or_refused(tmp_path):
 
 def test_pytorch_keeps_a_graph_that_it_runs_faster(monkeypatch, caplog):
     model, inputs = dense()
-    monkeypatch.setattr(serving, "quick_benchmark", lambda *_: [2000, 1000])
+    monkeypatch.setattr(graph_compiler, "quick_benchmark", lambda *_: [2000, 1000])
     compiled = in_tvm(model, keep_pytorch=True)
     assert_same(compiled, model, *inputs)
     assert "addmm" in operators_run(compiled, *inputs)
@@ -211,7 +211,7 @@ def test_pytorch_keeps_a_graph_that_it_runs_faster(monkeypatch, caplog):
 
 def test_a_wrong_kernel_is_not_served(monkeypatch):
     model, inputs = dense()
-    monkeypatch.setattr(serving, "assemble", lambda *_: lambda args: [torch.ones(8, 48)])
+    monkeypatch.setattr(graph_compiler, "assemble", lambda *_: lambda args: [torch.ones(8, 48)])
     with pytest.warns(FallbackWarning, match="disagrees"):
         assert_compiles(model, *inputs)
 
@@ -257,7 +257,7 @@ def test_work_is_ordered_on_the_current_stream(cuda_graphs):
 def test_cublas_and_tvm_share_a_cuda_graph(monkeypatch):
     model, inputs = transformer()
     model, inputs = model.cuda(), [x.cuda() for x in inputs]
-    monkeypatch.setattr(serving, "quick_benchmark", lambda *_: [0, 1])
+    monkeypatch.setattr(graph_compiler, "quick_benchmark", lambda *_: [0, 1])
     compiled = in_tvm(model, keep_pytorch=True)
     for _ in range(3):
         assert_same(compiled, model, *inputs, tolerance=1e-4)
