@@ -81,7 +81,7 @@ class Expected:
             raise WrongResultError(problem)
 
 
-def rehearse(device: str) -> None:
+def warm_up_checks(device: str) -> None:
     """Runs a small check, so that the first real one is not slow: CUDA loads each torch kernel at its first use."""
     matrix = torch.randn(64, 64, device=device)
     product = (matrix @ matrix).half()

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from farm.canonical import digest
+from farm.canonical import Json, digest
 from farm.errors import InputError, suggestion
 from farm.tuners.shadowing import protect_transformers
 
@@ -52,6 +52,23 @@ class Sources:
         if not path.is_file():
             raise InputError(f"no file {relative!r} in {self.root}")
         return path
+
+
+def require_callable_with(definition: ast.AST | None, place: str, shape: Json) -> None:
+    """Raises InputError unless the function takes the shape's keys as its keyword arguments.
+
+    `definition` is the function's syntax tree, so no user code runs. Anything but an undecorated `def` passes.
+    """
+    if not isinstance(definition, ast.FunctionDef) or definition.decorator_list:
+        return  # only running it can tell
+    arguments = definition.args
+    names = [argument.arg for argument in arguments.args + arguments.kwonlyargs]
+    required = names[: len(arguments.args) - len(arguments.defaults)]
+    required += [a.arg for a, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if not default]
+    problems = [f"unknown key {key!r}" for key in shape if key not in names and not arguments.kwarg]
+    problems += [f"{name} is missing" for name in required if name not in shape]
+    if problems:
+        raise InputError(f"shape {shape}: {', '.join(problems)}; {place} takes {', '.join(names) or 'no keys'}")
 
 
 def load_object(root: Path, reference: str) -> Any:

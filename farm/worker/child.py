@@ -73,10 +73,10 @@ class ChildHandler:
 
     def warm_up(self) -> None:
         """Starts the device, and loads the kernels that the reference timing and the output checks use."""
-        from farm.measure.outputs import rehearse
+        from farm.measure.outputs import warm_up_checks
 
         self.reference_seconds()
-        rehearse(self._site.hardware.device)
+        warm_up_checks(self._site.hardware.device)
 
     def open_bench(self, task: Task) -> str:
         """Switches to the task's bench, unloads all kernels, and returns the bench's `cache`."""

@@ -17,7 +17,7 @@ from farm.hardware.classes import HardwareClass
 from farm.records.types import Candidate
 
 
-def scheduled(kernel: FusedKernel, candidate: Candidate | None, hardware: HardwareClass) -> Scheduled:
+def schedule_kernel(kernel: FusedKernel, candidate: Candidate | None, hardware: HardwareClass) -> Scheduled:
     """Schedules the kernel with a candidate's trace, or without one, with the default schedule."""
     func, target = prim_func(kernel, hardware.kind), target_for(hardware)
     if kernel.is_hand_scheduled:
@@ -47,7 +47,7 @@ def compile_kernel(
     cached = _cache_entry(kernel.key, digest(candidate), hardware, opt_level)
     if not cached:
         built = BuiltFunction.from_scheduled(
-            scheduled(kernel, candidate, hardware),
+            schedule_kernel(kernel, candidate, hardware),
             build_target(hardware, opt_level),
             checks_arguments=False,  # Dynamo's guards have checked them
             # TVM's own workspace pool knows no streams, and may free what a CUDA graph still points at.

@@ -22,9 +22,7 @@ from farm.compiler.schedules.stages import (
     without_casts,
 )
 from farm.compiler.tir.dataflow import find
-
-# `tir.packing.split` moves a block with this annotation into a function of its own, which runs once for each weight.
-PREPACK = "meta_schedule.layout_rewrite_preproc"
+from farm.compiler.tir.packing import PACKING_ANNOTATION
 
 
 @dataclass(frozen=True)
@@ -187,7 +185,7 @@ def prepack(stage: BlockStage) -> bool:
     reads = stage.block.reads
     if len(reads) != 1 or not is_weight(stage, reads[0].source) or reads[0].source.dtype != stage.output.dtype:
         return False
-    stage.sch.annotate(stage.rv, PREPACK, True)
+    stage.sch.annotate(stage.rv, PACKING_ANNOTATION, True)
     return True
 
 

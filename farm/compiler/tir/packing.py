@@ -9,7 +9,8 @@ from tvm.tirx import PrimFunc
 # A scheduled kernel, and by the index of the parameter, the function that packs each of its weights.
 Scheduled = tuple[PrimFunc, dict[int, PrimFunc]]
 
-_PACKING_ANNOTATION = "meta_schedule.layout_rewrite_preproc"
+# `split` moves a block with this annotation into a function of its own, which runs once for each weight.
+PACKING_ANNOTATION = "meta_schedule.layout_rewrite_preproc"
 
 
 def split(func: PrimFunc) -> Scheduled:
@@ -49,7 +50,7 @@ def _packing_block(statement: tirx.Stmt) -> s_tir.SBlock | None:
     else:
         blocks.append(statement.block)
     return next(
-        (block for block in blocks if block.annotations.get(_PACKING_ANNOTATION) and len(block.reads) == 1), None
+        (block for block in blocks if block.annotations.get(PACKING_ANNOTATION) and len(block.reads) == 1), None
     )
 
 

@@ -14,18 +14,19 @@ from torch.utils import _pytree as pytree
 from tvm import relax
 
 from farm.canonical import Json
-from farm.compiler.executor.kernels import build_target, scheduled
+from farm.compiler.executor.kernels import build_target, schedule_kernel
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.program import Program, lower
 from farm.compiler.graph.trace import GraphRunner, Traced
+from farm.compiler.tir.packing import Scheduled
 from farm.compiler.tir.targets import pass_context, runtime_threads
 from farm.compiler.tir.toolchain import TUNER_NAME as KERNEL_TUNER
 from farm.errors import FallbackWarning, InputError, MissError
 from farm.hardware.classes import HardwareClass, parse_selector
 from farm.hardware.cpu import cpu_class
 from farm.results.executable import libraries
-from farm.results.executable.module import Interface, Scheduled, relax_module
-from farm.runtime.backend.winners import Winners, describe_misses
+from farm.results.executable.module import Interface, relax_module
+from farm.runtime.backend.winners import ProgramWinners, describe_misses
 from farm.runtime.folder import PulledFolder
 from farm.tuners.model.loading import backend_with, load_model
 from farm.tuners.user_model import UserModel
@@ -65,7 +66,7 @@ def build_model(place: str, database: Path, out: Path, options: BuildOptions) ->
     hardware = _chosen_class(folder, options.hardware)
     _check(options, hardware, out)
     program, interface = _trace(load_model(Path.cwd(), place, options.shape, "cpu"), hardware)
-    winners = Winners.pulled(folder, hardware)
+    winners = ProgramWinners.pulled(folder, hardware)
     hits, missed = winners.look_up(program)
     misses = describe_misses(missed, hardware, winners.why_empty) if missed else None
     if misses and options.strict:
@@ -74,7 +75,7 @@ def build_model(place: str, database: Path, out: Path, options: BuildOptions) ->
     def schedule(kernel: FusedKernel) -> Scheduled:
         if options.library and kernel.name == libraries.EXTERNAL:
             return libraries.library_call(kernel, options.library), {}
-        return scheduled(kernel, hits[kernel.key].candidate if kernel.key in hits else None, hardware)
+        return schedule_kernel(kernel, hits[kernel.key].candidate if kernel.key in hits else None, hardware)
 
     program = libraries.with_products_apart(program) if options.library else program
     module, parameters = relax_module(program, interface, schedule, options.embeds_parameters)

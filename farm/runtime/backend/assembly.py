@@ -9,11 +9,13 @@ from farm.compiler.graph.program import Program
 from farm.compiler.tir.openmp import share_torch_threads
 from farm.errors import FallbackWarning, MissError
 from farm.hardware.classes import HardwareClass
-from farm.runtime.backend.options import Options
-from farm.runtime.backend.winners import Tuned
+from farm.runtime.backend.options import BackendOptions
+from farm.runtime.backend.winners import TimedWinner
 
 
-def assemble(program: Program, hits: Mapping[str, Tuned], hardware: HardwareClass, options: Options) -> Executor:
+def build_executor(
+    program: Program, hits: Mapping[str, TimedWinner], hardware: HardwareClass, options: BackendOptions
+) -> Executor:
     """Builds a program's kernels and returns its executor. `hits` are their winners, by `FusedKernel.key`.
 
     Lookups stay with PyTorch, which reads a table in place and raises on an index out of range. With `keep_pytorch`, so

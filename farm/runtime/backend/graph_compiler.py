@@ -18,12 +18,12 @@ from farm.hardware.classes import HardwareClass
 from farm.hardware.devices import DEVICE_TYPES, device_class
 from farm.home import farm_home
 from farm.measure.ranking import is_clearly_faster
-from farm.runtime.backend.assembly import assemble
+from farm.runtime.backend.assembly import build_executor
 from farm.runtime.backend.dispatch import PyTorchWinsError
 from farm.runtime.backend.nearest_trace import try_nearest_trace
-from farm.runtime.backend.options import Options
+from farm.runtime.backend.options import BackendOptions
 from farm.runtime.backend.validation import disagreement, quick_benchmark
-from farm.runtime.backend.winners import Tuned, Winners, describe_misses
+from farm.runtime.backend.winners import ProgramWinners, TimedWinner, describe_misses
 from farm.runtime.folder import MANIFEST, PulledFolder
 
 
@@ -33,7 +33,7 @@ class GraphCompiler:
     A call raises UntraceableError or PyTorchWinsError where PyTorch should run that version instead.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: BackendOptions) -> None:
         self._options = options
         self._reported_operators: set[str] = set()
 
@@ -53,16 +53,16 @@ class GraphCompiler:
         if model_winner and model_winner.pytorch_wins and self._options.keep_pytorch:
             theirs, ours = model_winner.pytorch_microseconds, model_winner.microseconds
             raise PyTorchWinsError(f"tuning timed {theirs:.0f} µs against {ours:.0f}")
-        executor = assemble(program, hits, hardware, self._options)
+        executor = build_executor(program, hits, hardware, self._options)
         if not model_winner and traced.can_repeat:
             self._validate(executor, traced, device)
         return executor
 
-    def _winners(self, hardware: HardwareClass) -> Winners:
+    def _winners(self, hardware: HardwareClass) -> ProgramWinners:
         folder = self._folder()
         if folder is None or (self._options.scheduler == "meta_schedule" and not (folder / MANIFEST).exists()):
-            return Winners(why_empty="no database was given")
-        return Winners.pulled(PulledFolder(folder), hardware)
+            return ProgramWinners(why_empty="no database was given")
+        return ProgramWinners.pulled(PulledFolder(folder), hardware)
 
     def _folder(self) -> Path | None:
         """Returns the folder of winners, if there is one. Tuning on demand has a default folder."""
@@ -70,7 +70,7 @@ class GraphCompiler:
             return Path(self._options.database)
         return farm_home() / "compiled" if self._options.scheduler == "meta_schedule" else None
 
-    def _hits(self, program: Program, winners: Winners, hardware: HardwareClass) -> dict[str, Tuned]:
+    def _hits(self, program: Program, winners: ProgramWinners, hardware: HardwareClass) -> dict[str, TimedWinner]:
         """Returns the schedules for the program's kernels, by `FusedKernel.key`.
 
         Kernels without a winner are tuned first if the options ask for that. Any that remain raise MissError if
@@ -96,7 +96,9 @@ class GraphCompiler:
             warnings.warn(f"{message}. They run untuned{note}.", MissWarning, stacklevel=2)
         return hits
 
-    def _nearest_traces(self, misses: list[FusedKernel], winners: Winners, hardware: HardwareClass) -> dict[str, Tuned]:
+    def _nearest_traces(
+        self, misses: list[FusedKernel], winners: ProgramWinners, hardware: HardwareClass
+    ) -> dict[str, TimedWinner]:
         """Returns the traces of other shapes that beat the default schedule on these kernels."""
         if hardware.kind == "cpu":
             share_torch_threads(hardware.threads)
@@ -105,7 +107,7 @@ class GraphCompiler:
             if hardware.kind == "cuda" and kernel.is_product and self._options.keep_pytorch:
                 continue  # it stays with PyTorch, which is far faster than the default schedule
             if nearest := try_nearest_trace(prim_func(kernel, hardware.kind), winners.pulled_kernels, hardware):
-                found[kernel.key] = Tuned(nearest.candidate, nearest.microseconds, None)
+                found[kernel.key] = TimedWinner(nearest.candidate, nearest.microseconds, None)
         return found
 
     def _validate(self, executor: Executor, traced: Traced, device: torch.device) -> None:

@@ -13,7 +13,7 @@ _SCHEDULERS = ("default", "meta_schedule", "auto_scheduler")
 
 
 @dataclass(frozen=True)
-class Options:
+class BackendOptions:
     """Holds the `options` of `torch.compile(model, backend="farm")`, which docs/models.md describes."""
 
     database: str | None = None
@@ -25,19 +25,19 @@ class Options:
     cuda_graphs: bool = True
 
 
-def parse_options(given: Mapping[str, Any]) -> Options:
+def parse_options(given: Mapping[str, Any]) -> BackendOptions:
     """Checks the user's options, and fills in what the environment and `farm.apply` say.
 
     None stands for an option's default. Raises InputError for an unknown option or a bad value.
     """
-    known = [field.name for field in fields(Options)]
+    known = [field.name for field in fields(BackendOptions)]
     if unknown := sorted(set(given) - set(known)):
         raise InputError(f"the farm backend has no option {unknown[0]!r}; it has {', '.join(known)}")
     chosen = {name: value for name, value in given.items() if value is not None}
     chosen.setdefault("scheduler", os.environ.get("TVM_SCHEDULER") or "default")
     if "database" not in chosen and (activation := active()):
         chosen = {"strict": activation.on_miss == "error"} | chosen | {"database": activation.folder.path}
-    options = Options(**chosen)
+    options = BackendOptions(**chosen)
     for name, valid, expected in (
         ("database", isinstance(options.database, str | os.PathLike | None), "the path of a pulled folder"),
         ("opt_level", options.opt_level is None or _is_integer(options.opt_level, 0, 3), "0, 1, 2 or 3"),
@@ -55,7 +55,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         chosen["scheduler"] = "meta_schedule"
     if options.database is not None:
         chosen["database"] = os.path.abspath(os.path.expanduser(options.database))
-    return Options(**chosen)
+    return BackendOptions(**chosen)
 
 
 def _is_integer(value: Any, least: int, most: int) -> bool:

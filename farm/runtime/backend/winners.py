@@ -18,7 +18,7 @@ from farm.runtime.folder import PulledFolder, PulledWinner
 
 
 @dataclass(frozen=True)
-class Tuned:
+class TimedWinner:
     """Holds the winner of a kernel or a whole model, with its time and, if that was measured, PyTorch's."""
 
     candidate: Candidate
@@ -31,29 +31,29 @@ class Tuned:
 
 
 @dataclass(frozen=True)
-class Winners:
+class ProgramWinners:
     """Holds the kernel and model winners of one hardware class."""
 
-    kernels: Mapping[str, Tuned] = field(default_factory=dict)  # by workload key
-    models: Mapping[str, Tuned] = field(default_factory=dict)  # by the key of each of their programs
+    kernels: Mapping[str, TimedWinner] = field(default_factory=dict)  # by workload key
+    models: Mapping[str, TimedWinner] = field(default_factory=dict)  # by the key of each of their programs
     why_empty: str | None = None  # why there are no kernel winners, for the message of a miss
     pulled_kernels: Sequence[PulledWinner] = ()  # with their workloads, so that other shapes can try their traces
 
     @staticmethod
-    def pulled(folder: PulledFolder, hardware: HardwareClass) -> "Winners":
+    def pulled(folder: PulledFolder, hardware: HardwareClass) -> "ProgramWinners":
         """Reads the folder's winners for this class and the installed toolchain."""
         kernels, models = (
             folder.winners(tuner.TUNER_NAME, hardware, tuner.toolchain(hardware))
             for tuner in (kernel_toolchain, model_toolchain)
         )
-        return Winners(
+        return ProgramWinners(
             {key: _tuned(winner) for key, winner in kernels.by_key.items()},
             {key: _tuned(x) for x in models.by_key.values() for key in x.workload["definition"]["programs"]},
             kernels.why_empty,
             list(kernels.by_key.values()),
         )
 
-    def look_up(self, program: Program) -> tuple[dict[str, Tuned], list[FusedKernel]]:
+    def look_up(self, program: Program) -> tuple[dict[str, TimedWinner], list[FusedKernel]]:
         """Returns the kernels' winners, by `FusedKernel.key`, and the tunable kernels that have none."""
         hits, misses = {}, []
         for key, kernel in {kernel.key: kernel for kernel in program.kernels if kernel.is_tunable}.items():
@@ -91,5 +91,5 @@ def describe_misses(misses: list[FusedKernel], hardware: HardwareClass, why: str
     return f"miss: {count} no tuned winner for {hardware}{f' ({why})' if why else ''}: {named}"
 
 
-def _tuned(winner: PulledWinner) -> Tuned:
-    return Tuned(winner.candidate, winner.microseconds, winner.baseline[1] if winner.baseline else None)
+def _tuned(winner: PulledWinner) -> TimedWinner:
+    return TimedWinner(winner.candidate, winner.microseconds, winner.baseline[1] if winner.baseline else None)

@@ -5,9 +5,8 @@ from pydantic import Field, JsonValue, field_validator
 from farm.errors import suggestion
 from farm.runtime.inductor.recipes import SETTINGS, check_setting
 from farm.tuners.entry import Count, Entry, OneOrMore, Shape
-from farm.tuners.metaschedule.entries import require_callable_with
 from farm.tuners.protocol import Request
-from farm.tuners.sources import Sources
+from farm.tuners.sources import Sources, require_callable_with
 
 
 class InductorEntry(Entry):

@@ -1,6 +1,5 @@
 """Defines the `op:` and `tir:` entries of a campaign."""
 
-import ast
 from typing import Any
 
 from pydantic import Field
@@ -9,7 +8,7 @@ from farm.compiler.operators.catalog import SHAPE_KEYS, operator
 from farm.errors import InputError
 from farm.tuners.entry import Entry, OneOrMore, Shape
 from farm.tuners.protocol import Request
-from farm.tuners.sources import Sources
+from farm.tuners.sources import Sources, require_callable_with
 
 
 class OpEntry(Entry):
@@ -61,20 +60,3 @@ class TirEntry(Entry):
                 require_callable_with(definition, place, shape)
         spec = {"tir": self.tir, "reference": self.reference, "inputs": self.inputs}
         return [Request(self.name or self.tir.rpartition(":")[2], shape, spec) for shape in self.shapes]
-
-
-def require_callable_with(definition: Any, place: str, shape: Shape) -> None:
-    """Raises InputError unless the function takes the shape's keys as its keyword arguments.
-
-    `definition` is the function's syntax tree, so no user code runs. Anything but an undecorated `def` passes.
-    """
-    if not isinstance(definition, ast.FunctionDef) or definition.decorator_list:
-        return  # only running it can tell
-    arguments = definition.args
-    names = [argument.arg for argument in arguments.args + arguments.kwonlyargs]
-    required = names[: len(arguments.args) - len(arguments.defaults)]
-    required += [a.arg for a, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if not default]
-    problems = [f"unknown key {key!r}" for key in shape if key not in names and not arguments.kwarg]
-    problems += [f"{name} is missing" for name in required if name not in shape]
-    if problems:
-        raise InputError(f"shape {shape}: {', '.join(problems)}; {place} takes {', '.join(names) or 'no keys'}")

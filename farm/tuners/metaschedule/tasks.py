@@ -26,7 +26,7 @@ _MOST_SEARCHERS = 32
 _CHECK_VERSION = 1  # raise it when sample inputs or tolerances change
 
 
-def task_for(
+def function_task(
     func: PrimFunc,
     site: Site,
     *,

@@ -11,9 +11,9 @@ from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.measure.outputs import TF32_EPSILON, require_checkable
 from farm.measure.timers import CpuTimer
 from farm.records.types import Candidate
-from farm.runtime.backend.assembly import assemble
-from farm.runtime.backend.options import Options
-from farm.runtime.backend.winners import Tuned, Winners
+from farm.runtime.backend.assembly import build_executor
+from farm.runtime.backend.options import BackendOptions
+from farm.runtime.backend.winners import ProgramWinners, TimedWinner
 from farm.tuners.model.loading import backend_with, load_model
 from farm.tuners.model_outputs import EagerOutputs
 from farm.tuners.protocol import Bench, Site, Task
@@ -31,7 +31,7 @@ class ModelBench(Bench):
         spec = task.cases[0].spec
         self._hardware = site.hardware
         self._model = load_model(site.root, spec["model"], spec["shape"], site.hardware.device)
-        self._winners = Winners({key: Tuned(*tuned) for key, tuned in spec["winners"].items()})
+        self._winners = ProgramWinners({key: TimedWinner(*tuned) for key, tuned in spec["winners"].items()})
         outputs = self._model.run(self._model.module)
         require_checkable([output.nan_to_num(0, 0, 0) if output.is_floating_point() else output for output in outputs])
         self._expected = EagerOutputs(outputs, _tolerance)
@@ -41,7 +41,9 @@ class ModelBench(Bench):
     def load(self, candidate: Candidate, artifact: Any) -> "_CompiledModel":
         def compiler(traced: Traced) -> GraphRunner:
             program = lower(traced.module, traced.weights, attention=candidate["attention"])
-            return assemble(program, self._winners.look_up(program)[0], self._hardware, Options(strict=True))
+            return build_executor(
+                program, self._winners.look_up(program)[0], self._hardware, BackendOptions(strict=True)
+            )
 
         if digest(candidate) not in self._loaded:
             self._loaded[digest(candidate)] = _CompiledModel(self, self._model.compiled(backend_with(compiler)))

@@ -19,7 +19,7 @@ from farm.errors import FallbackWarning, InputError
 from farm.records.history import Winner
 from farm.records.types import Workload
 from farm.runtime.backend.winners import is_checkable
-from farm.tuners.metaschedule.tasks import task_for
+from farm.tuners.metaschedule.tasks import function_task
 from farm.tuners.model.loading import backend_with, load_model
 from farm.tuners.protocol import Case, Request, Site, Task
 
@@ -93,7 +93,7 @@ def _programs_run(request: Request, site: Site) -> dict[Attention | None, list[P
 
 def _kernel_task(kernel: FusedKernel, calls: int, request: Request, site: Site) -> Task:
     description = kernel.describe()
-    return task_for(
+    return function_task(
         prim_func(kernel, site.hardware.kind),
         site,
         name=f"{request.name}/{kernel.name}",

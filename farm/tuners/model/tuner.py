@@ -14,10 +14,9 @@ from farm.hardware.classes import HardwareClass
 from farm.records.history import Winner
 from farm.records.types import Candidate, Toolchain, Trial
 from farm.tuners.entry import Entry, OneOrMore, Shape
-from farm.tuners.metaschedule.entries import require_callable_with
 from farm.tuners.metaschedule.tuner import TUNER as KERNEL_TUNER
 from farm.tuners.protocol import Bench, Knowledge, Request, Searcher, Site, Task, Tuner
-from farm.tuners.sources import Sources
+from farm.tuners.sources import Sources, require_callable_with
 
 
 class ModelEntry(Entry):

@@ -211,7 +211,7 @@ def test_pytorch_keeps_a_graph_that_it_runs_faster(monkeypatch, caplog):
 
 def test_a_wrong_kernel_is_not_served(monkeypatch):
     model, inputs = dense()
-    monkeypatch.setattr(graph_compiler, "assemble", lambda *_: lambda args: [torch.ones(8, 48)])
+    monkeypatch.setattr(graph_compiler, "build_executor", lambda *_: lambda args: [torch.ones(8, 48)])
     with pytest.warns(FallbackWarning, match="disagrees"):
         assert_compiles(model, *inputs)
 

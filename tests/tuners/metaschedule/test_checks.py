@@ -10,7 +10,7 @@ from farm.compiler.tir.workloads import from_definition, workload_key
 from farm.errors import InputError
 from farm.measure.outcomes import UncheckableError, WrongResultError
 from farm.tuners.metaschedule.references import reference_data
-from farm.tuners.metaschedule.tasks import task_for
+from farm.tuners.metaschedule.tasks import function_task
 from farm.tuners.metaschedule.tuner import TUNER
 from tests.support import tir_kernels
 from tests.support.metaschedule import checked, cpu_site, discover, gpu_site
@@ -124,7 +124,7 @@ def test_bad_functions_are_explained(entry, message, site):
 def test_a_models_kernel_and_an_op_share_a_task(site):
     task = discover(site, op="dense", shapes={"m": 8, "n": 64, "k": 32})
     func = from_definition(task.workload["definition"]).with_attr("op_pattern", 4)
-    same = task_for(func, site, name="model/linear", shape={}, weight=3, cold=True)
+    same = function_task(func, site, name="model/linear", shape={}, weight=3, cold=True)
     assert same.workload["key"] == task.workload["key"]
     joined = replace(same, cases=same.cases + task.cases)
     bench = TUNER.bench(joined, site)
