@@ -64,7 +64,7 @@ def tune(
                     summary = _run_driver(plan, pool, store, recorder, wait if address else 0, on_progress)
             except BaseException as error:
                 with suppress(FarmError):
-                    store.end_run(run, "failed" if isinstance(error, Exception) else "killed", {}, patience=2)
+                    store.end_run(run, "failed" if isinstance(error, Exception) else "killed", {}, timeout=2)
                 raise
             if recorder.backlog:
                 summary.failures.append(
@@ -74,7 +74,7 @@ def tune(
             summary.seconds = time.monotonic() - started
             with suppress(UnavailableError):
                 details = summary.as_json() | {"failures": summary.failures}
-                store.end_run(run, "failed" if summary.failures else "finished", details, patience=5)
+                store.end_run(run, "failed" if summary.failures else "finished", details, timeout=5)
     summary.notes += filter(None, [publisher.problem])
     summary.link = publisher.link(run)
     if address and store.database.url.get_backend_name() == "sqlite":

@@ -11,6 +11,6 @@ def redact(text: str) -> str:
     return _QUERY_SECRET.sub(r"\1=***", _USER_PASSWORD.sub(":***@", text))
 
 
-def shown(url: str) -> str:
+def redact_url(url: str) -> str:
     """Returns one URL with its password masked. Unlike `redact`, it also masks a password that holds spaces."""
     return redact(re.sub(r"(://[^/:@]*):.*@", r"\1:***@", url))

@@ -18,7 +18,7 @@ import psutil
 
 from farm.cluster.cleanup import cleanup_process
 from farm.errors import FarmError, InputError
-from farm.passwords import shown
+from farm.passwords import redact_url
 from farm.verbosity import is_verbose
 
 REAL_HOME = "FARM_REAL_HOME"  # the variable that keeps the user's HOME while Ray's processes have another
@@ -72,7 +72,7 @@ def _joined_cluster(address: str) -> Iterator[None]:
         yield
         return
     # Ray keeps each driver's command line, and lists it among the cluster's jobs.
-    if (without_passwords := list(map(shown, sys.orig_argv))) != sys.orig_argv:
+    if (without_passwords := list(map(redact_url, sys.orig_argv))) != sys.orig_argv:
         ray._raylet.setproctitle(" ".join(without_passwords))
     try:
         ray.init(address=address, **_logging_options())

@@ -189,17 +189,17 @@ class Store:
         self.database.write(lambda connection: connection.execute(insert.on_conflict_do_nothing()))
         return run
 
-    def end_run(self, run: str, status: RunStatus, summary: Json, patience: float | None = None) -> None:
+    def end_run(self, run: str, status: RunStatus, summary: Json, timeout: float | None = None) -> None:
         """Records how a run ended, unless it has ended already. The numbers in `summary` become MLflow metrics.
 
-        `patience` is the number of seconds for which an unavailable database is retried.
+        `timeout` is the number of seconds for which an unavailable database is retried.
         """
         ending = (
             update(schema.runs)
             .where(schema.runs.c.id == run, schema.runs.c.status == "running")
             .values(status=status, ended=time.time(), summary=_redacted_json(summary))
         )
-        self.database.write(lambda connection: connection.execute(ending), patience)
+        self.database.write(lambda connection: connection.execute(ending), timeout)
 
     def close(self) -> None:
         self.database.close()

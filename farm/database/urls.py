@@ -7,7 +7,7 @@ from sqlalchemy.exc import ArgumentError
 
 from farm.errors import InputError
 from farm.home import farm_home
-from farm.passwords import redact, shown
+from farm.passwords import redact, redact_url
 
 
 def parse_url(text: str | None) -> URL:
@@ -23,19 +23,19 @@ def parse_url(text: str | None) -> URL:
         url = make_url(text)
     except (ArgumentError, ValueError):
         raise InputError(
-            f"{shown(text)} is not a database URL: write sqlite:///FILE or postgresql://USER@HOST/DATABASE"
+            f"{redact_url(text)} is not a database URL: write sqlite:///FILE or postgresql://USER@HOST/DATABASE"
         ) from None
     if "@" in (url.host or ""):
-        raise InputError(f"{shown(text)}: write an @ in a password as %40")
+        raise InputError(f"{redact_url(text)}: write an @ in a password as %40")
     if url.get_backend_name() == "sqlite":
         if url.host or url.database in (None, "", ":memory:"):
-            raise InputError(f"{shown(text)} names no file: write sqlite:///relative.db or sqlite:////absolute.db")
+            raise InputError(f"{redact_url(text)} names no file: write sqlite:///relative.db or sqlite:////absolute.db")
         return _sqlite(str(url.database))
     if url.drivername in ("postgres", "postgresql"):
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() == "postgresql":
         return url
-    raise InputError(f"{shown(text)}: the database must be SQLite or PostgreSQL, not {url.get_backend_name()}")
+    raise InputError(f"{redact_url(text)}: the database must be SQLite or PostgreSQL, not {url.get_backend_name()}")
 
 
 def sqlite_file(url: URL) -> Path | None:

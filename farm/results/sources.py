@@ -15,7 +15,7 @@ from farm.database.store import Store, open_store
 from farm.database.urls import parse_url
 from farm.errors import InputError
 from farm.learning.autoheuristic_import import read_logs
-from farm.passwords import shown
+from farm.passwords import redact_url
 from farm.tracking.archive import read_archive
 from farm.tracking.reader import read_mlflow
 from farm.tracking.uris import checked_uri
@@ -45,7 +45,7 @@ def open_source(text: str) -> RecordSource:
         return _open_database(text)
     path = Path(text).expanduser()
     if not os.path.exists(path):
-        raise InputError(f"{shown(text)} does not exist, and is not a URL")
+        raise InputError(f"{redact_url(text)} does not exist, and is not a URL")
     try:
         return _open_path(path)
     except OSError as error:
@@ -112,7 +112,7 @@ def _open_database(url: str) -> RecordSource:
 
 def _open_mlflow(text: str) -> RecordSource:
     uri = checked_uri(text)
-    return _open_items(shown(uri), read_mlflow(uri), uri)
+    return _open_items(redact_url(uri), read_mlflow(uri), uri)
 
 
 def _open_items(name: str, items: Iterator[MergeItem], tracking_uri: str | None = None) -> RecordSource:

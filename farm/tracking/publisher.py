@@ -11,7 +11,7 @@ from typing import Self
 from farm.database.outbox import Outbox
 from farm.database.store import Store
 from farm.errors import FarmError
-from farm.passwords import shown
+from farm.passwords import redact_url
 from farm.tracking.uris import checked_uri, mlflow_environment, store_file
 
 _LOWEST_PRIORITY = 19
@@ -34,7 +34,7 @@ class Publisher:
         if timeout is None:
             timeout = 90 if store_file(self._uri) else 30
         self._timeout = timeout
-        self._name = shown(self._uri)
+        self._name = redact_url(self._uri)
         self.problem: str | None = None
 
     def link(self, run: str) -> str | None:
@@ -91,4 +91,4 @@ class Publisher:
         """Returns the last line that the child printed, or else its exit status."""
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return shown(lines[-1])[:300] if lines else f"exit status {self._child.returncode}"
+        return redact_url(lines[-1])[:300] if lines else f"exit status {self._child.returncode}"

@@ -10,7 +10,7 @@ from typing import Any
 from farm.database.merge import MergeItem, MergeProblem
 from farm.database.queries import batched
 from farm.errors import FarmError, InputError
-from farm.passwords import shown
+from farm.passwords import redact_url
 from farm.tracking.archive import read_archive
 from farm.tracking.uris import (
     EXPERIMENT,
@@ -36,7 +36,7 @@ def read_mlflow(uri: str) -> Iterator[MergeItem]:
         runs = list(_farm_runs(client))
     failures = []
     for run, has_records in runs:
-        place = f"{shown(uri)}: run {run}: {RECORDS_FOLDER}"
+        place = f"{redact_url(uri)}: run {run}: {RECORDS_FOLDER}"
         with tempfile.TemporaryDirectory(prefix="farm-records-") as scratch:
             try:
                 files = _archives(client, uri, run, scratch)
@@ -70,7 +70,7 @@ def _connected(uri: str) -> Iterator[Any]:
         try:
             yield MlflowClient(uri)
         except Exception as error:
-            raise InputError(f"cannot read MLflow at {shown(uri)}: {cause_of(error)}") from None
+            raise InputError(f"cannot read MLflow at {redact_url(uri)}: {cause_of(error)}") from None
 
 
 def _farm_runs(client: Any) -> Iterator[tuple[str, bool]]:

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 import psutil
 
 from farm.errors import FarmError, InputError
-from farm.passwords import redact, shown
+from farm.passwords import redact, redact_url
 from farm.tracking.reader import find_experiment
 from farm.tracking.uris import link_to, mlflow_environment, store_file
 from farm.tracking.views import CAMPAIGNS_VIEW, view_tag
@@ -30,7 +30,7 @@ def campaigns_link(uri: str, host: str = "127.0.0.1", port: int = 5000) -> str:
     if (file := store_file(uri)) and not file.exists():
         raise InputError(f"there is no MLflow store at {file}: `farm tune` makes one")
     if (experiment := find_experiment(uri)) is None:
-        raise FarmError(f"no campaign has reached MLflow at {shown(uri)} yet")
+        raise FarmError(f"no campaign has reached MLflow at {redact_url(uri)} yet")
     address = f"[{host}]" if ":" in host else host  # IPv6
     link = link_to(uri, experiment.experiment_id, local_ui=f"http://{address}:{port}")
     return f"{link}&viewStateShareKey={CAMPAIGNS_VIEW}" if view_tag(CAMPAIGNS_VIEW) in experiment.tags else link

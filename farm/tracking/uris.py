@@ -8,7 +8,7 @@ from farm.database.connection import Database, is_mlflow_store
 from farm.database.urls import parse_url
 from farm.errors import InputError
 from farm.home import farm_home
-from farm.passwords import redact, shown
+from farm.passwords import redact, redact_url
 from farm.verbosity import is_verbose
 
 EXPERIMENT = "farm"
@@ -54,7 +54,7 @@ def checked_uri(uri: str | None) -> str:
     except ValueError:
         pass
     raise InputError(
-        f"{shown(uri)} is not an MLflow tracking URI: write http://HOST:PORT for a server, or sqlite:///FILE"
+        f"{redact_url(uri)} is not an MLflow tracking URI: write http://HOST:PORT for a server, or sqlite:///FILE"
     )
 
 

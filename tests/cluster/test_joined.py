@@ -14,7 +14,7 @@ from farm.driver.trials import TOO_DISTURBED
 from farm.hardware.cpu import cpu_class
 from tests.support import readme
 from tests.support.clusters import REPOSITORY, wait_until
-from tests.support.toys import diary, outcomes, toy
+from tests.support.toys import logged_checks, outcomes, toy
 
 ONE_THREAD = cpu_class(1).name
 STORAGE_VARIABLES = ("FARM_HOME", "FARM_DATABASE", "MLFLOW_TRACKING_URI")
@@ -109,8 +109,8 @@ def test_bad_input_that_only_a_worker_can_see_stores_nothing(farm):
 
 
 def test_a_stopped_driver_resumes_without_measuring_anything_stored(cluster, farm):
-    checks = farm.folder / "diary"
-    file = farm.campaign(toy("long", count=120, fastest=119, seconds=0.03, diary=str(checks)))
+    checks = farm.folder / "check_log"
+    file = farm.campaign(toy("long", count=120, fastest=119, seconds=0.03, check_log=str(checks)))
 
     # Each of these starts a driver, yields, and then stops it.
     def by_signal(number):
@@ -132,7 +132,7 @@ def test_a_stopped_driver_resumes_without_measuring_anything_stored(cluster, far
         wait_until(lambda stored=stored: len(farm.records("trial")) > len(stored))
         next(interruption, None)
         wait_until(lambda: not farm_children(cluster, "cpu-node"), seconds=60)
-        assert not stored & {each.n for each in diary(checks)} or len(farm.records("trial")) == 120
+        assert not stored & {each.n for each in logged_checks(checks)} or len(farm.records("trial")) == 120
         stored = set(outcomes(farm.records(), "long"))
     summary = farm.json("tune", file)
     assert (summary["reused"], summary["measured"]) == (len(stored), 120 - len(stored))
@@ -140,8 +140,8 @@ def test_a_stopped_driver_resumes_without_measuring_anything_stored(cluster, far
 
 
 def test_work_moves_from_killed_workers_and_nodes_to_one_that_joins(cluster, farm):
-    checks = farm.folder / "diary"
-    entry = toy("long", count=100, seconds=0.1, diary=str(checks), hardware="interpreter")
+    checks = farm.folder / "check_log"
+    entry = toy("long", count=100, seconds=0.1, check_log=str(checks), hardware="interpreter")
     driver = farm.start("tune", farm.campaign(entry), "--json")
     wait_until(lambda: farm.records("trial"))
     (worker,) = (each for each in cluster.processes("interpreter-node") if each.info["name"].startswith("ray::Worker"))
@@ -165,7 +165,7 @@ def test_one_task_is_split_across_nodes_and_searchers_and_toolchains_stay_apart(
     cluster.add_node("twin", 2, FARM_HARDWARE="cpu")
     cluster.add_node("triplet", FARM_HARDWARE="cpu")
     cluster.add_node("upgraded", FARM_HARDWARE="cpu", TOY_VERSION="2")
-    task = toy("split", count=160, seconds=0.015, searchers=8, roll_call=str(tmp_path / "searchers"))
+    task = toy("split", count=160, seconds=0.015, searchers=8, searcher_log=str(tmp_path / "searchers"))
     try:
         farm("tune", farm.campaign(task, threads=1))
     finally:
@@ -189,13 +189,15 @@ def test_another_toolchains_winner_is_not_served_but_tried_first(farm):
 
 
 def test_two_campaigns_both_advance_and_never_time_on_one_core_at_once(farm):
-    checks = farm.folder / "diary"
-    endless = farm.start("tune", farm.campaign(toy("a", count=10_000, seconds=0.03, diary=str(checks)), file="a.yaml"))
-    wait_until(lambda: diary(checks))
-    farm("tune", farm.campaign(toy("b", count=32, seconds=0.03, diary=str(checks)), file="b.yaml"))
+    checks = farm.folder / "check_log"
+    endless = farm.start(
+        "tune", farm.campaign(toy("a", count=10_000, seconds=0.03, check_log=str(checks)), file="a.yaml")
+    )
+    wait_until(lambda: logged_checks(checks))
+    farm("tune", farm.campaign(toy("b", count=32, seconds=0.03, check_log=str(checks)), file="b.yaml"))
     endless.send_signal(signal.SIGINT)
     endless.communicate()
-    in_order = sorted(diary(checks), key=lambda each: each.start)
+    in_order = sorted(logged_checks(checks), key=lambda each: each.start)
     assert len({each.cpus for each in in_order}) == 1
     assert all(earlier.end <= later.start for earlier, later in pairwise(in_order))
     assert re.search("ba+b", "".join(each.toy for each in in_order))
@@ -203,19 +205,19 @@ def test_two_campaigns_both_advance_and_never_time_on_one_core_at_once(farm):
 
 
 def test_timings_are_repeated_when_a_node_turns_slow(farm):
-    checks = farm.folder / "diary"
-    driver = farm.start("tune", farm.campaign(toy("noisy", count=40, seconds=0.06, diary=str(checks))))
-    wait_until(lambda: len(diary(checks)) >= 10)
-    command = ["taskset", "-c", diary(checks)[0].cpus, sys.executable, "-c", "while True: pass"]
+    checks = farm.folder / "check_log"
+    driver = farm.start("tune", farm.campaign(toy("noisy", count=40, seconds=0.06, check_log=str(checks))))
+    wait_until(lambda: len(logged_checks(checks)) >= 10)
+    command = ["taskset", "-c", logged_checks(checks)[0].cpus, sys.executable, "-c", "while True: pass"]
     busy_loops = [subprocess.Popen(command) for _ in range(4)]
-    wait_until(lambda: len(diary(checks)) >= 26)
+    wait_until(lambda: len(logged_checks(checks)) >= 26)
     for busy_loop in busy_loops:
         busy_loop.kill()
         busy_loop.wait()
     driver.communicate()
     assert driver.returncode == 0
-    trials, disturbed = farm.records("trial"), {each.n for each in diary(checks)[17:26]}
+    trials, disturbed = farm.records("trial"), {each.n for each in logged_checks(checks)[17:26]}
     assert len(trials) == 40
     assert all("repeats" in each or "slowdown" in each for each in trials if each["candidate"]["n"] in disturbed)
     never_calmed_down = "slowdown" in trials[-1]
-    assert never_calmed_down or max(Counter(each.n for each in diary(checks) if each.n > 8).values()) > 1
+    assert never_calmed_down or max(Counter(each.n for each in logged_checks(checks) if each.n > 8).values()) > 1

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.clusters import marked_processes, wait_until
-from tests.support.toys import diary, toy
+from tests.support.toys import logged_checks, toy
 
 
 def is_loopback(address):
@@ -18,9 +18,9 @@ def is_loopback(address):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_it_stays_on_loopback_and_ends_with_its_driver(farm, number):
-    checks = farm.folder / "diary"
-    driver = farm.start("tune", farm.campaign(toy("stuck", faults={1: "hang"}, diary=str(checks))))
-    wait_until(lambda: len(diary(checks)) == 2)
+    checks = farm.folder / "check_log"
+    driver = farm.start("tune", farm.campaign(toy("stuck", faults={1: "hang"}, check_log=str(checks))))
+    wait_until(lambda: len(logged_checks(checks)) == 2)
     processes = marked_processes("FARM_DATABASE", farm.database)
     sockets = [each for process in processes for each in process.info["net_connections"] or ()]
     assert sockets

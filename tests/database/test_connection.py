@@ -11,7 +11,7 @@ from farm.database import schema
 from farm.database.connection import NoDatabaseError
 from farm.database.store import open_store
 from farm.errors import InputError
-from farm.passwords import shown
+from farm.passwords import redact_url
 from tests.support.clusters import free_port
 from tests.support.records import final, trial, workload
 
@@ -85,7 +85,7 @@ def test_a_bad_url_is_bad_input_and_shows_no_password(url):
 
 def test_a_url_with_no_password_is_shown_whole():
     for url in ("postgresql://user@host:5432/farm", "http://host:5000/a", "sqlite:////tmp/a@b/farm.db"):
-        assert shown(url) == url
+        assert redact_url(url) == url
 
 
 def test_runs_keep_no_password(store):

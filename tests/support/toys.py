@@ -9,8 +9,8 @@ def toy(name, **keys):
     return {"toy": name, "hardware": "cpu", **keys}
 
 
-def diary(path):
-    """Returns the checks that the toy tuner has logged in an entry's `diary` file."""
+def logged_checks(path):
+    """Returns the checks that the toy tuner has logged in an entry's `check_log` file."""
     lines = [line.split() for line in path.read_text().splitlines()] if path.exists() else []
     return [Check(name, int(n), int(pid), cpus, float(start), float(end)) for name, n, pid, cpus, start, end in lines]
 

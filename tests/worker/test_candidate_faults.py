@@ -9,7 +9,7 @@ import pytest
 from farm.database.store import open_store
 from tests.support.clusters import marked_processes, wait_until
 from tests.support.commands import Farm
-from tests.support.toys import diary, outcomes, toy
+from tests.support.toys import logged_checks, outcomes, toy
 
 IN_BUILD = {1: "build_hang", 2: "build_segfault", 3: "build_raise", 4: "build_too_big", 5: "build_exit"}
 IN_RUN = {1: "hang", 2: "segfault", 3: "raise", 4: "too_big", 5: "wrong"}
@@ -18,11 +18,11 @@ IN_RUN = {1: "hang", 2: "segfault", 3: "raise", 4: "too_big", 5: "wrong"}
 @pytest.fixture(scope="module")
 def campaign(tmp_path_factory, tracking_uri):
     farm = Farm(tmp_path_factory.mktemp("faults"), tracking_uri)
-    checks = farm.folder / "diary"
+    checks = farm.folder / "check_log"
     file = farm.campaign(
         toy("builds", faults=IN_BUILD, fastest=2, timeouts={"build": 1.5}),
-        toy("runs", faults=IN_RUN, fastest=5, timeouts={"run": 1.5}, diary=str(checks)),
-        toy("leaks", faults=dict.fromkeys(range(5), "leak"), count=12, fastest=11, diary=str(checks)),
+        toy("runs", faults=IN_RUN, fastest=5, timeouts={"run": 1.5}, check_log=str(checks)),
+        toy("leaks", faults=dict.fromkeys(range(5), "leak"), count=12, fastest=11, check_log=str(checks)),
         toy("search-raises", task_fault="raise"),
         toy("search-crashes", task_fault="segfault"),
         toy("search-is-barren", task_fault="barren"),
@@ -33,7 +33,9 @@ def campaign(tmp_path_factory, tracking_uri):
     )
     result = farm("tune", file, "--json", status=1)
     winners = {each["workload"]: each for each in farm.json("show")}
-    return SimpleNamespace(farm=farm, result=result, records=farm.records(), checks=diary(checks), winners=winners)
+    return SimpleNamespace(
+        farm=farm, result=result, records=farm.records(), checks=logged_checks(checks), winners=winners
+    )
 
 
 def test_build_faults_become_records(campaign):

@@ -23,13 +23,13 @@ class ToyEntry(Entry):
     faults: dict[int, str] = {}  # noqa: RUF012
     task_fault: str | None = None
     seconds: float = 0  # that each check takes
-    diary: str | None = None  # a file that gets a line for each check
+    check_log: str | None = None  # a file that gets a line for each check
     reference: str = ""
     data: str | None = None
     function: str | None = None  # the user's code; what it returns goes into the definition
     after: str | None = None
     searchers: int = 1
-    roll_call: str | None = None  # a file that gets each searcher's seat
+    searcher_log: str | None = None  # a file that gets each searcher's seat
 
 
 def misbehave(fault):
@@ -52,8 +52,8 @@ def misbehave(fault):
 class ToySearcher:
     def __init__(self, space, knowledge):
         self._fault = space["task_fault"]
-        if space["roll_call"]:
-            with open(space["roll_call"], "a") as file:
+        if space["searcher_log"]:
+            with open(space["searcher_log"], "a") as file:
                 print(knowledge.seat[0], file=file)
         tried = {trial["candidate"]["n"] for trial in knowledge.trials}
         order = dict.fromkeys([seed["n"] for seed in knowledge.seeds] + list(range(space["count"])))
@@ -78,8 +78,8 @@ class ToyKernel:
     def check(self):
         start = time.time()
         time.sleep(self._space["seconds"])
-        if diary := self._space["diary"]:
-            with open(diary, "a") as file:
+        if check_log := self._space["check_log"]:
+            with open(check_log, "a") as file:
                 cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))))
                 file.write(f"{self._space['toy']} {self._n} {os.getpid()} {cpus} {start} {time.time()}\n")
         misbehave(self._space["faults"].get(str(self._n)))
