@@ -167,7 +167,8 @@ def _best_trials(connection: Connection, keys: list[str], revocations: Revocatio
     for status in ("ok", "unchecked"):
         wanted = (records.c.kind == "trial") & (records.c.status == status) & revocations.unrevoked
         left = [key for key in keys if key not in fastest]
-        fastest |= _first_records(connection, left, wanted, (records.c.microseconds, records.c.candidate))
+        order = (records.c.microseconds, records.c.candidate, records.c.id)  # ties must not follow the order of merging
+        fastest |= _first_records(connection, left, wanted, order)
     wrong = _wrong_trials(connection, {key: [trial["candidate"]] for key, trial in fastest.items()})
     # Only if the fastest trial's candidate is barred must the task's whole history be read.
     best = {

@@ -88,6 +88,16 @@ def check_merge_laws(new_store, sites):
     assert content(everything) == expected
 
 
+def test_equally_fast_trials_give_the_same_provisional_result_in_any_order(empty_database):
+    trials = [trial(1, 5.0, id="first", time=1.0), trial(1, 5.0, id="second", time=1.0)]
+    with store_maker(empty_database) as new_store:
+        for order in (trials, trials[::-1]):
+            store = new_store()
+            for record in order:
+                store.add([record])
+            assert [result.record["id"] for result in store.winners()] == ["first"]
+
+
 @given(three_sites())
 def test_the_index_finds_the_winners_that_whole_histories_give(empty_database, sites):
     with store_maker(empty_database) as new_store:
