@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test quick lint install
 
 # Its state stays in .demo; remove that folder to tune from nothing again.
 demo: export FARM_HOME := $(CURDIR)/.demo
@@ -13,6 +13,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+
+quick: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow and not gpu' $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -15,6 +15,8 @@ from tests.support import readme
 from tests.support.clusters import REPOSITORY
 from tests.support.commands import Farm
 
+pytestmark = pytest.mark.slow
+
 BIN = Path(sys.executable).parent
 SERVER_SIDE = (
     "alembic",

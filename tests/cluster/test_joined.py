@@ -16,6 +16,8 @@ from tests.support import readme
 from tests.support.clusters import REPOSITORY, wait_until
 from tests.support.toys import logged_checks, outcomes, toy
 
+pytestmark = pytest.mark.slow
+
 ONE_THREAD = cpu_class(1).name
 STORAGE_VARIABLES = ("FARM_HOME", "FARM_DATABASE", "MLFLOW_TRACKING_URI")
 

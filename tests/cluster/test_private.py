@@ -10,6 +10,8 @@ import pytest
 from tests.support.clusters import marked_processes, wait_until
 from tests.support.toys import logged_checks, toy
 
+pytestmark = pytest.mark.slow
+
 
 def is_loopback(address):
     parsed = ipaddress.ip_address(address.ip)

@@ -53,6 +53,7 @@ def outage(request, own_home):
     return open_store(postgres.new_database(), create=True), getattr(postgres, request.param)()
 
 
+@pytest.mark.slow
 def test_records_are_spooled_during_an_outage_and_stored_once_after_it(outage):
     store, failing = outage
     with Recorder(store, store.start_run("nightly", {})) as recorder:

@@ -15,6 +15,8 @@ from tests.deploy.stack import Stack, wait_for_line
 from tests.support.clusters import wait_until
 from tests.support.servers import POSTGRES_BIN
 
+pytestmark = pytest.mark.slow
+
 KERNELS = """
 import hashlib, os, pathlib, socket
 import neighbour

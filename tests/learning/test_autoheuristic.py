@@ -60,6 +60,7 @@ def log(tmp_path, monkeypatch):
     return path
 
 
+@pytest.mark.slow
 def test_a_log_merges_once_exports_again_and_trains_a_heuristic_for_inductor(
     log, command, home_store, mlflow_uri, tmp_path
 ):

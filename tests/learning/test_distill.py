@@ -68,6 +68,7 @@ def test_it_learns_a_kernel_with_meaningless_knob_names_and_missing_times(matric
     assert best_fixed_regret(matrices[1]) > 1.3
 
 
+@pytest.mark.slow
 def test_it_learns_the_recorded_matmul():
     whole = SlowdownMatrix.from_groups(read_timings(RECORDED, 3))
     held_out = np.array([2, 4, 7])

@@ -46,6 +46,7 @@ def test_a_config_spans_the_sizes_at_which_it_was_checked(records):
     assert record["spans"] == [{"N": [SIZES[0], SIZES[-1]]}] * len(record["model"]["configs"])
 
 
+@pytest.mark.slow
 def test_learn_logs_emits_and_ships_a_model(command, home_store, mlflow_uri, tmp_path):
     add_trials(home_store)
     arguments = ("learn", "--json", "--workload", "scale", "--tracking-uri", mlflow_uri)

@@ -205,6 +205,7 @@ def test_a_miss_says_what_the_folder_has(folder, monkeypatch):
         farm.load(folder, "dense", device="cpu", **DENSE)
 
 
+@pytest.mark.slow
 def test_loading_needs_only_torch_and_tvm(folder):
     program = (
         "import sys; sys.modules.update(dict.fromkeys('pydantic sqlalchemy yaml typer mlflow ray xgboost'.split()));"

@@ -19,6 +19,8 @@ import torch
 
 from tests.support.commands import Farm
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 STORED = HERE / "format_1"
 CPU = "cpu-znver3-avx2-1t"

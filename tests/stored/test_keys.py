@@ -41,6 +41,7 @@ def discovered(group):
 
 
 @pytest.mark.parametrize(("group", "campaign"), [(n, name) for n, group in enumerate(GROUPS) for name in group])
+@pytest.mark.slow
 def test_a_campaign_has_the_keys_that_were_stored(group, campaign):
     if campaign in TRACED and version("torch").partition("+")[0] != TRACED_WITH:
         pytest.skip(f"these keys are those of the graphs that torch {TRACED_WITH} traces")

@@ -22,6 +22,8 @@ from tests.support.clusters import wait_until
 from tests.support.records import CPU, final, revocation, task, trial, workload
 from tests.support.servers import Mlflow, is_gone
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT = 240
 
 

@@ -14,6 +14,8 @@ from tests.support import readme
 from tests.support.clusters import free_port, wait_until
 from tests.support.servers import answers, is_gone
 
+pytestmark = pytest.mark.slow
+
 CHROMIUM = shutil.which("chromium")
 
 

@@ -11,6 +11,8 @@ from tests.support.clusters import marked_processes, wait_until
 from tests.support.commands import Farm
 from tests.support.toys import logged_checks, outcomes, toy
 
+pytestmark = pytest.mark.slow
+
 IN_BUILD = {1: "build_hang", 2: "build_segfault", 3: "build_raise", 4: "build_too_big", 5: "build_exit"}
 IN_RUN = {1: "hang", 2: "segfault", 3: "raise", 4: "too_big", 5: "wrong"}
 

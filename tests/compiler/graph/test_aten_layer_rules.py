@@ -86,8 +86,10 @@ def test_the_fused_encoder_layer_is_decomposed(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_a_decoder_from_transformers(device):
-    transformers = pytest.importorskip("transformers")
+    import transformers  # only here, since it takes seconds
+
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, use_cache=False, **sizes)
     model = transformers.LlamaForCausalLM(config).eval().to(device)

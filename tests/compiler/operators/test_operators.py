@@ -46,6 +46,7 @@ def test_the_default_schedule_agrees_with_pytorch(entry, make_site, tmp_path):
 
 
 @pytest.mark.parametrize(("op", "shape"), [("dense", {"m": 32, "n": 64, "k": 64}), ("conv2d", CONV)])
+@pytest.mark.slow
 def test_signed_bytes_use_vnni_where_the_class_has_it(op, shape, tmp_path):
     here = cpu_site(tmp_path)
     there = replace(here, hardware=parse_class("cpu-sapphirerapids-avx512_vnni_bf16_amx-4t"))

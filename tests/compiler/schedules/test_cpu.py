@@ -37,6 +37,7 @@ def hottest_loop(func, target, instruction):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.slow
 def test_the_default_is_right_after_a_round_trip_through_json(name, caplog):
     caplog.set_level(logging.DEBUG, "farm.compiler.schedules")
     func = FUNCTIONS[name]()
@@ -54,6 +55,7 @@ def test_the_default_is_right_after_a_round_trip_through_json(name, caplog):
     target=st.sampled_from([AVX2, AVX512]),
     rank=st.integers(0, 12),
 )
+@pytest.mark.slow
 def test_any_member_of_the_family_is_right_on_any_shape(shape, weight, transposed, target, rank):
     func = dense(*shape, weight=weight, transposed=transposed)
     *_, sch = itertools.islice(expert_schedules(func, target), rank + 1)
@@ -88,6 +90,7 @@ def test_only_a_layout_free_weight_with_one_reader_is_packed_ahead():
 
 
 @pytest.mark.parametrize("func", QUANTIZED)
+@pytest.mark.slow
 def test_bytes_are_multiplied_with_vnni(func):
     assert hottest_loop(func, AVX512, "vpdpbusd").count("vpdpbusd") >= 4
     plain = [step for step in default_schedule(func, AVX512).trace.insts if step.kind.name != "Tensorize"]

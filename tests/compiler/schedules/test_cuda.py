@@ -41,6 +41,7 @@ def assert_right_when_emulated(sch, func, directory, **options):
 
 
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if name not in UNBINDABLE and name not in EXECUTED])
+@pytest.mark.slow
 def test_the_default_lowers_to_a_kernel(name):
     func = FUNCTIONS[name]()
     assert "__global__" in source(replay(default_schedule(func, H100).trace, func))
@@ -58,6 +59,7 @@ def test_a_function_with_its_own_threads_is_left_alone():
 
 
 @pytest.mark.parametrize("name", EXECUTED)
+@pytest.mark.slow
 def test_the_generated_source_is_right(name, tmp_path):
     func = EXECUTED[name]()
     sch = default_schedule(func, H100)
@@ -74,6 +76,7 @@ def test_the_emulator_notices_a_missing_barrier(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.slow
 def test_a_large_matmul_is_fetched_ahead_in_whole_vectors(dtype):
     assert "cp_async_legacy_cg_16" in source(default_schedule(dense(2048, 3072, 768, dtype), H100))
 

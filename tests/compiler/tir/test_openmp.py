@@ -3,6 +3,10 @@
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import os, torch, tvm
 from farm.compiler.tir.openmp import share_torch_threads

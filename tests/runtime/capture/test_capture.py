@@ -12,6 +12,8 @@ from farm.errors import InputError
 from tests.support.commands import Farm
 from tests.support.triton.worker import HERE, worker
 
+pytestmark = pytest.mark.slow
+
 INTERPRETED = {"TRITON_INTERPRET": "1"}
 
 

@@ -9,6 +9,8 @@ import pytest
 from farm.runtime.folder import PulledFolder, write_folder
 from tests.support.inductor.campaigns import deploy, program, user_with_models
 
+pytestmark = pytest.mark.slow
+
 STORED_ENVELOPE = {"settings": {"realize_opcount_threshold": 4}}
 
 

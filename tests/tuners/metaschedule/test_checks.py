@@ -30,6 +30,7 @@ def reference_of(task, site):
 
 
 @pytest.mark.parametrize("name", ["two_outputs", "axpy", "gather", "log_ratio", "first_half"])
+@pytest.mark.slow
 def test_awkward_functions_pass_again_after_they_were_timed(name, site):
     kernel = checked(discover(site, tir=f"tir_kernels.py:{name}"), site)
     assert kernel.time() > 0

@@ -3,9 +3,12 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 
 from farm import load
+
+pytestmark = pytest.mark.slow
 
 JOBS = Path(__file__).parents[3] / "jobs"
 

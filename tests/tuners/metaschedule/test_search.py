@@ -42,6 +42,7 @@ def tiles_of(candidate):
     return [decision for _, decision in candidate["trace"][1] if isinstance(decision, list)]
 
 
+@pytest.mark.slow
 def test_a_resumed_search_spends_its_budget_on_new_code(site):
     task = discover(site, op="dense", shapes=SHAPE)
     first = take(TUNER.searcher(task, Knowledge(), site), 48)
@@ -114,6 +115,7 @@ def test_drawn_tiles_fit_the_registers():
         assert tiles["j"][-1] % 8 == 0 and 32 <= tiles["i"][-1] * tiles["j"][-1] <= 128
 
 
+@pytest.mark.slow
 def test_sampled_tensor_core_candidates_lower_without_a_gpu(site):
     site = replace(site, hardware=parse_class("cuda-h100-sm90"))
     task = discover(site, op="dense", shapes={"m": 512, "n": 512, "k": 256}, dtype="float16", bias=True)

@@ -14,7 +14,7 @@ from tests.support import models
 from tests.support.commands import Farm
 from tests.support.models import DEVICES, assert_same, in_tvm, operators_run
 
-pytestmark = pytest.mark.usefixtures("inference")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("inference")]
 
 MODELS = Path(models.__file__)
 

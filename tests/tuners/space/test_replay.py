@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[3] / "benchmarks" / "search_replay.py"
 
 
@@ -12,6 +14,7 @@ def replay(path, *options):
     return subprocess.run([sys.executable, SCRIPT, path, *options], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_replays_timings_with_other_columns(tmp_path):
     rows = ["rows,dtype,tile,order,status,microseconds", "1,int8,1,row,crash,"]
     for size in (8, 64):

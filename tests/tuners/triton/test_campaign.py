@@ -9,6 +9,8 @@ import yaml
 from tests.support.commands import Farm
 from tests.support.triton.worker import HERE
 
+pytestmark = pytest.mark.slow
+
 INTERPRETED = {"TRITON_INTERPRET": "1"}
 PROGRAM = (sys.executable, HERE / "app.py", "cpu")
 MOE_KNOBS = {"BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 1, "MODE": 0}

@@ -14,6 +14,7 @@ def tune(function, reference=False, shape=None, **entry):
 
 
 @pytest.mark.parametrize("reference", [False, True])
+@pytest.mark.slow
 def test_only_correct_configs_pass(reference):
     (tuned,) = tune("double", reference, {"kernel": "tricks"})
     assert tuned.outcomes("MODE") == TRICKS
@@ -66,6 +67,7 @@ def test_layers_pruning_and_in_place_updates():
 
 
 @pytest.mark.parametrize("reference", [False, True])
+@pytest.mark.slow
 def test_a_kernel_does_not_fail_for_another_kernels_fault(reference):
     first, last = sorted(tune("pipeline", reference, {"kernel": "tricks"}), key=lambda t: len(t.task.after))
     assert last.task.workload["name"] == "run_pipeline/double"

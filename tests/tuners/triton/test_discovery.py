@@ -68,6 +68,7 @@ def identity(folder, old="", new=""):
         ("value * 2", "value + value", False, False),
     ],
 )
+@pytest.mark.slow
 def test_what_an_edit_changes(tmp_path_factory, old, new, same_key, same_digest):
     before, after = identity(tmp_path_factory.mktemp("before")), identity(tmp_path_factory.mktemp("after"), old, new)
     assert [ours == theirs for ours, theirs in zip(before, after, strict=True)] == [same_key, same_digest, True]

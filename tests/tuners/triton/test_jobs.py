@@ -20,6 +20,7 @@ SMALL = [
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("job", "shape"), SMALL)
+@pytest.mark.slow
 def test_kernels_match_their_references(job, shape, on_gpu):
     assert plan_campaign(JOBS / f"{job}.yaml").items
     entry = yaml.safe_load((JOBS / f"{job}.yaml").read_text())["workloads"][-1] | {"shapes": [shape]}

@@ -1,7 +1,11 @@
 """Tests compiling and tracing for an absent H100. Tasks come from the interpreter, whose keys are the same."""
 
+import pytest
+
 from farm.hardware.classes import cuda_class
 from tests.support.triton.worker import HERE, JOBS, worker
+
+pytestmark = pytest.mark.slow
 
 H100 = cuda_class("NVIDIA H100 80GB HBM3", (9, 0))
 TILE = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 64, "GROUP_M": 8, "num_warps": 4, "num_ctas": 1, "num_stages": 3}
