@@ -29,9 +29,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _SCAN_SECONDS = 1.0  # between looks at the cluster's list of nodes
-_MOST_DEATHS_IN_A_ROW = 8  # of one node's workers, before that node is given up
+_MAX_DEATHS_IN_A_ROW = 8  # of one node's workers, before that node is given up
 _START_SECONDS = 900  # a job's runtime environment may have to be installed first
-_MOST_CHUNKS_IN_FLIGHT = 4  # of the campaign's files, to each node
+_MAX_CHUNKS_IN_FLIGHT = 4  # of the campaign's files, to each node
 
 _RemoteActor = ray.remote(num_cpus=0, max_concurrency=2000)(WorkerActor)
 
@@ -127,7 +127,7 @@ class RayWorkerPool:
         ray.kill(self._actors.pop(node_id))
         self._deaths[node_id] += 1
         self._next_scan = 0
-        if is_permanent or self._deaths[node_id] >= _MOST_DEATHS_IN_A_ROW:
+        if is_permanent or self._deaths[node_id] >= _MAX_DEATHS_IN_A_ROW:
             self.unusable[node_id] = why
 
     def _scan_nodes(self) -> None:
@@ -183,7 +183,7 @@ def _send_files(worker: Worker, sources: Sources) -> None:
     in_flight: list[Any] = []
     for chunk in chunks(sources):
         in_flight.append(worker.handle.write_file.remote(*chunk))
-        if len(in_flight) > _MOST_CHUNKS_IN_FLIGHT:
+        if len(in_flight) > _MAX_CHUNKS_IN_FLIGHT:
             ray.get(in_flight.pop(0))
     ray.get(in_flight)
 

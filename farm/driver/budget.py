@@ -10,7 +10,7 @@ _CONVERGED_AFTER = 96  # trials without a gain, which must also be at least half
 _NEAR_ROOFLINE = 0.9
 _OVERTIME_TRIALS = 16  # in all, for a task that has no valid candidate when the time is up
 _FIRST_TRIALS = 4
-_FEWEST_ROUNDS, _SMALLEST_ROUND = 4, 16  # a round is the trials that are in flight together
+_MIN_ROUNDS, _SMALLEST_ROUND = 4, 16  # a round is the trials that are in flight together
 _FINAL_SECONDS = 3.0
 
 
@@ -71,7 +71,7 @@ def most_in_flight(limit: int | None, trials: TaskTrials) -> float:
     """
     if limit is None or (trials.untried_stock and _SMALLEST_ROUND < trials.stock_size <= limit):
         return math.inf
-    return max(_SMALLEST_ROUND, limit // _FEWEST_ROUNDS)
+    return max(_SMALLEST_ROUND, limit // _MIN_ROUNDS)
 
 
 def expected_gain(weight: float, trials: TaskTrials, in_flight: int) -> float:

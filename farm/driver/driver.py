@@ -28,7 +28,7 @@ from farm.tuners.protocol import Task
 from farm.worker.node import WorkerNode
 
 _POLL_SECONDS = 0.25
-_MOST_DISCOVERY_ATTEMPTS = 12
+_MAX_DISCOVERY_ATTEMPTS = 12
 _LATE_NODE_SECONDS = 120  # to wait for a node that is still starting when all else is done: it may bring a new class
 _ALLOCATIONS_PER_COLLECTION = 100_000  # a trace is hundreds of lists, and looking for cycles in them is slow
 
@@ -185,7 +185,7 @@ class Driver:
         item, hardware = discovery.item, discovery.queue.hardware
         discovery.attempts += 1
         discovery.is_in_flight = False
-        if discovery not in self._discoveries or (reply.lost and discovery.attempts < _MOST_DISCOVERY_ATTEMPTS):
+        if discovery not in self._discoveries or (reply.lost and discovery.attempts < _MAX_DISCOVERY_ATTEMPTS):
             return  # it was given up meanwhile, or will be sent again
         self._discoveries.remove(discovery)
         if reply.lost or reply.error:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from farm.cluster.protocol import Worker
 
 _CORES_PER_SEARCHER = 3
-_FEWEST_TRIALS_TO_ADD_ONE = 64  # left in the budget, since a late searcher must first catch up with the others
-_MOST_EMPTY_PROPOSALS = 12
+_MIN_TRIALS_TO_ADD_ONE = 64  # left in the budget, since a late searcher must first catch up with the others
+_MAX_EMPTY_PROPOSALS = 12
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class SearcherState:
         """
         self.supplied += new or 0
         self.empty_proposals = 0 if new else self.empty_proposals + 1
-        self.has_ended = new is None or (self.empty_proposals >= _MOST_EMPTY_PROPOSALS and not in_flight)
+        self.has_ended = new is None or (self.empty_proposals >= _MAX_EMPTY_PROPOSALS and not in_flight)
 
 
 class Searchers:
@@ -51,7 +51,7 @@ class Searchers:
     def grow(self, cores: float, trials_left: float) -> None:
         """Adds searchers until there are enough to keep `cores` cores building."""
         wanted = int(min(self._most, math.ceil(cores / _CORES_PER_SEARCHER), trials_left))
-        if not self.states or trials_left >= _FEWEST_TRIALS_TO_ADD_ONE:
+        if not self.states or trials_left >= _MIN_TRIALS_TO_ADD_ONE:
             self.states += map(SearcherState, range(len(self.states), wanted))
         self.initial_count = self.initial_count or len(self.states)
 

@@ -15,7 +15,7 @@ from farm.driver.task_run import TaskRun
 from farm.driver.trials import TaskTrials
 from farm.records.types import Alias, Candidate, Trial, Workload, names_of
 
-_MOST_SEEDS, _MOST_RELATED_TRIALS = 8, 4000
+_MAX_SEEDS, _MAX_RELATED_TRIALS = 8, 4000
 
 
 @dataclass
@@ -58,9 +58,9 @@ class SharedState:
         seeds, related = run.trials.seeds(), []
         if not self.recorder.backlog:
             with suppress(UnavailableError):
-                seeds += self.store.seeds(run.id, _MOST_SEEDS)
+                seeds += self.store.seeds(run.id, _MAX_SEEDS)
                 workload = run.task.workload
-                related = self.store.related(workload["family"], run.id, _MOST_RELATED_TRIALS, workload["shape"])
+                related = self.store.related(workload["family"], run.id, _MAX_RELATED_TRIALS, workload["shape"])
         return seeds, related
 
     def reload_trials(self, run: TaskRun) -> None:

@@ -21,7 +21,7 @@ from farm.tuners.protocol import Knowledge
 from farm.worker.node import Results, SearcherLostError, WorkerNode
 
 _LARGEST_PROPOSAL = 256
-_MOST_RETRIES = 12
+_MAX_RETRIES = 12
 
 
 class TaskQueue:
@@ -272,7 +272,7 @@ class TaskQueue:
         The limit allows for one death losing a call to each searcher, and up to `other_calls` more.
         """
         run.retries += 1
-        if run.retries > _MOST_RETRIES + len(run.searchers.states) + other_calls:
+        if run.retries > _MAX_RETRIES + len(run.searchers.states) + other_calls:
             self.end(run, error)
 
 

@@ -14,7 +14,7 @@ from farm.tuners.protocol import Task
 
 FINALISTS = 4
 TOO_DISTURBED = 2.0  # a final whose reference kernel was this much slower is held again by the next run
-_LEAST_GAIN = 0.01  # less is noise
+_MIN_GAIN = 0.01  # less is noise
 
 
 class TaskTrials:
@@ -119,7 +119,7 @@ class TaskTrials:
                 self.untried_stock.discard(row.candidate)
                 self.best = min(self.best, trial["microseconds"] or math.inf)
                 self.since_gain += 1
-                if self.best < self._best_at_gain * (1 - _LEAST_GAIN):  # small steps add up
+                if self.best < self._best_at_gain * (1 - _MIN_GAIN):  # small steps add up
                     self._best_at_gain, self.since_gain = self.best, 0
         return keys
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from farm.measure.interleaved import Timings
 
-_FEWEST_ROUNDS, _USUAL_ROUNDS, _USUAL_SECONDS = 5, 15, 2.0
+_MIN_ROUNDS, _USUAL_ROUNDS, _USUAL_SECONDS = 5, 15, 2.0
 _EXTRA_ROUNDS_FACTOR = 4
-_LEAST_GAIN = 0.01  # a smaller gain never replaces an incumbent
+_MIN_GAIN = 0.01  # a smaller gain never replaces an incumbent
 # The chance that one ranking of equal kernels replaces the incumbent. Short finals and extra rounds raise it to
 # about 3% of finals.
 _FALSE_WIN_RATE = 0.01
@@ -37,7 +37,7 @@ def beats(challenger: Sequence[float], incumbent: Sequence[float], challengers: 
     z_score = statistics.NormalDist().inv_cdf(1 - _FALSE_WIN_RATE / challengers)
     # This moves it toward Student's t, since a few samples may also look steady by chance.
     z_score += (z_score**3 + z_score) / (2 * len(gains))
-    return gain > max(_LEAST_GAIN, z_score * _MAD_TO_ERROR_OF_MEDIAN * spread / math.sqrt(len(gains)))
+    return gain > max(_MIN_GAIN, z_score * _MAD_TO_ERROR_OF_MEDIAN * spread / math.sqrt(len(gains)))
 
 
 def rank(samples: Mapping[str, Sequence[float]], incumbents: Sequence[str]) -> list[str]:
@@ -64,7 +64,7 @@ def is_final_over(timings: Timings, finalists: Sequence[str], incumbents: Sequen
 
     If a challenger leads by less than the noise, the final runs more rounds, up to four times as many.
     """
-    if timings.rounds < _FEWEST_ROUNDS:
+    if timings.rounds < _MIN_ROUNDS:
         return False
     factor = _EXTRA_ROUNDS_FACTOR if is_undecided({key: timings.samples[key] for key in finalists}, incumbents) else 1
     return timings.rounds >= _USUAL_ROUNDS * factor or timings.seconds > _USUAL_SECONDS * factor
@@ -73,4 +73,4 @@ def is_final_over(timings: Timings, finalists: Sequence[str], incumbents: Sequen
 def is_undecided(samples: Mapping[str, Sequence[float]], incumbents: Sequence[str]) -> bool:
     """Says whether another kernel's median leads the winner's by a gain that would matter, but is within the noise."""
     medians = {key: statistics.median(times) for key, times in samples.items()}
-    return medians[rank(samples, incumbents)[0]] > min(medians.values()) * (1 + _LEAST_GAIN)
+    return medians[rank(samples, incumbents)[0]] > min(medians.values()) * (1 + _MIN_GAIN)

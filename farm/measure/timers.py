@@ -12,9 +12,9 @@ Call = Callable[[], object]
 
 _SAMPLE_MICROSECONDS = 3000  # about how long the calls of one sample take together
 _STILL_WARM_SECONDS = 0.001  # no other kernel's sample fits in so short a gap
-_MOST_GPU_LAUNCHES = 7
+_MAX_GPU_LAUNCHES = 7
 _STEADY_MICROSECONDS = 100  # a longer launch repeats within a percent or two
-_DELAY_CYCLES, _MOST_DELAY_CYCLES = 400_000, 30_000_000
+_DELAY_CYCLES, _MAX_DELAY_CYCLES = 400_000, 30_000_000
 
 
 class CpuTimer:
@@ -70,7 +70,7 @@ class GpuTimer:
     def __call__(self) -> float:
         if not self._launches:
             microseconds = self._calibrate()
-            self._launches = min(_MOST_GPU_LAUNCHES, math.ceil(_SAMPLE_MICROSECONDS / max(microseconds, 1.0)))
+            self._launches = min(_MAX_GPU_LAUNCHES, math.ceil(_SAMPLE_MICROSECONDS / max(microseconds, 1.0)))
             if microseconds > _STEADY_MICROSECONDS:
                 return microseconds  # this launch will do, which saves time: most candidates get only one sample
         return statistics.median(self._launch()[0] for _ in range(self._launches))
@@ -80,7 +80,7 @@ class GpuTimer:
         self._launch()
         while True:
             microseconds, host_was_ahead = self._launch()
-            if host_was_ahead or self._delay_cycles >= _MOST_DELAY_CYCLES:
+            if host_was_ahead or self._delay_cycles >= _MAX_DELAY_CYCLES:
                 self._delay_cycles *= 2
                 return microseconds
             self._delay_cycles *= 3

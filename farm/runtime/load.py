@@ -23,7 +23,7 @@ from farm.runtime.folder import PulledFolder, PulledWinner, ServedWinners
 from farm.runtime.loaded_kernels import FunctionKernel, OperatorKernel
 
 _OPTIONS = ("dtype", "bias", "activation")
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 def load(
@@ -144,12 +144,12 @@ def _listing(served: ServedWinners, name: str) -> str:
 
 def _lines(winners: list[PulledWinner]) -> str:
     lines = []
-    for winner in winners[:_MOST_LISTED]:
+    for winner in winners[:_MAX_LISTED]:
         operator = _operator_of(winner)
         options = {key: getattr(operator, key) for key in _OPTIONS if getattr(operator, key, None)}
         lines.append(_describe(winner.workload["name"], winner.workload["shape"] | options))
-    if len(winners) > _MOST_LISTED:
-        lines.append(f"and {len(winners) - _MOST_LISTED} more")
+    if len(winners) > _MAX_LISTED:
+        lines.append(f"and {len(winners) - _MAX_LISTED} more")
     return "".join(f"\n  {line}" for line in lines)
 
 

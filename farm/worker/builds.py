@@ -18,7 +18,7 @@ from farm.worker.runner import RETRIED_OUTCOMES, BuiltCandidate, Failure
 _STRAGGLER_SECONDS = 2.0  # a batch goes on without its running builds once none has finished for this long
 _EAGER_SECONDS = 0.2  # an eager batch waits this long after its first build
 _SHORTEST_LIMIT_SECONDS, _LIMIT_IN_MEDIANS = 20.0, 10
-_FEWEST_DURATIONS, _MOST_DURATIONS = 2, 64  # from which that median is taken
+_MIN_DURATIONS, _MAX_DURATIONS = 2, 64  # from which that median is taken
 
 
 class Builds:
@@ -83,7 +83,7 @@ class Builds:
             if error.outcome in RETRIED_OUTCOMES and not is_retry:
                 return self._build(task, candidate, is_retry=True)
             return Failure(error.outcome or "build_error", error.message)
-        if len(self._durations) < _MOST_DURATIONS:
+        if len(self._durations) < _MAX_DURATIONS:
             self._durations.append(time.monotonic() - started)
         return BuiltCandidate(candidate, artifact)
 
@@ -93,7 +93,7 @@ class Builds:
         A searched candidate that takes ten times the median is usually unrolled too far to be of use, so it is cut
         short. Stock candidates get the task's whole limit, and so do all if the campaign has set one.
         """
-        if task.has_set_timeout or candidate in task.stock or len(self._durations) < _FEWEST_DURATIONS:
+        if task.has_set_timeout or candidate in task.stock or len(self._durations) < _MIN_DURATIONS:
             return task.build_seconds
         relative_limit = _LIMIT_IN_MEDIANS * statistics.median(self._durations)
         return min(task.build_seconds, max(_SHORTEST_LIMIT_SECONDS, relative_limit))

@@ -10,7 +10,7 @@ from farm.errors import InputError
 from farm.tuners.sources import Sources
 
 _CHUNK_BYTES = 32 << 20
-_MOST_CODE_FILES = 20_000
+_MAX_CODE_FILES = 20_000
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,6 @@ def _python_files(top: Path) -> list[Path]:
             continue
         subfolders[:] = [name for name in subfolders if not name.startswith(".") and name != "site-packages"]
         found += [path for name in names if name.endswith(".py") and (path := Path(folder, name)).is_file()]
-        if len(found) > _MOST_CODE_FILES:
-            raise InputError(f"{top} holds over {_MOST_CODE_FILES:,} Python files: give the campaign's code a folder")
+        if len(found) > _MAX_CODE_FILES:
+            raise InputError(f"{top} holds over {_MAX_CODE_FILES:,} Python files: give the campaign's code a folder")
     return found

@@ -27,7 +27,7 @@ from farm.worker.runner import RETRIED_OUTCOMES, BuiltCandidate, CandidateRunner
 _EARLY_STOP_RATIOS = {"cpu": (3.0, 1.4), "cuda": (1.6, 1.2)}
 _TOLERATED_SLOWDOWN = 1.35  # a device counts as disturbed if the reference kernel takes more, relative to its best
 _RECOVERY_SECONDS = 2.0  # how long a disturbed device is waited for
-_MOST_REPEATS = 2  # of a timing that was disturbed
+_MAX_REPEATS = 2  # of a timing that was disturbed
 
 
 @dataclass
@@ -165,7 +165,7 @@ class SlotTimer:
                 slowdown = max(before, self._slowdown(runner, task))
                 if slowdown <= _TOLERATED_SLOWDOWN or not batch.samples:
                     return batch
-                if batch.repeats == _MOST_REPEATS:
+                if batch.repeats == _MAX_REPEATS:
                     break
                 before = self._await_recovery(runner, task)
                 if before > _TOLERATED_SLOWDOWN:

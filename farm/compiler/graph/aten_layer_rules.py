@@ -16,7 +16,7 @@ from farm.compiler.graph.nodes import Node, View, inverse, memory_order
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 
 # With more attention scores than this, they leave the cache, and PyTorch's fused kernel, which stores none, wins.
-_MOST_SCORES = 2**21
+_MAX_SCORES = 2**21
 
 
 def _pair(values: Sequence[int] | int) -> tuple[int, ...]:
@@ -162,7 +162,7 @@ def _attention(
     Unless `call.attention` decides, it is lowered only on a CPU, and only if the scores fit in the cache.
     """
     build, shape = call.build, (*query.shape[:3], key.shape[2])
-    small = call.device == "cpu" and math.prod(shape) * (2 if causal else 1) <= _MOST_SCORES
+    small = call.device == "cpu" and math.prod(shape) * (2 if causal else 1) <= _MAX_SCORES
     runs_in = call.attention or ("tvm" if small else "pytorch")
     if dropout or (causal and mask) or runs_in == "pytorch":
         raise BetterInPyTorchError

@@ -12,7 +12,7 @@ import torch
 from farm.compiler.graph.aten_rules import AtenCall, require, rule
 from farm.compiler.graph.nodes import View
 
-_MOST_SCAN_TERMS = 2**22
+_MAX_SCAN_TERMS = 2**22
 
 
 def _axes(x: View, named: Sequence[int] | int | None) -> list[int]:
@@ -54,7 +54,7 @@ def _running_sum(call: AtenCall, x: View, axis: int, _: Any) -> View:
     The work is quadratic, which suits a sequence's positions and nothing large.
     """
     build, (axis,) = call.build, _axes(x, axis)
-    require(math.prod(x.shape) * x.shape[axis] <= _MOST_SCAN_TERMS)
+    require(math.prod(x.shape) * x.shape[axis] <= _MAX_SCAN_TERMS)
     terms = x.through(lambda tensor: tensor.unsqueeze(axis))
     source = _positions(call, terms, axis + 1)
     target = source.through(lambda tensor: tensor.unsqueeze(-1))

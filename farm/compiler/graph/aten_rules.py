@@ -23,7 +23,7 @@ from farm.compiler.graph.scalars import POINTWISE
 
 Attention = Literal["tvm", "pytorch"]  # whether attention runs as TVM kernels, or as PyTorch's fused kernel
 
-_MOST_PARTS = 64  # TVM takes minutes to compile a concatenation of hundreds
+_MAX_PARTS = 64  # TVM takes minutes to compile a concatenation of hundreds
 
 
 class NoRuleError(Exception):
@@ -162,7 +162,7 @@ def _overwrite(call: AtenCall, _: View, source: View, *__: Any) -> View:
 
 @rule("cat")
 def _concatenate(call: AtenCall, parts: Sequence[View], axis: int) -> View:
-    require(len(parts) <= _MOST_PARTS)
+    require(len(parts) <= _MAX_PARTS)
     parts = [call.build.cast(part, call.dtype) for part in parts if math.prod(part.shape)]
     return parts[0] if len(parts) == 1 else call.build.concatenate(parts, axis % len(call.shape))
 

@@ -15,7 +15,7 @@ from farm.compiler.graph.nodes import Node, View
 from farm.compiler.graph.scalars import REPEATS
 
 # This bounds a fused expression. TVM copies an operand for each use, so chained polynomials take minutes to compile.
-_MOST_TERMS = 700
+_MAX_TERMS = 700
 
 
 def fuse(nodes: Sequence[Node], outputs: Collection[Node]) -> list[FusedKernel | Node]:
@@ -104,7 +104,7 @@ def _find_cuts(nodes: Sequence[Node]) -> set[Node]:
         if node.kind in ("pointwise", "shift"):
             repeats = REPEATS.get(node.name, 1)
             terms[node] = repeats * sum(terms.get(view.node, 1) for view in node.operands())
-            if terms[node] > _MOST_TERMS:
+            if terms[node] > _MAX_TERMS:
                 cuts.add(node)
                 terms[node] = repeats * len(node.operands())
     return cuts

@@ -24,8 +24,8 @@ LANES = 16  # a cache line of float32
 # These are the interpolation points for each m. They give several times less error than the textbook's 0, ±1, ±2.
 _POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 0.625, -0.625, 1.5, -1.5)}
 # Transformed weights are 4 and 1.8 times as large, so each must serve enough tiles to repay loading it from memory.
-_FEWEST_TILES = {4: 32, 2: 16}
-_MOST_TRANSFORMED_ELEMENTS = 2**22
+_MIN_TILES = {4: 32, 2: 16}
+_MAX_TRANSFORMED_ELEMENTS = 2**22
 
 
 class _Matrices(NamedTuple):
@@ -41,10 +41,10 @@ def tile_size(output_shape: Sequence[int], channels: int) -> int | None:
     filters = output_shape[3]
     if min(channels, filters) < 48 or channels % LANES or filters % LANES:
         return None
-    for m, fewest in _FEWEST_TILES.items():
+    for m, fewest in _MIN_TILES.items():
         tiles = math.prod(tile_grid(output_shape, m))
         if tiles >= fewest:
-            return m if (m + 2) ** 2 * tiles * max(channels, filters) <= _MOST_TRANSFORMED_ELEMENTS else None
+            return m if (m + 2) ** 2 * tiles * max(channels, filters) <= _MAX_TRANSFORMED_ELEMENTS else None
     return None
 
 

@@ -12,7 +12,7 @@ Key = TypeVar("Key")
 LoopFactors = list[int]  # the extents that one loop is split into, outermost first
 
 _DRAWS = 400
-_LARGEST_INNERMOST, _MOST_FRAGMENTS = 64, 4
+_LARGEST_INNERMOST, _MAX_FRAGMENTS = 64, 4
 _VECTORS = {"avx512": (16, 32), "avx2": (8, 16), "neon": (4, 32), "base": (4, 16)}  # lanes, registers
 
 
@@ -35,7 +35,7 @@ class TilePrior:
         return {}
 
     def allows(self, tiles: list[LoopFactors]) -> bool:
-        largest = _MOST_FRAGMENTS if self.is_tensorized and self.hardware.kind == "cuda" else _LARGEST_INNERMOST
+        largest = _MAX_FRAGMENTS if self.is_tensorized and self.hardware.kind == "cuda" else _LARGEST_INNERMOST
         if any(tile[-1] > largest for tile in tiles):
             return False
         return self._suits_gpu(tiles) if self.hardware.kind == "cuda" else self._suits_cpu(tiles)

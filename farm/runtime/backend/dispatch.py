@@ -16,7 +16,7 @@ from farm.runtime.backend.gradients import with_gradients
 
 logger = logging.getLogger("farm")
 
-_MOST_SHAPES = 32
+_MAX_SHAPES = 32
 _tracing = threading.RLock()  # PyTorch's tracers keep global state
 
 
@@ -61,7 +61,7 @@ class Dispatcher:
             else:
                 self._versions[key] = version
                 return results
-            if len(self._versions) < _MOST_SHAPES:
+            if len(self._versions) < _MAX_SHAPES:
                 self._versions[key] = lambda args: self._graph.module(*args)
         return self._graph.module(*args)
 
@@ -69,8 +69,8 @@ class Dispatcher:
         """Returns the function that runs the graph on arguments like these. Its first call traces and compiles."""
         if not self._has_outputs:
             raise UntraceableError(f"it has no outputs ({', '.join(_operators(self._graph.module))})")
-        if len(self._versions) >= _MOST_SHAPES:
-            raise UntraceableError(f"it has been compiled for {_MOST_SHAPES} input shapes already; pad to fewer")
+        if len(self._versions) >= _MAX_SHAPES:
+            raise UntraceableError(f"it has been compiled for {_MAX_SHAPES} input shapes already; pad to fewer")
         module, indices, differentiable = self._graph.specialized(args), self._graph.tensors, self._differentiable
         needs_grad = bool(differentiable) or (torch.is_grad_enabled() and any(args[n].requires_grad for n in indices))
 

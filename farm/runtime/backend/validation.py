@@ -10,7 +10,7 @@ import torch
 from farm.compiler.graph.trace import GraphRunner
 from farm.measure.interleaved import Timings, time_interleaved
 
-_FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 3, 7, 0.5
+_MIN_ROUNDS, _MAX_ROUNDS, _ENOUGH_SECONDS = 3, 7, 0.5
 
 
 def disagreement(actual: Sequence[Any], expected: Sequence[Any]) -> str | None:
@@ -45,7 +45,7 @@ def quick_benchmark(
         return (_now(device) - before) * 1e6
 
     def is_enough(timings: Timings) -> bool:
-        return timings.rounds >= (_FEWEST_ROUNDS if timings.seconds > _ENOUGH_SECONDS else _MOST_ROUNDS)
+        return timings.rounds >= (_MIN_ROUNDS if timings.seconds > _ENOUGH_SECONDS else _MAX_ROUNDS)
 
     timers = {str(number): partial(sample, runner) for number, runner in enumerate(runners)}
     return [min(samples) for samples in time_interleaved(timers, until=is_enough).samples.values()]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from farm.canonical import Json
-from farm.runtime.capture.session import MOST_SAMPLES
+from farm.runtime.capture.session import MAX_SAMPLES
 
 
 @dataclass
@@ -57,7 +57,7 @@ def read_logs(folder: Path) -> MergedLaunchLog:
                     launches.jit[event["jit"]] += 1
     for (_, hardware), seen in tasks.items():
         kept = sorted((identity for identity in seen if identity in saved), key=lambda identity: -counts[identity])
-        samples = {item: SampledLaunch(saved[item], hardware, seen[item]["size"], 0) for item in kept[:MOST_SAMPLES]}
+        samples = {item: SampledLaunch(saved[item], hardware, seen[item]["size"], 0) for item in kept[:MAX_SAMPLES]}
         # A launch that was not kept counts towards the sample that is nearest in size.
         for identity, event in seen.items():
             if samples:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from farm.canonical import Json, digest
-from farm.runtime.capture.session import MOST_SAMPLES, CaptureSettings
+from farm.runtime.capture.session import MAX_SAMPLES, CaptureSettings
 from farm.runtime.triton.intercept import Arguments, Keywords, LaunchHandler
 from farm.runtime.triton.launch import Launch
 from farm.runtime.triton.serving import hardware_of
@@ -100,10 +100,10 @@ class LaunchRecorder:
     def _should_sample(self, task: str, identity: str) -> bool:
         """Picks a task's first few identities, and later ones that prove more frequent, as after a warm-up."""
         sampled = self._sampled.setdefault(task, [])
-        if identity in sampled or len(sampled) >= 3 * MOST_SAMPLES:
+        if identity in sampled or len(sampled) >= 3 * MAX_SAMPLES:
             return False
-        top_counts = sorted((self._counts[other] for other in sampled), reverse=True)[:MOST_SAMPLES]
-        return len(top_counts) < MOST_SAMPLES or self._counts[identity] >= 2 * top_counts[-1]
+        top_counts = sorted((self._counts[other] for other in sampled), reverse=True)[:MAX_SAMPLES]
+        return len(top_counts) < MAX_SAMPLES or self._counts[identity] >= 2 * top_counts[-1]
 
     def _sample(self, launch: Launch, identity: str) -> None:
         from farm.runtime.capture.arguments import UnreplayableError

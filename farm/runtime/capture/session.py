@@ -12,7 +12,7 @@ from farm.errors import InputError
 
 CAPTURE_VARIABLE = "FARM_CAPTURE"
 DEFAULT_MEGABYTES = 2048
-MOST_SAMPLES = 4  # launches kept for each task
+MAX_SAMPLES = 4  # launches kept for each task
 LAUNCH_FORMAT = 1  # the version of a captured launch's JSON
 
 

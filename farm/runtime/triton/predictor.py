@@ -14,7 +14,7 @@ from farm.runtime.triton.intercept import ensure_benchmark
 from farm.runtime.triton.launch import Launch
 from farm.runtime.triton.toolchain import toolchain
 
-_MOST_CONSIDERED = 10  # further down, a ranking is no longer specific to the heuristic's leaf
+_MAX_CONSIDERED = 10  # further down, a ranking is no longer specific to the heuristic's leaf
 
 
 def predict(
@@ -35,7 +35,7 @@ def predict(
     prediction = heuristic.model.predict(context, len(heuristic.model.configs))
     if prediction.unsure:
         return None, prediction.unsure
-    ranked = prediction.configs[: max(top_k, _MOST_CONSIDERED)]
+    ranked = prediction.configs[: max(top_k, _MAX_CONSIDERED)]
     if launch.autotuned:
         # A tile that the author never listed may have been right only because it divided every training size,
         # or because the campaign's constraints kept it from the sizes at which it is wrong.

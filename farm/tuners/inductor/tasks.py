@@ -13,7 +13,7 @@ from farm.tuners.protocol import Case, Request, Task
 
 CHECK_VERSION = 1  # raise it when sample inputs or tolerances change
 FUSION_TRIALS = 24
-FEWEST_GEMM_TRIALS, MOST_GEMM_TRIALS = 24, 96
+MIN_GEMM_TRIALS, MAX_GEMM_TRIALS = 24, 96
 
 
 def gemm_of(workload: Workload) -> Gemm | None:
@@ -39,7 +39,7 @@ def gemm_task(
 ) -> Task:
     """Makes a GEMM's task. `share` is its estimated time over that of the model's longest, and scales its trials."""
     case = Case("random operands", "reference", digest([CHECK_VERSION, workload["key"]]), {}, calls)
-    trials = FEWEST_GEMM_TRIALS + round(share * (MOST_GEMM_TRIALS - FEWEST_GEMM_TRIALS))
+    trials = MIN_GEMM_TRIALS + round(share * (MAX_GEMM_TRIALS - MIN_GEMM_TRIALS))
     space = space or {}
     return Task(
         workload, (case,), (ATEN, *stock), (space,), default_trials=space.get("trials") or trials, run_seconds=60
@@ -86,5 +86,5 @@ def most_trials(task: Task, budget: int | None) -> int:
 
     Under a budget of minutes alone that is the task's default, so that the GEMMs leave time for the whole model.
     """
-    limit = budget or task.default_trials or MOST_GEMM_TRIALS
+    limit = budget or task.default_trials or MAX_GEMM_TRIALS
     return min(limit, max(space.get("trials") or limit for space in task.spaces))

@@ -23,7 +23,7 @@ from farm.measure.outputs import poison, require_checkable
 from farm.tuners.protocol import Site
 from farm.tuners.sources import load_object
 
-_MOST_HOST_POINTS = 2e9  # beyond this much work, a GPU task's reference runs on the GPU
+_MAX_HOST_POINTS = 2e9  # beyond this much work, a GPU task's reference runs on the GPU
 _FLOAT_MARK = -7.65625  # shows which outputs are never written. It is exact in every float of 16 bits or more.
 
 
@@ -115,7 +115,7 @@ class _UnscheduledReference:
     """
 
     def __init__(self, func: PrimFunc, flow: Dataflow, site: Site) -> None:
-        on_gpu = _thread_per_element(func) if site.hardware.kind == "cuda" and flow.points > _MOST_HOST_POINTS else None
+        on_gpu = _thread_per_element(func) if site.hardware.kind == "cuda" and flow.points > _MAX_HOST_POINTS else None
         self._flow, self._device = flow, "cpu" if on_gpu is None else "cuda"
         target = target_for(cpu_class(1) if on_gpu is None else site.hardware)
         with target, pass_context():

@@ -22,7 +22,7 @@ from farm.tuners.protocol import Case, Site, Task
 RANDOM_INPUTS: Json = {"hints": {}}
 
 _DEFAULT_TRIALS = 64
-_MOST_SEARCHERS = 32
+_MAX_SEARCHERS = 32
 _CHECK_VERSION = 1  # raise it when sample inputs or tolerances change
 
 
@@ -77,7 +77,7 @@ def make_task(func: PrimFunc, workload: Workload, case: Case, site: Site) -> Tas
     workload["work"] = work_of(func)
     default = default_schedule(normalized(func), target_for(site.hardware))
     # Where most schedules are the same code, only a single searcher can avoid proposing it twice.
-    searchers = 1 if Dataflow(func).has_few_schedules else _MOST_SEARCHERS
+    searchers = 1 if Dataflow(func).has_few_schedules else _MAX_SEARCHERS
     return Task(workload, (case,), (candidate_of(default),), default_trials=_DEFAULT_TRIALS, most_searchers=searchers)
 
 

@@ -25,7 +25,7 @@ from farm.tuners.triton.memory import PoisonedAllocations, TensorSnapshots
 from farm.tuners.triton.outputs import outputs_of, precision_of
 from farm.tuners.triton.saved_launches import launch_on, load_kernel, read_buffers
 
-_MOST_ATTEMPTS = 4
+_MAX_ATTEMPTS = 4
 _PROBE_SECONDS = 30
 
 
@@ -159,11 +159,11 @@ def _dry_run(part: Json, entry: Json, site: Site) -> _DryRun:
     """
     function, errors = bound_function(part["function"], part, site), []
     seconds = entry["timeouts"]["run"] or _PROBE_SECONDS
-    for config_index in (None, *range(_MOST_ATTEMPTS)):
+    for config_index in (None, *range(_MAX_ATTEMPTS)):
         dry_run = _DryRun(entry["jit"], config_index)
         # A config may hang or crash, so it is first tried in a fork; not on a GPU, since CUDA does not survive one.
         # The last attempt has no time limit, in case the function is merely slow.
-        is_probed = site.hardware.kind == "interpreter" and config_index not in (None, _MOST_ATTEMPTS - 1)
+        is_probed = site.hardware.kind == "interpreter" and config_index not in (None, _MAX_ATTEMPTS - 1)
         if is_probed and not _survives_in_fork(partial(dry_run.call, function), seconds):
             continue
         try:

@@ -18,7 +18,7 @@ from farm.records.types import Candidate
 
 T = TypeVar("T")
 
-_MOST_COMBINATIONS = 64
+_MAX_COMBINATIONS = 64
 _SEARCH_SECONDS = 12
 
 
@@ -90,7 +90,7 @@ class OtherKernelConfigs:
         mixed = sorted(islice(product(*(range(min(len(configs), 4)) for configs in usable)), 4096), key=sum)
         return [
             {key: configs[index] for key, configs, index in zip(self._choices, usable, indices, strict=True)}
-            for indices in list(dict.fromkeys([*same_index, *mixed]))[:_MOST_COMBINATIONS]
+            for indices in list(dict.fromkeys([*same_index, *mixed]))[:_MAX_COMBINATIONS]
         ]
 
     def _killed_a_child(self, key: str, config: Candidate) -> bool:

@@ -56,7 +56,7 @@ class ExpectedOutputs:
         if (name, dtype) not in self._expected:
             value, precision = self._outputs[name], self._precision
             usual = max(tolerance(kind, precision["reduction"], precision["epsilon"]) for kind in (dtype, value.dtype))
-            # A value that underflows in the output's narrow format may underflow in the output too.
+            # The expected value is rounded to the output's narrow dtype, so that tiny values underflow alike in both.
             if dtype.is_floating_point and torch.finfo(dtype).tiny > 1e-30:
                 value = value.to(dtype) if value.is_floating_point() and dtype.itemsize > 1 else value
             self._expected[name, dtype] = Expected(value, precision["tolerance"] or usual, name)

@@ -15,9 +15,9 @@ Prune = Callable[[list[Config]], list[Config]]
 
 JIT_SPACE = {"num_warps": [1, 2, 4, 8, 16, 32], "num_stages": [1, 2, 3, 4]}
 
-_MOST_LISTED = 4096  # the largest space that `fit_space` writes out config by config
-_MOST_IN_ORDER = 32  # more of the kernel's own configs than this are shuffled
-_MOST_EXHAUSTIVE = 512  # the largest space that is searched in full when there is no budget
+_MAX_LISTED = 4096  # the largest space that `fit_space` writes out config by config
+_MAX_IN_ORDER = 32  # more of the kernel's own configs than this are shuffled
+_MAX_EXHAUSTIVE = 512  # the largest space that is searched in full when there is no budget
 _GUIDED_TRIALS = 96  # what a larger space gets, beyond the kernel's own configs
 
 
@@ -39,7 +39,7 @@ def fit_space(requested: Json, own: list[Candidate], knobs: set[str] | None, con
     # The own configs' values for the knobs that are not named. They stay together if the result is small enough to
     # list, and otherwise become knobs of the product.
     remainders = _distinct([{name: value for name, value in base.items() if name not in named} for base in own or [{}]])
-    if named and 1 < len(remainders) <= _MOST_LISTED / prod(map(len, named.values())):
+    if named and 1 < len(remainders) <= _MAX_LISTED / prod(map(len, named.values())):
         configs += [
             remainder | dict(zip(named, row, strict=True))
             for row in product(*named.values())
@@ -62,7 +62,7 @@ def fit_space(requested: Json, own: list[Candidate], knobs: set[str] | None, con
 
 def default_trials(space: Json | None, own: list[Candidate]) -> int | None:
     """Returns the trials that a task gets when the campaign has no budget. None means the whole space."""
-    if space is None or (not space["auto"] and _space(space).size <= _MOST_EXHAUSTIVE):
+    if space is None or (not space["auto"] and _space(space).size <= _MAX_EXHAUSTIVE):
         return None
     return len(own) + _GUIDED_TRIALS
 
@@ -77,9 +77,10 @@ def breaks_tie(task: Task, candidate: Candidate) -> bool:
 
 
 class TritonSearcher:
-    """Proposes a task's candidates. The kernel's own configs all come first, so that tuning never makes it slower.
+    """Proposes a task's candidates. The kernel's own configs come first, so that tuning never makes it slower.
 
-    `platform` names the hardware and toolchain for the search's model, and `admit` applies the kernel's pruning.
+    If they outnumber the budget, the search picks among them alone. `platform` names the hardware and toolchain for the
+    search's model, and `admit` applies the kernel's pruning.
     """
 
     def __init__(self, task: Task, knowledge: Knowledge, platform: Json, admit: Prune) -> None:
@@ -114,7 +115,7 @@ def _shuffled_if_long(own: list[Config]) -> list[Config]:
 
     Such lists go from small tiles to large. Shuffled, a good config comes early and cuts the timing of the rest short.
     """
-    return own if len(own) <= _MOST_IN_ORDER else [own[0], *sorted(own[1:], key=digest)]
+    return own if len(own) <= _MAX_IN_ORDER else [own[0], *sorted(own[1:], key=digest)]
 
 
 def _space(part: Json, prune: Prune | None = None) -> Space:

@@ -135,7 +135,7 @@ def test_a_models_kernel_and_an_op_share_a_task(site):
 @pytest.mark.gpu
 @pytest.mark.parametrize("most_host_points", [0, 1e9])
 def test_gpu_kernels_are_checked_against_the_unscheduled_function(most_host_points, tmp_path, monkeypatch):
-    monkeypatch.setattr("farm.tuners.metaschedule.references._MOST_HOST_POINTS", most_host_points)
+    monkeypatch.setattr("farm.tuners.metaschedule.references._MAX_HOST_POINTS", most_host_points)
     site = gpu_site(tmp_path)
     checked(discover(site, tir="tir_kernels.py:two_outputs"), site)
 

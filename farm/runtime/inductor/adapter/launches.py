@@ -13,9 +13,9 @@ from torch._inductor.runtime.runtime_utils import next_power_of_2
 
 from farm.canonical import Json
 
-_FEWEST_BLOCKS = 512  # it takes this many to fill a GPU
+_MIN_BLOCKS = 512  # it takes this many to fill a GPU
 _ROW_LENGTHS = range(512, 16384 + 1)  # shorter ones share a block, and longer ones do not fit its registers
-_WARP_THREADS, _MOST_WARPS = 32, 16
+_WARP_THREADS, _MAX_WARPS = 32, 16
 # Options of config.triton under which a reduction needs other block sizes. A program may set them when it is served.
 _OWN_BLOCK_SIZES = ("use_block_ptr", "use_tensor_descriptor", "nested_reduction")
 
@@ -26,7 +26,7 @@ def pointwise_launch(settings: Json, features: Any, tiling: Any) -> Json:
     Inductor gives a thread 2 to 8 elements. With more, a thread reuses what it computed from a broadcast operand.
     """
     block = settings.get("pointwise_block", 0)
-    if block and "y" not in tiling and features.numel.is_number and features.numel >= _FEWEST_BLOCKS * block:
+    if block and "y" not in tiling and features.numel.is_number and features.numel >= _MIN_BLOCKS * block:
         return {"fixed_config": FixedTritonConfig({"XBLOCK": block, "num_warps": settings.get("pointwise_warps", 4)})}
     return {}
 
@@ -42,7 +42,7 @@ def row_launch(settings: Json, features: Any, tiling: Any) -> Json:
     length = row_length(features.scheduler_nodes())
     if not length or set(tiling) != {"x", "r0_"}:
         return {}
-    warps = min(max(1, next_power_of_2(length) // (elements * _WARP_THREADS)), _MOST_WARPS)
+    warps = min(max(1, next_power_of_2(length) // (elements * _WARP_THREADS)), _MAX_WARPS)
     return {
         "fixed_config": FixedTritonConfig({"XBLOCK": 1, "num_warps": warps}),
         "override_persistent_reduction": True,
@@ -62,7 +62,7 @@ def row_length(nodes: Iterable[Any]) -> int:
     if len(shapes) != 1 or not all(map(_is_along_rows, reductions)):
         return 0
     ((rows, length),) = shapes
-    fits = rows.is_number and length.is_number and rows >= _FEWEST_BLOCKS and int(length) in _ROW_LENGTHS
+    fits = rows.is_number and length.is_number and rows >= _MIN_BLOCKS and int(length) in _ROW_LENGTHS
     return int(length) if fits else 0
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
-_FEWEST_SAMPLES = 16
+_MIN_SAMPLES = 16
 _GROWTH = 1.25  # it is trained again when the samples have grown by this factor
 _ROUNDS = 30
 _BOOSTER = {"max_depth": 4, "eta": 0.25, "colsample_bynode": 0.3, "max_bin": 16, "min_child_weight": 0.2, "nthread": 1}
@@ -49,7 +49,7 @@ class CostModel:
         self._speeds.append(1 / microseconds if microseconds else 0.0)
 
     def train_if_due(self) -> None:
-        if len(self._speeds) < max(_FEWEST_SAMPLES, _GROWTH * self._trained_on) or not any(self._speeds):
+        if len(self._speeds) < max(_MIN_SAMPLES, _GROWTH * self._trained_on) or not any(self._speeds):
             return
         xgboost = _xgboost()
         speeds = np.array(self._speeds) / max(self._speeds)

@@ -22,7 +22,7 @@ _GENERATED_PER_PICK = 2  # once there is a cost model to choose between them
 _RUNNERS_UP = 256
 _MUTATION_SHARE = 0.7
 _EXPLORATION_SHARE = 0.1
-_MOST_SECONDS_PER_BATCH = 2.0  # after which a batch may be smaller than was asked for
+_MAX_SECONDS_PER_BATCH = 2.0  # after which a batch may be smaller than was asked for
 # Attempts in a row that gave no new schedule.
 _ANY_TILES_AFTER = 24  # then tiles need no longer be plausible
 _END_AFTER = 160  # then the space has ended
@@ -68,7 +68,7 @@ class Evolution:
         """Returns up to `count` new schedules, or None once the space has ended."""
         self._model.train_if_due()
         wanted = len(self._pool) + count * (_GENERATED_PER_PICK if self._model.is_ready else 1)
-        deadline = time.monotonic() + _MOST_SECONDS_PER_BATCH
+        deadline = time.monotonic() + _MAX_SECONDS_PER_BATCH
         with ThreadPoolExecutor(self._threads) as threads:
             while len(self._pool) < wanted and self._failed_attempts < _END_AFTER:
                 self._fill_pool(min(wanted - len(self._pool), 4 * self._threads), threads)

@@ -26,7 +26,7 @@ from farm.tuners.protocol import Knowledge, Site, Task
 logger = logging.getLogger(__name__)
 
 _EXPERTS_BEFORE_RELATED = 16
-_MOST_RELATED = 8
+_MAX_RELATED = 8
 # Learning from another searcher's trial takes a replay. Once a searcher has this many results, it replays only those
 # that rank among the best few.
 _ENOUGH_RESULTS, _BEST_FEW = 64, 8
@@ -137,7 +137,7 @@ class TraceSearcher:
             is_other_class = trial["hardware"] != self._hardware.name
             return _shape_distance(trial["shape"], self._task.workload["shape"]) + is_other_class
 
-        return [trial["candidate"] for trial in sorted(best.values(), key=distance)[:_MOST_RELATED]]
+        return [trial["candidate"] for trial in sorted(best.values(), key=distance)[:_MAX_RELATED]]
 
     def _replayed(self, candidate: Candidate) -> Schedule | None:
         return _attempt(partial(replay, self._func, candidate, self._target))
