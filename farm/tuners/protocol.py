@@ -21,22 +21,43 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 from farm.canonical import Json, digest
 from farm.hardware.classes import HardwareClass, Kind
 from farm.records.history import Winner
-from farm.records.types import Candidate, Check, Final, Toolchain, Trial, Work, Workload
+from farm.records.types import (
+    Alias,
+    Baseline,
+    Candidate,
+    Check,
+    CheckKind,
+    Final,
+    Finalist,
+    Outcome,
+    Peak,
+    Toolchain,
+    Trial,
+    Work,
+    Workload,
+    stamp,
+)
 from farm.tuners.entry import Entry
 from farm.tuners.sources import Sources
 
 # A tuner in another package imports the types of records from here, and not from farm.records.
 __all__ = [
+    "Alias",
+    "Baseline",
     "Bench",
     "Candidate",
     "Case",
     "Check",
+    "CheckKind",
     "Final",
+    "Finalist",
     "HardwareClass",
     "Imported",
     "Kernel",
     "Kind",
     "Knowledge",
+    "Outcome",
+    "Peak",
     "Request",
     "Searcher",
     "Site",
@@ -47,6 +68,7 @@ __all__ = [
     "Winner",
     "Work",
     "Workload",
+    "stamp",
 ]
 
 
