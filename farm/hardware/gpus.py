@@ -7,8 +7,10 @@ import subprocess
 import sys
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass, cuda_class
 
 _NAME_BYTES = 256
@@ -30,13 +32,18 @@ def visible_gpus() -> list[Gpu]:
     """
     if not _is_driver_installed():
         return []
+    # A user's cuda.py, in the working directory or beside their program, would hide the binding.
+    paths = [path for path in sys.path if not (Path(path) / "cuda.py").is_file()]
     listing = subprocess.run(
-        [sys.executable, "-c", "from farm.hardware.gpus import _print_devices; _print_devices()"],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        [sys.executable, "-P", "-c", "from farm.hardware.gpus import _print_devices; _print_devices()"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
         capture_output=True,
-        check=True,
+        text=True,
         timeout=120,
     )
+    if listing.returncode:
+        cause = listing.stderr.strip().splitlines()[-1:] or [f"exit status {listing.returncode}"]
+        raise FarmError(f"cannot list this machine's GPUs: {cause[0]}")
     devices = json.loads(listing.stdout)
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     selectors = chosen.split(",") if chosen else map(str, range(len(devices)))

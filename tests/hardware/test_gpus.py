@@ -49,8 +49,12 @@ def probe(folder, *defines):
     """Returns the GPUs that a new process finds, and asserts that it neither started CUDA nor imported the binding."""
     compiler = ["cc", "-shared", "-fPIC", "-xc", "-", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1"]
     subprocess.run([*compiler, *(f"-D{define}" for define in defines)], input=DRIVER, text=True, check=True)
-    environment = os.environ | {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": "MIG-a, MIG-b"}
-    return json.loads(subprocess.check_output([sys.executable, "-c", PROBE], env=environment))
+    environment = os.environ | {
+        "LD_LIBRARY_PATH": str(folder),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "CUDA_VISIBLE_DEVICES": "MIG-a, MIG-b",
+    }
+    return json.loads(subprocess.check_output([sys.executable, "-c", PROBE], env=environment, cwd=folder))
 
 
 def test_each_mig_instance_has_its_class_and_its_own_uuid(tmp_path):
@@ -65,3 +69,16 @@ def test_each_mig_instance_has_its_class_and_its_own_uuid(tmp_path):
 )
 def test_a_driver_that_does_not_start_has_no_gpu(tmp_path, defines):
     assert probe(tmp_path, *defines) == []
+
+
+def test_a_users_file_called_cuda_hides_no_gpu(tmp_path):
+    (tmp_path / "cuda.py").write_text("BLOCK = 128\n")
+    assert len(probe(tmp_path, "INIT_STATUS=0")) == 2
+
+
+def test_a_broken_binding_is_named(tmp_path, capfd):
+    (tmp_path / "cuda").mkdir()
+    (tmp_path / "cuda" / "__init__.py").write_text("raise ImportError('it is half installed')\n")
+    with pytest.raises(subprocess.CalledProcessError):
+        probe(tmp_path, "INIT_STATUS=0")
+    assert "cannot list this machine's GPUs: ImportError: it is half installed" in capfd.readouterr().err
