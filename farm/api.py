@@ -60,7 +60,9 @@ def tune(
             run = store.start_run(plan.name, {"host": socket.gethostname(), "cluster": address or "private"})
             try:
                 with Recorder(store, run) as recorder, cluster:
-                    pool = pool or _start_pool(plan, None, cluster)  # only now, since a private cluster changes HOME
+                    pool = pool or _start_pool(
+                        plan, None, cluster
+                    )  # a private cluster starts only once the database is open
                     summary = _run_driver(plan, pool, store, recorder, wait if address else 0, on_progress)
             except BaseException as error:
                 with suppress(FarmError):

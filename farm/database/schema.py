@@ -53,7 +53,7 @@ records = Table(
     Column("time", Double, nullable=False),
     Column("run", _Ordered),  # the run that added it to this database
     Column("body", Text, nullable=False),
-    # Covers the queries that choose winners, so that only the chosen records are read.
+    # Covers the queries that choose winners, so that only the chosen records, and any that tie, are read.
     Index("ix_records_task", "task", "kind", "status", "microseconds", "candidate", "node", "time"),
 )
 

@@ -132,7 +132,7 @@ class Store:
         return sorted(results, key=_display_order)
 
     def tasks(self, selection: Selection = _EVERYTHING) -> list[TaskId]:
-        """Returns the selected tasks that have any record, even if all their trials failed."""
+        """Returns the selected tasks that have any record, even if all their trials failed. It ignores `shape`."""
         rows = self.database.read(lambda connection: task_results.selected_tasks(connection, selection))
         return sorted(row.id for row in rows)
 

@@ -64,7 +64,7 @@ class TaskRun:
     is_final_in_flight: bool = False
     has_held_final: bool = False
     baseline: float = math.inf  # rough microseconds, until a final has timed it
-    roofline: float = 0.0  # the least microseconds that the device allows, where known
+    roofline: float = 0.0  # its microseconds at the device's peak rates, where known
 
     common: int = 0  # how many candidates to measure on every shape of its family
     shortlist: Shortlist | None = None  # its fastest candidates, once its own search has ended

@@ -8,7 +8,7 @@ def estimated_microseconds(work: Work, peak: Peak) -> float:
 
 
 def share_of_roofline(record: Final | Trial, microseconds: float) -> float | None:
-    """Returns the roofline's time divided by `microseconds`, so that 1 is as fast as the device allows.
+    """Returns the roofline's time divided by `microseconds`, so that 1 means the peak rates that torch reaches.
 
     It is None unless the record is a final of a kernel whose work is known.
     """
@@ -16,5 +16,5 @@ def share_of_roofline(record: Final | Trial, microseconds: float) -> float | Non
         return None
     try:
         return estimated_microseconds(record["work"], record["peak"]) / microseconds
-    except (KeyError, TypeError, ZeroDivisionError):  # a merge does not validate optional fields
+    except (KeyError, TypeError, ZeroDivisionError):  # a malformed record has no share
         return None

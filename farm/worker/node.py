@@ -94,7 +94,7 @@ class WorkerNode:
         self._factories: dict[tuple[str, HardwareClass], ProcessFactory] = {}  # by tuner and class
         self._timers: dict[Slot, SlotTimer] = {}
         self._tasks: dict[tuple[str, HardwareClass], _TaskState] = {}  # by workload key and class
-        self._idle_searchers: dict[tuple[str, HardwareClass, int], Child] = {}  # by workload key, class and seat
+        self._idle_searchers: dict[tuple[str, HardwareClass, int], Child] = {}  # by workload key, class and index
 
     @_handling_child_errors
     def warm_up(self, tuner: str, hardware: HardwareClass) -> None:
@@ -125,13 +125,13 @@ class WorkerNode:
         knowledge: Knowledge | None,
         results: list[Trial],
         count: int,
-        seat: int = 0,
+        searcher_index: int = 0,
     ) -> list[Candidate] | None:
-        """Gives `results` to the task's searcher number `seat`, and returns what `Searcher.propose` does.
+        """Gives `results` to the task's searcher with this index, and returns what `Searcher.propose` does.
 
         With `knowledge`, it starts that searcher afresh. Raises SearcherLostError.
         """
-        key = (task.workload["key"], hardware, seat)
+        key = (task.workload["key"], hardware, searcher_index)
         with self._mutex:
             searcher = self._idle_searchers.pop(key, None)
         try:

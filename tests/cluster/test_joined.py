@@ -93,8 +93,8 @@ def test_a_waiting_campaign_says_why_it_gave_up_a_node(cluster, farm):
 def test_running_again_measures_only_what_is_new(farm):
     def tune(most_finals, **keys):
         summary = farm.json("tune", farm.campaign(toy("a", **keys), toy("b", budget={"trials": 3})))
-        calm_finals = [each for each in farm.records("final") if each.get("slowdown", 1) < TOO_DISTURBED]
-        return summary["measured"], summary["reused"], len(calm_finals) <= most_finals
+        undisturbed_finals = [each for each in farm.records("final") if each.get("slowdown", 1) < TOO_DISTURBED]
+        return summary["measured"], summary["reused"], len(undisturbed_finals) <= most_finals
 
     assert tune(2, count=5, fastest=9) == (8, 0, True)
     assert tune(3, count=6, fastest=9) == (1, 8, True)
@@ -221,5 +221,5 @@ def test_timings_are_repeated_when_a_node_turns_slow(farm):
     trials, disturbed = farm.records("trial"), {each.n for each in logged_checks(checks)[17:26]}
     assert len(trials) == 40
     assert all("repeats" in each or "slowdown" in each for each in trials if each["candidate"]["n"] in disturbed)
-    never_calmed_down = "slowdown" in trials[-1]
-    assert never_calmed_down or max(Counter(each.n for each in logged_checks(checks) if each.n > 8).values()) > 1
+    stayed_disturbed = "slowdown" in trials[-1]
+    assert stayed_disturbed or max(Counter(each.n for each in logged_checks(checks) if each.n > 8).values()) > 1
