@@ -28,7 +28,7 @@ from farm.results.executable import libraries
 from farm.results.executable.module import Interface, relax_module
 from farm.runtime.backend.winners import ProgramWinners, describe_misses
 from farm.runtime.folder import PulledFolder
-from farm.tuners.model.loading import backend_with, load_model
+from farm.tuners.model.loading import backend_with, load_model, tensor_leaves
 from farm.tuners.user_model import UserModel
 
 _RELAX_PIPELINES = ("default", "default_build", "zero", "target")
@@ -124,7 +124,7 @@ def _trace(model: UserModel, hardware: HardwareClass) -> tuple[Program, Interfac
         return value.clone(memory_format=torch.contiguous_format) if isinstance(value, torch.Tensor) else value
 
     def flat_model(*args: Any) -> list[torch.Tensor]:
-        return [tensor.clone() for tensor in _leaves(model.module(*args))]
+        return [tensor.clone() for tensor in tensor_leaves(model.module(*args))]
 
     inputs = pytree.tree_map(own_memory, model.inputs)
     torch.compiler.reset()
@@ -143,13 +143,8 @@ def _trace(model: UserModel, hardware: HardwareClass) -> tuple[Program, Interfac
     fixed = dict(zip(program.graph.inputs, (*traced.inputs, *program.graph.constants), strict=True))
     node_at = {tensor.data_ptr(): node for node, tensor in fixed.items()}
     view_at = {x.data_ptr(): view for x, view in zip(results, program.graph.outputs, strict=True) if torch.is_tensor(x)}
-    given = [(node_at.get(tensor.data_ptr()), tensor) for tensor in _leaves(inputs)]
+    given = [(node_at.get(tensor.data_ptr()), tensor) for tensor in tensor_leaves(inputs)]
     return program, Interface(given, fixed, [view_at[output.data_ptr()] for output in outputs])
-
-
-def _leaves(value: Any) -> list[torch.Tensor]:
-    """Lists the tensors that an executable takes or returns. It uses pytree, since Dynamo has to trace it."""
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _compile(module: tvm.IRModule, hardware: HardwareClass, options: BuildOptions) -> Any:

@@ -12,16 +12,16 @@ from farm.canonical import Json, digest
 from farm.errors import InputError
 from farm.hardware.roofline import estimated_microseconds
 from farm.measure.peaks import measure_peak
-from farm.measure.tensors import tensors_in
 from farm.records.types import Work, Workload
 from farm.runtime.inductor.adapter.choices import LoweringReport
 from farm.runtime.inductor.adapter.compiling import analyse, unlimited_recompiles
 from farm.runtime.inductor.graphs import graph_key, inputs_key
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME
+from farm.tuners.inductor.model import InductorModel
 from farm.tuners.inductor.tasks import CHECK_VERSION, gemm_task, gemm_workload, model_task
+from farm.tuners.inductor.tensors import tensors_in
 from farm.tuners.protocol import Case, Request, Site, Task
-from farm.tuners.user_model import UserModel
 
 _ALIGNMENT_BYTES = 16
 _FINGERPRINTED_ELEMENTS = 4096
@@ -50,7 +50,7 @@ class _Analysis:
 def model_tasks(request: Request, site: Site) -> list[Task]:
     """Returns a task for each GEMM, the longest by the roofline first, and then one for the whole model."""
     device, spec = site.hardware.device, {"inductor": request.spec["inductor"], "shape": request.shape}
-    model = UserModel.load(site.root, request.spec["inductor"], request.shape).to(device)
+    model = InductorModel.load(site.root, request.spec["inductor"], request.shape).to(device)
     model.require_working()
     analyses = _analyses(model, device)
     default = analyses[0]
@@ -100,7 +100,7 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
     return [*tasks, model_task(workload, case, space)]
 
 
-def _analyses(model: UserModel, device: str) -> list[_Analysis]:
+def _analyses(model: InductorModel, device: str) -> list[_Analysis]:
     """Analyses a model under the default settings, and under each setting that gives it other GEMMs."""
     default = _analysed(model, {})
     variants = [{"conv_1x1_as_mm": True}] if default.report.has_convolutions else []
@@ -111,7 +111,7 @@ def _analyses(model: UserModel, device: str) -> list[_Analysis]:
     return [default, *(other for other in others if other.calls != default.calls)]
 
 
-def _analysed(model: UserModel, settings: Json) -> _Analysis:
+def _analysed(model: InductorModel, settings: Json) -> _Analysis:
     backend = _Analysis(settings)
     torch.compiler.reset()
     with unlimited_recompiles():
@@ -120,7 +120,7 @@ def _analysed(model: UserModel, settings: Json) -> _Analysis:
     return backend
 
 
-def _work(model: UserModel, report: LoweringReport, device: str) -> Work:
+def _work(model: InductorModel, report: LoweringReport, device: str) -> Work:
     """Returns the model's arithmetic, and the traffic that no fusion can spare it: reading weights and inputs once."""
     layers = (each for each in model.module.modules() if not isinstance(each, torch.nn.Embedding))  # partly read
     tensors = {*(weight for layer in layers for weight in layer.parameters(recurse=False)), *tensors_in(model.inputs)}

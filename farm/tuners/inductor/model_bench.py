@@ -14,9 +14,9 @@ from farm.records.types import Candidate
 from farm.runtime.inductor.adapter.compiling import StopCompilation, compile_with, unlimited_recompiles
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor.gemm_bench import classifying_resource_errors, poison_next_allocations
-from farm.tuners.model_outputs import EagerOutputs
+from farm.tuners.inductor.model import InductorModel, calibrated_outputs, use_tf32
 from farm.tuners.protocol import Bench, Case, Site, Task
-from farm.tuners.user_model import UserModel, use_tf32
+from farm.tuners.user_model import EagerOutputs
 
 _loaded: "weakref.WeakSet[RecipeKernel]" = weakref.WeakSet()
 
@@ -70,7 +70,7 @@ class RecipeBench(Bench):
         self._site = site
         self.cache = "cold" if site.hardware.kind == "cuda" else "warm"
         models = (_load_model(case, site).to(site.hardware.device) for case in task.cases)
-        self._cases = [(model, EagerOutputs.calibrated(model)) for model in models]
+        self._cases = [(model, calibrated_outputs(model)) for model in models]
 
     def load(self, candidate: Candidate, artifact: None) -> "RecipeKernel":
         if not _loaded:
@@ -83,7 +83,7 @@ class RecipeBench(Bench):
 class RecipeKernel:
     """Checks one recipe on every case, and times it on the first."""
 
-    def __init__(self, cases: list[tuple[UserModel, EagerOutputs]], backend: _Backend, device: str) -> None:
+    def __init__(self, cases: list[tuple[InductorModel, EagerOutputs]], backend: _Backend, device: str) -> None:
         self._cases, self._backend, self._timed = cases, backend, cases[0][0]
         compiled, inputs = self._timed.compiled(backend), self._timed.copy_of_inputs()
         self._timer = timer(device, lambda: compiled(*inputs))
@@ -100,8 +100,8 @@ class RecipeKernel:
             return self._timer()
 
 
-def _load_model(case: Case, site: Site) -> UserModel:
-    return UserModel.load(site.root, case.spec["inductor"], case.spec["shape"])
+def _load_model(case: Case, site: Site) -> InductorModel:
+    return InductorModel.load(site.root, case.spec["inductor"], case.spec["shape"])
 
 
 def _on_poison(compiled: Callable[..., Any], outputs: list[torch.Tensor], *inputs: Any) -> Any:

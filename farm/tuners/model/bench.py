@@ -14,9 +14,9 @@ from farm.records.types import Candidate
 from farm.runtime.backend.assembly import build_executor
 from farm.runtime.backend.options import BackendOptions
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner
-from farm.tuners.model.loading import backend_with, load_model
-from farm.tuners.model_outputs import EagerOutputs
+from farm.tuners.model.loading import backend_with, load_model, outputs_of
 from farm.tuners.protocol import Bench, Site, Task
+from farm.tuners.user_model import EagerOutputs
 
 # Each kernel was checked tightly on its own. Through a whole model, roundings add up.
 _ROUNDINGS, _FLOAT32_TOLERANCE = 32, 1e-3
@@ -32,7 +32,7 @@ class ModelBench(Bench):
         self._hardware = site.hardware
         self._model = load_model(site.root, spec["model"], spec["shape"], site.hardware.device)
         self._winners = ProgramWinners({key: TimedWinner(*tuned) for key, tuned in spec["winners"].items()})
-        outputs = self._model.run(self._model.module)
+        outputs = outputs_of(self._model, self._model.module)
         require_checkable([output.nan_to_num(0, 0, 0) if output.is_floating_point() else output for output in outputs])
         self._expected = EagerOutputs(outputs, _tolerance)
         self._loaded: dict[str, _CompiledModel] = {}
@@ -59,22 +59,17 @@ class ModelBench(Bench):
         """
 
         def call() -> None:
-            function(*self._model.inputs)
+            with torch.no_grad():
+                function(*self._model.inputs)
             if self._hardware.kind == "cuda":
                 torch.cuda.synchronize()
 
-        wall_clock = CpuTimer(call)
-
-        def sample() -> float:
-            with self._model.inferring():
-                return wall_clock()
-
-        return sample
+        return CpuTimer(call)
 
     def check(self, compiled: Callable[..., Any]) -> None:
         # A CUDA graph takes over on the third call, and that is what will be served.
         for _ in range(4 if self._hardware.kind == "cuda" else 1):
-            self._expected.require(self._model.run(compiled))
+            self._expected.require(outputs_of(self._model, compiled))
 
 
 class _CompiledModel:

@@ -20,7 +20,7 @@ from farm.records.history import Winner
 from farm.records.types import Workload
 from farm.runtime.backend.winners import is_checkable
 from farm.tuners.metaschedule.tasks import function_task
-from farm.tuners.model.loading import backend_with, load_model
+from farm.tuners.model.loading import backend_with, load_model, outputs_of
 from farm.tuners.protocol import Case, Request, Site, Task
 
 _COMPILE_SECONDS = 1800
@@ -84,7 +84,7 @@ def _programs_run(request: Request, site: Site) -> dict[Attention | None, list[P
     torch.compiler.reset()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FallbackWarning)
-        model.run(model.compiled(backend_with(record)))
+        outputs_of(model, model.compiled(backend_with(record)))
     if not runs[None]:
         causes = "".join(f"; {x.message}" for x in caught if x.category is FallbackWarning)
         raise InputError(f"torch.compile finds no graph to tune in {request.spec['model']}{causes}")

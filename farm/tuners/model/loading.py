@@ -1,7 +1,6 @@
 """Loads a `model:` entry's model, and runs it through Dynamo as the `farm` backend will."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 from farm.canonical import Json
 from farm.compiler.graph.trace import GraphRunner, Traced
+from farm.errors import InputError
 from farm.runtime.backend.dispatch import Dispatcher
 from farm.tuners.user_model import UserModel
 
@@ -17,12 +17,28 @@ from farm.tuners.user_model import UserModel
 def load_model(root: Path, place: str, shape: Json, device: str) -> UserModel:
     """Returns the model on `device`, or raises InputError if it does not run.
 
-    Each input gets dense memory of its own. The keys of stored models were traced from such inputs.
+    It runs the model once and keeps the effects, so that whatever a model sets up in its first call is not traced.
     """
-    model = UserModel.load(root, place, shape).to(device)
-    model = replace(model, inputs=pytree.tree_map_only(torch.Tensor, torch.clone, model.inputs))
-    model.require_working()
+    model = UserModel.load(root, place, shape)
+    inputs = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), model.inputs)
+    model = UserModel(model.module.to(device), inputs)
+    try:
+        outputs_of(model, model.module)
+    except Exception as error:
+        raise InputError(f"the model of {place} fails on its inputs: {type(error).__name__}: {error}") from error
     return model
+
+
+def outputs_of(model: UserModel, function: Callable[..., Any]) -> list[torch.Tensor]:
+    """Calls the module, or a compiled form of it, on copies of the input tensors, which a model may change."""
+    inputs = pytree.tree_map_only(torch.Tensor, torch.clone, model.inputs)
+    with torch.no_grad():
+        return tensor_leaves(function(*inputs))
+
+
+def tensor_leaves(value: Any) -> list[torch.Tensor]:
+    """Lists the tensors among a value's pytree leaves. Dynamo can trace this, which `farm build` needs."""
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def backend_with(compiler: Callable[[Traced], GraphRunner]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from farm.hardware.classes import cuda_class, parse_class
 from farm.hardware.cpu import cpu_class
 from farm.results.executable.building import BuildOptions, build_model
 from farm.runtime.folder import PulledSection, write_folder
-from farm.tuners.model.loading import load_model
+from farm.tuners.model.loading import load_model, outputs_of
 from tests.support import models
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -75,7 +75,7 @@ def test_build_choices(build, place, choices):
     module = tvm.runtime.system_lib() if choices.get("system_lib") else tvm.runtime.load_module(library)
     model = load_model(Path(), place, choices.get("shape", {}), "cpu")
     results = run(module, model.inputs, [saved[str(n)] for n in range(len(saved))])
-    torch.testing.assert_close(results, model.run(model.module))
+    torch.testing.assert_close(results, outputs_of(model, model.module))
 
 
 def test_winograds_transforms_are_built(build):
@@ -83,7 +83,7 @@ def test_winograds_transforms_are_built(build):
     built, model = build(place), load_model(Path(), place, {}, "cpu")
     assert "matmul" in built.misses
     results = run(tvm.runtime.load_module(str(built.files[0])), model.inputs)
-    torch.testing.assert_close(results, model.run(model.module), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(results, outputs_of(model, model.module), rtol=1e-4, atol=1e-4)
 
 
 def test_an_index_out_of_range_gives_nan(build):
@@ -118,7 +118,7 @@ def test_a_library_takes_the_dense_layers(build):
     try:
         module = tvm.runtime.load_module(str(build(f"{MODELS}:dense", library="cblas").files[0]))
         model = load_model(Path(), f"{MODELS}:dense", {}, "cpu")
-        torch.testing.assert_close(run(module, model.inputs), model.run(model.module))
+        torch.testing.assert_close(run(module, model.inputs), outputs_of(model, model.module))
     finally:
         tvm_ffi.registry.remove_global_func("tvm.contrib.cblas.matmul")
     assert calls == [(False, True)]

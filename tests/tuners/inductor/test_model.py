@@ -3,27 +3,26 @@ import torch
 
 from farm.errors import InputError
 from farm.measure.outcomes import UncheckableError, WrongResultError
-from farm.tuners.model_outputs import EagerOutputs
-from farm.tuners.user_model import UserModel
+from farm.tuners.inductor.model import InductorModel, calibrated_outputs
 
 
 @pytest.mark.parametrize(("body", "complaint"), [("return 3", "should return"), ("1 / 0", "ZeroDivisionError")])
 def test_a_function_that_gives_no_model_is_bad_input(tmp_path, body, complaint):
     (tmp_path / "no_model.py").write_text(f"def net():\n    {body}\n")
     with pytest.raises(InputError, match=complaint):
-        UserModel.load(tmp_path, "no_model.py:net", {})
+        InductorModel.load(tmp_path, "no_model.py:net", {})
 
 
 def deep(dtype):
     torch.manual_seed(0)
     layers = [layer for _ in range(6) for layer in (torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.LayerNorm(64))]
-    return UserModel(torch.nn.Sequential(*layers).to(dtype), (torch.randn(16, 64).to(dtype),), False)
+    return InductorModel(torch.nn.Sequential(*layers).to(dtype), (torch.randn(16, 64).to(dtype),), False)
 
 
 @pytest.mark.parametrize(("dtype", "fault"), [(torch.float32, 1.001), (torch.float16, 1.1), (torch.bfloat16, 2)])
 def test_other_rounding_passes_and_a_fault_does_not(dtype, fault):
     model = deep(dtype)
-    eager, exact = EagerOutputs.calibrated(model), model.widened(torch.float64)
+    eager, exact = calibrated_outputs(model), model.widened(torch.float64)
     eager.require([tensor.to(dtype) for tensor in exact.run(exact.module)])
     with pytest.raises(WrongResultError):
         eager.require([eager.tensors[0] * fault])
@@ -41,7 +40,7 @@ class Counting(torch.nn.Module):
 
 
 def test_every_run_starts_from_the_same_inputs_and_buffers():
-    model = UserModel(Counting(), (torch.ones(2),), False)
+    model = InductorModel(Counting(), (torch.ones(2),), False)
     assert [model.run(model.module)[0].tolist() for _ in range(2)] == [[2, 2], [2, 2]]
 
 
@@ -63,8 +62,8 @@ class Decoder(torch.nn.Module):
 
 @pytest.mark.parametrize("errors", [(1, 0, 0), (0, 1, 0), (0, 0, 1), (0, 0, -2)])
 def test_what_a_model_stores_is_checked_too(errors):
-    model = UserModel(Decoder(), (torch.ones(2), torch.ones(2)), False)
-    eager = EagerOutputs.calibrated(model)
+    model = InductorModel(Decoder(), (torch.ones(2), torch.ones(2)), False)
+    eager = calibrated_outputs(model)
     eager.require(model.run(model.module))
     with pytest.raises(WrongResultError):
         eager.require(model.run(lambda *inputs: model.module(*inputs, errors)))
@@ -72,4 +71,4 @@ def test_what_a_model_stores_is_checked_too(errors):
 
 def test_a_random_model_is_uncheckable():
     with pytest.raises(UncheckableError):
-        EagerOutputs.calibrated(UserModel(torch.nn.Dropout(), (torch.ones(64),), False))
+        calibrated_outputs(InductorModel(torch.nn.Dropout(), (torch.ones(64),), False))

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from farm.measure.tensors import moved, tensors_in
+from farm.tuners.inductor.tensors import moved, tensors_in
 
 
 @dataclass(slots=True)
