@@ -298,7 +298,7 @@ def installed_toolchain(tuner: str, hardware: HardwareClass) -> Toolchain:
 
 
 def _with_stock_baseline(preview: Preview | None, task: Task, trials: list[Trial]) -> Preview:
-    """Where the bench gave no baseline time, takes that of the fastest stock candidate among `trials`."""
+    """Takes the fastest stock candidate among `trials` as the baseline, if the bench gave none."""
     if preview is None or preview.baseline < math.inf:
         return preview or Preview()
     stock = (trial["microseconds"] or math.inf for trial in trials if trial["candidate"] in task.stock)

@@ -13,7 +13,7 @@ class ArenaPlan:
     """Assigns buffers to blocks of memory. Buffers whose lifetimes do not overlap may share a block."""
 
     def __init__(self, lifetimes: Sequence[tuple[Mapping[Hashable, Layout], Sequence[Hashable]]]) -> None:
-        """`lifetimes` gives, for each step in order, the buffers that it writes and those that it reads last."""
+        """Plans from `lifetimes`: for each step in order, the buffers that it writes and those that it reads last."""
         self._sizes: list[int] = []
         self._places: dict[Hashable, tuple[int, Layout]] = {}
         free: list[int] = []

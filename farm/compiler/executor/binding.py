@@ -51,7 +51,7 @@ class Binder:
     """
 
     def __init__(self, weights: Mapping[Hashable, Weight], sources: Sequence[Node]) -> None:
-        """`weights` are by their keys among a call's values. `sources` are the graph's inputs to watch for changes."""
+        """Takes the weights by their keys among a call's values, and the graph's inputs to watch for changes."""
         self._weights, self._sources = weights, sources
         self._bindings = WeightCache(quick=True)
         statistics = {key: _statistics_of(weight) for key, weight in weights.items()}
