@@ -22,7 +22,9 @@ def is_clearly_faster(microseconds: float, than: float, rough: bool = False) -> 
 
     `rough` times are those of single calls by the wall clock, and need a wider margin.
     """
-    return microseconds * _ROUGH_RATIO + _ROUGH_MICROSECONDS < than if rough else microseconds * _CLEAR_RATIO < than
+    if rough:
+        return microseconds * _ROUGH_RATIO + _ROUGH_MICROSECONDS < than
+    return microseconds * _CLEAR_RATIO < than
 
 
 def beats(challenger: Sequence[float], incumbent: Sequence[float], challengers: int = 1) -> bool:

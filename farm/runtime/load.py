@@ -37,7 +37,7 @@ def load(
     """
     folder, reasons = PulledFolder(directory), []
     for chosen in _devices(folder, device):
-        hardware = device_class(chosen, runtime_threads())
+        hardware = device_class(chosen, runtime_threads)
         served = folder.winners(TUNER_NAME, hardware, toolchain(hardware))
         if found := _find(served, workload, shape):
             return _build_kernel(*found, served.hardware, chosen)

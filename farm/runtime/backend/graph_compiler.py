@@ -42,7 +42,7 @@ class GraphCompiler:
         device = program.graph.device
         if device.type not in DEVICE_TYPES:
             raise UntraceableError(f"it is on {device}, and only CPU and CUDA are compiled")
-        hardware = device_class(device, runtime_threads())
+        hardware = device_class(device, runtime_threads)
         winners = self._winners(hardware)
         if model_winner := winners.models.get(program.key):
             program = lower(traced.module, traced.weights, attention=model_winner.candidate["attention"])
