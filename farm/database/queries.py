@@ -79,3 +79,9 @@ class Revocations:
         """Reads the whole history of the task with this key."""
         found = connection.scalars(select(records.c.body).where(records.c.task == task))
         return History(map(json.loads, found), self.all)
+
+    def finals_and_wrong_trials(self, connection: Connection, task: str) -> History:
+        """Reads as much of a task's history as decides its winner."""
+        deciding = (records.c.kind == "final") | (records.c.status == "wrong")
+        found = connection.scalars(select(records.c.body).where(records.c.task == task, deciding))
+        return History(map(json.loads, found), self.all)

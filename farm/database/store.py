@@ -132,7 +132,7 @@ class Store:
         return sorted(results, key=_display_order)
 
     def tasks(self, selection: Selection = _EVERYTHING) -> list[TaskId]:
-        """Returns the selected tasks that have any record, even if all their trials failed. It ignores `shape`."""
+        """Returns the selected tasks that have any record, even if all their trials failed."""
         rows = self.database.read(lambda connection: task_results.selected_tasks(connection, selection))
         return sorted(row.id for row in rows)
 
@@ -156,6 +156,13 @@ class Store:
         columns = schema.records.c
         in_span = func.count(case((columns.time.between(since, until), 1)))
         return dict(self._rows(select(columns.node, in_span).where(columns.task != "").group_by(columns.node)))
+
+    def ids_after(self, node: str, moment: float) -> list[str]:
+        """Returns the ids of a node's trials and finals whose time is later than `moment`."""
+        columns = schema.records.c
+        return sorted(
+            key for (key,) in self._rows(select(columns.id).where(columns.node == node, columns.time > moment))
+        )
 
     def records_of_kind(self, kind: str) -> list[Json]:
         """Returns the records of a kind other than trial and final, such as revocations."""

@@ -81,7 +81,7 @@ def known_class(name: str) -> HardwareClass | None:
 
 
 def selected_tasks(connection: Connection, selection: Selection) -> list[TaskRow]:
-    """Returns the tasks that match the selection. It ignores `shape`, which only `selected_results` applies."""
+    """Returns the tasks that match the selection. A shape may be that of any of a workload's aliases."""
     found = [TaskRow(*row) for row in connection.execute(select(tasks))]
     if selection.tuners:
         found = [row for row in found if row.tuner in selection.tuners]
@@ -100,22 +100,24 @@ def selected_tasks(connection: Connection, selection: Selection) -> list[TaskRow
         aliased = _aliased_workloads(connection, selection)
         keys = tuple(wanted for wanted in selection.workloads if len(wanted) >= _SHORTEST_KEY_PREFIX)
         found = [row for row in found if row.task in named or row.workload in aliased or row.workload.startswith(keys)]
-    return found
+    return _of_shape(connection, found, selection) if selection.shape else found
 
 
 def selected_results(connection: Connection, selection: Selection) -> list[TaskResult]:
-    """Returns the results of the tasks that match the selection. A shape may be that of any of a workload's aliases."""
-    found = list(_task_results(connection, [row.task for row in selected_tasks(connection, selection)]))
-    if not selection.shape:
-        return found
+    """Returns the results of the tasks that match the selection."""
+    return list(_task_results(connection, [row.task for row in selected_tasks(connection, selection)]))
+
+
+def _of_shape(connection: Connection, found: list[TaskRow], selection: Selection) -> list[TaskRow]:
+    """Returns the tasks that have the selected shape, in their workloads or in the records that give their results."""
     matching = {
         workload["key"]
-        for workload in each_workload(connection, (each.record["workload"] for each in found))
+        for workload in each_workload(connection, (row.workload for row in found))
         if any(selection.matches_shape(options_of(workload) | alias["shape"]) for alias in names_of(workload))
     }
-    return [
-        each for each in found if each.record["workload"] in matching or selection.matches_shape(each.record["shape"])
-    ]
+    others = _task_results(connection, [row.task for row in found if row.workload not in matching])
+    matching |= {each.record["workload"] for each in others if selection.matches_shape(each.record["shape"])}
+    return [row for row in found if row.workload in matching]
 
 
 def _aliased_workloads(connection: Connection, selection: Selection) -> set[str]:
@@ -140,7 +142,8 @@ def winners(connection: Connection, keys: Sequence[str], revocations: Revocation
         finalists = {key: [each["candidate"] for each in final["finalists"]] for key, final in finals.items()}
         wrong = _wrong_trials(connection, finalists)
         for key, final in finals.items():
-            if winner := History([final, *wrong[key]], revocations.all).winner():
+            history = revocations.finals_and_wrong_trials(connection, key) if wrong[key] else None
+            if winner := (history or History([final], revocations.all)).winner():
                 found[key] = winner
     return found
 
@@ -183,10 +186,8 @@ def _best_trial(history: History) -> Trial | None:
     """Returns the fastest ok trial whose candidate is not barred. An unchecked one counts only if no other is left."""
     timed = [trial for trial in history.trials if trial["outcome"] == "ok"]
     timed.sort(key=lambda trial: (trial["check"]["kind"] == "unchecked", trial["microseconds"]))
-    allowed = (
-        trial for trial in timed if digest(trial["candidate"]) not in history.barred(trial["check"], trial["time"])
-    )
-    return next(allowed, None)
+    unservable = history.unservable(history.deciding_final())
+    return next((trial for trial in timed if digest(trial["candidate"]) not in unservable), None)
 
 
 def _first_records(connection: Connection, keys: list[str], wanted: Any, order: tuple[Any, ...]) -> dict[str, Any]:

@@ -47,7 +47,9 @@ def _require_time_if_ok(trial: Trial) -> Trial:
     return trial
 
 
-def _require_check(final: Final) -> Final:
+def _require_check_and_finalist(final: Final) -> Final:
+    if not final["finalists"]:
+        raise ValueError("a final needs a finalist")
     if final["check"]["kind"] == "unchecked":
         raise ValueError("a final cannot be unchecked")
     return final
@@ -56,7 +58,7 @@ def _require_check(final: Final) -> Final:
 _ANY_RECORD = _adapter(AnyRecord)
 _KNOWN_KINDS = {
     "trial": _adapter(Trial, _require_time_if_ok),
-    "final": _adapter(Final, _require_check),
+    "final": _adapter(Final, _require_check_and_finalist),
     "revocation": _adapter(Revocation),
 }
 _WORKLOAD = _adapter(Workload)

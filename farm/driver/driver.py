@@ -12,6 +12,7 @@ from farm.campaign.plan import Item, Plan
 from farm.canonical import digest
 from farm.cluster.protocol import NO_CPUS, Reply, Worker, WorkerPool
 from farm.database.recorder import Recorder
+from farm.database.rows import workload_row
 from farm.database.store import Store
 from farm.driver.budget import ClassClock
 from farm.driver.progress import ClassReport, Progress, ProgressListener, TaskReport
@@ -23,12 +24,13 @@ from farm.driver.waiting import WaitingTasks
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
 from farm.records.labels import describe_workload
-from farm.records.types import TaskId
+from farm.records.types import TaskId, slowdown_of
 from farm.tuners.protocol import Task
 from farm.worker.node import WorkerNode
 
 _POLL_SECONDS = 0.25
 _MAX_DISCOVERY_ATTEMPTS = 12
+_MAX_LISTED_PROBLEMS = 10
 _LATE_NODE_SECONDS = 120  # to wait for a node that is still starting when all else is done: it may bring a new class
 _ALLOCATIONS_PER_COLLECTION = 100_000  # a trace is hundreds of lists, and looking for cycles in them is slow
 
@@ -79,11 +81,13 @@ class Driver:
         self._unmet = UnmetHardware(plan)
         self._last_had_workers: dict[TaskQueue, float] = {}
         self.problems: list[str] = []  # failures that belong to no task
+        self._has_bad_entry = False
 
     def run(self, on_progress: ProgressListener) -> None:
         """Runs the campaign to its end.
 
-        Raises InputError if discovery shows the campaign to be at fault before anything is measured.
+        An entry that cannot be discovered is added to `problems`, and the others go on. Raises InputError only if bad
+        entries leave nothing to tune.
         """
         started = last_work = self._now()
         thresholds = gc.get_threshold()
@@ -106,6 +110,9 @@ class Driver:
                     break
             self.problems += self._unmet.problems([worker.inventory for worker in self._pool.workers.values()])
             self._pool.request_hardware(set())
+            if self._has_bad_entry and not any(queue.runs for queue in self._queues.values()):
+                more = len(self.problems) - _MAX_LISTED_PROBLEMS
+                raise InputError("\n".join(self.problems[:_MAX_LISTED_PROBLEMS] + [f"and {more} more"] * (more > 0)))
         finally:
             gc.set_threshold(*thresholds)
             self._shared.save()
@@ -127,7 +134,7 @@ class Driver:
         busy = Counter(slot.hardware.name for (_, slot), load in self._shared.load.items() if load)
         classes = [ClassReport(name, len(of_class), busy[name]) for name, of_class in slots.items()]
         missing = [] if self._pool.is_starting else sorted({selector for selector, _ in self._unmet.missing()})
-        return Progress(tasks, classes, len(self._discoveries), missing, self._unused_nodes())
+        return Progress(tasks, classes, len(self._discoveries), missing, self._unused_nodes() + self.problems)
 
     def _unused_nodes(self) -> list[str]:
         failed = {node: why for node, why in self._pool.unusable.items() if why != NO_CPUS}
@@ -188,14 +195,12 @@ class Driver:
         if discovery not in self._discoveries or (reply.lost and discovery.attempts < _MAX_DISCOVERY_ATTEMPTS):
             return  # it was given up meanwhile, or will be sent again
         self._discoveries.remove(discovery)
-        if reply.lost or reply.error:
-            why = error_message(reply.error) if reply.error else "its workers keep dying"
-            problem = f"{item.place}: {item.label} on {hardware}: {why}"
-            has_results = any(run.outcomes for queue in self._queues.values() for run in queue.runs.values())
-            if isinstance(reply.error, InputError) and not has_results:
-                raise InputError(problem)
-            self.problems.append(problem)
-        for task in reply.value or ():
+        error = reply.error or _unstorable(reply.value or [])
+        if reply.lost or error:
+            why = error_message(error) if error else "its workers keep dying"
+            self.problems.append(f"{item.place}: {item.label} on {hardware}: {why}")
+            self._has_bad_entry |= isinstance(error, InputError)
+        for task in () if error else reply.value or ():
             queue = self._queue(task.workload["tuner"], hardware, worker)
             task_id = TaskId(task.workload["key"], hardware.name, digest(queue.toolchain))
             run = TaskRun(task_id, with_settings(task, item), item.budget, common=item.common)
@@ -240,6 +245,16 @@ class Driver:
         return waiting
 
 
+def _unstorable(tasks: list[Task]) -> InputError | None:
+    """Returns why the database would refuse one of the tasks' workloads, and with it other tasks' records."""
+    try:
+        for task in tasks:
+            workload_row(task.workload)
+    except InputError as error:
+        return error
+    return None
+
+
 def _report(queue: TaskQueue, run: TaskRun) -> TaskReport:
     winner = run.trials.winner() if run.stage == "done" else None
     rough_baseline = run.baseline if run.baseline < math.inf else None
@@ -254,5 +269,5 @@ def _report(queue: TaskQueue, run: TaskRun) -> TaskReport:
         microseconds=winner.microseconds if winner else run.trials.best,
         baseline_microseconds=winner.baseline_microseconds if winner else rough_baseline,
         error=run.error,
-        slowdown=winner.final.get("slowdown", 1.0) if winner else 1.0,
+        slowdown=slowdown_of(winner.final) if winner else 1.0,
     )

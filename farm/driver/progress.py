@@ -54,7 +54,7 @@ class Progress:
     classes: list[ClassReport]
     discovering: int  # shapes whose tasks are not known yet, counted once for each class and toolchain
     missing: list[str]  # hardware that the campaign names and the cluster lacks
-    given_up: list[str] = field(default_factory=list)  # a message for each node that could not be used
+    given_up: list[str] = field(default_factory=list)  # a message for each node or entry that could not be used
 
 
 # It is given a function, since describing every task is too slow to do on each turn of the driver's loop.

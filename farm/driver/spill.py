@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
-from farm.records.types import Trial
+from farm.records.types import Trial, slowdown_of
 
 _owners = itertools.count()
 
@@ -85,7 +85,7 @@ def steady_time(trial: Trial) -> float:
 
     Interference only ever adds time, so this is its fastest sample, divided by any slowdown of the reference kernel.
     """
-    return min(trial["samples"] or [trial["microseconds"] or math.inf]) / trial.get("slowdown", 1.0)
+    return min(trial["samples"] or [trial["microseconds"] or math.inf]) / slowdown_of(trial)
 
 
 @cache

@@ -224,9 +224,8 @@ class TaskQueue:
     def _record(self, run: TaskRun, records: list[Any], is_final: bool) -> None:
         """Adds a reply's records to the task, and to the next save."""
         for record in records:
-            if record["kind"] == "final" and run.trials.history.finals:
-                # The newest final names the winner, and this node's clock may be behind another's.
-                record["time"] = max(record["time"], run.trials.history.finals[-1]["time"] + 0.001)
+            if record["kind"] == "final":
+                run.trials.place_in_history(record)
         rows = list(map(record_row, records))
         self._shared.records += rows
         self._shared.workloads[run.id.workload] = run.task.workload

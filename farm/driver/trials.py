@@ -9,7 +9,7 @@ from farm.canonical import digest
 from farm.database.rows import RecordRow, record_row
 from farm.driver.spill import SpilledTrials, steady_time
 from farm.records.history import History, Winner
-from farm.records.types import Candidate, Final, Trial
+from farm.records.types import Candidate, Final, Trial, slowdown_of
 from farm.tuners.protocol import Task
 
 FINALISTS = 4
@@ -51,8 +51,15 @@ class TaskTrials:
         vars(self).pop("_incumbent", None)
         return self._spill(known, {row.id: row for row in rows})
 
+    def place_in_history(self, final: Final) -> None:
+        """Completes a new final with what only the driver knows, so that it decides the task under any clocks."""
+        if self.history.finals:
+            final["time"] = max(final["time"], self.history.finals[-1]["time"] + 0.001)
+        if overruled := self.history.overruled_by(self._check):
+            final["overrules"] = overruled
+
     def winner(self) -> Winner | None:
-        """Returns the winner of the latest final, unless that final had another check."""
+        """Returns the winner of the deciding final, unless that final had another check."""
         winner = self._incumbent
         return winner if winner and winner.final["check"]["digest"] == self._check["digest"] else None
 
@@ -86,7 +93,8 @@ class TaskTrials:
             return bool(finalists)
         has_new_finalist = not finalists <= set(winner.final["rivals"])
         has_new_stock = any(each["stock"] != (digest(each["candidate"]) in self._stock) for each in winner.ranking)
-        return has_new_finalist or has_new_stock or winner.final.get("slowdown", 1) >= TOO_DISTURBED
+        must_overrule = bool(finalists & self.history.unservable(winner.final))
+        return has_new_finalist or has_new_stock or must_overrule or slowdown_of(winner.final) >= TOO_DISTURBED
 
     def why_no_winner(self) -> str:
         if not self.spilled:
@@ -100,7 +108,7 @@ class TaskTrials:
 
     @cached_property
     def _incumbent(self) -> Winner | None:
-        """Returns the winner of the latest final, whatever its check.
+        """Returns the winner of the deciding final, whatever its check.
 
         It is cached since each report of progress asks for every task's, and finding it hashes the finalists.
         """

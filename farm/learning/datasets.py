@@ -9,7 +9,7 @@ from farm.canonical import Json, digest
 from farm.database.store import Store
 from farm.database.task_results import Selection, known_class
 from farm.records.history import History
-from farm.records.types import TaskId, Toolchain, Trial, Workload
+from farm.records.types import TaskId, Toolchain, Trial, Workload, slowdown_of
 from farm.runtime.heuristics.subjects import AUTOHEURISTIC, LEARNABLE, Subject, subject_and_context
 from farm.tuners.space import Group
 
@@ -73,7 +73,7 @@ def _subject_training_sets(
         history = store.history(task)
         if not (trials := _current_trials(history, subject)):
             continue
-        barred |= history.barred(trials[-1]["check"])
+        barred |= history.unservable(history.deciding_final())
         barred |= {digest(trial["candidate"]) for trial in trials if trial["outcome"] in _UNSAFE_OUTCOMES}
         if (target := (task.hardware, task.toolchain)) in wanted:
             training_set = found.setdefault(target, TrainingSet(subject, task.hardware, trials[0]["toolchain"], barred))
@@ -91,12 +91,13 @@ def _subject_training_sets(
 
 
 def _current_trials(history: History, subject: Subject) -> list[Trial]:
-    """Returns the trials made under the newest check, so that all were timed on the same inputs.
+    """Returns the trials made under the check of the deciding final, or else the newest, so that all are alike.
 
     Unchecked trials count only if they come from AutoHeuristic's logs.
     """
     trials = [each for each in history.trials if each["check"]["kind"] != "unchecked" or subject.tuner == AUTOHEURISTIC]
-    return [trial for trial in trials if trial["check"]["digest"] == trials[-1]["check"]["digest"]]
+    final = history.deciding_final()
+    return [trial for trial in trials if trial["check"]["digest"] == (final or trials[-1])["check"]["digest"]]
 
 
 def _median_times(context: Json, trials: list[Trial]) -> Group:
@@ -108,5 +109,5 @@ def _median_times(context: Json, trials: list[Trial]) -> Group:
     times = defaultdict(list)
     for trial in trials:
         if trial["outcome"] == "ok" and trial["microseconds"]:
-            times[digest(trial["candidate"])].append(trial["microseconds"] / trial.get("slowdown", 1.0))
+            times[digest(trial["candidate"])].append(trial["microseconds"] / slowdown_of(trial))
     return Group(context, [(each, median(times[key]) if times[key] else None) for key, each in candidates.items()])

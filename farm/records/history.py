@@ -10,7 +10,7 @@ from farm.records.types import Candidate, Check, Final, Finalist, Measured, Revo
 
 @dataclass(frozen=True)
 class Winner:
-    """Holds a task's newest final, and those of its finalists that may still be served."""
+    """Holds the final that decides a task, and those of its finalists that may still be served."""
 
     final: Final
     ranking: list[Finalist]  # best first, and never empty
@@ -39,6 +39,9 @@ def is_revoked(record: Measured, revocation: Revocation) -> bool:
 
 class History:
     """Holds the unrevoked records of one task, oldest first.
+
+    Whether a wrong result stands never depends on a time, since the hosts' clocks may differ: it stands unless the
+    final names it as overruled.
 
     `winner` needs only the finals and the wrong trials, so a reader may leave the other trials out.
     """
@@ -71,28 +74,69 @@ class History:
             else:
                 self.finals.append(record)
 
-    def barred(self, check: Check, since: float = inf) -> set[str]:
-        """Returns the keys of the candidates that may not win under `check`: those revoked, and those found wrong.
+    def barred(self, check: Check) -> set[str]:
+        """Returns the keys of the candidates that may not enter a new final under `check`: the revoked and the wrong.
 
         One wrong result bars a candidate, unless `check` is a different check that covers the same inputs, such as a
-        corrected reference. A wrong result after the time `since` bars it in any case.
+        corrected reference.
         """
-        return self._revoked_candidates | {
-            digest(trial["candidate"])
-            for trial in self.trials
-            if trial["outcome"] == "wrong"
-            and (
-                trial["check"]["digest"] == check["digest"]
-                or not set(trial["check"]["inputs"]) <= set(check["inputs"])
-                or trial["time"] > since
-            )
-        }
+        return self._keys_with_revoked(trial for trial in self._wrong() if not _replaces(check, trial["check"]))
 
-    def winner(self) -> Winner | None:
-        """Returns the winner by the newest final, or None if there is no final or all its finalists are barred."""
+    def overruled_by(self, check: Check) -> list[str]:
+        """Returns what a new final under `check` overrules, which is its field `overrules`.
+
+        Those are the ids of the wrong trials whose checks it replaces, and of the finals under those checks.
+        """
+        wrong = [trial for trial in self._wrong() if _replaces(check, trial["check"])]
+        checks = {trial["check"]["digest"] for trial in wrong}
+        finals = [final for final in self.finals if final["check"]["digest"] in checks]
+        return sorted([trial["id"] for trial in wrong] + [final["id"] for final in finals])
+
+    def unservable(self, final: Final | None) -> set[str]:
+        """Returns the keys of the revoked candidates, and those with a wrong result that `final` does not overrule."""
+        return self._keys_with_revoked(self._standing(final))
+
+    def deciding_final(self) -> Final | None:
+        """Returns the newest final, unless another check disputes it and has a final that nothing disputes.
+
+        Two checks that disagree cannot both be right, and clocks cannot say which of them is the corrected one.
+        """
         if not self.finals:
             return None
-        final = self.finals[-1]
-        barred = self.barred(final["check"], since=final["time"])
-        ranking = [finalist for finalist in final["finalists"] if digest(finalist["candidate"]) not in barred]
+        disputing = self._disputing_checks(self.finals[-1])
+        others = (final for final in reversed(self.finals) if final["check"]["digest"] in disputing)
+        return next((final for final in others if not self._disputing_checks(final)), self.finals[-1])
+
+    def winner(self) -> Winner | None:
+        """Returns the winner by the deciding final, or None if there is no final or no finalist may be served."""
+        if not (final := self.deciding_final()):
+            return None
+        unservable = self.unservable(final)
+        ranking = [finalist for finalist in final["finalists"] if digest(finalist["candidate"]) not in unservable]
         return Winner(final, ranking) if ranking else None
+
+    def _wrong(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial["outcome"] == "wrong"]
+
+    def _keys_with_revoked(self, trials: Iterable[Trial]) -> set[str]:
+        return self._revoked_candidates | {digest(trial["candidate"]) for trial in trials}
+
+    def _standing(self, final: Final | None) -> list[Trial]:
+        """Returns the wrong trials that `final` does not overrule.
+
+        It must name the trial, and every final under the trial's check: one that it did not know of may be the later.
+        """
+        overruled = set(final.get("overrules", ())) if final else set()
+        in_use = {each["check"]["digest"] for each in self.finals if each["id"] not in overruled}
+        return [trial for trial in self._wrong() if trial["id"] not in overruled or trial["check"]["digest"] in in_use]
+
+    def _disputing_checks(self, final: Final) -> set[str]:
+        """Returns the digests of the other checks that found a finalist wrong, and that `final` does not overrule."""
+        others = [trial for trial in self._standing(final) if trial["check"]["digest"] != final["check"]["digest"]]
+        finalists = {digest(each["candidate"]) for each in final["finalists"]} if others else set()
+        return {trial["check"]["digest"] for trial in others if digest(trial["candidate"]) in finalists}
+
+
+def _replaces(new: Check, old: Check) -> bool:
+    """Tells whether `new` is a different check that covers all the inputs of `old`."""
+    return new["digest"] != old["digest"] and set(old["inputs"]) <= set(new["inputs"])

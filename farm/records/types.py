@@ -24,7 +24,7 @@ class Limits:
 
 
 class Accepts:
-    """Makes validation check a field against the wider type `hint`. With `Any`, the field is not checked."""
+    """Makes validation check a field against the wider type `hint`."""
 
     def __init__(self, hint: Any) -> None:
         self.hint = hint
@@ -75,7 +75,7 @@ class Workload(TypedDict):
     shape: Json
     family: _Label  # shared by workloads that differ only in shape, whose records warm-start each other
     definition: Json  # in the tuner's own form, and enough to export and to serve a winner
-    work: NotRequired[Annotated[Work, Accepts(Any)]]
+    work: NotRequired[Work]
     aliases: NotRequired[list[Alias]]  # present if campaign entries have given it several names
 
 
@@ -117,8 +117,8 @@ class Measured(Stamp):
     campaign: _Label
     # If a reference kernel runs slowly, the device is disturbed and the timing is repeated. `repeats` says how often.
     # If the disturbance lasted, `slowdown` says how many times slower than usual the reference kernel ran.
-    repeats: NotRequired[Annotated[int, Accepts(Any)]]
-    slowdown: NotRequired[Annotated[float, Accepts(Any)]]
+    repeats: NotRequired[_Count]
+    slowdown: NotRequired[_Positive]
 
 
 class Trial(Measured):
@@ -161,6 +161,7 @@ class Final(Measured):
     finalists: list[Finalist]  # in rank order, so the first is the winner
     baseline: Baseline | None
     rivals: list[str]  # the keys of all candidates that entered the final, whether or not they passed
+    overrules: NotRequired[list[_Word]]  # the ids of wrong trials under checks that this one replaces, and their finals
 
 
 class Revocation(Stamp):
@@ -187,6 +188,15 @@ class TaskId(NamedTuple):
 
 def task_id(record: Measured) -> TaskId:
     return TaskId(record["workload"], record["hardware"], digest(record["toolchain"]))
+
+
+def slowdown_of(record: Measured) -> float:
+    """Returns how many times slower than usual the record's device ran, or 1 if the record gives no such number.
+
+    Release 0.1.0 merged this field unchecked, so a database may hold any value in it.
+    """
+    slowdown = record.get("slowdown")
+    return slowdown if isinstance(slowdown, int | float) and 1 < slowdown < 1e30 else 1.0
 
 
 def stamp() -> Stamp:

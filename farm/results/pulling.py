@@ -16,7 +16,7 @@ from farm.hardware.cpu import cpu_class, usable_cores
 from farm.hardware.gpus import visible_gpus
 from farm.learning.pulling import heuristic_files
 from farm.records.labels import describe_task
-from farm.records.types import Workload
+from farm.records.types import Workload, slowdown_of
 from farm.results.artifacts import compiled_artifacts, parse_command
 from farm.results.exporting import export_sections
 from farm.results.sources import open_as_store
@@ -184,7 +184,7 @@ def _pulled_winners(
     for result in chosen:
         workload = workloads.get(result.record["workload"])
         if workload and (winner := pulled_winner(result, workload, stock_only)):
-            if result.record.get("slowdown", 1) >= TOO_DISTURBED:
+            if slowdown_of(result.record) >= TOO_DISTURBED:
                 notes.append(f"{describe_task(result.record)} won on a busy device: `farm tune` repeats its final")
             yield winner
         else:

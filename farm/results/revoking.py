@@ -34,16 +34,20 @@ def node_revocation(
     """Builds a revocation of all that a node measured in a span of time.
 
     The span ends now unless `until` says otherwise, so that the node's records count again once it is repaired.
+    Records that a fast clock has put in the future are then named one by one.
     """
     start, end = _parse_time(since) if since else 0.0, _parse_time(until) if until else time.time()
     counts = store.counts_by_node(start, end)
     if node not in counts:
         raise InputError(f"{store.name} has no record from the node {node!r}; it has {', '.join(sorted(counts))}")
-    if not counts[node]:
+    ahead = [] if until else store.ids_after(node, max(start, end))
+    if not counts[node] and not ahead:
         raise InputError(f"{node} made no record in that time")
     revocation = _new_revocation(reason)
     revocation.update({"node": node, "since": start, "until": end})
-    return revocation, f"{counts[node]} of the records, from {node}"
+    if ahead:
+        revocation["records"] = ahead
+    return revocation, f"{counts[node] + len(ahead)} of the records, from {node}"
 
 
 def candidate_revocation(

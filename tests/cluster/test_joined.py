@@ -103,11 +103,11 @@ def test_running_again_measures_only_what_is_new(farm):
     assert {each["workload"]: each["candidate"] for each in farm.json("show")} == {"a": {"n": 4}, "b": {"n": 0}}
 
 
-def test_bad_input_that_only_a_worker_can_see_stores_nothing(farm):
-    result = farm("tune", farm.campaign(toy("fine"), toy("broken", task_fault="bad_input")), status=2)
+def test_an_entry_that_only_a_worker_can_see_is_bad_fails_alone(farm):
+    result = farm("tune", farm.campaign(toy("fine"), toy("broken", task_fault="bad_input")), status=1)
     assert "campaign.yaml:4: workloads[1]" in result.stderr
     assert "it launches nothing" in result.stderr
-    assert farm.records() == []
+    assert [each["workload"] for each in farm.json("show")] == ["fine"]
 
 
 def test_a_stopped_driver_resumes_without_measuring_anything_stored(cluster, farm):

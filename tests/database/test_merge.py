@@ -27,6 +27,7 @@ measured = {"name": names, "time": times, "node": nodes, "hardware": classes, "c
 records = st.one_of(
     st.builds(trial, blocks, st.none() | times, **measured),
     st.builds(final, st.dictionaries(blocks, times, min_size=1), **measured),
+    st.builds(final, st.dictionaries(blocks, times, min_size=1), overrules=st.just([*map(str, range(15))]), **measured),
     st.builds(revocation, node=nodes, since=times, until=times)
     | st.builds(revocation, records=st.lists(st.integers(0, 20).map(str), max_size=3))
     | st.builds(revocation, workload=names.map(digest), candidate=blocks.map(lambda block: digest({"BLOCK": block})))

@@ -3,9 +3,9 @@
 import pytest
 
 from farm.canonical import canonical, digest
-from farm.database.rows import record_row
+from farm.database.rows import record_row, workload_row
 from farm.errors import InputError
-from tests.support.records import trial
+from tests.support.records import final, trial, workload
 
 
 def nested(depth, text):
@@ -33,3 +33,15 @@ def test_a_candidate_that_contains_itself_is_refused():
     record["candidate"]["self"] = record["candidate"]
     with pytest.raises(InputError, match="contains itself"):
         record_row(record)
+
+
+@pytest.mark.parametrize("fields", [{"slowdown": "x"}, {"slowdown": 0}, {"repeats": [1]}, {"finalists": []}])
+def test_a_final_that_would_break_a_reader_is_refused(fields):
+    with pytest.raises(InputError, match=r"malformed final: .*(slowdown|repeats|finalist)"):
+        record_row(final({1: 5.0}, **fields))
+
+
+@pytest.mark.parametrize("work", ["x", {"flops": 1}, {"flops": "many", "bytes": 1, "dtype": "float32"}])
+def test_a_workload_with_malformed_work_is_refused(work):
+    with pytest.raises(InputError, match="malformed workload: work"):
+        workload_row(workload(work=work))

@@ -160,3 +160,8 @@ def test_writers_that_race_to_create_and_to_add_lose_and_double_nothing(database
     with ThreadPoolExecutor(4) as threads:
         assert sum(threads.map(add, [1, -1, 2, -3])) == len(records)
     assert sorted(open_store(database_url).records(), key=lambda record: record["id"]) == records
+
+
+def test_tasks_are_selected_by_shape_even_if_all_their_trials_failed(store):
+    store.add([trial(1), trial(1, name="conv", shape={"n": 7})], [workload(), workload("conv", shape={"n": 7})])
+    assert store.tasks(Selection(shape=["n=7"])) == [task("conv")]

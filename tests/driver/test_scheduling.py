@@ -9,6 +9,7 @@ import pytest
 from farm.canonical import digest
 from farm.errors import FarmError, InputError
 from farm.worker.node import SearcherLostError
+from tests.support.plugin.toy_tuner import TUNER
 from tests.support.simulated_node import CPU, Durations, WorkerDiedError, cpu_node
 from tests.support.toys import toy
 
@@ -170,11 +171,34 @@ def test_an_error_fails_only_its_own_task(simulation):
     assert [(task.stage, task.error) for task in run.tasks] == [("failed", "out of luck"), ("done", None)]
 
 
-def test_bad_input_that_discovery_finds_ends_the_campaign_before_any_trial(simulation):
-    run = simulation(toy("fine"), toy("broken", task_fault="bad_input"), nodes=[cpu_node("a")])
-    with pytest.raises(InputError, match=r"workloads\[1\].*it launches nothing"):
+def test_a_bad_entry_is_reported_at_once_and_the_others_are_tuned(simulation):
+    entries = toy("first"), toy("broken", task_fault="bad_input"), toy("last")
+    reports = []
+    run = simulation(*entries, nodes=[cpu_node("a")]).run(lambda describe: reports.append(describe()))
+    assert (stages(run), tried(run, "last")) == (["done", "done"], list(range(8)))
+    assert run.problems == [f"campaign: workloads[1]: broken on {CPU}: it launches nothing"]
+    assert any(each.given_up == run.problems and not any(task.measured for task in each.tasks) for each in reports)
+
+
+def test_an_entry_whose_workload_cannot_be_stored_fails_alone(simulation, monkeypatch):
+    discover = TUNER.discover
+
+    def with_bad_work(request, site):
+        (task,) = discover(request, site)
+        if request.name == "broken":
+            task.workload["work"] = {"flops": -1, "bytes": 1, "dtype": "float32"}
+        return [task]
+
+    monkeypatch.setattr(TUNER, "discover", with_bad_work)
+    run = simulation(toy("broken"), toy("fine"), nodes=[cpu_node("a")]).run()
+    (problem,) = run.problems
+    assert stages(run) == ["done"] and "workloads[0]" in problem and "work.flops" in problem
+
+
+def test_bad_entries_that_leave_nothing_to_tune_are_bad_input(simulation):
+    run = simulation(toy("x", task_fault="bad_input"), toy("y", task_fault="bad_input"), nodes=[cpu_node("a")])
+    with pytest.raises(InputError, match=r"workloads\[0\].*it launches nothing\n.*workloads\[1\]"):
         run.run()
-    assert tried(run) == []
 
 
 def test_a_minutes_budget_ends_on_time_and_goes_to_the_task_with_most_to_gain(simulation):

@@ -1,5 +1,7 @@
 """Tests `farm revoke`, and the filters that it shares with `farm show`."""
 
+import time
+
 import pytest
 
 from farm.canonical import digest
@@ -86,3 +88,12 @@ def test_a_revocation_must_name_something(revoke, home_store, options):
     home_store.add([final({1: 5.0})])
     assert revoke(*options.split()).status == 2
     assert not home_store.records_of_kind("revocation")
+
+
+def test_revoking_a_node_takes_the_records_that_its_clock_put_in_the_future(command, revoke, home_store):
+    home_store.add([final({1: 5.0}), final({2: 4.0}, node="fast", time=time.time() + 3600)])
+    assert shown(command) == [2]
+    assert revoke("--node", "fast").status == 0
+    assert shown(command) == [1]
+    home_store.add([final({3: 4.0}, node="fast", time=time.time() + 60)])
+    assert shown(command) == [3], "the repaired node's records count"
