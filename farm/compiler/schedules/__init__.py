@@ -14,15 +14,14 @@ raises no exception is used. The first family of each list runs these passes:
 
 To add a schedule, open `cpu/__init__.py` or `cuda/__init__.py`. A new way to multiply, such as another tensor
 instruction, is a `schedule_matmul` for step 3, as `cuda/tensor_core.py` shows. Anything else is a new family, listed
-before the more general ones, that raises where it does not apply. Any exception counts as that, so turn on this
-module's debug log to see why a family was passed over.
+before the more general ones, that raises ScheduleError where it does not apply. After any other failure the next family
+is used too, with a warning in the log (`failures`).
 
 Every schedule carries a complete trace of stock instructions, so a stock database can store and replay it. The
 schedules that MetaSchedule samples at random come from `design_space` instead.
 """
 
 import itertools
-import logging
 from collections.abc import Iterator
 
 import tvm_ffi
@@ -32,10 +31,9 @@ from tvm.tirx import PrimFunc
 
 from farm.compiler.schedules import cpu, cuda
 from farm.compiler.schedules.alternatives import Alternatives, ScheduleFamily
+from farm.compiler.schedules.failures import report_failure
 
 __all__ = ["default_schedule", "expert_schedules"]
-
-logger = logging.getLogger(__name__)
 
 
 def default_schedule(func: PrimFunc, target: Target) -> Schedule:
@@ -68,8 +66,8 @@ def _members(family: ScheduleFamily, func: PrimFunc, target: Target, ranks: Iter
         sch, alternatives = Schedule(func, error_render_level="fast"), Alternatives(rank)
         try:
             family(sch, target, alternatives)
-        except Exception:  # TVM refuses a transformation with any of several unrelated exception types.
-            logger.debug("%s does not apply at rank %d", family.__name__, rank, exc_info=True)
+        except Exception as error:  # TVM refuses a transformation with any of several unrelated exception types.
+            report_failure(family, func, rank, error)
             if rank == 0:
                 return
         else:
