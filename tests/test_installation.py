@@ -93,8 +93,15 @@ print(farm.__file__)
     assert package == installed.folder / "site" / "farm" and (package / "py.typed").exists()
 
 
+def test_the_command_says_what_an_install_without_dependencies_lacks(installed):
+    command = [sys.executable, "-S", "-m", "farm", "verify", "winners"]  # -S hides the installed packages
+    done = subprocess.run(command, cwd=installed.folder, env=installed.environment, capture_output=True, text=True)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert re.search(r"lacks alembic, .*psutil, .*--no-deps", done.stderr, re.DOTALL) and "pytest" not in done.stderr
+
+
 def test_help_imports_nothing_slow(installed):
-    code = "import sys, json, farm.cli.main; print(json.dumps(list(sys.modules)))"
+    code = "import sys, json, farm.cli.main, farm.cli.app; print(json.dumps(list(sys.modules)))"
     imported = json.loads(run(installed, "python", "-c", code))
     assert not {"torch", "tvm", "triton", "ray", "mlflow", "sqlalchemy"} & set(imported)
 

@@ -1,50 +1,15 @@
-"""Assembles the `farm` command. Each subcommand imports what it needs when it runs, so that --help answers at once."""
+"""Runs the `farm` command. This module imports no other package, so that it can say which ones are missing."""
 
 import gc
 import io
+import re
 import sys
-from collections.abc import Callable
-from typing import Annotated
+from importlib import metadata
 
-import typer
-
-from farm import __version__
-from farm.cli import build, campaigns, changes, heuristics, programs, results
 from farm.errors import FarmError, InputError
 
 # Records hold no reference cycles, and frequent garbage collection slows a large `show` or merge.
 _ALLOCATIONS_PER_COLLECTION = 100_000
-
-app = typer.Typer(
-    help="Tune TVM and Triton kernels on a Ray cluster, check every result, and deploy the winners.",
-    no_args_is_help=True,
-    add_completion=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-    pretty_exceptions_enable=False,  # they print local variables, which may hold passwords
-)
-_PANELS: dict[str, list[Callable[..., None]]] = {
-    "Tune": [campaigns.tune, campaigns.plan, programs.capture, campaigns.nodes, campaigns.schema],
-    "Look": [results.show, results.ui, results.diff],
-    "Deploy": [results.pull_database, campaigns.verify, programs.run, build.build],
-    "Maintain": [changes.merge, changes.revoke, heuristics.learn, heuristics.export_autoheuristic],
-}
-for panel, commands in _PANELS.items():
-    for command in commands:
-        settings = programs.WRAPPER_SETTINGS if command in (programs.capture, programs.run) else None
-        app.command(rich_help_panel=panel, context_settings=settings)(command)
-
-
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        print(f"farm {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    pass  # only declares the options that come before a subcommand
 
 
 def main() -> None:
@@ -53,9 +18,30 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, since an ASCII locale has no µ
     try:
+        _run()
+    except ModuleNotFoundError:
+        if not (missing := _missing_packages()):
+            raise
+        sys.exit(
+            f"farm: this command needs the full install, and this one lacks {', '.join(missing)}.\n"
+            "Install farm again without --no-deps. Serving from Python needs only its own framework."
+        )
+
+
+def _run() -> None:
+    from farm.cli.app import app
+
+    try:
         app(prog_name="farm")
     except FarmError as error:
         from farm.cli.layout import printable
 
         print("\n".join(map(printable, f"farm: {error}".expandtabs().split("\n"))), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _missing_packages() -> list[str]:
+    """Lists farm's dependencies that are not installed, leaving out its extras."""
+    required = [text for each in metadata.distributions(name="farm") for text in each.requires or ()]
+    names = {re.split(r"[^\w.-]", text)[0] for text in required if ";" not in text}
+    return sorted(name for name in names if not any(metadata.distributions(name=name)))
