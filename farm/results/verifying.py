@@ -11,6 +11,7 @@ from typing import Literal, cast
 
 from farm.campaign.plan import Item, Plan, plan_campaign
 from farm.canonical import digest
+from farm.compiler.tir.ffi import ffi_problem
 from farm.driver.task_run import joined, with_settings
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
@@ -93,9 +94,12 @@ def _check_versions(section: PulledSection, is_required: bool) -> Finding:
     if section.tuner not in tuners():
         return Finding("skipped", subject, "this version of farm has no such tuner")
     installed = tuners()[section.tuner].toolchain(section.hardware)
-    if installed == section.toolchain:
+    if installed != section.toolchain:
+        detail = f"tuned with {pulled}, but this machine has {describe_toolchain(installed)}"
+    elif "tvm" in installed and (problem := ffi_problem()):
+        detail = problem
+    else:
         return Finding("ok", subject, f"{len(section.winners)} winners for {pulled}")
-    detail = f"tuned with {pulled}, but this machine has {describe_toolchain(installed)}"
     return Finding("failed" if is_required else "skipped", subject, detail)
 
 

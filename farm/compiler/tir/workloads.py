@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm.tirx import PrimFunc
 
 from farm.canonical import Json
+from farm.compiler.tir.ffi import prepare_ffi
 from farm.compiler.tir.toolchain import TUNER_NAME
 from farm.errors import InputError
 from farm.records.types import Workload
@@ -18,6 +19,8 @@ from farm.records.types import Workload
 _FORBIDDEN = ("EnvFunc", "call_packed", "call_cpacked", "call_trace_packed", "pragma_import_")
 _PLAIN_TYPE_INDICES = (0, 1, 2, 3, 5)  # none, int, bool, float, dtype
 _CONSTANTS = ("ir.IntImm", "ir.FloatImm")
+
+prepare_ffi()  # here, since whatever makes a key, a trace or a kernel imports this module
 
 
 def normalized(func: PrimFunc) -> PrimFunc:
