@@ -31,7 +31,7 @@ def keys_of(task):
         "check": task.check["digest"],
         "check_inputs": task.check["inputs"],
         # Serving looks a model or a Triton kernel up by these.
-        **{k: v for k, v in workload["definition"].items() if k in ("programs", "graphs", "inputs", "kernel")},
+        **{k: v for k, v in workload["definition"].items() if k in ("programs", "checked", "graphs", "inputs", "kernel")},
     }
 
 

@@ -6,9 +6,10 @@ from farm.records.types import Toolchain
 
 TUNER_NAME = "relax"  # the name under which whole models' records are stored
 
-# Raise it when the same kernels come to run differently. A change to a kernel changes that kernel's own key.
-_LOWERING = "1"
+# Raise it when the same kernels come to run differently.
+_EXECUTOR = 1
 
 
 def toolchain(hardware: HardwareClass) -> Toolchain:
-    return kernels.toolchain(hardware) | {"lowering": _LOWERING}
+    """Returns the kernels' versions, and the executor's. Stored toolchains that name no executor are of the first."""
+    return kernels.toolchain(hardware) | ({"executor": str(_EXECUTOR)} if _EXECUTOR > 1 else {})

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+import torch
 from torch import fx
 
 from farm.canonical import digest
@@ -33,6 +35,37 @@ class Program:
 
     @cached_property
     def key(self) -> str:
+        """Returns a digest of all that the program computes, and of how, except for the values of its tensors.
+
+        A campaign's check of a whole model is stored under it.
+        """
+        results = [view.node for view in self.graph.outputs if isinstance(view, View)]
+        numbers = {node: n for n, node in enumerate(ancestry([*results, *self.graph.effects]))}
+
+        def described(value: Any) -> Any:
+            if isinstance(value, View):
+                return {"node": numbers[value.node], "view": described((value.shape, value.strides, value.offset))}
+            if isinstance(value, list | tuple):
+                return [described(item) for item in value]
+            return value.type if isinstance(value, torch.device) else repr(value)
+
+        nodes = [
+            (
+                x.kind,
+                x.kind != "input" and x.name,
+                x.args,
+                sorted(x.kwargs.items()),
+                x.shape,
+                x.dtype,
+                x.order,
+                x.static,
+            )
+            for x in numbers
+        ]
+        return digest([self.timing_key, described(nodes), described(self.graph.outputs)])
+
+    @cached_property
+    def timing_key(self) -> str:
         """Returns a digest of the steps, which tells programs apart well enough to say which a timing belongs to.
 
         It ignores how the steps are ordered and connected. Model winners are stored under it, so it must not change.

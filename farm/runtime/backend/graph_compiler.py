@@ -3,9 +3,6 @@
 import warnings
 from pathlib import Path
 
-import torch
-
-from farm.compiler.executor.executor import Executor
 from farm.compiler.graph.importer import UntraceableError
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.primfunc import prim_func
@@ -22,7 +19,7 @@ from farm.runtime.backend.assembly import build_executor
 from farm.runtime.backend.dispatch import PyTorchWinsError
 from farm.runtime.backend.nearest_trace import try_nearest_trace
 from farm.runtime.backend.options import BackendOptions
-from farm.runtime.backend.validation import disagreement, quick_benchmark
+from farm.runtime.backend.validation import quick_benchmark, traced_disagreement
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner, describe_misses
 from farm.runtime.folder import MANIFEST, PulledFolder
 
@@ -44,7 +41,8 @@ class GraphCompiler:
             raise UntraceableError(f"it is on {device}, and only CPU and CUDA are compiled")
         hardware = device_class(device, runtime_threads)
         winners = self._winners(hardware)
-        if model_winner := winners.models.get(program.key):
+        is_checked = bool(winners.checked) and program.key in winners.checked
+        if model_winner := winners.model_of(program):
             program = lower(traced.module, traced.weights, attention=model_winner.candidate["attention"])
         hits = self._hits(program, winners, hardware)
         if new := [name for name in program.unsupported if name not in self._reported_operators]:
@@ -54,8 +52,12 @@ class GraphCompiler:
             theirs, ours = model_winner.pytorch_microseconds, model_winner.microseconds
             raise PyTorchWinsError(f"tuning timed {theirs:.0f} µs against {ours:.0f}")
         executor = build_executor(program, hits, hardware, self._options)
-        if not model_winner and traced.can_repeat:
-            self._validate(executor, traced, device)
+        if not is_checked and (problem := traced_disagreement(executor, traced)):
+            raise UntraceableError(f"its compiled form disagrees with PyTorch ({problem})")
+        if not model_winner and traced.can_repeat and self._options.keep_pytorch:
+            ours, theirs = quick_benchmark([executor, traced.eager], traced.inputs, device)
+            if is_clearly_faster(theirs, than=ours, rough=True):
+                raise PyTorchWinsError(f"it took {theirs:.0f} µs against {ours:.0f} compiled")
         return executor
 
     def _winners(self, hardware: HardwareClass) -> ProgramWinners:
@@ -109,13 +111,3 @@ class GraphCompiler:
             if nearest := try_nearest_trace(prim_func(kernel, hardware.kind), winners.pulled_kernels, hardware):
                 found[kernel.key] = TimedWinner(nearest.candidate, nearest.microseconds, None)
         return found
-
-    def _validate(self, executor: Executor, traced: Traced, device: torch.device) -> None:
-        """Raises if the executor disagrees with PyTorch on the first inputs, or with `keep_pytorch`, is slower."""
-        expected = traced.eager(traced.inputs)
-        if problem := disagreement(executor(traced.inputs), expected):
-            raise UntraceableError(f"its compiled form disagrees with PyTorch ({problem})")
-        if self._options.keep_pytorch:
-            ours, theirs = quick_benchmark([executor, traced.eager], traced.inputs, device)
-            if is_clearly_faster(theirs, than=ours, rough=True):
-                raise PyTorchWinsError(f"it took {theirs:.0f} µs against {ours:.0f} compiled")

@@ -1,37 +1,136 @@
-"""Compares a compiled graph with PyTorch on its first input, where no campaign has checked it as a whole."""
+"""Compares a compiled graph with PyTorch, in its results and its speed."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from farm.compiler.graph.trace import GraphRunner
+from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.measure.interleaved import Timings, time_interleaved
+from farm.runtime.backend.probes import asserted_inputs, probe_inputs
+from farm.runtime.backend.rounding import run_with_noise, typical_magnitude
 
 _MIN_ROUNDS, _MAX_ROUNDS, _ENOUGH_SECONDS = 3, 7, 0.5
+_TOLERANCE, _COARSE_TOLERANCE = 2e-3, 0.05  # enough for a deep model. The second is for narrow floats and TF32.
+_NOISY_RUNS = 16
 
 
-def disagreement(actual: Sequence[Any], expected: Sequence[Any]) -> str | None:
-    """Describes the first output that differs from PyTorch's, or returns None.
+def traced_disagreement(runner: GraphRunner, traced: Traced) -> str | None:
+    """Returns the `disagreement` of a runner with the graph that it was compiled from.
 
-    It is there to catch a kernel that is plainly wrong, so it is loose enough for a deep model's rounding. Of outputs
-    that are not floats, it compares only the shape and dtype.
+    A graph with a user's operator is not run, since nobody knows what an extra call of that does.
     """
-    pairs = [(a, b) for a, b in zip(actual, expected, strict=True) if isinstance(b, torch.Tensor) and b.numel()]
-    coarse = any(b.is_cuda or (b.is_floating_point() and b.element_size() < 4) for _, b in pairs)  # TF32, or half
-    for number, (a, b) in enumerate(pairs):
+    if any(getattr(node.target, "namespace", "aten") not in ("aten", "prims") for node in traced.module.graph.nodes):
+        return None
+    eager, fixed = traced.eager, traced.weights
+    gpus = list({x.device for x in _examples(traced) if x.is_cuda})
+    if gpus:
+        fixed = [a or b for a, b in zip(fixed, asserted_inputs(traced.module), strict=True)]
+    if traced.is_random:  # each run then draws the numbers that the real call will
+        runner, eager = (torch.random.fork_rng(gpus)(each) for each in (runner, eager))
+    return disagreement(runner, eager, traced.inputs, fixed)
+
+
+def disagreement(
+    runner: GraphRunner, eager: GraphRunner, inputs: Sequence[torch.Tensor], fixed: Sequence[bool]
+) -> str | None:
+    """Describes an output in which `runner` differs from `eager` by more than rounding, or returns None.
+
+    They are compared on `inputs`, and again with random values in those that are not `fixed`. That usually takes two
+    calls of each. Weights should be fixed, and on a GPU so must the `asserted_inputs`.
+    """
+    if problem := _difference(runner(inputs), eager(inputs), partial(run_with_noise, eager, inputs, fixed)):
+        return problem
+    for integers in (True, False):
+        was_run = False
+        for positive in (False, True):
+            if (probes := probe_inputs(inputs, fixed, positive=positive, integers=integers)) is None:
+                return None
+            try:
+                expected = eager(probes)
+            except (RuntimeError, IndexError, ValueError):  # the graph does not take such values
+                continue
+            if problem := _difference(runner(probes), expected, partial(run_with_noise, eager, probes, fixed)):
+                return f"{problem} on random inputs"
+            was_run = True
+            if all(_shows_something(x) for x in expected if torch.is_tensor(x) and x.is_floating_point()):
+                break
+        if was_run:
+            break
+    return None
+
+
+def _examples(traced: Traced) -> list[torch.Tensor]:
+    return [x for node in traced.module.graph.nodes if torch.is_tensor(x := node.meta.get("val"))]
+
+
+def _shows_something(output: torch.Tensor) -> bool:
+    """Says whether the output has finite values other than zero, which the logarithm of a negative input does not."""
+    return not output.numel() or typical_magnitude(_comparable(output)) > 0
+
+
+def _difference(actual: Sequence[Any], expected: Sequence[Any], noisy: Callable[[int], Sequence[Any]]) -> str | None:
+    """Describes the first output that differs by more than rounding. `noisy` runs PyTorch with other roundings."""
+    differing = {}
+    for number, (a, b) in enumerate(zip(actual, expected, strict=True)):
+        if not torch.is_tensor(b):
+            continue  # tracing has made it a constant
         if a.shape != b.shape or a.dtype != b.dtype:
             return f"output {number} is {a.dtype} {list(a.shape)}, not {b.dtype} {list(b.shape)}"
-        if b.is_floating_point():
-            scale = b.nan_to_num(0, 0, 0).abs().float().mean().item()
-            tolerance = 0.05 if coarse else 2e-3
-            right = torch.isclose(a, b, rtol=tolerance, atol=tolerance * scale + 1e-6, equal_nan=True)
-            # Rounding may tip a few elements over a threshold.
-            if (share := 1 - right.sum().item() / b.numel()) > 0.01:
-                return f"{share:.0%} of output {number} differs"
-    return None
+        if (output := _Output(a, b)).wrong:
+            differing[number] = output
+    for seed in range(_NOISY_RUNS):
+        if not differing:
+            break
+        try:
+            results = noisy(seed)
+        except (RuntimeError, IndexError, ValueError):  # an error has taken a value out of an operator's domain
+            continue
+        differing = {number: x for number, x in differing.items() if not x.is_explained_by(results[number])}
+    return next((f"{x.wrong} of {x.size} elements of output {n} differ" for n, x in differing.items()), None)
+
+
+class _Output:
+    """Holds the elements of one output that lie outside its tolerance. Integers and booleans have none."""
+
+    def __init__(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
+        self.size = expected.numel()
+        is_coarse = expected.is_cuda or expected.element_size() < 4
+        actual, self._expected = _comparable(actual), _comparable(expected)
+        self._relative = _COARSE_TOLERANCE if is_coarse else _TOLERANCE
+        is_float = self._expected.is_floating_point()
+        self._absolute = self._relative * typical_magnitude(self._expected) + 1e-6 if is_float else 0
+        self._actual, self._outside = actual, self._differs(actual)
+        self._unstable = torch.zeros_like(self._outside)
+        self.wrong = int(self._outside.count_nonzero())
+
+    def is_explained_by(self, noisy: torch.Tensor) -> bool:
+        """Excuses the elements that noise has moved about as far, and says whether enough are excused by now.
+
+        A few runs do not tip every element that lies at a threshold, so one may be left for every four that they tip.
+        """
+        noisy = _comparable(noisy)
+        moved = self._differs(noisy)
+        self._unstable |= moved
+        if noisy.is_floating_point():
+            error, noise = (self._actual - self._expected).abs(), (noisy - self._expected).abs()
+            moved = (error <= 2 * noise) | (moved & ~(noisy.isfinite() & self._expected.isfinite()))
+        self._outside &= ~moved
+        self.wrong = int(self._outside.count_nonzero())
+        return self.wrong <= min(int(self._unstable.count_nonzero()) // 4, self.size // 100)
+
+    def _differs(self, values: torch.Tensor) -> torch.Tensor:
+        if not values.is_floating_point():
+            return values != self._expected
+        return ~torch.isclose(values, self._expected, self._relative, self._absolute, equal_nan=True)
+
+
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns complex numbers as pairs of reals, and narrow floats as float32."""
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
 
 
 def quick_benchmark(

@@ -1,6 +1,6 @@
 """Looks up what tuning found for a program: a schedule for each kernel, and where PyTorch was faster."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -35,9 +35,10 @@ class ProgramWinners:
     """Holds the kernel and model winners of one hardware class."""
 
     kernels: Mapping[str, TimedWinner] = field(default_factory=dict)  # by workload key
-    models: Mapping[str, TimedWinner] = field(default_factory=dict)  # by the key of each of their programs
+    models: Mapping[str, TimedWinner] = field(default_factory=dict)  # by each program's `key` and `timing_key`
     why_empty: str | None = None  # why there are no kernel winners, for the message of a miss
     pulled_kernels: Sequence[PulledWinner] = ()  # with their workloads, so that other shapes can try their traces
+    checked: Collection[str] = ()  # the `key` of each program that a campaign has compared with PyTorch as a whole
 
     @staticmethod
     def pulled(folder: PulledFolder, hardware: HardwareClass) -> "ProgramWinners":
@@ -46,12 +47,20 @@ class ProgramWinners:
             folder.winners(tuner.TUNER_NAME, hardware, tuner.toolchain(hardware))
             for tuner in (kernel_toolchain, model_toolchain)
         )
+        described = [(winner, winner.workload["definition"]) for winner in models.by_key.values()]
+        # A check holds only for the kernels' winners that it ran with.
+        complete = (x for _, x in described if all(key in kernels.by_key for key in x["kernels"]))
         return ProgramWinners(
             {key: _tuned(winner) for key, winner in kernels.by_key.items()},
-            {key: _tuned(x) for x in models.by_key.values() for key in x.workload["definition"]["programs"]},
+            {key: _tuned(winner) for winner, x in described for key in (*x["programs"], *x.get("checked", ()))},
             kernels.why_empty,
             list(kernels.by_key.values()),
+            {key for x in complete for key in x.get("checked", ())},
         )
+
+    def model_of(self, program: Program) -> TimedWinner | None:
+        """Returns the winner of the model that has this program, or else of one that has the same steps."""
+        return (self.models.get(program.key) or self.models.get(program.timing_key)) if self.models else None
 
     def look_up(self, program: Program) -> tuple[dict[str, TimedWinner], list[FusedKernel]]:
         """Returns the kernels' winners, by `FusedKernel.key`, and the tunable kernels that have none."""

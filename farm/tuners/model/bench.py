@@ -8,11 +8,13 @@ import torch
 from farm.canonical import digest
 from farm.compiler.graph.program import lower
 from farm.compiler.graph.trace import GraphRunner, Traced
+from farm.measure.outcomes import WrongResultError
 from farm.measure.outputs import TF32_EPSILON, require_checkable
 from farm.measure.timers import CpuTimer
 from farm.records.types import Candidate
 from farm.runtime.backend.assembly import build_executor
 from farm.runtime.backend.options import BackendOptions
+from farm.runtime.backend.validation import traced_disagreement
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner
 from farm.tuners.model.loading import backend_with, load_model, outputs_of
 from farm.tuners.protocol import Bench, Site, Task
@@ -41,9 +43,12 @@ class ModelBench(Bench):
     def load(self, candidate: Candidate, artifact: Any) -> "_CompiledModel":
         def compiler(traced: Traced) -> GraphRunner:
             program = lower(traced.module, traced.weights, attention=candidate["attention"])
-            return build_executor(
-                program, self._winners.look_up(program)[0], self._hardware, BackendOptions(strict=True)
-            )
+            hits, _ = self._winners.look_up(program)
+            executor = build_executor(program, hits, self._hardware, BackendOptions(strict=True))
+            # The backend will not check this graph again, and the example inputs may be as plain as zeros.
+            if problem := traced_disagreement(executor, traced):
+                raise WrongResultError(problem)
+            return executor
 
         if digest(candidate) not in self._loaded:
             self._loaded[digest(candidate)] = _CompiledModel(self, self._model.compiled(backend_with(compiler)))

@@ -115,10 +115,14 @@ def _whole_task(request: Request, runs: Mapping[Attention | None, list[Program]]
         name=request.name,
         shape=request.shape,
         family=digest([TUNER_NAME, request.spec["model"]]),
-        definition={"programs": list(dict.fromkeys(keys[None])), "kernels": after},
+        definition={
+            "programs": list(dict.fromkeys(program.timing_key for program in runs[None])),
+            "checked": list(dict.fromkeys(keys[None])),
+            "kernels": after,
+        },
     )
     spec = {"model": request.spec["model"], "shape": request.shape}
-    case = Case(inputs=digest(spec)[:16], check="reference", digest=workload["key"], spec=spec)
+    case = Case(inputs=digest(spec)[:16], check="reference", digest=workload["key"], spec=spec | {"winners": {}})
     return Task(
         workload,
         (case,),

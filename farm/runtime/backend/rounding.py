@@ -1,0 +1,72 @@
+"""Runs PyTorch with random errors of the size of rounding, to show how far rounding alone can move a graph's outputs.
+
+No fixed tolerance can say that: one rounding may change an argmax, or which side of a threshold a value lies on.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from farm.compiler.graph.trace import GraphRunner
+from farm.measure.outputs import TF32_EPSILON
+from farm.runtime.backend.probes import with_values
+
+_SAMPLED_ELEMENTS = 4096
+# The largest error, in units of a dtype's epsilon. Narrow floats are summed in float32, so they are rounded only once.
+_NARROW_ERROR, _WIDE_ERROR = 2, 64
+# These operators only move or select elements, so they round nothing.
+_EXACT = {"_unsafe_view", "amax", "amin", "cat", "clone", "constant_pad_nd", "embedding", "flip", "gather", "index"}
+_EXACT |= {"index_select", "masked_fill", "repeat", "roll", "sort", "stack", "topk", "tril", "triu", "where"}
+
+
+def run_with_noise(
+    eager: GraphRunner, inputs: Sequence[torch.Tensor], fixed: Sequence[bool], seed: int
+) -> Sequence[Any]:
+    """Runs `eager` with an error in each operator's float results, and in the float inputs that are not `fixed`."""
+    noise = _Noise(seed)
+    moved = [x if stays else noise.added_to(x, is_sum=False) for x, stays in zip(inputs, fixed, strict=True)]
+    with noise:
+        return eager(moved)
+
+
+def typical_magnitude(tensor: torch.Tensor) -> float:
+    """Returns the median of a sample's distinct, finite, nonzero magnitudes. A mask of -1e9 does not raise it."""
+    sample = tensor.flatten()[:: tensor.numel() // _SAMPLED_ELEMENTS | 1].abs().double()
+    sample = sample[(sample > 0) & sample.isfinite()].unique()
+    return sample.median().item() if sample.numel() else 0.0
+
+
+class _Noise(TorchDispatchMode):
+    """Adds an error to the result of each operator that computes new floats from floats."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        operator: Any = func
+        reads_floats = any(torch.is_tensor(x) and x.is_floating_point() for x in pytree.tree_leaves(args))
+        is_exact = operator.is_view or operator.overloadpacket.__name__ in _EXACT or not reads_floats
+        if is_exact or operator._schema.is_mutable:
+            return result
+        is_sum = torch.Tag.pointwise not in operator.tags
+        return pytree.tree_map_only(torch.Tensor, lambda x: self.added_to(x, is_sum), result)
+
+    def added_to(self, tensor: torch.Tensor, is_sum: bool) -> torch.Tensor:
+        """Returns a copy with errors. A small sum gets a typical one's, since it is only as exact as its terms."""
+        if not (tensor.is_floating_point() and tensor.numel() and tensor.layout == torch.strided):
+            return tensor
+        info = torch.finfo(tensor.dtype)
+        error = info.eps * (_NARROW_ERROR if tensor.element_size() < 4 else _WIDE_ERROR)
+        if is_sum and tensor.is_cuda and tensor.dtype == torch.float32:
+            error = TF32_EPSILON
+        exact = tensor if tensor.element_size() >= 4 else tensor.float()
+        errors = torch.empty(tensor.shape, dtype=exact.dtype, device="cpu").uniform_(
+            -error, error, generator=self._generator
+        )
+        moved = exact + errors.to(exact.device) * (exact.abs() + (typical_magnitude(exact) if is_sum else 0))
+        return with_values(tensor, moved.clamp(info.min, info.max).where(exact.isfinite() & (exact != 0), exact))
