@@ -13,6 +13,8 @@ from farm.campaign.plan import plan_campaign
 from farm.hardware.classes import parse_class
 from farm.tuners.protocol import Site
 
+LOOKED_UP = ("programs", "checked", "graphs", "inputs", "kernel")  # serving finds a model or a Triton kernel by these
+
 
 def tasks_of(campaign, hardware, scratch):
     plan = plan_campaign(campaign)
@@ -30,8 +32,7 @@ def keys_of(task):
         **{field: workload[field] for field in ("tuner", "key", "family")},
         "check": task.check["digest"],
         "check_inputs": task.check["inputs"],
-        # Serving looks a model or a Triton kernel up by these.
-        **{k: v for k, v in workload["definition"].items() if k in ("programs", "checked", "graphs", "inputs", "kernel")},
+        **{k: v for k, v in workload["definition"].items() if k in LOOKED_UP},
     }
 
 

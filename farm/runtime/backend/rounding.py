@@ -20,13 +20,17 @@ _NARROW_ERROR, _WIDE_ERROR = 2, 64
 # These operators only move or select elements, so they round nothing.
 _EXACT = {"_unsafe_view", "amax", "amin", "cat", "clone", "constant_pad_nd", "embedding", "flip", "gather", "index"}
 _EXACT |= {"index_select", "masked_fill", "repeat", "roll", "sort", "stack", "topk", "tril", "triu", "where"}
+_EXACT |= {"_to_copy"}  # a cast rounds, but in only one way
 
 
 def run_with_noise(
-    eager: GraphRunner, inputs: Sequence[torch.Tensor], fixed: Sequence[bool], seed: int
+    eager: GraphRunner, inputs: Sequence[torch.Tensor], fixed: Sequence[bool], seed: int, tf32: bool = True
 ) -> Sequence[Any]:
-    """Runs `eager` with an error in each operator's float results, and in the float inputs that are not `fixed`."""
-    noise = _Noise(seed)
+    """Runs `eager` with an error in each operator's float results, and in the float inputs that are not `fixed`.
+
+    With `tf32`, float32 sums on a GPU get the errors of that format.
+    """
+    noise = _Noise(seed, tf32)
     moved = [x if stays else noise.added_to(x, is_sum=False) for x, stays in zip(inputs, fixed, strict=True)]
     with noise:
         return eager(moved)
@@ -42,8 +46,9 @@ def typical_magnitude(tensor: torch.Tensor) -> float:
 class _Noise(TorchDispatchMode):
     """Adds an error to the result of each operator that computes new floats from floats."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, tf32: bool) -> None:
         super().__init__()
+        self._tf32 = tf32
         self._generator = torch.Generator().manual_seed(seed)
 
     def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,7 +67,7 @@ class _Noise(TorchDispatchMode):
             return tensor
         info = torch.finfo(tensor.dtype)
         error = info.eps * (_NARROW_ERROR if tensor.element_size() < 4 else _WIDE_ERROR)
-        if is_sum and tensor.is_cuda and tensor.dtype == torch.float32:
+        if is_sum and self._tf32 and tensor.is_cuda and tensor.dtype == torch.float32:
             error = TF32_EPSILON
         exact = tensor if tensor.element_size() >= 4 else tensor.float()
         errors = torch.empty(tensor.shape, dtype=exact.dtype, device="cpu").uniform_(
