@@ -59,14 +59,17 @@ class Expected:
             info = torch.finfo(value.dtype)
             self._allowed = relative * (magnitude + _typical(magnitude)) + info.tiny * info.eps
 
+    def matches(self, actual: torch.Tensor) -> torch.Tensor:
+        """Says which elements are right. `actual` has the stored value's shape, dtype and device."""
+        right = (actual == self._value) | (actual.isnan() & self._value.isnan())
+        return right if self._allowed is None else right | ((actual - self._value).abs() <= self._allowed)
+
     def mismatch(self, actual: torch.Tensor) -> str | None:
         """Returns a message that says how `actual` is wrong, or None if it is right."""
         actual = _widened(actual).to(self._value.device)
         if actual.shape != self._value.shape:
             return f"{self._name} has shape {list(actual.shape)}, not {list(self._value.shape)}"
-        right = (actual == self._value) | (actual.isnan() & self._value.isnan())
-        if self._allowed is not None:
-            right |= (actual - self._value).abs() <= self._allowed
+        right = self.matches(actual)
         if right.all():
             return None
         first = tuple(int(index) for index in torch.unravel_index(right.flatten().byte().argmin(), right.shape))

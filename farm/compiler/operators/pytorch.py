@@ -1,7 +1,7 @@
 """Runs each operator in PyTorch, for its sample inputs, its expected output, and the baselines that it must beat."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -32,6 +32,12 @@ def kernel_inputs(operator: Operator, arguments: list[torch.Tensor]) -> list[tor
     x, *others = arguments
     x = x.permute(0, 2, 3, 1).contiguous() if operator.is_convolution else x
     return [x, *others, *([weight_offsets(others[0])] if operator.unsigned else [])]
+
+
+def arguments_of(operator: Operator, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Undoes `kernel_inputs`."""
+    x, *others = inputs[: len(operator.arguments())]
+    return [x.permute(0, 3, 1, 2) if operator.is_convolution else x, *others]
 
 
 def weight_offsets(weight: torch.Tensor) -> torch.Tensor:

@@ -23,15 +23,15 @@ from farm.measure.outcomes import OutOfResourcesError, WrongResultError
 from farm.measure.outputs import Expected, poison
 from farm.measure.timers import timer
 from farm.records.types import Candidate
+from farm.tuners.metaschedule.pytorch_reference import ExpectedFromPyTorch, PyTorchReference, has_pytorch_form
 from farm.tuners.metaschedule.references import reference_data
 from farm.tuners.protocol import Bench, Site, Task
-from farm.tuners.sources import load_object
 
 Timer = Callable[[], float]
 
 # A kernel exceeds one of these limits if it takes more than that many microseconds, and that multiple of the best time.
 _SLOW = (3_000, 3)  # the time from its check serves as its first sample
-_VERY_SLOW = (150_000, 10)  # on a CPU, its check does not run it a second time
+_VERY_SLOW = (150_000, 10)  # on a CPU, it is not run again only to time it
 _GUARD_BYTES, _GUARD_PATTERN = 4 * ALIGNMENT, 0xA5
 _RESOURCE_ERRORS = ("OUT_OF_RESOURCES", "dynamic shared memory size", "out of memory")
 
@@ -66,25 +66,31 @@ class _CaseTensors:
 
     def __init__(self, func: PrimFunc, spec: Json, share: float, site: Site, is_cold: bool) -> None:
         self.share, self.device = share, site.hardware.device
-        self._spec, self._site = spec, site
+        self._spec = spec
         self._flow = flow = Dataflow(func)
         self._names = [param.name for param in func.params]
         self._reference = reference = reference_data(func, flow, spec, site)
         self._weights = [index for index in layout_free(func) if index not in flow.outputs]
         self._flushed = self._weights if is_cold and self.device == "cpu" else []
-        self._expected = {
-            index: Expected(value, relative_tolerance(flow, value.dtype, self.device), f"output {self._names[index]}")
-            for index, value in reference.expected.items()
-        }
+        self._pytorch = PyTorchReference(spec) if has_pytorch_form(spec) else None
+        self._expected = {n: self._expect(n, value, reference.inputs) for n, value in reference.expected.items()}
+        special = self._pytorch.special_cases(reference.inputs, self._weights) if self._pytorch else []
+        self._special = [(x, self._expect(flow.outputs[0], value, x, " on special values")) for x, value in special]
         self._outputs = {index: _GuardedOutput(flow.layouts[index], self.device) for index in flow.outputs}
         self.inputs = {index: tensor.clone() for index, tensor in reference.inputs.items() if index not in flow.outputs}
         # TVM reuses temporaries, so a kernel that fails to fill one could pass on what the last one left there.
-        # To prevent that, every run but the checked one is on other values.
+        # To prevent that, every run but the first checked one is on other values.
         self._timing_inputs = {
             index: tensor.roll(1) if tensor.is_floating_point() else tensor.clone()
             for index, tensor in self.inputs.items()
             if index not in self._weights
         }
+
+    def _expect(self, index: int, value: torch.Tensor, inputs: Tensors, where: str = "") -> Expected:
+        relative, name = relative_tolerance(self._flow, value.dtype, self.device), f"output {self._names[index]}{where}"
+        if self._pytorch:
+            return ExpectedFromPyTorch(value, relative, name, self._pytorch, inputs)
+        return Expected(value, relative, name)
 
     def arguments(self, packed: Tensors, for_timing: bool) -> list[torch.Tensor]:
         """Returns a kernel's arguments in order, with its `packed` weights in place of the originals."""
@@ -105,10 +111,7 @@ class _CaseTensors:
             for again in (False, True) if has_integers else (False,):
                 self._poison(again)
                 microseconds = self.run_once(main, self.arguments(packed, for_timing=False))
-                for index, output in self._outputs.items():
-                    if output.take_overwritten():
-                        raise WrongResultError(f"it wrote outside output {self._names[index]}")
-                    self._expected[index].require(output.tensor)
+                self._require(self._expected)
         finally:
             changed = [
                 index for index, tensor in self.inputs.items() if not _same_bits(tensor, self._reference.inputs[index])
@@ -119,6 +122,18 @@ class _CaseTensors:
         if changed:
             raise WrongResultError(f"it changed input {self._names[changed[0]]}")
         return microseconds
+
+    def check_special_values(self, main: Callable, packed: Tensors) -> list[float]:
+        """Checks a kernel that has passed `check` on special values, and returns the microseconds of each run."""
+        times = []
+        for inputs, expected in self._special:
+            ((index, output),) = self._outputs.items()
+            tensors = {n: x.clone() for n, x in inputs.items() if n not in packed} | packed | {index: output.tensor}
+            # Where NaN is the right value, it would not show as poison.
+            output.tensor.fill_(1)
+            times.append(self.run_once(main, [tensors[n] for n in range(len(tensors))]))
+            self._require({index: expected})
+        return times
 
     def run_once(self, main: Callable, arguments: list[torch.Tensor]) -> float:
         """Returns the microseconds of one run, by the wall clock."""
@@ -148,9 +163,8 @@ class _CaseTensors:
             arguments = [argument.to(self.device) for argument in pytorch.sample_arguments(operator)]
             name, calls = pytorch.baselines(operator, arguments)
             timers = [timer(self.device, call) for call in calls]
-        elif self._spec.get("baseline"):
-            place, description = self._spec["baseline"]
-            call = load_object(self._site.root, place)(description, list(inputs.values()))
+        elif self._pytorch:
+            call = self._pytorch.kernel_call(list(inputs.values()))
             name, timers = "pytorch", [self.timer(call, inputs)]
         else:
             return None
@@ -158,6 +172,12 @@ class _CaseTensors:
         if len(timers) == 1:
             return name, timers[0]
         return name, min(timers, key=lambda sample: min(sample() for _ in range(3)))
+
+    def _require(self, expected: dict[int, Expected]) -> None:
+        for index, output in self._outputs.items():
+            if output.take_overwritten():
+                raise WrongResultError(f"it wrote outside output {self._names[index]}")
+            expected[index].require(output.tensor)
 
     def _poison(self, again: bool) -> None:
         """Poisons the outputs. Elements that the function never writes get their expected value, which is zero."""
@@ -209,10 +229,11 @@ class _LoadedKernel:
 
     def _check(self, case: _CaseTensors, packed: Tensors) -> float:
         """Checks one case, and returns its best time multiplied by its share."""
-        microseconds = case.check(self._main, packed)
-        if case.device == "cuda" or not self._exceeds(microseconds, _VERY_SLOW):  # a first launch loads the cubin
-            microseconds = min(microseconds, case.run_once(self._main, case.arguments(packed, for_timing=True)))
-        return case.share * microseconds
+        times = [case.check(self._main, packed), *case.check_special_values(self._main, packed)]
+        # A first launch loads the cubin.
+        if len(times) == 1 and (case.device == "cuda" or not self._exceeds(times[0], _VERY_SLOW)):
+            times.append(case.run_once(self._main, case.arguments(packed, for_timing=True)))
+        return case.share * min(times)
 
     def _exceeds(self, microseconds: float, limits: tuple[int, int]) -> bool:
         return microseconds > max(limits[0], limits[1] * self._bench.best)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import tvm
@@ -20,6 +21,7 @@ from farm.errors import InputError
 from farm.hardware.cpu import cpu_class
 from farm.measure.outcomes import UncheckableError
 from farm.measure.outputs import poison, require_checkable
+from farm.tuners.metaschedule.pytorch_reference import PyTorchReference
 from farm.tuners.protocol import Site
 from farm.tuners.sources import load_object
 
@@ -45,9 +47,9 @@ class ReferenceData:
 def reference_data(func: PrimFunc, flow: Dataflow, spec: Json, site: Site) -> ReferenceData:
     """Returns a case's inputs and right outputs, on the site's device.
 
-    An operator's outputs come from PyTorch. Another function's come from the user's reference, or else from the
-    unscheduled function, on the first inputs that give finite outputs which are not all zero. Raises UncheckableError
-    if no inputs do.
+    The outputs of an operator or a model's kernel come from PyTorch. Another function's come from the user's reference,
+    or else from the unscheduled function. The inputs are the first that give finite outputs which are not all zero.
+    Raises UncheckableError if none do.
     """
     device = site.hardware.device
     if "operator" in spec:
@@ -56,7 +58,9 @@ def reference_data(func: PrimFunc, flow: Dataflow, spec: Json, site: Site) -> Re
         inputs = dict(enumerate(pytorch.kernel_inputs(operator, arguments)))
         return ReferenceData(inputs, {len(inputs): pytorch.expected_output(operator, arguments)})
     reference: Callable[[Tensors], ReferenceData]
-    if "reference" in spec:
+    if "fused_kernel" in spec:
+        reference = partial(_from_pytorch, PyTorchReference(spec), device)
+    elif "reference" in spec:
         reference = _UserReference(spec["reference"], flow, site)
     else:
         reference = _UnscheduledReference(func, flow, site)
@@ -70,6 +74,10 @@ def reference_data(func: PrimFunc, flow: Dataflow, spec: Json, site: Site) -> Re
         else:
             return data.to(device)
     raise problem
+
+
+def _from_pytorch(reference: PyTorchReference, device: str, inputs: Tensors) -> ReferenceData:
+    return ReferenceData(inputs, {len(inputs): reference([tensor.to(device) for tensor in inputs.values()])})
 
 
 def _given_inputs(spec: Json, flow: Dataflow, site: Site) -> Tensors:

@@ -5,15 +5,18 @@ from tvm import tirx
 from tvm.tirx import PrimFunc
 
 from farm.canonical import Json, digest
+from farm.compiler.graph.kernel import FusedKernel
+from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.operators.functions import operator_function
 from farm.compiler.schedules import default_schedule
 from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.targets import target_for
 from farm.compiler.tir.traces import candidate_of
-from farm.compiler.tir.workloads import normalized, workload_of
+from farm.compiler.tir.workloads import normalized, workload_key, workload_of
 from farm.errors import InputError
 from farm.records.types import Workload
+from farm.tuners.metaschedule.pytorch_reference import has_pytorch_form
 from farm.tuners.metaschedule.work import work_of
 from farm.tuners.protocol import Case, Site, Task
 
@@ -23,7 +26,8 @@ RANDOM_INPUTS: Json = {"hints": {}}
 
 _DEFAULT_TRIALS = 64
 _MAX_SEARCHERS = 32
-_CHECK_VERSION = 1  # raise it when sample inputs or tolerances change
+# Raise these when sample inputs or tolerances change. The first is for `tir:` entries, and the second for the rest.
+_CHECK_VERSION, _PYTORCH_CHECK_VERSION = 1, "pytorch 1"
 
 
 def function_task(
@@ -34,17 +38,18 @@ def function_task(
     shape: Json,
     weight: float = 1.0,
     cold: bool = False,
-    baseline: tuple[str, Json] | None = None,
+    fused_kernel: Json | None = None,
 ) -> Task:
-    """Returns a task that is checked against the unscheduled function, on random inputs.
+    """Returns a task that is checked on random inputs.
 
     `weight` is how often the function runs. With `cold`, layout-free weights are flushed from the CPU's caches before
-    each timed call. `baseline` is a `module:function` and some JSON. That function takes the JSON and the input
-    tensors, and returns the PyTorch call to beat.
+    each timed call. `fused_kernel` describes the kernel of a model that the function was written from. PyTorch's form
+    of that is the reference and the baseline. Without it, the reference is the unscheduled function.
     """
-    case = make_case(RANDOM_INPUTS, weight=weight, extras={"cold": cold, "baseline": baseline})
+    extras = {"cold": cold} | ({"fused_kernel": fused_kernel} if fused_kernel else {})
+    case = make_case(RANDOM_INPUTS, weight=weight, extras=extras)
     task = make_task(func, workload_of(func, name, shape), case, site)
-    task.workload["definition"] |= RANDOM_INPUTS | {"cold": cold}
+    task.workload["definition"] |= RANDOM_INPUTS | extras
     return task
 
 
@@ -56,17 +61,33 @@ def operator_task(operator: Operator, site: Site, *, name: str, shape: Json) -> 
     return make_task(func, workload, make_case({"operator": operator.to_json()}), site)
 
 
+def stored_case(workload: Workload, site: Site) -> Case:
+    """Returns the case of a workload whose campaign is not at hand.
+
+    A stored description of a model's kernel counts only if it still lowers to the workload's function.
+    """
+    definition = workload["definition"]
+    extras = {"cold": definition.get("cold", False)}
+    if "operator" in definition:
+        return make_case({"operator": definition["operator"]}, extras=extras)
+    if description := definition.get("fused_kernel"):
+        func = prim_func(FusedKernel.from_description(description), site.hardware.kind)
+        extras |= {"fused_kernel": description} if workload_key(func) == workload["key"] else {}
+    return make_case(RANDOM_INPUTS, extras=extras)
+
+
 def make_case(inputs: Json, *, weight: float = 1.0, extras: Json | None = None, code: str = "") -> Case:
     """Returns a case whose spec holds `inputs` and `extras`.
 
     `inputs` say what the kernel is given, and are part of the check's digest. `extras` are not, so pass `code`, a
     digest of any of the user's functions that they name.
     """
+    spec = inputs | (extras or {})
     return Case(
         inputs=digest(inputs)[:16],
         check="reference",
-        digest=digest([_CHECK_VERSION, inputs, code]),
-        spec=inputs | (extras or {}),
+        digest=digest([_PYTORCH_CHECK_VERSION if has_pytorch_form(spec) else _CHECK_VERSION, inputs, code]),
+        spec=spec,
         weight=weight,
     )
 

@@ -70,14 +70,12 @@ class MetaScheduleTuner(Tuner):
         return FunctionBench(task, site)
 
     def revive(self, workload: Workload, winner: Candidate, site: Site) -> Task | None:
-        from farm.tuners.metaschedule.tasks import RANDOM_INPUTS, make_case, make_task
+        from farm.tuners.metaschedule.tasks import make_task, stored_case
 
         definition = workload["definition"]
         if definition.get("needs_inputs"):
             return None
-        inputs = {"operator": definition["operator"]} if "operator" in definition else RANDOM_INPUTS
-        case = make_case(inputs, extras={"cold": definition.get("cold", False)})
-        return make_task(_function(definition["module"]), workload, case, site)
+        return make_task(_function(definition["module"]), workload, stored_case(workload, site), site)
 
     def export(self, winners: Sequence[tuple[Workload, Candidate, float]], hardware: HardwareClass, to: Path) -> Json:
         return export.write_database(winners, hardware, to)

@@ -2,13 +2,13 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
 import torch
 
-from farm.canonical import Json, digest
+from farm.canonical import digest
 from farm.compiler.executor.toolchain import TUNER_NAME
 from farm.compiler.graph.aten_rules import Attention
 from farm.compiler.graph.kernel import FusedKernel
@@ -45,13 +45,6 @@ def described_tasks(request: Request, site: Site) -> list[Task]:
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
         raise InputError(f"that is not a file of fused kernels: {error!r}") from error
     return [_kernel_task(kernel, calls, request, site) for kernel, calls in kernels]
-
-
-def pytorch_kernel(description: Json, inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
-    """Returns a kernel's baseline: the PyTorch call that the backend runs where it does not use the kernel."""
-    kernel = FusedKernel.from_description(description)
-    buffers = {view.node: tensor for view, tensor in zip(kernel.inputs, inputs, strict=True)}
-    return lambda: kernel.evaluate(buffers.__getitem__)
 
 
 def with_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
@@ -92,7 +85,6 @@ def _programs_run(request: Request, site: Site) -> dict[Attention | None, list[P
 
 
 def _kernel_task(kernel: FusedKernel, calls: int, request: Request, site: Site) -> Task:
-    description = kernel.describe()
     return function_task(
         prim_func(kernel, site.hardware.kind),
         site,
@@ -100,7 +92,7 @@ def _kernel_task(kernel: FusedKernel, calls: int, request: Request, site: Site) 
         shape=request.shape | kernel.dimensions,
         weight=calls,
         cold=bool(kernel.weights),
-        baseline=(f"{__name__}:{pytorch_kernel.__name__}", description),
+        fused_kernel=kernel.describe(),
     )
 
 
