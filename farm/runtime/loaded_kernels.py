@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from tvm.tirx import PrimFunc
 
-from farm.compiler.executor.weights import WeightCache
+from farm.compiler.executor.memory import borrowed, storage_address
+from farm.compiler.executor.weights import WeightCache, is_being_captured
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.operators.pytorch import weight_offsets
-from farm.compiler.tir.build import BuiltFunction, Layout, Packer, is_usable, usable
+from farm.compiler.tir.build import ALIGNMENT, BuiltFunction, Layout, Packer, usable
 from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.workloads import layout_free
 from farm.errors import InputError
@@ -54,27 +55,29 @@ class FunctionKernel:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def refresh(self) -> None:
-        """Packs the weights again at the next call, after a change that PyTorch does not count, as through `.data`."""
+        """Packs the weights again at the next call, as `farm.refresh` does for all kernels."""
         self._cache.clear()
 
     def _argument(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the tensor as the kernel takes it: packed, or contiguous and aligned. A weight's copy is cached."""
         if index in self._packers:
             return self._prepared(tensor, self._packers[index])
-        if is_usable(tensor):
+        if tensor.is_contiguous() and _is_aligned(tensor):
             return tensor
         return self._prepared(tensor, usable) if index in self._weights else usable(tensor)
 
     def _prepared(self, weight: torch.Tensor, prepare: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """Returns `prepare(weight)`, which must be a new tensor, from the cache where possible."""
+        if weight.is_cuda and is_being_captured():
+            return prepare(borrowed(weight))
 
         def prepare_and_wait() -> torch.Tensor:
-            prepared = prepare(weight.detach())
-            if weight.is_cuda and not torch.cuda.is_current_stream_capturing():
+            prepared = prepare(borrowed(weight))
+            if weight.is_cuda:
                 torch.cuda.current_stream(weight.device).synchronize()  # another stream may use it next
             return prepared
 
-        return self._cache.get([weight], prepare_and_wait, purpose=(prepare, weight.shape, weight.dtype))
+        return self._cache.get([weight], prepare_and_wait, purpose=prepare)
 
     def _require(self, name: str, tensor: Any, layout: Layout) -> None:
         """Raises InputError unless it is a tensor of this shape and dtype, on the kernel's device."""
@@ -129,6 +132,11 @@ def _on_device(device: torch.device, function: Callable) -> Callable:
             return function(*tensors)
 
     return guarded if device.type == "cuda" and torch.cuda.device_count() > 1 else function
+
+
+def _is_aligned(tensor: torch.Tensor) -> bool:
+    """Says whether the tensor is aligned, without `data_ptr`, which would make a cached weight look changed."""
+    return bool((storage_address(tensor) + tensor.storage_offset() * tensor.itemsize) % ALIGNMENT == 0)
 
 
 def _pack(packer: Packer, weight: torch.Tensor) -> torch.Tensor:

@@ -86,31 +86,46 @@ def test_weights_are_prepared_once_and_again_when_they_change(dense, randn, monk
     assert len(copies) == 2
     assert_linear(dense, x, weights[0].mul_(2))
     weights[1].data.mul_(2)
-    dense.refresh()
     assert_linear(dense, x, weights[1])
+    for refresh in (dense.refresh, farm.refresh):
+        before = len(copies)
+        refresh()
+        assert_linear(dense, x, weights[1])
+        assert len(copies) == before + 1
     del weight, weights
     gc.collect()
     assert not dense._cache._entries and not any(copy() is not None for copy in copies)
 
 
-def test_a_fused_optimiser_step_and_farm_refresh_reach_a_loaded_kernel(dense, randn):
+def test_a_fused_optimiser_step_and_a_write_to_one_element_reach_a_loaded_kernel(dense, randn):
     x, weight = randn(6, 32), torch.nn.Parameter(misaligned(randn(64, 32)))
     weight.grad = randn(64, 32)
     assert_linear(dense, x, weight)
     torch.optim.SGD([weight], lr=0.1, fused=True).step()
     assert_linear(dense, x, weight)
-    weight.data.mul_(2)
-    farm.refresh()
+    weight.data[40, 3] += 2
     assert_linear(dense, x, weight)
 
 
-def test_a_change_to_an_inference_tensor_is_noticed(dense, randn, device):
-    if device == "cuda":
-        pytest.skip("only weights on the CPU are sampled")
+def test_a_change_to_an_inference_tensor_is_noticed(dense, randn):
     with torch.inference_mode():
         x, weight = randn(6, 32), randn(32, 64).t()
         assert_linear(dense, x, weight)
-        assert_linear(dense, x, weight.add_(1))
+        weight[5, 7] += 1
+        assert_linear(dense, x, weight)
+
+
+def test_a_weight_that_is_first_seen_in_a_cuda_graph_is_packed_in_it(dense, randn, device):
+    if device != "cuda":
+        pytest.skip("only a GPU has graphs")
+    x, weight, graph = randn(6, 32), randn(32, 64).t(), torch.cuda.CUDAGraph()
+    dense(x, randn(32, 64).t())
+    with torch.cuda.graph(graph):
+        output = dense(x, weight)
+    assert_linear(dense, x, weight)
+    weight.data.mul_(2)
+    graph.replay()
+    torch.testing.assert_close(output, functional.linear(x, weight), atol=1e-4, rtol=1e-4)
 
 
 def test_options_choose_between_entries(folder, randn):

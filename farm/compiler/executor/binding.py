@@ -8,10 +8,11 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from farm.compiler.executor.changes import checking
 from farm.compiler.executor.cuda_graphs import CudaGraphRunner
-from farm.compiler.executor.weights import Weight, WeightCache
-from farm.compiler.graph.aten_layer_rules import running_statistics
-from farm.compiler.graph.nodes import Node, Shape, ancestry
+from farm.compiler.executor.memory import borrowed
+from farm.compiler.executor.weights import Revisions, Weight, WeightCache, is_being_captured, revisions_of
+from farm.compiler.graph.nodes import Node, Shape
 
 # By `Weight.recipe`, so that the graphs for several input shapes share their copies. Each cache lives as long as a
 # binder holds it.
@@ -26,6 +27,9 @@ class _Alias(NamedTuple):
     strides: Shape
     offset: int  # from the original's own storage offset
 
+    def of(self, original: torch.Tensor) -> torch.Tensor:
+        return original.as_strided(self.shape, self.strides, original.storage_offset() + self.offset)
+
 
 @dataclass
 class Binding:
@@ -39,63 +43,72 @@ class Binding:
     def fill(self, values: dict[Any, Any]) -> None:
         """Adds the prepared weights to a call's values, which must hold the originals already."""
         values |= self.copies
-        for key, source, (_, shape, strides, offset) in self.aliases:
-            values[key] = values[source].as_strided(shape, strides, values[source].storage_offset() + offset)
+        for key, source, alias in self.aliases:
+            values[key] = alias.of(values[source])
 
 
 class Binder:
     """Keeps a binding for each set of weights that a graph is called with.
 
     Dynamo gives one graph to all instances of a module, so there may be many. A call whose weights have not changed
-    costs one quick look-up. Otherwise each weight is looked up on its own, and prepared again only if it has to be.
+    costs one look-up. Otherwise each weight is looked up on its own, and prepared again only if it has to be.
     """
 
     def __init__(self, weights: Mapping[Hashable, Weight], sources: Sequence[Node]) -> None:
         """Takes the weights by their keys among a call's values, and the graph's inputs to watch for changes."""
         self._weights, self._sources = weights, sources
-        self._bindings = WeightCache(quick=True)
-        statistics = {key: _statistics_of(weight) for key, weight in weights.items()}
-        self._statistics = list({node for nodes in statistics.values() for node in nodes})
-        # A change to running statistics does not show on a GPU, so every new binding folds them again.
-        self._caches = {
-            key: _shared_caches.setdefault(weight.recipe, WeightCache())
-            for key, weight in weights.items()
-            if not statistics[key]
-        }
+        self._bindings = WeightCache()
+        with checking():
+            self._caches = {key: _shared_caches.setdefault(each.recipe, WeightCache()) for key, each in weights.items()}
 
     def bind(self, inputs: Mapping[Node, torch.Tensor]) -> Binding:
-        return self._bindings.get(
-            [inputs[node] for node in self._sources],
-            lambda: self._new_binding(inputs),
-            statistics=[inputs[node] for node in self._statistics],
-        )
+        """Returns the prepared weights for one call. They are valid only while the caller holds `inputs`."""
+        originals = [inputs[node] for node in self._sources]
+        if is_being_captured() and any(getattr(x, "is_cuda", False) for x in inputs.values()):
+            return self._new_binding(inputs, is_captured=True)[0]
+        return self._bindings.get_with_revisions(originals, partial(self._new_binding, inputs))[0]
 
-    def _new_binding(self, inputs: Mapping[Node, torch.Tensor]) -> Binding:
-        binding = Binding()
+    def _new_binding(self, inputs: Mapping[Node, torch.Tensor], is_captured: bool = False) -> tuple[Binding, Revisions]:
+        binding, revisions = Binding(), {}
         for key, weight in self._weights.items():
-            if key in self._caches:
-                originals = [inputs[node] for node in weight.sources]
-                prepared = self._caches[key].get(originals, partial(_prepare, weight, inputs))
+            originals, cache = [inputs[node] for node in weight.sources], self._caches[key]
+            if is_captured and any(x.is_cuda for x in originals):
+                prepared = _prepare(weight, originals)
+            elif is_captured:  # a constant, which may have been copied from the host, as no graph can do
+                prepared = cache.peek(originals)
+                prepared = _prepare(weight, originals) if prepared is None else prepared
             else:
-                prepared = _prepare(weight, inputs)
-            if isinstance(prepared, _Alias):
-                binding.aliases.append((key, weight.sources[prepared.source], prepared))
-            else:
+                prepared, read = cache.get_with_revisions(originals, partial(_observed, weight, originals))
+                revisions |= read
+            if not isinstance(prepared, _Alias):
                 binding.copies[key] = prepared
-        if device := next((x.device for x in binding.copies.values() if x.is_cuda), None):
-            torch.cuda.current_stream(device).synchronize()  # calls on other streams will read them too
-        return binding
+                continue
+            original = originals[prepared.source]
+            view = borrowed(original)
+            if weight.shape is None or view.untyped_storage() is original.untyped_storage():
+                binding.aliases.append((key, weight.sources[prepared.source], prepared))
+            else:  # only a kernel takes it, so it cannot become a result that outlives the original
+                binding.copies[key] = prepared.of(view)
+        return binding, revisions
 
 
-def _prepare(weight: Weight, inputs: Mapping[Node, torch.Tensor]) -> torch.Tensor | _Alias:
-    tensor = weight.compute(inputs)
-    for index, node in enumerate(weight.sources):
-        if inputs[node].untyped_storage() is tensor.untyped_storage():
-            return _Alias(index, tensor.shape, tensor.stride(), tensor.storage_offset() - inputs[node].storage_offset())
+def _observed(weight: Weight, originals: Sequence[torch.Tensor]) -> tuple[torch.Tensor | _Alias, Revisions]:
+    """Prepares a weight to be cached. One that is read in place is always current, so its contents are not watched."""
+    revisions = revisions_of(originals)
+    prepared = _prepare(weight, originals)
+    if isinstance(prepared, _Alias):
+        return prepared, {}
+    if prepared.is_cuda:
+        torch.cuda.current_stream(prepared.device).synchronize()  # calls on other streams will read it too
+    return prepared, revisions
+
+
+def _prepare(weight: Weight, originals: Sequence[torch.Tensor]) -> torch.Tensor | _Alias:
+    views = [borrowed(x) for x in originals]
+    tensor: torch.Tensor = weight.compute(dict(zip(weight.sources, views, strict=True)))
+    for index, view in enumerate(views):
+        if view.untyped_storage() is tensor.untyped_storage():
+            if (tensor.dtype, tensor.is_conj(), tensor.is_neg()) != (view.dtype, view.is_conj(), view.is_neg()):
+                return tensor.clone()
+            return _Alias(index, tensor.shape, tensor.stride(), int(tensor.storage_offset() - view.storage_offset()))
     return tensor
-
-
-def _statistics_of(weight: Weight) -> list[Node]:
-    """Returns the inputs that hold the running means and variances which the weight folds in."""
-    folded = [view.node for node in weight.ancestors if (view := running_statistics(node))]
-    return [node for node in ancestry(folded) if node.kind == "input"]

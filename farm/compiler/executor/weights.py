@@ -1,7 +1,7 @@
 """Prepares weights for kernels once, and again when they change.
 
 Preparing means folding, transforming, aligning and packing. `farm.load` and the backend both keep the results in a
-`WeightCache`, and `_state` alone decides whether a weight has changed.
+`WeightCache`, and `changes.py` tells it when a weight's contents have changed.
 """
 
 import weakref
@@ -11,121 +11,112 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from farm.compiler.executor.memory import mapped
+from farm.compiler.executor.changes import Watch, checking
+from farm.compiler.executor.memory import mapped, storage_address
 from farm.compiler.graph.nodes import Node, Shape, ancestry, map_views
 from farm.compiler.tir.build import ALIGNMENT, Packer
 
 T = TypeVar("T")
+Revisions = dict[Watch, int]  # of the storages whose contents went into a value, from before they were read
 
-_SAMPLED_ELEMENTS = 64
 _refresh_count = 0
 
 
 def refresh() -> None:
-    """Makes compiled models and loaded kernels pack their weights again, after a change that PyTorch does not count.
+    """Makes compiled models and loaded kernels prepare their weights again at their next call.
 
-    Those are writes through `.data` or NumPy, writes to tensors that were made under `torch.inference_mode`, and
-    on a GPU the statistics that batch normalisation gathers in training mode.
+    They notice changes by themselves, except those that are made on a GPU without PyTorch's knowledge.
     """
     global _refresh_count
     _refresh_count += 1
-
-
-def _count_fused_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Raises the versions of the parameters that a fused optimiser has updated, as other optimisers do themselves."""
-    for group in optimizer.param_groups:
-        if group.get("fused"):
-            torch.autograd.graph.increment_version([x for x in group["params"] if x.grad is not None])
-
-
-register_optimizer_step_post_hook(_count_fused_step)
 
 
 class _Entry(NamedTuple):
     """Holds a cached value, and what shows whether it is still valid."""
 
     value: Any
+    revisions: Revisions
     state: list[Any]
-    watches: list[weakref.ref]  # whose callbacks drop the entry, and run only while these references are alive
+    storages: list[weakref.ref]  # whose callbacks drop the entry, and run only while these references are alive
 
 
 class WeightCache:
-    """Remembers what was prepared from some weights, until one of them changes or is freed.
+    """Remembers what was prepared from some weights, until one of them changes, moves or is freed.
 
     It holds no reference to a weight. A cached value must hold none either, or that weight would never be freed.
-
-    A `quick` cache is for looking up all of a model's weights on every call. It knows a weight by its address alone, so
-    the caller must guarantee the strides, as Dynamo's guards do. It also skips the costlier checks of `_state`.
     """
 
-    def __init__(self, quick: bool = False) -> None:
-        self._quick = quick
+    def __init__(self) -> None:
         self._entries: dict[Hashable, _Entry] = {}
 
-    def get(
-        self,
-        weights: Sequence[torch.Tensor],
-        prepare: Callable[[], T],
-        *,
-        purpose: Hashable = None,
-        statistics: Sequence[torch.Tensor] = (),
-    ) -> T:
+    def get(self, weights: Sequence[torch.Tensor], prepare: Callable[[], T], *, purpose: Hashable = None) -> T:
         """Returns what `prepare` last made of these weights, and calls it first if that is missing or out of date.
 
-        `purpose` tells apart several values that are prepared from the same weights. `statistics` are the weights that
-        batch normalisation updates in training mode.
+        `purpose` tells apart several values that are prepared from the same weights.
         """
-        if self._quick:
-            places = [x.data_ptr() for x in weights]
-        else:
-            places = [(id(x.untyped_storage()), x.storage_offset(), x.stride()) for x in weights]
-        key, state = (purpose, *places), _state(weights, statistics, self._quick)
-        entry = self._entries.get(key)
-        if entry is None or entry.state != state:
-            entry = self._entries[key] = _Entry(prepare(), state, self._watch(weights, key))
-        return entry.value
+
+        def observe_and_prepare() -> tuple[T, Revisions]:
+            revisions = revisions_of(weights)
+            return prepare(), revisions
+
+        return self.get_with_revisions(weights, observe_and_prepare, purpose)[0]
+
+    def get_with_revisions(
+        self, weights: Sequence[torch.Tensor], prepare: Callable[[], tuple[T, Revisions]], purpose: Hashable = None
+    ) -> tuple[T, Revisions]:
+        """Does the same for a `prepare` that says which of the weights it has read. The others need only stay put."""
+        storages = [x.untyped_storage() for x in weights]
+        key = _key(weights, storages, purpose)
+        # A version goes up after a write, so it also shows one that another thread was making during the last check.
+        versions = [None if x.is_inference() else x._version for x in weights]
+        state = [_refresh_count, versions, list(map(storage_address, weights)), [each.nbytes() for each in storages]]
+        with checking() as now:
+            entry = self._entries.get(key)
+            if entry and entry.state == state:
+                by_id = dict(zip(map(id, storages), weights, strict=True))
+                if all(watch.revision(by_id[watch.storage_id], now) == seen for watch, seen in entry.revisions.items()):
+                    return entry.value, entry.revisions
+            value, revisions = prepare()
+            self._entries[key] = _Entry(value, revisions, state, self._drop_with(storages, key))
+            return value, revisions
+
+    def peek(self, weights: Sequence[torch.Tensor]) -> Any:
+        """Returns what was last made of these weights, however old, or None."""
+        entry = self._entries.get(_key(weights, [x.untyped_storage() for x in weights], None))
+        return entry.value if entry else None
 
     def clear(self) -> None:
         self._entries.clear()
 
-    def _watch(self, weights: Sequence[torch.Tensor], key: Hashable) -> list[weakref.ref]:
-        """Drops the entry when one of the weights is freed, before another tensor can take its address or its id."""
+    def _drop_with(self, storages: Sequence[torch.UntypedStorage], key: Hashable) -> list[weakref.ref]:
+        """Drops the entry when one of the storages is freed, before another can take its id."""
         cache = weakref.ref(self)
 
         def forget(_: object) -> None:
             if alive := cache():
                 alive._entries.pop(key, None)
 
-        return [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
+        return [weakref.ref(storage, forget) for storage in storages]
 
 
-def _state(weights: Sequence[torch.Tensor], statistics: Sequence[torch.Tensor], quick: bool) -> list[Any]:
-    """Returns a value that differs between two calls if one of the weights is known to have changed in between.
+def _key(weights: Sequence[torch.Tensor], storages: Sequence[torch.UntypedStorage], purpose: Hashable) -> Hashable:
+    return purpose, *map(id, storages), *[(x.storage_offset(), x.stride(), x.shape, x.dtype) for x in weights]
 
-    PyTorch counts most in-place writes in a tensor's version. It does not count those to batch normalisation's running
-    `statistics`, which are small enough to compare whole. An inference tensor has no version, so it is sampled instead,
-    unless `quick`. Contents are read only on the CPU, since reading a GPU's would make every call wait for the device.
+
+def revisions_of(weights: Sequence[torch.Tensor]) -> Revisions:
+    """Starts to watch the weights' contents, and returns their revisions. Call it before reading them."""
+    with checking() as now:
+        return {(watch := Watch.of(x, now)): watch.revision(x, now) for x in weights}
+
+
+def is_being_captured() -> bool:
+    """Says whether the caller is capturing a CUDA graph, in which case weights must be prepared within that graph.
+
+    Nothing runs during a capture, so what is prepared then cannot be cached. And no check runs before a replay, so
+    what was cached earlier may be out of date by then, or freed.
     """
-    versions = [None if x.is_inference() else x._version for x in weights]
-    state: list[Any] = [_refresh_count, versions, _contents(statistics)]
-    if not quick:
-        state.append([x.data_ptr() for x in weights])  # a storage can be given other memory in place
-        state.append([_sample(x) for x in weights if x.is_inference() and x.is_cpu and x.numel()])
-    return state
-
-
-def _contents(statistics: Sequence[torch.Tensor]) -> bytes:
-    vectors = [tensor for tensor in statistics if tensor.is_cpu and tensor.dim() == 1]
-    return torch.cat(vectors).view(torch.uint8).numpy().tobytes() if vectors else b""
-
-
-def _sample(weight: torch.Tensor) -> list[Any]:
-    """Returns evenly spaced elements of the weight's memory, which show any change but a local one."""
-    span = sum((extent - 1) * stride for extent, stride in zip(weight.shape, weight.stride(), strict=True))
-    step = span // _SAMPLED_ELEMENTS | 1  # odd, so that it does not keep to one column of a power-of-two width
-    return weight.as_strided((span // step + 1,), (step,)).tolist()
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @dataclass(frozen=True)

@@ -1,60 +1,227 @@
-"""Tests when the cache of prepared weights keeps an entry and when it drops one."""
+"""Tests when the cache of prepared weights keeps an entry and when it drops one, under each way of seeing a change."""
 
+import copy
+import io
+import os
+import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
-from farm.compiler.executor import weights
+from farm.compiler.executor import changes, checksums, pages
+from farm.compiler.executor.memory import borrowed
 from farm.compiler.executor.weights import WeightCache
+
+SIZE = 40_003  # many pages, and a part of one
+
+
+@pytest.fixture(params=["protection", "flags", "checksums"])
+def system(request, monkeypatch):
+    """Stands for a recent Linux, a container that forbids userfaultfd, or a system and a PyTorch that tell nothing."""
+    if request.param == "protection" and not pages.can_protect():
+        pytest.skip("this system does not allow userfaultfd")
+    if request.param != "protection":
+        monkeypatch.setattr(pages, "can_protect", lambda: False)
+    if request.param == "checksums":
+        monkeypatch.setattr(pages, "can_see_copies", lambda: False)
+        monkeypatch.setattr(changes, "_can_flag", changes._can_flag.__wrapped__)
+        monkeypatch.delattr(torch._C, "_is_cow_tensor")
+        monkeypatch.delattr(torch._C, "_construct_storage_from_data_pointer")
+    return request.param
+
+
+def from_file(folder, shared=False):
+    np.random.default_rng(0).random(SIZE + 5, np.float32).tofile(folder / "weights")
+    storage = torch.UntypedStorage.from_file(str(folder / "weights"), shared, 4 * (SIZE + 5))
+    return torch.empty(0).set_(storage[20:])  # as safetensors does
+
+
+def in_inference_mode():
+    with torch.inference_mode():
+        return torch.randn(SIZE)
+
+
+MEMORIES = {
+    "small": lambda _: torch.randn(50),
+    "torch": lambda _: torch.randn(SIZE),
+    "inference": lambda _: in_inference_mode(),
+    "numpy": lambda _: torch.from_numpy(np.random.default_rng(0).random(SIZE, np.float32)),
+    "file": from_file,
+    "shared": lambda _: torch.randn(SIZE).share_memory_(),
+}
 
 
 def doubled(cache, weight):
-    return cache.get([weight], lambda: weight * 2)
+    return cache.get([weight], lambda: borrowed(weight) * 2)
 
 
-def test_a_change_to_an_inference_tensor_is_noticed():
-    with torch.inference_mode():
-        cache, weight = WeightCache(), torch.randn(40, 30).t()
-        assert doubled(cache, weight) is doubled(cache, weight)
-        assert torch.equal(doubled(cache, weight.add_(1)), weight * 2)
+def assert_current(cache, weight):
+    """Checks the cached value for enough calls that every detector comes to rest, and that it is then kept."""
+    values = [doubled(cache, weight) for _ in range(4)]
+    for value in values:
+        torch.testing.assert_close(value, weight * 2, rtol=0, atol=0, equal_nan=True)
+    assert all(value is values[0] for value in values)
 
 
-def test_a_quick_cache_samples_nothing(monkeypatch):
-    monkeypatch.setattr(weights, "_sample", None)
-    with torch.inference_mode():
-        cache, weight = WeightCache(quick=True), torch.randn(40, 30)
-        assert doubled(cache, weight) is doubled(cache, weight)
+def read_from_a_pipe(weight):
+    reader, writer = os.pipe()
+    os.write(writer, np.float32(77).tobytes())
+    assert os.readv(reader, [weight.numpy()[len(weight) // 3 :][:1]]) == 4
+    os.close(reader), os.close(writer)
 
 
-@pytest.mark.parametrize("quick", [False, True])
-def test_a_freed_weight_takes_its_entry_with_it(quick):
-    cache, weight = WeightCache(quick), torch.randn(8)
-    original, copy = weakref.ref(weight.untyped_storage()), weakref.ref(doubled(cache, weight))
-    assert copy() is not None
-    del weight
-    assert original() is None and copy() is None
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_every_write_is_noticed(system, memory, tmp_path):
+    cache, weight = WeightCache(), MEMORIES[memory](tmp_path)
+    middle, address = len(weight) // 2, weight.data_ptr()
+    for write in (
+        lambda: None,
+        lambda: weight.data[middle].add_(1),
+        lambda: weight.data[middle].add_(1),
+        lambda: weight.data[0].add_(1),
+        lambda: weight.data[-1].add_(1),
+        lambda: weight.data.add_(1),
+        lambda: weight.data[middle : middle + 4 : 2].neg_(),
+        lambda: weight.data.copy_(weight.roll(2)),
+        lambda: weight.data[0].fill_(torch.nan),
+        lambda: weight.numpy().__setitem__(middle, 5),
+        lambda: read_from_a_pipe(weight),
+    ):
+        with torch.inference_mode(memory == "inference"):
+            write()
+        assert_current(cache, weight)
+    assert weight.data_ptr() == address
 
 
-@pytest.mark.parametrize("quick", [False, True])
-def test_a_storage_that_is_given_other_memory_has_changed(quick):
-    cache, weight = WeightCache(quick), torch.randn(8)
+@pytest.mark.parametrize("export", ["numpy before", "numpy after", "dlpack after"])
+def test_an_array_that_is_kept_stays_an_alias_and_is_watched(system, export):
+    cache, weight = WeightCache(), torch.randn(SIZE)
+    if export.endswith("after"):
+        doubled(cache, weight)
+    array = weight.numpy() if export.startswith("numpy") else np.from_dlpack(weight)
+    for value in range(3):
+        assert_current(cache, weight)
+        array[SIZE // 2] = value
+        assert weight[SIZE // 2] == value
+    assert_current(cache, weight)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_write_to_a_mapped_file_is_noticed(system, shared, tmp_path):
+    cache, weight = WeightCache(), from_file(tmp_path, shared)
+    os.utime(tmp_path / "weights", (0, 0))
+    assert_current(cache, weight)
+    with (tmp_path / "weights").open("r+b") as file:
+        file.seek(80_000)
+        file.write(bytes(8))
+    assert weight[19_995] == 0
+    assert_current(cache, weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_keeps_the_entries_and_its_writes_are_noticed(system):
+    cache, private, shared = WeightCache(), torch.randn(SIZE // 4), torch.randn(SIZE // 4).share_memory_()
+    before = [doubled(cache, weight) for weight in (private, shared)]
+    if not (child := os.fork()):
+        is_right = False
+        try:
+            is_kept = doubled(cache, private) is before[0]
+            private.data[5000] = shared.data[5000] = 3
+            is_right = is_kept and doubled(cache, private)[5000] == 6
+        finally:
+            os._exit(not is_right)
+    assert os.waitpid(child, 0)[1] == 0
+    assert doubled(cache, private) is before[0] and doubled(cache, shared)[5000] == 6
+
+
+@pytest.mark.parametrize("memory", ["torch", "inference", "file"])
+def test_an_unchanged_weight_is_not_read_where_that_can_be_avoided(system, memory, tmp_path, monkeypatch):
+    if system == "checksums" or not pages.can_see_copies():
+        pytest.skip("it cannot be avoided")
+    monkeypatch.setattr(changes, "checksum", None)
+    assert_current(WeightCache(), MEMORIES[memory](tmp_path))
+
+
+def test_copies_of_a_watched_weight_are_plain_tensors_and_checksums_end_after_them(system, monkeypatch):
+    cache, weight, saved = WeightCache(), torch.nn.Parameter(torch.randn(SIZE), requires_grad=False), io.BytesIO()
     doubled(cache, weight)
+    torch.save(weight, saved)
+    copies = [copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)), torch.load(io.BytesIO(saved.getvalue()))]
+    weight.data.add_(1)
+    assert all(torch.equal(each + 1, weight) for each in copies)
+    assert_current(cache, weight)
+    if system != "checksums":
+        monkeypatch.setattr(changes, "checksum", None)
+        assert_current(cache, weight)
+
+
+def test_one_cache_hides_no_change_from_another(system):
+    array = np.zeros(SIZE, np.float32)
+    tied = torch.zeros(SIZE)
+    weights = [torch.from_numpy(array), torch.from_numpy(array[10:]), tied, tied[1:]]
+    caches = [WeightCache() for _ in weights]
+    for value in (0, 1, 1, 1, 2):
+        if array[SIZE // 2] != value:
+            array[SIZE // 2] = tied.data[SIZE // 2] = value
+        assert [doubled(cache, weight).sum() for cache, weight in zip(caches, weights, strict=True)] == [2 * value] * 4
+
+
+def test_a_write_during_other_threads_calls_is_noticed_after_it(system):
+    cache, weight = WeightCache(), torch.zeros(SIZE)
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(10):
+            calls = [pool.submit(doubled, cache, weight) for _ in range(4)]
+            weight.add_(1)
+            assert torch.equal(doubled(cache, weight), weight * 2)
+            for call in calls:
+                call.result()
+
+
+def test_a_freed_weight_takes_its_entry_with_it(system):
+    cache, weight = WeightCache(), torch.randn(SIZE)
+    original, prepared = weakref.ref(weight.untyped_storage()), weakref.ref(doubled(cache, weight))
+    assert prepared() is not None
+    del weight
+    assert original() is None and prepared() is None
+
+
+def test_a_storage_that_is_given_other_memory_has_changed(system):
+    cache, weight = WeightCache(), torch.randn(SIZE)
+    for size in (4 * SIZE, 4 * SIZE, 8 * SIZE):  # as offloading does
+        assert_current(cache, weight)
+        weight.untyped_storage().resize_(0)
+        weight.untyped_storage().resize_(size)
+        weight.data.normal_()
+    assert_current(cache, weight)
     weight.share_memory_().data.add_(1)
-    assert torch.equal(doubled(cache, weight), weight * 2)
+    assert_current(cache, weight)
 
 
 def test_views_of_one_storage_have_their_own_entries():
     cache, memory = WeightCache(), torch.randn(2, 4, 4)
-    views = [memory[0], memory[0].t(), memory[1]]
+    views = [memory[0], memory[0].t(), memory[1], memory[0, :2], memory[0].view(torch.int32)]
     copies = [doubled(cache, view) for view in views]
-    for view, copy in zip(views, copies, strict=True):
-        assert doubled(cache, view) is copy and torch.equal(copy, view * 2)
+    for view, prepared in zip(views, copies, strict=True):
+        assert doubled(cache, view) is prepared and torch.equal(prepared, view * 2)
 
 
-def test_another_storage_at_the_same_address_is_another_weight():
-    cache, array = WeightCache(), torch.randn(8).numpy()
-    first = torch.from_numpy(array)
-    doubled(cache, first)
-    array += 1
-    assert torch.equal(doubled(cache, torch.from_numpy(array)), first * 2)
+def test_a_gpus_checksum_shows_any_bit_and_an_exchange():
+    generator = torch.Generator().manual_seed(0)
+    memory = torch.randint(256, (23,), dtype=torch.uint8, generator=generator)
+    factors = checksums._factors(memory.device)[:2]
+    variants = [memory, torch.cat([memory[4:8], memory[:4], memory[8:]])]
+    variants += [memory ^ (torch.arange(23) == byte).byte() << bit for byte in range(23) for bit in range(8)]
+    assert len({tuple(checksums.block_sums(each, factors).tolist()) for each in variants}) == len(variants)
+
+
+@pytest.mark.gpu
+def test_writes_on_a_gpu_are_noticed_without_waiting_for_it_in_between(monkeypatch):
+    cache, weight = WeightCache(), torch.randn(SIZE, device="cuda")
+    for write in (lambda: None, lambda: weight.data[7].add_(1), lambda: weight.data.neg_()):
+        write()
+        assert_current(cache, weight)
+    monkeypatch.setattr(changes, "checksum", None)
+    assert_current(cache, weight)

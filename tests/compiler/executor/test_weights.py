@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import farm
+from farm.compiler.executor import changes, pages
 from farm.compiler.executor.weights import Weight
 from tests.support.models import DEVICES, assert_same, conv_net, dense, in_tvm
 
@@ -41,15 +42,20 @@ def test_updates_are_noticed(device):
         lambda: model.load_state_dict(conv_net()[0].state_dict()),
         *[lambda: setattr(conv.weight, "data", torch.randn_like(conv.weight))] * 3,  # which reuses an address
         lambda: setattr(conv, "weight", nn.Parameter(torch.randn_like(conv.weight))),
-        lambda: (conv.weight.data.mul_(2), farm.refresh()),
+        lambda: conv.weight.data.mul_(2),
+        lambda: model[5].weight.data[3, 100].add_(9),
+        lambda: model[5].bias.data.add_(1),
+        farm.refresh,
     ):
         update()
         for _ in range(4):
             assert_same(compiled, model, x, tolerance=2e-4)
 
 
-def test_updates_that_leave_a_tensors_version_alone_are_noticed():
+@pytest.mark.parametrize("device", DEVICES)
+def test_updates_that_leave_a_tensors_version_alone_are_noticed(device):
     model, (x,) = conv_net()
+    model, x = model.to(device), x.to(device)
     compiled, weight = in_tvm(model), model[0].weight
     weight.grad = torch.randn_like(weight)
     for update in (lambda: None, torch.optim.SGD([weight], lr=0.1, fused=True).step, lambda: model.train()(x + 5)):
@@ -116,4 +122,64 @@ def test_misaligned_weights_and_those_made_in_inference_mode():
         model, inputs = dense()
         for parameter in model.parameters():
             parameter.data = torch.randn(parameter.numel() + 1)[1:].view_as(parameter)
-        assert_same(in_tvm(model), model, *inputs)
+        compiled = in_tvm(model)
+        assert_same(compiled, model, *inputs)
+        model.load_state_dict(dense()[0].state_dict())
+        assert_same(compiled, model, *inputs)
+
+
+class Tied(nn.Module):
+    """Reads one weight both in place and packed, as a language model's embedding and head do."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(320, 64), nn.Linear(64, 320)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, ids):
+        return self.head(self.embedding(ids).tanh())
+
+
+@pytest.mark.parametrize("protects", [True, False])
+@pytest.mark.parametrize("device", DEVICES)
+def test_reading_a_weight_in_place_is_no_change_to_it(device, protects, packed, monkeypatch):
+    if not protects:
+        monkeypatch.setattr(pages, "can_protect", lambda: False)
+    model, ids = Tied().to(device), torch.arange(8, device=device)
+    compiled = in_tvm(model)
+    for _ in range(4):
+        assert_same(compiled, model, ids)
+    before = len(packed)
+    with monkeypatch.context() as patch:
+        patch.setattr(changes, "checksum", None)
+        for _ in range(3):
+            compiled(ids)
+    assert len(packed) == before
+    model.head.weight.data[3] += 1
+    assert_same(compiled, model, ids)
+
+
+def test_a_model_whose_weights_are_a_mapped_file(tmp_path, packed):
+    model, ids = Tied(), torch.arange(8)
+    torch.save(model.state_dict(), tmp_path / "model.pt")
+    model.load_state_dict(torch.load(tmp_path / "model.pt", mmap=True), assign=True)
+    compiled = in_tvm(model)
+    for _ in range(2):
+        assert_same(compiled, model, ids)
+    assert len(packed) == 1
+    model.head.weight.data[150, 1] += 1
+    assert_same(compiled, model, ids)
+
+
+@pytest.mark.gpu
+def test_the_callers_cuda_graph_follows_the_weights():
+    model, (x,) = conv_net()
+    model, x = model.cuda(), x.cuda()
+    compiled, graph = in_tvm(model), torch.cuda.CUDAGraph()
+    compiled(x)
+    with torch.cuda.graph(graph):
+        output = compiled(x)
+    model[0].weight.data.mul_(2)
+    assert_same(compiled, model, x, tolerance=2e-4)
+    graph.replay()
+    torch.testing.assert_close(output, model(x), rtol=2e-4, atol=2e-4)

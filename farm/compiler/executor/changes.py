@@ -1,0 +1,279 @@
+"""Notices that the contents of a weight's storage have changed, by whatever means.
+
+A tensor's version misses writes through `.data`, NumPy and fused optimisers, so each storage gets the cheapest
+detector that is right for its memory:
+
+    small, on the CPU               a comparison with a copy
+    private to the process          Linux's write protection of its pages
+    that, where it is forbidden     PyTorch's copy-on-write flag, or for a mapped file, which pages Linux has copied
+    on a GPU                        PyTorch's copy-on-write flag
+    anything else                   a checksum of all of it, on every call
+
+None of them moves the memory or keeps it alive, so the user's aliases stay aliases.
+"""
+
+import ctypes
+import mmap
+import os
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property, partial
+from typing import Protocol
+from weakref import WeakValueDictionary, ref
+
+import numpy as np
+import torch
+
+from farm.compiler.executor import pages
+from farm.compiler.executor.checksums import checksum
+from farm.compiler.executor.memory import borrowed, storage_address
+
+_SMALL = max(2**15, 2 * mmap.PAGESIZE)  # in bytes. A larger storage has a whole page.
+
+_lock = threading.RLock()
+_watches: WeakValueDictionary[Hashable, "Watch"] = WeakValueDictionary()
+_rounds: list["Round"] = []
+
+
+class Round:
+    """Holds what has to be asked of the system only once while a call's weights are checked."""
+
+    def __init__(self) -> None:
+        self.faults = os.getpid(), pages.page_faults()  # a forked child counts from zero again
+        self._files: dict[str, Hashable] = {}
+
+    @cached_property
+    def mappings(self) -> list[pages.Mapping]:
+        return pages.mappings()
+
+    def file_state(self, path: str) -> Hashable:
+        if path not in self._files:
+            self._files[path] = None
+            with suppress(OSError):
+                status = os.stat(path)
+                self._files[path] = status.st_ino, status.st_size, status.st_mtime_ns
+        return self._files[path]
+
+
+@contextmanager
+def checking() -> Iterator[Round]:
+    """Lets one thread at a time check and prepare weights. A nested use continues the outer one's round."""
+    with _lock:
+        _rounds.append(_rounds[0] if _rounds else Round())
+        try:
+            yield _rounds[0]
+        finally:
+            _rounds.pop()
+
+
+class _Detector(Protocol):
+    def has_changed(self, tensor: torch.Tensor, now: Round) -> bool:
+        """Says whether the tensor's storage may have changed since the last call, or since this was made."""
+
+
+class Watch:
+    """Counts the changes to one storage, while that stays at one address. All caches share it."""
+
+    def __init__(self, tensor: torch.Tensor, now: Round) -> None:
+        storage = tensor.untyped_storage()
+        self.storage_id, self._storage = id(storage), ref(storage)
+        self._detector, self._revision, self._checked = _detector_for(tensor, now), 0, now
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, now: Round) -> "Watch":
+        storage = tensor.untyped_storage()
+        key = id(storage), storage_address(tensor), storage.nbytes()
+        watch = _watches.get(key)
+        if watch is None or watch._storage() is not storage:
+            watch = _watches[key] = cls(tensor, now)
+        return watch
+
+    def revision(self, tensor: torch.Tensor, now: Round) -> int:
+        """Returns a number that grows with each change. The storage must have the address and size that it had."""
+        if self._checked is not now:
+            self._revision += self._detector.has_changed(tensor, now)
+            self._checked = now
+        return self._revision
+
+
+def _detector_for(tensor: torch.Tensor, now: Round) -> _Detector:
+    storage, start = tensor.untyped_storage(), storage_address(tensor)
+    memory = range(start, start + storage.nbytes())
+    if not start or not memory:
+        return _Compared()
+    if not tensor.is_cpu:
+        return _Flagged(tensor)
+    if len(memory) <= _SMALL:
+        return _Compared(memory)
+    if torch.cuda.is_initialized() and tensor.is_pinned():  # a GPU can write to it
+        return _Summed(tensor)
+    files: set[str] = set()
+    if storage.is_shared() or not storage.resizable():  # so it may not come from torch's allocator
+        holding = [each for each in now.mappings if each.start < memory.stop and memory.start < each.stop]
+        if not holding or any(each.is_shared for each in holding):  # another process can write to it
+            return _Summed(tensor)
+        files = {each.file for each in holding if each.file}
+    if pages.can_protect():
+        with suppress(OSError):
+            return _Protected(memory, files, now)
+    if files and all(each.file for each in holding) and pages.can_see_copies():
+        return _Unmodified(tensor, memory, files, now)
+    return _Flagged(tensor)
+
+
+class _Compared:
+    """Compares spans of memory with copies of them."""
+
+    def __init__(self, *spans: range) -> None:
+        self._memories = [_memory_at(span) for span in spans if span]
+        self._copies = [bytearray(memory) for memory in self._memories]
+
+    def has_changed(self, tensor: torch.Tensor, now: Round) -> bool:
+        if self._copies == self._memories:
+            return False
+        self._copies = [bytearray(memory) for memory in self._memories]
+        return True
+
+
+class _Summed:
+    """Compares the storage's checksum with the last one."""
+
+    def __init__(self, tensor: torch.Tensor | None) -> None:
+        """Takes the first checksum. Without a tensor it takes none, and the first call reports a change."""
+        self._sum = None if tensor is None else checksum(tensor)
+
+    def has_changed(self, tensor: torch.Tensor, now: Round) -> bool:
+        before, self._sum = self._sum, checksum(tensor)
+        return before != self._sum
+
+
+class _Paged:
+    """Watches what the state of a storage's whole pages does not show.
+
+    That is its two ends, whose pages hold other data too, and the files that it maps, which unwritten pages follow.
+    """
+
+    def __init__(self, memory: range, files: set[str], now: Round) -> None:
+        self._whole = range(memory.start + -memory.start % mmap.PAGESIZE, memory.stop - memory.stop % mmap.PAGESIZE)
+        self._ends = _Compared(range(memory.start, self._whole.start), range(self._whole.stop, memory.stop))
+        self._files = {path: now.file_state(path) for path in files}
+        self._faults = now.faults
+
+    def _rest_has_changed(self, tensor: torch.Tensor, now: Round) -> bool:
+        changed, self._faults = self._ends.has_changed(tensor, now), now.faults
+        for path, state in self._files.items():
+            if now.file_state(path) != state:
+                changed, self._files[path] = True, now.file_state(path)
+        return changed
+
+
+class _Protected(_Paged):
+    """Finds writes by the protection that they lift from pages."""
+
+    def __init__(self, memory: range, files: set[str], now: Round) -> None:
+        super().__init__(memory, files, now)
+        if files:  # Linux maps a file 64 KiB at a time, but a protected one page by page
+            np.frombuffer(_memory_at(self._whole), np.uint8)[:: 2**16].sum()
+        self._pages = pages.ProtectedPages(self._whole)
+
+    def has_changed(self, tensor: torch.Tensor, now: Round) -> bool:
+        if written := self._pages.are_written(now.faults != self._faults):
+            with suppress(OSError):  # then they count as written again
+                self._pages.protect()
+        return self._rest_has_changed(tensor, now) or written
+
+
+class _Unmodified(_Paged):
+    """Finds the first write to a file's private mapping by the copy that it makes, and later ones by checksums."""
+
+    def __init__(self, tensor: torch.Tensor, memory: range, files: set[str], now: Round) -> None:
+        super().__init__(memory, files, now)
+        self._summed = _Summed(tensor) if pages.are_modified(self._whole) else None
+
+    def has_changed(self, tensor: torch.Tensor, now: Round) -> bool:
+        if not self._summed and now.faults != self._faults and pages.are_modified(self._whole):
+            self._summed = _Summed(None)
+        return self._summed.has_changed(tensor, now) if self._summed else self._rest_has_changed(tensor, now)
+
+
+class _Flagged:
+    """Finds writes by a storage's copy-on-write flag, which PyTorch clears whenever it hands out a writable pointer.
+
+    No copy is ever made, since nothing else shares the memory. Many who take such a pointer only read, so once the
+    flag has been cleared, checksums decide. It is set again after a call in which they agree, so that a write which
+    was under way can end, and only while nobody seems to have kept the pointer.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._can_flag, self._is_quiet = _can_flag(tensor.device), False
+        self._holders = _holders(tensor) if self._can_flag else 0
+        self._is_set = self._set(tensor)
+        self._summed = _Summed(None if self._is_set else tensor)
+
+    def has_changed(self, tensor: torch.Tensor, now: Round) -> bool:
+        if self._is_set and torch._C._is_cow_tensor(tensor):
+            return False
+        is_set = self._is_quiet and self._set(tensor)
+        changed = self._summed.has_changed(tensor, now)
+        self._is_set, self._is_quiet = is_set and not changed, not (is_set or changed)
+        return changed
+
+    def _set(self, tensor: torch.Tensor) -> bool:
+        # A storage cannot be resized once NumPy has seen it, nor if its memory is not torch's own.
+        if not self._can_flag or not tensor.untyped_storage().resizable() or _holders(tensor) > self._holders:
+            return False
+        storage = tensor.untyped_storage()
+        vars(storage)["resize_"] = partial(_clear_flag_and_resize, ref(storage))
+        try:
+            torch._lazy_clone(tensor.detach())
+        except RuntimeError:
+            self._can_flag = False
+        return self._can_flag
+
+
+def _clear_flag_and_resize(reference: ref, size: int) -> torch.UntypedStorage:
+    """Stands in for a flagged storage's `resize_`, after which PyTorch 2.13 would refuse every write to it."""
+    storage = reference()
+    assert storage is not None
+    storage.data_ptr()
+    return torch.UntypedStorage.resize_(storage, size)
+
+
+@cache
+def _can_flag(device: torch.device) -> bool:
+    """Says whether this PyTorch's private copy-on-write functions do what `_Flagged` needs, by trying them."""
+    try:
+        tensor = torch.zeros(4, device=device)
+        address = tensor.data_ptr()
+        torch._lazy_clone(tensor)
+        survives = storage_address(tensor) == address and borrowed(tensor).data_ptr() == address
+        is_set = survives and _holders(tensor) > 0 and torch._C._is_cow_tensor(tensor)
+        tensor.data.add_(1)
+        return bool(is_set and not torch._C._is_cow_tensor(tensor) and tensor.data_ptr() == address)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def _holders(tensor: torch.Tensor) -> int:
+    """Counts the references to the tensor and its storage. Another library's array holds one, as through DLPack."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) + tensor._use_count())
+
+
+def _memory_at(span: range) -> memoryview:
+    return memoryview((ctypes.c_ubyte * len(span)).from_address(span.start))
+
+
+def _before_fork() -> None:
+    _lock.acquire()
+    pages.before_fork()
+
+
+def _after_fork(is_child: bool) -> None:
+    pages.after_fork(is_child)
+    _lock.release()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=lambda: _after_fork(False), after_in_child=lambda: _after_fork(True)
+)
