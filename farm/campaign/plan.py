@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -78,6 +79,17 @@ class Plan:
     name: str
     items: list[Item]
     sources: Sources
+
+    @cached_property
+    def groups(self) -> list[list[Item]]:
+        """Returns the items in groups that have one tuner and ask for the same hardware.
+
+        The first of a group says where all of it can run, so placing a campaign on a node does not grow with its size.
+        """
+        groups: dict[object, list[Item]] = {}
+        for item in self.items:
+            groups.setdefault((item.tuner.name, item.hardware, item.threads), []).append(item)
+        return list(groups.values())
 
 
 def _covers(tuned: Any, asked: Any) -> bool:

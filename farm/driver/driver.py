@@ -15,6 +15,7 @@ from farm.database.recorder import Recorder
 from farm.database.rows import workload_row
 from farm.database.store import Store
 from farm.driver.budget import ClassClock
+from farm.driver.discoveries import Discoveries, Discovery
 from farm.driver.progress import ClassReport, Progress, ProgressListener, TaskReport
 from farm.driver.queue_slots import WorkerSlot
 from farm.driver.shared_state import SharedState
@@ -26,23 +27,11 @@ from farm.hardware.classes import HardwareClass
 from farm.records.labels import describe_workload
 from farm.records.types import TaskId, slowdown_of
 from farm.tuners.protocol import Task
-from farm.worker.node import WorkerNode
 
 _POLL_SECONDS = 0.25
-_MAX_DISCOVERY_ATTEMPTS = 12
 _MAX_LISTED_PROBLEMS = 10
 _LATE_NODE_SECONDS = 120  # to wait for a node that is still starting when all else is done: it may bring a new class
 _ALLOCATIONS_PER_COLLECTION = 100_000  # a trace is hundreds of lists, and looking for cycles in them is slow
-
-
-@dataclass(eq=False)
-class _Discovery:
-    """Holds an item whose tasks a worker of `queue` has yet to discover."""
-
-    item: Item
-    queue: TaskQueue
-    attempts: int = 0
-    is_in_flight: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,8 +63,8 @@ class Driver:
         self._shared = SharedState(pool, store, recorder)
         self._queues: dict[tuple[str, HardwareClass, str], TaskQueue] = {}  # by tuner, class and toolchain digest
         self._class_clocks: defaultdict[HardwareClass, ClassClock] = defaultdict(lambda: ClassClock(clock))
-        self._planned: set[tuple[Item, TaskQueue]] = set()  # every discovery so far, finished ones too
-        self._discoveries: list[_Discovery] = []
+        self._planned: set[tuple[Item, TaskQueue]] = set()  # the first item of each group, for every discovery so far
+        self._discoveries = Discoveries(pool, self._on_discovered)
         self._discovered: dict[Item, list[tuple[TaskQueue, TaskRun]]] = {}  # until their class's discoveries end
         self._waiting = WaitingTasks(pool, self._queues.values())
         self._unmet = UnmetHardware(plan)
@@ -142,14 +131,16 @@ class Driver:
 
     def _on_join(self, worker: Worker) -> None:
         """Plans the discovery of each item on every class and toolchain that this worker is the first to offer."""
-        for item in self._plan.items:
-            for hardware in classes_for(item, worker.inventory):
-                if all((tuner, hardware) in worker.toolchains for tuner in (item.tuner.name, *item.tuner.uses)):
-                    self._unmet.place(item, hardware)
-                    queue = self._queue(item.tuner.name, hardware, worker)
-                    if (item, queue) not in self._planned:
-                        self._planned.add((item, queue))
-                        self._discoveries.append(_Discovery(item, queue))
+        for items in self._plan.groups:
+            first = items[0]
+            for hardware in classes_for(first, worker.inventory):
+                if all((tuner, hardware) in worker.toolchains for tuner in (first.tuner.name, *first.tuner.uses)):
+                    queue = self._queue(first.tuner.name, hardware, worker)
+                    if (first, queue) not in self._planned:
+                        self._planned.add((first, queue))
+                        self._discoveries.add(items, queue)
+                        for item in items:
+                            self._unmet.place(item, hardware)
         self._refresh_slots()
 
     def _queue(self, tuner: str, hardware: HardwareClass, worker: Worker) -> TaskQueue:
@@ -168,33 +159,13 @@ class Driver:
     def _advance(self) -> None:
         for hardware, clock in self._class_clocks.items():
             clock.tick(any(queue.slots for queue in self._queues.values() if queue.hardware == hardware))
-        self._send_discoveries()
+        self._discoveries.send()
         self._waiting.start_ready()
         for queue in list(self._queues.values()):
             queue.advance()
 
-    def _send_discoveries(self) -> None:
-        """Sends discoveries to each queue's workers in turn, until there is one in flight for each of their cores."""
-        in_flight = Counter(discovery.queue for discovery in self._discoveries if discovery.is_in_flight)
-        for discovery in self._discoveries:
-            queue = discovery.queue
-            if not discovery.is_in_flight and in_flight[queue] < queue.slots.cores:
-                self._discover(discovery, queue.slots.workers[in_flight[queue] % len(queue.slots.workers)])
-                in_flight[queue] += 1
-
-    def _discover(self, discovery: _Discovery, worker: Worker) -> None:
-        discovery.is_in_flight = True
-        queue = discovery.queue
-        call = self._pool.call(worker, WorkerNode.discover, queue.tuner, queue.hardware, discovery.item.request)
-        call.then(lambda reply: self._on_discovered(discovery, worker, reply))
-
-    def _on_discovered(self, discovery: _Discovery, worker: Worker, reply: Reply[list[Task]]) -> None:
+    def _on_discovered(self, discovery: Discovery, worker: Worker, reply: Reply[list[Task]]) -> None:
         item, hardware = discovery.item, discovery.queue.hardware
-        discovery.attempts += 1
-        discovery.is_in_flight = False
-        if discovery not in self._discoveries or (reply.lost and discovery.attempts < _MAX_DISCOVERY_ATTEMPTS):
-            return  # it was given up meanwhile, or will be sent again
-        self._discoveries.remove(discovery)
         error = reply.error or _unstorable(reply.value or [])
         if reply.lost or error:
             why = error_message(error) if error else "its workers keep dying"
@@ -212,7 +183,7 @@ class Driver:
 
         They must wait until then, since equal tasks can be joined only before they start.
         """
-        if any(discovery.queue.hardware == hardware for discovery in self._discoveries):
+        if self._discoveries.of_class(hardware):
             return
         for item in self._plan.items:
             found = self._discovered.get(item, [])
@@ -229,18 +200,15 @@ class Driver:
                 self._last_had_workers[queue] = now
                 continue
             runs = [run for run in queue.runs.values() if not run.has_ended]
-            discoveries = [discovery for discovery in self._discoveries if discovery.queue is queue]
             if now - self._last_had_workers.setdefault(queue, now) < self._wait.lost:
-                if runs or discoveries:
+                if runs or self._discoveries.of_queue(queue):
                     waiting.append(queue)
                 continue
             why = f"the cluster has lost its {queue.hardware} workers"
             for run in runs:
                 queue.end(run, why)
-            for discovery in discoveries:
-                self._discoveries.remove(discovery)
-                self.problems.append(f"{discovery.item.place}: {why}")
-            if discoveries:
+            if items := self._discoveries.give_up(queue):
+                self.problems += [f"{item.place}: {why}" for item in items]
                 self._release_discovered(queue.hardware)
         return waiting
 
