@@ -9,7 +9,7 @@ import typer
 
 from farm.canonical import Json
 from farm.cli.options import AsJson, Database, Hardware, TrackingUri, Workloads, selection
-from farm.errors import FarmError, InputError
+from farm.errors import FarmError
 
 if TYPE_CHECKING:
     from farm.learning.training import TrainingResult
@@ -32,12 +32,12 @@ def learn(
     """Train heuristics for shapes that nobody tuned. The next pull takes those that beat every fixed config."""
     from farm.cli.layout import printable
     from farm.database.store import open_store
-    from farm.learning import training
+    from farm.learning import python_file, training
     from farm.learning.codegen import python_source
     from farm.tracking.publisher import Publisher
 
-    if emit_python and (emit_python.is_dir() or not emit_python.parent.is_dir()):
-        raise InputError(f"--emit-python {emit_python}: name a file in a folder that exists")
+    if emit_python:
+        python_file.require_replaceable(emit_python)
     store, wanted = open_store(database), selection(workload, None, hardware)
     results = []
     with Publisher(store, tracking_uri, background=False) as publisher:
@@ -56,10 +56,7 @@ def learn(
     if emit_python:
         if not (published := [result.record for result in results if result.record and not result.problem]):
             raise FarmError(f"no model is published, so {emit_python} was not written")
-        try:
-            emit_python.write_text(python_source(published))
-        except OSError as error:
-            raise InputError(f"cannot write {emit_python}: {error.strerror}") from None
+        python_file.write(emit_python, python_source(published))
 
 
 def export_autoheuristic(
@@ -74,10 +71,7 @@ def export_autoheuristic(
     from farm.learning.datasets import training_sets
 
     store = open_store(database)
-    try:
-        written = export_logs(training_sets(store, selection(workload, None, hardware)), out)
-    except OSError as error:
-        raise InputError(f"cannot write in {out}: {error.strerror}") from None
+    written = export_logs(training_sets(store, selection(workload, None, hardware)), out)
     if not written:
         raise FarmError(_no_trials(store.name, is_filtered=bool(workload or hardware)))
     print(*written, sep="\n")

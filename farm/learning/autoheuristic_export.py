@@ -12,25 +12,26 @@ from farm.learning.pulling import file_stem
 from farm.records.types import Workload
 from farm.runtime.heuristics import autoheuristic_names
 from farm.runtime.heuristics.features import Context, is_number
+from farm.runtime.own_files import add_files
 
 
 def export_logs(training_sets: Iterable[TrainingSet], out: Path) -> list[Path]:
     """Writes OUT/CLASS/NAME.txt for each training set that has observations, and returns the paths.
 
-    Where several versions of a kernel, or several toolchains, share a name, a short digest follows it.
+    Where several versions of a kernel, or several toolchains, share a name, a short digest follows it. Raises
+    InputError if that would replace a log that farm did not write, or that has been added to.
     """
     timed = [each for each in training_sets if any(group.observations for _, group in each.shapes)]
     name_counts = Counter((each.hardware, file_stem(each.subject.name)) for each in timed)
-    written = []
+    logs = {}
     for training_set in timed:
         stem = file_stem(training_set.subject.name)
         if name_counts[training_set.hardware, stem] > 1:
             stem += f"-{digest([training_set.subject, training_set.toolchain])[:8]}"
-        path = out / training_set.hardware / f"{stem}.txt"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(_log_text(training_set))
-        written.append(path)
-    return written
+        logs[f"{training_set.hardware}/{stem}.txt"] = _log_text(training_set).encode()
+    if logs:
+        add_files(out, logs)
+    return [out / name for name in logs]
 
 
 def _log_text(training_set: TrainingSet) -> str:

@@ -54,7 +54,7 @@ def pull(
     formats: Names = (),
     artifacts_from: str | Sequence[str] | None = None,
 ) -> PullResult:
-    """Writes the folder `out` in one step. The arguments are the options of `farm pull-database`.
+    """Writes or updates the folder `out`. The arguments are the options of `farm pull-database`.
 
     Raises InputError for bad arguments and FarmError if there is nothing to pull; either way `out` stays as it was.
     """
@@ -167,11 +167,9 @@ def _choose_sections(
         chosen = wanted.choose(won, installed)
         keys = {result.record["workload"] for result in chosen}
         missed = Counter(describe_toolchain(each.toolchain) for each in won if each.record["workload"] not in keys)
+        why = wanted.explain(won, chosen, installed)
         for other, count in missed.items():
-            notes.append(
-                f"left out {count} of {name}/{tuner}, tuned with {other}; "
-                f"this machine has {describe_toolchain(installed)} (see --toolchain)"
-            )
+            notes.append(f"left out {count} of {name}/{tuner}, tuned with {other}; {why}")
         if winners := list(_pulled_winners(chosen, store.workloads(keys), tuner in stock_only, notes)):
             sections.append(PulledSection(hardware, tuner, chosen[0].toolchain, winners))
     return sections

@@ -7,6 +7,7 @@ from farm.canonical import digest
 from farm.database.task_results import TaskResult
 from farm.errors import InputError
 from farm.records.types import Toolchain
+from farm.runtime.folder import describe_toolchain
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,11 @@ class WantedToolchain:
             return of_installed
         latest = max(others, key=lambda each: (each.record["time"], digest(each.toolchain)))
         return [each for each in others if each.toolchain == latest.toolchain]
+
+    def explain(self, won: Sequence[TaskResult], chosen: Sequence[TaskResult], installed: Toolchain) -> str:
+        """Returns why `choose` left out the other toolchains among `won`, for the end of a message."""
+        if chosen and chosen[0].toolchain != installed:
+            return f"--toolchain chose {describe_toolchain(chosen[0].toolchain)}"
+        if any(not self.allows(each.toolchain) for each in won):
+            return f"--toolchain asks for {describe_toolchain(dict(self.versions))}"
+        return f"this machine has {describe_toolchain(installed)} (see --toolchain)"

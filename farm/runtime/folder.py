@@ -4,11 +4,11 @@ It is plain JSON with a checksum for each file, so reading it needs no package a
 files, and CLASS/TUNER/winners.json holds each section's winners.
 """
 
-import hashlib
 import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from farm.canonical import Json, digest
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, parse_class
 from farm.records.types import Candidate, Check, Toolchain, Workload
-from farm.runtime.atomic_replace import pause_replacements, replace_folder
+from farm.runtime.own_files import Checksums, checksum, current_file, pause_updates, update_folder
 
 FOLDER_FORMAT = 1
 MANIFEST = "manifest.json"
@@ -71,8 +71,8 @@ class PulledFolder:
         self.path = Path(path).expanduser().absolute()
         try:
             self._load()
-        except InputError:  # a pull may have replaced the folder while it was being read
-            with pause_replacements(self.path):
+        except InputError:  # a pull may have updated the folder while it was being read
+            with pause_updates(self.path):
                 self._load()
 
     def winners(self, tuner: str, hardware: HardwareClass, toolchain: Toolchain) -> ServedWinners:
@@ -113,34 +113,25 @@ class PulledFolder:
                 for hardware in self.classes
                 for tuner, entry in manifest["classes"][hardware.name].items()
             }
-            self.files = {name: self._read(name, checksum) for name, checksum in manifest["files"].items()}
+            self.files = {name: self._read(name, expected) for name, expected in manifest["files"].items()}
             for hardware, tuner in self._entries:
-                self._check_listing(f"{hardware}/{tuner}")
+                if (name := f"{hardware}/{tuner}/{_WINNERS}") not in self.files:
+                    raise ValueError(f"{name} is not listed in {MANIFEST}")
         except (OSError, ValueError, InputError) as error:
             raise self._damaged(str(error)) from None
         except (KeyError, TypeError, AttributeError) as error:
             raise self._damaged(f"{MANIFEST} is malformed ({error!r})") from None
 
-    def _read(self, name: str, checksum: str) -> bytes:
-        file = Path(os.path.realpath(self.path / name))
+    def _read(self, name: str, expected: str) -> bytes:
+        file = Path(os.path.realpath(current_file(self.path, name)))
         if not _PATH_IN_SUBFOLDER.fullmatch(name) or not file.is_relative_to(self.path.resolve()):
             raise ValueError(f"{name} leads outside the folder")
         if not file.is_file():
             raise ValueError(f"{name} is missing")
         content = file.read_bytes()
-        if hashlib.sha256(content).hexdigest() != checksum:
+        if checksum(content) != expected:
             raise ValueError(f"{name} does not match its checksum")
         return content
-
-    def _check_listing(self, section: str) -> None:
-        """Requires the manifest to list a section's winners.json and every other JSON file there.
-
-        Other tools read those files without the manifest, so an unlisted one could be served.
-        """
-        found = (f"{section}/{file.name}" for file in (self.path / section).glob("[!.]*.json"))
-        for name in (f"{section}/{_WINNERS}", *found):
-            if name not in self.files:
-                raise ValueError(f"{name} is not listed in {MANIFEST}")
 
     def _section(self, hardware: HardwareClass, tuner: str) -> PulledSection:
         name, entry = f"{hardware}/{tuner}/{_WINNERS}", self._entries[hardware, tuner]
@@ -151,7 +142,7 @@ class PulledFolder:
         return PulledSection(hardware, tuner, entry["toolchain"], winners, entry["fields"])
 
     def _damaged(self, cause: str) -> InputError:
-        return InputError(f"{self.path} is damaged: {cause}. Pull it again with `farm pull-database`.")
+        return InputError(f"{self.path} is damaged: {cause}. Delete what is damaged, and pull again.")
 
 
 def describe_toolchain(toolchain: Toolchain) -> str:
@@ -163,11 +154,11 @@ def _read_manifest(path: Path) -> Json:
 
     Raises InputError unless it is farm's, in a format that this version reads.
     """
-    if not (path / MANIFEST).is_file():
+    if not (file := current_file(path, MANIFEST)).is_file():
         cause = f"it has no {MANIFEST}" if path.exists() else "it does not exist"
         raise InputError(f"{path} is not a pulled folder: {cause}. `farm pull-database --out DIR` writes one.")
     try:
-        manifest = json.loads((path / MANIFEST).read_bytes())
+        manifest = json.loads(file.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: cannot read {MANIFEST} ({error})") from None
     if not isinstance(manifest, dict) or manifest.get("format") != "farm" or "format_version" not in manifest:
@@ -187,7 +178,7 @@ def write_folder(
     accepted: Sequence[HardwareClass] = (),
     files: Mapping[str, bytes] | None = None,
 ) -> PulledFolder:
-    """Writes or replaces a pulled folder in one step, keeping the user's own files in it.
+    """Writes or updates a pulled folder, all or nothing. Whatever else is in it stays as it is.
 
     Equal winners give equal bytes. `files` are any others to write and list in the manifest, by their path in the
     folder, such as CLASS/heuristics/NAME.json.
@@ -207,48 +198,45 @@ def write_folder(
         "format_version": FOLDER_FORMAT,
         "classes": classes,
         "accepted": [hardware.name for hardware in accepted],
-        "files": {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()},
+        "files": {name: checksum(content) for name, content in contents.items()},
     }
     text = json.dumps(manifest | {"checksum": digest(manifest)}, indent=2, sort_keys=True)
-    replace_folder(Path(path).expanduser(), contents | {MANIFEST: f"{text}\n".encode()}, replaceable_files)
+    update_folder(Path(path).expanduser(), contents | {MANIFEST: f"{text}\n".encode()}, _written_files)
     return PulledFolder(path)
 
 
-def replaceable_files(path: Path) -> set[str]:
-    """Returns the files that an earlier pull wrote in `path`, which the next one may replace or delete.
+def replaceable_files(path: Path) -> Checksums:
+    """Returns the files that an earlier pull wrote in `path`, which the next may replace or delete if unchanged.
 
     Raises InputError unless `path` is absent, a pulled folder, or empty but for the files of Git or a Python package.
     """
+    with pause_updates(path):
+        return _written_files(path)
+
+
+def _written_files(path: Path) -> Checksums:
     if not path.exists():
-        return set()
+        return {}
     if not path.is_dir():
         raise InputError(f"{path} is a file, not a folder")
-    if all(entry.name.startswith((".git", "__init__.py", "__pycache__")) for entry in path.iterdir()):
-        return set()
-    pulled = {str(file.relative_to(path)) for file in _section_files(path)}
-    has_lost_its_manifest = pulled and not _is_json(path / MANIFEST)
-    if not has_lost_its_manifest:
-        try:
-            listed = _read_manifest(path).get("files")
-        except InputError as error:
-            raise InputError(f"refusing to replace a folder that this farm did not write: {error}") from None
-        pulled.update(listed if isinstance(listed, dict) else ())
-    return pulled | {MANIFEST}
-
-
-def _section_files(path: Path) -> Iterable[Path]:
-    """Finds the sections' JSON files without the manifest, so that a pull can repair a folder that has lost it."""
-    for winners in path.glob(f"*/*/{_WINNERS}"):
-        if winners.parent.parent.name.startswith(("cpu-", "cuda-", "interpreter")):
-            yield from winners.parent.glob("*.json")
-
-
-def _is_json(file: Path) -> bool:
+    file = current_file(path, MANIFEST)
+    if not file.exists() and (any(path.glob(f"*/*/{_WINNERS}")) or all(map(_is_housekeeping, path.iterdir()))):
+        return {}  # without a manifest, no file is known to be unchanged
     try:
-        json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return False
-    return True
+        manifest = _read_manifest(path)
+    except InputError as error:
+        raise InputError(f"refusing to replace a folder that this farm did not write: {error}") from None
+    listed = manifest["files"] if isinstance(manifest.get("files"), dict) else {}
+    written = {name: listed[name] for name in listed if _PATH_IN_SUBFOLDER.fullmatch(name)}
+    stated = manifest.pop("checksum", "")
+    with suppress(OSError, ValueError):
+        if digest(manifest) == stated:
+            written[MANIFEST] = checksum(file.read_bytes())
+    return written
+
+
+def _is_housekeeping(entry: Path) -> bool:
+    return entry.name.startswith((".git", ".farm-", "__init__.py", "__pycache__", "lost+found"))
 
 
 def _decode_winner(stored: Json) -> PulledWinner:

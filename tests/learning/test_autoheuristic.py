@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -147,3 +148,15 @@ def test_kernels_and_products_export_under_inductors_names(command, home_store, 
     assert autoheuristic_names.mm_context(autoheuristic_names.mm_features(gemm)) == gemm_context(gemm)
     imported = read_logs(tmp_path / "out")
     assert (len(imported.trials), imported.problems) == (2 + len(BLOCKS), [])
+
+
+def test_an_export_replaces_only_its_own_unchanged_logs(command, home_store, tmp_path):
+    add_trials(home_store, SIZES[:1])
+    (exported,) = map(Path, command("export-autoheuristic", "--out", tmp_path / "out").out.split())
+    first = exported.read_text()
+    add_trials(home_store, SIZES[1:2])
+    assert command("export-autoheuristic", "--out", tmp_path / "out").status == 0
+    assert exported.read_text() != first
+    exported.write_text(appended := exported.read_text() + "a row of the user's\n")
+    assert command("export-autoheuristic", "--out", tmp_path / "out").status == 2
+    assert exported.read_text() == appended

@@ -61,6 +61,7 @@ def test_another_toolchain_is_served_only_when_asked_for(pull, home_store, out):
     assert pull("--toolchain", "newest").status == 0 and blocks(out) == {HERE: [2]}
     home_store.add([final({3: 5.0}, hardware=HERE, time=1.0)])
     assert pull().status == 0 and blocks(out) == {HERE: [3]}
+    assert "tuned with compiler 1.0; --toolchain asks for compiler 3.1" in pull("--toolchain", "compiler=3.1").err
     assert pull("--toolchain", "compilre=3.6").status == 2
 
 

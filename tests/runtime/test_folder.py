@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import os
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -64,8 +67,8 @@ def link_outside(path):
 
 
 def list_outside(path):
-    (path.parent / "secret").write_bytes(b"")
-    rewrite_manifest(path, files={f"{CPU}/../../secret": hashlib.sha256(b"").hexdigest()})
+    (path.parent / "secret").write_bytes(b"x")
+    rewrite_manifest(path, files={f"{CPU}/../../secret": hashlib.sha256(b"x").hexdigest()})
 
 
 def edit(file, old, new):
@@ -78,7 +81,6 @@ DAMAGE = {
     "cannot read manifest.json": lambda path: edit(path / "manifest.json", "}", ""),
     "has no manifest.json": lambda path: (path / "manifest.json").unlink(),
     "winners.json is missing": lambda path: (path / WINNERS).unlink(),
-    "extra.json is not listed": lambda path: (path / CPU / "toy" / "extra.json").touch(),
     "winners.json is not listed": lambda path: rewrite_manifest(path, files={}),
     "manifest.json is malformed": lambda path: rewrite_manifest(path, classes=7),
     "winners.json leads outside": link_outside,
@@ -86,18 +88,117 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("message", DAMAGE)
-def test_a_damaged_folder_is_refused_and_pulling_again_repairs_it(path, message):
+def test_a_damaged_folder_is_refused(path, message):
     DAMAGE[message](path)
     with pytest.raises(InputError, match=message):
         PulledFolder(path)
+
+
+def contents(path):
+    return {str(file.relative_to(path)): file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("message", [each for each in DAMAGE if not each.endswith(("missing", "malformed"))])
+def test_a_pull_replaces_nothing_that_may_have_been_edited(path, message):
+    DAMAGE[message](path)
+    before = contents(path)
+    with pytest.raises(InputError, match="refusing to replace"):
+        write_folder(path, [section(3)])
+    assert contents(path) == before
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(b"")])
+def test_a_pull_restores_a_missing_or_empty_file_and_deletes_its_obsolete_ones(path, damage):
+    damage(path / WINNERS)
     assert write_folder(path, [section(3)]).classes == [parse_class(CPU)]
-    assert not (path / GPU).exists()
+    assert sorted(entry.name for entry in path.iterdir()) == [CPU, "manifest.json"]
+
+
+def test_an_edited_file_stays_once_no_pull_needs_its_name(path):
+    edit(edited := path / GPU / "toy" / "winners.json", "5.0", "4.0")
+    assert write_folder(path, [section(3)]).classes == [parse_class(CPU)]
+    assert "4.0" in edited.read_text()
+
+
+def test_a_new_file_does_not_replace_one_of_the_users(path):
+    (path / CPU / "toy" / "extra.json").write_text("mine")
+    with pytest.raises(InputError, match=r"refusing to replace .*extra\.json"):
+        write_folder(path, [section(3)], files={f"{CPU}/toy/extra.json": b"farm's"})
+
+
+def test_modes_owners_and_inodes_outlive_a_pull(path):
+    (path / "private").mkdir(mode=0o700)
+    (path / "private" / "token").write_text("secret")
+    (path / CPU).chmod(0o750)
+    (path / WINNERS).chmod(0o640)
+    entries = [path, *path.rglob("*")]
+    for entry in entries if os.geteuid() == 0 else ():
+        os.chown(entry, 1234, 1234)
+
+    def statuses():
+        found = {entry: entry.stat() for entry in entries}
+        rewritten = (path / WINNERS, path / "manifest.json")
+        return [(each.st_mode, each.st_uid, each.st_gid, at in rewritten or each.st_ino) for at, each in found.items()]
+
+    before = statuses()
+    write_folder(path, [section(3), section(2, GPU)], files={f"{CPU}/new/file": b"new"})
+    assert statuses() == before
+    assert {entry.stat().st_uid for entry in path.rglob("*")} == {path.stat().st_uid}
+
+
+PULL_BESIDE_MOUNTS = """
+import sys
+from tests.runtime.test_folder import section, write_folder
+write_folder(sys.argv[1], [section(3)])
+"""
+
+
+def test_volumes_that_are_mounted_in_the_folder_outlive_a_pull(path, tmp_path):
+    unshare = ["unshare", "--mount", "--map-root-user"]
+    if subprocess.run([*unshare, "mount", "--bind", path, path], capture_output=True).returncode:
+        pytest.skip("this user cannot mount")
+    (tmp_path / "volume").mkdir()
+    (tmp_path / "volume" / "precious").write_text("data")
+    (path / "mounted").mkdir()
+    mounts = [(path, path), (tmp_path / "volume", path / "mounted"), (path / CPU, path / CPU)]
+    script = "".join(f"mount --bind {source} {target} && " for source, target in mounts) + '"$@"'
+    subprocess.run([*unshare, "sh", "-c", script, "sh", sys.executable, "-c", PULL_BESIDE_MOUNTS, path], check=True)
+    assert (tmp_path / "volume" / "precious").read_text() == "data"
+    assert PulledFolder(path).sections() == [section(3)]
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("steps", range(7))
+def test_a_pull_that_dies_at_any_step_leaves_the_old_winners_or_the_new(path, monkeypatch, steps):
+    old, new = [section(1), section(2, GPU)], [section(3), section(4, "interpreter")]
+    left = iter(range(steps))
+
+    def dying(function):
+        def step(*arguments, **keywords):
+            if next(left, None) is None:
+                raise Killed
+            return function(*arguments, **keywords)
+
+        return step
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "replace", "unlink"):
+            patch.setattr(Path, name, dying(getattr(Path, name)))
+        with suppress(Killed):
+            write_folder(path, new)
+    assert PulledFolder(path).sections() == (new if steps else old)
+    write_folder(path, [section(5)])
+    assert sorted(contents(path)) == [WINNERS, "manifest.json"]
 
 
 def test_a_manifest_cannot_name_a_file_outside(path):
     list_outside(path)
     with pytest.raises(InputError, match="secret leads outside"):
         PulledFolder(path)
+    (path / WINNERS).unlink()
     write_folder(path, [section()])
     assert (path.parent / "secret").exists()
 
@@ -110,7 +211,7 @@ def test_a_newer_format_is_neither_read_nor_replaced(path):
 
 
 def test_the_users_own_files_are_tolerated_and_outlive_a_pull(path):
-    own = [path / name for name in ("README.md", "__init__.py", ".git/HEAD", f"{CPU}/toy/.DS_Store")]
+    own = [path / name for name in ("README.md", "__init__.py", ".git/HEAD", f"{CPU}/toy/my.json")]
     (path / ".git" / "refs").mkdir(parents=True)
     for file in own:
         file.write_text("mine")
