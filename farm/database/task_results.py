@@ -21,7 +21,7 @@ from farm.database.schema import labels, records, tasks, workloads
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass, parse_class
 from farm.records.history import History, Winner
-from farm.records.labels import describe_size, normalize_name, options_of
+from farm.records.labels import describe_size, normalize_dtype, normalize_name, options_of
 from farm.records.types import Final, TaskId, Toolchain, Trial, names_of, task_id
 
 _SHORTEST_KEY_PREFIX = 6
@@ -47,7 +47,14 @@ class Selection:
         return list(map(normalize_name, self.workloads))
 
     def matches_shape(self, shape: Json) -> bool:
-        return set(self.shape) <= {f"{name}={describe_size(value)}" for name, value in shape.items()}
+        sizes = {_normalize_size(f"{name}={describe_size(value)}") for name, value in shape.items()}
+        return sizes.issuperset(map(_normalize_size, self.shape))
+
+
+def _normalize_size(size: str) -> str:
+    """Returns NAME=VALUE with a dtype in its standard spelling."""
+    name, _, value = size.partition("=")
+    return f"dtype={normalize_dtype(value)}" if name == "dtype" else size
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,26 @@ from farm.canonical import Json
 from farm.records.types import Candidate, Measured, Workload
 
 _OPERATOR_OPTIONS = ("dtype", "bias", "activation")
+_DTYPE_SPELLINGS = {
+    "float64": ("fp64", "f64", "double"),
+    "float32": ("fp32", "f32", "float"),
+    "float16": ("fp16", "f16", "half"),
+    "bfloat16": ("bf16",),
+    "int8": ("i8", "s8"),
+    "uint8": ("u8",),
+}
 _WIDTH, _LONGEST_ARGUMENT = 110, 60
 
 
 def normalize_name(name: str) -> str:
     """Returns the name as someone who saw it would type it, with composed accents and single plain spaces."""
     return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def normalize_dtype(spelling: Any) -> str:
+    """Returns PyTorch's name for a spelling such as "fp16" or torch.half. Another word is only put in lower case."""
+    name = str(spelling).strip().lower().removeprefix("torch.")
+    return next((dtype for dtype, others in _DTYPE_SPELLINGS.items() if name in others), name)
 
 
 def describe_size(value: Any) -> str:

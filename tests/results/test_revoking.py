@@ -43,8 +43,8 @@ def test_one_operator_in_two_dtypes_is_told_apart(command, revoke, home_store):
     ambiguous = revoke("--workload", "dense")
     for text in (command("show").out, ambiguous.err):
         assert "float16+bias+relu" in text and "float32+bias+relu" in text
-    revoke("--workload", "dense", "--shape", "dtype=float16")
-    assert [shown(command, "--shape", f"dtype={dtype}") for dtype in ("float16", "float32")] == [[2], [1]]
+    revoke("--workload", "dense", "--shape", "dtype=fp16")
+    assert [shown(command, "--shape", f"dtype={dtype}") for dtype in ("torch.half", "float32")] == [[2], [1]]
 
 
 def test_revoking_a_winner_serves_the_runner_up_on_that_class_alone(command, revoke, home_store):

@@ -7,6 +7,7 @@ from typing import Any
 from farm.canonical import Json
 from farm.errors import InputError, suggestion
 from farm.hardware.classes import HardwareClass
+from farm.records.labels import normalize_dtype
 
 _WINDOW = {"kernel_size": None, "stride": 1, "padding": 0, "dilation": 1}
 # This gives the keys of each operator's shape, with their defaults. A key whose default is None is required.
@@ -19,12 +20,7 @@ SHAPE_KEYS: dict[str, dict[str, Any]] = {
     "layer_norm": {"m": None, "n": None, "eps": 1e-5},
 }
 ACTIVATIONS = ("relu", "relu6", "gelu", "silu", "sigmoid", "tanh")
-_SPELLINGS = {
-    "float32": ("fp32", "f32", "float"),
-    "float16": ("fp16", "f16", "half"),
-    "int8": ("i8", "s8"),
-    "uint8": ("u8",),
-}
+_DTYPES = ("float32", "float16", "int8", "uint8")
 _LARGEST_TENSOR = 2**31 - 1  # elements, since schedules index with int32
 
 
@@ -128,11 +124,9 @@ def operator(
 
 def dtype_named(spelling: Any) -> str:
     """Returns the standard name for a spelling such as "fp16" or torch.half. Raises InputError for an unknown one."""
-    name = str(spelling).strip().lower().removeprefix("torch.")
-    for dtype, others in _SPELLINGS.items():
-        if name in (dtype, *others):
-            return dtype
-    raise InputError(f"unknown dtype {str(spelling)!r} (there are {', '.join(_SPELLINGS)})")
+    if (name := normalize_dtype(spelling)) in _DTYPES:
+        return name
+    raise InputError(f"unknown dtype {str(spelling)!r} (there are {', '.join(_DTYPES)})")
 
 
 def activation_named(spelling: Any) -> str | None:
