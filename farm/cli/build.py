@@ -61,6 +61,10 @@ def build(
     built = build_model(model, database, out, options)
     if built.misses:
         print(f"farm: {built.misses}. They are built untuned.", file=sys.stderr)
+    if not built.has_run:
+        print(
+            "farm: this machine cannot run that class, so the model was checked as built for this CPU.", file=sys.stderr
+        )
     print(
         f"Wrote {' and '.join(map(str, built.files))} for {built.hardware}, with {built.tuned_kernels} tuned kernels."
     )
@@ -75,6 +79,8 @@ def _parse_shape(pairs: list[str]) -> Json:
         key, equals, value = pair.partition("=")
         if not (key.isidentifier() and equals):
             raise InputError(f"--shape takes KEY=VALUE, not {pair!r}")
+        if key in arguments:
+            raise InputError(f"--shape gives {key} twice, but an executable is built for one value of it")
         try:
             arguments[key] = read_value(value)
         except ValueError:

@@ -1,10 +1,8 @@
 """Traces a model on this machine's CPU, and builds it for a pulled folder's class."""
 
-import os
-import tempfile
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +12,24 @@ from torch.utils import _pytree as pytree
 from tvm import relax
 
 from farm.canonical import Json
+from farm.compiler.executor import toolchain as model_toolchain
 from farm.compiler.executor.kernels import build_target, schedule_kernel
 from farm.compiler.graph.kernel import FusedKernel
+from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.graph.program import Program, lower
 from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.compiler.tir.packing import Scheduled
 from farm.compiler.tir.targets import pass_context, runtime_threads
 from farm.compiler.tir.toolchain import TUNER_NAME as KERNEL_TUNER
-from farm.errors import FallbackWarning, InputError, MissError
+from farm.compiler.tir.workloads import workload_key
+from farm.errors import FallbackWarning, FarmError, InputError, MissError
 from farm.hardware.classes import HardwareClass, parse_selector
 from farm.hardware.cpu import cpu_class
 from farm.results.executable import libraries
+from farm.results.executable.checking import device_for, executable_disagreement
+from farm.results.executable.files import files_of, require_replaceable, write_files
 from farm.results.executable.module import Interface, relax_module
-from farm.runtime.backend.winners import ProgramWinners, describe_misses
+from farm.runtime.backend.winners import ProgramWinners, TimedWinner, describe_misses
 from farm.runtime.folder import PulledFolder
 from farm.tuners.model.loading import backend_with, load_model, tensor_leaves
 from farm.tuners.user_model import UserModel
@@ -58,29 +61,79 @@ class BuiltExecutable:
     files: list[Path]
     tuned_kernels: int
     misses: str | None
+    has_run: bool  # whether it was checked itself. Otherwise the same program was, built for this CPU.
 
 
 def build_model(place: str, database: Path, out: Path, options: BuildOptions) -> BuiltExecutable:
-    """Builds the model that the function `place` returns, with a folder's winners. It writes nothing if it fails."""
+    """Builds the model that the function `place` returns, with a folder's winners, and checks it against PyTorch.
+
+    It writes nothing if it fails, and raises FarmError if the result is wrong.
+    """
     folder = PulledFolder(database)
     hardware = _chosen_class(folder, options.hardware)
     _check(options, hardware, out)
-    program, interface = _trace(load_model(Path.cwd(), place, options.shape, "cpu"), hardware)
+    files = files_of(out, not options.embeds_parameters)
+    require_replaceable(files)
+    model = load_model(Path.cwd(), place, options.shape, "cpu")
+    program, interface = _trace(model, hardware)
     winners = ProgramWinners.pulled(folder, hardware)
     hits, missed = winners.look_up(program)
     misses = describe_misses(missed, hardware, winners.why_empty) if missed else None
     if misses and options.strict:
         raise MissError(misses)
+    if (device := device_for(hardware)) is None:
+        if hits and not misses:
+            _require_model_winner(folder, program, hits, hardware)
+        # Each winner was checked on its class, so what is left to check is the program itself.
+        plain = _build(program, interface, {}, cpu_class(1), BuildOptions())
+        _require_right(*plain, tvm.cpu(), model, place)
+    program = libraries.with_products_apart(program) if options.library else program
+    executable, parameters = _build(program, interface, hits, hardware, options)
+    if device is not None:
+        # A system library can be run only once it is linked into a program.
+        loadable = replace(options, system_lib=False)
+        runnable = _build(program, interface, hits, hardware, loadable)[0] if options.system_lib else executable
+        _require_right(runnable, parameters, device, model, place)
+    write_files(executable, parameters, files)
+    tuned = len(hits.keys() & {kernel.key for kernel in program.kernels})
+    return BuiltExecutable(hardware, files, tuned, misses, has_run=device is not None)
+
+
+def _build(
+    program: Program,
+    interface: Interface,
+    hits: Mapping[str, TimedWinner],
+    hardware: HardwareClass,
+    options: BuildOptions,
+) -> tuple[Any, list[Any]]:
+    """Returns the executable, and the parameters that follow its inputs."""
 
     def schedule(kernel: FusedKernel) -> Scheduled:
         if options.library and kernel.name == libraries.EXTERNAL:
             return libraries.library_call(kernel, options.library), {}
         return schedule_kernel(kernel, hits[kernel.key].candidate if kernel.key in hits else None, hardware)
 
-    program = libraries.with_products_apart(program) if options.library else program
     module, parameters = relax_module(program, interface, schedule, options.embeds_parameters)
-    files = _write(_compile(module, hardware, options), None if options.embeds_parameters else parameters, out)
-    return BuiltExecutable(hardware, files, len(hits.keys() & {kernel.key for kernel in program.kernels}), misses)
+    return _compile(module, hardware, options), parameters
+
+
+def _require_right(executable: Any, parameters: list[Any], device: Any, model: UserModel, place: str) -> None:
+    if problem := executable_disagreement(executable, parameters, device, model):
+        raise FarmError(f"the executable of {place} disagrees with PyTorch, so it is not written: {problem}")
+
+
+def _require_model_winner(
+    folder: PulledFolder, program: Program, hits: Mapping[str, TimedWinner], hardware: HardwareClass
+) -> None:
+    """Raises MissError unless a model with these kernels has a winner, which one that was found wrong has not."""
+    tuned = {kernel.key: kernel for kernel in program.kernels if kernel.key in hits}
+    keys = {workload_key(prim_func(kernel, program.device)) for kernel in tuned.values()}
+    models = folder.winners(model_toolchain.TUNER_NAME, hardware, model_toolchain.toolchain(hardware)).by_key
+    if not any(keys <= set(winner.workload["definition"]["kernels"]) for winner in models.values()):
+        raise MissError(
+            f"{folder.path} holds the model's kernels, but no passed check of the whole model, and this machine cannot "
+            f"run code for {hardware}; tune and pull the model, or build on that class"
+        )
 
 
 def _chosen_class(folder: PulledFolder, selector: str | None) -> HardwareClass:
@@ -161,20 +214,3 @@ def _compile(module: tvm.IRModule, hardware: HardwareClass, options: BuildOption
             exec_mode=options.exec_mode,
             system_lib=options.system_lib or None,
         )
-
-
-def _write(executable: Any, parameters: list[Any] | None, out: Path) -> list[Path]:
-    """Writes the executable, and its parameters if they are separate, by way of a temporary folder."""
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
-            made = [Path(scratch) / out.name]
-            executable.export_library(str(made[0]))
-            if parameters is not None:
-                made.append(made[0].with_suffix(".params"))
-                tvm.runtime.save_param_dict_to_file({str(n): x for n, x in enumerate(parameters)}, str(made[1]))
-            for file in made:
-                os.replace(file, out.with_name(file.name))
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror or error}") from None
-    return [out.with_name(file.name) for file in made]

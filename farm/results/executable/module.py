@@ -17,6 +17,7 @@ from farm.compiler.graph.scalars import dtype_name
 from farm.compiler.tir.build import Packer
 from farm.compiler.tir.packing import Scheduled
 from farm.errors import InputError
+from farm.results.executable.indices import emit_check, index_ranges
 
 _OPAQUE = 8  # the op_pattern that keeps Relax from fusing a kernel with others
 
@@ -74,7 +75,10 @@ def relax_module(
     inputs = [_variable(f"input{n}", x.shape, dtype_name(x.dtype)) for n, (_, x) in enumerate(interface.inputs)]
     given = {node: variable for (node, _), variable in zip(interface.inputs, inputs, strict=True)}
     functions: dict[str, tuple[Any, dict[int, Packer]]] = {}
-    with builder.function("main"):
+    ranges = list(
+        dict.fromkeys(x for kernel in program.kernels if kernel.is_lookup for x in index_ranges(kernel.output))
+    )
+    with builder.function("main", pure=not ranges):
         with builder.dataflow():
             for step in program.steps:
                 if isinstance(step, Node):
@@ -95,6 +99,10 @@ def relax_module(
                 writer.values[step.output] = builder.emit(relax.call_tir(function, arguments, result))
             outputs = [writer.reshaped(writer.values[view.node], view.shape) for view in interface.outputs]
             returned = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
+            indices = [x.indices.node for x in ranges]
+            buffers = [builder.emit_output(writer.reshaped(writer.values[node], (node.size,))) for node in indices]
+        for bounds, buffer in zip(ranges, buffers, strict=True):
+            emit_check(builder, bounds, buffer)
         builder.emit_func_output(returned, [*inputs, *writer.parameters])
     return builder.get(), list(writer.parameters.values())
 

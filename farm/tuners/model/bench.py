@@ -36,7 +36,7 @@ class ModelBench(Bench):
         self._winners = ProgramWinners({key: TimedWinner(*tuned) for key, tuned in spec["winners"].items()})
         outputs = outputs_of(self._model, self._model.module)
         require_checkable([output.nan_to_num(0, 0, 0) if output.is_floating_point() else output for output in outputs])
-        self._expected = EagerOutputs(outputs, _tolerance)
+        self._expected = EagerOutputs(outputs, model_tolerance)
         self._loaded: dict[str, _CompiledModel] = {}
         torch.compiler.reset()
 
@@ -90,7 +90,8 @@ class _CompiledModel:
         return self._timer()
 
 
-def _tolerance(output: torch.Tensor) -> float:
+def model_tolerance(output: torch.Tensor) -> float:
+    """Returns the relative error that is allowed in an output of a whole model."""
     if not output.is_floating_point():
         return 0.0
     # cuDNN convolves float32 in TF32.

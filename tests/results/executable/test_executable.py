@@ -1,5 +1,8 @@
 import ctypes
+import dataclasses
+import itertools
 import math
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -8,17 +11,23 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from farm.errors import InputError, MissError
+from farm.cli.build import build as build_command
+from farm.compiler.tir.toolchain import toolchain as kernel_toolchain
+from farm.errors import FarmError, InputError, MissError
 from farm.hardware.classes import cuda_class, parse_class
 from farm.hardware.cpu import cpu_class
+from farm.hardware.devices import device_class
 from farm.results.executable.building import BuildOptions, build_model
-from farm.runtime.folder import PulledSection, write_folder
+from farm.runtime.folder import PulledSection, PulledWinner, write_folder
 from farm.tuners.model.loading import load_model, outputs_of
+from farm.tuners.model.tuner import TUNER as MODEL_TUNER
+from farm.tuners.protocol import Request, Site
 from tests.support import models
 
 pytestmark = pytest.mark.usefixtures("inference")
 
 MODELS = models.__file__
+ABSENT_GPU = cuda_class("A100", (8, 0))
 
 
 class Unusual(torch.nn.Module):
@@ -86,10 +95,104 @@ def test_winograds_transforms_are_built(build):
     torch.testing.assert_close(results, outputs_of(model, model.module), rtol=1e-4, atol=1e-4)
 
 
-def test_an_index_out_of_range_gives_nan(build):
-    module = tvm.runtime.load_module(str(build(f"{__file__}:unusual").files[0]))
-    late, *_ = run(module, (torch.zeros(2), torch.tensor([2**32, -6, 1]), torch.ones(5, 4)))
-    assert late.isnan().all(1).tolist() == [True, True, False]
+class Lookups(torch.nn.Module):
+    def forward(self, x, ids):
+        rows = torch.nn.functional.embedding(ids[0, ::2], x)
+        return rows, x.long().index_select(1, ids[1]), x.gather(1, ids[2:3] + 1), x[:, ids[3]]
+
+
+def lookups():
+    return Lookups(), (torch.randn(5, 4), torch.zeros(4, 3, dtype=torch.int64))
+
+
+@pytest.mark.parametrize(
+    "choices", [{}, {"exec_mode": "compiled", "relax_pipeline": "target", "tir_pipeline": "s_tir"}]
+)
+def test_an_index_raises_exactly_where_it_does_in_pytorch(build, choices):
+    module = tvm.runtime.load_module(str(build(f"{__file__}:lookups", **choices).files[0]))
+    model, (x, zeros) = lookups()
+    for row, column, value in itertools.product(range(4), (1, 2), (-5, -4, -2, -1, 2, 3, 4, 5, 2**32)):
+        ids = zeros.clone()
+        ids[row, column] = value
+        try:
+            expected = model(x, ids)
+        except (IndexError, RuntimeError):
+            with pytest.raises(IndexError, match="out of range"):
+                run(module, (x, ids))
+        else:
+            torch.testing.assert_close(run(module, (x, ids)), expected)
+
+
+@pytest.mark.gpu
+def test_an_index_out_of_range_raises_on_a_gpu(build):
+    built = build(f"{__file__}:lookups", [device_class("cuda")])
+    main = relax.VirtualMachine(tvm.runtime.load_module(str(built.files[0])), tvm.cuda())["main"]
+    x, ids = lookups()[1]
+    assert built.has_run
+    with pytest.raises(IndexError):
+        main(*(tvm.runtime.tensor(each.numpy(), tvm.cuda()) for each in (x, ids + 9)))
+
+
+class DiffersWhenCompiled(torch.nn.Module):
+    def forward(self, x):
+        return x * (3 if torch.compiler.is_compiling() else 2)
+
+
+def differs(fill=1, dtype="float32"):
+    return DiffersWhenCompiled(), (torch.full((4,), fill, dtype=getattr(torch, dtype)),)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "shape"),
+    [(cpu_class(1), {}), (cpu_class(1), {"fill": 0, "dtype": "int64"}), (ABSENT_GPU, {"fill": 0})],
+)
+def test_a_wrong_executable_is_not_written(build, tmp_path, hardware, shape):
+    with pytest.raises(FarmError, match="disagrees with PyTorch"):
+        build(f"{__file__}:differs", [hardware], shape=shape)
+    assert not list(tmp_path.glob("*model*"))
+
+
+def test_a_class_that_cannot_run_here_needs_a_winner_of_the_whole_model(tmp_path):
+    hardware, place = parse_class("cpu-neoverse_v1-neon-1t"), f"{MODELS}:dense"
+    tasks = MODEL_TUNER.discover(Request("dense", {}, {"model": place}), Site(hardware, Path(), tmp_path))
+    kernel, whole = (
+        PulledSection(
+            hardware, x.workload["tuner"], MODEL_TUNER.toolchain(hardware), [PulledWinner(x.workload, x.stock[0], 1)]
+        )
+        for x in tasks
+    )
+    kernel = dataclasses.replace(kernel, toolchain=kernel_toolchain(hardware))
+    with pytest.raises(MissError, match="no passed check of the whole model"):
+        build_model(place, write_folder(tmp_path / "wrong", [kernel]).path, tmp_path / "m.tar", BuildOptions())
+    built = build_model(
+        place, write_folder(tmp_path / "right", [kernel, whole]).path, tmp_path / "m.tar", BuildOptions()
+    )
+    assert (built.tuned_kernels, built.has_run) == (1, False)
+
+
+def test_only_its_own_unchanged_files_are_replaced(build, tmp_path):
+    def refused(file):
+        before = file.read_bytes()
+        with pytest.raises(InputError, match=f"{file.name} exists"):
+            build(f"{MODELS}:dense", embeds_parameters=False)
+        assert file.read_bytes() == before
+
+    files = [tmp_path / "model.so", tmp_path / "model.params"]
+    for file in files:
+        file.write_text("mine")
+        refused(file)
+        file.unlink()
+    build(f"{MODELS}:dense", embeds_parameters=False)
+    first = files[0].read_bytes()
+    assert build(f"{MODELS}:dense", embeds_parameters=False, shape={"rows": 3}).files == files
+    assert files[0].read_bytes() != first
+    files[1].write_bytes(files[1].read_bytes() + b"!")
+    refused(files[1])
+
+
+def test_a_repeated_argument_is_refused():
+    with pytest.raises(InputError, match="length twice"):
+        build_command("m.py:f", Path("pulled"), Path("m.so"), ["length=32", "length=64"])
 
 
 @pytest.mark.parametrize("other", [parse_class("cpu-sapphirerapids-avx512_vnni-16t"), cuda_class("H100", (9, 0))])
@@ -98,6 +201,13 @@ def test_it_builds_for_a_class_that_this_machine_lacks(build, other):
     assert built.hardware == other
     assert built.files[0].stat().st_size > 16 * 36 * 10 * 4
     assert "matmul" in built.misses
+
+
+@pytest.mark.parametrize("pipeline", ["default", "target"])
+def test_indices_are_checked_in_a_build_for_a_gpu(build, pipeline):
+    built = build(f"{__file__}:lookups", [ABSENT_GPU], out="model.tar", relax_pipeline=pipeline)
+    with tarfile.open(built.files[0]) as objects:
+        assert any(b"an index is out of range" in objects.extractfile(x).read() for x in objects)
 
 
 def as_torch(tensor):
@@ -121,7 +231,7 @@ def test_a_library_takes_the_dense_layers(build):
         torch.testing.assert_close(run(module, model.inputs), outputs_of(model, model.module))
     finally:
         tvm_ffi.registry.remove_global_func("tvm.contrib.cblas.matmul")
-    assert calls == [(False, True)]
+    assert set(calls) == {(False, True)}
 
 
 @pytest.mark.parametrize(
