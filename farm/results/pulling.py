@@ -10,7 +10,7 @@ from farm.database.connection import NoDatabaseError
 from farm.database.store import Store
 from farm.database.task_results import Selection, TaskResult
 from farm.driver.trials import TOO_DISTURBED
-from farm.errors import FarmError, InputError
+from farm.errors import FarmError, InputError, require_path
 from farm.hardware.classes import INTERPRETER, SELECTORS, HardwareClass, parse_class, parse_selector
 from farm.hardware.cpu import cpu_class, usable_cores
 from farm.hardware.gpus import visible_gpus
@@ -58,6 +58,7 @@ def pull(
 
     Raises InputError for bad arguments and FarmError if there is nothing to pull; either way `out` stays as it was.
     """
+    require_path(out, "`out`")
     path = Path(out).expanduser()
     replaceable_files(path)  # refuses an unsuitable folder before any other work
     command = None if artifacts_from is None else parse_command(artifacts_from)

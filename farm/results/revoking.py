@@ -11,6 +11,7 @@ from farm.canonical import digest
 from farm.database.store import Store
 from farm.database.task_results import Selection
 from farm.errors import InputError
+from farm.passwords import redact
 from farm.records.labels import describe_task
 from farm.records.types import Revocation, stamp
 
@@ -94,7 +95,7 @@ def candidate_revocation(
 
 
 def _new_revocation(reason: str) -> Revocation:
-    return {**stamp(), "kind": "revocation", "reason": reason}
+    return {**stamp(), "kind": "revocation", "reason": redact(reason)}
 
 
 def _parse_time(text: str) -> float:

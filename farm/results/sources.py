@@ -12,7 +12,7 @@ from farm.database.connection import Database, is_mlflow_store
 from farm.database.merge import MergeItem, MergeProblem, merge, read_store, row_or_problem
 from farm.database.rows import record_row, workload_row
 from farm.database.store import Store, open_store
-from farm.database.urls import parse_url
+from farm.database.urls import parse_url, sqlite_url
 from farm.errors import InputError
 from farm.learning.autoheuristic_import import read_logs
 from farm.passwords import redact_url
@@ -104,7 +104,7 @@ def _open_database(url: str) -> RecordSource:
     database = Database(parse_url(url))
     if is_mlflow_store(database.table_names()):
         database.close()
-        return _open_mlflow(f"sqlite:///{database.file}" if database.file else database.url.render_as_string(False))
+        return _open_mlflow(sqlite_url(database.file) if database.file else database.url.render_as_string(False))
     database.prepare(create=False)
     store = Store(database)
     return RecordSource(store.name, read_store(store), store=store)

@@ -11,6 +11,7 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
+from farm.database.urls import sqlite_url
 from farm.tracking.uris import EXPERIMENT, artifact_folder, is_http, store_file
 from farm.tracking.views import view_tags
 
@@ -56,7 +57,7 @@ def _create_store(file: Path) -> None:
     """Builds a store elsewhere and links it into place, since MLflow cannot open one whose set-up was interrupted."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="farm-mlflow-") as scratch:
-        MlflowClient(f"sqlite:///{scratch}/mlflow.db")
+        MlflowClient(sqlite_url(Path(scratch, "mlflow.db")))
         with tempfile.NamedTemporaryFile(dir=file.parent, prefix=f".{file.name}.") as draft:
             shutil.copy(Path(scratch, "mlflow.db"), draft.name)
             os.fsync(draft.fileno())

@@ -5,7 +5,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from farm.database.connection import Database, is_mlflow_store
-from farm.database.urls import parse_url
+from farm.database.urls import parse_url, sqlite_file, sqlite_url
 from farm.errors import InputError
 from farm.home import farm_home
 from farm.passwords import redact, redact_url
@@ -35,7 +35,7 @@ def checked_uri(uri: str | None) -> str:
 
     Raises InputError if the URI could never work. A server that is merely down is no error.
     """
-    uri = uri or f"{_SQLITE}{farm_home() / 'mlflow.db'}"
+    uri = uri or sqlite_url(farm_home() / "mlflow.db")
     if uri.partition(":")[0] == "databricks":
         return uri
     if uri.startswith("sqlite:") or (":" not in uri and uri.endswith((".db", ".sqlite"))):
@@ -44,7 +44,8 @@ def checked_uri(uri: str | None) -> str:
         database.close()
         if names and not is_mlflow_store(names):
             raise InputError(f"the tracking URI {database.name} is a database, but not MLflow's")
-        return f"{_SQLITE}{database.file}"
+        assert database.file
+        return sqlite_url(database.file)
     try:
         parts = urlsplit(uri)
         _ = parts.port  # raises ValueError if the port is malformed
@@ -64,7 +65,7 @@ def is_http(uri: str) -> bool:
 
 def store_file(uri: str) -> Path | None:
     """Returns the file of a SQLite store, or None for any other URI."""
-    return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None
+    return sqlite_file(parse_url(uri)) if uri.startswith(_SQLITE) else None
 
 
 def artifact_folder(uri: str) -> Path:

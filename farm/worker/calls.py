@@ -8,6 +8,7 @@ from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 from farm.errors import FarmError, InputError
 from farm.measure.outcomes import CandidateError, UncheckableError
+from farm.passwords import redact
 from farm.records.types import Outcome
 
 Handler = TypeVar("Handler")  # the class whose instance answers calls in the other process
@@ -65,8 +66,8 @@ def serve(connection: Connection, handler: object) -> None:
 
 
 def shortened(text: str) -> str:
-    """Cuts the middle out of a long message, since compilers put the cause at either end."""
-    text = text.strip()
+    """Returns a message fit to store: with no password, and cut in the middle if long, as causes lie at the ends."""
+    text = redact(text.strip())
     half = _MESSAGE_LENGTH // 2
     return text if len(text) <= _MESSAGE_LENGTH else f"{text[:half]} [...] {text[-half:]}"
 

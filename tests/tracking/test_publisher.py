@@ -200,3 +200,15 @@ def test_the_two_kinds_of_database_are_not_taken_for_each_other(home_store, mlfl
         Publisher(home_store, f"sqlite:///{home_store.name}")
     with pytest.raises(InputError, match="an MLflow store"):
         open_store(mlflow_uri, create=True)
+
+
+def test_the_store_lies_in_a_home_whose_name_has_a_urls_special_characters(command, tmp_path, monkeypatch):
+    home = tmp_path / "homes" / "what?a=%41 #1"
+    monkeypatch.setenv("FARM_HOME", str(home))
+    open_store(str(tmp_path / "laptop.db"), create=True).add([final({1: 5.0})], [workload()])
+    assert command("merge", tmp_path / "laptop.db").err == ""
+    assert list(home.parent.iterdir()) == [home]
+    assert (
+        command("pull-database", "--from", home / "mlflow.db", "--out", tmp_path / "out", "--hardware", "cpu").status
+        == 0
+    )
