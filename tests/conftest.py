@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import pytest
 from hypothesis import settings
@@ -8,7 +9,7 @@ from farm.hardware.gpus import visible_gpus
 from tests.support.commands import Farm
 
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_DISABLE_AGENT_HINT": "1"}
-for variable in ("FARM_DATABASE", "MLFLOW_TRACKING_URI", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
+for variable in ("FARM_CACHE_SIZE", "FARM_DATABASE", "MLFLOW_TRACKING_URI", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
     os.environ.pop(variable, None)
 
 pytest_plugins = ["tests.support.in_process", "tests.support.servers", "tests.support.shared_cluster"]
@@ -29,6 +30,15 @@ def pytest_collection_modifyitems(items):
 def _private_farm_home(tmp_path_factory):
     os.environ["FARM_HOME"] = str(tmp_path_factory.mktemp("farm-home"))
     os.environ["FARM_LOCKS"] = str(tmp_path_factory.mktemp("locks"))  # or a test's hang would stall the other tests
+    os.environ["FARM_CACHE_DIR"] = str(tmp_path_factory.mktemp("code-cache"))
+
+
+@pytest.fixture(autouse=True)
+def _private_code_cache(tmp_path_factory):
+    """Keeps what one test has compiled or checked from the next. The folder is made only if it is used."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FARM_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "code-caches" / uuid.uuid4().hex))
+        yield
 
 
 @pytest.fixture(scope="session")

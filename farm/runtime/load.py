@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from farm.canonical import Json
+from farm.compiler.executor.code_cache import cached_function, machine_key
 from farm.compiler.operators import catalog
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.operators.functions import operator_function
@@ -129,8 +130,9 @@ def _build_kernel(
 ) -> FunctionKernel:
     if device.type == "cpu":
         share_torch_threads(runtime_threads())
-    func = from_definition(winner.workload["definition"])
-    built = BuiltFunction.from_trace(func, winner.candidate, target_for(hardware))
+    func, target = from_definition(winner.workload["definition"]), target_for(hardware)
+    key = ["loaded kernel", winner.workload["definition"], winner.candidate, machine_key(hardware, target)]
+    built = cached_function(key, lambda: BuiltFunction.from_trace(func, winner.candidate, target))
     if operator:
         return OperatorKernel(winner, func, built, device, operator)
     return FunctionKernel(winner, func, built, device)

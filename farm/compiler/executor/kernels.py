@@ -5,6 +5,7 @@ from functools import lru_cache
 from tvm.target import Target
 
 from farm.canonical import digest
+from farm.compiler.executor.code_cache import cached_function, machine_key
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.schedules import default_schedule
@@ -40,21 +41,25 @@ def build_target(hardware: HardwareClass, opt_level: int | None) -> Target:
 def compile_kernel(
     kernel: FusedKernel, candidate: Candidate | None, hardware: HardwareClass, opt_level: int | None
 ) -> BuiltFunction:
-    """Builds a kernel for this process, or returns an earlier build of an equal one.
+    """Builds a kernel for this process, or returns an earlier build of an equal one, from memory or from disk.
 
     Its `main` takes the inputs, the output, and then the scratch buffers.
     """
-    cached = _cache_entry(kernel.key, digest(candidate), hardware, opt_level)
+    trace = digest(candidate)
+    cached = _cache_entry(kernel.key, trace, hardware, opt_level)
     if not cached:
-        built = BuiltFunction.from_scheduled(
-            schedule_kernel(kernel, candidate, hardware),
-            build_target(hardware, opt_level),
-            checks_arguments=False,  # Dynamo's guards have checked them
-            # TVM's own workspace pool knows no streams, and may free what a CUDA graph still points at.
-            takes_scratch=hardware.kind == "cuda",
-        )
-        _ = built.main  # runs the JIT now, so that its errors are this build's
-        cached.append(built)
+        target = build_target(hardware, opt_level)
+
+        def build() -> BuiltFunction:
+            return BuiltFunction.from_scheduled(
+                schedule_kernel(kernel, candidate, hardware),
+                target,
+                checks_arguments=False,  # Dynamo's guards have checked them
+                # TVM's own workspace pool knows no streams, and may free what a CUDA graph still points at.
+                takes_scratch=hardware.kind == "cuda",
+            )
+
+        cached.append(cached_function(["fused kernel", kernel.key, trace, machine_key(hardware, target)], build))
     return cached[0]
 
 
