@@ -52,7 +52,7 @@ class PyTorchReference:
             return []  # an integer operator's ordinary inputs cover its dtypes
         nodes = self._kernel.nodes if self._kernel else ()
         # What a float becomes in an integer that cannot hold it is undefined.
-        truncates = any(x.name == "cast" and x.dtype != torch.bool and not x.dtype.is_floating_point for x in nodes)
+        truncates = any(x.name == "cast" and "int" in str(x.dtype) for x in nodes)
 
         def case(values: Sequence[float], integers: bool) -> list[tuple[Tensors, torch.Tensor]]:
             special = with_special_values(inputs, values, weights, integers)
