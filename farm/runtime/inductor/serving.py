@@ -13,10 +13,14 @@ from farm.hardware.devices import DEVICE_TYPES, device_class
 from farm.runtime.activation import Activation, active, on_change
 from farm.runtime.heuristics.pulled import Heuristics
 from farm.runtime.inductor import artifacts
+from farm.runtime.inductor.adapter import compile_as_usual, intercept
+from farm.runtime.inductor.adapter.failures import describe_failure, is_failure, optional, report_failure
 from farm.runtime.inductor.graphs import graph_device, graph_key, inputs_key, is_dynamic, needs_gradients
 from farm.runtime.inductor.predictor import heuristics_by_operator
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME, toolchain
+
+_RETRACING = "tracing again with fixed shapes"
 
 
 class InductorWinners:
@@ -47,15 +51,10 @@ _winners_for = cache(InductorWinners)
 
 
 def install() -> None:
-    """Sends every graph that Inductor is given through `_compile`, unless this PyTorch is not supported."""
-    try:
-        from farm.runtime.inductor import adapter
-    except InputError as unsupported:
-        if activation := active():
-            _miss(activation, str(unsupported))
-        return
-    adapter.intercept(_compile)
-    on_change(_forget_compiled)
+    """Sends every graph that Inductor is given through `_compile`. It runs within the program's own import."""
+    with optional("serving recipes"):
+        intercept(_compile)
+        on_change(_forget_compiled)
 
 
 def _forget_compiled() -> None:
@@ -66,27 +65,50 @@ def _forget_compiled() -> None:
 
 
 def _compile(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
-    """Compiles one graph with its recipe, or with the GEMM winners alone, and reports each miss."""
-    from farm.runtime.inductor.adapter import compile_as_usual
-    from farm.runtime.inductor.adapter.compiling import compile_with, freezes_weights, has_custom_choices
-    from farm.runtime.inductor.adapter.retracing import end_retracing, retrace_with_fixed_shapes
+    """Compiles one graph with the folder's winners, or as usual if there are none or that fails."""
+    failure = None
+    if activation := active():
+        try:
+            if (compiled := _compile_with_winners(activation, graph, inputs, keywords)) is not None:
+                return compiled
+        except Exception as error:
+            if not is_failure(error):
+                raise
+            failure = error
+    compiled = compile_as_usual(graph, inputs, **keywords)  # if this fails too, the fault is not farm's
+    if activation and failure:
+        if _forbids_misses(activation):
+            raise MissError(f"torch.compile: {describe_failure('serving recipes', failure)}") from failure
+        report_failure("serving recipes", failure)
+    return compiled
 
-    is_retraced = end_retracing()
-    activation = active()
-    device = activation and graph_device(graph, inputs)
-    hardware = device_class(device) if device and device.type in DEVICE_TYPES else None
-    if not activation or not hardware:
-        return compile_as_usual(graph, inputs, **keywords)
+
+def _compile_with_winners(activation: Activation, graph: Any, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Compiles one graph with its recipe, or with the GEMM winners alone, and reports each miss.
+
+    Returns None if the graph is to be left to Inductor.
+    """
+    from farm.runtime.inductor.adapter.compiling import compile_with, freezes_weights, has_custom_choices
+
+    may_retrace = False
+    with optional(_RETRACING):
+        from farm.runtime.inductor.adapter.retracing import end_retracing, retrace_with_fixed_shapes
+
+        may_retrace = not end_retracing()
+    device = graph_device(graph, inputs)
+    if device.type not in DEVICE_TYPES or not (hardware := device_class(device)):
+        return None
     winners = _winners_for(activation, hardware)
     has_artifacts = artifacts.before_compiling(activation, hardware)
     if winners.why_empty or has_custom_choices():
         _miss(activation, winners.why_empty or "the program has its own InductorChoices")
-        return compile_as_usual(graph, inputs, **keywords)
+        return None
 
     is_frozen = freezes_weights(keywords.get("config_patches"))
-    may_match = not (is_retraced or is_frozen or needs_gradients(inputs))
+    may_match = may_retrace and not (is_frozen or needs_gradients(inputs))
     if may_match and is_dynamic(inputs) and inputs_key(inputs) in winners.inputs:
-        retrace_with_fixed_shapes()
+        with optional(_RETRACING):
+            retrace_with_fixed_shapes()
     key = graph_key(graph, inputs)
     if key in winners.graphs and not is_frozen:
         recipe, may_search = winners.graphs[key]
@@ -115,9 +137,13 @@ def _why_missing(inputs: Sequence[Any], is_frozen: bool) -> str:
     return "no tuned model has these operations, shapes and dtypes"
 
 
-def _miss(activation: Activation, why: str) -> None:
+def _forbids_misses(activation: Activation) -> bool:
     # A folder that was pulled for Triton kernels alone promises nothing about Inductor.
-    if activation.on_miss == "error" and any(each.tuner == TUNER_NAME for each in activation.folder.sections()):
+    return activation.on_miss == "error" and any(each.tuner == TUNER_NAME for each in activation.folder.sections())
+
+
+def _miss(activation: Activation, why: str) -> None:
+    if _forbids_misses(activation):
         raise MissError(f"torch.compile: {why}")
     _warn(f"{why}; Inductor decides as usual")
 

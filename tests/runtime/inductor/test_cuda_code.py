@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch._inductor import config
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +64,11 @@ def test_other_reductions_are_left_to_inductor(found, case):
 
 def test_row_launches_give_way_to_a_programs_option_that_needs_other_blocks(found):
     assert found["rows"]["descriptors"] == [True, []]
+
+
+@pytest.mark.skipif(not hasattr(config.triton, "nested_reduction"), reason="this PyTorch nests no reductions")
+def test_a_nested_reduction_keeps_inductors_launch(found):
+    assert found["rows"]["nested"][1] == []
 
 
 def test_kernels_are_compiled_once_and_in_threads_until_the_workers_are_up(found):

@@ -1,9 +1,10 @@
-import importlib.util
-
 import pytest
 import torch
 
-from farm.errors import InputError
+from farm.errors import MissWarning
+from farm.hardware.cpu import cpu_class
+from farm.runtime.inductor import serving, toolchain
+from farm.runtime.inductor.adapter import failures
 from farm.runtime.inductor.adapter.compiling import StopCompilation, compile_with
 from farm.runtime.inductor.graphs import graph_key
 from farm.runtime.inductor.recipes import OPTIONS, Recipe
@@ -51,11 +52,17 @@ def test_a_modes_searches_are_dropped_and_the_programs_own_options_stay(asked, e
     assert interruption.value.args == expected
 
 
-def test_an_unsupported_pytorch_is_named(monkeypatch):
-    spec = importlib.util.find_spec("farm.runtime.inductor.adapter")
-    monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
-    with pytest.raises(InputError, match=r"2\.11 to 2\.13, not 2\.9\.1\+cu128"):
-        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+def test_a_moved_entry_point_does_not_break_the_import_that_installs_the_hooks(monkeypatch):
+    monkeypatch.delattr("torch._inductor.compile_fx.compile_fx")
+    monkeypatch.setattr(failures, "_reported", set())
+    with pytest.warns(MissWarning, match="serving recipes failed on PyTorch"):
+        serving.install()
+
+
+def test_the_toolchain_names_farms_version_once_it_is_raised(monkeypatch):
+    released = toolchain.toolchain(cpu_class())
+    monkeypatch.setattr(toolchain, "RECIPES_VERSION", 2)
+    assert toolchain.toolchain(cpu_class()) == released | {"recipes": "2"} != released
 
 
 def key_of(function, *inputs):

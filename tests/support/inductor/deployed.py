@@ -8,7 +8,10 @@ import os
 import shutil
 import sys
 import warnings
+from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
 import tiny_models
 import torch
@@ -62,6 +65,17 @@ def keep_running(model, calls):
     return results
 
 
+def take(step):
+    """A step may first make some of the adapter's `modules` and `functions` fail, as a changed PyTorch would."""
+    with ExitStack() as changed:
+        for name in step.pop("functions", ()):
+            changed.enter_context(mock.patch(name, side_effect=AttributeError("it has moved")))
+        for name in step.pop("modules", ()):
+            changed.callback(sys.modules.__setitem__, name, import_module(name))
+            sys.modules[name] = None
+        return (keep_running if "calls" in step else run)(**step)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    print(json.dumps([(keep_running if "calls" in step else run)(**step) for step in json.loads(sys.argv[1])]))
+    print(json.dumps([take(step) for step in json.loads(sys.argv[1])]))

@@ -70,11 +70,16 @@ def row_launches():
     def norm(x):
         return torch.nn.functional.layer_norm(x, x.shape[-1:])
 
+    def rms_norm(x):
+        return torch.nn.functional.rms_norm(x, x.shape[-1:])
+
+    nesting = {"triton.nested_reduction": True} if hasattr(torch._inductor.config.triton, "nested_reduction") else {}
     return {
         "norm": row_launch(norm, (4, 512, 2048)),
         "ragged softmax": row_launch(lambda x: x.softmax(-1), (600, 700)),
         "padded norm": row_launch(lambda x: norm(torch.nn.functional.pad(x, (0, 0, 0, 4))), (8, 196, 768)),
         "descriptors": row_launch(norm, (512, 2048), **{"triton.use_tensor_descriptor": True}),
+        "nested": row_launch(lambda x: rms_norm(x).view(512, -1, 128).amax(-1), (512, 2048), **nesting),
         "longest": row_launch(lambda x: x.sum(-1), (512, 16384)),
         "too long": row_launch(lambda x: x.sum(-1), (512, 16400)),
         "short": row_launch(lambda x: x.sum(-1), (2048, 64)),

@@ -11,6 +11,7 @@ from tests.support.inductor.campaigns import deploy, program, user_with_models
 
 pytestmark = pytest.mark.slow
 
+ADAPTER, HELPERS = "farm.runtime.inductor.adapter", ("threads", "retracing", "operands")
 STORED_ENVELOPE = {"settings": {"realize_opcount_threshold": 4}}
 
 
@@ -46,6 +47,7 @@ def for_another_class(user):
 @pytest.fixture(scope="module")
 def runs(user):
     tuned = {"model": "waves", "folder": "winners"}
+    failing = tuned | {"forget": True, "functions": [f"{ADAPTER}.compiling.compile_fx_inner"]}
     return deploy(
         user,
         plain={"model": "waves"},
@@ -62,6 +64,11 @@ def runs(user):
         frozen=tuned | {"compiling": {"freezing": True}, "on_miss": "error"},
         second_shape={"model": "waves", "calls": [["winners", 7], [None, 256], [None, 9], [None, 11]]},
         second_folder={"model": "waves", "calls": [["winners", 256], [None, 256], ["older", 256]]},
+        without_helpers=tuned | {"forget": True, "modules": [f"{ADAPTER}.{name}" for name in HELPERS]},
+        failing_hook=tuned | {"forget": True, "functions": [f"{ADAPTER}.choices._fusion_kind"]},
+        failing_compilation=failing,
+        failing_again=failing | {"functions": [], "modules": [f"{ADAPTER}.compiling"]},
+        failing_strictly=failing | {"on_miss": "error"},
         foreign_option=with_settings(user, "foreign", {"cpp.cxx": "touch"}),
     )
 
@@ -124,6 +131,29 @@ def test_a_tuned_shape_is_served_though_it_is_not_the_programs_first(runs):
 
 def test_another_folder_replaces_what_the_process_has_compiled(runs):
     assert [call["compiled"] for call in runs["second_folder"]] == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("run", "features"),
+    [
+        (
+            "without_helpers",
+            ["tracing again with fixed shapes", "compiling kernels in threads", "choosing how GEMMs run"],
+        ),
+        ("failing_hook", ["limiting fusions"]),
+    ],
+)
+def test_a_feature_that_fails_is_reported_and_the_rest_of_the_recipe_is_served(runs, run, features):
+    assert [re.search("compile: (.*) failed on PyTorch", miss)[1] for miss in runs[run]["misses"]] == features
+    assert kernels(runs[run]) == kernels(runs["tuned"]) and runs[run]["difference"] < 1e-5
+
+
+def test_if_serving_fails_inductor_compiles_as_usual_and_farm_says_so_once(runs):
+    first, second = runs["failing_compilation"], runs["failing_again"]
+    (miss,) = first["misses"]
+    assert "it has moved" in miss and second["misses"] == []
+    assert kernels(first) == kernels(second) == kernels(runs["plain"]) and first["difference"] < 1e-5
+    assert "MissError" in runs["failing_strictly"]["error"]
 
 
 def test_a_folder_cannot_set_other_options(runs):

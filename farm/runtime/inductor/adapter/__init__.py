@@ -1,18 +1,12 @@
-"""Holds the uses of Inductor's private API. Importing it under an unsupported PyTorch raises InputError."""
+"""Holds the uses of Inductor's private API, with a module for each feature.
+
+No version of PyTorch is refused. A feature's module is imported where it is used, so that it can fail alone.
+"""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
-
-import torch
-
-from farm.errors import InputError
-
-SUPPORTED = ("2.11", "2.12", "2.13")
-
-if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED:
-    raise InputError(f"farm supports Inductor in PyTorch {SUPPORTED[0]} to {SUPPORTED[-1]}, not {torch.__version__}")
 
 Compiler = Callable[..., Any]
 

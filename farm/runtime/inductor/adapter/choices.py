@@ -1,25 +1,23 @@
 """Makes Inductor's decisions on GEMMs, fusion and launch sizes from a recipe."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import wraps
 from typing import Any
 
-import torch
-from torch._inductor import config, ir, utils
 from torch._inductor.choices import InductorChoices
-from torch._inductor.kernel import bmm, mm
-from torch._inductor.kernel_inputs import MMKernelInputs
-from torch._inductor.select_algorithm import ExternKernelChoice, realize_inputs
 from torch._inductor.virtualized import V
 
-from farm.canonical import Json
 from farm.records.types import Candidate
 from farm.runtime.inductor.adapter.epilogues import with_narrow_loads
-from farm.runtime.inductor.adapter.launches import pointwise_launch, row_launch
-from farm.runtime.inductor.gemms import ATEN, OPERATORS, PARAMETERS, Gemm
+from farm.runtime.inductor.adapter.failures import is_failure, optional, report_failure
+from farm.runtime.inductor.gemms import ATEN, OPERATORS, Gemm
 from farm.runtime.inductor.predictor import predicted_choices
-from farm.runtime.inductor.recipes import Recipe
+from farm.runtime.inductor.recipes import LAUNCH_LIMITS, Recipe
 
-_OFFER_TEMPLATES = {"max_autotune_gemm": True, "triton.enable_persistent_tma_matmul": True}
+_TEMPLATES = "using GEMM templates"
+
+Hook = Callable[..., Any]
 
 
 @dataclass
@@ -40,6 +38,26 @@ class LoweringReport:
     has_long_rows: bool = False  # whether a GPU kernel reduces long rows, as a norm does
 
 
+def _or_stock(feature: str) -> Callable[[Hook], Hook]:
+    """Makes a hook give Inductor's own answer where it fails, even if that is for arguments that it does not know."""
+
+    def decorate(hook: Hook) -> Hook:
+        @wraps(hook)
+        def guarded(self: "RecipeChoices", *arguments: Any, **keywords: Any) -> Any:
+            try:
+                return hook(self, *arguments, **keywords)
+            except Exception as error:
+                if not is_failure(error):
+                    raise
+                answer = getattr(super(RecipeChoices, self), hook.__name__)(*arguments, **keywords)
+                report_failure(feature, error)  # only now, since the fault is not ours if Inductor fails too
+                return answer
+
+        return guarded
+
+    return decorate
+
+
 class RecipeChoices(InductorChoices):
     """Answers Inductor's questions from a recipe, and writes what it was asked into a report.
 
@@ -47,10 +65,11 @@ class RecipeChoices(InductorChoices):
     """
 
     def __init__(self, recipe: Recipe, report: LoweringReport, analysing: bool = False) -> None:
-        self._recipe, self._report, self._analysing = recipe, report, analysing
+        self.recipe, self._report, self._analysing = recipe, report, analysing
         self._last_served: Any = None
         self._renderers: list[Any] = []
 
+    @_or_stock("choosing how GEMMs run")
     def get_template_configs(
         self, kernel_inputs: Any, templates: Any, op_name: str, kwarg_overrides: Any = None
     ) -> Any:
@@ -58,11 +77,15 @@ class RecipeChoices(InductorChoices):
 
         That is the recipe's choice, or else a heuristic's, or else whatever Inductor itself offers.
         """
+        from torch._inductor.select_algorithm import ExternKernelChoice
+
+        from farm.runtime.inductor.adapter.operands import gemm_of, with_broadcast_bias
+
         if op_name not in OPERATORS or kernel_inputs.out_dtype() != kernel_inputs.dtype(-1):
             self._report.other_templates.add(op_name)
             return super().get_template_configs(kernel_inputs, templates, op_name, kwarg_overrides)
-        inputs = _with_broadcast_bias(kernel_inputs) if op_name == "addmm" else kernel_inputs
-        gemm = _gemm(inputs, op_name)
+        inputs = with_broadcast_bias(kernel_inputs) if op_name == "addmm" else kernel_inputs
+        gemm = gemm_of(inputs, op_name)
         if gemm is None:
             self._report.missed.append(f"{op_name} with dynamic sizes")
             return super().get_template_configs(kernel_inputs, templates, op_name, kwarg_overrides)
@@ -71,15 +94,15 @@ class RecipeChoices(InductorChoices):
         self._report.gemms.append(gemm)
         if self._analysing and gemm.key not in self._report.stock:
             self._report.stock[gemm.key] = self._stock_choices(inputs, gemm)
-        choice = self._recipe.gemms.get(gemm.key, ATEN if self._recipe.whole else None)
+        choice = self.recipe.gemms.get(gemm.key, ATEN if self.recipe.whole else None)
         callers: list[Any] = []
-        for each in [choice] if choice else predicted_choices(self._recipe.heuristics, gemm):
+        for each in [choice] if choice else predicted_choices(self.recipe.heuristics, gemm):
             if each == ATEN:
                 externs = [template for template in templates if isinstance(template, ExternKernelChoice)]
                 callers += super().get_template_configs(kernel_inputs, externs, op_name, kwarg_overrides)[:1]
             else:
                 callers += self._template_callers(inputs, gemm, each)
-            if len(callers) >= self._recipe.top_k:
+            if len(callers) >= self.recipe.top_k:
                 break
         if callers and not choice:
             self._report.predicted.append(str(gemm))
@@ -93,18 +116,24 @@ class RecipeChoices(InductorChoices):
         self._report.other_templates.add("flex_attention")
         return super().get_flex_attention_fwd_configs(*arguments, **keywords)
 
+    @_or_stock("fixing launch sizes")
     def triton_kernel_kwargs(self, kernel_cls: Any, features: Any, groups: Any, kernel_kwargs: Any) -> Any:
         """Adds the recipe's launch size, if it has one, to a generated kernel's options."""
-        if kernel_kwargs.get("mix_order_reduction"):
-            return kernel_kwargs  # it reduces both ways, with sizes of its own
-        launch = row_launch if features.is_reduction() else pointwise_launch
-        return kernel_kwargs | launch(self._recipe.settings, features, groups[0])
+        # Inductor prescribes the form of a kernel that needs sizes of its own, such as a nested reduction.
+        has_own_sizes = kernel_kwargs.get("mix_order_reduction") or "override_cooperative_reduction" in kernel_kwargs
+        if has_own_sizes or not self.recipe.settings.keys() & LAUNCH_LIMITS:
+            return kernel_kwargs
+        from farm.runtime.inductor.adapter.launches import pointwise_launch, row_launch
 
+        launch = row_launch if features.is_reduction() else pointwise_launch
+        return kernel_kwargs | launch(self.recipe.settings, features, groups[0])
+
+    @_or_stock("limiting fusions")
     def can_fuse(self, scheduler: Any, node1: Any, node2: Any, shared_data_score: int) -> bool:
         kind = _fusion_kind(node1, node2)
-        if not self._recipe.settings.get(f"fuse_{kind}", True):
+        if not self.recipe.settings.get(f"fuse_{kind}", True):
             return False
-        if not self._recipe.whole and (self._is_served(node1) or self._is_served(node2)):
+        if not self.recipe.whole and (self._is_served(node1) or self._is_served(node2)):
             return False  # it was checked alone, and with an epilogue it may not fit in shared memory
         allowed = InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
         if allowed and self._analysing:
@@ -113,14 +142,15 @@ class RecipeChoices(InductorChoices):
             )
         return allowed
 
+    @_or_stock("ordering fusions")
     def score_fusion(self, scheduler: Any, node1: Any, node2: Any) -> Any:
         """Ranks a possible fusion in the recipe's `fusion_order`. Inductor fuses higher scores first."""
         score = InductorChoices.score_fusion(scheduler, node1, node2)
-        order = self._recipe.settings.get("fusion_order")
+        order = self.recipe.settings.get("fusion_order")
         if order == "nearest":
             return (score.template_score, score.proximity_score, score)
         if order == "roofline":
-            balance = self._recipe.settings.get("flops_per_byte", 1)
+            balance = self.recipe.settings.get("flops_per_byte", 1)
             (flops1, bytes1), (flops2, bytes2) = work_of(node1), work_of(node2)
             apart = max(flops1 / balance, bytes1) + max(flops2 / balance, bytes2)
             together = max((flops1 + flops2) / balance, bytes1 + bytes2 - score.memory_score)
@@ -132,74 +162,24 @@ class RecipeChoices(InductorChoices):
         renderer = getattr(node.get_template_node(), "make_kernel_render", None)
         return renderer is not None and any(renderer is served for served in self._renderers)
 
-    def _stock_choices(self, inputs: Any, gemm: Gemm) -> list[Candidate]:
-        """Lists the template configs that max-autotune would time for a GEMM."""
-        with config.patch(_OFFER_TEMPLATES):
-            return [
-                {"template": name} | {key: int(option.params.to_kwargs()[key]) for key in PARAMETERS[name]}
-                for name, template in _templates(inputs, gemm).items()
-                for option in self.get_ktc(inputs, template, gemm.op)
-            ]
-
     def _template_callers(self, inputs: Any, gemm: Gemm, choice: Candidate) -> list[Any]:
-        """Returns the template's first stock config overlaid with `choice`, or nothing if that does not apply."""
-        overrides = {name: value for name, value in choice.items() if name != "template"}
-        if "BLOCK_K" in choice:
-            overrides["EVEN_K"] = gemm.k % choice["BLOCK_K"] == 0
-        with config.patch(_OFFER_TEMPLATES):
-            template = _templates(inputs, gemm).get(choice["template"])
-            option = template and next(self.get_ktc(inputs, template, gemm.op, overrides), None)
-            if not option:
-                return []
-            option.layout = inputs.output_layout(flexible=False)
-            if option.choice is None:
-                return []
-        if choice["template"] == "triton" and self._recipe.settings.get("narrow_epilogue_loads"):
-            option.choice.make_kernel_render = with_narrow_loads(option.choice.make_kernel_render)
-        self._renderers.append(getattr(option.choice, "make_kernel_render", None))
-        return [option.choice]
+        """Returns the one way to run a GEMM with a template's `choice`, or nothing if that does not apply."""
+        with optional(_TEMPLATES):
+            from farm.runtime.inductor.adapter.templates import template_caller
 
+            if caller := template_caller(self, inputs, gemm, choice):
+                if choice["template"] == "triton" and self.recipe.settings.get("narrow_epilogue_loads"):
+                    caller.make_kernel_render = with_narrow_loads(caller.make_kernel_render)
+                self._renderers.append(getattr(caller, "make_kernel_render", None))
+                return [caller]
+        return []
 
-def _templates(inputs: Any, gemm: Gemm) -> dict[str, Any]:
-    """Returns the templates that Inductor allows for a GEMM, by our names for them."""
-    layout = inputs.output_layout(flexible=False)
-    if layout.device.type != "cuda" or not utils.use_triton_template(layout):
-        return {}
-    if gemm.op == "bmm":
-        return {"triton": bmm.bmm_template}
-    templates = {"triton": mm.mm_template}
-    if utils.use_triton_tma_template(*inputs.mat1mat2(), output_layout=layout):
-        templates["persistent_tma"] = mm.persistent_tma_mm_template
-    if gemm.op == "mm" and utils.use_decompose_k_choice(*inputs.mnk_symbolic()):
-        templates["decompose_k"] = mm.decompose_k_subgraph_template
-    return templates
+    def _stock_choices(self, inputs: Any, gemm: Gemm) -> list[Candidate]:
+        with optional(_TEMPLATES):
+            from farm.runtime.inductor.adapter.templates import stock_choices
 
-
-def _with_broadcast_bias(inputs: Any) -> Any:
-    """Broadcasts addmm's bias as templates get it. Inductor hands ATen the bias as it is."""
-    bias, left, right = inputs.nodes()
-    size = [left.get_size()[0], right.get_size()[1]]
-    if list(bias.get_size()) != size:
-        bias = ir.ExpandView.create(bias, size)
-    scalars = {name: inputs.get_scalar(name) for name in ("alpha", "beta")}
-    return MMKernelInputs([realize_inputs(bias), left, right], scalars=scalars)
-
-
-def _gemm(inputs: Any, op: str) -> Gemm | None:
-    """Describes Inductor's kernel inputs as a Gemm, or returns None if a size is symbolic."""
-    try:
-        *_, left, right = [[int(size) for size in sizes] for sizes in inputs.shapes_symbolic()]
-        strides = [[int(stride) for stride in each] for each in inputs.strides_symbolic()]
-        scalars: Json = {name: float(inputs.get_scalar(name)) for name in ("alpha", "beta") if op == "addmm"}
-    except TypeError:  # a symbol
-        return None
-    (m, k), n, dtype = left[-2:], right[-1], inputs.dtype(-1)
-    if op == "addmm":
-        strides[0] = [stride * (size > 1) for stride, size in zip(strides[0], (m, n), strict=True)]
-    tf32 = inputs.device_type == "cuda" and dtype == torch.float32
-    tf32 = tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    name, batch = str(dtype).removeprefix("torch."), left[0] if op == "bmm" else 1
-    return Gemm(op, name, dtype.itemsize, batch, m, n, k, strides, tf32=tf32, **scalars)
+            return stock_choices(self, inputs, gemm)
+        return []
 
 
 def _fusion_kind(first: Any, second: Any) -> str:

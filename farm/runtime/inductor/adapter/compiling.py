@@ -2,18 +2,17 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from importlib import import_module
 from typing import Any
 from unittest import mock
 
 import torch
 from torch._dynamo.utils import counters
-from torch._inductor import codecache, config, cpu_vec_isa
+from torch._inductor import codecache, config
 from torch._inductor.choices import InductorChoices
 from torch._inductor.compile_fx import compile_fx_inner
-from torch._inductor.graph import GraphLowering
-from torch._inductor.runtime.triton_compat import triton_key
 from torch._inductor.virtualized import V
 
 from farm import __version__
@@ -21,10 +20,10 @@ from farm.canonical import Json, digest
 from farm.records.types import Candidate
 from farm.runtime.inductor.adapter import Compiler, compile_as_usual
 from farm.runtime.inductor.adapter.choices import LoweringReport, RecipeChoices, operation_name, work_of
-from farm.runtime.inductor.adapter.launches import row_length, two_dimensional_rows
-from farm.runtime.inductor.adapter.threads import threads_until_workers_are_up
+from farm.runtime.inductor.adapter.failures import optional
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.recipes import OPTIONS, Recipe
+from farm.runtime.inductor.toolchain import RECIPES_VERSION
 
 # What mode="max-autotune" turns on. The farm has done the search for a graph that it tuned whole.
 _POINTWISE_SEARCHES = ("max_autotune_pointwise", "coordinate_descent_tuning")
@@ -34,6 +33,16 @@ _SEARCHES = ("max_autotune", "max_autotune_gemm", *_POINTWISE_SEARCHES)
 def has_custom_choices() -> bool:
     """Says whether the program has installed an InductorChoices of its own, which ours would replace."""
     return type(V.choices) is not InductorChoices or config.inductor_choices_class is not None
+
+
+def lacking_options() -> list[str]:
+    """Lists the options that a recipe may hold and that this PyTorch does not have."""
+    return sorted(OPTIONS.keys() - _present(OPTIONS).keys())
+
+
+def _present(options: Json) -> Json:
+    """Leaves out the options that this PyTorch does not have."""
+    return {name: value for name, value in options.items() if hasattr(config, name)}
 
 
 def freezes_weights(options: Json | None) -> bool:
@@ -53,14 +62,18 @@ def compile_with(
     if not may_search:
         # A search that the user asked for by name stays on. One that came with mode="max-autotune" does not.
         own = () if asked.get("max_autotune") else asked.keys() & _POINTWISE_SEARCHES
-        patches |= {name: recipe.settings.get(name, False) for name in _SEARCHES if name not in own}
+        patches |= _present({name: recipe.settings.get(name, False) for name in _SEARCHES if name not in own})
     # The recipe has to be part of Inductor's cache keys. This option's values are in every one of them, even in that
     # of a backward graph that is compiled later. Pulled artifacts hit only with the same stamp and `__name__`.
-    stamp = digest([__version__, hardware, asdict(recipe)])
+    stamp = digest([__version__, RECIPES_VERSION, hardware, asdict(recipe)])
     marked = patches.get("unsafe_marked_cacheable_functions", config.unsafe_marked_cacheable_functions)
     patches["unsafe_marked_cacheable_functions"] = marked | {__name__: stamp}
     hits = counters["inductor"]["fxgraph_cache_hit"]
-    with threads_until_workers_are_up():
+    with ExitStack() as patched:
+        with optional("compiling kernels in threads"):
+            from farm.runtime.inductor.adapter.threads import threads_until_workers_are_up
+
+            patched.enter_context(threads_until_workers_are_up())
         compiled = _compile(RecipeChoices(recipe, report), graph, inputs, config_patches=patches, **keywords)
     report.is_cached = counters["inductor"]["fxgraph_cache_hit"] > hits
     return compiled, report
@@ -70,14 +83,18 @@ def _options(recipe: Recipe) -> Json:
     """Returns the part of a recipe that is set through torch._inductor.config."""
     options = {name: value for name, value in recipe.settings.items() if name in OPTIONS}
     # Left to itself, Inductor times each product with and without padding.
-    return options | ({"shape_padding": options.get("force_shape_pad", False)} if recipe.whole else {})
+    return options | _present({"shape_padding": options.get("force_shape_pad", False)} if recipe.whole else {})
 
 
 def _compile(choices: RecipeChoices, graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
     stock_inner = keywords.pop("inner_compile", compile_fx_inner)
 
     def inner_compile(*arguments: Any, **inner_keywords: Any) -> Any:
-        with V.set_choices_handler(choices), two_dimensional_rows():
+        with V.set_choices_handler(choices), ExitStack() as patched:
+            if "row_elements_per_thread" in choices.recipe.settings:
+                from farm.runtime.inductor.adapter.launches import two_dimensional_rows
+
+                patched.enter_context(two_dimensional_rows())
             return stock_inner(*arguments, **inner_keywords)
 
     return compile_as_usual(graph, inputs, inner_compile=inner_compile, **keywords)
@@ -98,12 +115,15 @@ def analyse(recipe: Recipe, graph: Any, inputs: Sequence[Any], report: LoweringR
     def after_fusion(nodes: list[Any]) -> list[Any]:
         report.kernels += map(work_of, nodes)
         report.generated += (work_of(node) for node in nodes if not node.is_extern())
-        report.has_long_rows |= any(row_length(node.get_nodes()) for node in nodes)
+        with optional("fixing launch sizes"):
+            from farm.runtime.inductor.adapter.launches import row_length
+
+            report.has_long_rows |= any(row_length(node.get_nodes()) for node in nodes)
         convolution = torch.ops.aten.convolution.default
         report.has_convolutions |= any(node.target is convolution for node in V.graph.graph.nodes)
         raise StopCompilation
 
-    patches = _options(recipe) | dict.fromkeys(_SEARCHES, False) | {"fx_graph_cache": False}
+    patches = _options(recipe) | _present(dict.fromkeys(_SEARCHES, False)) | {"fx_graph_cache": False}
     patches |= {"_pre_fusion_custom_pass": before_fusion, "_post_fusion_custom_pass": after_fusion}
     with suppress(StopCompilation), torch._functorch.config.patch(enable_autograd_cache=False):
         _compile(RecipeChoices(recipe, report, analysing=True), graph, inputs, config_patches=patches)
@@ -119,11 +139,11 @@ def gemm_source(gemm: Gemm, choice: Candidate, operands: Sequence[torch.Tensor])
     report, sources = LoweringReport(), list[str]()
     patches = dict.fromkeys((*_SEARCHES, "fx_graph_cache", "shape_padding", "pattern_matcher", "size_asserts"), False)
     with (
-        mock.patch.object(GraphLowering, "save_output_code", staticmethod(sources.append)),
+        mock.patch("torch._inductor.graph.GraphLowering.save_output_code", staticmethod(sources.append)),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         choices = RecipeChoices(Recipe(gemms={gemm.key: choice}), report)
-        _compile(choices, torch.fx.GraphModule({}, graph), operands, config_patches=patches)
+        _compile(choices, torch.fx.GraphModule({}, graph), operands, config_patches=_present(patches))
     if choice != ATEN and (report.missed or report.gemms != [gemm]):
         raise ValueError(f"Inductor does not offer {choice['template']} for {gemm}")
     return sources[-1]
@@ -148,8 +168,11 @@ def unlimited_recompiles() -> Iterator[None]:
 def warm_up(device: str) -> None:
     """Does the parts of a first compilation that need no device, in a process that others are forked from."""
     codecache.torch_key()
+    for feature in ("launches", "operands", "templates", "threads"):
+        with suppress(ImportError):  # it is reported where it is used
+            import_module(f"{__package__}.{feature}")
     if device == "cuda":
-        triton_key()
+        import_module("torch._inductor.runtime.triton_compat").triton_key()
     else:
         # It probes the compiler for seconds under a lock, which a builder paused for a timing would go on holding.
-        cpu_vec_isa.pick_vec_isa()
+        import_module("torch._inductor.cpu_vec_isa").pick_vec_isa()

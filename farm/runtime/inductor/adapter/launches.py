@@ -17,7 +17,9 @@ _MIN_BLOCKS = 512  # it takes this many to fill a GPU
 _ROW_LENGTHS = range(512, 16384 + 1)  # shorter ones share a block, and longer ones do not fit its registers
 _WARP_THREADS, _MAX_WARPS = 32, 16
 # Options of config.triton under which a reduction needs other block sizes. A program may set them when it is served.
-_OWN_BLOCK_SIZES = ("use_block_ptr", "use_tensor_descriptor", "nested_reduction")
+_OWN_BLOCK_SIZES = ("use_block_ptr", "use_tensor_descriptor")
+# Methods of a kernel's features, in newer releases, that return a number if Inductor has fixed how it loops.
+_LOOPING = ("get_grid_split", "strict_reduction_rblock")
 
 
 def pointwise_launch(settings: Json, features: Any, tiling: Any) -> Json:
@@ -40,7 +42,8 @@ def row_launch(settings: Json, features: Any, tiling: Any) -> Json:
     if not elements or any(getattr(config.triton, name, False) for name in _OWN_BLOCK_SIZES):
         return {}
     length = row_length(features.scheduler_nodes())
-    if not length or set(tiling) != {"x", "r0_"}:
+    must_loop = any(getattr(features, name)() is not None for name in _LOOPING if hasattr(features, name))
+    if not length or must_loop or set(tiling) != {"x", "r0_"}:
         return {}
     warps = min(max(1, next_power_of_2(length) // (elements * _WARP_THREADS)), _MAX_WARPS)
     return {

@@ -15,10 +15,11 @@ def retrace_with_fixed_shapes() -> None:
     number = compiling and compiling.frame_compile_id
     # Beyond its limit Dynamo runs a frame in eager mode, so the limit is raised by one for each graph of ours.
     if config.automatic_dynamic_shapes and number is not None and number + 1 < config.recompile_limit:
+        # This is the only restart that Dynamo accepts from a backend.
+        restart = TensorifyScalarRestartAnalysis(restart_reason="farm has a recipe for these shapes")
         config.recompile_limit += 1
         config.automatic_dynamic_shapes, _state.is_retracing = False, True
-        # The only restart that Dynamo accepts from a backend.
-        raise TensorifyScalarRestartAnalysis(restart_reason="farm has a recipe for these shapes")
+        raise restart
 
 
 def end_retracing() -> bool:

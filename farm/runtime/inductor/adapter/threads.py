@@ -4,6 +4,7 @@ Those processes import PyTorch first, which takes about as long as a small model
 Inductor compiles one kernel at a time. Threads help because Triton's passes and ptxas run without the GIL.
 """
 
+import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,24 +16,31 @@ from unittest import mock
 from torch._inductor import config
 from torch._inductor.async_compile import AsyncCompile, CompiledTritonKernels, get_compile_threads
 from torch._inductor.codecache import LambdaFuture, PyCodeCache
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+from farm.runtime.inductor.adapter.failures import optional
 
 
 @contextmanager
 def threads_until_workers_are_up() -> Iterator[None]:
-    """Patches Inductor's Triton compilation for the length of a `with` block."""
-    stock = AsyncCompile.triton
+    """Patches Inductor's Triton compilation for the length of a `with` block. Raises at once if it cannot."""
+    stock, pool = AsyncCompile.triton, AsyncCompile.pool
+    inspect.signature(CachingAutotuner.precompile).bind(None, warm_cache_only=True)
 
     def triton(self: AsyncCompile, kernel_name: str, source_code: str, *arguments: Any, **keywords: Any) -> Any:
         as_usual = partial(stock, self, kernel_name, source_code, *arguments, **keywords)
-        if not _is_waiting_for_workers() or CompiledTritonKernels.get(source_code):
+        kernel = None
+        with optional("compiling kernels in threads"):
+            if _is_waiting_for_workers() and not CompiledTritonKernels.get(source_code):
+                kernel = getattr(PyCodeCache.load(source_code), kernel_name)
+        if kernel is None:
             return as_usual()
-        kernel = getattr(PyCodeCache.load(source_code), kernel_name)
         # Inductor's own path still comes first: it picks the ptxas and libdevice that the kernel was tuned with.
         with mock.patch.object(kernel, "precompile") as deferred:
             outcome = as_usual()
         if not deferred.called:  # the workers have just come up
             return outcome
-        compiling = self.pool().submit(copy_context().run, kernel.precompile, warm_cache_only=True)
+        compiling = pool().submit(copy_context().run, kernel.precompile, warm_cache_only=True)
 
         def finish() -> Any:
             compiling.result()

@@ -1,0 +1,50 @@
+"""Asks Inductor for the configs of its GEMM templates, and for a template with a config of ours."""
+
+from typing import Any
+
+from torch._inductor import config, utils
+from torch._inductor.kernel import bmm, mm
+
+from farm.records.types import Candidate
+from farm.runtime.inductor.gemms import PARAMETERS, Gemm
+
+_OFFER_TEMPLATES = {"max_autotune_gemm": True, "triton.enable_persistent_tma_matmul": True}
+
+
+def stock_choices(choices: Any, inputs: Any, gemm: Gemm) -> list[Candidate]:
+    """Lists the template configs that max-autotune would time for a GEMM. `choices` is an InductorChoices."""
+    with config.patch(_OFFER_TEMPLATES):
+        return [
+            {"template": name} | {key: int(option.params.to_kwargs()[key]) for key in PARAMETERS[name]}
+            for name, template in _templates(inputs, gemm).items()
+            for option in choices.get_ktc(inputs, template, gemm.op)
+        ]
+
+
+def template_caller(choices: Any, inputs: Any, gemm: Gemm, choice: Candidate) -> Any:
+    """Returns the template's first stock config overlaid with `choice`, or None if that does not apply."""
+    overrides = {name: value for name, value in choice.items() if name != "template"}
+    if "BLOCK_K" in choice:
+        overrides["EVEN_K"] = gemm.k % choice["BLOCK_K"] == 0
+    with config.patch(_OFFER_TEMPLATES):
+        template = _templates(inputs, gemm).get(choice["template"])
+        option = template and next(choices.get_ktc(inputs, template, gemm.op, overrides), None)
+        if not option:
+            return None
+        option.layout = inputs.output_layout(flexible=False)
+        return option.choice
+
+
+def _templates(inputs: Any, gemm: Gemm) -> dict[str, Any]:
+    """Returns the templates that Inductor allows for a GEMM, by our names for them."""
+    layout = inputs.output_layout(flexible=False)
+    if layout.device.type != "cuda" or not utils.use_triton_template(layout):
+        return {}
+    if gemm.op == "bmm":
+        return {"triton": bmm.bmm_template}
+    templates = {"triton": mm.mm_template}
+    if utils.use_triton_tma_template(*inputs.mat1mat2(), output_layout=layout):
+        templates["persistent_tma"] = mm.persistent_tma_mm_template
+    if gemm.op == "mm" and utils.use_decompose_k_choice(*inputs.mnk_symbolic()):
+        templates["decompose_k"] = mm.decompose_k_subgraph_template
+    return templates
