@@ -14,13 +14,13 @@ from farm.hardware.roofline import estimated_microseconds
 from farm.measure.peaks import measure_peak
 from farm.records.types import Work, Workload
 from farm.runtime.inductor.adapter.choices import LoweringReport
-from farm.runtime.inductor.adapter.compiling import analyse, unlimited_recompiles
+from farm.runtime.inductor.adapter.compiling import analyse, lacking_options, unlimited_recompiles
 from farm.runtime.inductor.graphs import graph_key, inputs_key
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME
 from farm.tuners.inductor.model import InductorModel
 from farm.tuners.inductor.tasks import CHECK_VERSION, gemm_task, gemm_workload, model_task
-from farm.tuners.inductor.tensors import tensors_in
+from farm.tuners.inductor.tensors import plain_parts, tensors_in
 from farm.tuners.protocol import Case, Request, Site, Task
 
 _ALIGNMENT_BYTES = 16
@@ -59,7 +59,9 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
 
     gemms = {gemm.key: gemm for each in analyses for gemm in each.report.gemms}
     calls = {key: count for each in reversed(analyses) for key, count in each.calls.items()}
-    work = _work(model, default.report, device)
+    timed = default if model.calls == 1 else _analysed(model, {}, last_call_only=True)
+    calls |= timed.calls
+    work = _work(model, timed.report, device)
     peak = measure_peak(device, work["dtype"])
     times = {key: count * estimated_microseconds(gemms[key].work, peak) for key, count in calls.items()}
     stock = {key: choices for each in analyses for key, choices in each.report.stock.items()}
@@ -94,9 +96,11 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
         "fusions": {kind: [found.operations[name] for name in sorted(names)] for kind, names in found.fusions.items()},
         "convolutions": found.has_convolutions,
         "long_rows": found.has_long_rows,
+        "lacking": lacking_options(),
     }
     inputs = _fingerprint([*tensors_in(model.inputs), *model.module.parameters()])
-    case = Case(inputs[:16], "reference", digest([CHECK_VERSION, workload["key"], inputs]), spec)
+    check = [CHECK_VERSION, workload["key"], inputs, *[f"{model.calls} calls"] * (model.calls > 1)]
+    case = Case(inputs[:16], "reference", digest(check), spec)
     return [*tasks, model_task(workload, case, space)]
 
 
@@ -107,15 +111,19 @@ def _analyses(model: InductorModel, device: str) -> list[_Analysis]:
     sizes = (size * gemm.itemsize for gemm in default.report.gemms for size in (gemm.m, gemm.n, gemm.k) if size > 1)
     if device == "cuda" and any(size % _ALIGNMENT_BYTES for size in sizes):
         variants.append({"force_shape_pad": True})
-    others = (_analysed(model, settings) for settings in variants)
+    others = (_analysed(model, settings) for settings in variants if settings.keys().isdisjoint(lacking_options()))
     return [default, *(other for other in others if other.calls != default.calls)]
 
 
-def _analysed(model: InductorModel, settings: Json) -> _Analysis:
+def _analysed(model: InductorModel, settings: Json, last_call_only: bool = False) -> _Analysis:
     backend = _Analysis(settings)
     torch.compiler.reset()
     with unlimited_recompiles():
-        model.run(model.compiled(backend.__call__))
+        if last_call_only:
+            with model.repeating():
+                model.compiled(backend.__call__)(*model.inputs)
+        else:
+            model.run(model.compiled(backend.__call__))
     torch.compiler.reset()
     return backend
 
@@ -124,6 +132,7 @@ def _work(model: InductorModel, report: LoweringReport, device: str) -> Work:
     """Returns the model's arithmetic, and the traffic that no fusion can spare it: reading weights and inputs once."""
     layers = (each for each in model.module.modules() if not isinstance(each, torch.nn.Embedding))  # partly read
     tensors = {*(weight for layer in layers for weight in layer.parameters(recurse=False)), *tensors_in(model.inputs)}
+    tensors = {part for tensor in tensors for part in plain_parts(tensor)}
     sizes: Counter[str] = Counter()
     for tensor in tensors:
         if tensor.is_floating_point():
@@ -149,6 +158,6 @@ def _device_limits(device: str) -> Json:
 def _fingerprint(tensors: Sequence[torch.Tensor]) -> str:
     """Hashes the first elements of each tensor, so that other weights or inputs make another check."""
     hashed = hashlib.sha256()
-    for tensor in tensors:
-        hashed.update(repr(tensor.detach().flatten()[:_FINGERPRINTED_ELEMENTS].tolist()).encode())
+    for part in (part for tensor in tensors for part in plain_parts(tensor)):
+        hashed.update(repr(part.flatten()[:_FINGERPRINTED_ELEMENTS].tolist()).encode())
     return hashed.hexdigest()

@@ -12,7 +12,7 @@ from farm.measure.timers import timer
 from farm.records.types import Candidate
 from farm.runtime.inductor.adapter.compiling import gemm_source, load_source
 from farm.runtime.inductor.gemms import Gemm
-from farm.tuners.inductor.model import use_tf32
+from farm.tuners.inductor.precision import use_tf32
 from farm.tuners.protocol import Bench, Site
 
 

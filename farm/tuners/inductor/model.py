@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import zip_longest
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from farm.canonical import Json
 from farm.errors import InputError
 from farm.measure.outcomes import UncheckableError
 from farm.measure.outputs import Expected, require_checkable, tolerance
-from farm.tuners.inductor.tensors import map_tensors, moved, tensors_in
-from farm.tuners.sources import load_object
+from farm.tuners.inductor.precision import allows_tf32, as_in_a_new_process, use_tf32
+from farm.tuners.inductor.snapshots import Snapshot
+from farm.tuners.inductor.tensors import is_same, map_tensors, moved, plain_parts, tensors_in
 from farm.tuners.user_model import EagerOutputs, UserModel
 
 _REDUCTION = 1024  # the length of a typical sum in a model
@@ -23,23 +24,32 @@ _MARGIN = 3  # times eager mode's own error, since the compiled model has as muc
 _LOOSEST = 0.25
 
 
-def use_tf32(allowed: bool) -> None:
-    """Switches TF32 products on or off. One child process serves many tasks, so each sets this before every use."""
-    torch.set_float32_matmul_precision("high" if allowed else "highest")
+@dataclass(frozen=True)
+class _States:
+    """Holds the states that a model is run from.
+
+    A model that changes itself, as by filling a table, may take other paths in later calls than in its first. A run of
+    such a model is two calls, so that the graphs of both are found and checked.
+    """
+
+    calls: int
+    module: Snapshot  # before the first call
+    inputs: Snapshot
+    before_last_call: Snapshot
+    changed_by_last_call: Snapshot  # a part of that
 
 
 @dataclass(frozen=True)
 class InductorModel(UserModel):
-    """Runs a user's model on copies of its inputs, with its buffers restored afterwards and its own TF32 setting."""
+    """Runs a user's model under its own TF32 setting, and afterwards restores the model and its inputs."""
 
-    tf32: bool  # whether the user's function switched TF32 products on
+    tf32: bool  # whether the user's code switched TF32 products on
 
     @staticmethod
     def load(root: Path, place: str, shape: Json) -> "InductorModel":
-        load_object(root, place)  # first, since a file's own TF32 setting would apply only in the first task to load it
-        use_tf32(False)
-        model = UserModel.load(root, place, shape)
-        return InductorModel(model.module, model.inputs, torch.backends.cuda.matmul.fp32_precision == "tf32")
+        with as_in_a_new_process(root, place):
+            model = UserModel.load(root, place, shape)
+        return InductorModel(model.module, model.inputs, allows_tf32())
 
     def to(self, device: str, weights: bool = True) -> "InductorModel":
         """Moves the model to a device. Without `weights`, a GPU gets uninitialised ones, which is enough to compile."""
@@ -53,54 +63,79 @@ class InductorModel(UserModel):
         except Exception as error:
             raise InputError(f"the model fails on its example inputs: {type(error).__name__}: {error}") from error
 
-    def copy_of_inputs(self) -> tuple[Any, ...]:
-        """Copies the inputs, which a model may change. It keeps their strides, which are part of a graph's key."""
-        return copy.deepcopy(self.inputs)
-
-    @contextmanager
-    def inferring(self) -> Iterator[None]:
-        """Switches gradients off and TF32 to the model's setting, and afterwards restores the model's buffers."""
-        buffers = [
-            (layer, name, buffer, buffer.clone())
-            for layer in self.module.modules()
-            for name, buffer in layer.named_buffers(recurse=False)
-        ]
-        use_tf32(self.tf32)
-        with torch.no_grad():
-            try:
-                yield
-            finally:
-                for layer, name, buffer, before in buffers:
-                    if not _is_same(buffer, before):  # an expanded one cannot be written to
-                        buffer.copy_(before)
-                    setattr(layer, name, buffer)
+    @property
+    def calls(self) -> int:
+        """Returns the number of calls in a run, which is 2 if the model changes itself and otherwise 1."""
+        return self._states.calls
 
     def run(self, function: Callable[..., Any]) -> list[torch.Tensor]:
-        """Calls `function`, which is the module or a compiled form of it, on a copy of the inputs.
+        """Calls `function`, which is the module or a compiled form of it, `calls` times on the example inputs.
 
-        Returns the tensors of its result, and then the inputs and buffers that it changed, such as a decoder's cache.
+        For each call it returns the tensors of the result, and then the inputs, buffers and weights that have changed,
+        such as a decoder's cache.
         """
-        inputs = self.copy_of_inputs()
-        with self.inferring():
-            before = [tensor.clone() for tensor in self._state(inputs)]
-            returned = tensors_in(function(*inputs))
-            pairs = zip_longest(self._state(inputs), before)
-            changed = [now for now, then in pairs if now is not None and (then is None or not _is_same(now, then))]
-            return [tensor.clone() for tensor in (*returned, *changed)]
+        states, results = self._states, list[torch.Tensor]()
+        both = Snapshot(states.module.saved | states.inputs.saved)
+        before = {name: both.values_of(tensor) for name, tensor in self._tensors().items()}
+        with self._restoring(states.module, states.inputs):
+            for _ in range(states.calls):
+                returned = tensors_in(function(*self.inputs))
+                now = self._tensors().items()
+                changed = [each for name, each in now if name not in before or not is_same(each, before[name])]
+                results += (part.clone() for tensor in (*returned, *changed) for part in plain_parts(tensor))
+                states.inputs.changed().restore()
+        return results
+
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """Sets the model up to have the last call of a run repeated, with `undo_call` between the calls."""
+        with self._restoring(self._states.module, self._states.inputs):
+            self._states.before_last_call.changed().restore()
+            yield
+
+    def undo_call(self) -> None:
+        self._states.changed_by_last_call.restore()
 
     def widened(self, dtype: torch.dtype) -> "InductorModel":
         """Returns a copy whose weights and floating-point inputs have another dtype."""
         inputs = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, self.inputs)
         return InductorModel(copy.deepcopy(self.module).to(dtype), inputs, False)
 
-    def _state(self, inputs: tuple[Any, ...]) -> list[torch.Tensor]:
-        return [*self.module.buffers(), *tensors_in(inputs)]
+    @cached_property
+    def _states(self) -> _States:
+        """Finds what the model changes, by running it in eager mode. No copy is kept of weights that it leaves."""
+        inputs = Snapshot.of(self.inputs)
+        if any(map(torch.nn.parameter.is_lazy, self._tensors().values())):
+            with self._restoring(inputs):
+                self.module(*self.inputs)  # torch.compile, too, makes a lazy module's weights before it traces
+        module = Snapshot.of(self.module)
+        with self._restoring(module, inputs):
+            self.module(*self.inputs)
+            own, given = module.changed(), inputs.changed()
+            constant = frozenset(map(id, self.module.parameters())).difference(own.saved)
+            if own.saved:
+                given.restore()
+                later = Snapshot.of((self.module, self.inputs), skipping=constant)
+                with suppress(Exception):  # these inputs may suit a first call only
+                    self.module(*self.inputs)
+                    return _States(2, module.without(constant), inputs, later, later.changed())
+            return _States(1, module.without(constant), inputs, Snapshot({}), Snapshot(own.saved | given.saved))
 
+    @contextmanager
+    def _restoring(self, *snapshots: Snapshot) -> Iterator[None]:
+        """Switches gradients off and TF32 to the model's setting, and afterwards restores the snapshots."""
+        use_tf32(self.tf32)
+        with torch.no_grad():
+            try:
+                yield
+            finally:
+                for snapshot in snapshots:
+                    snapshot.changed().restore()
 
-def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Compares two tensors exactly, and takes NaN as equal to NaN."""
-    one, other = one.to_dense(), other.to_dense()
-    return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
+    def _tensors(self) -> dict[str | int, torch.Tensor]:
+        """Returns the buffers and weights by their names, and the inputs' tensors by their positions."""
+        named = sorted(dict([*self.module.named_buffers(), *self.module.named_parameters()]).items())
+        return dict([*named, *enumerate(tensors_in(self.inputs))])
 
 
 def calibrated_outputs(model: InductorModel) -> EagerOutputs:
@@ -111,7 +146,8 @@ def calibrated_outputs(model: InductorModel) -> EagerOutputs:
     tensors = model.run(model.module)
     if not tensors:
         raise UncheckableError("uncheckable: the model returns no tensor, and changes none")
-    require_checkable(tensors)
+    # Infinities, as in a mask, must be matched exactly. They only do not count as something to check.
+    require_checkable(x.double().nan_to_num(torch.nan, 0, 0) if x.is_floating_point() else x for x in tensors)
     relative = _MARGIN * _eager_error(model, tensors)
     return EagerOutputs(tensors, lambda _: relative)
 

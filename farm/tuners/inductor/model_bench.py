@@ -14,7 +14,8 @@ from farm.records.types import Candidate
 from farm.runtime.inductor.adapter.compiling import StopCompilation, compile_with, unlimited_recompiles
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor.gemm_bench import classifying_resource_errors, poison_next_allocations
-from farm.tuners.inductor.model import InductorModel, calibrated_outputs, use_tf32
+from farm.tuners.inductor.model import InductorModel, calibrated_outputs
+from farm.tuners.inductor.precision import use_tf32
 from farm.tuners.protocol import Bench, Case, Site, Task
 from farm.tuners.user_model import EagerOutputs
 
@@ -85,8 +86,8 @@ class RecipeKernel:
 
     def __init__(self, cases: list[tuple[InductorModel, EagerOutputs]], backend: _Backend, device: str) -> None:
         self._cases, self._backend, self._timed = cases, backend, cases[0][0]
-        compiled, inputs = self._timed.compiled(backend), self._timed.copy_of_inputs()
-        self._timer = timer(device, lambda: compiled(*inputs))
+        compiled, inputs = self._timed.compiled(backend), self._timed.inputs
+        self._timer = timer(device, lambda: compiled(*inputs), self._timed.undo_call)
 
     def check(self) -> None:
         for model, eager in self._cases:
@@ -96,7 +97,7 @@ class RecipeKernel:
                 eager.require(model.run(partial(_on_poison, compiled, eager.tensors)))
 
     def time(self) -> float:
-        with self._timed.inferring(), unlimited_recompiles():
+        with self._timed.repeating(), unlimited_recompiles():
             return self._timer()
 
 

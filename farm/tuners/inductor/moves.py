@@ -8,6 +8,7 @@ A space is what discovery saw:
     fusions      {kind: the work of each operation that it would join}
     generated    the work of each kernel that calls no library
     long_rows    whether one of those reduces long rows, on a GPU
+    lacking      the settings that this PyTorch does not have
     winners      {key: choice} where ATen lost
     templates    {key: its best tiled choices, each with another tile}
 """
@@ -90,9 +91,12 @@ def ranked_moves(space: Json) -> list[Move]:
     balance = 2 ** max(0, round(math.log2(space["peak"]["flops"] / space["peak"]["bandwidth"])))
     moves = [move for affected, move in sorted(ranked, key=lambda pair: -pair[0]) if affected]
     for move in moves:
+        move["settings"] = {
+            name: each for name, each in move["settings"].items() if name not in space.get("lacking", ())
+        }
         if move["settings"].get("fusion_order") == "roofline":
             move["settings"] = move["settings"] | {"flops_per_byte": balance}
-    return moves
+    return [move for move in moves if move["settings"] or "gemms" in move]
 
 
 def _move_for(variant: Json, choices: Json) -> Move:

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
 from farm.records.history import Winner
 from farm.records.types import Candidate, Toolchain, Workload
@@ -38,15 +40,20 @@ class InductorTuner(Tuner):
         return {"TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
     def preload(self, hardware: HardwareClass) -> None:
-        for module in ("discovery", "gemm_bench", "model_bench"):
-            import_module(f"{__package__}.{module}")
-        import_module("farm.runtime.inductor.adapter.compiling").warm_up(hardware.device)
+        with suppress(ImportError, AttributeError):  # it only saves time, and `discover` says what this PyTorch lacks
+            for module in ("discovery", "gemm_bench", "model_bench"):
+                import_module(f"{__package__}.{module}")
+            import_module("farm.runtime.inductor.adapter.compiling").warm_up(hardware.device)
         if hardware.kind == "cuda":
             import_module("farm.tuners.space.surrogate")
 
     def discover(self, request: Request, site: Site) -> list[Task]:
-        from farm.tuners.inductor.discovery import model_tasks
+        from farm.runtime.inductor.adapter.failures import describe_failure
 
+        try:
+            from farm.tuners.inductor.discovery import model_tasks
+        except ImportError as error:
+            raise FarmError(describe_failure("tuning Inductor", error)) from error
         _share_cache(site)
         return model_tasks(request, site)
 

@@ -10,8 +10,9 @@ from farm.runtime.inductor.adapter.choices import LoweringReport
 from farm.runtime.inductor.adapter.compiling import analyse
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.recipes import Recipe
-from farm.tuners.inductor import gemm_bench
+from farm.tuners.inductor import discovery, gemm_bench
 from farm.tuners.inductor.discovery import model_tasks
+from farm.tuners.inductor.moves import ranked_moves
 from farm.tuners.protocol import Request, Site
 
 MODELS = """
@@ -32,6 +33,23 @@ def branching():
 def by_keyword():
     module, (x,) = short()
     return module, {"input": x}
+
+class Filling(nn.Linear):
+    def __init__(self):
+        super().__init__(16, 16)
+        self.register_buffer("table", torch.zeros(16))
+        self.register_buffer("edges", torch.eye(8).to_sparse())
+        self.register_buffer("scale", torch.quantize_per_tensor(torch.ones(16), 0.5, 0, torch.qint8))
+        self.is_filled = False
+
+    def forward(self, x):
+        if not self.is_filled:
+            self.table.copy_(torch.arange(16))
+            self.is_filled = True
+        return super().forward(x) + self.table
+
+def filling():
+    return Filling(), (torch.randn(8, 16),)
 
 def misfed():
     return nn.Linear(4, 4), (torch.randn(5),)
@@ -66,6 +84,20 @@ def test_models_share_gemms_and_the_longest_comes_first(site):
 
 def test_inputs_by_keyword_give_the_same_graph(site):
     assert discover("by_keyword", site)[-1].workload["key"] == discover("short", site)[-1].workload["key"]
+
+
+def test_the_graphs_of_a_first_call_and_of_later_ones_are_both_found(site):
+    gemm, model = discover("filling", site)
+    assert len(set(model.workload["definition"]["graphs"])) == 2 and gemm.weight == 1
+
+
+def test_a_setting_that_this_pytorch_lacks_is_not_tried(site, monkeypatch):
+    def tried():
+        return {name for move in ranked_moves(discover("short", site)[-1].spaces[0]) for name in move["settings"]}
+
+    assert "aggressive_fusion" in (usual := tried())
+    monkeypatch.setattr(discovery, "lacking_options", lambda: ["aggressive_fusion"])
+    assert tried() == usual - {"aggressive_fusion"}
 
 
 def test_a_model_that_cannot_run_is_bad_input(site):

@@ -12,7 +12,7 @@ from farm.runtime.inductor.adapter.compiling import analyse, compile_with
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor import gemm_bench
-from farm.tuners.inductor.model import use_tf32
+from farm.tuners.inductor.precision import use_tf32
 from farm.tuners.protocol import Site
 from tests.support.inductor.campaigns import deploy, user_with_models
 
