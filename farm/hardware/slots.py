@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from farm.hardware.classes import INTERPRETER, HardwareClass, parse_class, selector_kind
-from farm.hardware.cpu import Core, cpu_class, default_threads, usable_cores
+from farm.hardware.cpu import Core, class_of_cores, core_order, timed_cores, usable_cores
+from farm.hardware.cuda_toolkit import compile_problem
 from farm.hardware.gpus import Gpu, visible_gpus
 
 
@@ -39,6 +40,7 @@ class Inventory:
     cores: tuple[Core, ...]
     gpus: tuple[Gpu, ...]
     offers: tuple[str, ...] = ()  # the selectors in FARM_HARDWARE; if there are any, no other class has a slot
+    cannot_compile: tuple[tuple[HardwareClass, str], ...] = ()  # GPUs that TVM cannot compile for here, and why
 
     def classes(self, selector: str | None = None, threads: Sequence[int] | None = None) -> list[HardwareClass]:
         """Returns the classes that a selector means on this node, or with none, all but the interpreter.
@@ -55,7 +57,10 @@ class Inventory:
         return [hardware for hardware in wanted if self.slots(hardware)]
 
     def slots(self, hardware: HardwareClass) -> list[Slot]:
-        """Returns the node's slots for a class. Those of a CPU share no core, and each lies within one NUMA node."""
+        """Returns the node's slots for a class. Those of a CPU share no core.
+
+        Each lies within one NUMA node, unless it takes several whole ones, or all the cores.
+        """
         if self.offers and not any(map(hardware.matches, self.offers)):
             return []
         if hardware.kind == "cuda":
@@ -63,21 +68,29 @@ class Inventory:
             return [Slot(hardware, (core,), gpu) for gpu, core in hosts if gpu.hardware == hardware]
         if hardware not in (INTERPRETER, self.cpu.with_threads(hardware.threads)):
             return []
-        size = hardware.threads
-        numa_nodes = [tuple(cores) for _, cores in groupby(self.cores, key=lambda core: core.numa_node)]
+        size, timed = hardware.threads, tuple(timed_cores(self.cores))
+        numa_nodes = [tuple(cores) for _, cores in groupby(timed, key=lambda core: core.numa_node)]
+        largest = max(map(len, numa_nodes), default=1)
+        if size == len(timed) or (size > largest and size % largest == 0):
+            numa_nodes = [timed]
         return [
             Slot(hardware, cores[start : start + size])
             for cores in numa_nodes
             for start in range(0, len(cores) - size + 1, size)
         ]
 
+    def compile_problem(self, hardware: HardwareClass) -> str | None:
+        """Returns why TVM cannot compile for one of the node's classes, with the remedy, or None if it can."""
+        return dict(self.cannot_compile).get(hardware)
+
     def reserved_cores(self, slot: Slot) -> tuple[Core, ...]:
         """Returns the cores that build nothing once the slot is in use: a GPU's host core, if enough are left."""
         return slot.cores if slot.gpu and len(self.cores) > 3 * len(self.gpus) else ()
 
     def _host_cores(self) -> list[Core]:
-        """Returns the core that launches each GPU's kernels, counting back from the last core."""
-        return [self.cores[-1 - index % len(self.cores)] for index in range(len(self.gpus))]
+        """Returns the core that launches each GPU's kernels, counting back from the last timed core."""
+        timed = timed_cores(self.cores)
+        return [timed[-1 - index % len(timed)] for index in range(len(self.gpus))]
 
 
 def take_inventory(cpus: int | None = None, gpus: int | None = None, skipped_cpus: int = 0) -> Inventory:
@@ -87,14 +100,17 @@ def take_inventory(cpus: int | None = None, gpus: int | None = None, skipped_cpu
     """
     cores = usable_cores()
     first = skipped_cpus % len(cores)
-    cores = sorted((cores[first:] + cores[:first])[:cpus], key=lambda core: (core.numa_node, core.cpu))
+    cores = sorted((cores[first:] + cores[:first])[:cpus], key=core_order)
     offers = tuple(filter(None, os.environ.get("FARM_HARDWARE", "").replace(" ", "").split(",")))
     for selector in offers:
         selector_kind(selector)  # raises InputError for a misspelt one
+    devices = () if gpus == 0 else tuple(visible_gpus()[:gpus])
+    problems = {gpu.hardware: compile_problem(gpu.hardware.capability) for gpu in devices}
     return Inventory(
         name=os.environ.get("FARM_NODE") or socket.gethostname(),
-        cpu=cpu_class(default_threads(cores)),
+        cpu=class_of_cores(cores),
         cores=tuple(cores),
-        gpus=() if gpus == 0 else tuple(visible_gpus()[:gpus]),
+        gpus=devices,
         offers=offers,
+        cannot_compile=tuple((hardware, why) for hardware, why in problems.items() if why),
     )
