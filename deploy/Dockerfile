@@ -9,7 +9,10 @@ RUN apt-get update \
 
 COPY pyproject.toml README.md deploy/constraints.txt /src/
 COPY farm /src/farm
-RUN pip install --no-cache-dir -c /src/constraints.txt "/src[postgres,models]" && rm -rf /src
+# TVM needs more of CUDA's headers than PyTorch brings. They come second, so that they get the version that it chose.
+RUN pip install --no-cache-dir -c /src/constraints.txt "/src[postgres,models]" \
+    && pip install --no-cache-dir "cuda-toolkit[cudart,nvrtc,cccl,crt]" \
+    && rm -rf /src
 
 # A new volume takes its owner from the folder that it covers.
 RUN useradd --create-home --uid 1000 farm && install -d -o farm -g farm /srv/farm /srv/locks /srv/mlflow

@@ -1,5 +1,6 @@
 # A farm on one machine.  ./make-secrets.sh && docker compose up --build --detach
 # Ports are published on loopback. FARM_BIND names another address; MLflow has no login, so choose a private one.
+# FARM_HOST is the name by which browsers reach this machine, if that is not FARM_BIND.
 name: farm
 
 x-farm: &farm
@@ -95,8 +96,9 @@ services:
       - --artifacts-destination=/srv/mlflow
     environment:
       PGPASSWORD: ${MLFLOW_PASSWORD:?run make-secrets.sh}
-      # MLflow refuses requests for any other host name.
-      MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,localhost:5000,${FARM_BIND:-127.0.0.1}:5000
+      # MLflow refuses requests for any other host name, and searches from a page at any other address.
+      MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,localhost:5000,${FARM_BIND:-127.0.0.1}:5000,${FARM_HOST:-localhost}:5000
+      MLFLOW_SERVER_CORS_ALLOWED_ORIGINS: http://${FARM_BIND:-127.0.0.1}:5000,http://${FARM_HOST:-localhost}:5000
       MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"
     volumes: [artifacts:/srv/mlflow]
     ports: ["${FARM_BIND:-127.0.0.1}:5000:5000"]

@@ -25,6 +25,8 @@ if [[ ! -x $venv/bin/farm ]]; then
   command -v "$python" >/dev/null || refuse "no $python: set PYTHON to an interpreter of the head's version"
   "$python" -m venv "$venv"
   "$venv/bin/pip" install -c "$checkout/deploy/constraints.txt" "${checkout}[postgres,models]"
+  # TVM needs more of CUDA's headers than PyTorch brings. They come second, so that they get the version that it chose.
+  "$venv/bin/pip" install "cuda-toolkit[cudart,nvrtc,cccl,crt]"
 fi
 
 # Ray cannot see instruction sets, and a campaign that waits for one asks for it as a resource.

@@ -88,6 +88,27 @@ def test_the_image_copies_what_the_package_is_built_from_and_keeps_the_token_on(
     assert image_environment()["RAY_AUTH_MODE"] == read_yaml("ray-up.yaml")["auth_mode"] == "token"
 
 
+def test_mlflow_serves_its_pages_under_the_machines_address_and_name(tmp_path):
+    from mlflow.server.security_utils import is_allowed_host_header, should_block_cors_request
+
+    variables = make_secrets(tmp_path / ".env") | {"FARM_BIND": "192.0.2.7", "FARM_HOST": "farm.example"}
+    environment = compose_services(variables)["mlflow"]["environment"]
+    hosts, origins = (
+        environment[f"MLFLOW_SERVER_{name}"].split(",") for name in ("ALLOWED_HOSTS", "CORS_ALLOWED_ORIGINS")
+    )
+    for address, is_ours in {"192.0.2.7:5000": True, "farm.example:5000": True, "other.example:5000": False}.items():
+        assert is_allowed_host_header(hosts, address) == is_ours
+        assert should_block_cors_request(f"http://{address}", "POST", origins) != is_ours
+
+
+def test_cloud_workers_see_their_gpus_and_none_gets_rays_default_machine_image():
+    from ray.autoscaler._private.util import prepare_config
+
+    config = prepare_config(read_yaml("ray-up.yaml"))
+    assert "--env NVIDIA_VISIBLE_DEVICES=all" in config["docker"]["worker_run_options"]
+    assert all(each["node_config"]["ImageId"].startswith("ami-") for each in config["available_node_types"].values())
+
+
 def test_kuberay_names_the_images_ray_and_keeps_the_token_on():
     version = (DEPLOY / "constraints.txt").read_text().partition("ray==")[2].strip()
     needs = map(Requirement, tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["project"]["dependencies"])
