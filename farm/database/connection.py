@@ -5,10 +5,11 @@ import sqlite3
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 from sqlalchemy import URL, Connection, Engine, Table, create_engine, func, inspect, select, text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError, InterfaceError, NoSuchModuleError, OperationalError
@@ -24,6 +25,20 @@ T = TypeVar("T")
 
 _MIGRATION_LOCK, _OUTBOX_LOCK = 0x6661726D01, 0x6661726D02  # PostgreSQL advisory locks: "farm" in ASCII, and a number
 _POSTGRES_TIMEOUTS = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "30000"}
+_NETWORK_FILE_SYSTEMS = (
+    "nfs",
+    "cifs",
+    "smb",
+    "lustre",
+    "gpfs",
+    "ceph",
+    "beegfs",
+    "wekafs",
+    "panfs",
+    "afs",
+    "9p",
+    "fuse.",
+)
 
 
 class UnavailableError(FarmError):
@@ -93,6 +108,10 @@ class Database:
             self.write(self._migrate)
         elif create and self.file and not os.access(self.file, os.W_OK):
             raise InputError(f"the database {self.name} is read-only")
+        elif create and self.file and _is_on_network(self.file):
+            self._engine.dispose()  # only the file's one connection can change its journal
+            with suppress(sqlite3.Error):  # it is open elsewhere, and a later run changes it
+                _set_journal(self.file, timeout=0)
 
     @contextmanager
     def outbox_lock(self) -> Iterator[None]:
@@ -158,9 +177,7 @@ class Database:
             self.file.parent.mkdir(parents=True, exist_ok=True)
             # If two processes switch to WAL together, SQLite refuses one without waiting. Any lock prevents that.
             with self.outbox_lock():
-                connection = sqlite3.connect(self.file, timeout=self.timeout)
-                connection.execute("PRAGMA journal_mode=WAL")  # so that no reader ever holds up a writer
-                connection.close()
+                _set_journal(self.file, self.timeout)
         except (OSError, sqlite3.Error) as error:
             raise InputError(f"cannot create the database {self.name}: {error}") from None
 
@@ -182,6 +199,23 @@ def is_mlflow_store(table_names: set[str]) -> bool:
 
 def _table_names(connection: Connection) -> set[str]:
     return set(inspect(connection).get_table_names())
+
+
+def _set_journal(file: Path, timeout: float) -> None:
+    """Gives a SQLite file a write-ahead log, so that no reader holds up a writer, unless other hosts may share it.
+
+    That log's index is shared memory, so two hosts would each have their own, and corrupt the file.
+    """
+    with closing(sqlite3.connect(file, timeout=timeout)) as connection:
+        connection.execute(f"PRAGMA journal_mode={'DELETE' if _is_on_network(file) else 'WAL'}")
+
+
+def _is_on_network(file: Path) -> bool:
+    path = file.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    # Of several at one place, such as an automounter's and the one that it mounted, the last is on top.
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return innermost is not None and innermost.fstype.startswith(_NETWORK_FILE_SYSTEMS)
 
 
 def _connect_sqlite(file: Path, cache_megabytes: int) -> sqlite3.Connection:

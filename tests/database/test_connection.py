@@ -2,7 +2,9 @@
 
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
@@ -26,6 +28,19 @@ def test_the_migrations_make_the_schema(store):
         return compare_metadata(context, schema.metadata)
 
     assert store.database.read(differences) == []
+
+
+def test_a_file_on_a_network_disk_has_no_write_ahead_log(tmp_path, monkeypatch):
+    def journal(name):
+        with closing(open_store(str(tmp_path / name / "farm.db"), create=True)) as store:
+            assert store.add([trial(1, 5.0)]) == 1
+            return store.database.read(lambda connection: connection.exec_driver_sql("PRAGMA journal_mode").scalar())
+
+    assert journal("home/moved") == "wal"
+    mounts = [("/", "ext4"), (tmp_path / "home", "autofs"), (tmp_path / "home", "nfs4"), (tmp_path / "home/ssd", "xfs")]
+    described = [SimpleNamespace(mountpoint=str(path), fstype=kind) for path, kind in mounts]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: described)
+    assert list(map(journal, ["home/new", "home/moved", "home/ssd", "homely"])) == ["delete", "delete", "wal", "wal"]
 
 
 def test_reading_creates_nothing(database_url):
