@@ -69,7 +69,7 @@ class Item:
 
     def has_shape(self, shape: Json) -> bool:
         """Says whether a workload's shape covers every size that the request gives."""
-        return all(_covers(shape.get(key), value) for key, value in self.request.shape.items())
+        return all(covers(shape.get(key), value) for key, value in self.request.shape.items())
 
 
 @dataclass(frozen=True)
@@ -92,11 +92,15 @@ class Plan:
         return list(groups.values())
 
 
-def _covers(tuned: Any, asked: Any) -> bool:
+def covers(tuned: Any, asked: Any) -> bool:
     """Says whether a tuned size equals the requested one, or is a bucket that contains it."""
-    if isinstance(tuned, dict) and tuned.keys() == {"from", "to"} and isinstance(asked, int):
+    if is_bucket(tuned) and isinstance(asked, int):
         return tuned["from"] <= asked <= tuned["to"]
     return tuned == asked
+
+
+def is_bucket(size: Any) -> bool:
+    return isinstance(size, dict) and size.keys() == {"from", "to"}
 
 
 def plan_campaign(campaign: str | os.PathLike[str] | Mapping[str, Any]) -> Plan:
@@ -110,16 +114,21 @@ def plan_campaign(campaign: str | os.PathLike[str] | Mapping[str, Any]) -> Plan:
         document, folder = read_document(Path(campaign)), Path(campaign).parent
     settings, sources = parse_campaign(document), Sources(folder.resolve())
     _attach_files(settings.files or [], sources, document)
+    too_many = f"a campaign may have at most {MAX_REQUESTS:,} shapes in all"
+    if len(settings.workloads) > MAX_REQUESTS:
+        raise InputError(f"{document.place(('workloads', MAX_REQUESTS))}: {too_many}")
     items: list[Item] = []
     for index, value in enumerate(settings.workloads):
         tuner, entry = parse_entry(value, document, ("workloads", index))
         place = document.place(("workloads", index))
+        if len(getattr(entry, "shapes", None) or ()) > MAX_REQUESTS:
+            raise InputError(f"{place}: {too_many}")
         try:
             items += _entry_items(settings, tuner, entry, sources, place)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         if len(items) > MAX_REQUESTS:
-            raise InputError(f"{place}: a campaign may have at most {MAX_REQUESTS:,} shapes in all")
+            raise InputError(f"{place}: {too_many}")
     return Plan(normalize_name(settings.name or "") or normalize_name(Path(document.name).stem), items, sources)
 
 

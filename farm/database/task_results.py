@@ -5,6 +5,7 @@ applies its rules to those.
 """
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -40,11 +41,24 @@ class Selection:
 
     def matches_name(self, name: str) -> bool:
         name = normalize_name(name)
-        return any(short_label(name) == short_label(wanted) or fnmatchcase(name, wanted) for wanted in self._patterns)
+        patterns = (pattern for length, listed in self._patterns.items() for pattern in listed.get(name[:length], ()))
+        return short_label(name) in self._labels or any(fnmatchcase(name, pattern) for pattern in patterns)
 
     @cached_property
-    def _patterns(self) -> list[str]:
-        return list(map(normalize_name, self.workloads))
+    def _labels(self) -> set[str]:
+        return {short_label(normalize_name(wanted)) for wanted in self.workloads}
+
+    @cached_property
+    def _patterns(self) -> dict[int, dict[str, list[str]]]:
+        """Returns the globs by the length of the plain text that they start with, and by that text.
+
+        A campaign's selection has thousands, and each name is then tried against only a few.
+        """
+        found: dict[int, dict[str, list[str]]] = {}
+        for pattern in map(normalize_name, self.workloads):
+            if wildcard := re.search(r"[*?[]", pattern):
+                found.setdefault(wildcard.start(), {}).setdefault(pattern[: wildcard.start()], []).append(pattern)
+        return found
 
     def matches_shape(self, shape: Json) -> bool:
         sizes = {_normalize_size(f"{name}={describe_size(value)}") for name, value in shape.items()}
@@ -105,8 +119,10 @@ def selected_tasks(connection: Connection, selection: Selection) -> list[TaskRow
         task_names = connection.execute(select(labels.c.task, labels.c.name))
         named = {task for task, name in task_names if selection.matches_name(name)}
         aliased = _aliased_workloads(connection, selection)
-        keys = tuple(wanted for wanted in selection.workloads if len(wanted) >= _SHORTEST_KEY_PREFIX)
-        found = [row for row in found if row.task in named or row.workload in aliased or row.workload.startswith(keys)]
+        starts = {wanted for wanted in selection.workloads if len(wanted) >= _SHORTEST_KEY_PREFIX}
+        lengths = set(map(len, starts))
+        keyed = {row.workload for row in found if any(row.workload[:length] in starts for length in lengths)}
+        found = [row for row in found if row.task in named or row.workload in aliased or row.workload in keyed]
     return _of_shape(connection, found, selection) if selection.shape else found
 
 

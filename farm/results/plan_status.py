@@ -1,8 +1,10 @@
 """Lists a plan's work beside what a local database already has for it, for `farm plan`."""
 
 import glob
+from collections import defaultdict
 from contextlib import suppress
 
+from farm.campaign.coverage import WorkloadIndex
 from farm.campaign.plan import Plan
 from farm.canonical import Json
 from farm.database.connection import NoDatabaseError
@@ -21,6 +23,10 @@ def describe_plan(plan: Plan, database: str | None) -> list[Json]:
     if not database or "://" not in database or database.startswith("sqlite"):  # planning never uses the network
         with suppress(NoDatabaseError):
             tuned = _tuned_workloads(plan, open_store(database, create=False))
+    by_class = defaultdict(list)
+    for hardware, workload in tuned:
+        by_class[hardware].append(workload)
+    indexes = {hardware: WorkloadIndex(workloads) for hardware, workloads in by_class.items()}
     return [
         {
             "workload": item.request.name,
@@ -31,7 +37,7 @@ def describe_plan(plan: Plan, database: str | None) -> list[Json]:
             "threads": list(item.threads) if "cpu" in item.tuner.kinds else [],
             "budget": item.budget.model_dump(exclude_none=True),
             "tuned_on": sorted(
-                {each.name for each, workload in tuned if item.matches_workload(workload) and item.is_for(each)}
+                each.name for each, index in indexes.items() if item.is_for(each) and index.has_match(item)
             ),
         }
         for item in plan.items

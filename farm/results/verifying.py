@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, cast
 
+from farm.campaign.coverage import WorkloadIndex
 from farm.campaign.plan import Item, Plan, plan_campaign
 from farm.canonical import digest
 from farm.compiler.tir.ffi import ffi_problem
@@ -60,9 +61,12 @@ def verify(
         if finding.status == "ok" and section.hardware in slots:
             runnable.append(section)
     checked_by_key = [] if offline else list(slots)
-    gaps = [
-        finding for item in plan.items for finding in _check_coverage(item, folder.classes, sections, checked_by_key)
-    ]
+    indexes = {
+        hardware: WorkloadIndex(each.workload for one in sections if one.hardware == hardware for each in one.winners)
+        for hardware in folder.classes
+        if plan.items and hardware not in checked_by_key
+    }
+    gaps = [finding for item in plan.items for finding in _check_coverage(item, folder.classes, indexes)]
     yield from gaps
     if offline:
         if plan.items and not gaps:
@@ -104,20 +108,18 @@ def _check_versions(section: PulledSection, is_required: bool) -> Finding:
 
 
 def _check_coverage(
-    item: Item, classes: list[HardwareClass], sections: list[PulledSection], checked_by_key: list[HardwareClass]
+    item: Item, classes: list[HardwareClass], indexes: dict[HardwareClass, WorkloadIndex]
 ) -> Iterator[Finding]:
     """Yields a finding wherever the folder has no winner with an item's name and shape.
 
-    The classes in `checked_by_key` are left to `_check_on_device`, which discovers the exact keys.
+    The classes that have no index are left to `_check_on_device`, which discovers the exact keys.
     """
     subject = item.label
     if not any(item.is_for(hardware) for hardware in classes):
         yield Finding("failed" if item.hardware else "skipped", subject, "the folder has no class that it is tuned for")
-    for hardware in classes:
-        if item.is_for(hardware) and hardware not in checked_by_key:
-            workloads = [each.workload for one in sections if one.hardware == hardware for each in one.winners]
-            if not any(map(item.matches_workload, workloads)):
-                yield Finding("failed", subject, f"no winner for {hardware}")
+    for hardware, index in indexes.items():
+        if item.is_for(hardware) and not index.has_match(item):
+            yield Finding("failed", subject, f"no winner for {hardware}")
 
 
 def _check_on_device(

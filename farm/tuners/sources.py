@@ -21,22 +21,19 @@ class Sources:
         self.root = root
         self.code: set[Path] = set()  # these travel with the Python files around them
         self.attachments: dict[str, Path] = {}  # by their place under Site.root
+        self._modules: dict[str, tuple[set[str], dict[str, ast.AST]]] = {}  # what `_parse` gave for each file
 
     def function(self, reference: str) -> ast.AST | None:
         """Checks `file.py:name` or `installed.module:name`. Returns its definition where the file plainly has one."""
         place, name = _split(reference)
         if not place.endswith(".py"):
             return None  # only the workers need to have it
-        path = self._existing(place)
-        try:
-            module = ast.parse(path.read_bytes(), place)
-        except (SyntaxError, ValueError) as error:
-            raise InputError(f"{place} is not valid Python: {error}") from None
-        self.code.add(path)
-        names, first = _bound_names(module), name.split(".")[0]
+        if place not in self._modules:
+            self._modules[place] = self._parse(place)
+        (names, definitions), first = self._modules[place], name.split(".")[0]
         if not names & {first, "*", "__getattr__"}:
             raise InputError(f"{place} defines no {first!r}{suggestion(first, names)}")
-        return next((node for node in reversed(module.body) if getattr(node, "name", None) == name), None)
+        return definitions.get(name)
 
     def attach(self, relative: str, *elsewhere: Path) -> Path:
         """Adds a data file of any size, and returns its path. Workers find it at `Site.root / relative`.
@@ -46,6 +43,16 @@ class Sources:
         places = (path for path in (self.root / relative, *elsewhere) if path.is_file())
         path = self.attachments[relative] = next(places, None) or self._existing(relative)
         return path
+
+    def _parse(self, place: str) -> tuple[set[str], dict[str, ast.AST]]:
+        """Adds a Python file to the code. Returns the names that it binds, and its functions and classes by name."""
+        path = self._existing(place)
+        try:
+            module = ast.parse(path.read_bytes(), place)
+        except (SyntaxError, ValueError) as error:
+            raise InputError(f"{place} is not valid Python: {error}") from None
+        self.code.add(path)
+        return _bound_names(module), {getattr(node, "name", ""): node for node in module.body}
 
     def _existing(self, relative: str) -> Path:
         path = self.root / relative

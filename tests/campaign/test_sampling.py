@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from farm import InputError
+from farm.campaign import sampling
 from farm.campaign.plan import plan_campaign
 
 RANGES = {"m": {"from": 10, "to": 5000, "multiple_of": 16}, "n": {"from": 1, "to": 4096}, "k": [32, 64]}
@@ -36,6 +37,16 @@ def test_listed_shapes_stay_and_constraints_hold():
 
 def test_a_small_range_gives_each_shape_once():
     assert sorted(shape["m"] for shape in shapes(ranges={"m": {"from": 1, "to": 3}, "n": 4, "k": 4})) == [1, 2, 3]
+
+
+def test_drawing_stops_once_every_shape_has_been_seen(monkeypatch):
+    monkeypatch.setattr(sampling, "MAX_DRAWN_VALUES", 10_000)
+    assert len(shapes(count=10_000, ranges={"m": [1, 2, 2, 3], "n": 4, "k": 4}, constraints="m < 3")) == 2
+
+
+def test_long_values_are_not_multiplied_by_the_count():
+    with pytest.raises(InputError, match="16 MiB of text"):
+        shapes(count=10_000, ranges=RANGES | {"k": ["x" * 2_000_000]})
 
 
 @pytest.mark.parametrize(
