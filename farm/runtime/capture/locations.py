@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -23,10 +23,7 @@ def locate_kernel(kernel: Any) -> Json:
     name's value, and its "file" is None for an installed module.
     """
     function = python_function(kernel)
-    package = function.__module__.partition(".")[0]
-    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package]
-    scopes = [function.__globals__, *map(vars, [*modules, *user_modules().values(), sys.modules["__main__"]])]
-    for scope in scopes:
+    for scope in _scopes_around(function):
         names = sorted(scope, key=lambda name: name != function.__name__)
         for name in (name for name in names if not name.startswith("__")):
             held = [id(found) for found in kernels_named(scope[name], function.__name__, hasattr(kernel, "configs"))]
@@ -43,6 +40,14 @@ def locate_kernel(kernel: Any) -> Json:
                     "script": is_script,
                 }
     raise UnreplayableError("it is created while the program runs, and no module-level name holds it")
+
+
+def _scopes_around(function: FunctionType) -> Iterator[dict[str, Any]]:
+    """Yields the scopes that may hold a function's kernel. Its own comes first, and is usually the only one needed."""
+    yield function.__globals__
+    package = function.__module__.partition(".")[0]
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package]
+    yield from map(vars, [*modules, *user_modules().values(), sys.modules["__main__"]])
 
 
 def kernels_named(container: Any, name: str, autotuned: bool) -> list[Any]:
@@ -80,13 +85,20 @@ def _kernels_in(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Any]:
 
 def user_modules() -> dict[str, ModuleType]:
     """Returns the imported modules that a worker cannot be expected to have installed."""
-    modules = {name: module for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)}
-    return {
-        name: module
-        for name, module in modules.items()
-        if name.partition(".")[0] not in (*_MAIN_MODULES, farm.__name__, "sitecustomize")
+    imported = sys.modules.copy()
+    return {name: imported[name] for name in _user_module_names(tuple(imported))}
+
+
+@lru_cache(maxsize=1)
+def _user_module_names(names: tuple[str, ...]) -> list[str]:
+    """Picks the user's modules. A program has thousands of others, so that is done again only after an import."""
+    return [
+        name
+        for name in names
+        if isinstance(module := sys.modules.get(name), ModuleType)
+        and name.partition(".")[0] not in (*_MAIN_MODULES, farm.__name__, "sitecustomize")
         and _is_user_module(vars(module))
-    }
+    ]
 
 
 def import_root(module: str, file: str) -> Path:
