@@ -2,13 +2,14 @@
 
 import json
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from farm.cli.options import AsJson, Database, Hardware, Shape, TrackingUri, Workloads, selection
-from farm.errors import InputError
+from farm.errors import FarmError, InputError
 
 if TYPE_CHECKING:
     from farm.database.store import Store
@@ -107,8 +108,12 @@ def revoke(
 
 def _publish(store: "Store", uri: str) -> None:
     """Sends what is queued to MLflow. A failure is only a warning, since the records stay queued."""
+    from farm.database.outbox import Outbox
     from farm.tracking.publisher import Publisher
 
+    with suppress(FarmError):
+        if not Outbox(store).pending_runs():
+            return
     with Publisher(store, uri, background=False) as publisher:
         pass
     if publisher.problem:

@@ -88,7 +88,8 @@ def progress_display(on_start: Callable[[], None], plain: bool = False) -> Itera
 
 def print_summary(summary: Summary, database: str | None, tracking_uri: str | None, stderr: bool) -> None:
     """Prints a campaign's results, how to view and deploy them, and its notes and failures."""
-    from farm.tracking.uris import is_http  # imports SQLAlchemy, which would delay the workers' start
+    # This imports SQLAlchemy, which would delay the workers' start.
+    from farm.tracking.uris import experiment_name, is_http, is_managed
 
     out = console(stderr)
     if summary.tasks:
@@ -102,7 +103,9 @@ def print_summary(summary: Summary, database: str | None, tracking_uri: str | No
             f"{summary.measured} trials measured{f' ({outcomes})' if outcomes else ''} and {summary.reused} reused, "
             f"in {summary.seconds:.0f} s."
         )
-    if summary.link:
+    if summary.link and tracking_uri and is_managed(tracking_uri):
+        out.print(f"Results: the experiment {experiment_name(tracking_uri)} at {redact(tracking_uri)}", soft_wrap=True)
+    elif summary.link:
         store = f" --tracking-uri {shlex.quote(redact(tracking_uri))}" if tracking_uri else ""
         server = "" if is_http(tracking_uri or "") else f"farm ui{store}, then "
         out.print(f"Results: {server}{summary.link}", soft_wrap=True)

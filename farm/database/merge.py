@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from farm.database import schema
 from farm.database.json_text import parse
+from farm.database.known import PAGE_ROWS, KnownRecords
+from farm.database.queries import batched
 from farm.database.rows import RecordRow, WorkloadRow, stored_record_row, workload_row
 from farm.database.store import Store
 from farm.errors import FarmError, InputError
@@ -44,18 +46,20 @@ def row_or_problem(to_row: Callable[[Any], MergeItem], value: Any, place: str) -
         return MergeProblem(place, str(error))
 
 
-def read_store(store: Store) -> Iterator[MergeItem]:
-    """Yields the workloads and records of another farm database.
+def read_store(store: Store, known: KnownRecords | None = None) -> Iterator[MergeItem]:
+    """Yields the workloads and records of another farm database, except those that are `known`.
 
     Workloads come first, so that an interrupted merge leaves no record without its workload. They come again at the
     end, since the source may have gained some meanwhile.
     """
-    yield from _read_workloads(store)
-    for serial, *stored in store.scan(schema.records, "candidate"):
-        yield row_or_problem(
-            lambda columns: stored_record_row(*columns), stored, f"{store.name}: row {serial} of records"
-        )
-    yield from (item for item in _read_workloads(store) if not isinstance(item, MergeProblem))
+    known = known or KnownRecords()
+    yield from _read_workloads(store, known)
+    for page in batched(store.scan(schema.records, "candidate", "id"), PAGE_ROWS):
+        serials, bodies, candidates, ids = zip(*page, strict=True)
+        for at in known.unknown_records(ids, bodies):
+            place = f"{store.name}: row {serials[at]} of records"
+            yield row_or_problem(lambda columns: stored_record_row(*columns), (bodies[at], candidates[at]), place)
+    yield from (item for item in _read_workloads(store, known) if not isinstance(item, MergeProblem))
 
 
 def merge(
@@ -83,9 +87,11 @@ def merge(
     return merged
 
 
-def _read_workloads(store: Store) -> Iterator[MergeItem]:
-    for key, body in store.scan(schema.workloads):
-        yield row_or_problem(_stored_workload_row, body, f"{store.name}: row {key} of workloads")
+def _read_workloads(store: Store, known: KnownRecords) -> Iterator[MergeItem]:
+    for page in batched(store.scan(schema.workloads), PAGE_ROWS):
+        keys, bodies = zip(*page, strict=True)
+        for at in known.unknown_workloads(keys, bodies):
+            yield row_or_problem(_stored_workload_row, bodies[at], f"{store.name}: row {keys[at]} of workloads")
 
 
 def _stored_workload_row(body: str) -> WorkloadRow:

@@ -16,7 +16,9 @@ def merge_source(
     New records are also queued for MLflow, under a run of their own, unless they came from `tracking_uri` itself.
     """
     run = stamp()["id"]
+    source.known.store = store
     merged = merge(store, source.items, report, run, publish=source.tracking_uri != tracking_uri)
+    merged.known += source.known.count
     if merged.added and source.tracking_uri != tracking_uri:
         store.start_run(f"merge {source.name}", {"source": source.name}, kind="merge", run=run)
         store.end_run(run, "finished", vars(merged))

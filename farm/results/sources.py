@@ -4,11 +4,12 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
 from farm.database.connection import Database, is_mlflow_store
+from farm.database.known import KnownRecords
 from farm.database.merge import MergeItem, MergeProblem, merge, read_store, row_or_problem
 from farm.database.rows import record_row, workload_row
 from farm.database.store import Store, open_store
@@ -33,13 +34,15 @@ class RecordSource:
     items: Iterator[MergeItem]
     store: Store | None = None  # if it is a farm database
     tracking_uri: str | None = None  # if it is MLflow
+    known: KnownRecords = field(default_factory=KnownRecords)  # what `items` leaves out, once it is given a store
 
 
 def open_source(text: str) -> RecordSource:
     """Opens a URL or a path. Raises InputError if it cannot be read, or if all of its records are damaged."""
     if not text:
         raise InputError("a source cannot be empty")
-    if "://" in text and not text.startswith(("sqlite", "postgres")):
+    is_service = (text == "databricks" or text.startswith("arn:")) and not os.path.exists(text)
+    if is_service or ("://" in text and not text.startswith(("sqlite", "postgres"))):
         return _open_mlflow(text)
     if "://" in text:
         return _open_database(text)
@@ -92,7 +95,8 @@ def _open_path(path: Path) -> RecordSource:
         if start == _SQLITE_MAGIC:
             return _open_database(str(path.absolute()))
         if start.startswith(b"{") or path.suffix == ".jsonl":
-            return _open_items(str(path), read_archive(path, str(path)))
+            known = KnownRecords()
+            return replace(_open_items(str(path), read_archive(path, str(path), known)), known=known)
     raise InputError(
         f"{path} is not a farm database, an MLflow store, a file of records, an AutoHeuristic log "
         "or a tuner's work directory"
@@ -106,13 +110,13 @@ def _open_database(url: str) -> RecordSource:
         database.close()
         return _open_mlflow(sqlite_url(database.file) if database.file else database.url.render_as_string(False))
     database.prepare(create=False)
-    store = Store(database)
-    return RecordSource(store.name, read_store(store), store=store)
+    store, known = Store(database), KnownRecords()
+    return RecordSource(store.name, read_store(store, known), store=store, known=known)
 
 
 def _open_mlflow(text: str) -> RecordSource:
-    uri = checked_uri(text)
-    return _open_items(redact_url(uri), read_mlflow(uri), uri)
+    uri, known = checked_uri(text), KnownRecords()
+    return replace(_open_items(redact_url(uri), read_mlflow(uri, known), uri), known=known)
 
 
 def _open_items(name: str, items: Iterator[MergeItem], tracking_uri: str | None = None) -> RecordSource:

@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from farm.database.urls import sqlite_url
-from farm.tracking.uris import EXPERIMENT, artifact_folder, is_http, store_file
+from farm.tracking.uris import artifact_folder, experiment_name, is_http, is_managed, store_file
 from farm.tracking.views import view_tags
 
 _PAGE_SIZE = 1000
@@ -37,12 +37,12 @@ def writing_client(uri: str) -> MlflowClient:
 
 def experiment_id(client: MlflowClient, uri: str) -> str:
     """Returns the id of farm's experiment, having created or restored it and added its saved views as needed."""
-    experiment = client.get_experiment_by_name(EXPERIMENT)
+    experiment = client.get_experiment_by_name(experiment_name(uri))
     if experiment is None:
-        served = is_http(uri) or uri.startswith("databricks")
+        served = is_http(uri) or is_managed(uri)
         location = None if served else artifact_folder(uri).as_uri()  # MLflow's default is the working directory
         return client.create_experiment(
-            EXPERIMENT, location, {"mlflow.experimentKind": "custom_model_development"} | view_tags()
+            experiment_name(uri), location, {"mlflow.experimentKind": "custom_model_development"} | view_tags()
         )
     if experiment.lifecycle_stage != "active":  # the name of a deleted experiment cannot be used again
         client.restore_experiment(experiment.experiment_id)

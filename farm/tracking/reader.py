@@ -7,18 +7,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from farm.database.known import KnownRecords
 from farm.database.merge import MergeItem, MergeProblem
 from farm.database.queries import batched
 from farm.errors import FarmError, InputError
 from farm.passwords import redact_url
 from farm.tracking.archive import read_archive
 from farm.tracking.uris import (
-    EXPERIMENT,
     RECORDS_FOLDER,
     RECORDS_TAG,
     RUN_TAG,
     artifact_folder,
     cause_of,
+    experiment_name,
     mlflow_environment,
     store_file,
 )
@@ -26,8 +27,8 @@ from farm.tracking.uris import (
 _MAX_FAILURES = 5
 
 
-def read_mlflow(uri: str) -> Iterator[MergeItem]:
-    """Yields the records and workloads of all of farm's runs.
+def read_mlflow(uri: str, known: KnownRecords | None = None) -> Iterator[MergeItem]:
+    """Yields the records and workloads of all of farm's runs, except the records that are `known`.
 
     Deleted runs count too, since only a revocation withdraws a record. If a download failed, it raises FarmError at the
     end, because what is missing may be a revocation.
@@ -50,7 +51,7 @@ def read_mlflow(uri: str) -> Iterator[MergeItem]:
                     place, "the artifacts are not there; they may be on the disk of the host that wrote them"
                 )
             for file in files:
-                yield from read_archive(file, f"{place}/{file.name}")
+                yield from read_archive(file, f"{place}/{file.name}", known)
     if failures:
         raise FarmError("\n".join(failures))
 
@@ -58,7 +59,7 @@ def read_mlflow(uri: str) -> Iterator[MergeItem]:
 def find_experiment(uri: str) -> Any:
     """Returns farm's experiment, or None if it does not exist yet."""
     with _connected(uri) as client:
-        return client.get_experiment_by_name(EXPERIMENT)
+        return client.get_experiment_by_name(experiment_name(uri))
 
 
 @contextmanager

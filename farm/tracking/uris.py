@@ -1,6 +1,7 @@
 """Checks tracking URIs, and says where farm's runs, files and pages are in MLflow. It does not import MLflow."""
 
 import os
+from importlib.metadata import entry_points
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -11,7 +12,6 @@ from farm.home import farm_home
 from farm.passwords import redact, redact_url
 from farm.verbosity import is_verbose
 
-EXPERIMENT = "farm"
 RUN_TAG, TASK_TAG, RECORDS_TAG = "farm.run", "farm.task", "farm.has_records"
 RECORDS_FOLDER = "records"
 CLASSIC_VIEW_QUERY = "?workflowType=machine_learning"  # MLflow opens on its GenAI view unless a link says otherwise
@@ -28,6 +28,7 @@ _QUIET = {
 }
 _SQLITE = "sqlite:///"
 _SERVER_SCHEMES = ("http", "https", "postgresql", "mysql", "mssql")
+_PLUGIN_PACKAGES = {"arn": "sagemaker-mlflow", "azureml": "azureml-mlflow"}  # by the scheme that each adds to MLflow
 
 
 def checked_uri(uri: str | None) -> str:
@@ -36,8 +37,10 @@ def checked_uri(uri: str | None) -> str:
     Raises InputError if the URI could never work. A server that is merely down is no error.
     """
     uri = uri or sqlite_url(farm_home() / "mlflow.db")
-    if uri.partition(":")[0] == "databricks":
+    if is_managed(uri):
         return uri
+    if package := _PLUGIN_PACKAGES.get(uri.partition(":")[0]):
+        raise InputError(f"MLflow needs a plugin to reach {redact_url(uri)}: pip install {package}")
     if uri.startswith("sqlite:") or (":" not in uri and uri.endswith((".db", ".sqlite"))):
         database = Database(parse_url(uri))
         names = database.table_names()
@@ -61,6 +64,21 @@ def checked_uri(uri: str | None) -> str:
 
 def is_http(uri: str) -> bool:
     return uri.lower().startswith(("http://", "https://"))
+
+
+def is_managed(uri: str) -> bool:
+    """Says whether the URI is Databricks' or an MLflow plugin's. Such a service has its own artifacts and pages."""
+    scheme = uri.partition(":")[0]
+    if scheme.partition("+")[0] in ("sqlite", *_SERVER_SCHEMES):
+        return False
+    return scheme == "databricks" or scheme in entry_points(group="mlflow.tracking_store").names
+
+
+def experiment_name(uri: str) -> str:
+    """Returns the name of farm's experiment. On Databricks it must be a path in the workspace."""
+    if uri.partition(":")[0] == "databricks":
+        return os.environ.get("MLFLOW_EXPERIMENT_NAME") or "/Shared/farm"
+    return "farm"
 
 
 def store_file(uri: str) -> Path | None:

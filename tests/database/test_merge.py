@@ -12,11 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from farm.canonical import digest
+from farm.database import rows
 from farm.database.merge import merge, read_store
 from farm.database.rows import record_row
 from farm.database.store import open_store
 from farm.records.history import History
 from farm.records.types import task_id
+from farm.results.merging import merge_source
+from farm.results.sources import open_source
 from farm.tracking.archive import read_archive, write_archive
 from tests.support.records import CHECK, CPU, GPU, UNCHECKED, final, revocation, trial, workload
 
@@ -176,6 +179,29 @@ def test_a_changed_record_never_replaces_the_stored_one(store):
         merge(store, read_store(other), problems.append)
     assert [problem.place for problem in problems] == [f"record {original['id']}"]
     assert list(store.records()) == [original]
+
+
+@pytest.mark.parametrize("name", ["other.db", "records.jsonl"])
+def test_a_repeated_merge_validates_only_what_is_new_or_changed(store, tmp_path, monkeypatch, name):
+    def source(folder, records):
+        with closing(open_store(f"{tmp_path}/{folder}/other.db", create=True)) as other:
+            other.add(records, [workload()])
+        write_archive(tmp_path / folder / "records.jsonl", [record_row(each).body for each in records], [workload()])
+        return str(tmp_path / folder / name)
+
+    old, new, problems, validated = [trial(block, 5.0) for block in range(50)], trial(50, 5.0), [], []
+    changed = old[7] | {"node": "another"}
+    first, second = source("first", old), source("second", [*old[:7], changed, *old[8:], new])
+    assert merge_source(store, open_source(first), "", pytest.fail).added == 50
+    monkeypatch.setattr("farm.tracking.archive.PAGE_ROWS", 2)  # its first page is read before the database is known
+    monkeypatch.setattr(rows, "validate_record", lambda record: validated.append(record["id"]))
+    assert vars(merge_source(store, open_source(second), "", problems.append)) == {
+        "added": 1,
+        "known": 49,
+        "skipped": 1,
+    }
+    assert set(validated) == {changed["id"], new["id"]}
+    assert [problem.place for problem in problems] == [f"record {changed['id']}"]
 
 
 def test_a_database_gives_the_rows_that_its_records_would(store):
