@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from farm.compiler.executor.changes import checking
+from farm.compiler.executor.changes import Round
 from farm.compiler.executor.cuda_graphs import CudaGraphRunner
 from farm.compiler.executor.memory import borrowed
 from farm.compiler.executor.weights import Revisions, Weight, WeightCache, is_being_captured, revisions_of
@@ -58,7 +58,7 @@ class Binder:
         """Takes the weights by their keys among a call's values, and the graph's inputs to watch for changes."""
         self._weights, self._sources = weights, sources
         self._bindings = WeightCache()
-        with checking():
+        with Round():
             self._caches = {key: _shared_caches.setdefault(each.recipe, WeightCache()) for key, each in weights.items()}
 
     def bind(self, inputs: Mapping[Node, torch.Tensor]) -> Binding:
@@ -69,7 +69,8 @@ class Binder:
         return self._bindings.get_with_revisions(originals, partial(self._new_binding, inputs))[0]
 
     def _new_binding(self, inputs: Mapping[Node, torch.Tensor], is_captured: bool = False) -> tuple[Binding, Revisions]:
-        binding, revisions = Binding(), {}
+        binding = Binding()
+        revisions: Revisions = {}
         for key, weight in self._weights.items():
             originals, cache = [inputs[node] for node in weight.sources], self._caches[key]
             if is_captured and any(x.is_cuda for x in originals):

@@ -16,8 +16,8 @@ import ctypes
 import mmap
 import os
 import threading
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import Protocol
 from weakref import WeakValueDictionary, ref
@@ -33,15 +33,27 @@ _SMALL = max(2**15, 2 * mmap.PAGESIZE)  # in bytes. A larger storage has a whole
 
 _lock = threading.RLock()
 _watches: WeakValueDictionary[Hashable, "Watch"] = WeakValueDictionary()
-_rounds: list["Round"] = []
+_rounds: list["Round"] = []  # the outermost one, once for each level of nesting
 
 
 class Round:
-    """Holds what has to be asked of the system only once while a call's weights are checked."""
+    """Lets one thread at a time check and prepare weights, and holds what it need ask the system only once.
+
+    Use it as `with Round() as now`. A nested use continues the outer round.
+    """
 
     def __init__(self) -> None:
         self.faults = os.getpid(), pages.page_faults()  # a forked child counts from zero again
         self._files: dict[str, Hashable] = {}
+
+    def __enter__(self) -> "Round":
+        _lock.acquire()
+        _rounds.append(_rounds[0] if _rounds else self)
+        return _rounds[0]
+
+    def __exit__(self, *_: object) -> None:
+        _rounds.pop()
+        _lock.release()
 
     @cached_property
     def mappings(self) -> list[pages.Mapping]:
@@ -54,17 +66,6 @@ class Round:
                 status = os.stat(path)
                 self._files[path] = status.st_ino, status.st_size, status.st_mtime_ns
         return self._files[path]
-
-
-@contextmanager
-def checking() -> Iterator[Round]:
-    """Lets one thread at a time check and prepare weights. A nested use continues the outer one's round."""
-    with _lock:
-        _rounds.append(_rounds[0] if _rounds else Round())
-        try:
-            yield _rounds[0]
-        finally:
-            _rounds.pop()
 
 
 class _Detector(Protocol):

@@ -2,11 +2,18 @@
 
 from collections.abc import Hashable
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
+from tvm import s_tir, te
 
+from farm.compiler.executor.code_cache import cached_function, machine_key
 from farm.compiler.executor.memory import borrowed
+from farm.compiler.tir.build import ALIGNMENT, BuiltFunction
+from farm.compiler.tir.openmp import share_torch_threads
+from farm.compiler.tir.targets import runtime_threads, target_for
+from farm.hardware.devices import device_class
 
 _BLOCK_WORDS = {"cpu": 2**12, "cuda": 2**20}  # a CPU's factors stay in its cache, and a GPU needs few launches
 
@@ -20,12 +27,14 @@ def checksum(tensor: torch.Tensor) -> Hashable:
     empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     memory = empty.set_(borrowed(tensor).untyped_storage())
     factors = _factors(tensor.device)
-    if tensor.is_cpu:
-        whole = len(memory) - len(memory) % (4 * len(factors))
-        data = np.from_dlpack(memory)
-        blocks = data[:whole].view(np.uint32).reshape(-1, len(factors))
-        return np.einsum("ij,j->i", blocks, factors.numpy()).tobytes(), data[whole:].tobytes()
-    return tuple(block_sums(memory, factors).tolist())
+    if not tensor.is_cpu:
+        return tuple(block_sums(memory, factors).tolist())
+    data, start = np.from_dlpack(memory), -memory.data_ptr() % ALIGNMENT
+    count = max(len(data) - start, 0) // (4 * len(factors))
+    stop, sums = start + count * 4 * len(factors), torch.empty(count, dtype=torch.uint64, device="cpu")
+    if count:
+        _cpu_kernel().main(data[start:stop].view(np.uint32).reshape(count, -1), factors, sums)
+    return data[:start].tobytes(), np.from_dlpack(sums).tobytes(), data[stop:].tobytes()
 
 
 def block_sums(memory: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
@@ -38,4 +47,30 @@ def block_sums(memory: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
 @cache
 def _factors(device: torch.device) -> torch.Tensor:
     size = _BLOCK_WORDS.get(device.type, _BLOCK_WORDS["cuda"])
-    return torch.from_numpy(np.random.default_rng(0).integers(-(2**63), 2**63, size) | 1).to(device)
+    return torch.from_numpy(np.random.default_rng(0).integers(-(2**63), 2**63, size) | 1).to(
+        device, copy=True
+    )  # aligned
+
+
+@cache
+def _cpu_kernel() -> BuiltFunction:
+    """Builds the function that sums each block. On torch's threads it keeps up with memory, as NumPy does not."""
+    hardware, size = device_class(torch.device("cpu"), runtime_threads), _BLOCK_WORDS["cpu"]
+    target = target_for(hardware)
+
+    def build() -> BuiltFunction:
+        words = te.placeholder((te.var("blocks", "int64"), size), "uint32")
+        factors, k = te.placeholder((size,), "int64"), te.reduce_axis((0, size))
+
+        def total(block: Any) -> Any:  # unsigned, so that it may wrap around
+            return te.sum(words[block, k].astype("uint64") * factors[k].astype("uint64"), axis=k)
+
+        sums = te.compute(words.shape[:1], total, name="sums")
+        schedule = s_tir.Schedule(te.create_prim_func([words, factors, sums]))
+        blocks, inner = schedule.get_loops("sums")
+        schedule.parallel(blocks)
+        schedule.decompose_reduction("sums", inner)
+        return BuiltFunction.from_scheduled((schedule.mod["main"], {}), target)
+
+    share_torch_threads(hardware.threads)
+    return cached_function(["checksum", machine_key(hardware, target)], build)

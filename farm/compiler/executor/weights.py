@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from farm.compiler.executor.changes import Watch, checking
+from farm.compiler.executor.changes import Round, Watch
 from farm.compiler.executor.memory import mapped, storage_address
 from farm.compiler.graph.nodes import Node, Shape, ancestry, map_views
 from farm.compiler.tir.build import ALIGNMENT, Packer
@@ -71,7 +71,7 @@ class WeightCache:
         # A version goes up after a write, so it also shows one that another thread was making during the last check.
         versions = [None if x.is_inference() else x._version for x in weights]
         state = [_refresh_count, versions, list(map(storage_address, weights)), [each.nbytes() for each in storages]]
-        with checking() as now:
+        with Round() as now:
             entry = self._entries.get(key)
             if entry and entry.state == state:
                 by_id = dict(zip(map(id, storages), weights, strict=True))
@@ -106,7 +106,7 @@ def _key(weights: Sequence[torch.Tensor], storages: Sequence[torch.UntypedStorag
 
 def revisions_of(weights: Sequence[torch.Tensor]) -> Revisions:
     """Starts to watch the weights' contents, and returns their revisions. Call it before reading them."""
-    with checking() as now:
+    with Round() as now:
         return {(watch := Watch.of(x, now)): watch.revision(x, now) for x in weights}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from farm.compiler.executor.cache_folder import cache_folder
 from farm.errors import InputError
 from farm.runtime.activation import active
 
@@ -37,6 +38,7 @@ def parse_options(given: Mapping[str, Any]) -> BackendOptions:
     chosen.setdefault("scheduler", os.environ.get("TVM_SCHEDULER") or "default")
     if "database" not in chosen and (activation := active()):
         chosen = {"strict": activation.on_miss == "error"} | chosen | {"database": activation.folder.path}
+    cache_folder()  # a bad FARM_CACHE_SIZE would otherwise pass for kernels that cannot be built
     options = BackendOptions(**chosen)
     for name, valid, expected in (
         ("database", isinstance(options.database, str | os.PathLike | None), "the path of a pulled folder"),

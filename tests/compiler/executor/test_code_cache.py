@@ -133,6 +133,12 @@ def test_a_model_is_built_once_for_each_choice_of_options(device, builds):
     assert 0 < counts[0] == counts[1] < counts[2]
 
 
+def test_a_bad_size_is_an_error_and_no_fallback(monkeypatch):
+    monkeypatch.setenv("FARM_CACHE_SIZE", "plenty")
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="FARM_CACHE_SIZE should be a size"):
+        in_tvm(torch.sin)(torch.ones(3))
+
+
 PROGRAM = """
 import os, sys, torch, farm
 from farm.compiler.tir.build import BuiltFunction
