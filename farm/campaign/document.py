@@ -83,14 +83,15 @@ def _load(content: str | bytes) -> tuple[Any, Node | None]:
     loader = CampaignLoader(content)
     if (root := loader.get_single_node()) is None:
         return None, None
-    _TreeChecker().check(root)
+    _TreeChecker(loader).check(root)
     return loader.construct_document(root), root
 
 
 class _TreeChecker:
     """Refuses repeated keys and anchors, and aliases that loop or expand too far, before any value is built."""
 
-    def __init__(self) -> None:
+    def __init__(self, loader: CampaignLoader) -> None:
+        self._loader = loader
         self._sizes: dict[int, int] = {}  # by id, so that a node is checked once however many aliases it has
         self._anchors: dict[str, Node] = {}
 
@@ -104,7 +105,7 @@ class _TreeChecker:
             raise _error_at(node, f"found duplicate anchor {node.anchor!r}, first on line {first.start_mark.line + 1}")
         children = node.value if isinstance(node, SequenceNode) else []
         if isinstance(node, MappingNode):
-            _check_keys(node)
+            _check_keys(node, self._loader)
             children = [child for pair in node.value for child in pair]
         size = self._sizes[id(node)] = 1 + sum(self.check(child, depth + 1) for child in children)
         if size > MAX_VALUES:
@@ -112,14 +113,16 @@ class _TreeChecker:
         return size
 
 
-def _check_keys(mapping: MappingNode) -> None:
-    lines: dict[str, int] = {}
+def _check_keys(mapping: MappingNode, loader: CampaignLoader) -> None:
+    """Refuses two keys that are spelt alike, or that have one value, as 1 and 01 do."""
+    lines: dict[Any, int] = {}
     for key, _ in mapping.value:
         if not isinstance(key, ScalarNode):
             raise _error_at(key, "a key cannot be a list or a mapping")
-        if key.value in lines:
-            raise _error_at(key, f"{key.value!r} is repeated; keep this one or the one on line {lines[key.value]}")
-        lines[key.value] = key.start_mark.line + 1
+        spellings = [key.value] if key.value == "<<" else [key.value, loader.construct_object(key)]
+        if line := next((lines[each] for each in spellings if each in lines), None):
+            raise _error_at(key, f"{key.value!r} is repeated; keep this one or the one on line {line}")
+        lines |= dict.fromkeys(spellings, key.start_mark.line + 1)
 
 
 def _error_at(node: Node, problem: str) -> MarkedYAMLError:

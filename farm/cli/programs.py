@@ -26,10 +26,7 @@ def capture(
     require_program(command)
     session = CaptureSession(out, megabytes=max_megabytes, jit=jit)
     hook_subprocesses()
-    try:
-        status = run_program(command)
-    finally:
-        written = session.finish()
+    status, written = _run_captured(command, session)
     if not written and status == 0:
         raise FarmError(f"the program launched no Triton kernel, so {out} was not written")
     raise typer.Exit(status)
@@ -59,9 +56,17 @@ def run(
     require_program(command)
     if save_misses is None:
         exec_program(command)
-    session = CaptureSession(save_misses, misses_only=True)
+    status, _ = _run_captured(command, CaptureSession(save_misses, misses_only=True))
+    raise typer.Exit(status)
+
+
+def _run_captured(command: list[str], session: CaptureSession) -> tuple[int, bool]:
+    """Runs the program and finishes its capture. Returns its exit status, and whether it launched anything."""
+    from farm.campaign.recapture import keep_edits
+
+    status = 1
     try:
         status = run_program(command)
     finally:
-        session.finish()
-    raise typer.Exit(status)
+        has_launches = session.finish(is_whole=status == 0, keep_edits=keep_edits)
+    return status, has_launches

@@ -61,3 +61,9 @@ def test_a_value_from_the_command_line_is_read_as_in_a_campaign():
     assert [read_value(text) for text in ("064", "1e-5", "on", "[1, 2]", "")] == [64, 1e-5, "on", [1, 2], None]
     with pytest.raises(ValueError):
         read_value("[1")
+
+
+@pytest.mark.parametrize("text", ["{1: x, 01: y}", "{16: x, 0x10: y}", "{1: x, 1.0: y}", "{true: x, True: y}"])
+def test_two_spellings_of_one_key_are_a_repeat(text):
+    with pytest.raises(ValueError, match="is repeated"):
+        read_value(text)

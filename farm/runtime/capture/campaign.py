@@ -1,42 +1,130 @@
-"""Writes captured launches as a campaign file, with its data in a folder beside it."""
+"""Writes captured launches as a campaign file, without losing what the user or an earlier capture put there."""
 
 import json
-import shutil
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from farm.canonical import Json, digest
+from farm.canonical import Json
+from farm.file_locks import locked
+from farm.runtime.capture.data_folder import DataFolder
 from farm.runtime.capture.logs import MergedLaunchLog, SampledLaunch
+from farm.runtime.own_files import write_file, writing_errors
 
 
-def write_campaign(launches: MergedLaunchLog, tensors: Path, out: Path) -> list[str]:
+@dataclass(frozen=True)
+class CapturedCampaign:
+    """Holds a campaign as a capture makes it. A copy in the data folder shows later what the user has changed."""
+
+    name: str
+    entries: list[Json]  # each with its own `hardware`
+    notes: list[str]  # on kernels that were left out
+
+    def value(self) -> Json:
+        """Returns the campaign's keys and values. An entry names its hardware only if there are several classes."""
+        classes = sorted({name for entry in self.entries for name in entry["hardware"]})
+        entries = [{key: each[key] for key in each if key != "hardware" or classes[1:]} for each in self.entries]
+        return {"name": self.name, **({"hardware": classes} if classes else {}), "workloads": entries}
+
+    def text(self) -> str:
+        return "".join(f"{line}\n" for line in [*(f"# {note}" for note in self.notes), *yaml_lines(self.value())])
+
+    def extended(self, other: "CapturedCampaign") -> "CapturedCampaign":
+        """Returns this campaign with the kernels and shapes that only `other` has."""
+        entries = {(entry["triton"], *entry["hardware"]): entry for entry in self.entries}
+        for entry in other.entries:
+            ours = entries.setdefault(key := (entry["triton"], *entry["hardware"]), entry)
+            shapes = [launch["shape"] for launch in ours["launches"]]
+            launches = ours["launches"] + [each for each in entry["launches"] if each["shape"] not in shapes]
+            entries[key] = ours | {"weight": sum(each["count"] for each in launches), "launches": launches}
+        return CapturedCampaign(self.name, list(entries.values()), list(dict.fromkeys(self.notes + other.notes)))
+
+
+# It takes an edited campaign's text, what the last capture made if that is known, the new capture, and whether that is
+# whole. It returns the text with the new capture in it, or None if the two cannot be combined.
+KeepEdits = Callable[[str, CapturedCampaign | None, CapturedCampaign, bool], str | None]
+
+
+def write_campaign(
+    launches: MergedLaunchLog, tensors: Path, out: Path, is_whole: bool, keep_edits: KeepEdits | None
+) -> list[str]:
     """Writes the campaign to `out`, moving the files that it needs from `tensors`, and returns a report.
 
-    The report's notes on kernels that were left out also open the file, as comments.
+    Unless the capture `is_whole`, it only adds to the last one. If the user has edited `out` and `keep_edits` cannot
+    combine the two, the campaign goes to NAME.new.yaml.
     """
-    data = _DataFolder(out, tensors)
-    entries: dict[tuple[str, str, str], list[tuple[SampledLaunch, str]]] = defaultdict(list)
+    with writing_errors(out), locked(out.parent):
+        data = DataFolder(out, tensors)
+        new = CapturedCampaign(out.stem, list(_entries(launches, data)), list(_notes(launches)))
+        if not new.entries and out.exists():
+            return [f"no launch could be saved, so {out} stays as it was", *new.notes]
+        report = data.save()
+        while not (how := _update(out, data.path / f"{out.name}.json", new, is_whole, keep_edits)):
+            report.append(f"{out} stays as it was, since it has been edited and the capture cannot be added to it")
+            out = out.with_suffix(f".new{out.suffix}")
+    total = sum(sample.count for sample in launches.samples)
+    counts = f"{len(new.entries)} kernels, {len(launches.samples)} samples of {total} launches"
+    return [*report, f"{how}: {counts}", *new.notes]
+
+
+def yaml_lines(value: Json) -> Iterator[str]:
+    """Yields a captured campaign, or one of its entries, as YAML with a line for each launch."""
+    for key, item in value.items():
+        if key in ("workloads", "launches") and item:
+            yield f"{key}:"
+            yield from (f"  {line}" for each in item for line in item_lines(each))
+        else:
+            yield f"{key}: [{', '.join(item)}]" if key == "hardware" else f"{key}: {json.dumps(item)}"
+
+
+def item_lines(item: Json) -> list[str]:
+    """Returns an entry or a launch as an item of a YAML list."""
+    first, *rest = yaml_lines(item) if "launches" in item else [json.dumps(item)]
+    return [f"- {first}", *(f"  {line}" for line in rest)]
+
+
+def _update(out: Path, copy: Path, new: CapturedCampaign, is_whole: bool, keep_edits: KeepEdits | None) -> str | None:
+    """Writes `out`, and the capture itself to `copy`. Returns what it did in words, or None if it could do nothing."""
+    old = out.read_bytes() if out.exists() else b""
+    last = _read_copy(copy) if old.strip() else None
+    if last and not is_whole:
+        new = last.extended(new)
+    text: str | None = None
+    if not old.strip() or (last and old == last.text().encode()):
+        text, how = new.text(), f"added to {out}" if last and not is_whole else f"wrote {out}"
+    elif keep_edits:
+        with suppress(UnicodeDecodeError):
+            text, how = keep_edits(old.decode(), last, new, is_whole), f"updated {out}, with your edits kept"
+    if text is None:
+        return None
+    write_file(out, text.encode())
+    copy.parent.mkdir(exist_ok=True)
+    write_file(copy, json.dumps(asdict(new)).encode())
+    return how
+
+
+def _read_copy(copy: Path) -> CapturedCampaign | None:
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        return CapturedCampaign(**json.loads(copy.read_bytes()))
+    return None
+
+
+def _entries(launches: MergedLaunchLog, data: DataFolder) -> Iterator[Json]:
+    """Yields an entry for each kernel and class, and adds its launches to `data`."""
+    groups: dict[tuple[str, str, str], list[tuple[SampledLaunch, str]]] = defaultdict(list)
     for sample in launches.samples:
         reference, file = data.add(sample.launch)
-        entries[sample.launch["function"], reference, sample.hardware].append((sample, file))
-    classes = sorted({hardware for _, _, hardware in entries})
-    total = sum(sample.count for sample in launches.samples)
-    notes = list(_notes(launches))
-    lines = [*(f"# {note}" for note in notes), f"name: {json.dumps(out.stem)}"]
-    lines += [f"hardware: [{', '.join(classes)}]", "workloads:"] if entries else ["workloads: []"]
-    for (name, reference, hardware), samples in sorted(entries.items(), key=lambda entry: entry[0]):
-        lines += [f"  - triton: {json.dumps(reference)}", f"    name: {json.dumps(name)}"]
-        lines += [f"    hardware: [{hardware}]"] if len(classes) > 1 else []
-        lines += [f"    weight: {sum(sample.count for sample, _ in samples)}", "    launches:"]
-        for sample, file in samples:
-            lines.append(
-                f"      - {json.dumps({'shape': sample.launch['shape'], 'count': sample.count, 'file': file})}"
-            )
-    draft = out.with_name(f".{out.name}.draft")
-    draft.write_text("\n".join(lines) + "\n")
-    draft.replace(out)
-    return [f"wrote {out}: {len(entries)} kernels, {len(launches.samples)} samples of {total} launches", *notes]
+        groups[sample.launch["function"], reference, sample.hardware].append((sample, file))
+    for (name, reference, hardware), samples in sorted(groups.items(), key=lambda group: group[0]):
+        yield {
+            "triton": reference,
+            "name": name,
+            "hardware": [hardware],
+            "weight": sum(sample.count for sample, _ in samples),
+            "launches": [{"shape": each.launch["shape"], "count": each.count, "file": file} for each, file in samples],
+        }
 
 
 def _notes(launches: MergedLaunchLog) -> Iterator[str]:
@@ -46,53 +134,3 @@ def _notes(launches: MergedLaunchLog) -> Iterator[str]:
             yield f"cannot replay {name}: {' '.join(why.split())}"
     for name, count in launches.jit.most_common():
         yield f"plain @triton.jit kernel {name}, {count} launches: --jit would tune its num_warps and num_stages"
-
-
-class _DataFolder:
-    """Fills the folder NAME.capture beside a campaign with its launches, tensors and code."""
-
-    def __init__(self, out: Path, tensors: Path) -> None:
-        self._root, self._folder, self._saved_tensors = out.parent, out.with_suffix(".capture"), tensors
-
-    def add(self, launch: Json) -> tuple[str, str]:
-        """Stores a launch. Returns the campaign's reference to its kernel, and the path of the launch's file."""
-        tensors = self._subfolder("tensors")
-        for ignore in (".gitignore", ".rayignore"):
-            (tensors / ignore).write_text("*\n")
-        for buffer in launch["buffers"]:
-            if (self._saved_tensors / buffer["file"]).exists():
-                (self._saved_tensors / buffer["file"]).replace(tensors / buffer["file"])
-        placed = {file: self._place(Path(file), Path(root)) for file, root in launch["modules"].items()}
-        home = launch["home"]
-        by_file = home["file"] and (home["script"] or "." not in home["module"])
-        # This is the stored format of a captured launch, and its digest names the file.
-        stored = {name: value for name, value in launch.items() if name != "modules"} | {
-            "home": {key: home[key] for key in ("module", "index", "script")},
-            "code": sorted(file for file, _ in placed.values()),
-            "paths": list(dict.fromkeys(root for _, root in placed.values())),
-            "tensors": self._relative(tensors),
-            "origin": str(tensors),
-        }
-        file = self._subfolder("launches") / f"{digest(stored)[:16]}.json"
-        file.write_text(json.dumps(stored) + "\n")
-        return f"{placed[home['file']][0] if by_file else home['module']}:{home['name']}", self._relative(file)
-
-    def _place(self, file: Path, root: Path) -> tuple[str, str]:
-        """Returns a module's file and its import root, relative to the campaign's folder.
-
-        Code that lies outside that folder is copied into it, so that the folder can be moved to another machine. So is
-        a script whose name lacks ".py".
-        """
-        if not root.is_relative_to(self._root) or (file.suffix != ".py" and not file.suffix.endswith("so")):
-            copy = self._subfolder("code") / file.relative_to(root)
-            copy = copy if copy.suffix else copy.with_suffix(".py")
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            file, root = shutil.copyfile(file, copy), self._subfolder("code")
-        return self._relative(file), self._relative(root)
-
-    def _subfolder(self, name: str) -> Path:
-        (self._folder / name).mkdir(parents=True, exist_ok=True)
-        return self._folder / name
-
-    def _relative(self, path: Path) -> str:
-        return str(path.relative_to(self._root))

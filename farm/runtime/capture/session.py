@@ -7,8 +7,12 @@ import sys
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from farm.errors import InputError
+from farm.errors import InputError, require_path
+
+if TYPE_CHECKING:
+    from farm.runtime.capture.campaign import KeepEdits
 
 CAPTURE_VARIABLE = "FARM_CAPTURE"
 DEFAULT_MEGABYTES = 2048
@@ -36,6 +40,7 @@ class CaptureSession:
     def __init__(
         self, out: Path, *, megabytes: float = DEFAULT_MEGABYTES, jit: bool = False, misses_only: bool = False
     ) -> None:
+        require_path(out, "the campaign to write")
         self._out, self._owner = out.expanduser().resolve(), os.getpid()
         if self._out.is_dir() or self._out.suffix not in (".yaml", ".yml"):
             raise InputError(f"cannot write a campaign to {out}: name a .yaml file")
@@ -48,8 +53,8 @@ class CaptureSession:
         settings = CaptureSettings(str(self._folder), int(megabytes * 2**20), jit, misses_only)
         os.environ[CAPTURE_VARIABLE] = json.dumps(asdict(settings))
 
-    def finish(self) -> bool:
-        """Writes the campaign and prints what is in it.
+    def finish(self, is_whole: bool = False, keep_edits: "KeepEdits | None" = None) -> bool:
+        """Writes the campaign and prints what is in it. `is_whole` says that the program is known to have succeeded.
 
         Returns False, and writes nothing, if there was no launch or if this is a forked child of the session's process.
         """
@@ -62,7 +67,7 @@ class CaptureSession:
             launches = read_logs(self._folder)
             if launches.is_empty:
                 return False
-            for line in write_campaign(launches, self._folder / "tensors", self._out):
+            for line in write_campaign(launches, self._folder / "tensors", self._out, is_whole, keep_edits):
                 print(f"farm: {line}", file=sys.stderr)
             return True
         finally:

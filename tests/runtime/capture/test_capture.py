@@ -129,3 +129,15 @@ def test_a_program_with_no_launch_leaves_the_old_campaign(farm):
     assert "no Triton kernel" in farm("capture", "--out", "c.yaml", "--", "true", status=1).stderr
     assert [path.name for path in farm.folder.iterdir()] == ["c.yaml"]
     assert (farm.folder / "c.yaml").read_text() == "old"
+
+
+def test_capturing_again_keeps_an_edit_and_a_failed_program_loses_nothing(farm):
+    shutil.copy(HERE / "tricky.py", farm.folder)
+    campaign = farm.folder / "c.yaml"
+    campaign.write_text(
+        mine := "budget: {trials: 2}  # mine\nworkloads:\n  - {op: dense, shapes: [{m: 1, n: 2, k: 3}]}\n"
+    )
+    program = "import sys, tricky; tricky.run_bump('cpu', 100); sys.exit(3)"
+    farm("capture", "--out", campaign, "--", sys.executable, "-c", program, status=3, **INTERPRETED)
+    assert campaign.read_text().startswith(mine)
+    assert [item.tuner.name for item in plan_campaign(campaign).items] == ["metaschedule", "triton"]
