@@ -106,6 +106,10 @@ class Store:
         """Returns up to `limit` candidates that did well for this workload elsewhere, for a search to try first."""
         return self.database.read(lambda connection: warm_start.seeds(connection, task, limit))
 
+    def namesake_seeds(self, task: TaskId, workload: Workload, limit: int) -> list[Candidate]:
+        """Returns up to `limit` winners of the workloads that had this one's name and shape, but another definition."""
+        return self.database.read(lambda connection: warm_start.namesake_seeds(connection, task, workload, limit))
+
     def related(self, family: str, exclude: TaskId, limit: int, shape: Json | None = None) -> list[Trial]:
         """Returns up to `limit` checked trials of the family's other tasks, for a cost model to train on.
 

@@ -4,13 +4,13 @@ import json
 
 from sqlalchemy import Connection, select
 
-from farm.canonical import digest
+from farm.canonical import canonical, digest
 from farm.database.queries import Revocations, bodies
-from farm.database.rows import task_key
-from farm.database.schema import records, tasks
+from farm.database.rows import short_label, task_key
+from farm.database.schema import labels, records, tasks, workloads
 from farm.database.task_results import winners
 from farm.records.history import History
-from farm.records.types import Candidate, TaskId, Trial
+from farm.records.types import Candidate, TaskId, Trial, Workload
 
 _MAX_RELATED_TASKS = 32
 _MAX_RELATED_BYTES = 3 << 20  # of JSON; a trace takes ten times that once it is parsed
@@ -47,6 +47,24 @@ def seeds(connection: Connection, task: TaskId, limit: int) -> list[Candidate]:
     }
     distinct = {digest(candidate): candidate for candidate in ordered}
     return [candidate for key, candidate in distinct.items() if key not in withdrawn][:limit]
+
+
+def namesake_seeds(connection: Connection, task: TaskId, workload: Workload, limit: int) -> list[Candidate]:
+    """Returns the winners on this class of the workloads that had this one's name and shape, but another definition.
+
+    That is what a user's edit of a function leaves behind, or a release that computes a kernel differently.
+    """
+    namesakes = (
+        select(tasks.c.task, workloads.c.body)
+        .join_from(tasks, labels, labels.c.task == tasks.c.task)
+        .join(workloads, workloads.c.key == tasks.c.workload)
+        .where(labels.c.name == short_label(workload["name"]), tasks.c.hardware == task.hardware)
+        .where(tasks.c.tuner == workload["tuner"], workloads.c.family != workload["family"])
+        .where(workloads.c.body.contains(canonical(workload["shape"]), autoescape=True))
+    )
+    keys = [row.task for row in connection.execute(namesakes) if json.loads(row.body)["shape"] == workload["shape"]]
+    won = sorted(winners(connection, keys, Revocations(connection)).values(), key=lambda winner: -winner.final["time"])
+    return [winner.candidate for winner in won[:limit]]
 
 
 def related_task_count(trials: int) -> int:

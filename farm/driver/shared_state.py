@@ -58,8 +58,9 @@ class SharedState:
         seeds, related = run.trials.seeds(), []
         if not self.recorder.backlog:
             with suppress(UnavailableError):
-                seeds += self.store.seeds(run.id, _MAX_SEEDS)
                 workload = run.task.workload
+                seeds += self.store.seeds(run.id, _MAX_SEEDS)
+                seeds = seeds or self.store.namesake_seeds(run.id, workload, _MAX_SEEDS)
                 related = self.store.related(workload["family"], run.id, _MAX_RELATED_TRIALS, workload["shape"])
         return seeds, related
 

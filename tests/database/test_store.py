@@ -165,3 +165,13 @@ def test_writers_that_race_to_create_and_to_add_lose_and_double_nothing(database
 def test_tasks_are_selected_by_shape_even_if_all_their_trials_failed(store):
     store.add([trial(1), trial(1, name="conv", shape={"n": 7})], [workload(), workload("conv", shape={"n": 7})])
     assert store.tasks(Selection(shape=["n=7"])) == [task("conv")]
+
+
+def test_the_winners_of_a_workload_that_was_defined_otherwise_are_seeds(store):
+    shape = {"n": 2, "m": 1}
+    earlier = [
+        workload(name, shape=size, family="earlier") for name, size in (("a", shape), ("b", {"m": 2}), ("c", shape))
+    ]
+    finals = [final({1: 1.0}, "a") | {"name": "dense"}, final({2: 1.0}, "b") | {"name": "dense"}, final({3: 1.0}, "c")]
+    store.add([*finals, final({4: 1.0}, "a", hardware=GPU) | {"name": "dense"}], earlier)
+    assert store.namesake_seeds(task(), workload(shape=shape), 10) == [{"BLOCK": 1}]

@@ -7,13 +7,13 @@ The passes run in this order, and `program.lower` runs the second and third:
    view is a strided window on such a buffer. For each ATen call the importer runs a rule, which is a function that adds
    the equivalent nodes through `builder`. A call that no rule takes stays in PyTorch.
 3. `fusion` groups the nodes into kernels (`kernel`).
-4. `primfunc` writes a kernel as a TVM function, from the expressions in `compute` and `scalars`. Arranging its loops is
-   left to `farm.compiler.schedules`.
+4. `primfunc` writes a kernel as a TVM function, from the expressions in `compute` and `pointwise`. `scalars`,
+   `operands` and `sums` keep TVM from changing their values. Arranging its loops is left to `farm.compiler.schedules`.
 
 To support another ATen operator, take the first of these that applies:
 
-- If PyTorch can decompose it into supported operators, name it in `trace._DECOMPOSED`.
-- If it is pointwise, add its expression to `scalars._OPERATORS`, which gives it a rule too.
+- If PyTorch can decompose it into supported operators, name it in `decompositions.py`.
+- If it is pointwise, add its expression to `pointwise.py`, which gives it a rule too.
 - If existing nodes can express it, add a rule. `aten_rules.py` says how.
 - Otherwise it needs a rule and a new node, which is a method in `compute.py` and a function in `eager.py`.
 

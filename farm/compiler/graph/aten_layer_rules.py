@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from farm.compiler.graph import winograd
+from farm.compiler.graph.aten_reduction_rules import unrounded_matmul
 from farm.compiler.graph.aten_rules import AtenCall, BetterInPyTorchError, require, rule
 from farm.compiler.graph.nodes import Node, View, inverse, memory_order
 
@@ -172,10 +173,10 @@ def _attention(
     heads = (key.shape[1], query.shape[1] // key.shape[1])
     query, mask = (x and x.through(lambda t: t.unflatten(1, heads)) for x in (query, mask and mask.expand(shape)))
     key, value = (x.through(lambda t: t.unsqueeze(2).expand(-1, -1, heads[1], -1, -1)) for x in (key, value))
-    scores = build.matmul(query, key.permute((0, 1, 2, 4, 3)))
+    scores = unrounded_matmul(call, query, key.permute((0, 1, 2, 4, 3)))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    weights = build.in_tvm("row", "softmax", [scores, mask, scale, True], scores.shape, call.dtype)
-    return [build.reshape(build.matmul(weights, value, order=(0, 3, 1, 2, 4)), call.shape)]
+    weights = build.in_tvm("row", "softmax", [scores, mask, scale, True], scores.shape, scores.dtype)
+    return [build.reshape(build.matmul(build.cast(weights, call.dtype), value, order=(0, 3, 1, 2, 4)), call.shape)]
 
 
 @rule("_scaled_dot_product_flash_attention.default")

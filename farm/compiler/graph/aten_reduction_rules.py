@@ -11,6 +11,7 @@ import torch
 
 from farm.compiler.graph.aten_rules import AtenCall, require, rule
 from farm.compiler.graph.nodes import View
+from farm.compiler.graph.scalars import HALF_PRECISION
 
 _MAX_SCAN_TERMS = 2**22
 
@@ -26,6 +27,7 @@ def _axes(x: View, named: Sequence[int] | int | None) -> list[int]:
 def _reduce(call: AtenCall, x: View, axes: Any = None, *_: Any) -> View:
     """Reduces over some or all axes. Booleans are reduced as integers, so `any` is a maximum and `all` a minimum."""
     name = {"max": "amax", "min": "amin", "any": "amax", "all": "amin"}.get(call.name, call.name)
+    require(axes != [] or call.name not in ("any", "all"))  # for these two, an empty list reduces nothing
     axes = _axes(x, None if isinstance(axes, torch.dtype) else axes)
     x = call.build.cast(x, torch.bool if call.name in ("any", "all") else call.dtype)
     reduced = call.build.reduce(name, call.build.cast(x, torch.int32) if x.dtype == torch.bool else x, axes)
@@ -102,7 +104,7 @@ def _layer_norm(call: AtenCall, x: View, row: Sequence[int], weight: Any, bias: 
     return [build.reshape(build.map_rows("layer_norm", rows, len(outer), [*affine, epsilon]), x.shape)]
 
 
-@rule("mm", "bmm")
+@rule("mm.default", "bmm.default")
 def _matmul(call: AtenCall, a: View, b: View) -> View:
     require(a.dtype == call.dtype)
     return call.build.matmul(a, b)
@@ -112,5 +114,17 @@ def _matmul(call: AtenCall, a: View, b: View) -> View:
 def _add_matmul(call: AtenCall, bias: View, a: View, b: View, beta: float, alpha: float) -> View:
     if call.name == "addmm" and beta == alpha == 1:
         return call.build.matmul(a, b, bias)
-    product = call.pointwise("mul", call.build.matmul(a, b), alpha)
-    return call.pointwise("add", product, call.pointwise("mul", bias, beta)) if beta else product
+    require(alpha)  # whether the product is then read at all depends on PyTorch's library
+    wide = call.widened
+    total = wide.pointwise("mul", unrounded_matmul(call, a, b), alpha)
+    return call.build.cast(
+        wide.pointwise("add", total, wide.pointwise("mul", bias, beta)) if beta else total, call.dtype
+    )
+
+
+def unrounded_matmul(call: AtenCall, a: View, b: View) -> View:
+    """Multiplies matrices, and keeps a product of half-precision ones in float32, in which it does not overflow."""
+    product = call.build.matmul(a, b)
+    if a.dtype not in HALF_PRECISION:
+        return product
+    return call.build.in_tvm("anchor", "matmul", [*product.node.args, "float32"], product.node.shape, torch.float32)

@@ -12,14 +12,15 @@ file of rules. The nodes that a rule adds are part of stored keys, so changing t
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 
 from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.nodes import Shape, View
-from farm.compiler.graph.scalars import POINTWISE
+from farm.compiler.graph.pointwise import POINTWISE, operator
+from farm.compiler.graph.scalars import HALF_PRECISION, working_dtype
 
 Attention = Literal["tvm", "pytorch"]  # whether attention runs as TVM kernels, or as PyTorch's fused kernel
 
@@ -47,8 +48,14 @@ class AtenCall:
     attention: Attention | None  # None leaves the choice to the rule
 
     def pointwise(self, name: str, *operands: Any) -> View:
-        """Applies a pointwise operator in the dtype of the call's result."""
+        """Applies a pointwise operator in the dtype of the call's result, and declines one that does not take it."""
+        require(operator(name, working_dtype(self.dtype), self.device))
         return self.build.pointwise(name, operands, self.dtype)
+
+    @property
+    def widened(self) -> "AtenCall":
+        """Returns the call with float32 in place of half precision, for steps that PyTorch does not round between."""
+        return replace(self, dtype=torch.float32) if self.dtype in HALF_PRECISION else self
 
 
 AtenRule = Callable[..., Any]
@@ -76,35 +83,35 @@ def require(condition: object) -> None:
 
 @rule(*POINTWISE)
 def _pointwise(call: AtenCall, *operands: Any) -> View:
-    """Serves each operator of `scalars.py` for which no later rule is registered."""
+    """Serves each operator of `pointwise.py` for which no later rule is registered."""
     return call.pointwise(call.name, *operands)
 
 
 @rule("mul")
-def _multiply(call: AtenCall, a: View, b: View | float) -> View:
-    if not isinstance(b, View) and b == 0:  # TVM would fold the product to zero, and lose a NaN
-        b = call.build.zero(call.dtype, call.examples[0].device)
-    return call.pointwise("mul", a, b)
+def _scale(call: AtenCall, a: View, b: View | float) -> View:
+    """Multiplies or divides. On a CPU, PyTorch does not round a factor of one element to half precision first."""
+    if call.device == "cpu" and isinstance(b, View) and not b.shape and b.dtype != call.dtype:
+        return call.build.cast(call.widened.pointwise(call.name, call.build.cast(a, call.dtype), b), call.dtype)
+    return call.pointwise(call.name, a, b)
 
 
 @rule("add", "sub", "rsub")
 def _add(call: AtenCall, a: View, b: View | float, alpha: float = 1) -> View:
+    wide = call if alpha == 1 else call.widened
     if call.name == "rsub":
-        scaled = call.pointwise("mul", a, -alpha)
-        return call.pointwise("add", scaled, b)
-    if call.name == "sub" and alpha == 1 and a == b:  # TVM would fold x - x to zero, and lose a NaN
-        return _multiply(call, a, 0)
+        return call.build.cast(wide.pointwise("add", wide.pointwise("mul", a, -alpha), b), call.dtype)
     if alpha != 1:
-        b = call.pointwise("mul", b, alpha) if isinstance(b, View) else b * alpha
-    return call.pointwise(call.name, a, b)
+        b = wide.pointwise("mul", b, alpha) if isinstance(b, View) else b * alpha
+    return call.build.cast(wide.pointwise(call.name, a, b), call.dtype)
 
 
 @rule("div", "floor_divide", "remainder")
 def _divide(call: AtenCall, a: View, b: View | float, rounding: str | None = None) -> View:
     if call.name == "div" and rounding is None:
-        return call.pointwise("div", a, b)
+        return _scale(call, a, b) if isinstance(a, View) else call.pointwise("div", a, b)
     # PyTorch raises on an integer division by zero, where a kernel would take the process down.
-    require(not call.dtype.is_floating_point and isinstance(b, int) and b > 0 and rounding != "trunc")
+    require(not call.dtype.is_floating_point and call.dtype != torch.bool and rounding != "trunc")
+    require(isinstance(b, int) and 0 < b <= torch.iinfo(call.dtype).max)
     return call.pointwise("floor_divide" if call.name == "div" else call.name, a, b)
 
 
@@ -123,7 +130,7 @@ def _round(call: AtenCall, x: View, decimals: int = 0) -> View:
 @rule("clamp", "hardtanh", "clamp_min", "clamp_max")
 def _clamp(call: AtenCall, x: View, *bounds: Any) -> View:
     low, high = {"clamp_min": (*bounds, None), "clamp_max": (None, *bounds)}.get(call.name, bounds)
-    if not isinstance(low, View) and not isinstance(high, View):
+    if not any(isinstance(bound, View) or (bound and math.isnan(bound)) for bound in (low, high)):
         return call.pointwise("clamp", x, low, high)
     x = x if low is None else call.pointwise("maximum", x, low)
     return x if high is None else call.pointwise("minimum", x, high)
@@ -132,9 +139,6 @@ def _clamp(call: AtenCall, x: View, *bounds: Any) -> View:
 @rule("eq", "ne", "lt", "le", "gt", "ge", "isnan")
 def _compare(call: AtenCall, *operands: Any) -> View:
     dtype = torch.result_type(call.examples[0], call.examples[-1])
-    if call.name in ("eq", "le", "ge") and dtype.is_floating_point and operands[0] == operands[1]:
-        # isfinite compares a tensor with itself. TVM would fold that to true, and lose a NaN.
-        return call.pointwise("bitwise_not", call.build.pointwise("isnan", operands[:1], dtype, torch.bool))
     return call.build.pointwise(call.name, operands, dtype, torch.bool)
 
 

@@ -13,29 +13,32 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
+import torch
 from tvm import te, tirx
 
-from farm.compiler.graph import scalars
+from farm.compiler.graph import pointwise, scalars, sums
+from farm.compiler.graph.elementary import ElementaryFunctions
 from farm.compiler.graph.nodes import IntPair, Node, Shape, View, inverse
-from farm.compiler.graph.scalars import Expr, constant, like, working_dtype
+from farm.compiler.graph.operands import Index, LazyValue, Operands
+from farm.compiler.graph.scalars import Expr, constant, like, opaque, working_dtype
 
-Index = Sequence[Expr]
-LazyValue = Callable[[Index], Expr]
+_Term = Callable[[Index, Index], Expr]  # from the index of a result and the steps of its reduction
 
 
 class NodeExpressions:
-    """Builds the lazy values of one kernel's nodes. `read` gives the lazy value of an operand.
+    """Builds the lazy values of one kernel's nodes.
 
     A node is computed by the method of its name, which takes the node and then its arguments. Node names are part of
     stored keys, so those methods must not be renamed. Pointwise operators and plain reductions share a method each.
     """
 
-    def __init__(self, read: Callable[[View], LazyValue], device: str) -> None:
-        self._read, self._device = read, device
+    def __init__(self, operands: Operands, device: str, subnormal_softmax: bool) -> None:
+        self._operands, self._read = operands, operands.read
+        self._device, self._subnormal_softmax = device, subnormal_softmax
         self._names: Counter[str] = Counter()
 
     def value_of(self, node: Node) -> LazyValue:
-        if node.name in scalars.POINTWISE:
+        if node.name in pointwise.POINTWISE:
             return self._pointwise(node)
         if node.name in ("sum", "mean", "amax", "amin"):
             return self._reduction(node, *node.args)
@@ -53,27 +56,22 @@ class NodeExpressions:
         return lambda index: tensor(*(index or (0,)))
 
     def _pointwise(self, node: Node) -> LazyValue:
-        """Applies an operator of `scalars.py`. Numbers among its operands become constants of the working dtype."""
-        operator, dtype = scalars.operator(node.name, self._device), node.operands()[-1].dtype
-        dtype = node.dtype if node.name == "where" else dtype
+        """Applies an operator of `pointwise.py`."""
+        dtype = node.dtype if node.name == "where" else node.operands()[-1].dtype
+        operator, operands = self._operator(node.name, dtype), self._operands.of_pointwise(node, dtype)
+        return lambda index: operator(*operands(index))
 
-        def operand(x: Any) -> LazyValue:
-            if isinstance(x, View):
-                return self._read(x)
-            if x is None or isinstance(x, str):
-                return lambda _: x
-            compared = node.dtype != dtype  # PyTorch rounds a number to the tensor's dtype in comparisons alone
-            rounded = constant(x, scalars.dtype_name(dtype)).value if compared else x
-            return lambda _: constant(rounded, working_dtype(dtype))
-
-        operands = [operand(x) for x in node.args]
-        return lambda index: operator(*(value(index) for value in operands))
+    def _operator(self, name: str, dtype: torch.dtype) -> pointwise.Operator:
+        operator = pointwise.operator(name, working_dtype(dtype), self._device)
+        assert operator, f"a rule added a node {name} of {dtype}"
+        return operator
 
     def copy(self, node: Node, x: View) -> LazyValue:
         return self._read(x)
 
     def cast(self, node: Node, x: View, _: str) -> LazyValue:
-        return lambda index: scalars.convert(self._read(x)(index), node.dtype)
+        operands = self._operands.of_pointwise(node, x.dtype)
+        return lambda index: scalars.convert(operands(index)[0], node.dtype)
 
     def cat(self, node: Node, parts: Sequence[View], axis: int) -> LazyValue:
         def value(index: Index, first: int = 0) -> Expr:
@@ -103,21 +101,16 @@ class NodeExpressions:
                 return value
             return scalars.sort_key(value * -1 if node.name == "amin" and "float" in dtype else value)
 
-        combine = te.sum if summed else te.min if node.name == "amin" and "float" not in dtype else te.max
-        total = self._reduced(node.name, node.shape, ranges, term, combine)
         if summed:
+            limit = sums.MAX_ROW_TERMS if node.kind == "row" else sums.MAX_STRIDED_TERMS
+            total = self._summed(node.name, node.shape, ranges, term, x.dtype, limit)
             return total if node.name == "sum" else lambda index: total(index) * constant(1 / math.prod(ranges), dtype)
+        combine = te.min if node.name == "amin" and "float" not in dtype else te.max
+        total = self._reduced(node.name, node.shape, ranges, term, combine)
         sign = -1 if node.name == "amin" and "float" in dtype else 1
-        return lambda index: scalars.from_sort_key(total(index), dtype) * sign
+        return lambda index: scalars.from_sort_key(total(index), dtype) * constant(sign, dtype)
 
-    def _reduced(
-        self,
-        name: str,
-        shape: Shape,
-        ranges: Sequence[int],
-        term: Callable[[Index, Index], Expr],
-        combine: Any = te.sum,
-    ) -> LazyValue:
+    def _reduced(self, name: str, shape: Shape, ranges: Sequence[int], term: _Term, combine: Any) -> LazyValue:
         """Stores a reduction of `term(index, steps)` in a block, and returns its value.
 
         `ranges` holds the extents that the steps run over. An extent of 1 gets no loop.
@@ -126,10 +119,20 @@ class NodeExpressions:
         steps, moving = [0 if axis is None else axis.var for axis in axes], [x for x in axes if x is not None]
         return self.stored(name, shape, lambda i: combine(term(i, steps), axis=moving) if moving else term(i, steps))
 
-    def _over_rows(self, name: str, shape: Shape, value: LazyValue, combine: Any = te.sum) -> LazyValue:
-        """Reduces `value` along the last axis of `shape`, and broadcasts the result back along that axis."""
-        total = self._reduced(name, (*shape[:-1], 1), shape[-1:], lambda i, k: value([*i[:-1], *k]), combine)
-        return lambda index: total([*index[:-1], 0])
+    def _summed(
+        self, name: str, shape: Shape, ranges: Sequence[int], term: _Term, dtype: torch.dtype, limit: int
+    ) -> LazyValue:
+        """Stores a sum as `_reduced` does, with more bits if it has more terms than `limit` allows."""
+        way = sums.accumulation(dtype, math.prod(ranges), limit, self._device)
+        totals = [self._reduced(name, shape, ranges, _composed(part, term), te.sum) for part in way.parts]
+        return lambda index: way.join(*(total(index) for total in totals))
+
+    def _over_rows(self, name: str, x: View, value: LazyValue, *, largest: bool = False) -> LazyValue:
+        """Adds `value` up along the last axis of `x`, or takes the largest, and broadcasts that back along the axis."""
+        reduction = name, (*x.shape[:-1], 1), x.shape[-1:], lambda i, k: value([*i[:-1], *k])
+        total = self._reduced(*reduction, te.max) if largest else self._summed(*reduction, x.dtype, sums.MAX_ROW_TERMS)
+        # Over a row of one, the result is the element itself, which the simplifier would cancel against it.
+        return lambda index: opaque(total([*index[:-1], 0])) if x.shape[-1] == 1 else total([*index[:-1], 0])
 
     def _per_row(self, name: str, shape: Shape, value: LazyValue) -> LazyValue:
         """Stores a value that is the same along the last axis, so that it is computed once for each row."""
@@ -140,13 +143,14 @@ class NodeExpressions:
         """Computes the softmax of `x * scale + mask` along the last axis.
 
         TVM starts a maximum from the lowest finite number, so a fully masked row sums to zero. Such a row gives zeros
-        if `safe`, and otherwise NaN.
+        if `safe`, which is attention's form, and otherwise NaN. As in PyTorch, attention has no subnormal weights.
         """
-        exp = scalars.operator("exp", self._device)
+        functions = ElementaryFunctions(self._device)
+        exp = functions.exp if self._subnormal_softmax and not safe else functions.normal_exp
 
         def score(index: Index) -> Expr:
             value = self._read(x)(index)
-            value = value * like(value, scale)
+            value = value * (like(value, scale) if scale else opaque(like(value, 0)))
             return value + self._read(mask)(index).astype(scalars.dtype_of(value)) if mask else value
 
         def inverse_total(index: Index) -> Expr:
@@ -154,16 +158,16 @@ class NodeExpressions:
             return tirx.Select(tirx.EQ(total(index), zero), zero, one / total(index)) if safe else one / total(index)
 
         # These blocks' names are part of stored keys.
-        peak = self._over_rows("peak", x.shape, score, te.max)
+        peak = self._over_rows("peak", x, score, largest=True)
         powers = self.stored("exp", x.shape, lambda index: exp(score(index) - peak(index)))
-        total = self._over_rows("total", x.shape, powers)
+        total = self._over_rows("total", x, powers)
         factor = self._per_row("factor", x.shape, inverse_total)
         return lambda index: powers(index) * factor(index)
 
     def layer_norm(self, node: Node, x: View, weight: View | None, bias: View | None, epsilon: float) -> LazyValue:
         """Normalises along the last axis in two passes: the mean, and then the squared deviations from it."""
         source, dtype = self._read(x), working_dtype(x.dtype)
-        share, rsqrt = constant(1 / x.shape[-1], dtype), scalars.operator("rsqrt", self._device)
+        share, rsqrt = constant(1 / x.shape[-1], dtype), self._operator("rsqrt", x.dtype)
 
         def centred(index: Index) -> Expr:
             return source(index) - total(index) * share
@@ -174,23 +178,24 @@ class NodeExpressions:
             return value + self._read(bias)(index[-1:]).astype(dtype) if bias else value
 
         # These blocks' names are part of stored keys.
-        total = self._over_rows("total", x.shape, source)
-        squares = self._over_rows("squares", x.shape, lambda index: centred(index) * centred(index))
+        total = self._over_rows("total", x, source)
+        squares = self._over_rows("squares", x, lambda index: centred(index) * centred(index))
         factor = self._per_row("factor", x.shape, lambda i: rsqrt(squares(i) * share + constant(epsilon, dtype)))
         return normalised
 
-    def matmul(self, node: Node, a: View, b: View, bias: View | None, order: Sequence[int]) -> LazyValue:
-        """Computes `a @ b + bias`, stored with its axes permuted by `order`."""
+    def matmul(self, node: Node, a: View, b: View, bias: View | None, order: Sequence[int], *_: str) -> LazyValue:
+        """Computes `a @ b + bias`, stored with its axes permuted by `order`, in a wider dtype if one is named."""
+        multiply, add = (self._operator(name, a.dtype) for name in ("mul", "add"))
 
         def logical(index: Index) -> list[Expr]:
             return [index[axis] for axis in inverse(order)]
 
         def term(index: Index, k: Index) -> Expr:
             *batch, i, j = logical(index)
-            return self._read(a)([*batch, i, *k]) * self._read(b)([*batch, *k, j])
+            return multiply(self._read(a)([*batch, i, *k]), self._read(b)([*batch, *k, j]))
 
-        product = self._reduced("matmul", node.shape, a.shape[-1:], term)
-        return (lambda index: product(index) + self._read(bias)(logical(index))) if bias else product
+        product = self._summed("matmul", node.shape, a.shape[-1:], term, a.dtype, sums.MAX_PRODUCTS)
+        return (lambda index: add(product(index), self._read(bias)(logical(index)))) if bias else product
 
     def conv(self, node: Node, x: View, weight: View, bias: View | None, *geometry: Any) -> LazyValue:
         """Convolves an NHWC image with an OIHW weight. `geometry` is the stride, padding, dilation and group count."""
@@ -204,7 +209,7 @@ class NodeExpressions:
             first = index[3] // (filters // groups) * channels if groups > 1 else 0
             return pixel(index, k, first + k[2]) * self._read(weight)([index[3], k[2], k[0], k[1]])
 
-        product = self._reduced("conv", node.shape, (*window, channels), term)
+        product = self._summed("conv", node.shape, (*window, channels), term, x.dtype, sums.MAX_PRODUCTS)
         return (lambda index: product(index) + self._read(bias)(index[3:])) if bias else product
 
     def max_pool(
@@ -219,7 +224,9 @@ class NodeExpressions:
         """Divides each sum by the size of the whole window, even where that reaches past the image."""
         dtype = working_dtype(x.dtype)
         pixel = self._window(node, x.shape, self._read(x), window, stride, pad, (1, 1), constant(0, dtype))
-        total = self._reduced("pool", node.shape, window, lambda i, k: pixel(i, k, i[3]))
+        total = self._summed(
+            "pool", node.shape, window, lambda i, k: pixel(i, k, i[3]), x.dtype, sums.MAX_STRIDED_TERMS
+        )
         return lambda index: total(index) * constant(1 / math.prod(window), dtype)
 
     def _window(
@@ -287,6 +294,10 @@ class NodeExpressions:
         narrow = [at.astype("int32") if axis in checked else at for axis, at in enumerate(position)]
         missing = constant(math.nan if x.dtype.is_floating_point else 0, working_dtype(x.dtype))
         return tirx.if_then_else(valid, self._read(x)(narrow), missing)
+
+
+def _composed(function: Callable[[Expr], Expr], term: _Term) -> _Term:
+    return lambda index, steps: function(term(index, steps))
 
 
 def _padded(value: LazyValue, shape: Shape, widths: Sequence[IntPair], fill: Expr) -> LazyValue:

@@ -19,7 +19,9 @@ def eager_function(name: str) -> Callable[..., Tensor]:
     return _FUNCTIONS.get(name) or getattr(torch.ops.aten, name)
 
 
-def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, order: Sequence[int]) -> Tensor:
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, order: Sequence[int], dtype: str | None = None) -> Tensor:
+    if dtype:
+        a, b = a.to(getattr(torch, dtype)), b.to(getattr(torch, dtype))
     return (torch.matmul(a, b) if bias is None else torch.addmm(bias, a, b)).permute(order)
 
 
@@ -54,7 +56,7 @@ def _softmax(x: Tensor, mask: Tensor | None, scale: float, safe: bool) -> Tensor
 
 
 def _reduction(name: str) -> Callable[..., Tensor]:
-    return lambda x, axes: getattr(torch, name)(x, list(axes), keepdim=True)
+    return lambda x, axes: getattr(torch, name)(x, list(axes), keepdim=True).to(x.dtype)
 
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {

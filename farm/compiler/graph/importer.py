@@ -26,6 +26,8 @@ _LOOKUPS = ("embedding", "gather", "index", "index_select", "_unsafe_index")
 # Operators with these endings, and the overwrites, use only their operand's shape and dtype, so their result is static.
 _READS_NO_VALUES = ("_like", "new_empty", "new_full", "new_ones", "new_zeros", "new_empty_strided")
 _OVERWRITES = ("fill.Scalar", "zero.default")
+# Tracing declares these operators' statistics as float32, and their kernels return them in half precision.
+_DECLARED_WIDER = ("_native_batch_norm_legit_functional", "_batch_norm_with_update_functional")
 
 
 class UntraceableError(Exception):
@@ -129,7 +131,7 @@ class _Importer:
             return self._by_rule(node, args, kwargs)
         except BetterInPyTorchError:
             return self._fall_back(node)
-        except (NoRuleError, TypeError, AssertionError):  # the last two mean an overload that the rule did not foresee
+        except NoRuleError:
             result = self._fall_back(node)
             if not name.startswith("_assert"):
                 self._unsupported[result.node] = str(node.target)
@@ -155,7 +157,7 @@ class _Importer:
         empty = not all(x.numel() for x in (results[:1] if packet == "cat" else tensors))
         if empty or any(x.device != self._device for x in tensors):
             raise BetterInPyTorchError
-        if any(x.dtype not in _DTYPES for x in tensors):
+        if any(x.dtype not in _DTYPES for x in tensors) or any(isinstance(x, complex) for x in args):
             raise NoRuleError
         shape, dtype = tuple(results[0].shape), results[0].dtype
         if packet in _LOOKUPS and all(x.dtype in (torch.int32, torch.int64) for x in tensors[2:]):
@@ -179,6 +181,8 @@ class _Importer:
         convert = self._values.__getitem__ if static and not node.target.is_view else self._as_in_eager
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), convert)
         function = _copied(node.target) if node.target.is_view else node.target
+        if node.target.overloadpacket.__name__ in _DECLARED_WIDER:
+            function = _as_declared(function, [x.dtype for x in _example(node)])
         result = self._in_pytorch(node, str(node.target), function, args, kwargs, static)
         if not node.target._schema.returns or draws_random_numbers(node):
             self._effects.append(result.node)
@@ -291,6 +295,11 @@ def _with_defaults(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 def _copied(view_operator: Any) -> Any:
     """Wraps a view operator so that it returns copies, since a node's buffer must not alias another's."""
     return lambda *args, **kwargs: torch.utils._pytree.tree_map(torch.clone, view_operator(*args, **kwargs))
+
+
+def _as_declared(function: Any, dtypes: Sequence[torch.dtype]) -> Any:
+    """Wraps an operator so that its results have these dtypes, which the rest of the graph was traced with."""
+    return lambda *args: [result.to(dtype) for result, dtype in zip(function(*args), dtypes, strict=True)]
 
 
 def _same(value: Any) -> Any:

@@ -1,40 +1,58 @@
 """Writes a fused kernel as a TVM function, whose parameters are the kernel's inputs and then its output."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 import tvm_ffi
 from tvm import te, tirx
 
 from farm.compiler.graph import winograd
-from farm.compiler.graph.compute import Index, LazyValue, NodeExpressions
+from farm.compiler.graph.compute import NodeExpressions
 from farm.compiler.graph.kernel import HAND_SCHEDULED, FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node, View
-from farm.compiler.graph.scalars import Expr, dtype_name, working_dtype
+from farm.compiler.graph.operands import Index, LazyValue, Operands
+from farm.compiler.graph.scalars import Expr, dtype_name, with_plain_nan, working_dtype
 
 
-def prim_func(kernel: FusedKernel, device: str) -> tirx.PrimFunc:
+def prim_func(kernel: FusedKernel, device: str, *, subnormal_softmax: bool = True) -> tirx.PrimFunc:
     """Returns the function for a kind of device. It is unscheduled, unless the kernel is hand-scheduled.
 
-    Raises OverflowError if a tensor is too large for 32-bit indices.
+    Raises OverflowError if a tensor is too large for 32-bit indices. `subnormal_softmax` is for `keyed_functions`.
     """
     if max(x.size for x in (*kernel.nodes, *(view.node for view in kernel.inputs))) >= 2**31:
         raise OverflowError("it has a tensor too large for 32-bit indices")
-    func = _winograd_transform(kernel) if kernel.is_hand_scheduled else _from_expressions(kernel, device)
+    if kernel.is_hand_scheduled:
+        func = _winograd_transform(kernel)
+    else:
+        func = _from_expressions(kernel, _KernelValues(kernel, te.placeholder, device, subnormal_softmax))
     func = func.with_attrs({"global_symbol": "main", "tirx.noalias": True, "s_tir": True})
     return func.with_attr("layout_free_buffers", kernel.weights) if kernel.weights else func
+
+
+def keyed_functions(kernel: FusedKernel, device: str) -> Iterator[tirx.PrimFunc]:
+    """Yields the functions under whose keys the kernel's winner may be stored, first the kernel's own.
+
+    farm 0.1.0 tuned a softmax whose smallest results were zero. That has the same blocks, so its traces serve as well.
+    """
+    yield prim_func(kernel, device)
+    if any(node.name == "softmax" for node in kernel.nodes):
+        yield prim_func(kernel, device, subnormal_softmax=False)
 
 
 class _KernelValues:
     """Holds a kernel's parameters, which `declare` makes, and the lazy values of the nodes computed so far."""
 
-    def __init__(self, kernel: FusedKernel, declare: Callable[..., Any], device: str) -> None:
+    def __init__(
+        self, kernel: FusedKernel, declare: Callable[..., Any], device: str, subnormal_softmax: bool = True
+    ) -> None:
         self.parameters: Mapping[View, Any] = {
             view: declare(parameter_shape(view), dtype_name(view.dtype), f"x{n}")
             for n, view in enumerate(kernel.inputs)
         }
-        self.expressions = NodeExpressions(self.read, device)
+        self.expressions = NodeExpressions(Operands(kernel.nodes, self.read), device, subnormal_softmax)
         self.known: dict[Node, LazyValue] = {}
+        self._cleans_nan = kernel.output.dtype == torch.bfloat16 and _may_make_any_nan(kernel, device)
         # Within a kernel, these nodes are broadcast along rows. They are stored, or every element would recompute them.
         self._shared = {view.node for node in kernel.nodes for view in node.operands() if not view.is_whole}
 
@@ -44,7 +62,8 @@ class _KernelValues:
             self.known[node] = self.expressions.value_of(node)
             if node in self._shared and node.kind != "row":
                 self.known[node] = self.expressions.stored(node.name, node.shape, self.known[node])
-        return lambda index: self.known[nodes[-1]](index).astype(dtype_name(nodes[-1].dtype))
+        value, dtype = self.known[nodes[-1]], dtype_name(nodes[-1].dtype)
+        return lambda index: (with_plain_nan(value(index)) if self._cleans_nan else value(index)).astype(dtype)
 
     def read(self, view: View) -> LazyValue:
         """Returns an operand's lazy value, which is that of one of the kernel's nodes, or a load from a parameter."""
@@ -62,9 +81,19 @@ class _KernelValues:
         return load
 
 
-def _from_expressions(kernel: FusedKernel, device: str) -> tirx.PrimFunc:
-    values, shape = _KernelValues(kernel, te.placeholder, device), kernel.output.shape
-    value = values.compute(kernel.nodes)
+def _may_make_any_nan(kernel: FusedKernel, device: str) -> bool:
+    """Says whether a NaN with its low bits set can reach a bfloat16 output.
+
+    A CPU passes on the NaN that it is given, and a cast cleans it. A GPU's NaN and a maximum's have every bit set.
+    """
+    wider = any(view.dtype.is_floating_point and view.dtype != torch.bfloat16 for view in kernel.inputs)
+    maxima = any(node.name in ("amax", "amin", "max_pool") for node in kernel.nodes)
+    computes = any(node.name not in ("copy", "cat", "pad") and node.kind != "lookup" for node in kernel.nodes)
+    return kernel.output.name != "cast" and (wider or maxima or (computes and device == "cuda"))
+
+
+def _from_expressions(kernel: FusedKernel, values: _KernelValues) -> tirx.PrimFunc:
+    value, shape = values.compute(kernel.nodes), kernel.output.shape
     # The block's name is part of stored keys.
     output = values.expressions.block("out", shape or (1,), value if shape else lambda _: value(()))
     return te.create_prim_func([*values.parameters.values(), _without_final_copy(output)])

@@ -3,26 +3,17 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import get_decompositions
 from torch._functorch.aot_autograd import aot_function
 
-from farm.compiler.graph import fast_paths
+from farm.compiler.graph.decompositions import decompositions
 from farm.compiler.graph.importer import UntraceableError, draws_random_numbers
+from farm.compiler.graph.interpolation import with_eager_interpolation
 
 GraphRunner = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
-
-# PyTorch decomposes these operators, while it traces, into ones that have rules.
-_DECOMPOSED = """
-    _fused_rms_norm _log_softmax _prelu_kernel addcdiv addcmul celu dot elu glu hardsigmoid hardswish isinf lerp
-    isneginf isposinf linalg_vector_norm log_sigmoid_forward mish mv nan_to_num native_group_norm pixel_shuffle
-    pixel_unshuffle reflection_pad1d reflection_pad2d repeat replication_pad1d replication_pad2d roll softplus stack
-    threshold tril triu
-"""
 
 
 @dataclass(frozen=True)
@@ -129,11 +120,5 @@ def functional(
 
     traced: list[bool] = []
     autocast = torch._C._is_any_autocast_enabled()  # AOTAutograd turns it off while the traced graph runs
-    wrapped = aot_function(module.forward, compile_later, decompositions=_decompositions())
+    wrapped = aot_function(with_eager_interpolation(module.forward), compile_later, decompositions=decompositions())
     return call
-
-
-@cache
-def _decompositions() -> dict[Any, Any]:
-    stock = get_decompositions([getattr(torch.ops.aten, name) for name in _DECOMPOSED.split()])
-    return {**stock, **fast_paths.DECOMPOSITIONS}

@@ -8,6 +8,7 @@ import torch
 import tvm
 from tvm.target import Target
 
+from farm.compiler.tir.nvrtc import turn_off_fast_math
 from farm.compiler.tir.toolchain import target_config
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
@@ -31,6 +32,7 @@ def pass_context(checks_arguments: bool = True) -> tvm.transform.PassContext:
     """
     config = {"tirx.disable_assert": not checks_arguments}
     if Target.current(allow_none=False).kind.name == "cuda":
+        turn_off_fast_math()
         # StorageRewrite reuses a shared tile for another dtype, so that tensor-core kernels do not build. The other
         # way to stop it, tirx.merge_static_smem, breaks every reduction across warps.
         config |= {"tirx.disable_storage_rewrite": True, "tirx.use_async_copy": True}

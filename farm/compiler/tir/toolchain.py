@@ -10,8 +10,8 @@ from farm.records.types import Toolchain
 
 TUNER_NAME = "metaschedule"
 
-# Raise it when an unchanged trace would build into different code: other targets, passes or intrinsics.
-_LOWERING = "1"
+# Raise a kind of device's when an unchanged trace would build into different code: other targets, passes or intrinsics.
+_LOWERING = {"cpu": "1", "cuda": "2"}
 
 _GENERIC_CPUS = {"base": "x86-64", "avx2": "x86-64-v3", "avx512": "x86-64-v4"}
 _LLVM_FEATURES = {"vnni": "+avx512vnni", "bf16": "+avx512bf16"}
@@ -23,7 +23,7 @@ STATIC_SHARED_MEMORY = 48 * 1024  # in bytes. A block can have more only as dyna
 
 def toolchain(hardware: HardwareClass) -> Toolchain:
     """Returns the versions that a kernel's records depend on. TVM's wheel contains LLVM, so one version covers both."""
-    versions = {"tvm": _tvm_version(), "lowering": _LOWERING}
+    versions = {"tvm": _tvm_version(), "lowering": _LOWERING["cuda" if hardware.kind == "cuda" else "cpu"]}
     return versions | {"nvrtc": _nvrtc_version()} if hardware.kind == "cuda" else versions
 
 

@@ -7,7 +7,7 @@ import torch
 
 from farm.compiler.executor import toolchain as model_toolchain
 from farm.compiler.graph.kernel import FusedKernel
-from farm.compiler.graph.primfunc import prim_func
+from farm.compiler.graph.primfunc import keyed_functions
 from farm.compiler.graph.program import Program
 from farm.compiler.tir import toolchain as kernel_toolchain
 from farm.compiler.tir.workloads import workload_key
@@ -66,7 +66,8 @@ class ProgramWinners:
         """Returns the kernels' winners, by `FusedKernel.key`, and the tunable kernels that have none."""
         hits, misses = {}, []
         for key, kernel in {kernel.key: kernel for kernel in program.kernels if kernel.is_tunable}.items():
-            if self.kernels and (tuned := self.kernels.get(workload_key(prim_func(kernel, program.device)))):
+            stored = map(workload_key, keyed_functions(kernel, program.device)) if self.kernels else ()
+            if tuned := next(filter(None, map(self.kernels.get, stored)), None):
                 hits[key] = tuned
             elif is_checkable(kernel):
                 misses.append(kernel)

@@ -3,7 +3,7 @@
 from tvm import te, topi
 from tvm.script import tirx as T
 
-from farm.compiler.graph.scalars import ElementaryFunctions
+from farm.compiler.graph.elementary import ElementaryFunctions
 
 
 def tensor(*shape, dtype="float32"):

@@ -1,0 +1,26 @@
+"""Compiles a function with every kernel in TVM, and without the check that would hand a wrong one to PyTorch."""
+
+import torch
+
+from farm.compiler.executor.executor import Executor
+from farm.compiler.executor.kernels import compile_kernel
+from farm.compiler.graph.program import lower
+from farm.compiler.tir.openmp import share_torch_threads
+from farm.compiler.tir.targets import runtime_threads
+from farm.hardware.devices import device_class
+from farm.tuners.model.loading import backend_with
+
+
+def lowered(function):
+    def build(traced):
+        program = lower(traced.module, traced.weights)
+        hardware = device_class(program.graph.device, runtime_threads)
+        share_torch_threads(runtime_threads())
+        kernels = {x.key: compile_kernel(x, None, hardware, None) for x in program.kernels if not x.is_lookup}
+        return Executor(program, kernels, runtime_threads(), False)
+
+    return torch.compile(function, backend=backend_with(build), dynamic=False, fullgraph=True)
+
+
+def assert_identical(function, *inputs):
+    torch.testing.assert_close(lowered(function)(*inputs), function(*inputs), rtol=0, atol=0, equal_nan=True)
