@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NEWEST ?= .venv-newest
 
-.PHONY: demo test quick lint install
+.PHONY: demo test test-newest quick lint install
 
 # Its state stays in .demo; remove that folder to tune from nothing again.
 demo: export FARM_HOME := $(CURDIR)/.demo
@@ -13,6 +14,16 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+
+# The newest release of everything, in a venv of its own. Then kernels are served under the newest apache-tvm-ffi too,
+# which a server gets with TVM though a full install does not.
+test-newest: $(NEWEST)/bin/uv
+	$(NEWEST)/bin/uv pip install --quiet --python $(NEWEST) --upgrade --editable '.[dev]'
+	$(NEWEST)/bin/uv pip install --quiet --python $(NEWEST) --upgrade --no-deps --target $(NEWEST)/ffi apache-tvm-ffi
+	@$(NEWEST)/bin/uv pip freeze --quiet --python $(NEWEST) | grep -E '^(torch|triton)=='
+	$(NEWEST)/bin/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+	PYTHONPATH=$(abspath $(NEWEST))/ffi $(NEWEST)/bin/python -m pytest --numprocesses 2 --dist loadfile \
+		tests/compiler/tir tests/runtime/backend tests/runtime/test_load.py $(PYTEST_ARGS)
 
 quick: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow and not gpu' $(PYTEST_ARGS)
@@ -29,3 +40,7 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+$(NEWEST)/bin/uv:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet uv
