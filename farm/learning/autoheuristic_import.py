@@ -3,6 +3,7 @@
 A log is a line of JSON metadata, a CSV header, and a row for each timed choice.
 """
 
+import csv
 import json
 import math
 import re
@@ -28,6 +29,8 @@ _METADATA_TYPES = {
     "categorical_features": list,
 }
 _METADATA_MARKERS = (b'"device_capa"', b'"numerical_features"', b'"categorical_features"')
+_RESULT_COLUMNS = ["choice", "feedback"]
+_BOOLEANS = {"true": "True", "false": "False"}  # a spreadsheet saves them in capitals
 _GPU_NAME = re.compile(r"(NVIDIA|Tesla|Quadro|GeForce)_")
 
 
@@ -37,7 +40,7 @@ def find_logs(path: Path) -> list[Path]:
     AutoHeuristic writes a folder for each GPU, so `path` may be one of those or their parent. Only the first line of
     each file is read, so this is quick where there is no log.
     """
-    files = [path] if path.is_file() else sorted([*path.glob("*.txt"), *path.glob("*/*.txt")])
+    files = [path] if path.is_file() else sorted([*path.glob("*.[tT][xX][tT]"), *path.glob("*/*.[tT][xX][tT]")])
     return [file for file in files if file.is_file() and _is_log(file)]
 
 
@@ -89,13 +92,14 @@ def _read_log(file: Path, imported: Imported) -> None:
     workloads: dict[str, Workload] = {}
     repeats: Counter[str] = Counter()
     for number, line in enumerate(lines[2:], 3):
+        line, cells = line.lstrip("\ufeff "), _cells(line)
         if line.startswith("{"):  # concatenated logs repeat the metadata and the header
             _require_equal(_parse_metadata(line, f"{file}:{number}"), metadata, f"{file}:{number}", "its first line")
-        elif line.endswith(",choice,feedback"):
+        elif set(_RESULT_COLUMNS) <= {cell.lower() for cell in cells}:
             header = _parse_header(line, metadata, f"{file}:{number}")
-        elif line.strip():
+        elif cells:
             try:
-                workload, choice, milliseconds = _parse_row(line, header, metadata)
+                workload, choice, milliseconds = _parse_row(cells, header, metadata)
             except ValueError as error:
                 imported.problems.append(f"{file}:{number}: {error}")
                 continue
@@ -135,18 +139,28 @@ def _require_equal(metadata: Json, earlier: Json, location: str, origin: str) ->
         raise InputError(f"{location}: inconsistent metadata for {metadata['name']}: {'; '.join(differences)}")
 
 
+def _cells(line: str) -> list[str]:
+    """Returns the cells of a line of CSV, without their quotes, the spaces around them, or empty ones at its end."""
+    cells = [cell.strip() for cell in next(csv.reader([line[: csv.field_size_limit()]], skipinitialspace=True))]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
 def _parse_header(line: str, metadata: Json, location: str) -> list[str]:
-    """Returns the names of the feature columns, which must be those that the metadata declares, each once."""
-    *features, choice, feedback = ["", *line.split(",")]
-    if (choice, feedback) != ("choice", "feedback"):
-        raise InputError(f"{location}: the header should end with choice,feedback")
-    found, declared = Counter(features[1:]), Counter(metadata["numerical_features"] + metadata["categorical_features"])
-    if mismatched := sorted((found - declared) + (declared - found)) or [name for name in found if found[name] > 1]:
+    """Returns the names of the columns, which must be the declared features, choice and feedback, each once."""
+    declared = [*metadata["numerical_features"], *metadata["categorical_features"], *_RESULT_COLUMNS]
+    spellings = {name.lower(): name for name in declared} | {name: name for name in declared}
+    columns = [spellings.get(cell) or spellings.get(cell.lower(), cell) for cell in _cells(line)]
+    if not set(_RESULT_COLUMNS) <= set(columns):
+        raise InputError(f"{location}: the header should be names between commas, with choice,feedback: {line[:80]!r}")
+    found, wanted = Counter(columns), Counter(declared)
+    if mismatched := sorted((found - wanted) + (wanted - found)) or [name for name in found if found[name] > 1]:
         raise InputError(
             f"{location}: inconsistent metadata for {metadata['name']}: "
             f"the header disagrees with numerical_features and categorical_features about {', '.join(mismatched)}"
         )
-    return features[1:]
+    return columns
 
 
 def _hardware_class(file: Path, metadata: Json) -> HardwareClass:
@@ -163,25 +177,30 @@ def _hardware_class(file: Path, metadata: Json) -> HardwareClass:
     return cuda_class(folder if _GPU_NAME.match(folder) else f"shared{metadata['shared_memory']}", capability)
 
 
-def _parse_row(line: str, header: list[str], metadata: Json) -> tuple[Workload, str, float]:
+def _parse_row(cells: list[str], header: list[str], metadata: Json) -> tuple[Workload, str, float]:
     """Returns a row's workload, its choice and its time in milliseconds. Raises ValueError if it is malformed."""
-    cells = line.split(",")
-    if len(cells) != len(header) + 2:
-        raise ValueError(f"has {len(cells)} columns, not {len(header) + 2}")
-    shape: Json = dict(zip(header, cells, strict=False))
+    if len(cells) != len(header):
+        raise ValueError(f"has {len(cells)} columns, not {len(header)}")
+    if garbled := [cell for cell in cells if not cell.isprintable() or "\N{REPLACEMENT CHARACTER}" in cell]:
+        raise ValueError(f"{garbled[0][:40]!r} has a control character, or is not UTF-8")
+    shape: Json = dict(zip(header, cells, strict=True))
+    choice, feedback = (shape.pop(name) for name in _RESULT_COLUMNS)
+    if not choice:
+        raise ValueError("has no choice")
+    shape |= {name: _BOOLEANS.get(shape[name].lower(), shape[name]) for name in metadata["categorical_features"]}
     shape |= {name: _parse_number(name, shape[name]) for name in metadata["numerical_features"]}
-    milliseconds = math.inf if cells[-1] == "inf" else _parse_number("feedback", cells[-1])
+    milliseconds = math.inf if feedback.lower() in ("inf", "infinity") else _parse_number("feedback", feedback)
     if milliseconds <= 0:
-        raise ValueError(f"feedback should be a time, not {cells[-1]}")
+        raise ValueError(f"feedback should be a time, not {feedback}")
     workload = Workload(
         key=digest([AUTOHEURISTIC, metadata, shape]),
         tuner=AUTOHEURISTIC,
         name=metadata["name"],
         shape=shape,
         family=digest([AUTOHEURISTIC, metadata]),
-        definition={"metadata": metadata, "columns": header},
+        definition={"metadata": metadata, "columns": list(shape)},
     )
-    return workload, cells[-2], milliseconds
+    return workload, choice, milliseconds
 
 
 def _parse_number(name: str, text: str) -> Any:

@@ -129,6 +129,23 @@ def test_bad_rows_are_skipped_by_line_and_repeats_are_kept(tmp_path):
     assert [problem.split(":")[1] for problem in imported.problems] == ["5", "6", "7", "8"]
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['"m","dtype","choice","feedback"', '"1","True","x","0.5"'],
+        ["m, dtype, choice, feedback", '1, True, "x", 0.5'],
+        [f"{HEADER} ", "1,True ,x,0.5 ", " "],
+        [f"{HEADER},", "1,TRUE,x,0.5,", ",,,,"],
+        ["Feedback,Choice,Dtype,M", "0.5,x,True,1"],
+    ],
+)
+def test_a_log_that_another_tool_saved_again_gives_the_same_records(tmp_path, lines):
+    plain = read_logs(write_log(tmp_path / "op.txt", HEADER, "1,True,x,0.5"))
+    saved = read_logs(write_log(tmp_path / "again" / "op.TXT", *lines).parent)
+    assert (saved.trials, saved.problems) == (plain.trials, [])
+    assert [trial["shape"] for trial in saved.trials] == [{"m": 1, "dtype": "True"}]
+
+
 def test_kernels_and_products_export_under_inductors_names(command, home_store, tmp_path):
     add_trials(home_store, SIZES[:1])
     gemm = asdict(Gemm("mm", "float16", 2, 1, 8, 16, 32, [[32, 1], [1, 32]]))
