@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
 from farm.canonical import Encoded
 from farm.errors import InputError
-from farm.records.types import Accepts, AnyRecord, Final, Revocation, Trial, Workload
+from farm.records.types import Accepts, AnyRecord, Final, Heuristic, Revocation, Trial, Workload
 
 
 def _pydantic_type(hint: Any) -> Any:
@@ -61,6 +61,7 @@ _KNOWN_KINDS = {
     "final": _adapter(Final, _require_check_and_finalist),
     "revocation": _adapter(Revocation),
 }
+_HEURISTIC = _adapter(Heuristic)
 _WORKLOAD = _adapter(Workload)
 
 
@@ -72,6 +73,8 @@ def validate_record(record: Any) -> None:
         record = record | {"candidate": {}}  # any JSON object is a valid candidate, so it need not be decoded
     if kind in _KNOWN_KINDS:
         _validate(_KNOWN_KINDS[kind], record, kind)
+    elif kind == "heuristic" and record.get("format") == 1:
+        _validate(_HEURISTIC, record, kind)
 
 
 def validate_workload(workload: Any) -> None:

@@ -178,6 +178,31 @@ class Revocation(Stamp):
     until: NotRequired[float]
 
 
+class StoredModel(TypedDict):
+    """Holds the fields of `farm.runtime.heuristics.model.HeuristicModel`."""
+
+    configs: list[Candidate]
+    tree: Json
+    regions: list[Json]
+    max_slowdown: float
+
+
+class Heuristic(Stamp):
+    """Holds what a pull and `farm learn` read of a heuristic in format 1. Other formats are kept unchecked."""
+
+    subject: str
+    tuner: _Word
+    name: str
+    hardware: _Word
+    toolchain: Toolchain
+    model: StoredModel
+    validation: Json
+    withheld: str | None  # why it is not published
+    evidence: str  # a digest of all that it was trained from
+    trials: _Count  # that it was trained on
+    until: float  # the time of the last of them
+
+
 class TaskId(NamedTuple):
     """Identifies a task, which is one workload on one hardware class under one toolchain."""
 

@@ -45,3 +45,10 @@ def test_a_final_that_would_break_a_reader_is_refused(fields):
 def test_a_workload_with_malformed_work_is_refused(work):
     with pytest.raises(InputError, match="malformed workload: work"):
         workload_row(workload(work=work))
+
+
+def test_a_malformed_heuristic_is_refused_unless_its_format_is_unknown():
+    heuristic = {"id": "h", "time": 1.0, "kind": "heuristic"}
+    record_row(heuristic | {"format": 99})
+    with pytest.raises(InputError, match="malformed heuristic: subject"):
+        record_row(heuristic | {"format": 1})
