@@ -12,9 +12,12 @@ from farm.canonical import Json
 from farm.runtime.capture.campaign import CapturedCampaign, item_lines
 
 
-def keep_edits(text: str, last: CapturedCampaign | None, new: CapturedCampaign, is_whole: bool) -> str | None:
-    """Returns the campaign's text with the new capture in it, or None if the text is no campaign or cannot be changed.
+def keep_edits(
+    text: str, last: CapturedCampaign | None, new: CapturedCampaign, is_whole: bool
+) -> tuple[str, CapturedCampaign] | None:
+    """Returns the campaign's text with the new capture in it, and the `last` for the next call.
 
+    Returns None if the text is no campaign, or cannot be changed.
     `last` is None for a campaign that was written by hand, or whose data folder has no copy of its capture.
     """
     try:
@@ -22,7 +25,8 @@ def keep_edits(text: str, last: CapturedCampaign | None, new: CapturedCampaign, 
         if not isinstance(theirs, dict) or not isinstance(theirs["workloads"] or [], list):
             return None
         wanted = _merged(theirs, last, new) if last else _merged_without_last(theirs, new, is_whole)
-        return _with_notes(edit_text(text, wanted, item_lines), last.notes if last else [], new.notes)
+        edited = _with_notes(edit_text(text, wanted, item_lines), last.notes if last else [], new.notes)
+        return edited, new.extended(_deleted(theirs, last), weighs=False) if last else new
     except (KeyError, ValueError):
         return None
 
@@ -44,6 +48,17 @@ def _merged(theirs: Json, last: CapturedCampaign, new: CapturedCampaign) -> Json
     is_chosen = "hardware" in old_top and theirs.get("hardware") != old_top["hardware"]
     added = [entry for entry in new.entries if entry not in successors]
     return top | {"workloads": entries + [_placed(entry, top, is_chosen) for entry in added]}
+
+
+def _deleted(theirs: Json, last: CapturedCampaign) -> CapturedCampaign:
+    """Returns the launches that the user has deleted, to be remembered even while no capture finds them."""
+    pairs = [(entry, _counterpart(entry, last.entries)) for entry in theirs["workloads"] or []]
+    entries = []
+    for old in last.entries:
+        shapes = [launch.get("shape") for entry, origin in pairs if origin is old for launch in entry["launches"]]
+        if launches := [launch for launch in old["launches"] if launch["shape"] not in shapes]:
+            entries.append(old | {"launches": launches})
+    return CapturedCampaign(last.name, entries, [])
 
 
 def _merged_without_last(theirs: Json, new: CapturedCampaign, is_whole: bool) -> Json:

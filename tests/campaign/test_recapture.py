@@ -102,6 +102,16 @@ def test_a_campaign_that_a_script_saved_again_is_updated(capture, out, save):
     assert read_value(out.read_text())["hardware"] == ["cuda-h100-sm90"]
 
 
+def test_what_was_deleted_stays_out_after_a_capture_that_lacks_it(capture, out):
+    capture(a=[1, 2], b=[1], c=[1])
+    value = read_value(out.read_text())
+    del value["workloads"][1], value["workloads"][0]["launches"][1]
+    out.write_text(yaml.safe_dump(value))
+    capture(a=[1])
+    capture(a=[1, 2], b=[1], c=[1])
+    assert counts(out) == {"a": {1: 3}, "c": {1: 3}} and entries(out)["a"]["weight"] == 6
+
+
 def test_chosen_hardware_stays_and_holds_for_new_entries(capture, out):
     capture(a=[1])
     replace(out, "[interpreter]", "cuda")

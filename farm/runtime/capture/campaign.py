@@ -31,20 +31,21 @@ class CapturedCampaign:
     def text(self) -> str:
         return "".join(f"{line}\n" for line in [*(f"# {note}" for note in self.notes), *yaml_lines(self.value())])
 
-    def extended(self, other: "CapturedCampaign") -> "CapturedCampaign":
-        """Returns this campaign with the kernels and shapes that only `other` has."""
+    def extended(self, other: "CapturedCampaign", weighs: bool = True) -> "CapturedCampaign":
+        """Returns this campaign with the kernels and shapes that only `other` has. `weighs` adds their counts."""
         entries = {(entry["triton"], *entry["hardware"]): entry for entry in self.entries}
         for entry in other.entries:
             ours = entries.setdefault(key := (entry["triton"], *entry["hardware"]), entry)
             shapes = [launch["shape"] for launch in ours["launches"]]
             launches = ours["launches"] + [each for each in entry["launches"] if each["shape"] not in shapes]
-            entries[key] = ours | {"weight": sum(each["count"] for each in launches), "launches": launches}
+            added = sum(each["count"] for each in launches[len(shapes) :]) if weighs else 0
+            entries[key] = ours | {"weight": ours["weight"] + added, "launches": launches}
         return CapturedCampaign(self.name, list(entries.values()), list(dict.fromkeys(self.notes + other.notes)))
 
 
 # It takes an edited campaign's text, what the last capture made if that is known, the new capture, and whether that is
-# whole. It returns the text with the new capture in it, or None if the two cannot be combined.
-KeepEdits = Callable[[str, CapturedCampaign | None, CapturedCampaign, bool], str | None]
+# whole. It returns the text with the new capture in it and what to compare the next one with, or None if it cannot.
+KeepEdits = Callable[[str, CapturedCampaign | None, CapturedCampaign, bool], tuple[str, CapturedCampaign] | None]
 
 
 def write_campaign(
@@ -96,7 +97,8 @@ def _update(out: Path, copy: Path, new: CapturedCampaign, is_whole: bool, keep_e
         text, how = new.text(), f"added to {out}" if last and not is_whole else f"wrote {out}"
     elif keep_edits:
         with suppress(UnicodeDecodeError):
-            text, how = keep_edits(old.decode(), last, new, is_whole), f"updated {out}, with your edits kept"
+            if merged := keep_edits(old.decode(), last, new, is_whole):
+                (text, new), how = merged, f"updated {out}, with your edits kept"
     if text is None:
         return None
     write_file(out, text.encode())
