@@ -26,8 +26,8 @@ RANDOM_INPUTS: Json = {"hints": {}}
 
 _DEFAULT_TRIALS = 64
 _MAX_SEARCHERS = 32
-# Raise these when sample inputs or tolerances change. The first is for `tir:` entries, and the second for the rest.
-_CHECK_VERSION, _PYTORCH_CHECK_VERSION = 1, 1
+# Raise these when sample inputs or tolerances change, and keep them unequal. The first is for `tir:` entries alone.
+_CHECK_VERSION, _PYTORCH_CHECK_VERSION = 1, 2
 
 
 def function_task(
