@@ -1,6 +1,8 @@
 """Reads a campaign's YAML within limits on its size, and remembers the line of each value for error messages."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,12 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from farm.campaign.yaml_loader import MAX_DEPTH, CampaignLoader
+from farm.campaign import libyaml
+from farm.campaign.yaml_loader import MAX_DEPTH, MAX_VALUES, CampaignLoader
 from farm.errors import InputError
 
 MAX_BYTES = 4 << 20
-MAX_VALUES = 500_000  # once aliases are expanded
+MAX_CHARACTERS = 16 << 20  # of its values, once aliases are expanded
 
 Location = Sequence[str | int]  # the keys and list indices that lead from the top of a document to a value
 
@@ -81,10 +84,24 @@ def read_value(text: str) -> Any:
 def _load(content: str | bytes) -> tuple[Any, Node | None]:
     """Returns a document's value and its root node. An empty document has neither."""
     loader = CampaignLoader(content)
-    if (root := loader.get_single_node()) is None:
-        return None, None
-    _TreeChecker(loader).check(root)
-    return loader.construct_document(root), root
+    with _without_garbage_collection():
+        root = libyaml.compose(CampaignLoader(""), content) or loader.get_single_node()
+        if root is None:
+            return None, None
+        _TreeChecker(loader).check(root)
+        return loader.construct_document(root), root
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pauses the search for cycles, which would take half the time of reading a large file."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _TreeChecker:
@@ -92,25 +109,32 @@ class _TreeChecker:
 
     def __init__(self, loader: CampaignLoader) -> None:
         self._loader = loader
-        self._sizes: dict[int, int] = {}  # by id, so that a node is checked once however many aliases it has
+        self._sizes: dict[
+            int, tuple[int, int]
+        ] = {}  # by id, so that a node is checked once however many aliases it has
         self._anchors: dict[str, Node] = {}
 
-    def check(self, node: Node, depth: int = 0) -> int:
-        """Returns how many values the node holds, itself included, once aliases are expanded."""
+    def check(self, node: Node, depth: int = 0) -> tuple[int, int]:
+        """Returns how many values the node holds, itself included, and their characters, once aliases are expanded."""
         if id(node) in self._sizes:
             return self._sizes[id(node)]
         if depth > MAX_DEPTH:  # the loader has limited plain nesting, so only a loop gets here
             raise _error_at(node, "an alias refers to itself")
         if node.anchor and (first := self._anchors.setdefault(node.anchor, node)) is not node:
             raise _error_at(node, f"found duplicate anchor {node.anchor!r}, first on line {first.start_mark.line + 1}")
-        children = node.value if isinstance(node, SequenceNode) else []
+        if isinstance(node, ScalarNode):
+            return 1, len(node.value)
+        children = node.value
         if isinstance(node, MappingNode):
             _check_keys(node, self._loader)
             children = [child for pair in node.value for child in pair]
-        size = self._sizes[id(node)] = 1 + sum(self.check(child, depth + 1) for child in children)
-        if size > MAX_VALUES:
+        sizes = [self.check(child, depth + 1) for child in children]
+        values, characters = self._sizes[id(node)] = 1 + sum(n for n, _ in sizes), sum(n for _, n in sizes)
+        if values > MAX_VALUES:
             raise _error_at(node, f"over {MAX_VALUES:,} values once aliases are expanded")
-        return size
+        if characters > MAX_CHARACTERS:
+            raise _error_at(node, f"over {MAX_CHARACTERS >> 20} MiB of text once aliases are expanded")
+        return values, characters
 
 
 def _check_keys(mapping: MappingNode, loader: CampaignLoader) -> None:

@@ -10,6 +10,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.loader import SafeLoader
 
 MAX_DEPTH = 32
+MAX_VALUES = 500_000  # once aliases are expanded
 
 _TAG = "tag:yaml.org,2002:"
 
@@ -24,6 +25,17 @@ class CampaignLoader(SafeLoader):
         super().__init__(stream)
         self.doc_infos = [DocInfo()]  # where the scanner notes a `%YAML` directive
         self.warn_double_anchors = False  # `read_document` refuses them
+        self.values = 0  # composed so far
+
+    def count_value(self, mark: Any) -> None:
+        """Counts a value as it is composed, so that a file with too many is refused without reading the rest."""
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise MarkedYAMLError(problem=f"over {MAX_VALUES:,} values", problem_mark=mark)
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.count_value(self.peek_event().start_mark)
+        return super().compose_node(parent, index)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         """Returns the tag of a node that has none. Dates and `=` are text, as in YAML 1.2's core schema."""

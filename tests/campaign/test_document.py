@@ -1,8 +1,13 @@
 """Pins how campaign text becomes values, since a shape's values reach task keys."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ruamel.yaml.error import YAMLError
 
+from farm.campaign import libyaml, yaml_loader
 from farm.campaign.document import read_document, read_value
+from farm.campaign.yaml_loader import CampaignLoader
 from farm.errors import InputError
 
 NUMBERS = {"064": 64, "-008": -8, "1_024": 1024, "0x1F": 31, "0b11": 3, "1e-5": 1e-5, "1.5e3": 1500.0, ".5": 0.5}
@@ -55,6 +60,61 @@ def test_lists_and_mappings_may_be_written_loosely(read, text, expected):
 def test_bad_yaml_is_refused_with_its_line(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+def test_aliases_may_not_multiply_a_long_text(read):
+    with pytest.raises(InputError, match=r"c.yaml:2: over 16 MiB of text once aliases are expanded"):
+        read(f"a: &s {'x' * 100_000}\nb: [{'*s, ' * 200}]")
+
+
+@pytest.mark.parametrize("start", ["", "%YAML 1.2\n---\n"], ids=["libyaml", "ruamel"])
+def test_too_many_values_are_refused_before_the_rest_is_read(read, monkeypatch, start):
+    monkeypatch.setattr(yaml_loader, "MAX_VALUES", 100)
+    with pytest.raises(InputError, match="over 100 values"):
+        read(start + "- 1\n" * 200 + "- [")
+
+
+PIECES = [
+    *"[]{},:?-#'\"|>\\=~ \t\n",
+    ": ",
+    ", ",
+    "- ",
+    "\n  ",
+    "\r\n",
+    "a",
+    "b.py:f",
+    "064",
+    "on",
+    "1e-5",
+    "&x ",
+    "*x",
+    "<<",
+]
+
+
+def outline(node, depth=4):
+    if isinstance(node, tuple):
+        return [outline(each, depth) for each in node]
+    inner = node.value if isinstance(node.value, str) else depth and [outline(each, depth - 1) for each in node.value]
+    return str(node.tag), node.anchor, inner, node.start_mark.line if node.value else None
+
+
+@settings(max_examples=500)
+@given(st.sampled_from(["{}", "k: {}\n", "k: [{}]\n", "- {{k: {}}}\n"]), st.lists(st.sampled_from(PIECES), max_size=6))
+def test_both_parsers_give_the_same_nodes(template, pieces):
+    text = template.format("".join(pieces))
+    if fast := libyaml.compose(CampaignLoader(""), text):
+        try:
+            assert outline(fast) == outline(CampaignLoader(text).get_single_node())
+        except YAMLError:
+            pytest.fail(f"only libyaml accepts {text!r}")
+
+
+def test_ordinary_campaigns_need_only_the_faster_parser():
+    text = "# größe\t?\nx-a: &a {m: 4}\nworkloads:\n  - {triton: k.py:f, shapes: [*a, {<<: *a, n: '?'}]}\n"
+    assert outline(libyaml.compose(CampaignLoader(""), text.encode()), 9) == outline(
+        CampaignLoader(text).get_single_node(), 9
+    )
 
 
 def test_a_value_from_the_command_line_is_read_as_in_a_campaign():
