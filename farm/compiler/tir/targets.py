@@ -2,7 +2,6 @@
 
 import os
 from functools import cache
-from pathlib import Path
 
 import torch
 import tvm
@@ -12,15 +11,14 @@ from farm.compiler.tir.nvrtc import turn_off_fast_math
 from farm.compiler.tir.toolchain import target_config
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
-
-_CUDA_TOOLKIT = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
+from farm.hardware.cpu import serving_threads
+from farm.hardware.cuda_toolkit import use_headers
 
 
 @cache
 def target_for(hardware: HardwareClass) -> Target:
-    if hardware.kind == "cuda" and (_CUDA_TOOLKIT / "include" / "cuda_runtime.h").is_file():
-        # NVRTC needs its headers, and TVM looks beside whatever is called nvcc, which may be a wrapper.
-        os.environ.setdefault("CUDA_PATH", str(_CUDA_TOOLKIT))
+    if hardware.kind == "cuda":
+        use_headers()
     return Target(target_config(hardware))
 
 
@@ -43,7 +41,7 @@ def runtime_threads() -> int:
     """Returns how many threads this process runs CPU kernels on. That number is part of its hardware class."""
     chosen = os.environ.get("TVM_NUM_THREADS")
     if not chosen:
-        return int(torch.get_num_threads())
+        return serving_threads(torch.get_num_threads())
     if not chosen.isdigit() or int(chosen) == 0:
         raise InputError(f"TVM_NUM_THREADS should be a positive integer, not {chosen!r}")
     return int(chosen)
