@@ -59,6 +59,7 @@ class Store:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.name = database.name  # without the password
+        self._namesakes = warm_start.Namesakes()
 
     def add(
         self, records: Iterable[Mapping[str, Any]], workloads: Iterable[Workload] = (), run: str | None = None
@@ -108,20 +109,22 @@ class Store:
 
     def namesake_seeds(self, task: TaskId, workload: Workload, limit: int) -> list[Candidate]:
         """Returns up to `limit` winners of the workloads that had this one's name and shape, but another definition."""
-        return self.database.read(lambda connection: warm_start.namesake_seeds(connection, task, workload, limit))
+        return self.database.read(lambda connection: self._namesakes.seeds(connection, task, workload, limit))
 
-    def related(self, family: str, exclude: TaskId, limit: int, shape: Json | None = None) -> list[Trial]:
+    def related(
+        self, family: str, exclude: TaskId, limit: int, shape: Json | None = None, most_tasks: int | None = None
+    ) -> Sequence[Trial]:
         """Returns up to `limit` checked trials of the family's other tasks, for a cost model to train on.
 
         They come from the tasks on the same kind of device whose shapes are nearest to that of `exclude`. Pass its
         `shape` unless its workload is already stored.
         """
 
-        def work(connection: Connection) -> list[Trial]:
+        def work(connection: Connection) -> Sequence[Trial]:
             stored = queries.workloads_by_key(connection, [] if shape else [exclude.workload]).get(exclude.workload)
             sizes = stored["shape"] if stored else shape or {}
             nearest = self._shape_index.nearest(
-                connection, family, exclude, sizes, warm_start.related_task_count(limit)
+                connection, family, exclude, sizes, most_tasks or warm_start.related_task_count(limit)
             )
             return warm_start.related(connection, nearest, limit)
 

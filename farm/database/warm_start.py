@@ -1,15 +1,17 @@
 """Warm-starts a search from other tasks' records, with candidates to try first and trials to train on."""
 
 import json
+from collections import defaultdict
+from collections.abc import Sequence
 
 from sqlalchemy import Connection, select
 
 from farm.canonical import canonical, digest
-from farm.database.queries import Revocations, bodies
+from farm.database.json_list import JsonList
+from farm.database.queries import Revocations, bodies, each_workload
 from farm.database.rows import short_label, task_key
 from farm.database.schema import labels, records, tasks, workloads
 from farm.database.task_results import winners
-from farm.records.history import History
 from farm.records.types import Candidate, TaskId, Trial, Workload
 
 _MAX_RELATED_TASKS = 32
@@ -49,22 +51,52 @@ def seeds(connection: Connection, task: TaskId, limit: int) -> list[Candidate]:
     return [candidate for key, candidate in distinct.items() if key not in withdrawn][:limit]
 
 
-def namesake_seeds(connection: Connection, task: TaskId, workload: Workload, limit: int) -> list[Candidate]:
-    """Returns the winners on this class of the workloads that had this one's name and shape, but another definition.
+class Namesakes:
+    """Finds the workloads that had a task's name and shape, but another definition.
 
-    That is what a user's edit of a function leaves behind, or a release that computes a kernel differently.
+    That is what a user's edit of a function leaves behind, or a release that computes a kernel differently. They are
+    from earlier runs, and no index leads to them, so they are read once and not for each task.
     """
-    namesakes = (
-        select(tasks.c.task, workloads.c.body)
+
+    def __init__(self) -> None:
+        # By class and tuner, by name, and by family: each workload's key and its task's.
+        self._named: dict[tuple[str, str], dict[str, dict[str, list[tuple[str, str]]]]] = {}
+        self._shaped: dict[tuple[str, str, str, str], dict[str, list[str]]] = {}  # those tasks' keys, by shape
+
+    def seeds(self, connection: Connection, task: TaskId, workload: Workload, limit: int) -> list[Candidate]:
+        """Returns their winners on the task's class, newest first."""
+        place, name, shape = (task.hardware, workload["tuner"]), short_label(workload["name"]), workload["shape"]
+        if place not in self._named:
+            self._named[place] = _tasks_by_name(connection, *place)
+        keys = []
+        for family, members in self._named[place].get(name, {}).items():
+            if family != short_label(workload["family"]):
+                if (group := (*place, name, family)) not in self._shaped:
+                    self._shaped[group] = _tasks_by_shape(connection, members)
+                keys += self._shaped[group].get(canonical(shape), [])
+        won = winners(connection, keys, Revocations(connection)).values() if keys else ()
+        return [winner.candidate for winner in sorted(won, key=lambda winner: -winner.final["time"])[:limit]]
+
+
+def _tasks_by_name(connection: Connection, hardware: str, tuner: str) -> dict[str, dict[str, list[tuple[str, str]]]]:
+    query = (
+        select(labels.c.name, workloads.c.family, tasks.c.workload, tasks.c.task)
         .join_from(tasks, labels, labels.c.task == tasks.c.task)
         .join(workloads, workloads.c.key == tasks.c.workload)
-        .where(labels.c.name == short_label(workload["name"]), tasks.c.hardware == task.hardware)
-        .where(tasks.c.tuner == workload["tuner"], workloads.c.family != workload["family"])
-        .where(workloads.c.body.contains(canonical(workload["shape"]), autoescape=True))
+        .where(tasks.c.hardware == hardware, tasks.c.tuner == tuner)
     )
-    keys = [row.task for row in connection.execute(namesakes) if json.loads(row.body)["shape"] == workload["shape"]]
-    won = sorted(winners(connection, keys, Revocations(connection)).values(), key=lambda winner: -winner.final["time"])
-    return [winner.candidate for winner in won[:limit]]
+    found: dict[str, dict[str, list[tuple[str, str]]]] = {}
+    for name, family, workload, task in connection.execute(query.distinct()):
+        found.setdefault(name, {}).setdefault(family, []).append((workload, task))
+    return found
+
+
+def _tasks_by_shape(connection: Connection, members: list[tuple[str, str]]) -> dict[str, list[str]]:
+    shapes = {each["key"]: canonical(each["shape"]) for each in each_workload(connection, dict(members))}
+    found = defaultdict(list)
+    for workload, task in members:
+        found[shapes[workload]].append(task)
+    return found
 
 
 def related_task_count(trials: int) -> int:
@@ -72,7 +104,7 @@ def related_task_count(trials: int) -> int:
     return max(1, min(_MAX_RELATED_TASKS, trials // 8))
 
 
-def related(connection: Connection, keys: list[str], limit: int) -> list[Trial]:
+def related(connection: Connection, keys: list[str], limit: int) -> Sequence[Trial]:
     """Returns up to `limit` checked trials of these tasks, in equal shares, and fewer if the trials are large.
 
     Half of a share is the task's fastest trials. The other half is spread evenly over the rest, failures included.
@@ -89,7 +121,7 @@ def related(connection: Connection, keys: list[str], limit: int) -> list[Trial]:
         best = (share + 1) // 2
         rest, wanted = serials[best:], share - best
         chosen += serials[:best] + [rest[index * len(rest) // wanted] for index in range(wanted)]
-    return History(map(json.loads, bodies(connection, chosen))).trials
+    return JsonList(list(bodies(connection, chosen)))
 
 
 def _ranked_trials(connection: Connection, task: str, revocations: Revocations) -> list[int]:

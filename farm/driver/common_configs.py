@@ -6,7 +6,7 @@ shortlists of the kernel's family.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 
 from farm.canonical import digest
@@ -26,7 +26,7 @@ def shortlist(trials: Iterable[Trial], searched: int | None, length: int) -> Sho
     return {key: (math.log(time / best[0][0]), candidate) for time, key, candidate in best}
 
 
-def due(runs: Mapping[str, TaskRun], active: Sequence[TaskRun]) -> Iterator[tuple[TaskRun, list[Candidate]]]:
+def due(runs: Mapping[str, TaskRun], active: Collection[TaskRun]) -> Iterator[tuple[TaskRun, list[Candidate]]]:
     """Yields each task that can measure its family's common candidates now, with those candidates."""
     if not (waiting := [run for run in active if run.shortlist is not None and run.pending_common is None]):
         return

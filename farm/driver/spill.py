@@ -8,10 +8,12 @@ import itertools
 import json
 import math
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
+from farm.database.json_list import JsonList
+from farm.database.queries import KEYS_PER_QUERY, batched
 from farm.records.types import Trial, slowdown_of
 
 _owners = itertools.count()
@@ -35,17 +37,22 @@ class SpilledTrials:
     def __getitem__(self, key: str) -> Trial:
         return json.loads(self._text(key))
 
-    def for_sending(self, keys: Iterable[str] | None = None) -> list[Any]:
-        """Returns these trials, or all, as objects that become trials when unpickled, so the driver parses none."""
-        return [_UnparsedJson(self._text(key)) for key in (self._keys() if keys is None else keys)]
+    def among(self, keys: Iterable[str]) -> set[str]:
+        """Returns those of the keys that it has a trial for."""
+        return {key for (key,) in self._select_keys("key", keys)} if self._count else set()
 
-    def put(self, key: str, trial: Trial, text: str) -> None:
-        """Stores a trial, whose JSON is `text`, in place of any earlier one of its candidate."""
-        self._count += key not in self
-        steady = measured = None
-        if trial["outcome"] == "ok":
-            steady, measured = steady_time(trial), float(trial["microseconds"] or math.inf)
-        _file().execute("REPLACE INTO trials VALUES (?, ?, ?, ?, ?)", (self._owner, key, steady, measured, text))
+    def for_sending(self, keys: Collection[str] | None = None) -> Any:
+        """Returns these trials, or all, as an object that becomes a list of them when unpickled."""
+        if keys is None:
+            return JsonList([text for _, text in sorted(self._select("rowid, trial"))])
+        texts = dict(self._select_keys("key, trial", keys))
+        return JsonList([texts[key] for key in keys])
+
+    def put(self, trials: Mapping[str, tuple[Trial, str]]) -> None:
+        """Stores trials with their JSON, by key, in place of any earlier ones of their candidates."""
+        self._count += len(trials) - len(self.among(trials))
+        rows = [(self._owner, key, *_times(trial), text) for key, (trial, text) in trials.items()]
+        _file().executemany("REPLACE INTO trials VALUES (?, ?, ?, ?, ?)", rows)
 
     def times(self) -> dict[str, tuple[float, float]]:
         """Returns the steady and the measured time of each trial that passed, oldest first, without parsing any."""
@@ -66,18 +73,16 @@ class SpilledTrials:
     def _text(self, key: str) -> str:
         return self._select("trial", "AND key = ?", key).fetchone()[0]
 
+    def _select_keys(self, columns: str, keys: Iterable[str]) -> Iterator[Any]:
+        for batch in batched(keys, KEYS_PER_QUERY):
+            yield from self._select(columns, f"AND key IN ({','.join('?' * len(batch))})", *batch).fetchall()
+
     def _select(self, columns: str, condition: str = "", *values: str) -> sqlite3.Cursor:
         return _file().execute(f"SELECT {columns} FROM trials WHERE owner = ? {condition}", (self._owner, *values))
 
 
-class _UnparsedJson:
-    """Holds JSON text, and unpickles as the value that the text encodes."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return json.loads, (self._text,)
+def _times(trial: Trial) -> tuple[float, float] | tuple[None, None]:
+    return (steady_time(trial), float(trial["microseconds"] or math.inf)) if trial["outcome"] == "ok" else (None, None)
 
 
 def steady_time(trial: Trial) -> float:
@@ -93,4 +98,5 @@ def _file() -> sqlite3.Connection:
     connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
     connection.execute("PRAGMA journal_mode=OFF")
     connection.execute("CREATE TABLE trials (owner, key, steady, measured, trial, UNIQUE (owner, key))")
+    connection.execute("BEGIN")  # never committed, since nothing else reads the file and a commit takes time
     return connection

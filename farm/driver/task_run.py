@@ -125,7 +125,8 @@ class TaskRun:
     def _only_new(self, candidates: Sequence[T]) -> dict[str, T]:
         """Returns, by key, the candidates that are neither tried, proposed, in flight nor barred."""
         by_key = {digest(candidate): candidate for candidate in candidates}
-        return {key: each for key, each in by_key.items() if key not in self.seen and key not in self.trials}
+        tried = self.trials.spilled.among(by_key)
+        return {key: each for key, each in by_key.items() if key not in self.seen and key not in tried}
 
 
 def joined(ours: Task, theirs: Task) -> Task:

@@ -116,20 +116,22 @@ class TaskTrials:
 
     def _spill(self, start: int, rows: dict[str, RecordRow]) -> list[str]:
         """Moves the history's trials from `start` on to disk, and returns the candidate keys of those that count."""
-        keys, trials = [], self.history.trials[start:]
+        counted: dict[str, tuple[Trial, str]] = {}
+        trials = self.history.trials[start:]
         self.history.trials[start:] = [trial for trial in trials if trial["outcome"] == "wrong"]
         for trial in trials:
             if trial["check"]["digest"] == self._check["digest"]:
                 row = rows.get(trial["id"]) or record_row(trial)
                 assert row.candidate
-                keys.append(row.candidate)
-                self.spilled.put(row.candidate, trial, row.body)
+                counted.pop(row.candidate, None)  # so that the order is that of the latest trials
+                counted[row.candidate] = trial, row.body
                 self.untried_stock.discard(row.candidate)
                 self.best = min(self.best, trial["microseconds"] or math.inf)
                 self.since_gain += 1
                 if self.best < self._best_at_gain * (1 - _MIN_GAIN):  # small steps add up
                     self._best_at_gain, self.since_gain = self.best, 0
-        return keys
+        self.spilled.put(counted)
+        return list(counted)
 
     def _unchallenged_winners(self) -> list[str]:
         """Returns the keys of the winners that took part in no later final, as happens after a merge."""
