@@ -85,6 +85,7 @@ class Check(TypedDict):
     kind: Annotated[CheckKind, Accepts(_Word)]
     digest: str  # of the inputs and of whatever decides the right answer
     inputs: list[str]  # one name for each input that the kernel was checked on
+    launches: NotRequired[list[str]]  # for a Triton kernel, the digest of each signature that it was checked on
 
 
 class AnyRecord(TypedDict):

@@ -24,6 +24,10 @@ OnMiss = Literal["stock", "nearest", "error"]
 APPLY_VARIABLE = "FARM_APPLY"
 SAVE_ARTIFACTS_VARIABLE = "FARM_SAVE_ARTIFACTS"
 
+# The parts of PyTorch that the Triton hooks patch.
+TRACER_MODULE = "torch._higher_order_ops.triton_kernel_wrap"
+CACHE_MODULE = "torch._functorch._aot_autograd.autograd_cache"
+
 
 class Activation:
     """Holds the settings of one `farm.apply` or `farm run`. `database` is the path of the pulled folder."""
@@ -112,6 +116,9 @@ def on_change(listener: Callable[[], None]) -> None:
 
 @cache
 def _hook_framework_imports() -> None:
+    # These may import Triton. Its hooks can wait for them to finish only if they are watched from the start.
+    for module in (TRACER_MODULE, CACHE_MODULE):
+        when_imported(module, lambda _: None)
     when_imported("triton", lambda _: _install("farm.runtime.triton.hooks"))
     when_imported("torch._inductor.compile_fx", _on_inductor_import)
 

@@ -3,24 +3,45 @@
 import importlib.util
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from farm.errors import FallbackWarning, FarmError
+
 Callback = Callable[[ModuleType], object]
 
 _waiting: dict[str, list[Callback]] = {}
+_loading: set[str] = set()  # those of them whose code is running now
 
 
 def when_imported(name: str, callback: Callback) -> None:
-    """Calls back as soon as the module's own code has run, or at once if it is already imported."""
-    if name in sys.modules:
-        callback(sys.modules[name])
+    """Calls back as soon as the module's own code has run, or at once if it is already imported.
+
+    Callbacks use private parts of the module, which may move. One that fails is reported, and the import goes on.
+    """
+    if name in sys.modules and name not in _loading:
+        _call_back(callback, name, sys.modules[name])
         return
     _waiting.setdefault(name, []).append(callback)
     if _WATCHER not in sys.meta_path:
         sys.meta_path.insert(0, _WATCHER)
+
+
+def _call_back(callback: Callback, name: str, module: ModuleType) -> None:
+    try:
+        callback(module)
+    except FarmError:  # such as a damaged folder, which the user must mend
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        message = f"farm: its hook into {name} failed, so that part runs as it would without farm: {cause}"
+        try:
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+        except FallbackWarning:  # the program turns warnings into errors, but its import is not at fault
+            print(message, file=sys.stderr)
 
 
 class _ImportWatcher(threading.local):
@@ -52,9 +73,13 @@ class _NotifyingLoader:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        for callback in _waiting.pop(module.__spec__.name, []):
-            callback(module)
+        _loading.add(name := module.__spec__.name)
+        try:
+            self._loader.exec_module(module)
+        finally:
+            _loading.discard(name)
+        for callback in _waiting.pop(name, []):
+            _call_back(callback, name, module)
 
 
 _WATCHER = _ImportWatcher()

@@ -99,6 +99,7 @@ class Case:
     digest: str  # changes with the input or with what decides the right answer, never with the candidates
     spec: Json
     weight: float = 1.0  # how often it runs
+    launches: tuple[str, ...] = ()  # digests by which serving recognises this input, if the workload's key cannot
 
 
 @dataclass(frozen=True)
@@ -127,11 +128,14 @@ class Task:
     @property
     def check(self) -> Check:
         """Returns what the records of this task say about how it was checked."""
-        return {
+        check: Check = {
             "kind": "reference" if all(case.check == "reference" for case in self.cases) else "agreement",
             "digest": digest(sorted(case.digest for case in self.cases)),
             "inputs": sorted({case.inputs for case in self.cases}),
         }
+        if launches := sorted({launch for case in self.cases for launch in case.launches}):
+            check["launches"] = launches
+        return check
 
 
 @dataclass(frozen=True)

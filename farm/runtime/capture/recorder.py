@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections import Counter
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from farm.runtime.capture.session import MAX_SAMPLES, CaptureSettings
 from farm.runtime.triton.intercept import Arguments, Keywords, LaunchHandler
 from farm.runtime.triton.launch import Launch
 from farm.runtime.triton.serving import hardware_of
+from farm.runtime.triton.stock import is_capturing_graph
 
 
 class RecordingHandler(LaunchHandler):
@@ -41,6 +43,10 @@ class RecordingHandler(LaunchHandler):
     def traced(self, launch: Launch, dynamic: bool) -> Keywords | None:
         self._recorder.refuse(launch, "torch.compile traces it; capture with TORCH_COMPILE_DISABLE=1")
         return self._inner.traced(launch, dynamic)
+
+    @cached_property
+    def choices_digest(self) -> str | None:
+        return self._inner.choices_digest
 
 
 class LaunchRecorder:
@@ -80,7 +86,7 @@ class LaunchRecorder:
             print(f"farm: cannot record {launch.function.__name__}: {error}", file=sys.stderr)
 
     def _record(self, launch: Launch) -> None:
-        from farm.runtime.capture.saving import is_capturing_graph, layout_signature, size_of
+        from farm.runtime.capture.saving import layout_signature, size_of
 
         if not launch.autotuned and not (self._settings.jit or self._settings.misses_only):
             self._log({"jit": launch.function.__name__})

@@ -49,11 +49,6 @@ def shape_of(launch: Launch) -> Json:
     return {"dtype": str(tensors[0].dtype).removeprefix("torch.")} | shape if tensors else shape
 
 
-def is_capturing_graph(launch: Launch) -> bool:
-    """Tells whether a CUDA graph is being recorded, which copying inputs to the host would break."""
-    return not launch.interpreted and torch.cuda.is_current_stream_capturing()
-
-
 def outline_launch(launch: Launch) -> tuple[Json, LaunchEncoder]:
     """Encodes all of a launch but its tensors' contents and its grid, which is enough to prune and to compile.
 

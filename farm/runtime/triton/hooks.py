@@ -6,17 +6,24 @@ farm.runtime.activation names this module in a string, and calls `install` once 
 import os
 from typing import Any
 
-from farm.runtime.activation import Activation, active, on_change
+from farm.runtime.activation import CACHE_MODULE, TRACER_MODULE, Activation, active, on_change
 from farm.runtime.capture.session import CAPTURE_VARIABLE, CaptureSettings
 from farm.runtime.imports import when_imported
 from farm.runtime.triton import torch_compile
-from farm.runtime.triton.intercept import LaunchHandler, intercept_autotuners, intercept_jit, set_handler
+from farm.runtime.triton.intercept import (
+    LaunchHandler,
+    current_handler,
+    intercept_autotuners,
+    intercept_jit,
+    set_handler,
+)
 from farm.runtime.triton.serving import TunedLaunchHandler
 
 
 def install() -> None:
     intercept_autotuners()
-    when_imported("torch._higher_order_ops.triton_kernel_wrap", torch_compile.install)
+    when_imported(TRACER_MODULE, torch_compile.patch_tracer)
+    when_imported(CACHE_MODULE, torch_compile.patch_cache_key)
     on_change(_choose_handler)
     _choose_handler()
 
@@ -24,7 +31,12 @@ def install() -> None:
 def _choose_handler() -> None:
     activation = active()
     capture = CaptureSettings.parse(os.environ[CAPTURE_VARIABLE]) if CAPTURE_VARIABLE in os.environ else None
-    set_handler(_handler(activation, capture))
+    previous, handler = current_handler(), _handler(activation, capture)
+    set_handler(handler)
+    if torch_compile.has_traced() and previous.choices_digest != handler.choices_digest:
+        import torch
+
+        torch.compiler.reset()  # or compiled functions would keep the old folder's winners
 
 
 def _handler(activation: Activation | None, capture: CaptureSettings | None) -> LaunchHandler:

@@ -5,7 +5,7 @@ It replaces the `run` method of Triton's autotuner and jit classes, and keeps th
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, cached_property, wraps
 from typing import Any
 
 from triton.runtime.autotuner import Autotuner
@@ -38,6 +38,11 @@ class LaunchHandler:
 
         `dynamic` says that some size is symbolic, so the graph will also run on other sizes.
         """
+        return None
+
+    @cached_property
+    def choices_digest(self) -> str | None:
+        """Returns a digest of all that decides what `traced` answers, or None if it never chooses."""
         return None
 
 

@@ -19,14 +19,13 @@ from farm.canonical import Json, canonical, digest
 from farm.records.types import Candidate
 from farm.runtime.triton.fingerprint import describe, kernel_fingerprint, kernel_outline, layers, python_function
 from farm.runtime.triton.intercept import Arguments, Keywords
+from farm.runtime.triton.probes import resets_if_pruned_to_one
 
 Launcher = Callable[..., Any]  # takes a launch's arguments and keywords, and runs it
 
 # The fields of a triton.Config that are not the kernel's own parameters.
 OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "ir_override")
 JIT_KNOBS = {"num_warps": 4, "num_stages": 3}  # what is tuned for a plain jit kernel, with Triton's defaults
-
-_SKIPS_TUNING_IF_PRUNED_TO_ONE = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 
 
 def flatten(config: triton.Config) -> Candidate:
@@ -70,6 +69,11 @@ class Launch:
     @property
     def interpreted(self) -> bool:
         return type(list(layers(self.kernel))[-1]).__name__ == "InterpretedFunction"
+
+    @property
+    def device(self) -> str:
+        """Returns the type of the device that the kernel runs on, as torch names it."""
+        return "cpu" if self.interpreted else "cuda"
 
     @property
     def has_tritons_own_run(self) -> bool:
@@ -222,22 +226,6 @@ class Launch:
 
         return run
 
-    def cached_launcher(self, fallback: Launcher) -> Launcher:
-        """Returns a function that runs this task on the config in the autotuner's cache, without rebuilding its key.
-
-        It calls `fallback` while the cache has no such config, or if the config has a `pre_hook`.
-        """
-        kernel, key = self.kernel, self.stock_key()
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            config = kernel.cache.get(key) if len(kernel.configs) > 1 else None
-            if config is None or config.pre_hook is not None:
-                return fallback(*args, **kwargs)
-            kernel.best_config = config
-            return kernel.fn.run(*args, **kwargs, **config.all_kwargs())
-
-        return run
-
     def run(self, config: triton.Config) -> Any:
         return self.launcher(config)(*self.args, **self.kwargs)
 
@@ -249,7 +237,7 @@ class Launch:
         """
         if not self.autotuned or not (self.kernel.reset_to_zero or self.kernel.user_defined_pre_hook):
             return False
-        return len(self.own_configs if _SKIPS_TUNING_IF_PRUNED_TO_ONE else self.kernel.configs) > 1
+        return len(self.own_configs) > 1 or (len(self.kernel.configs) > 1 and resets_if_pruned_to_one())
 
     def reset(self, config: triton.Config) -> None:
         """Resets the arguments as stock autotuning does before the first call."""

@@ -1,22 +1,29 @@
-"""Launches each Triton kernel on its pulled winner, and decides what happens when there is none."""
+"""Finds the pulled winner of each Triton launch, and decides what happens when there is none."""
 
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
-from farm.errors import MissError, MissWarning
+from farm.canonical import digest
+from farm.errors import FallbackWarning, FarmError, MissError, MissWarning
 from farm.hardware.classes import INTERPRETER, HardwareClass
 from farm.hardware.devices import device_class
 from farm.records.types import Candidate
 from farm.runtime.activation import Activation
 from farm.runtime.folder import PulledWinner
 from farm.runtime.heuristics.pulled import Heuristics
+from farm.runtime.triton import stock
+from farm.runtime.triton.fitting import why_unfit
 from farm.runtime.triton.intercept import Arguments, Keywords, LaunchHandler
-from farm.runtime.triton.launch import Launch, Launcher, nested_dtypes
+from farm.runtime.triton.launch import Launch, nested_dtypes
 from farm.runtime.triton.predictor import predict
+from farm.runtime.triton.signatures import launch_digest
+from farm.runtime.triton.task_launcher import UNCHECKED, Choice, TaskLauncher
 from farm.runtime.triton.toolchain import toolchain
 from farm.runtime.triton.winners import TritonWinnerIndex
+
+_Run = Callable[[Arguments, Keywords], Any]  # runs any launch of one task
 
 
 def hardware_of(launch: Launch) -> HardwareClass:
@@ -36,14 +43,14 @@ def _gpu_classes() -> list[HardwareClass]:
 
 
 class _LauncherCache:
-    """Holds one kernel's launchers, one for each task. None stands for stock behaviour.
+    """Holds one kernel's launchers, one for each task.
 
     `key` runs at every launch, so it must cost less than the key that stock autotuning builds.
     """
 
     def __init__(self, handler: "TunedLaunchHandler", launch: Launch) -> None:
         self.handler = handler
-        self.by_key: dict[Any, Launcher | None] = {}
+        self.by_key: dict[Any, _Run] = {}
         self._launch = Launch(launch.kernel, (), {})
         self._by_position = [launch.is_part_of_task(name) for name in launch.kernel.arg_names]
         self._by_name = cache(self._launch.is_part_of_task)
@@ -69,127 +76,179 @@ class TunedLaunchHandler(LaunchHandler):
     """Runs launches on the winners of a pulled folder.
 
     A launch with no winner is a miss. It gets a heuristic's prediction, or else follows the activation's `on_miss`
-    policy. `record_miss` is called with every such launch.
+    policy. `record_miss` is called with every such launch, and with one that has to pass over its winner.
     """
 
     def __init__(self, activation: Activation, record_miss: Callable[[Launch], None] | None = None) -> None:
         self._activation, self._record_miss = activation, record_miss
         self._indexes: dict[HardwareClass, TritonWinnerIndex] = {}
         self._heuristics = Heuristics(activation.folder)
-        self._reported: set[tuple[str, HardwareClass]] = set()  # the misses that have been warned of
-        self._put_in_stock_cache: set[tuple[Any, Any]] = set()  # (kernel, key) of what we put in `Autotuner.cache`
-        self._miss_launchers: set[Launcher | None] = {None}  # those that do not run a winner
-        definitions = (
-            winner.workload["definition"] for part in activation.folder.sections() for winner in part.winners
-        )
+        self._reported: set[tuple[str, HardwareClass]] = set()  # the tasks that have been warned of
+        self._sections = [section for section in activation.folder.sections() if section.tuner == "triton"]
+        definitions = (winner.workload["definition"] for section in self._sections for winner in section.winners)
         # The plain jit kernels that have winners. Other jit launches need no look-up.
         self.jit_names = {item["name"] for item in definitions if item.get("autotuned") is False}
 
     def autotuned(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Any:
-        launcher = self._launcher(kernel, args, kwargs)
-        return launcher(*args, **kwargs) if launcher else super().autotuned(kernel, args, kwargs)
+        """Runs a launch through its task's cached launcher. This is the hot path."""
+        launchers = kernel.__dict__.get("farm_launchers")
+        try:
+            run = launchers.by_key[launchers.key(args, kwargs)] if launchers.handler is self else None
+        except (AttributeError, KeyError, TypeError):
+            run = None
+        return (run or self._launcher(Launch(kernel, args, kwargs)))(args, kwargs)
 
     def jit(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Any:
-        launcher = kernel.fn.__name__ in self.jit_names and self._launcher(kernel, args, kwargs)
-        return launcher(*args, **kwargs) if launcher else kernel.farm_run(kernel, *args, **kwargs)
+        if kernel.fn.__name__ in self.jit_names:
+            return self.autotuned(kernel, args, kwargs)
+        return kernel.farm_run(kernel, *args, **kwargs)
 
     def traced(self, launch: Launch, dynamic: bool) -> Candidate | None:
         if not launch.autotuned:
             return None
-        candidate, winner = self._choose(launch)
-        if dynamic and winner and winner.best_stock in launch.stock():
-            return winner.best_stock  # the graph will also run on sizes that no widened config was checked on
-        if dynamic and not winner and candidate not in launch.stock():
-            return None
-        return candidate
+        choice, listed, why = self._choose(launch, is_traced=True), launch.stock(), None
+        # A graph with dynamic sizes will also run on sizes that no widened config was checked on.
+        is_checked = bool(choice.checked) and not dynamic and launch_digest(launch) in choice.checked
+        for index, candidate in enumerate(choice.candidates):
+            if candidate not in listed and (index or not is_checked):
+                why = why or (None if dynamic else UNCHECKED)
+            elif error := why_unfit(launch, launch.config(candidate)):
+                why = why or f"it cannot launch: {error}"
+            else:
+                if why:
+                    self._warn_of_passing_over(launch, f"{why}; using {candidate}")
+                return candidate
+        if why:
+            self._warn_of_passing_over(launch, f"{why}; using {stock.description(launch)}")
+        return None
 
-    def _choose(self, launch: Launch) -> tuple[Candidate | None, PulledWinner | None]:
-        """Returns the candidate to launch, or None for stock behaviour; and the winner, or None for a miss."""
+    @cached_property
+    def choices_digest(self) -> str | None:
+        activation = self._activation
+        learned = [each.record for each in self._heuristics.all if each.subject.tuner == "triton" and activation.top_k]
+        if not self._sections and not learned:
+            return None
+        folder = activation.folder
+        files = [digest(text.decode()) for name, text in sorted(folder.files.items()) if name.split("/")[1] == "triton"]
+        # One cache may serve machines of several classes, and installations of several toolchains.
+        here = [[each.name, toolchain(each)] for each in dict.fromkeys(_gpu_classes())]
+        pulled = [[section.hardware.name, section.toolchain] for section in self._sections]
+        accepted = [each.name for each in folder.accepted]
+        return digest([files, learned, pulled, accepted, here, activation.on_miss])
+
+    def _launcher(self, launch: Launch) -> _Run:
+        """Returns the launcher of a task, and makes it at the task's first launch."""
+        kernel = launch.kernel
+        launchers = kernel.__dict__.get("farm_launchers")
+        if launchers is None or launchers.handler is not self:
+            try:
+                launchers = _LauncherCache(self, launch)
+            except Exception as error:
+                return _stock_after(error, launch)
+            kernel.farm_launchers = launchers
+        key = launchers.key(launch.args, launch.kwargs)
+        try:
+            hash(key)
+        except TypeError:  # a constexpr such as a list
+            key = (launch.key(), key[-1])
+        if key not in launchers.by_key:
+            launchers.by_key[key] = self._make_launcher(launch)
+        return launchers.by_key[key]
+
+    def _make_launcher(self, launch: Launch) -> _Run:
+        try:
+            choice = self._choose(launch, is_traced=False)
+            if choice.candidates:
+                record = self._record_miss if choice.is_hit else None
+                run: _Run = TaskLauncher(launch, choice, self._warn_of_passing_over, record).launch
+            else:
+                run = _stock_run(launch)
+        except (FarmError, Warning):
+            raise
+        except Exception as error:
+            return _stock_after(error, launch)
+        kernel, record = launch.kernel, self._record_miss
+        if choice.is_hit or record is None:
+            return run
+
+        def record_and_run(args: Arguments, kwargs: Keywords) -> Any:
+            record(Launch(kernel, args, kwargs))
+            return run(args, kwargs)
+
+        return record_and_run
+
+    def _choose(self, launch: Launch, is_traced: bool) -> Choice:
+        """Returns the task's winner with the best listed config behind it, or else what a miss gets."""
         hardware = hardware_of(launch)
         if hardware not in self._indexes:
             served = self._activation.folder.winners("triton", hardware, toolchain(hardware))
             self._indexes[hardware] = TritonWinnerIndex(served)
         index = self._indexes[hardware]
-        if winner := index.exact(launch):
+        exact = index.exact(launch)
+        for winner in [exact] if exact else (winner for gap, winner in index.nearest(launch) if gap == 0):
             if launch.admitted([winner.candidate]):
-                return winner.candidate, winner
-            return self._fallback(launch, index, "the kernel's pruning rejects the winner for this call"), None
-        for distance, winner in index.nearest(launch):
-            if distance == 0 and launch.admitted([winner.candidate]):
-                return winner.candidate, winner
-        return self._fallback(launch, index, index.why_missing(launch)), None
+                # A check on an accepted class says nothing of the code that is compiled for this one.
+                checked = frozenset(winner.check.get("launches", ()) if index.hardware == hardware else ())
+                return Choice(_with_listed([winner.candidate], [winner], launch), is_hit=True, checked=checked)
+        why = "the kernel's pruning rejects the winner for this call" if exact else index.why_missing(launch)
+        return self._choose_for_miss(launch, index, why, is_traced)
 
-    def _fallback(self, launch: Launch, index: TritonWinnerIndex, why: str) -> Candidate | None:
-        """Handles a miss: returns a predicted or the nearest candidate, or None, and warns once.
+    def _choose_for_miss(self, launch: Launch, index: TritonWinnerIndex, why: str, is_traced: bool) -> Choice:
+        """Returns predicted candidates, the nearest winner's, or none, and warns once.
 
         Raises MissError instead if the policy is "error" and nothing was predicted.
         """
-        arguments = ", ".join(f"{name}={value}" for name, value in launch.task_arguments().items())
-        message = f"no winner for {launch.function.__name__}({arguments}): {why}"
-        candidate, unsure = predict(self._heuristics, launch, hardware_of(launch), self._activation.top_k)
-        message += f"; its heuristic is unsure: {unsure}" if unsure else ""
-        if candidate is None and self._activation.on_miss == "error":
+        top_k, policy = self._activation.top_k, self._activation.on_miss
+        predicted, unsure = predict(self._heuristics, launch, hardware_of(launch), top_k, is_traced)
+        message = f"no winner for {_describe(launch)}: {why}" + (f"; its heuristic is unsure: {unsure}" * bool(unsure))
+        if not predicted and policy == "error":
             if self._record_miss:
                 self._record_miss(launch)
             raise MissError(message)
-        instead = "stock autotuning" if launch.autotuned else "its own launch options"
-        if candidate is not None:
-            instead = f"{candidate}, which is predicted, not checked"
-        elif self._activation.on_miss == "nearest":
-            for _, winner in index.nearest(launch):
-                if launch.admitted([winner.candidate]):
-                    candidate, instead = winner.candidate, f"the winner for {winner.workload['shape']}"
-                    break
-        if (miss := (launch.key(), hardware_of(launch))) not in self._reported:
-            self._reported.add(miss)
-            warnings.warn(f"farm: {message}; using {instead}", MissWarning, stacklevel=1)
-        return candidate
+        near = [winner for _, winner in index.nearest(launch)] if predicted or policy == "nearest" else []
+        if predicted:
+            choice = Choice(_with_listed(predicted, near, launch), contenders=top_k)
+            instead = f"{predicted[0]}, which is predicted, not checked in tuning"
+        elif winner := next((winner for winner in near if launch.admitted([winner.candidate])), None):
+            choice = Choice(_with_listed([winner.candidate], [winner], launch))
+            instead = f"the winner for {winner.workload['shape']}"
+        else:
+            choice, instead = Choice([]), stock.description(launch)
+        if choice.candidates and not (launch.autotuned and choice.candidates[0] in launch.stock()):
+            instead += ", on the launches where it agrees with the kernel's own choice"
+        self._warn_once(launch, f"{message}; using {instead}")
+        return choice
 
-    def _launcher(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Launcher | None:
-        """Returns the cached launcher for a launch, or None for stock behaviour. This is the hot path."""
-        launchers = kernel.__dict__.get("farm_launchers")
-        if launchers is None or launchers.handler is not self:
-            launchers = kernel.farm_launchers = _LauncherCache(self, Launch(kernel, args, kwargs))
-        key = launchers.key(args, kwargs)
-        try:
-            launcher = launchers.by_key.get(key, False)
-        except TypeError:  # a constexpr that cannot be hashed, such as a list
-            key = (Launch(kernel, args, kwargs).key(), key[-1])
-            launcher = launchers.by_key.get(key, False)
-        if launcher is False:
-            launcher = launchers.by_key[key] = self._make_launcher(Launch(kernel, args, kwargs))
-        if self._record_miss and launcher in self._miss_launchers:
-            self._record_miss(Launch(kernel, args, kwargs))
-        return launcher
+    def _warn_of_passing_over(self, launch: Launch, why: str) -> None:
+        self._warn_once(launch, f"the winner for {_describe(launch)} is passed over: {why}")
 
-    def _make_launcher(self, launch: Launch) -> Launcher | None:
-        """Chooses a config at a task's first launch, and returns its launcher."""
-        candidate, winner = self._choose(launch)
-        if candidate is None:
-            # Tasks that differ in other constexprs share an entry of the autotuner's cache. A config that we put
-            # there for one was not checked on this one, so Triton tunes again, unless that would repeat a reset.
-            is_ours = launch.autotuned and (launch.kernel, launch.stock_key()) in self._put_in_stock_cache
-            if is_ours and not launch.resets:
-                self._put_in_stock_cache.remove((launch.kernel, launch.stock_key()))
-                launch.kernel.cache.pop(launch.stock_key(), None)
-            return self._stock_launcher(launch)
-        config = launch.config(candidate)
-        if launch.autotuned and len(launch.kernel.configs) > 1 and launch.stock_key() not in launch.kernel.cache:
-            # Stock autotuning would run now. Programs rely on its side effects: zeroed buffers, and a cached config.
-            launch.reset(config)
-            usable = [flat for flat in (candidate, winner and winner.best_stock) if flat in launch.stock()]
-            launch.kernel.cache[launch.stock_key()] = launch.config(usable[0]) if usable else launch.own_configs[0]
-            self._put_in_stock_cache.add((launch.kernel, launch.stock_key()))
-        launcher = launch.launcher(config)
-        if winner is None:
-            self._miss_launchers.add(launcher)
-        return launcher
+    def _warn_once(self, launch: Launch, message: str) -> None:
+        if (task := (launch.key(), hardware_of(launch))) not in self._reported:
+            self._reported.add(task)
+            warnings.warn(f"farm: {message}", MissWarning, stacklevel=1)
 
-    def _stock_launcher(self, launch: Launch) -> Launcher | None:
-        """Returns a faster equivalent of stock autotuning, or None if the autotuner has another `run`."""
-        if not launch.has_tritons_own_run:
-            return None
-        kernel, stock = launch.kernel, super().autotuned
-        launcher = launch.cached_launcher(lambda *args, **kwargs: stock(kernel, args, kwargs))
-        self._miss_launchers.add(launcher)
-        return launcher
+
+def _with_listed(candidates: list[Candidate], winners: list[PulledWinner], launch: Launch) -> list[Candidate]:
+    """Returns the candidates, followed by the best listed config of the first winner that has one for this launch."""
+    listed = launch.stock() if launch.autotuned else []
+    best = next((winner.best_stock for winner in winners if winner.best_stock in listed), None)
+    return [*candidates, best] if best and best not in candidates else candidates
+
+
+def _describe(launch: Launch) -> str:
+    arguments = ", ".join(f"{name}={value}" for name, value in launch.task_arguments().items())
+    return f"{launch.function.__name__}({arguments})"
+
+
+def _stock_run(launch: Launch) -> _Run:
+    run = stock.stock_launcher(launch)
+    return lambda args, kwargs: run(*args, **kwargs)
+
+
+def _stock_after(error: Exception, launch: Launch) -> _Run:
+    """Warns that a kernel cannot be served, as when Triton's classes have changed, and leaves it to Triton."""
+    why = f"{type(error).__name__}: {error}"
+    warnings.warn(f"farm: a Triton kernel runs as it would without farm: {why}", FallbackWarning, stacklevel=1)
+    kernel = launch.kernel
+    run = LaunchHandler().autotuned if launch.autotuned else LaunchHandler().jit
+    return lambda args, kwargs: run(kernel, args, kwargs)

@@ -13,6 +13,8 @@ from triton.runtime.jit import TensorWrapper
 
 from farm.runtime.triton.launch import Launch
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def is_descriptor(value: Any) -> bool:
     return type(value).__name__ == "TensorDescriptor" and dataclasses.is_dataclass(value)
@@ -50,6 +52,11 @@ def map_argument_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tens
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     """Returns a uint8 view of a whole storage."""
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view of the tensor as integers of the same width."""
+    return tensor.view(_INTEGERS[tensor.element_size()])
 
 
 def view_into(buffer: torch.Tensor, offset: int, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:

@@ -15,6 +15,7 @@ class TritonWinnerIndex:
 
     def __init__(self, served: ServedWinners) -> None:
         self._served = served
+        self.hardware = served.hardware  # the class that they were tuned on
         self._by_name: dict[tuple[str, bool], list[PulledWinner]] = defaultdict(list)
         for winner in served.by_key.values():
             definition = winner.workload["definition"]

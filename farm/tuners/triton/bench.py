@@ -37,7 +37,7 @@ class TritonBench(Bench):
         self._votes = [
             OutputVote(
                 scratch_path(site, "votes", task.workload["key"], case.digest, sorted(map(digest, task.stock))),
-                len(task.stock),
+                task.stock,
                 case.spec["precision"],
                 device,
                 runner.reference,
@@ -50,14 +50,14 @@ class TritonBench(Bench):
 
     def witness(self, candidate: Candidate, artifact: Any) -> None:
         """Adds a stock candidate's outputs to every open vote. Where it fails it abstains, and the error is raised."""
-        name, errors = digest(candidate), []
+        errors = []
         for runner, vote in self._open_votes():
-            if not vote.has_voted(name):
+            if not vote.has_voted(candidate):
                 try:
                     with _as_outcomes():
-                        vote.add(name, runner.observe(candidate))
+                        vote.add(candidate, runner.observe(candidate))
                 except Exception as error:
-                    vote.abstain(name, str(error))
+                    vote.abstain(candidate, str(error))
                     errors.append(error)
         if errors:
             raise errors[0]

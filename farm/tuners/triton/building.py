@@ -1,13 +1,13 @@
 """Compiles a candidate into the node's Triton cache, with no GPU, no real input and no launch."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
+from triton.backends.nvidia import driver as nvidia
 from triton.runtime.driver import driver
 from triton.runtime.errors import OutOfResources
 
@@ -20,57 +20,99 @@ from farm.runtime.triton.intercept import Arguments, Keywords, LaunchHandler, ha
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Site, Task
 from farm.tuners.triton.calls import bound_function
+from farm.tuners.triton.custom_operators import CudaOperatorsOnMeta
 from farm.tuners.triton.limits import early_limits
 from farm.tuners.triton.saved_launches import meta_launch
 from farm.tuners.triton.scratch import scratch_path
+
+_log = logging.getLogger(__name__)
 
 
 def build(task: Task, candidate: Candidate, site: Site) -> None:
     """Compiles the candidate for each case. Raises a CandidateError if it does not compile, or would not fit."""
     if site.hardware.kind != "cuda":
         return
-    _once(scratch_path(site, "modules", "driver"), CudaUtils)
+    _once(scratch_path(site, "modules", "driver"), "CudaUtils")
     is_auto_widened = candidate not in task.stock and bool(task.spaces) and all(space["auto"] for space in task.spaces)
     # Shapes often share a binary. The second builder waits here, and then finds it in the cache.
     with locked(scratch_path(site, "builds", task.workload["family"], candidate), create=True):
         for case in task.cases:
             compiler = _Compiler(site.hardware, case.spec["shared_memory"])
-            # The user's code may not work on meta tensors. The timing child then compiles for itself.
-            with suppress(Exception), early_limits(case.spec["shared_memory"], registers=is_auto_widened):
+            with early_limits(case.spec["shared_memory"], registers=is_auto_widened):
                 _compile_case(case.spec, candidate, site, compiler)
-            if compiler.failure:
-                raise compiler.failure
             if binary := compiler.binary:
-                _once(scratch_path(site, "modules", case.digest), partial(CudaLauncher, binary.src, binary.metadata))
+                _once(scratch_path(site, "modules", case.digest), "CudaLauncher", binary.src, binary.metadata)
 
 
-def _once(marker: Path, compile_module: Callable[[], object]) -> None:
-    """Calls `compile_module` unless another child of this node already has, and ignores its errors.
+def _once(marker: Path, name: str, *args: Any) -> None:
+    """Makes an object of Triton's driver, unless another child of this node already has.
 
     Triton compiles C modules for its driver and for each launcher at first use, which would keep the GPU waiting.
     """
-    with suppress(Exception):
+    try:
         marker.touch(exist_ok=False)
-        compile_module()
+        getattr(nvidia, name)(*args)
+    except FileExistsError:
+        pass
+    except Exception as error:  # the first launch compiles the module itself, and its trial records any error
+        _log.warning("Triton's %s was not compiled ahead: %s: %s", name, type(error).__name__, error)
 
 
 def _compile_case(spec: Json, candidate: Candidate, site: Site, compiler: "_Compiler") -> None:
-    """Makes one case's launches on meta tensors, with `compiler` as their handler."""
+    """Compiles one case's launches, or raises the candidate's error.
+
+    The user's code may need real tensors. Then the timing child compiles for itself, and its trial records any error.
+    """
+    try:
+        _launch_on_meta(spec, candidate, site, compiler)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        if not compiler.failure:
+            if "meta" not in str(error).lower() and _launches_without_candidate(spec, site):
+                raise BuildError(cause) from error
+            _log.warning("the case does not run on meta tensors, so it is compiled when it is checked: %s", cause)
+    if compiler.failure:
+        raise compiler.failure
+
+
+def _launches_without_candidate(spec: Json, site: Site) -> bool:
+    """Tells whether the case gets through its launches on meta tensors under the config that it has without farm."""
+    skipping = _Skipping()
+    try:
+        _launch_on_meta(spec, None, site, skipping)
+    except Exception:
+        return False
+    return skipping.has_launched
+
+
+def _launch_on_meta(spec: Json, candidate: Candidate | None, site: Site, handler: LaunchHandler) -> None:
+    """Makes one case's launches on meta tensors. The candidate None stands for the case's own config."""
     if "host" in spec:
         function = bound_function(spec["function"], spec, site, device="meta")
-        with handled_by(compiler):
-            function(config=dict(candidate))
+        with handled_by(handler), CudaOperatorsOnMeta():
+            function(config=candidate and dict(candidate))
     elif spec["sample"]:
         launch = meta_launch(spec, site.root)
-        config = launch.config(candidate)
-        with handled_by(compiler):
+        with handled_by(handler):
             if launch.autotuned:
-                launch.run(config)
+                launch.run(launch.config(candidate) if candidate else launch.own_configs[0])
             else:
-                compiler.jit(launch.kernel, launch.args, launch.kwargs | candidate)
+                handler.jit(launch.kernel, launch.args, launch.kwargs | (candidate or {}))
 
 
-class _Compiler(LaunchHandler):
+class _Skipping(LaunchHandler):
+    """Runs no launch, and notes whether there was one to compile."""
+
+    has_launched = False
+
+    def autotuned(self, kernel: Any, args: Arguments, kwargs: Keywords) -> None:
+        """Skips an autotuned kernel that a host function launches along the way. That one tunes itself."""
+
+    def jit(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Any:
+        self.has_launched = True
+
+
+class _Compiler(_Skipping):
     """Compiles each jit launch instead of running it, and keeps the last binary.
 
     It also keeps its `failure`, since the user's function may catch the exception.
@@ -80,9 +122,6 @@ class _Compiler(LaunchHandler):
         self._hardware, self._shared_memory = hardware, shared_memory
         self.failure: CandidateError | None = None
         self.binary: Any = None
-
-    def autotuned(self, kernel: Any, args: Arguments, kwargs: Keywords) -> None:
-        """Skips an autotuned kernel that a host function launches along the way. That one tunes itself."""
 
     def jit(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Any:
         name = Launch(kernel, args, kwargs).function.__name__

@@ -8,16 +8,17 @@ them with a value that shows if a config leaves it there.
 import math
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Literal
 
 import torch
 
 from farm.canonical import Json
 from farm.records.types import Candidate
-from farm.runtime.triton.tensors import argument_tensors, view_into
+from farm.runtime.triton.tensors import argument_tensors, bits, view_into
 from farm.tuners.protocol import Site
 from farm.tuners.triton.case_runner import LaunchTimer, TimedLaunch, TritonCaseRunner, admitted_config, run_prefix
 from farm.tuners.triton.memory import GuardHandler
-from farm.tuners.triton.outputs import ExpectedOutputs, ObservedOutputs, Outputs, bits, comparable, why_uncheckable
+from farm.tuners.triton.outputs import ExpectedOutputs, ObservedOutputs, Outputs, comparable, why_uncheckable
 from farm.tuners.triton.saved_launches import launch_on, load_kernel, read_buffers
 
 _State = list[torch.Tensor]  # the bytes of every buffer
@@ -43,7 +44,8 @@ class CapturedLaunchRunner(TritonCaseRunner):
         # accumulator, at least for some configs.
         declared = {*self._compare, *getattr(self._kernel, "reset_to_zero", ())}
         undeclared = [name for name in self._views(self._captured) if name.partition("[")[0] not in declared]
-        poisoned = [name for name in undeclared if self._only_writes(config, name, usual_end)]
+        coverage = {name: self._coverage(config, name, usual_end) for name in undeclared}
+        poisoned = [name for name in undeclared if coverage[name]]
         start = self._poisoned(poisoned)
         end = self._run(config, start)
         outputs = self._outputs(start, end)
@@ -56,7 +58,7 @@ class CapturedLaunchRunner(TritonCaseRunner):
         written = (
             comparable(view[bits(view) != bits(before[name])]) for name, view in after.items() if name in outputs
         )
-        unfinished = [name for name in poisoned if comparable(after[name]).isnan().any()]
+        unfinished = [name for name in poisoned if coverage[name] == "part"]
         return ObservedOutputs(outputs, why_uncheckable(written), poisoned, unfinished, needs_reset)
 
     def check(self, candidate: Candidate, expected: ExpectedOutputs, poisoned: list[str], resets: list[bool]) -> None:
@@ -80,29 +82,32 @@ class CapturedLaunchRunner(TritonCaseRunner):
         GuardHandler(self._device, run_index).run(launch, config)
         return state
 
-    def _only_writes(self, config: object, name: str, usual_end: _State) -> bool:
-        """Tells whether the config writes this argument, and gives `usual_end` whatever the argument held before.
+    def _coverage(self, config: object, name: str, usual_end: _State) -> Literal["all", "part"] | None:
+        """Says how much of an argument the config writes, if it gives `usual_end` whatever that held before.
 
-        Zeros are tried before poison. They safely reveal an input, where a NaN could become an index out of range.
+        Returns None for an argument that it reads, or does not write. Zeros are tried before poison. They safely reveal
+        an input, where a NaN could become an index out of range.
         """
         original, usual = self._views(self._captured)[name], self._views(usual_end)[name]
-        for fill in (0, self._poison_for(original)):
+        poison, untouched = self._poison_for(original), []
+        for fill in (0, poison):
             start = self._filled({name: fill})
             try:
                 end = self._run(config, start)
             except Exception:  # the kernel needs the argument's content
-                return False
+                return None
             result = bits(self._views(end)[name])
             is_untouched = result == bits(self._views(start)[name])
             if is_untouched.all() or 0 in result.stride():
-                return False
+                return None
+            untouched.append(is_untouched)
             # What neither run wrote still holds the fill, and must not count as a difference.
             result.copy_(torch.where(is_untouched & (bits(usual) == bits(original)), bits(usual), result))
             changed = self._changed(usual_end, end)
             expected, actual = self._to_compare(usual_end, changed), self._to_compare(end, changed)
             if ExpectedOutputs(expected, self._precision).mismatch(actual):
-                return False
-        return True
+                return None
+        return "part" if poison != 0 and (untouched[0] & untouched[1]).any() else "all"
 
     def _poison_for(self, view: torch.Tensor) -> float:
         if comparable(view).is_floating_point():

@@ -13,8 +13,8 @@ from farm.measure.outcomes import CandidateError
 from farm.measure.timers import timer
 from farm.records.types import Candidate
 from farm.runtime.triton.fingerprint import closure_values
+from farm.runtime.triton.guards import GuardedLaunch, usual_bands
 from farm.runtime.triton.launch import Launch
-from farm.tuners.triton.memory import GuardedArguments
 from farm.tuners.triton.outputs import ExpectedOutputs, ObservedOutputs
 
 LaunchTimer = Callable[[], float]  # takes one sample, in microseconds
@@ -46,10 +46,10 @@ class TimedLaunch:
     """Holds a private copy of a launch, which any config can repeat from the same state."""
 
     def __init__(self, launch: Launch, device: str) -> None:
-        copies = GuardedArguments(launch.args, launch.kwargs, device)
+        copies = GuardedLaunch(launch, device, usual_bands(0))
         kwargs = copies.kwargs | {"grid": _with_frozen_closure(launch.kwargs["grid"])}
         self._launch, self._device = Launch(launch.kernel, copies.args, kwargs), device
-        self._buffers = [(live, live.clone()) for live in copies.buffers]
+        self._buffers = [(copy.buffer.bytes, copy.buffer.bytes.clone()) for copy in copies.copies]
 
     def timer(self, candidate: Candidate) -> LaunchTimer:
         """Returns a timer that restores, before each launch, only the buffers that this config writes."""

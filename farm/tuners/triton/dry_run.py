@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,11 @@ from farm.canonical import Json, digest
 from farm.errors import InputError, suggestion
 from farm.runtime.capture.arguments import UnreplayableError
 from farm.runtime.capture.saving import outline_launch
+from farm.runtime.triton.agreement import precision_of
 from farm.runtime.triton.fingerprint import host_fingerprint, kernel_fingerprint
 from farm.runtime.triton.intercept import Arguments, Keywords, handled_by
 from farm.runtime.triton.launch import Launch
+from farm.runtime.triton.signatures import launch_digest
 from farm.runtime.triton.tensors import argument_tensors
 from farm.tuners.protocol import Case, Site
 from farm.tuners.sources import load_object
@@ -22,11 +24,13 @@ from farm.tuners.triton.calls import bound_function, seed, task_key
 from farm.tuners.triton.function_runner import TaskLaunchHandler
 from farm.tuners.triton.host_config_runner import HostCallHandler
 from farm.tuners.triton.memory import PoisonedAllocations, TensorSnapshots
-from farm.tuners.triton.outputs import outputs_of, precision_of
+from farm.tuners.triton.outputs import outputs_of
 from farm.tuners.triton.saved_launches import launch_on, load_kernel, read_buffers
 
 _MAX_ATTEMPTS = 4
 _PROBE_SECONDS = 30
+_MAX_SIGNATURES = 32  # for one case, since every trial stores them
+_CHECK_VERSION = 2  # raising it has every task measured again
 
 
 @dataclass
@@ -48,9 +52,10 @@ class _DryRun(TaskLaunchHandler):
 
     def __init__(self, jit: bool, config_index: int | None) -> None:
         super().__init__(jit)
-        self._config_index, self._reads_at_first_skip = config_index, 0
+        self.config_index, self._reads_at_first_skip = config_index, 0
         self.allocations, self.snapshots = PoisonedAllocations(None), TensorSnapshots()
         self.task_launches: list[Launch] = []
+        self.signatures: list[str] = []  # the digest of each of those, taken before its arguments can change
         self.all_launches: list[Launch] = []
         self.used_skipped_results = False
 
@@ -58,7 +63,7 @@ class _DryRun(TaskLaunchHandler):
         if self._jit:
             return super().jit(kernel, args, kwargs)
         self.all_launches.append(Launch(kernel, args, kwargs))
-        if self._config_index is None and self.task_launches:
+        if self.config_index is None and self.task_launches:
             return None  # its inputs may come from a launch that was skipped
         return super().jit(kernel, args, kwargs)
 
@@ -71,12 +76,13 @@ class _DryRun(TaskLaunchHandler):
         if not self.task_launches:
             self._reads_at_first_skip = self.allocations.host_reads
         self.task_launches.append(launch)
+        self.signatures.append(launch_digest(launch))
         self.all_launches.append(launch)
-        if self._config_index is None:
+        if self.config_index is None:
             self.used_skipped_results |= self.allocations.host_reads > self._reads_at_first_skip
             launch.kernel.best_config = launch.own_configs[0]
             return None
-        config = launch.own_configs[self._config_index % len(launch.own_configs)]
+        config = launch.own_configs[self.config_index % len(launch.own_configs)]
         self.snapshots.save(launch)
         launch.reset(config)
         return launch.run(config)
@@ -86,8 +92,10 @@ def observe_function(part: Json, entry: Json, site: Site) -> list[ObservedLaunch
     """Returns a case for each task that the function launches on one shape."""
     dry_run = _dry_run(part, entry, site)
     by_key: dict[str, list[Launch]] = {}
-    for launch in dry_run.task_launches:
-        by_key.setdefault(task_key(launch, entry["buckets"]), []).append(launch)
+    signatures: dict[str, list[str]] = {}
+    for launch, signature in zip(dry_run.task_launches, dry_run.signatures, strict=True):
+        by_key.setdefault(key := task_key(launch, entry["buckets"]), []).append(launch)
+        signatures.setdefault(key, []).append(signature)
     if not by_key:
         hint = "; `jit: true` tunes its plain kernels" if dry_run.all_launches else ""
         raise InputError(f"{part['function']} launches no @triton.autotune kernel for {part['shape']}{hint}")
@@ -100,11 +108,14 @@ def observe_function(part: Json, entry: Json, site: Site) -> list[ObservedLaunch
     # The function's own fingerprint may miss its kernels, which can sit in a dict, an object or a library.
     distinct = {id(launch.kernel): launch.kernel for launch in dry_run.task_launches}
     kernels = sorted(set(map(host_fingerprint, distinct.values())))
+    repeated = _signatures_of_next_call(dry_run, part, entry, site)
     observations = []
     for key, launches in by_key.items():
         other_kernels = {other: theirs[0].stock() for other, theirs in by_key.items() if other != key}
         own = {"other_kernels": other_kernels, "resets": launches[0].resets, "sample": _outline(launches[0])}
         case = _function_case(common | own, entry, site, kernels, weight=len(launches))
+        checked = [signature for signature in dict.fromkeys(signatures[key]) if signature in repeated]
+        case = replace(case, launches=tuple(checked[:_MAX_SIGNATURES]))
         observations.append(ObservedLaunch(launches[0], case, launches))
     return observations
 
@@ -142,13 +153,14 @@ def observe_captured(part: Json, entry: Json, site: Site) -> ObservedLaunch:
                 raise InputError(f"compare: {name} has shape {[*tensor.shape]}, and so no axes {rule['sum']}")
     # Trials store both digests. If what goes into them changes, every task is measured again.
     inputs = digest([sample["args"], sample["kwargs"], sample["buffers"]])
-    check_digest = digest([inputs, sample["grid"], host_fingerprint(kernel), entry["compare"], entry["tolerance"]])
+    deciding = [sample["grid"], host_fingerprint(kernel), entry["compare"], entry["tolerance"], _CHECK_VERSION]
     spec = part | {
         "compare": entry["compare"],
         "resets": launch.resets,
         "precision": precision_of([launch], site.hardware.device, entry["tolerance"]),
     }
-    return ObservedLaunch(launch, Case(inputs, "agreement", check_digest, spec, part["share"]), [launch])
+    case = Case(inputs, "agreement", digest([inputs, *deciding]), spec, part["share"], (launch_digest(launch),))
+    return ObservedLaunch(launch, case, [launch])
 
 
 def _dry_run(part: Json, entry: Json, site: Site) -> _DryRun:
@@ -181,6 +193,18 @@ def _dry_run(part: Json, entry: Json, site: Site) -> _DryRun:
     raise _failure(part, errors[-1]) from errors[-1]
 
 
+def _signatures_of_next_call(first: _DryRun, part: Json, entry: Json, site: Site) -> set[str]:
+    """Repeats a dry run, and returns its launches' signatures. The checks see only those that every call has."""
+    again = _DryRun(entry["jit"], first.config_index)
+    try:
+        again.call(bound_function(part["function"], part, site))
+    except Exception:  # a check will meet the same error, and report it
+        return set()
+    finally:
+        again.snapshots.restore()
+    return set(again.signatures)
+
+
 def _survives_in_fork(call: Callable[[], Any], seconds: float) -> bool:
     """Tells whether `call` returns or raises within `seconds`, without a crash, in a copy of this process."""
     if (child := os.fork()) == 0:
@@ -207,7 +231,8 @@ def _function_case(spec: Json, entry: Json, site: Site, kernels: list[str], weig
     inputs = digest([spec["function"].rpartition(":")[2], spec["shape"]])
     code = [host_fingerprint(load_object(site.root, spec[role])) for role in ("function", "reference") if spec[role]]
     check = "reference" if spec["reference"] else "agreement"
-    return Case(inputs, check, digest([inputs, code, kernels, entry["tolerance"]]), spec, weight)  # type: ignore[arg-type]
+    check_digest = digest([inputs, code, kernels, entry["tolerance"], _CHECK_VERSION])
+    return Case(inputs, check, check_digest, spec, weight)  # type: ignore[arg-type]
 
 
 def _outline(launch: Launch) -> Json | None:

@@ -20,7 +20,9 @@ def early_limits(shared_memory: int, registers: bool) -> Iterator[None]:
     With `registers`, it also refuses a tile that alone would fill them, which takes minutes to compile and then spills.
     It patches the backend, because Triton's own hook into these stages would change the cache key.
     """
-    lower = CUDABackend.make_llir
+    if (lower := getattr(CUDABackend, "make_llir", None)) is None:
+        yield  # in a Triton without this stage, the limit is found on the finished binary
+        return
 
     def make_llir(backend: Any, module: Any, metadata: dict[str, Any], options: Any, *rest: Any) -> Any:
         if registers and (needed := _registers_of_largest_tile(str(module), options)) >= _REGISTERS:

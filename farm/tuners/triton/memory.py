@@ -5,18 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from farm.measure.guard_bands import GuardedBuffer
-from farm.measure.outcomes import WrongResultError
+from farm.runtime.triton.guards import PATTERNS, GuardedLaunch, usual_bands
 from farm.runtime.triton.intercept import Arguments, Keywords, LaunchHandler, handled_by
 from farm.runtime.triton.launch import Launch
-from farm.runtime.triton.tensors import argument_tensors, bytes_of, launch_tensors, map_argument_tensors, view_into
-
-# The bytes of poison and of guard bands, on even and odd runs. In every float format the first makes a NaN. The
-# second makes a finite number, since an atomic add would leave a NaN as it was.
-_PATTERNS = (0xFF, 0x3C)
-_NARROWEST_BAND, _WIDEST_BAND, _ALIGNMENT = 1 << 18, 1 << 24, 512
+from farm.runtime.triton.tensors import bytes_of, launch_tensors
+from farm.tuners.triton.custom_operators import OperatorEnteringMode
 
 _aten = torch.ops.aten
 _UNINITIALISED = {
@@ -30,8 +24,8 @@ _UNINITIALISED = {
 _READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class PoisonedAllocations(TorchDispatchMode):
-    """Fills what `torch.empty` and similar functions return, so that an unwritten output shows.
+class PoisonedAllocations(OperatorEnteringMode):
+    """Fills what `torch.empty` and the like return, inside custom operators too, so that an unwritten output shows.
 
     The poison differs between odd and even runs, and is zero if `run_index` is None. With `keep`, every result is
     appended to that list, which keeps it allocated.
@@ -42,15 +36,10 @@ class PoisonedAllocations(TorchDispatchMode):
         self._run_index, self._keep = run_index, keep
         self.host_reads = 0  # how often the host has looked at a tensor's data
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first use would import all of Dynamo
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **kwargs or {})
+    def on_result(self, op: Any, args: Any, result: Any) -> None:
         if op.overloadpacket in _UNINITIALISED:
             if result.is_floating_point():
-                poison = 0 if self._run_index is None else _PATTERNS[self._run_index % 2]
+                poison = 0 if self._run_index is None else PATTERNS[self._run_index % 2]
                 bytes_of(result.untyped_storage()).fill_(poison)
             else:  # integers may be used as indices, so their poison stays small
                 result.fill_((self._run_index or 0) % 2)
@@ -58,48 +47,6 @@ class PoisonedAllocations(TorchDispatchMode):
         self.host_reads += is_download or not _READS_DATA.isdisjoint(op.tags)
         if self._keep is not None:
             self._keep.append(result)
-        return result
-
-
-class GuardedArguments:
-    """Holds a launch's arguments on copies of their storages, each between two guard bands of a known byte.
-
-    The copies keep the alignment and aliasing of the originals. Tensors on another device are not copied.
-    """
-
-    def __init__(self, args: Arguments, kwargs: Keywords, device: str, run_index: int = 0) -> None:
-        self._device, self._pattern = device, _PATTERNS[run_index % 2]
-        self._copies: dict[int, tuple[torch.UntypedStorage, GuardedBuffer]] = {}
-        self.args = tuple(map_argument_tensors(value, self._copied) for value in args)
-        self.kwargs = {name: map_argument_tensors(value, self._copied) for name, value in kwargs.items()}
-
-    @property
-    def buffers(self) -> list[torch.Tensor]:
-        return [copy.bytes for _, copy in self._copies.values()]
-
-    def write_back(self, names: dict[int, str]) -> None:
-        """Copies the results into the original storages, or raises WrongResultError if a band was overwritten.
-
-        `names` gives the argument's name for the id of each storage.
-        """
-        for storage, copy in self._copies.values():
-            if side := copy.take_overwritten():
-                raise WrongResultError(f"it writes {side} of {names[id(storage)]}")
-            bytes_of(storage).copy_(copy.bytes)
-
-    def _copied(self, tensor: torch.Tensor) -> torch.Tensor:
-        storage = tensor.untyped_storage()
-        if tensor.device.type != self._device:
-            return tensor
-        if id(storage) not in self._copies:
-            band = min(max(storage.nbytes(), _NARROWEST_BAND), _WIDEST_BAND) // _ALIGNMENT * _ALIGNMENT
-            start = band + storage.data_ptr() % _ALIGNMENT
-            copy = GuardedBuffer(storage.nbytes(), start, band, self._pattern, tensor.device)
-            copy.bytes.copy_(bytes_of(storage))
-            self._copies[id(storage)] = storage, copy
-        _, copy = self._copies[id(storage)]
-        offset = copy.start + tensor.storage_offset() * tensor.element_size()
-        return view_into(copy.padded, offset, tensor.dtype, tensor.shape, tensor.stride())
 
 
 class GuardHandler(LaunchHandler):
@@ -121,10 +68,10 @@ class GuardHandler(LaunchHandler):
     def _run_guarded(self, launch: Launch, run: Callable[..., Any]) -> Any:
         if launch.mentions("pointer_type"):  # addresses passed as data would still lead to the originals
             return run(*launch.args, **launch.kwargs)
-        copies = GuardedArguments(launch.args, launch.kwargs, self._device, self._run_index)
+        copies = GuardedLaunch(launch, self._device, usual_bands(self._run_index))
         result = run(*copies.args, **copies.kwargs)
-        names = {id(t.untyped_storage()): name for name, value in launch.named.items() for t in argument_tensors(value)}
-        copies.write_back(names)
+        copies.require_intact_bands()
+        copies.write_back()
         return result
 
 

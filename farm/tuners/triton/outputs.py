@@ -10,13 +10,11 @@ import torch
 
 from farm.canonical import Json
 from farm.measure.outcomes import UncheckableError, WrongResultError
-from farm.measure.outputs import TF32_EPSILON, Expected, require_checkable, tolerance
-from farm.runtime.triton.launch import Launch
-from farm.runtime.triton.tensors import launch_tensors
+from farm.measure.outputs import Expected, require_checkable, tolerance
+from farm.runtime.triton.tensors import bits
 
 Outputs = dict[str, torch.Tensor]
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _OPAQUE = (torch.bool, torch.uint16, torch.uint32, torch.uint64, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
 
 
@@ -63,22 +61,6 @@ class ExpectedOutputs:
         return self._expected[name, dtype]
 
 
-def precision_of(launches: Iterable[Launch], device: str, chosen: float | None) -> Json:
-    """Returns what decides a case's tolerance. `chosen` is the entry's own `tolerance`, which overrides the rest.
-
-    An output is only as exact as the narrowest floats that went into it, and its longest possible sum, allow.
-    """
-    epsilon, reduction = 0.0, 1
-    for launch in launches:
-        if device == "cuda" and launch.mentions("dot"):
-            epsilon = max(epsilon, TF32_EPSILON)
-        for tensor in launch_tensors(launch):
-            reduction = max((reduction, *tensor.shape))
-            if tensor.is_floating_point():  # products of 8-bit floats are exact, and tensor cores sum them in 14 bits
-                epsilon = max(epsilon, torch.finfo(tensor.dtype if tensor.element_size() > 1 else torch.float16).eps)
-    return {"epsilon": epsilon, "reduction": reduction, "tolerance": chosen}
-
-
 def outputs_of(returned: Any, name: str = "the result") -> Outputs:
     """Returns copies of the tensors and numbers in a function's return value, named by their place in it."""
     if isinstance(returned, torch.Tensor):
@@ -109,8 +91,3 @@ def comparable(tensor: torch.Tensor) -> torch.Tensor:
     Booleans are returned as bits too, since as bytes they can hold a poison that is neither true nor false.
     """
     return bits(tensor) if tensor.dtype in _OPAQUE else tensor
-
-
-def bits(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns a view of the tensor as integers of the same width."""
-    return tensor.view(_INTEGERS[tensor.element_size()])

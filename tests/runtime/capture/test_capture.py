@@ -53,7 +53,7 @@ def test_layout_and_aliasing_are_kept(captured):
 
 
 def test_wrong_configs_fail_even_if_the_captured_output_was_already_right(captured):
-    outcomes = dict.fromkeys((0, 1, 2), "ok") | dict.fromkeys((3, 6, 7, 8), "wrong")
+    outcomes = {0: "ok", 1: "ok"} | dict.fromkeys((3, 5, 8), "wrong")
     tuned = tune(captured, "double")
     assert (tuned.uncheckable, tuned.outcomes("MODE")) == (None, outcomes)
 
@@ -74,7 +74,7 @@ def test_a_majority_that_leaves_part_unwritten_does_not_win(captured):
 
 
 def test_scratch_is_compared_as_told_and_the_program_is_not_run_again(captured):
-    assert "no majority" in tune(captured, "gather").uncheckable
+    assert "3 different answers" in tune(captured, "gather").uncheckable
     tuned = tune(captured, "gather", compare={"partial_sums": "sum"}, space={"BLOCK": [8, 128]})
     assert tuned.outcomes("BLOCK") == {16: "ok", 32: "ok", 64: "ok", 128: "ok", 8: "wrong"}
     assert "past the end of partial_sums" in tuned.errors()[0][1]

@@ -93,7 +93,7 @@ def test_a_subclass_with_its_own_tuning_loop_is_served(tmp_path):
 
 def test_a_launch_that_breaks_torch_compiles_graph_is_served(tmp_path):
     _, task = worker().discover("tricky.py:run_pipeline", shapes=[{"kernel": "honest"}])
-    folder = worker().pull(tmp_path / "winners", [(task, task.stock[3])])
+    folder = worker().pull(tmp_path / "winners", [(task, task.stock[2])])
     assert worker().serve(folder, "programs.py:compiled_square") == (([3], 1, 0), [])
 
 

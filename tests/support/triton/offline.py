@@ -1,7 +1,9 @@
 """Compiles and traces for a GPU without opening it, as a GPU's builders do."""
 
 import os
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -9,6 +11,7 @@ import torch
 import tricky
 import triton
 
+import farm
 from farm.runtime.triton import serving
 from farm.tuners.protocol import Site
 from farm.tuners.triton.tuner import TUNER
@@ -54,27 +57,112 @@ def real_arguments_hit_the_cache(candidate, hardware, root, scratch):
     return hits
 
 
-def traced_configs(hardware, dynamic):
-    """Returns the MODE and BLOCK of each config that torch.compile hands to its backend."""
+def square(x: torch.Tensor, wrap=lambda kernel: kernel) -> torch.Tensor:
+    y = torch.empty_like(x)
+    wrap(tricky.square)[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, x.numel())
+    return y
+
+
+@torch.library.triton_op("farm_tests::traced_square", mutates_args=())
+def square_operator(x: torch.Tensor) -> torch.Tensor:
+    return square(x, torch.library.wrap_triton)
+
+
+def at_least_the_row(configs, named_args, **_):
+    return [config for config in configs if config.kwargs["BLOCK"] >= named_args["N"]]
+
+
+one_block = triton.autotune(
+    [triton.Config({"MODE": mode, "BLOCK": block}) for block in (128, 256) for mode in (0, 1)],
+    key=[],
+    prune_configs_by={"early_config_prune": at_least_the_row},
+)(tricky.square.fn)
+
+
+def pruned_square(x):
+    y = torch.empty_like(x)
+    one_block[(1,)](x, y, x.numel())
+    return y
+
+
+def run_pruned_square(device):
+    return pruned_square(torch.randn(100, device=device))
+
+
+@contextmanager
+def tracing(hardware):
+    """Lets torch.compile trace launches for an absent GPU. Yields a backend, and the configs that reach it."""
     from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
     configs = []
 
     def backend(graph, inputs):
-        kernels = [
-            kernel_side_table.get_kernel(n.kwargs["kernel_idx"]) for n in graph.graph.nodes if "kernel_idx" in n.kwargs
-        ]
-        configs.extend(
-            (config.kwargs["MODE"], config.kwargs["BLOCK"]) for kernel in kernels for config in kernel.configs
-        )
+        nodes = [node for node in graph.graph.nodes if "kernel_idx" in node.kwargs]
+        for kernel in (kernel_side_table.get_kernel(node.kwargs["kernel_idx"]) for node in nodes):
+            configs.append([(config.kwargs["MODE"], config.kwargs["BLOCK"]) for config in kernel.configs])
         return lambda *args: [torch.zeros(100)]
-
-    def square(x):
-        y = torch.empty_like(x)
-        tricky.square[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, x.numel())
-        return y
 
     with patch.object(serving, "hardware_of", lambda launch: hardware), patch("torch.utils._triton.has_triton"):
         torch.compiler.reset()
-        torch.compile(square, backend=backend, fullgraph=True, dynamic=dynamic)(torch.ones(100))
+        yield backend, configs
+
+
+def traced_configs(hardware, function, dynamic, *layouts):
+    """Calls a compiled function on a tensor of each (length, stride). Returns each graph's (MODE, BLOCK) pairs."""
+    with tracing(hardware) as (backend, configs):
+        compiled = torch.compile(globals()[function], backend=backend, fullgraph=True, dynamic=dynamic)
+        for length, stride in layouts:
+            compiled(torch.empty_strided([length], [stride]))
     return configs
+
+
+def traced_on_a_small_device(hardware, too_large):
+    stock = tricky.square.fn.run
+
+    def run(*args, **kwargs):
+        if kwargs["BLOCK"] == too_large:
+            raise triton.OutOfResources(256 << 10, 227 << 10, "shared memory")
+        return stock(*args, **kwargs)
+
+    with patch.object(tricky.square.fn, "run", run):
+        return traced_configs(hardware, "square", False, (100, 1))
+
+
+def traced_across_pulls(hardware, folders):
+    """Calls one compiled function under each folder in turn, and returns each graph's configs."""
+    with tracing(hardware) as (backend, configs):
+        compiled = torch.compile(square, backend=backend, fullgraph=True)
+        for folder in folders:
+            farm.apply(folder)
+            compiled(torch.ones(100))
+    return configs
+
+
+def operator_under_each(hardware, folders):
+    """Traces a `triton_op` under each folder. Returns AOTAutograd's cache keys, and the configs in its graphs."""
+    from torch._functorch._aot_autograd import autograd_cache
+
+    stock, keys = autograd_cache.autograd_cache_key, []
+
+    def cache_key(*args, **kwargs):
+        keys.append((found := stock(*args, **kwargs))[0])
+        return found
+
+    class LoweringError(Exception):
+        """Ends a compilation where Inductor would need the GPU."""
+
+    with tracing(hardware) as (backend, configs), patch.object(autograd_cache, "autograd_cache_key", cache_key):
+
+        def lower(graph, inputs, **_):
+            backend(graph, inputs)
+            raise LoweringError
+
+        from torch._inductor.compile_fx import compile_fx
+
+        for folder in folders:
+            farm.apply(folder)
+            with suppress(torch._dynamo.exc.BackendCompilerFailed), torch._inductor.config.patch(pattern_matcher=False):
+                torch.compile(lambda x: square_operator(x) + 1, backend=partial(compile_fx, inner_compile=lower))(
+                    torch.ones(100)
+                )
+    return keys, configs

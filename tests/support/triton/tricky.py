@@ -44,12 +44,13 @@ def misbehave(args):
 
 
 KERNELS = {
-    "tricks": triton.autotune(modes(6, 3, 4, 5, 7, 8, 0, 1, 2), key=["N"])(double),
-    "stale": triton.autotune([*modes(3, 8, 7, 6, 0, 1, 2), *modes(0, 1, num_warps=8)], key=["N"])(double),
+    "tricks": triton.autotune(modes(6, 3, 5, 7, 8, 0, 1, 2), key=["N"])(double),
+    "stale": triton.autotune(modes(3, 8, 5, 0, 1), key=["N"])(double),
     "mostly_unwritten": triton.autotune([*modes(3), *modes(3, 0, num_warps=8)], key=["N"])(double),
     "honest": triton.autotune(modes(0, 1, 2), key=["N"])(double),
     "split": triton.autotune(modes(0, 4), key=["N"])(double),
     "wrong_majority": triton.autotune([*modes(4, 0), *modes(4, num_warps=8)], key=["N"])(double),
+    "late_dissent": triton.autotune(modes(0, 1, 2, 4), key=["N"])(double),
     "fatal": triton.autotune(modes(HANGS, CRASHES, 0, 1, pre_hook=misbehave), key=["N"])(double),
     "crashing": triton.autotune(modes(CRASHES, 0, 1, pre_hook=misbehave), key=["N"])(double),
 }
@@ -133,12 +134,12 @@ def expected_bump(device, n):
     return torch.randn(n, device=device) + 3
 
 
-@triton.autotune(modes(3, 4, 0, 1, 2), key=["N"])
+@triton.autotune(modes(3, 0, 1, 2), key=["N"])
 @triton.jit
 def square(x, y, N, MODE: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     value = tl.load(x + at, at < N)
-    tl.store(y + at, value * value + (MODE == OFF_BY_ONE), at < N - (MODE == UNWRITTEN))
+    tl.store(y + at, value * value, at < N - (MODE == UNWRITTEN))
 
 
 def run_pipeline(device, kernel):

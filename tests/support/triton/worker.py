@@ -65,9 +65,15 @@ class Worker:
         """Tunes each task of a `triton:` entry in order, with no driver, and returns a `Tuned` for each."""
         return self.call(_tune, {"triton": function, **entry}, root, self.hardware, trials)
 
-    def pull(self, path, choices):
-        """Writes a pulled folder from (task, winner) pairs, and returns its path."""
-        winners = [PulledWinner(task.workload, candidate, 1.0, best_stock=task.stock[0]) for task, candidate in choices]
+    def pull(self, path, choices, released=False):
+        """Writes a pulled folder from (task, winner) pairs, and returns its path.
+
+        A choice may end with the best listed config. With `released`, the winners lack what farm 0.1.0 did not store.
+        """
+        winners = []
+        for task, candidate, *best in choices:
+            check = {name: value for name, value in task.check.items() if not (released and name == "launches")}
+            winners.append(PulledWinner(task.workload, candidate, 1.0, check=check, best_stock=[*best, *task.stock][0]))
         return write_folder(
             path, [PulledSection(self.hardware, "triton", TUNER.toolchain(self.hardware), winners)]
         ).path

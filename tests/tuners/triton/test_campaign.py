@@ -44,7 +44,7 @@ def test_hangs_and_crashes_become_records_and_do_not_fail_other_kernels(tuned):
     farm, summary, winners, _ = tuned
     outcomes = {(trial["name"], trial["candidate"].get("MODE")): trial["outcome"] for trial in farm.records("trial")}
     assert [outcomes["run_double", mode] for mode in (20, 21, 0, 1)] == ["timeout", "crash", "ok", "ok"]
-    assert [outcomes["pipeline/square", mode] for mode in range(5)] == ["ok"] * 3 + ["wrong"] * 2
+    assert [outcomes["pipeline/square", mode] for mode in range(4)] == ["ok"] * 3 + ["wrong"]
     assert len(winners) == 7
     assert summary["outcomes"]["crash"] == 2
 

@@ -5,7 +5,7 @@ import pytest
 from farm.errors import InputError
 from tests.support.triton.worker import worker
 
-TRICKS = {0: "ok", 1: "ok", 2: "ok"} | dict.fromkeys(range(3, 9), "wrong")
+TRICKS = {0: "ok", 1: "ok", 2: "ok"} | dict.fromkeys((3, 5, 6, 7, 8), "wrong")
 
 
 def tune(function, reference=False, shape=None, **entry):
@@ -24,10 +24,35 @@ def test_only_correct_configs_pass(reference):
     assert "on run 2" in errors[6]
 
 
-def test_no_majority_is_reported():
-    (tuned,) = tune("double", shape={"kernel": "split"})
-    assert "no majority" in tuned.uncheckable
+@pytest.mark.parametrize(
+    ("kernel", "groups"),
+    [
+        ("split", "group 1 is [MODE=0]; group 2 is [MODE=4]"),
+        ("wrong_majority", "group 1 is [MODE=4 num_warps=4, MODE=4 num_warps=8]; group 2 is [MODE=0 num_warps=4]"),
+        ("late_dissent", "group 1 is [MODE=0, MODE=1, MODE=2]; group 2 is [MODE=4]"),
+    ],
+)
+def test_nobody_wins_where_configs_give_two_answers(kernel, groups):
+    (tuned,) = tune("double", shape={"kernel": kernel})
+    assert groups in tuned.uncheckable and "`reference`" in tuned.uncheckable
     assert not tuned.trials
+
+
+@pytest.mark.parametrize("through", ["library", "custom_op", "factory", "subclass"])
+def test_an_unwritten_output_shows_inside_a_custom_operator(through):
+    (tuned,) = worker().tune("operators.py:run_square", shapes=[{"through": through}])
+    assert tuned.outcomes("MODE") == {0: "ok", 1: "ok", 2: "ok", 3: "wrong"}
+    assert worker().run("operators.py:starts_as_poison", through)
+
+
+def test_an_overrun_that_only_copies_one_guard_band_into_another_shows():
+    (tuned,) = worker().tune("widened.py:run_copy", shapes=[{"n": 48}], space={"BLOCK": [32]})
+    assert tuned.outcomes("BLOCK") == {8: "ok", 16: "ok", 32: "wrong"}
+
+
+def test_a_launch_that_differs_at_every_call_does_not_count_as_checked():
+    steady, counting = (worker().discover("widened.py:run_doubled", shapes=[{"counts": c}])[0] for c in (False, True))
+    assert len(steady.check["launches"]) == 1 and "launches" not in counting.check
 
 
 def test_a_reference_overrules_a_wrong_majority():
@@ -71,7 +96,7 @@ def test_layers_pruning_and_in_place_updates():
 def test_a_kernel_does_not_fail_for_another_kernels_fault(reference):
     first, last = sorted(tune("pipeline", reference, {"kernel": "tricks"}), key=lambda t: len(t.task.after))
     assert last.task.workload["name"] == "run_pipeline/double"
-    assert first.outcomes("MODE") == {0: "ok", 1: "ok", 2: "ok", 3: "wrong", 4: "wrong"}
+    assert first.outcomes("MODE") == {0: "ok", 1: "ok", 2: "ok", 3: "wrong"}
     assert last.outcomes("MODE") == TRICKS | {8: "ok"}  # the function does not return the index
 
 

@@ -18,7 +18,7 @@ def gpu():
 
 def test_tricks_are_caught(gpu):
     (tuned,) = gpu.tune("tricky.py:run_double", shapes=[{"kernel": "tricks", "n": 50}])
-    assert tuned.outcomes("MODE") == dict.fromkeys(range(3), "ok") | dict.fromkeys(range(3, 9), "wrong"), tuned
+    assert tuned.outcomes("MODE") == dict.fromkeys(range(3), "ok") | dict.fromkeys((3, 5, 6, 7, 8), "wrong")
 
 
 def test_timing_hits_the_builders_cache_and_shared_memory_is_a_limit(gpu, tmp_path):

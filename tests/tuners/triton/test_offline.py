@@ -32,12 +32,54 @@ def test_a_host_side_config_compiles_on_meta_tensors(tmp_path):
     assert (outcome, hits) == ("ok", [False, False])
 
 
-def test_winners_reach_torch_compile(tmp_path):
+@pytest.mark.parametrize(
+    ("shape", "block", "result"),
+    [({}, 32, ("ok", [False])), ({}, 256, ("build_error", [])), ({"reads_data": True}, 32, ("ok", []))],
+)
+def test_a_builder_compiles_inside_a_custom_operator_and_reports_its_error(tmp_path, shape, block, result):
+    tasks = worker().discover("operators.py:run_hosted", shapes=[shape], space={"BLOCK": [block]})
+    assert worker(H100).run("offline.py:compiles", tasks, {"BLOCK": block}, H100, HERE, tmp_path) == [result]
+
+
+def square_folder(path, block, released=False):
+    """Writes a folder whose winner is MODE 1 with this block. The best listed config is MODE 2, with a block of 64."""
     _, task = worker().discover("tricky.py:run_pipeline", shapes=[{"kernel": "honest"}])
-    folder = worker(H100).pull(tmp_path / "winners", [(task, task.stock[2] | {"BLOCK": 128})])
-    assert worker(H100).serve(folder, "offline.py:traced_configs", H100, False) == ([(0, 128)], [])
-    best_stock = task.stock[0]["MODE"], task.stock[0]["BLOCK"]
-    assert worker(H100).serve(folder, "offline.py:traced_configs", H100, True) == ([best_stock], [])
+    return worker(H100).pull(path, [(task, task.stock[2] | {"BLOCK": block}, task.stock[3])], released)
+
+
+def traced(folder, *arguments):
+    return worker(H100).serve(folder, "offline.py:traced_configs", H100, *arguments)
+
+
+def test_torch_compile_gets_a_widened_winner_only_where_it_was_checked(tmp_path):
+    folder = square_folder(tmp_path / "winners", 128)
+    assert traced(folder, "square", False, (100, 1)) == ([[(1, 128)]], [])
+    assert traced(folder, "square", True, (100, 1)) == ([[(2, 64)]], [])
+    configs, (miss,) = traced(folder, "square", False, (100, 2))
+    assert configs == [[(2, 64)]] and "not checked on a launch like this one" in miss
+    assert traced(square_folder(tmp_path / "released", 128, True), "square", False, (100, 1))[0] == [[(2, 64)]]
+
+
+def test_torch_compile_does_not_get_a_winner_that_cannot_launch(tmp_path):
+    folder = square_folder(tmp_path / "winners", 128)
+    configs, (miss,) = worker(H100).serve(folder, "offline.py:traced_on_a_small_device", H100, 128)
+    assert configs == [[(2, 64)]] and "shared memory" in miss
+
+
+def test_a_dynamic_graph_keeps_its_winner_only_where_pruning_admits_it(tmp_path):
+    (task,) = worker().discover("offline.py:run_pruned_square")
+    folder = worker(H100).pull(tmp_path / "winners", [(task, task.stock[1])])
+    assert traced(folder, "pruned_square", True, (100, 1), (200, 1))[0] == [[(1, 128)], [(0, 256), (1, 256)]]
+
+
+def test_a_new_pull_or_a_revocation_gets_through_the_caches_of_torch_compile(tmp_path):
+    first, second = (square_folder(tmp_path / str(block), block) for block in (128, 256))
+    folders = [first, first, second, worker(H100).pull(tmp_path / "revoked", [])]
+    configs, _ = worker(H100).serve(first, "offline.py:traced_across_pulls", H100, folders)
+    assert configs == [[(1, 128)], [(1, 256)], [(3, 64), (0, 64), (1, 64), (2, 64)]]
+    (keys, in_operator), _ = worker(H100).serve(first, "offline.py:operator_under_each", H100, folders)
+    assert [keys.index(key) for key in keys] == [0, 0, 2, 3]
+    assert in_operator == [configs[0], *configs]
 
 
 def test_a_widened_tile_that_cannot_fit_the_registers_is_not_compiled(tmp_path):

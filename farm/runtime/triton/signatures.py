@@ -1,0 +1,83 @@
+"""Says which launches of a task are alike, so that a check of a config on one of them holds for the others.
+
+A launch's signature is all of it but its tensors' contents and addresses: each scalar, each tensor's dtype, shape,
+strides, alignment and overlap with the others, and the grid. Finals store the digests of the signatures that they
+were checked on. If a digest changes, widened winners are no longer known to be checked on any launch.
+"""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+from triton.runtime.autotuner import Heuristics
+
+from farm.canonical import digest_of_text
+from farm.runtime.triton.fingerprint import describe, layers
+from farm.runtime.triton.intercept import Arguments, Keywords
+from farm.runtime.triton.launch import Launch, constexprs
+
+_ALIGNMENT = 16  # Triton compiles another binary for a pointer that is not a multiple of this
+_PLAIN = frozenset({int, float, bool, str, type(None)})
+_NOT_ARGUMENTS = frozenset({"grid", "warmup"})
+
+
+class Signer:
+    """Computes the signatures of one kernel's launches. It runs at every launch of a widened winner."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._names = launch.kernel.arg_names
+        self._defaults = constexprs(launch.function)
+        self._knobs = launch.kernel.configs[0].all_kwargs() if launch.autotuned else {}
+        heuristics = (layer for layer in layers(launch.kernel) if isinstance(layer, Heuristics))
+        self._rules = [rule for layer in heuristics for rule in layer.values.items()]
+
+    def __call__(self, args: Arguments, kwargs: Keywords) -> Hashable:
+        storages: dict[Any, tuple[int, int]] = {}
+        grid = kwargs.get("grid")
+        return (
+            *[(type(v), v) if type(v) in _PLAIN else _layout(v, storages) for v in args],
+            *[(name, _layout(v, storages)) for name, v in kwargs.items() if name not in _NOT_ARGUMENTS],
+            self._sizes(grid, args, kwargs),
+        )
+
+    def _sizes(self, grid: Any, args: Arguments, kwargs: Keywords) -> tuple[int, ...] | None:
+        """Returns the grid under the kernel's first config, since a grid function may read sizes that no argument has.
+
+        Returns None for a function that works only inside a launch, or only on other configs.
+        """
+        try:
+            if callable(grid):
+                meta = {**self._defaults, **dict(zip(self._names, args)), **kwargs, **self._knobs}  # noqa: B905
+                for name, rule in self._rules:
+                    meta[name] = rule(meta)
+                grid = grid(meta)
+            return tuple(map(int, grid))
+        except Exception:
+            return None
+
+
+def signature_digest(signature: Hashable) -> str:
+    return digest_of_text(repr(signature))[:16]
+
+
+def launch_digest(launch: Launch) -> str:
+    """Returns the digest of a launch's signature."""
+    return signature_digest(Signer(launch)(launch.args, launch.kwargs))
+
+
+def _layout(value: Any, storages: dict[Any, tuple[int, int]]) -> Hashable:
+    """Describes one argument. `storages` has the index and the first tensor's address of each storage seen so far."""
+    if hasattr(value, "untyped_storage"):
+        address = value.data_ptr()
+        index, first = storages.setdefault(value.untyped_storage(), (len(storages), address))
+        return value.dtype, value.shape, value.stride(), address % _ALIGNMENT, index, address - first
+    if type(value) in _PLAIN:
+        return type(value), value  # 1, 1.0 and True are equal, but compile differently
+    if isinstance(value, tuple | list):
+        return tuple(_layout(item, storages) for item in value)
+    if hasattr(value, "block_shape") and dataclasses.is_dataclass(value):  # a tensor descriptor
+        return tuple(_layout(getattr(value, field.name), storages) for field in dataclasses.fields(value))
+    if hasattr(value, "data_ptr"):
+        # Nothing is known of another library's array, so its address keeps it from being like any other.
+        return str(value.dtype), _layout(value.base, storages) if hasattr(value, "base") else value.data_ptr()
+    return repr(describe(value))
