@@ -150,5 +150,5 @@ def test_a_record_vouches_only_for_the_graph_that_was_checked(doubling, monkeypa
 def test_a_models_record_depends_on_the_lowering_of_its_kernels(monkeypatch):
     hardware = parse_class("cpu-haswell-avx2-1t")
     before = model_toolchain.toolchain(hardware)
-    monkeypatch.setattr(kernel_toolchain, "_LOWERING", "next")
+    monkeypatch.setitem(kernel_toolchain._LOWERING, "cpu", "next")
     assert model_toolchain.toolchain(hardware) != before
