@@ -3,18 +3,14 @@
 import logging
 import os
 import secrets
-import shutil
 import site
 import socket
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from urllib.parse import urlsplit
-
-import psutil
 
 from farm.cluster.cleanup import cleanup_process
 from farm.errors import FarmError, InputError
@@ -87,28 +83,41 @@ def _joined_cluster(address: str) -> Iterator[None]:
 @contextmanager
 def _private_cluster() -> Iterator[None]:
     # It is not under TMPDIR, since Ray's sockets live here, and a socket's path may have at most 107 bytes.
-    folder = Path(tempfile.mkdtemp(prefix="farm-ray-", dir="/tmp"))
-    with ExitStack() as cleanup:
-        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        with _environment_with(quiet_environment(folder)):
+    folder = Path("/tmp", f"farm-ray-{secrets.token_hex(5)}")
+    with cleanup_process(folder) as marks, ExitStack() as cleanup:
+        folder.mkdir(mode=0o700)
+        with _environment_with(quiet_environment(folder) | marks):
             import ray
 
             cleanup.callback(ray.shutdown)
-            older = set(psutil.Process().children())
-            ray.init(
-                address="local",
-                num_cpus=len(os.sched_getaffinity(0)),
-                include_dashboard=False,
-                object_store_memory=256 << 20,
-                _node_ip_address="127.0.0.1",
-                _temp_dir=str(folder),
-                _system_config={"enable_metrics_collection": False, "enable_worker_prestart": False},
-                **_logging_options(),
-            )
-        started = [child for child in psutil.Process().children() if child not in older]
-        cleanup.enter_context(cleanup_process(folder, started + [each for one in started for each in one.children()]))
-        cleanup.callback(ray.shutdown)  # again, so that Ray can end in order before its processes are killed
+            with _any_agent_port():
+                ray.init(
+                    address="local",
+                    num_cpus=len(os.sched_getaffinity(0)),
+                    include_dashboard=False,
+                    object_store_memory=256 << 20,
+                    _node_ip_address="127.0.0.1",
+                    _temp_dir=str(folder),
+                    _system_config={"enable_metrics_collection": False, "enable_worker_prestart": False},
+                    **_logging_options(),
+                )
         yield
+
+
+@contextmanager
+def _any_agent_port() -> Iterator[None]:
+    """Has `ray.init` choose a free port for its agent.
+
+    It has no option for that, and with the fixed port taken, a cluster that starts later could run no submitted job.
+    """
+    from ray._private import parameter
+
+    original = parameter.RayParams
+    vars(parameter)["RayParams"] = partial(original, dashboard_agent_listen_port=0)
+    try:
+        yield
+    finally:
+        vars(parameter)["RayParams"] = original
 
 
 def _logging_options() -> dict[str, int]:

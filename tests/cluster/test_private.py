@@ -3,8 +3,10 @@
 import ipaddress
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.clusters import marked_processes, wait_until
@@ -21,12 +23,14 @@ def is_loopback(address):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_it_stays_on_loopback_and_ends_with_its_driver(farm, number):
     checks = farm.folder / "check_log"
-    driver = farm.start("tune", farm.campaign(toy("stuck", faults={1: "hang"}, check_log=str(checks))))
+    file = farm.campaign(toy("stuck", faults={1: "hang"}, check_log=str(checks)))
+    driver = farm.start("tune", file, TMPDIR=str(farm.folder))
     wait_until(lambda: len(logged_checks(checks)) == 2)
     processes = marked_processes("FARM_DATABASE", farm.database)
     sockets = [each for process in processes for each in process.info["net_connections"] or ()]
     assert sockets
     assert [each for each in sockets if not all(map(is_loopback, filter(None, (each.laddr, each.raddr))))] == []
+    assert 52365 not in [each.laddr.port for each in sockets], "a cluster that starts later needs it for its jobs"
     (server,) = (process.info["environ"] for process in processes if process.info["name"] == "gcs_server")
     assert (server["RAY_USAGE_STATS_ENABLED"], server["RAY_AUTH_MODE"]) == ("0", "token")
     assert (Path(server["HOME"]) / "ray_bootstrap_config.yaml").exists(), "or Ray asks cloud metadata addresses"
@@ -37,6 +41,23 @@ def test_it_stays_on_loopback_and_ends_with_its_driver(farm, number):
     _, stderr = driver.communicate()
     assert "Traceback" not in stderr
     assert wait_until(lambda: not marked_processes("FARM_DATABASE", farm.database), seconds=60)
+    wait_until(lambda: not list(farm.folder.glob("farm-worker-*")), seconds=30)
+
+
+@pytest.mark.parametrize(("number", "moment"), [(signal.SIGTERM, "gcs_server"), (signal.SIGKILL, "agent.py")])
+def test_a_signal_while_it_starts_leaves_nothing_behind(farm, number, moment):
+    driver = farm.start("tune", farm.campaign(toy("stuck", faults={1: "hang"})))
+
+    def homes_at_that_moment():
+        started = psutil.Process(driver.pid).children(recursive=True)
+        with suppress(psutil.Error):
+            return [each.environ()["HOME"] for each in started if any(moment in word for word in each.cmdline()[:3])]
+
+    home = wait_until(homes_at_that_moment)[0]
+    assert "farm-ray-" in home
+    driver.send_signal(number)
+    driver.communicate()
+    wait_until(lambda: not Path(home).exists() and not marked_processes("FARM_DATABASE", farm.database), seconds=30)
 
 
 def test_hardware_that_this_machine_lacks_is_named_before_anything_starts(farm):
