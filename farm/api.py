@@ -92,7 +92,7 @@ def _start_pool(plan: Plan, address: str | None, cluster: ExitStack) -> "WorkerP
     cluster.enter_context(ray_session(address))
     from farm.cluster.pool import RayWorkerPool  # imports Ray, which reads the session's variables
 
-    return cluster.enter_context(closing(RayWorkerPool(plan)))
+    return cluster.enter_context(closing(RayWorkerPool(plan, is_private=address is None)))
 
 
 def _run_driver(

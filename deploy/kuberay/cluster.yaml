@@ -22,7 +22,7 @@ spec:
             resources:
               limits: {cpu: "2", memory: 8Gi}
   workerGroupSpecs:
-    # A waiting campaign brings up one pod of a group. For more, raise minReplicas.
+    # A campaign brings up as many pods as it has work for, up to maxReplicas and its own max_slots.
     - groupName: avx512
       replicas: 0
       minReplicas: 0

@@ -31,7 +31,7 @@ spec:
               volumeMounts: [{name: campaign, mountPath: /srv/campaign}] # the driver sends it to the workers
           volumes: [{name: campaign, configMap: {name: farm-campaign}}]
     workerGroupSpecs:
-      # A waiting campaign brings up one pod of a group. For more, raise minReplicas.
+      # A campaign brings up as many pods as it has work for, up to maxReplicas and its own max_slots.
       - groupName: avx512
         replicas: 0
         minReplicas: 0

@@ -79,6 +79,7 @@ class Plan:
     name: str
     items: list[Item]
     sources: Sources
+    max_slots: int | None = None  # of each hardware class
 
     @cached_property
     def groups(self) -> list[list[Item]]:
@@ -129,7 +130,8 @@ def plan_campaign(campaign: str | os.PathLike[str] | Mapping[str, Any]) -> Plan:
             raise InputError(f"{place}: {error}") from None
         if len(items) > MAX_REQUESTS:
             raise InputError(f"{place}: {too_many}")
-    return Plan(normalize_name(settings.name or "") or normalize_name(Path(document.name).stem), items, sources)
+    name = normalize_name(settings.name or "") or normalize_name(Path(document.name).stem)
+    return Plan(name, items, sources, settings.max_slots)
 
 
 def _attach_files(patterns: list[str], sources: Sources, document: Document) -> None:

@@ -23,6 +23,9 @@ class Campaign(Settings):
 
     name: str | None = Field(None, min_length=1, description="Default: the file's name.")
     files: OneOrMore[str] | None = Field(None, description="Data files that the code reads, as glob patterns.")
+    max_slots: int | None = Field(
+        None, ge=1, strict=True, description="The most slots of each hardware class that it holds. Default: no limit."
+    )
     workloads: OneOrMore[Any]
 
 

@@ -180,6 +180,7 @@ def _status_line(progress: Progress, left: SecondsLeft, seconds: float) -> str:
         parts.append(f"discovering the tasks of {progress.discovering} shapes")
     if progress.missing:
         parts.append(f"no worker for {', '.join(progress.missing)} yet")
+    parts += progress.waits
     return f"[{_duration(seconds)}] {'; '.join(parts) or 'starting workers'}"
 
 

@@ -11,9 +11,11 @@ import farm
 from farm.cluster.session import REAL_HOME
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
-from farm.hardware.slots import Inventory, take_inventory
+from farm.hardware.cpu import Core
+from farm.hardware.slots import Inventory, Slot, take_inventory
 from farm.records.types import Toolchain
 from farm.worker.files import CampaignCopy, Origin
+from farm.worker.locks import WAITS
 from farm.worker.scratch import Scratch
 
 if TYPE_CHECKING:
@@ -23,8 +25,9 @@ if TYPE_CHECKING:
 class WorkerActor:
     """Sets up a WorkerNode, and runs the driver's calls on it, each in a thread of its own.
 
-    The pool calls `probe` first. If the campaign can use the node, `start`, `warm_up` and `toolchains` follow, and
-    then `write_file` where the node needs the campaign's files.
+    The pool calls `probe` first, unless it knows the node. If the campaign can use the node, `start` and `toolchains`
+    follow, and then `write_file` where the node needs the campaign's files. It reserves nothing itself, so on a shared
+    cluster it runs no child until the pool has told it which slots the campaign holds.
     """
 
     def __init__(self) -> None:
@@ -39,22 +42,33 @@ class WorkerActor:
         """Returns the node's hardware. Raises FarmError unless the node has the driver's `version` of farm."""
         if version != farm.__version__:
             raise FarmError(f"it has farm {farm.__version__}, and the driver has {version}")
-        self._inventory = take_inventory(cpus, gpus, skipped_cpus)
-        return self._inventory
+        return take_inventory(cpus, gpus, skipped_cpus)
 
-    def start(self, campaign: str, origin: Origin) -> bool:
+    def start(self, campaign: str, origin: Origin, inventory: Inventory) -> bool:
         """Makes the WorkerNode. Returns whether the node needs a copy of the campaign's files."""
         from farm.worker.node import WorkerNode
 
         self._scratch = Scratch()
         self._copy = None if origin.is_visible() else CampaignCopy(origin, self._scratch.path / "files")
         root = self._copy.root if self._copy else origin.root
-        self._node = WorkerNode(self._inventory, root, self._scratch.path, campaign)
+        self._node = WorkerNode(inventory, root, self._scratch.path, campaign)
         return self._copy is not None
 
     def warm_up(self, tuner: str, hardware: HardwareClass) -> None:
         assert self._node
         self._node.warm_up(tuner, hardware)
+
+    def hold(self, slots: list[Slot], cores: list[Core]) -> None:
+        assert self._node
+        self._node.hold(slots, cores)
+
+    def pulse(self) -> tuple[int, float]:
+        """Returns a count of its work, and its seconds at other campaigns' locks. One grows, unless it hangs."""
+        if self._node is None:
+            return 0, 0.0
+        from farm.worker.processes import Pulse
+
+        return Pulse.beats, WAITS.update()
 
     def toolchains(self, wanted: list[tuple[str, HardwareClass]]) -> dict[tuple[str, HardwareClass], Toolchain | str]:
         """Returns, for each tuner and class, its toolchain or a message that says why there is none."""

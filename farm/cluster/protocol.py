@@ -1,12 +1,13 @@
 """Defines what the driver needs from a pool of workers. It imports no Ray, so a simulated pool can stand in."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from farm.campaign.placement import HardwareRequest
 from farm.hardware.classes import HardwareClass
-from farm.hardware.slots import Inventory
+from farm.hardware.slots import Inventory, Slot
 from farm.records.types import Toolchain
 
 if TYPE_CHECKING:
@@ -16,6 +17,23 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 NO_CPUS = "Ray was given none of its CPUs"  # why a node is unusable; this is normal for a head node
+
+
+class Held(NamedTuple):
+    """Holds the part of a node that a campaign has reserved, and may send work to."""
+
+    slots: tuple[Slot, ...] = ()
+    cores: int = 0
+
+
+@dataclass(frozen=True)
+class SlotDemand:
+    """Says how many slots of a class, on the nodes that have the right toolchain, there is work for."""
+
+    hardware: HardwareClass
+    nodes: frozenset[str]
+    usable: int = field(compare=False)  # would each get a candidate; so many are taken if they are free
+    full: int = field(compare=False)  # would each get a whole batch; the autoscaler is asked for so many
 
 
 @dataclass(eq=False)
@@ -29,6 +47,20 @@ class Worker:
     toolchain_errors: list[str] = field(default_factory=list)  # why it cannot run some of the campaign's tuners
     waited: float = 0.0  # seconds that it has waited for other campaigns' locks, as last reported
     is_alive: bool = True
+    held: Held | None = None  # None where the campaign has the whole cluster to itself
+    calls: Counter[Slot | HardwareClass] = field(default_factory=Counter)  # under way, by the slot or class they name
+    called: set[Slot | HardwareClass] = field(default_factory=set)  # by calls that have ended since the pool looked
+
+    @property
+    def cores(self) -> int:
+        """Returns how many cores it may use now."""
+        return len(self.inventory.cores) if self.held is None else self.held.cores
+
+    def slots(self, hardware: HardwareClass) -> list[Slot]:
+        """Returns the slots of a class that it may use now. With none, it may be sent no call for that class."""
+        if self.held is None:
+            return self.inventory.slots(hardware)
+        return [slot for slot in self.held.slots if slot.hardware == hardware]
 
 
 @dataclass(frozen=True)
@@ -65,6 +97,9 @@ class WorkerPool(Protocol):
     hosts: dict[str, str]  # host names, by node id
     on_join: Callable[[Worker], None]  # called once the worker is in `workers`
     on_loss: Callable[[], None]  # called once a worker has left `workers`
+    on_slots: Callable[[], None]  # called once some worker's `held` has changed
+    on_wait: Callable[[list[str]], None]  # is told what the campaign is waiting for, of what others hold
+    slot_demands: Callable[[], list[SlotDemand]]  # is asked a few times a second what to reserve
 
     @property
     def is_starting(self) -> bool:
@@ -83,6 +118,7 @@ class WorkerPool(Protocol):
         """Starts `function(node, ...)` on the worker's WorkerNode, and returns at once.
 
         The function is pickled by its name, so it must be a method of WorkerNode or a module's top-level function.
+        One of its positional arguments is the slot or else the class that it uses, which stays reserved until it ends.
         """
 
     def request_hardware(self, wanted: set[HardwareRequest]) -> None:

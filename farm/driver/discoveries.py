@@ -62,11 +62,11 @@ class Discoveries:
             if not unsent:
                 continue
             loads = ((self._in_flight[queue, each], order, each) for order, each in enumerate(queue.slots.workers))
-            free = sorted(entry for entry in loads if entry[0] < len(entry[2].inventory.cores))
+            free = sorted(entry for entry in loads if entry[0] < entry[2].cores)
             while unsent and free:
                 load, order, worker = heapq.heappop(free)
                 self._send(unsent.popleft(), worker)
-                if load + 1 < len(worker.inventory.cores):
+                if load + 1 < worker.cores:
                     heapq.heappush(free, (load + 1, order, worker))
 
     def _send(self, discovery: Discovery, worker: Worker) -> None:

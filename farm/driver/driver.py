@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from farm.campaign.placement import UnmetHardware, classes_for
 from farm.campaign.plan import Item, Plan
 from farm.canonical import digest
-from farm.cluster.protocol import NO_CPUS, Reply, Worker, WorkerPool
+from farm.cluster.protocol import NO_CPUS, Reply, SlotDemand, Worker, WorkerPool
 from farm.database.recorder import Recorder
 from farm.database.rows import workload_row
 from farm.database.store import Store
 from farm.driver.budget import ClassClock
+from farm.driver.demand import slot_demands
 from farm.driver.discoveries import Discoveries, Discovery
 from farm.driver.progress import ClassReport, Progress, ProgressListener, TaskReport
 from farm.driver.queue_slots import WorkerSlot
@@ -60,6 +61,8 @@ class Driver:
     ) -> None:
         self._plan, self._pool, self._wait, self._now = plan, pool, wait, clock
         pool.on_join, pool.on_loss = self._on_join, self._refresh_slots
+        pool.on_slots, pool.on_wait, pool.slot_demands = self._refresh_slots, self._on_wait, self._slot_demands
+        self._waits: list[str] = []
         self._shared = SharedState(pool, store, recorder)
         self._queues: dict[tuple[str, HardwareClass, str], TaskQueue] = {}  # by tuner, class and toolchain digest
         self._class_clocks: defaultdict[HardwareClass, ClassClock] = defaultdict(lambda: ClassClock(clock))
@@ -123,7 +126,15 @@ class Driver:
         busy = Counter(slot.hardware.name for (_, slot), load in self._shared.load.items() if load)
         classes = [ClassReport(name, len(of_class), busy[name]) for name, of_class in slots.items()]
         missing = [] if self._pool.is_starting else sorted({selector for selector, _ in self._unmet.missing()})
-        return Progress(tasks, classes, len(self._discoveries), missing, self._unused_nodes() + self.problems)
+        given_up = self._unused_nodes() + self.problems
+        return Progress(tasks, classes, len(self._discoveries), missing, given_up, self._waits)
+
+    def _on_wait(self, waits: list[str]) -> None:
+        self._waits = waits
+
+    def _slot_demands(self) -> list[SlotDemand]:
+        discoveries, waiting = self._discoveries, self._waiting
+        return slot_demands(self._queues.values(), lambda each: discoveries.of_queue(each) + waiting.unresolved(each))
 
     def _unused_nodes(self) -> list[str]:
         failed = {node: why for node, why in self._pool.unusable.items() if why != NO_CPUS}
@@ -196,7 +207,7 @@ class Driver:
         """Returns the queues that have work and no workers. Fails the work of those that have waited too long."""
         waiting, now = [], self._now()
         for queue in self._queues.values():
-            if queue.slots or self._pool.is_starting:
+            if queue.slots.nodes or self._pool.is_starting:
                 self._last_had_workers[queue] = now
                 continue
             runs = [run for run in queue.runs.values() if not run.has_ended]

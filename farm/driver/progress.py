@@ -55,6 +55,7 @@ class Progress:
     discovering: int  # shapes whose tasks are not known yet, counted once for each class and toolchain
     missing: list[str]  # hardware that the campaign names and the cluster lacks
     given_up: list[str] = field(default_factory=list)  # a message for each node or entry that could not be used
+    waits: list[str] = field(default_factory=list)  # a message for each thing that it needs and others hold
 
 
 # It is given a function, since describing every task is too slow to do on each turn of the driver's loop.

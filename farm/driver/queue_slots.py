@@ -28,20 +28,23 @@ class QueueSlots:
     def __init__(self, hardware: HardwareClass, load: Counter[WorkerSlot]) -> None:
         self._hardware, self._load = hardware, load
         self.all: list[WorkerSlot] = []
-        self.workers: list[Worker] = []
-        self.cores = 0  # of all those workers
+        self.nodes: frozenset[str] = frozenset()  # that could serve the queue, whether or not a slot is held there
+        self.workers: list[Worker] = []  # that hold a slot
+        self.cores = 0  # that those workers hold
         self.batch_size = _SMALLEST_BATCH
 
     def __len__(self) -> int:
         return len(self.all)
 
     def set_workers(self, workers: Iterable[Worker]) -> None:
-        self.all = [WorkerSlot(worker, slot) for worker in workers for slot in worker.inventory.slots(self._hardware)]
+        workers = list(workers)
+        self.nodes = frozenset(worker.node_id for worker in workers)
+        self.all = [WorkerSlot(worker, slot) for worker in workers for slot in worker.slots(self._hardware)]
         self.workers = list(dict.fromkeys(each.worker for each in self.all))
-        self.cores = sum(len(worker.inventory.cores) for worker in self.workers)
-        if self.workers:
+        self.cores = sum(worker.cores for worker in self.workers)
+        if workers:
             # A batch gives every core a build. A GPU times while all of those build, so it needs half as many again.
-            inventory = self.workers[0].inventory
+            inventory = workers[0].inventory
             cores_per_slot = len(inventory.cores) // len(inventory.slots(self._hardware))
             builds = cores_per_slot * 3 // 2 if self._hardware.kind == "cuda" else cores_per_slot
             self.batch_size = max(_SMALLEST_BATCH, builds)

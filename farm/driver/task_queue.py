@@ -41,7 +41,7 @@ class TaskQueue:
         self.slots = QueueSlots(hardware, shared.load)
 
     def refresh_slots(self) -> None:
-        """Finds the workers that have this queue's toolchain. Call it when one joins or is lost."""
+        """Finds the workers that have this queue's toolchain. Call it when they or their slots have changed."""
         key, workers = (self.tuner, self.hardware), self._pool.workers.values()
         self.slots.set_workers(worker for worker in workers if worker.toolchains.get(key) == self.toolchain)
 
@@ -93,6 +93,17 @@ class TaskQueue:
     def seconds_left(self, run: TaskRun) -> float:
         return budget.seconds_left(run.budget, self._clock, len(self.active) / max(1, len(self.slots)))
 
+    def backlog(self) -> int:
+        """Returns how many candidates its tasks could have in flight at once. A final counts as a batch."""
+        return sum(map(self._backlog, self.active))
+
+    def _backlog(self, run: TaskRun) -> int:
+        if run.stage == "final":
+            return self.slots.batch_size
+        to_come = len(run.proposed) if run.is_exhausted else max(0, self._allowance(run))
+        most = min(budget.most_in_flight(run.most_trials, run.trials), _LARGEST_PROPOSAL * run.task.most_searchers)
+        return int(max(1, run.in_flight, min(most, run.in_flight + to_come)))
+
     def _priority(self, run: TaskRun) -> float:
         """Returns the key by which tasks are served, lowest first.
 
@@ -131,7 +142,7 @@ class TaskQueue:
     def _propose(self, run: TaskRun, searcher: SearcherState, count: int) -> None:
         """Sends a searcher the latest results, and asks it for candidates. A new or lost one is built first."""
         knowledge = None
-        if searcher.worker is None or not searcher.worker.is_alive:
+        if not (searcher.worker and searcher.worker.is_alive and searcher.worker.slots(self.hardware)):
             searcher.worker = self.least_busy_worker()
             searcher.unobserved = []
             knowledge = self._knowledge(run, searcher.index)

@@ -1,5 +1,6 @@
 """Holds discovered tasks back until the tasks that they depend on have ended."""
 
+from collections import Counter
 from collections.abc import Collection
 
 from farm.cluster.protocol import Reply, WorkerPool
@@ -18,6 +19,7 @@ class WaitingTasks:
     def __init__(self, pool: WorkerPool, queues: Collection[TaskQueue]) -> None:
         self._pool, self._queues = pool, queues
         self._waiting: list[tuple[TaskQueue, TaskRun]] = []
+        self._unresolved: Counter[TaskQueue] = Counter()
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -40,6 +42,7 @@ class WaitingTasks:
         is_idle = not any(queue.active for queue in self._queues)
         if not ready and is_idle and all(run.stage == "waiting" for _, run in self._waiting):
             ready = self._waiting[:1]  # they wait for each other, so one must go first
+        self._unresolved = Counter(queue for queue, run in ready if run.task.after)
         for queue, run in ready:
             if not run.task.after:
                 queue.start(run)
@@ -47,18 +50,22 @@ class WaitingTasks:
                 self._resolve(queue, run)
         self._waiting = [(queue, run) for queue, run in self._waiting if run.stage in ("waiting", "resolving")]
 
+    def unresolved(self, queue: TaskQueue) -> int:
+        """Returns how many of a queue's tasks need a worker to resolve them now."""
+        return self._unresolved[queue]
+
     def _predecessors(self, queue: TaskQueue, run: TaskRun) -> list[TaskRun]:
         """Returns the tasks that `run` waits for.
 
-        A class may have a queue for each of several toolchains, so only those that share a worker with `queue` count.
+        A class may have a queue for each of several toolchains, so only those that share a node with `queue` count.
         """
         if not run.task.after:
             return []
-        workers = set(queue.slots.workers)
+        nodes = queue.slots.nodes
         return [
             other.runs[key]
             for other in self._queues
-            if other.hardware == queue.hardware and (not workers or workers.intersection(other.slots.workers))
+            if other.hardware == queue.hardware and (not nodes or not nodes.isdisjoint(other.slots.nodes))
             for key in run.task.after
             if key in other.runs and other.runs[key] is not run
         ]

@@ -73,6 +73,12 @@ class Builds:
             for key in keys:
                 self._builds.pop(key, None)
 
+    def finish(self) -> None:
+        """Waits until no build is queued or running."""
+        with self._mutex:
+            builds = list(self._builds.values())
+        wait(builds)
+
     def _build(self, task: Task, candidate: Candidate, is_retry: bool = False) -> BuiltCandidate | Failure:
         self._factory.warm_up()  # outside the `try`, since a failed import is not the candidate's fault
         started, limit = time.monotonic(), self._time_limit(task, candidate)

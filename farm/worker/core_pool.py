@@ -24,7 +24,9 @@ class CorePool:
     """
 
     def __init__(self, cores: Sequence[Core]) -> None:
-        self._free = list(cores)
+        self._cores = list(cores)
+        self._taken: set[Core] = set()
+        self._excluded: set[Core] = set()
         self._avoided: Counter[Core] = Counter()  # how many slots want each core left alone
         self._urgent_waiters = 0
         self._changed = threading.Condition()
@@ -61,15 +63,31 @@ class CorePool:
         with self._take_core(urgent=True) as core:
             return _run_on_core(child, call, core, None, SETUP_SECONDS)
 
-    def avoid(self, cores: Sequence[Core]) -> None:
-        """Starts no more calls on these cores."""
+    def set_cores(self, cores: Sequence[Core]) -> None:
+        """Uses these cores from now on. Returns once the calls on any others have ended."""
         with self._changed:
-            self._avoided.update(cores)
+            self._cores = list(cores)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._taken.issubset(self._cores))
+
+    def exclude(self, cores: Sequence[Core]) -> None:
+        """Starts no more calls on these cores, in place of those that were excluded before."""
+        with self._changed:
+            self._excluded = set(cores)
+            self._changed.notify_all()
+
+    def end_idle(self, factory: ProcessFactory) -> None:
+        """Ends the factory's idle children."""
+        with self._changed:
+            children = self._idle.pop(factory, [])
+        for child in children:
+            child.end()
 
     @contextmanager
     def avoiding(self, cores: Sequence[Core]) -> Iterator[None]:
         """Starts no calls on these cores for the length of a `with` block."""
-        self.avoid(cores)
+        with self._changed:
+            self._avoided.update(cores)
         try:
             yield
         finally:
@@ -95,20 +113,21 @@ class CorePool:
         def available() -> Core | None:
             if self._urgent_waiters and not urgent:
                 return None
-            return next((core for core in self._free if not self._avoided[core]), None)
+            free = (core for core in self._cores if core not in self._taken and core not in self._excluded)
+            return next((core for core in free if not self._avoided[core]), None)
 
         with self._changed:
             self._urgent_waiters += urgent
             core = self._changed.wait_for(available)
             assert core
             self._urgent_waiters -= urgent
-            self._free.remove(core)
+            self._taken.add(core)
             self._changed.notify_all()
         try:
             yield core
         finally:
             with self._changed:
-                self._free.append(core)
+                self._taken.remove(core)
                 self._changed.notify_all()
 
 

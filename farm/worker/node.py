@@ -12,16 +12,17 @@ from typing import Any, ParamSpec, TypeVar
 from farm.canonical import digest
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
+from farm.hardware.cpu import Core
 from farm.hardware.slots import Inventory, Slot
 from farm.records.history import Winner
 from farm.records.types import Candidate, Final, Toolchain, Trial, Workload, stamp
-from farm.tuners.protocol import Knowledge, Request, Site, Task
+from farm.tuners.protocol import Knowledge, Request, Task
 from farm.tuners.registry import tuner_named
 from farm.worker.batch_records import final_record, trial_record
 from farm.worker.builds import Builds
 from farm.worker.calls import ChildError, MethodCall
 from farm.worker.child import ChildHandler
-from farm.worker.core_pool import CorePool
+from farm.worker.devices import Devices
 from farm.worker.locks import WAITS
 from farm.worker.processes import Child, ForkServerLostError, ProcessFactory
 from farm.worker.runner import RETRIED_OUTCOMES, BuiltCandidate, Failure, TaskError
@@ -87,23 +88,22 @@ class WorkerNode:
     """
 
     def __init__(self, inventory: Inventory, root: Path, scratch: Path, campaign: str) -> None:
-        self._inventory, self._root, self._scratch, self._campaign = inventory, root, scratch, campaign
-        self._pool = CorePool(inventory.cores)
+        self._inventory, self._campaign = inventory, campaign
+        self._devices = Devices(inventory, root, scratch)
+        self._pool = self._devices.pool
         self._build_threads = ThreadPoolExecutor(len(inventory.cores))
         self._mutex = threading.Lock()
-        self._factories: dict[tuple[str, HardwareClass], ProcessFactory] = {}  # by tuner and class
-        self._timers: dict[Slot, SlotTimer] = {}
         self._tasks: dict[tuple[str, HardwareClass], _TaskState] = {}  # by workload key and class
         self._idle_searchers: dict[tuple[str, HardwareClass, int], Child] = {}  # by workload key, class and index
 
     @_handling_child_errors
     def warm_up(self, tuner: str, hardware: HardwareClass) -> None:
         """Imports the tuner's frameworks and starts CUDA on the class's GPUs, ahead of the first task."""
-        factory = self._factory(tuner, hardware)
+        factory = self._devices.factory(tuner, hardware)
         factory.warm_up()
-        for slot in self._inventory.slots(hardware):
+        for slot in self._devices.slots(hardware):
             if slot.gpu:
-                self._timer(slot).warm_up_gpu(factory)
+                self._devices.timer(slot).warm_up_gpu(factory)
 
     @_handling_child_errors
     def discover(self, tuner: str, hardware: HardwareClass, request: Request) -> list[Task]:
@@ -138,7 +138,7 @@ class WorkerNode:
             if knowledge is not None:
                 if searcher:
                     searcher.end()
-                factory = self._factory(task.workload["tuner"], hardware)
+                factory = self._devices.factory(task.workload["tuner"], hardware)
                 factory.warm_up()
                 searcher = factory.spawn()
                 self._pool.run_in(searcher, MethodCall(ChildHandler.start_search, task, knowledge))
@@ -200,21 +200,32 @@ class WorkerNode:
     def release(self, workload: str, hardware: HardwareClass) -> None:
         """Frees the artifacts and the searchers of a task that has ended. `workload` is its key."""
         with self._mutex:
-            self._tasks.pop((workload, hardware), None)
+            state = self._tasks.pop((workload, hardware), None)
             keys = [key for key in self._idle_searchers if key[:2] == (workload, hardware)]
             searchers = [self._idle_searchers.pop(key) for key in keys]
         for searcher in searchers:
             searcher.end()
+        if state:
+            state.builds.finish()
+
+    def hold(self, slots: Sequence[Slot], cores: Sequence[Core]) -> None:
+        """Keeps to these slots and cores, as `Devices.hold` does. The tasks of a class that has none are released."""
+        with self._mutex:
+            tasks = {*self._tasks, *(key[:2] for key in self._idle_searchers)}
+        classes = {slot.hardware for slot in slots}
+        for workload, hardware in tasks:
+            if hardware not in classes:
+                self.release(workload, hardware)
+        self._devices.hold(slots, cores)
 
     def close(self) -> None:
         """Cancels the queued builds, and kills every process that the node started."""
         self._build_threads.shutdown(wait=False, cancel_futures=True)
-        for factory in list(self._factories.values()):
-            factory.close()
+        self._devices.close()
 
     def _run_user_code(self, tuner: str, hardware: HardwareClass, call: MethodCall[ChildHandler, T]) -> T:
         """Runs a call that may use the GPU, ahead of the builds. After a crash it tries once more in a new child."""
-        factory, gpu = self._factory(tuner, hardware), self._inventory.slots(hardware)[0].gpu
+        factory, gpu = self._devices.factory(tuner, hardware), self._devices.slots(hardware)[0].gpu
         try:
             return self._pool.run(factory, call, urgent=True, gpu=gpu)
         except ChildError as error:
@@ -269,27 +280,11 @@ class WorkerNode:
 
     def _resources(self, task: Task, slot: Slot) -> tuple[_TaskState, SlotTimer, ProcessFactory]:
         """Returns what is needed to measure a task on a slot, making each part at its first use."""
-        factory = self._factory(task.workload["tuner"], slot.hardware)
+        factory = self._devices.factory(task.workload["tuner"], slot.hardware)
         with self._mutex:
             fresh = _TaskState(Builds(factory, self._pool, self._build_threads))
             state = self._tasks.setdefault((task.workload["key"], slot.hardware), fresh)
-        return state, self._timer(slot), factory
-
-    def _timer(self, slot: Slot) -> SlotTimer:
-        with self._mutex:
-            if slot not in self._timers:
-                self._timers[slot] = SlotTimer(slot, self._pool)
-                self._pool.avoid(self._inventory.reserved_cores(slot))
-            return self._timers[slot]
-
-    def _factory(self, tuner: str, hardware: HardwareClass) -> ProcessFactory:
-        with self._mutex:
-            if (tuner, hardware) not in self._factories:
-                site = Site(hardware, self._root, self._scratch / hardware.name)
-                site.scratch.mkdir(exist_ok=True)
-                first_slot = self._inventory.slots(hardware)[0]
-                self._factories[tuner, hardware] = ProcessFactory(tuner_named(tuner), site, first_slot)
-            return self._factories[tuner, hardware]
+        return state, self._devices.timer(slot), factory
 
 
 @cache

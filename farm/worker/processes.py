@@ -5,6 +5,8 @@ This is the parent's side. `farm.worker.fork_server` and `farm.worker.child` hol
 
 import os
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -37,6 +39,13 @@ SETUP_SECONDS = 1800  # the time limit for what is not a candidate: imports, dis
 LEAK_BYTES = 1 << 30  # a child that grows by more is replaced
 _POLL_SECONDS = 0.03  # how soon a process is paused once its devices are wanted for timing
 _MEMORY_SHARE = 0.75  # a process that takes more of the machine's memory is killed
+_FROZEN_SECONDS = 10  # so is one that something else has stopped, for this long, or that stalls within a message
+
+
+class Pulse:
+    """Counts the times that a thread has looked after a process. While that goes on, every call has a time limit."""
+
+    beats = 0
 
 
 class ForkServerLostError(Exception):
@@ -52,6 +61,9 @@ class _Process(Generic[Handler]):
     def __init__(self, pid: int, connection: Connection, log: Path) -> None:
         self.pid, self.alive = pid, True
         self._connection, self._log = connection, log
+        with socket.socket(fileno=os.dup(connection.fileno())) as ours:
+            for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+                ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 3 * _FROZEN_SECONDS, 0))
 
     def call(self, method: Callable[Concatenate[Handler, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Does `run` with its default options."""
@@ -76,13 +88,22 @@ class _Process(Generic[Handler]):
         raise NotImplementedError
 
     def _await_reply(self, seconds: float, shared: DeviceLock | None) -> Any:
-        deadline = time.monotonic() + seconds
+        Pulse.beats += 1
+        last_ran = time.monotonic()
+        deadline = last_ran + seconds
         most_memory = _MEMORY_SHARE * psutil.virtual_memory().total
         while not self._connection.poll(_POLL_SECONDS if shared else min(seconds, 0.5)):
+            Pulse.beats += 1
+            resident_bytes, is_stopped = self._state()
+            if not is_stopped:
+                last_ran = time.monotonic()
+            elif time.monotonic() > last_ran + _FROZEN_SECONDS:
+                self.end()
+                raise ChildError("the process was stopped", "crash")
             if time.monotonic() > deadline:
                 self.end()
                 raise ChildError(f"no answer after {seconds:g} s", "timeout")
-            if self._resident_bytes() > most_memory:
+            if resident_bytes > most_memory:
                 self.end()
                 raise ChildError("it took most of the machine's memory", "crash")
             if shared and shared.is_wanted():
@@ -90,20 +111,21 @@ class _Process(Generic[Handler]):
                 signal_group(self.pid, signal.SIGSTOP)
                 shared.yield_to_timing()
                 signal_group(self.pid, signal.SIGCONT)
-                deadline += time.monotonic() - paused
+                last_ran = time.monotonic()
+                deadline += last_ran - paused
         reply = self._connection.recv()
         if isinstance(reply, ChildError):
             raise reply
         return reply
 
-    def _resident_bytes(self) -> int:
-        """Returns the process's memory. Raises EOFError if it has died and left nothing to read."""
+    def _state(self) -> tuple[int, bool]:
+        """Returns the process's memory, and whether it is stopped. Raises EOFError if it died and left no reply."""
         with suppress(psutil.Error):
             process = psutil.Process(self.pid)
-            if process.status() != psutil.STATUS_ZOMBIE:
-                return process.memory_info().rss
+            if (status := process.status()) != psutil.STATUS_ZOMBIE:
+                return process.memory_info().rss, status == psutil.STATUS_STOPPED
         if self._connection.poll():
-            return 0
+            return 0, False
         raise EOFError  # it is dead, and something that it forked keeps the connection open
 
 
@@ -188,7 +210,8 @@ class ProcessFactory:
     """Makes the children of one tuner for one hardware class, from a fork server that it keeps running."""
 
     def __init__(self, tuner: Tuner, site: Site, first_slot: Slot) -> None:
-        self._tuner, self._site, self._first_slot = tuner, site, first_slot
+        self._tuner, self._site = tuner, site
+        self.first_slot = first_slot  # whose GPU the children see that have no slot of their own
         self._server: _ForkServerProcess | None = None
         self._closed = False
         self._mutex = threading.Lock()
@@ -200,7 +223,7 @@ class ProcessFactory:
                 raise ChildError("the worker is closing")
             if self._server and self._server.alive:
                 return
-            hardware, cores = self._site.hardware, self._first_slot.cores
+            hardware, cores = self._site.hardware, self.first_slot.cores
             environment = os.environ | thread_variables(hardware.threads) | self._tuner.environment(hardware)
             self._server = _ForkServerProcess(environment, self._site.root, self._new_log())
             # OpenMP and MKL size themselves by the cores that they see when they are loaded.
@@ -218,7 +241,7 @@ class ProcessFactory:
 
         Raises ForkServerLostError unless `warm_up` has started a server that still runs.
         """
-        gpu = (slot or self._first_slot).gpu
+        gpu = (slot or self.first_slot).gpu
         environment = {"CUDA_VISIBLE_DEVICES": gpu.visible_as if gpu else ""}
         if (server := self._server) and server.alive and server.is_preloaded:
             with suppress(ChildError):

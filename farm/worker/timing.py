@@ -70,6 +70,12 @@ class SlotTimer:
         with self._mutex, DeviceLock(lock_names(self._slot.cores, self._slot.gpu), exclusive=False) as lock:
             self._runner(factory).warm_up(lock)
 
+    def close(self) -> None:
+        """Ends the slot's children, which frees its device."""
+        with self._mutex:
+            for runner in self._runners.values():
+                runner.close()
+
     def preview(self, factory: ProcessFactory, task: Task) -> Preview:
         """Opens the task's bench, estimates its roofline and takes one sample of its baseline."""
         preview = Preview()

@@ -13,21 +13,17 @@ import pytest
 from farm.driver.trials import TOO_DISTURBED
 from farm.hardware.cpu import cpu_class
 from tests.support import readme
-from tests.support.clusters import REPOSITORY, wait_until
+from tests.support.clusters import REPOSITORY, STORAGE_VARIABLES, wait_until
 from tests.support.toys import logged_checks, outcomes, toy
 
 pytestmark = pytest.mark.slow
 
 ONE_THREAD = cpu_class(1).name
-STORAGE_VARIABLES = ("FARM_HOME", "FARM_DATABASE", "MLFLOW_TRACKING_URI")
 
 
 @pytest.fixture
 def farm(farm, cluster):
-    """Runs commands on the shared cluster, with the test's own home and databases."""
-    farm.environment = cluster.environment | {name: farm.environment[name] for name in STORAGE_VARIABLES}
-    farm.environment["RAY_ADDRESS"] = cluster.address
-    return farm
+    return cluster.join(farm)
 
 
 def submit(cluster, farm, *command, options=()):
@@ -190,20 +186,21 @@ def test_another_toolchains_winner_is_not_served_but_tried_first(farm):
     assert [each["candidate"] for each in farm.records("trial") if each["toolchain"] == {"toy": "1"}] == [{"n": 17}]
 
 
-def test_two_campaigns_both_advance_and_never_time_on_one_core_at_once(farm):
+def test_two_campaigns_take_turns_on_one_core(farm):
+    farm.environment["FARM_TURN_SECONDS"] = "0.5"
     checks = farm.folder / "check_log"
     endless = farm.start(
         "tune", farm.campaign(toy("a", count=10_000, seconds=0.03, check_log=str(checks)), file="a.yaml")
     )
     wait_until(lambda: logged_checks(checks))
-    farm("tune", farm.campaign(toy("b", count=32, seconds=0.03, check_log=str(checks)), file="b.yaml"))
+    farm("tune", farm.campaign(toy("b", count=48, seconds=0.03, check_log=str(checks)), file="b.yaml"))
     endless.send_signal(signal.SIGINT)
     endless.communicate()
     in_order = sorted(logged_checks(checks), key=lambda each: each.start)
     assert len({each.cpus for each in in_order}) == 1
     assert all(earlier.end <= later.start for earlier, later in pairwise(in_order))
     assert re.search("ba+b", "".join(each.toy for each in in_order))
-    assert len(outcomes(farm.records(), "b")) == 32
+    assert len(outcomes(farm.records(), "b")) == 48
 
 
 def test_timings_are_repeated_when_a_node_turns_slow(farm):

@@ -1,5 +1,6 @@
 """Starts real Ray clusters that stay on loopback and report nothing."""
 
+import json
 import os
 import shutil
 import signal
@@ -18,6 +19,15 @@ from farm.cluster.session import quiet_environment
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 REPOSITORY = Path(__file__).parents[2]
 TOY_TUNER = Path(__file__).parent / "plugin"
+STORAGE_VARIABLES = ("FARM_HOME", "FARM_DATABASE", "MLFLOW_TRACKING_URI")
+_FAKE_HEAD = "f" * 51 + "00000"
+_FAKE_PROVIDER = {
+    "RAY_FAKE_CLUSTER": "1",
+    "RAY_enable_autoscaler_v2": "1",
+    "RAY_CLOUD_INSTANCE_ID": _FAKE_HEAD,
+    "RAY_OVERRIDE_NODE_ID_FOR_TESTING": _FAKE_HEAD,
+    "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+}
 
 
 def with_toy_tuner(environment):
@@ -56,7 +66,8 @@ def marked_processes(variable, value):
 class Cluster:
     """Runs a Ray head with no CPUs of its own, to which `add_node` adds worker nodes."""
 
-    def __init__(self, dashboard=True):
+    def __init__(self, dashboard=True, autoscaling=None, **variables):
+        """With `autoscaling`, the keys of an autoscaler's config, Ray's fake provider adds and removes nodes."""
         self.folder = Path(tempfile.mkdtemp(prefix="farm-test-", dir="/tmp"))
         self.environment = with_toy_tuner(os.environ | quiet_environment(self.folder))
         self.environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -66,10 +77,19 @@ class Cluster:
         head += [f"--include-dashboard={dashboard}", f"--dashboard-port={self.dashboard.split(':')[2]}"]
         head += [f"--ray-client-server-port={free_port()}", f"--dashboard-agent-listen-port={free_port()}"]
         head += ["--num-gpus=0", f"--object-store-memory={128 << 20}", "--min-worker-port=0", "--max-worker-port=0"]
-        self._start("head", [*RAY, "start", "--block", *head], {})
+        if autoscaling:
+            head.append(f"--autoscaling-config={self._write_autoscaling_config(autoscaling)}")
+        self._start("head", [*RAY, "start", "--block", *head], variables | (_FAKE_PROVIDER if autoscaling else {}))
 
-    def add_node(self, name, cpus=1, **variables):
-        self._start(name, [sys.executable, "-m", "tests.support.ray_node", self.address, str(cpus)], variables)
+    def add_node(self, name, cpus=1, gpus="", **variables):
+        command = [sys.executable, "-m", "tests.support.ray_node", self.address, str(cpus), str(gpus)]
+        self._start(name, command, variables)
+
+    def join(self, farm):
+        """Has a user's commands run on this cluster, with the user's own home and databases. Returns the user."""
+        farm.environment = self.environment | {name: farm.environment[name] for name in STORAGE_VARIABLES}
+        farm.environment["RAY_ADDRESS"] = self.address
+        return farm
 
     def processes(self, name):
         return marked_processes("FARM_TEST_NODE", f"{self.folder}/{name}")
@@ -93,6 +113,22 @@ class Cluster:
             with suppress(psutil.Error):
                 process.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _write_autoscaling_config(self, keys):
+        """Writes what `ray.cluster_utils.AutoscalingCluster` would, which stops every other Ray on the machine."""
+        # It is named as an external provider, since Ray's wheel lacks the defaults of the type "fake_multinode".
+        module = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+        provider = {"type": "external", "module": module, "gcs_address": self.address, "head_node_id": _FAKE_HEAD}
+        provider |= dict.fromkeys(["use_node_id_as_ip", "disable_node_updaters", "launch_multiple"], True)
+        provider["disable_launch_config_check"] = True
+        config = {"cluster_name": "test", "provider": provider, "head_node_type": "ray.head.default", "auth": {}}
+        config |= {"upscaling_speed": 10, "file_mounts": {}, "cluster_synced_files": [], **keys}
+        commands = ["initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"]
+        config |= {f"{name}_commands": [] for name in commands}
+        head = {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0}
+        config["available_node_types"] = {"ray.head.default": head, **keys["available_node_types"]}
+        (self.folder / "autoscaling.json").write_text(json.dumps(config))
+        return self.folder / "autoscaling.json"
 
     def _start(self, name, command, variables):
         log = self.folder / f"{name}.log"

@@ -7,8 +7,9 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 if __name__ == "__main__":
-    address, cpus = sys.argv[1:]
+    address, cpus, gpus = sys.argv[1:]
     any_ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
-    node = Node(RayParams(gcs_address=address, num_cpus=int(cpus), object_store_memory=128 << 20, **any_ports))
+    resources = {"num_cpus": int(cpus), "num_gpus": int(gpus) if gpus else None, "object_store_memory": 128 << 20}
+    node = Node(RayParams(gcs_address=address, **resources, **any_ports))
     print("Ray runtime started")
     signal.pause()

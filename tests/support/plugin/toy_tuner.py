@@ -23,6 +23,7 @@ class ToyEntry(Entry):
     faults: dict[int, str] = {}  # noqa: RUF012
     task_fault: str | None = None
     seconds: float = 0  # that each check takes
+    gate: str | None = None  # a file that each check waits for
     check_log: str | None = None  # a file that gets a line for each check
     reference: str = ""
     data: str | None = None
@@ -76,12 +77,15 @@ class ToyKernel:
         self._space, self._n = space, n
 
     def check(self):
+        while self._space["gate"] and not os.path.exists(self._space["gate"]):
+            time.sleep(0.1)
         start = time.time()
         time.sleep(self._space["seconds"])
         if check_log := self._space["check_log"]:
             with open(check_log, "a") as file:
                 cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))))
-                file.write(f"{self._space['toy']} {self._n} {os.getpid()} {cpus} {start} {time.time()}\n")
+                device = os.environ.get("CUDA_VISIBLE_DEVICES") or cpus
+                file.write(f"{self._space['toy']} {self._n} {os.getpid()} {device} {start} {time.time()}\n")
         misbehave(self._space["faults"].get(str(self._n)))
 
     def time(self):
@@ -101,7 +105,7 @@ class ToyBench(Bench):
 class ToyTuner(Tuner):
     name = "toy"
     entries = {"toy": ToyEntry}  # noqa: RUF012
-    kinds = ("cpu", "interpreter")
+    kinds = ("cpu", "interpreter", "cuda") if "TOY_FAKES_GPU" in os.environ else ("cpu", "interpreter")
 
     def plan(self, entry, sources):
         if entry.data:
@@ -114,7 +118,11 @@ class ToyTuner(Tuner):
         return {"toy": os.environ.get("TOY_VERSION", "1")}
 
     def preload(self, hardware):
-        pass
+        if hardware.kind == "cuda":  # the GPU is not there, so the worker's own kernels must not run on it
+            from farm.worker.child import ChildHandler
+
+            ChildHandler.warm_up = lambda self: None
+            ChildHandler.reference_seconds = lambda self: (1.0, 1.0)
 
     def discover(self, request, site):
         space = request.spec
