@@ -11,12 +11,16 @@ from farm.hardware.devices import device_class
 from farm.tuners.model.loading import backend_with
 
 
-def lowered(function):
+def lowered(function, builds=True):
+    """Unless it `builds`, each kernel runs in its PyTorch form instead."""
+
     def build(traced):
         program = lower(traced.module, traced.weights)
         hardware = device_class(program.graph.device, runtime_threads)
         share_torch_threads(runtime_threads())
-        kernels = {x.key: compile_kernel(x, None, hardware, None) for x in program.kernels if not x.is_lookup}
+        kernels = {
+            x.key: compile_kernel(x, None, hardware, None) for x in program.kernels if builds and not x.is_lookup
+        }
         return Executor(program, kernels, runtime_threads(), False)
 
     return torch.compile(function, backend=backend_with(build), dynamic=False, fullgraph=True)

@@ -77,10 +77,12 @@ def _unpadded(x: View) -> tuple[View, list[tuple[int, int]]]:
 def _winograd(call: AtenCall, x: View, weight: View, m: int, padding: Sequence[int], shape: Sequence[int]) -> View:
     """Adds Winograd's input transform, batched matmul and output transform. `shape` and the result are NHWC."""
     build, points, grid = call.build, (m + 2) ** 2, winograd.tile_grid(shape, m)
-    args = [build.contiguous(x.permute(_TO_NHWC)), m, padding, grid]
+    image, taps = build.contiguous(x.permute(_TO_NHWC)), build.contiguous(weight.permute((2, 3, 1, 0)))
+    args = [image, m, padding, grid]
     tiles = build.in_tvm("anchor", "winograd_input", args, (points, math.prod(grid), x.shape[1]), call.dtype)
     filters = build.in_pytorch(winograd.transform_weight, [weight, m], (points, x.shape[1], shape[3]), call.dtype)
-    return build.in_tvm("anchor", "winograd_output", [build.matmul(tiles, filters), m, shape], shape, call.dtype)
+    args = [build.matmul(tiles, filters), m, shape, image, taps, padding]
+    return build.in_tvm("anchor", "winograd_output", args, shape, call.dtype)
 
 
 @rule("max_pool2d_with_indices")

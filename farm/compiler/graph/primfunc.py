@@ -10,9 +10,9 @@ from tvm import te, tirx
 from farm.compiler.graph import winograd
 from farm.compiler.graph.compute import NodeExpressions
 from farm.compiler.graph.kernel import HAND_SCHEDULED, FusedKernel, parameter_shape
-from farm.compiler.graph.nodes import Node, View
+from farm.compiler.graph.nodes import Node, View, map_views
 from farm.compiler.graph.operands import Index, LazyValue, Operands
-from farm.compiler.graph.scalars import Expr, dtype_name, with_plain_nan, working_dtype
+from farm.compiler.graph.scalars import Expr, dtype_name, like, opaque, with_plain_nan, working_dtype
 
 
 def prim_func(kernel: FusedKernel, device: str, *, subnormal_softmax: bool = True) -> tirx.PrimFunc:
@@ -52,7 +52,7 @@ class _KernelValues:
         }
         self.expressions = NodeExpressions(Operands(kernel.nodes, self.read), device, subnormal_softmax)
         self.known: dict[Node, LazyValue] = {}
-        self._cleans_nan = kernel.output.dtype == torch.bfloat16 and _may_make_any_nan(kernel, device)
+        self._kernel, self._device = kernel, device
         # Within a kernel, these nodes are broadcast along rows. They are stored, or every element would recompute them.
         self._shared = {view.node for node in kernel.nodes for view in node.operands() if not view.is_whole}
 
@@ -63,7 +63,7 @@ class _KernelValues:
             if node in self._shared and node.kind != "row":
                 self.known[node] = self.expressions.stored(node.name, node.shape, self.known[node])
         value, dtype = self.known[nodes[-1]], dtype_name(nodes[-1].dtype)
-        return lambda index: (with_plain_nan(value(index)) if self._cleans_nan else value(index)).astype(dtype)
+        return lambda index: _storable(value(index), index, self._kernel, self._device).astype(dtype)
 
     def read(self, view: View) -> LazyValue:
         """Returns an operand's lazy value, which is that of one of the kernel's nodes, or a load from a parameter."""
@@ -81,15 +81,30 @@ class _KernelValues:
         return load
 
 
-def _may_make_any_nan(kernel: FusedKernel, device: str) -> bool:
-    """Says whether a NaN with its low bits set can reach a bfloat16 output.
+def _storable(value: Expr, index: Index, kernel: FusedKernel, device: str) -> Expr:
+    """Returns a kernel's result in a form that TVM stores rightly, which for bfloat16 it may not.
 
-    A CPU passes on the NaN that it is given, and a cast cleans it. A GPU's NaN and a maximum's have every bit set.
+    TVM cannot store a vector whose lanes are all one value. And it rounds a NaN with its low bits set to zero: a CPU
+    passes on the NaN that it is given, and a cast cleans it, but a GPU's NaN and a maximum's have every bit set.
     """
+    if kernel.output.dtype != torch.bfloat16:
+        return value
     wider = any(view.dtype.is_floating_point and view.dtype != torch.bfloat16 for view in kernel.inputs)
     maxima = any(node.name in ("amax", "amin", "max_pool") for node in kernel.nodes)
     computes = any(node.name not in ("copy", "cat", "pad") and node.kind != "lookup" for node in kernel.nodes)
-    return kernel.output.name != "cast" and (wider or maxima or (computes and device == "cuda"))
+    if kernel.output.name != "cast" and (wider or maxima or (computes and device == "cuda")):
+        value = with_plain_nan(value)
+    if index and any(map(_repeats_along_rows, kernel.nodes)):
+        value = tirx.Select(opaque(sum(index[1:], index[0])) >= 0, value, like(value, 0))
+    return value
+
+
+def _repeats_along_rows(node: Node) -> bool:
+    """Says whether the node gives one value for several neighbouring elements, as a broadcast or a border does."""
+    innermost = [[s for n, s in zip(x.shape, x.strides, strict=True) if n != 1][-1:] for x in node.operands()]
+    if node.kind == "shift":
+        return node.name == "pad" or any(stride in ([], [0]) for stride in innermost)
+    return node.kind == "pointwise" and all(stride == [0] for stride in innermost)
 
 
 def _from_expressions(kernel: FusedKernel, values: _KernelValues) -> tirx.PrimFunc:
@@ -114,7 +129,8 @@ def _winograd_transform(kernel: FusedKernel) -> tirx.PrimFunc:
     values = _KernelValues(kernel, tirx.decl_buffer, "cpu")
     transform = next(node for node in kernel.nodes if node.name in HAND_SCHEDULED)
     output = tirx.decl_buffer(kernel.output.shape, dtype_name(kernel.output.dtype), "out")
-    source, *geometry = transform.args
+    source, *rest = transform.args
+    geometry = map_views(rest, lambda view: (values.read(view), view.shape))
 
     def store(index: Index, result: Expr) -> tirx.Stmt:
         values.known[transform] = lambda _: result

@@ -5,19 +5,24 @@ points. For each point, a matmul multiplies tiles by filters, and a last transfo
 
 The matmul is an ordinary kernel. The two transforms around it are straight-line code over vectors of channels, with
 nothing to tune. The `transform_*` functions are their PyTorch forms, and the `*_loops` functions their TVM forms.
+
+The transforms mix all the pixels of a tile, so a NaN, an infinity or a huge value would reach outputs that do not read
+it. The last transform therefore measures each tile, and convolves it directly if it is not finite, or if some of its
+pixels are far smaller than others.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, reduce
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial, reduce
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn import functional
 from tvm import tirx
 
-from farm.compiler.graph.scalars import Expr
+from farm.compiler.graph.scalars import Expr, opaque
 
 LANES = 16  # a cache line of float32
 
@@ -26,6 +31,8 @@ _POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 0.625, -0.625, 1.5, -1.5)}
 # Transformed weights are 4 and 1.8 times as large, so each must serve enough tiles to repay loading it from memory.
 _MIN_TILES = {4: 32, 2: 16}
 _MAX_TRANSFORMED_ELEMENTS = 2**22
+# A tile's spread is the sum of its magnitudes over the sum of each filter's smallest. It is about 200 on random data.
+_MAX_SPREAD, _TINY = 8192.0, 2.0**-126
 
 
 class _Matrices(NamedTuple):
@@ -64,21 +71,39 @@ def transform_weight(weight: torch.Tensor, m: int) -> torch.Tensor:
 def transform_input(x: torch.Tensor, m: int, padding: Sequence[int], grid: Sequence[int]) -> torch.Tensor:
     """Transforms an NHWC image to [point, tile, channel]. `padding` is that above and to the left."""
     bottom, right = (grid[axis] * m + 2 - x.shape[axis] - padding[axis - 1] for axis in (1, 2))
-    padded = torch.nn.functional.pad(x, (0, 0, padding[1], right, padding[0], bottom))
+    padded = functional.pad(x, (0, 0, padding[1], right, padding[0], bottom))
     b = x.new_tensor(_matrices(m).input)
     points = torch.einsum("ai,bj,nhwcij->abnhwc", b, b, padded.unfold(1, m + 2, m).unfold(2, m + 2, m))
     return points.reshape((m + 2) ** 2, -1, x.shape[3])
 
 
-def transform_output(products: torch.Tensor, m: int, shape: Sequence[int]) -> torch.Tensor:
-    """Transforms products of [point, tile, filter] to an NHWC image of that shape."""
+def transform_output(
+    products: torch.Tensor, m: int, shape: Sequence[int], x: torch.Tensor, taps: torch.Tensor, padding: Sequence[int]
+) -> torch.Tensor:
+    """Transforms products of [point, tile, filter] to an NHWC image of that shape.
+
+    The tiles that spread too far come from the image `x` and the HWIO weight `taps` instead.
+    """
     a, grid = products.new_tensor(_matrices(m).output), tile_grid(shape, m)
     tiles = torch.einsum("ia,jb,abnhwc->nhiwjc", a, a, products.reshape(m + 2, m + 2, *grid, shape[3]))
-    return tiles.reshape(shape[0], grid[1] * m, grid[2] * m, shape[3])[:, : shape[1], : shape[2]]
+    out = tiles.reshape(shape[0], grid[1] * m, grid[2] * m, shape[3])[:, : shape[1], : shape[2]]
+    sizes = out.abs().permute(0, 3, 1, 2)
+    total = functional.avg_pool2d(sizes, m, ceil_mode=True, divisor_override=1).sum(1)
+    least = -functional.max_pool2d(-sizes, m, ceil_mode=True).sum(1)
+    if (even := total < least * _MAX_SPREAD + _TINY).all():
+        return out
+    bottom, right = (shape[axis] + 2 - x.shape[axis] - padding[axis - 1] for axis in (1, 2))
+    padded = functional.pad(x, (0, 0, padding[1], right, padding[0], bottom))
+    direct = functional.conv2d(padded.permute(0, 3, 1, 2), taps.permute(3, 2, 0, 1)).permute(0, 2, 3, 1)
+    even = even.repeat_interleave(m, 1).repeat_interleave(m, 2)[:, : shape[1], : shape[2], None]
+    return torch.where(even, out, direct)
 
 
 Load = Callable[[Sequence[Expr]], Expr]
 Store = Callable[[Sequence[Expr], Expr], tirx.Stmt]
+Operand = tuple[Load, Sequence[int]]  # with its shape
+
+_ZERO = tirx.const(0, "float32")
 
 
 def input_loops(
@@ -86,39 +111,134 @@ def input_loops(
 ) -> tirx.Stmt:
     """Returns TVM loops that do what `transform_input` does, reading through `load` and writing through `store`."""
 
-    def tile(number: Expr, image: Expr, top: Expr, left: Expr, channel: Expr) -> Iterator[tirx.Stmt]:
-        def pixel(i: int, j: int) -> Expr:
-            y, x = top + (i - padding[0]), left + (j - padding[1])
-            inside = tirx.all(y >= 0, y < shape[1], x >= 0, x < shape[2])
-            return tirx.if_then_else(inside, load([image, y, x, channel]), tirx.const(0, "float32"))
+    padded = _padded(load, shape, padding)
 
-        return _transform_tile(_matrices(m).input, pixel, lambda a, b, v: store([a * (m + 2) + b, number, channel], v))
+    def tile(number: Expr, image: Expr, top: Expr, left: Expr) -> tirx.Stmt:
+        def vector(channel: Expr, _: Expr) -> Iterator[tirx.Stmt]:
+            return _transform_tile(
+                _matrices(m).input,
+                lambda i, j: padded([image, top + i, left + j, channel]),
+                lambda a, b, value: store([a * (m + 2) + b, number, channel], value),
+            )
 
-    return _over_tiles(grid, m, shape[3], tile)
+        return _over_channels(shape[3], vector)
+
+    return _over_tiles(grid, m, tile)
 
 
-def output_loops(load: Load, store: Store, m: int, shape: Sequence[int]) -> tirx.Stmt:
+def output_loops(
+    load: Load, store: Store, m: int, shape: Sequence[int], x: Operand, taps: Operand, padding: Sequence[int]
+) -> tirx.Stmt:
     """Returns TVM loops that do what `transform_output` does, reading through `load` and writing through `store`."""
+    total, least, smallest = (_local(name, LANES) for name in ("total", "least", "smallest"))
 
-    def tile(number: Expr, image: Expr, top: Expr, left: Expr, channel: Expr) -> Iterator[tirx.Stmt]:
-        def store_pixel(i: int, j: int, value: Expr) -> tirx.Stmt:
-            inside = tirx.all(top + i < shape[1], left + j < shape[2])
-            return tirx.IfThenElse(inside, store([image, top + i, left + j, channel], value), None)
+    def tile(number: Expr, image: Expr, top: Expr, left: Expr) -> tirx.Stmt:
+        def if_inside(i: Expr, j: Expr, *statements: tirx.Stmt) -> tirx.Stmt:
+            return tirx.IfThenElse(tirx.all(top + i < shape[1], left + j < shape[2]), _block(statements), None)
 
-        return _transform_tile(_matrices(m).output, lambda a, b: load([a * (m + 2) + b, number, channel]), store_pixel)
+        def vector(channel: Expr, lane: Expr) -> Iterator[tirx.Stmt]:
+            def store_pixel(i: int, j: int, value: Expr) -> tirx.Stmt:
+                size = tirx.abs(value)
+                lower = tirx.BufferStore(smallest, tirx.min(smallest[lane], size) if i or j else size, [lane])
+                return if_inside(
+                    i, j, store([image, top + i, left + j, channel], value), _add(total, lane, size), lower
+                )
 
-    return _over_tiles(tile_grid(shape, m), m, shape[3], tile)
+            point = partial(_point, load, m, number, channel)
+            yield from _transform_tile(_matrices(m).output, point, store_pixel)
+            yield _add(least, lane, smallest[lane])
+
+        def store_directly(i: Expr, j: Expr, channel: Expr, value: Expr) -> tirx.Stmt:
+            return if_inside(i, j, store([image, top + i, left + j, channel], value))
+
+        padded = _padded(*x, padding)
+        direct = _direct_tile(lambda at: padded([image, top + at[0], left + at[1], at[2]]), taps, m, store_directly)
+        even = opaque(_across_lanes(total) < _across_lanes(least) * _MAX_SPREAD + _TINY)
+        zeros = _vector(lambda lane: _block(tirx.BufferStore(each, _ZERO, [lane]) for each in (total, least)))
+        transformed, repaired = _over_channels(shape[3], vector), tirx.IfThenElse(tirx.Not(even), direct, None)
+        return _block([*map(tirx.AllocBuffer, (total, least, smallest)), zeros, transformed, repaired])
+
+    return _over_tiles(tile_grid(shape, m), m, tile)
 
 
-def _over_tiles(grid: Sequence[int], m: int, channels: int, tile: Callable[..., Iterator[tirx.Stmt]]) -> tirx.Stmt:
-    """Puts the statements that `tile` yields in a parallel loop over tiles, vectorised over channels."""
-    number, group, lane = (tirx.Var(name, "int32") for name in ("tile", "group", "lane"))
+def _direct_tile(pixel: Load, taps: Operand, m: int, store: Callable[..., tirx.Stmt]) -> tirx.Stmt:
+    """Returns loops that convolve one tile directly, a row of it at a time. `pixel` takes a place within the tile."""
+    (tap, (_, _, channels, filters)), sums = taps, _local("sums", m * LANES)
+
+    def row(i: Expr, group: Expr) -> tirx.Stmt:
+        def step(place: Expr, channel: Expr, lane: Expr) -> tirx.Stmt:
+            r, s = place // 3, place % 3
+            weight = tap([r, s, channel, group * LANES + lane])
+            return _block(_add(sums, j * LANES + lane, pixel([i + r, j + s, channel]) * weight) for j in range(m))
+
+        def finish(j: Expr, lane: Expr) -> tirx.Stmt:
+            return store(i, j, group * LANES + lane, sums[j * LANES + lane])
+
+        zeros = _loop(m * LANES, lambda n: tirx.BufferStore(sums, _ZERO, [n]))
+        steps = _loop(9, lambda place: _loop(channels, lambda channel: _vector(partial(step, place, channel))))
+        return _block([tirx.AllocBuffer(sums), zeros, steps, _loop(m, lambda j: _vector(partial(finish, j)))])
+
+    return _loop(m, lambda i: _loop(filters // LANES, partial(row, i)))
+
+
+def _point(load: Load, m: int, number: Expr, channel: Expr, a: int, b: int) -> Expr:
+    return load([a * (m + 2) + b, number, channel])
+
+
+def _padded(load: Load, shape: Sequence[int], padding: Sequence[int]) -> Load:
+    """Returns a load of the NHWC image as if it were surrounded by zeros."""
+
+    def pixel(index: Sequence[Expr]) -> Expr:
+        y, x = index[1] - padding[0], index[2] - padding[1]
+        inside = tirx.all(y >= 0, y < shape[1], x >= 0, x < shape[2])
+        return tirx.if_then_else(inside, load([index[0], y, x, index[3]]), _ZERO)
+
+    return pixel
+
+
+def _over_tiles(grid: Sequence[int], m: int, tile: Callable[..., tirx.Stmt]) -> tirx.Stmt:
+    """Returns a parallel loop over `tile`, which takes a tile's number, its image, and its top and left."""
     _, rows, columns = grid
-    corner = number // (rows * columns), number // columns % rows * m, number % columns * m
-    body = tirx.SeqStmt(list(tile(number, *corner, group * LANES + lane)))
-    body = tirx.For(lane, 0, LANES, tirx.ForKind.VECTORIZED, body)
-    body = tirx.For(group, 0, channels // LANES, tirx.ForKind.SERIAL, body)
-    return tirx.For(number, 0, math.prod(grid), tirx.ForKind.PARALLEL, body)
+    return _loop(
+        math.prod(grid),
+        lambda n: tile(n, n // (rows * columns), n // columns % rows * m, n % columns * m),
+        tirx.ForKind.PARALLEL,
+    )
+
+
+def _over_channels(channels: int, vector: Callable[[Expr, Expr], Iterator[tirx.Stmt]]) -> tirx.Stmt:
+    """Returns vectorised loops over the statements that `vector` yields for a channel and its lane."""
+    return _loop(channels // LANES, lambda group: _vector(lambda lane: _block(vector(group * LANES + lane, lane))))
+
+
+def _loop(extent: int, body: Callable[[Expr], tirx.Stmt], kind: Any = tirx.ForKind.SERIAL) -> tirx.Stmt:
+    variable = tirx.Var("n", "int32")
+    return tirx.For(variable, 0, extent, kind, body(variable))
+
+
+def _vector(body: Callable[[Expr], tirx.Stmt]) -> tirx.Stmt:
+    return _loop(LANES, body, tirx.ForKind.VECTORIZED)
+
+
+def _block(statements: Iterable[tirx.Stmt]) -> tirx.Stmt:
+    first, *rest = statements
+    return tirx.SeqStmt([first, *rest]) if rest else first
+
+
+def _local(name: str, size: int) -> Any:
+    return tirx.decl_buffer((size,), "float32", name, scope="local")
+
+
+def _add(buffer: Any, place: Expr, value: Expr) -> tirx.Stmt:
+    return tirx.BufferStore(buffer, buffer[place] + value, [place])
+
+
+def _across_lanes(buffer: Any) -> Expr:
+    """Adds up a vector's lanes in a tree."""
+    terms = [buffer[lane] for lane in range(LANES)]
+    while half := len(terms) // 2:
+        terms = [a + b for a, b in zip(terms[:half], terms[half:], strict=True)]
+    return terms[0]
 
 
 def _transform_tile(

@@ -9,6 +9,7 @@ from farm.compiler.graph import winograd
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.program import lower
 from farm.tuners.model.loading import backend_with
+from tests.support.lowered import lowered
 from tests.support.models import DEVICES, assert_compiles, assert_same, conv_net, in_tvm, transformer
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -57,11 +58,16 @@ def test_winograd_is_as_exact_as_a_direct_convolution(size, padding, m):
 
     assert winograd.tile_size(residual.permute(0, 2, 3, 1).shape, 48) == m
     assert_compiles(block, x, residual, tolerance=1e-5)
-    tiles = winograd.transform_input(
-        x.permute(0, 2, 3, 1), m, [padding] * 2, winograd.tile_grid((1, *conv(x).shape[2:]), m)
-    )
-    out = winograd.transform_output(tiles @ winograd.transform_weight(conv.weight, m), m, (1, *conv(x).shape[2:], 64))
-    torch.testing.assert_close(out + conv.bias, conv(x).permute(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize(("size", "padding"), [((23, 21), 1), ((9, 10), 0)])
+@pytest.mark.parametrize("kernels", ["tvm", "pytorch"])
+def test_winograd_keeps_nan_infinities_and_huge_values_from_the_outputs_that_do_not_read_them(size, padding, kernels):
+    conv, x = nn.Conv2d(48, 64, 3, padding=padding), torch.randn(1, 48, *size)
+    compiled = lowered(lambda x: conv(x) * 2, builds=kernels == "tvm")
+    torch.testing.assert_close(compiled(x), conv(x) * 2)
+    x[0, 0, 0, 0], x[0, 1, -1, -1], x[0, 2, 4, 0], x[0, 3, 4, 5] = torch.nan, torch.inf, -torch.inf, 1e9
+    torch.testing.assert_close(compiled(x), conv(x) * 2, rtol=1e-3, atol=1e-5, equal_nan=True)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -65,6 +65,15 @@ def test_half_precision_rounds_and_keeps_nan(device, dtype):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_one_bfloat16_fills_a_vector(device):
+    def functions(x):
+        spread = x.amax(1, keepdim=True).expand(-1, 19)
+        return spread.contiguous(), x[:, :1].expand(-1, 16) * 2, functional.pad(x, (9, 18, 1, 1)), torch.cat([x, spread], 1)
+
+    assert_identical(functions, torch.randn(3, 8, device=device).bfloat16())
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_float16_overflows_exactly_where_it_does_in_pytorch(device):
     def functions(x):
         heads = x.view(1, 1, 8, 8)
