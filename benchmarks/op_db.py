@@ -135,6 +135,9 @@ def check_input(op, arguments, special, report):
             problem = None if isinstance(actual, Exception) else f"no error, for {expected!r}"
         else:
             problem = difference(actual, expected)
+        if problem and "conv" in op.name:  # oneDNN skips the padding, and PyTorch's own kernels multiply it by weights
+            with torch.backends.mkldnn.flags(enabled=False):
+                problem = difference(actual, run_once(function, values))
         if problem:
             return "wrong", f"{problem}, {'with special values' if values is special else 'as given'}"
         if not compiled.kernels:

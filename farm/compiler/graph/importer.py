@@ -17,6 +17,7 @@ from farm.compiler.graph.aten_rules import RULES, AtenCall, Attention, BetterInP
 from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.nodes import Node, View, inverse, memory_order
 
+KNOWN_NAMESPACES = ("aten", "prims", "farm")  # of the operators that are not a user's, which may do anything
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.bool, torch.uint8}
 _DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 _RESHAPES = ("view.default", "_unsafe_view.default", "_reshape_alias.default")
@@ -283,7 +284,7 @@ def draws_random_numbers(node: fx.Node) -> bool:
 
 def _is_pure(node: fx.Node) -> bool:
     """Says whether the call is known to do nothing but compute a result from its arguments."""
-    ours = node.target.namespace in ("aten", "prims")
+    ours = node.target.namespace in KNOWN_NAMESPACES
     return ours and bool(node.target._schema.returns) and not draws_random_numbers(node)
 
 

@@ -10,8 +10,8 @@ from torch import fx
 from torch._functorch.aot_autograd import aot_function
 
 from farm.compiler.graph.decompositions import decompositions
-from farm.compiler.graph.importer import UntraceableError, draws_random_numbers
-from farm.compiler.graph.interpolation import with_eager_interpolation
+from farm.compiler.graph.importer import KNOWN_NAMESPACES, UntraceableError, draws_random_numbers
+from farm.compiler.graph.overrides import with_overrides
 
 GraphRunner = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
 
@@ -37,7 +37,7 @@ class Traced:
         A graph with a user's operator does not qualify, since nobody knows what that does.
         """
         namespaces = {getattr(node.target, "namespace", "aten") for node in self.module.graph.nodes}
-        return namespaces <= {"aten", "prims"} and not self.is_random
+        return namespaces <= set(KNOWN_NAMESPACES) and not self.is_random
 
 
 def is_weight(value: Any) -> bool:
@@ -120,5 +120,5 @@ def functional(
 
     traced: list[bool] = []
     autocast = torch._C._is_any_autocast_enabled()  # AOTAutograd turns it off while the traced graph runs
-    wrapped = aot_function(with_eager_interpolation(module.forward), compile_later, decompositions=decompositions())
+    wrapped = aot_function(with_overrides(module.forward), compile_later, decompositions=decompositions())
     return call

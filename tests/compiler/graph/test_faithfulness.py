@@ -68,7 +68,12 @@ def test_half_precision_rounds_and_keeps_nan(device, dtype):
 def test_one_bfloat16_fills_a_vector(device):
     def functions(x):
         spread = x.amax(1, keepdim=True).expand(-1, 19)
-        return spread.contiguous(), x[:, :1].expand(-1, 16) * 2, functional.pad(x, (9, 18, 1, 1)), torch.cat([x, spread], 1)
+        return (
+            spread.contiguous(),
+            x[:, :1].expand(-1, 16) * 2,
+            functional.pad(x, (9, 18, 1, 1)),
+            torch.cat([x, spread], 1),
+        )
 
     assert_identical(functions, torch.randn(3, 8, device=device).bfloat16())
 
@@ -115,6 +120,22 @@ def test_a_scale_factor_that_keeps_the_size_takes_the_pixels_that_pytorch_takes(
         return [functional.interpolate(x, scale_factor=factor) for factor in (1.2, 2.2, 1.6)]
 
     assert_identical(functions, torch.randn(1, 1, 4, 4, device=device))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_functions_that_pytorch_traces_unfaithfully_keep_their_nan_and_infinities(device):
+    def functions(x, classes):
+        resized = [functional.interpolate(x, (7, 5), mode="bilinear", align_corners=each) for each in (False, True)]
+        return *resized, torch.var_mean(x, 2), functional.multi_margin_loss(x[0, 0], classes, reduction="none")
+
+    x, classes = torch.randn(1, 1, 4, 4, device=device), torch.arange(4, device=device)
+    x[0, 0, 1, 1], x[0, 0, 3, 3] = inf, -inf
+    torch.testing.assert_close(lowered(functions)(x, classes), functions(x, classes), equal_nan=True)
+
+
+def test_a_quantile_above_one_is_an_error():
+    with pytest.raises(RuntimeError, match="must be in the range"):
+        lowered(lambda x, q: x.quantile(q))(torch.ones(4), torch.tensor([1.5]))
 
 
 def test_the_statistics_of_a_half_precision_norm_are_read_in_their_dtype():
