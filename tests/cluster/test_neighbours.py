@@ -107,7 +107,8 @@ def test_the_cluster_grows_for_a_campaign_and_shrinks_while_it_has_work_of_anoth
     group = {"resources": {"CPU": 1, level: 1, "object_store_memory": 100 << 20}, "node_config": {}, "max_workers": 4}
     keys = {"available_node_types": {"cpu": group | {"min_workers": 0}}, "max_workers": 4, "idle_timeout_minutes": 0.05}
     with closing(Cluster(dashboard=False, autoscaling=keys, FARM_HARDWARE="cpu")) as cluster:
-        cluster.add_node("standing", FARM_HARDWARE="interpreter")
+        # It may have the same core as a node that is added, and would keep that locked while it is at its gate.
+        cluster.add_node("standing", FARM_HARDWARE="interpreter", FARM_LOCKS=str(farm.folder / "locks"))
         cluster.join(farm)
         gate = farm.folder / "gate"
         with closing(Neighbour(cluster)) as other_job:
