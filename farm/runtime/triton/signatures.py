@@ -6,7 +6,6 @@ were checked on. If a digest changes, widened winners are no longer known to be 
 """
 
 import dataclasses
-from collections.abc import Hashable
 from typing import Any
 
 from triton.runtime.autotuner import Heuristics
@@ -15,6 +14,8 @@ from farm.canonical import digest_of_text
 from farm.runtime.triton.fingerprint import describe, layers
 from farm.runtime.triton.intercept import Arguments, Keywords
 from farm.runtime.triton.launch import Launch, constexprs
+
+Signature = tuple[Any, ...]
 
 _ALIGNMENT = 16  # Triton compiles another binary for a pointer that is not a multiple of this
 _PLAIN = frozenset({int, float, bool, str, type(None)})
@@ -31,7 +32,7 @@ class Signer:
         heuristics = (layer for layer in layers(launch.kernel) if isinstance(layer, Heuristics))
         self._rules = [rule for layer in heuristics for rule in layer.values.items()]
 
-    def __call__(self, args: Arguments, kwargs: Keywords) -> Hashable:
+    def __call__(self, args: Arguments, kwargs: Keywords) -> Signature:
         storages: dict[Any, tuple[int, int]] = {}
         grid = kwargs.get("grid")
         return (
@@ -56,7 +57,7 @@ class Signer:
             return None
 
 
-def signature_digest(signature: Hashable) -> str:
+def signature_digest(signature: Signature) -> str:
     return digest_of_text(repr(signature))[:16]
 
 
@@ -65,7 +66,7 @@ def launch_digest(launch: Launch) -> str:
     return signature_digest(Signer(launch)(launch.args, launch.kwargs))
 
 
-def _layout(value: Any, storages: dict[Any, tuple[int, int]]) -> Hashable:
+def _layout(value: Any, storages: dict[Any, tuple[int, int]]) -> Any:
     """Describes one argument. `storages` has the index and the first tensor's address of each storage seen so far."""
     if hasattr(value, "untyped_storage"):
         address = value.data_ptr()

@@ -62,7 +62,7 @@ def stock_launcher(launch: Launch) -> Launcher:
 
 
 def _is_ours(launch: Launch) -> bool:
-    ours = launch.autotuned and vars(launch.kernel).get("farm_cached")
+    ours = vars(launch.kernel).get("farm_cached", {})
     return bool(ours) and (key := launch.stock_key()) in ours and ours[key] is launch.kernel.cache.get(key)
 
 

@@ -1,6 +1,6 @@
 """Runs each launch of one task on the best config that is checked on it and can launch."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -12,7 +12,7 @@ from farm.runtime.triton import stock
 from farm.runtime.triton.fitting import prevented_launch
 from farm.runtime.triton.intercept import Arguments, Keywords, ensure_benchmark
 from farm.runtime.triton.launch import Launch, Launcher
-from farm.runtime.triton.signatures import Signer, signature_digest
+from farm.runtime.triton.signatures import Signature, Signer, signature_digest
 
 # For each task. A program may pass another scalar, such as a seed, at every launch.
 _MAX_CHECKS, _MAX_FAILURES, _MAX_REMEMBERED = 16, 16, 1024
@@ -64,9 +64,12 @@ class TaskLauncher:
         for index, candidate in enumerate(choice.candidates):
             config, checked = launch.config(candidate), frozenset() if index else choice.checked
             self._options.append(_Option(candidate, config, launch.launcher(config), candidate in listed, checked))
-        self._sign = Signer(launch)
+        # It imports torch. Here, and not at a later launch, a failure leaves the task to stock Triton.
+        from farm.runtime.triton.agreement import why_not_agreeing
+
+        self._sign, self._why_not_agreeing = Signer(launch), why_not_agreeing
         self._always: Launcher | None = None  # set while a listed first option has never failed
-        self._by_signature: dict[Hashable, Launcher] = {}
+        self._by_signature: dict[Signature, Launcher] = {}
         self._stock: Launcher | None = None
         self._checks = 0
         self._has_run = self._has_warned = False
@@ -84,7 +87,7 @@ class TaskLauncher:
         self._always = None  # Triton compiles another binary for other sizes, and that may need more shared memory
         return self._decide(Launch(self._kernel, args, kwargs), self._sign(args, kwargs))
 
-    def _decide(self, launch: Launch, signature: Hashable) -> Any:
+    def _decide(self, launch: Launch, signature: Signature) -> Any:
         """Runs a launch on the first option that may and can run it, and remembers that for its signature."""
         reasons: list[str] = []
         options = self._allowed(launch, signature_digest(signature), reasons)
@@ -130,15 +133,13 @@ class TaskLauncher:
             return None  # these are the options that the program itself passes
         if self._checks == _MAX_CHECKS or _is_rehearsal(launch):
             return UNCHECKED
-        from farm.runtime.triton.agreement import why_not_agreeing
-
         listed = next((each.run for each in self._options if each.is_listed), None)
         if not (listed := listed if launch.autotuned else stock.stock_launcher(launch)):
             return f"{UNCHECKED}, and no listed config is known to be right"
         self._checks += 1
         if not launch.admitted([option.candidate]):
             return "the kernel's pruning rejects it for this call"
-        why = why_not_agreeing(launch, option.candidate, option.run, listed)
+        why = self._why_not_agreeing(launch, option.candidate, option.run, listed)
         return why and f"{UNCHECKED}, and does not pass a check now: {why}"
 
     def _report(self, launch: Launch, why: str, instead: object) -> None:
@@ -156,7 +157,7 @@ class TaskLauncher:
             stock.put_in_cache(launch, next(listed, launch.own_configs[0]))
         self._has_run = True
 
-    def _remember(self, launch: Launch, signature: Hashable, run: Launcher, is_best: bool) -> None:
+    def _remember(self, launch: Launch, signature: Signature, run: Launcher, is_best: bool) -> None:
         """Keeps a decision, unless too many are kept, or a later launch like this one could still be checked."""
         if len(self._by_signature) < _MAX_REMEMBERED and (is_best or not _is_rehearsal(launch)):
             self._by_signature[signature] = run

@@ -3,7 +3,7 @@
 import pytest
 
 from farm.hardware.gpus import visible_gpus
-from tests.support.triton.worker import worker
+from tests.support.triton.worker import JOBS, worker
 
 
 def folder(path, function, shape, block, listed=1, released=False, name="winners", **entry):
@@ -50,6 +50,13 @@ def test_a_buckets_or_the_nearest_winner_is_checked_on_other_sizes(tmp_path, ent
     launches = (20,), (30,), (100, 10), (100,)  # the first launch of 100 has only zeros where the winner is blind
     runs, _ = worker().serve(winners, "widened.py:row_sums", *launches, on_miss="nearest")
     assert runs == [(20, 32), (30, 32), (10, 128), (100, 128)]
+
+
+def test_another_order_of_summation_passes_the_check(tmp_path):
+    shape, buckets = {"m": 16, "n": 32, "k": 64}, {"K": [256]}
+    (task,) = worker().discover("kernels.py:run_matmul", JOBS, shapes=[shape], buckets=buckets)
+    winners = worker().pull(tmp_path / "winners", [(task, task.stock[-1] | {"BLOCK_K": 16})])
+    assert worker().serve(winners, "kernels.py:run_matmul", "cpu", 16, 32, 200, root=JOBS)[1] == []
 
 
 def test_integers_alone_are_not_trusted_to_show_a_fault(tmp_path):

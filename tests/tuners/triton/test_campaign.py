@@ -49,6 +49,12 @@ def test_hangs_and_crashes_become_records_and_do_not_fail_other_kernels(tuned):
     assert summary["outcomes"]["crash"] == 2
 
 
+def test_pulled_winners_say_which_launches_they_were_checked_on(tuned):
+    winners = json.loads((tuned[0].folder / "winners/interpreter/triton/winners.json").read_text())
+    counts = {winner["workload"]["name"]: len(winner["check"].get("launches", ())) for winner in winners}
+    assert (counts["gather"], counts["run_bump"]) == (2, 1)
+
+
 def test_tied_knobs_agree(tuned):
     first, second = (winner["candidate"]["BLOCK"] for winner in tuned[2] if winner["workload"] == "run_bump")
     assert first == second

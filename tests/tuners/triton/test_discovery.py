@@ -1,6 +1,7 @@
 """Tests the keys, digests, spaces and order of the tasks that an entry yields."""
 
 import pytest
+import yaml
 
 from farm.errors import InputError
 from tests.support.triton.worker import JOBS, worker
@@ -150,3 +151,10 @@ def test_formulas_give_a_kernel_its_work():
 def test_a_faulty_formula_is_named(formula, cause):
     with pytest.raises(InputError, match=f"work.flops: .*{cause}"):
         work(flops=formula)
+
+
+def test_a_captured_case_has_the_signature_of_the_programs_launch(tmp_path):
+    live = worker().run("masks.py:capture", tmp_path / "c.yaml")
+    (entry,) = yaml.safe_load((tmp_path / "c.yaml").read_text())["workloads"]
+    (task,) = worker().discover(entry.pop("triton"), tmp_path, **entry)
+    assert task.check["launches"] == [live]

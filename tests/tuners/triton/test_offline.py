@@ -1,8 +1,11 @@
 """Tests compiling and tracing for an absent H100. Tasks come from the interpreter, whose keys are the same."""
 
+from dataclasses import replace
+
 import pytest
 
 from farm.hardware.classes import cuda_class
+from farm.runtime.folder import PulledFolder, write_folder
 from tests.support.triton.worker import HERE, JOBS, worker
 
 pytestmark = pytest.mark.slow
@@ -58,6 +61,13 @@ def test_torch_compile_gets_a_widened_winner_only_where_it_was_checked(tmp_path)
     configs, (miss,) = traced(folder, "square", False, (100, 2))
     assert configs == [[(2, 64)]] and "not checked on a launch like this one" in miss
     assert traced(square_folder(tmp_path / "released", 128, True), "square", False, (100, 1))[0] == [[(2, 64)]]
+
+
+def test_a_check_on_an_accepted_class_does_not_count(tmp_path):
+    (section,) = PulledFolder(square_folder(tmp_path / "h100", 128)).sections()
+    a100 = cuda_class("NVIDIA A100", (8, 0))
+    folder = write_folder(tmp_path / "a100", [replace(section, hardware=a100)], accepted=[a100]).path
+    assert traced(folder, "square", False, (100, 1))[0] == [[(2, 64)]]
 
 
 def test_torch_compile_does_not_get_a_winner_that_cannot_launch(tmp_path):
