@@ -19,6 +19,7 @@ from farm.records.labels import describe_task
 from farm.records.types import Workload, slowdown_of
 from farm.results.artifacts import compiled_artifacts, parse_command
 from farm.results.exporting import export_sections
+from farm.results.revoked_parts import without_revoked_parts
 from farm.results.sources import open_as_store
 from farm.results.toolchains import WantedToolchain
 from farm.runtime.folder import (
@@ -171,6 +172,7 @@ def _choose_sections(
         why = wanted.explain(won, chosen, installed)
         for other, count in missed.items():
             notes.append(f"left out {count} of {name}/{tuner}, tuned with {other}; {why}")
+        chosen = without_revoked_parts(store, tuners()[tuner], chosen, notes)
         if winners := list(_pulled_winners(chosen, store.workloads(keys), tuner in stock_only, notes)):
             sections.append(PulledSection(hardware, tuner, chosen[0].toolchain, winners))
     return sections

@@ -258,6 +258,13 @@ class Tuner(ABC):
     @abstractmethod
     def bench(self, task: Task, site: Site) -> Bench: ...
 
+    def parts(self, candidate: Candidate) -> Mapping[str, Candidate]:
+        """Returns the candidates of other tasks that this one holds copies of, by their workloads' keys.
+
+        A pull leaves a candidate out if one of those has been revoked or found wrong.
+        """
+        return {}
+
     def revive(self, workload: Workload, winner: Candidate, site: Site) -> Task | None:
         """Returns the task of a pulled winner if its definition is enough, so that `farm verify` needs no campaign."""
         return None

@@ -31,6 +31,9 @@ class ExportingTuner:
     entries = ()
     formats = ("lines",)
 
+    def parts(self, candidate):
+        return {}
+
     def toolchain(self, hardware):
         return TOOLCHAIN
 

@@ -34,7 +34,8 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
             copies[id(part)] = part
         else:
             if not isinstance(part, Mapping | tuple | list):
-                copies[id(part)] = type(part).__new__(type(part))
+                kind: Any = type(part)
+                copies[id(part)] = kind.__new__(kind)
                 objects.append(part)
             for each in _parts(part, set()):
                 plan(each)

@@ -81,6 +81,9 @@ class InductorTuner(Tuner):
         gemm = gemm_of(task.workload)
         return GemmBench(gemm, site) if gemm else RecipeBench(task, site)
 
+    def parts(self, candidate: Candidate) -> Mapping[str, Candidate]:
+        return candidate.get("gemms", {})
+
     def revive(self, workload: Workload, winner: Candidate, site: Site) -> Task | None:
         return gemm_task(workload) if gemm_of(workload) else None
 

@@ -247,3 +247,11 @@ def test_a_files_own_precision_holds_in_every_task_and_for_no_other_file(tmp_pat
         use_tf32(False)
         for name in FILES:
             sys.modules.pop(name.removesuffix(".py").removesuffix("/__init__").replace("/", "."), None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fill", ["in place", "resized", "a weight"])
+def test_the_state_is_restored_on_a_gpu(fill):
+    model = InductorModel(Positional(FILLS[fill]), (torch.ones(2),), False).to("cuda")
+    assert [model.run(model.module)[0].tolist() for _ in range(2)] == [[6, 6], [6, 6]]
+    assert model.module.weight.is_cuda and model.module.weight.tolist() == [0, 0]
