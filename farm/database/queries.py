@@ -15,6 +15,12 @@ T = TypeVar("T")
 
 KEYS_PER_QUERY = 5000  # in one IN clause, since databases limit the parameters of a statement
 
+# These run several times for each task, and building a statement takes longer than running it.
+_OF_KIND = (
+    select(records.c.body).where(records.c.task == "", records.c.kind == bindparam("kind")).order_by(records.c.id)
+)
+_OF_TASK = select(records.c.body).where(records.c.task == bindparam("task"))
+
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     """Yields the items in lists of `size`. The last list may be shorter."""
@@ -42,8 +48,7 @@ def workloads_by_key(connection: Connection, keys: Iterable[str]) -> dict[str, W
 
 def records_of_kind(connection: Connection, kind: str) -> list[Any]:
     """Returns the records of a kind that belongs to no task, such as revocations, ordered by id."""
-    query = select(records.c.body).where(records.c.task == "", records.c.kind == kind).order_by(records.c.id)
-    return [json.loads(body) for body in connection.scalars(query)]
+    return [json.loads(body) for body in connection.scalars(_OF_KIND, {"kind": kind})]
 
 
 class Revocations:
@@ -77,7 +82,7 @@ class Revocations:
 
     def history(self, connection: Connection, task: str) -> History:
         """Reads the whole history of the task with this key."""
-        found = connection.scalars(select(records.c.body).where(records.c.task == task))
+        found = connection.scalars(_OF_TASK, {"task": task})
         return History(map(json.loads, found), self.all)
 
     def finals_and_wrong_trials(self, connection: Connection, task: str) -> History:

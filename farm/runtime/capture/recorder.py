@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import Counter
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,8 @@ class LaunchRecorder:
         self._folder = Path(settings.folder)
         self._counts: Counter[str] = Counter()  # launches, by identity
         self._sampled: dict[str, list[str]] = {}  # by task, the identities that it has tried to save
+        self._stored: set[bytes] = set()  # the names of the buffers that any process has stored
+        self._stored_total = self._sizes_read = 0
         self._lock = threading.RLock()
 
     def record(self, launch: Launch) -> None:
@@ -115,8 +118,7 @@ class LaunchRecorder:
         from farm.runtime.capture.arguments import UnreplayableError
         from farm.runtime.capture.saving import save_launch
 
-        tensors = self._folder / "tensors"
-        room = self._settings.most_bytes - sum(file.stat().st_size for file in tensors.glob("[!.]*"))
+        room = self._settings.most_bytes - self._stored_bytes()
         try:
             self._log({"sample": identity, "launch": save_launch(launch, self._store, room)})
         except UnreplayableError as error:
@@ -130,7 +132,20 @@ class LaunchRecorder:
             draft = target.with_name(f".{os.getpid()}")
             draft.write_bytes(content)
             draft.replace(target)
+            with (self._folder / "sizes").open("a") as sizes:
+                sizes.write(f"{name} {content.nbytes}\n")
         return name
+
+    def _stored_bytes(self) -> int:
+        """Returns the size of all processes' buffers. It reads only what they have added to their shared list."""
+        with (self._folder / "sizes").open("a+b") as sizes:
+            sizes.seek(self._sizes_read)
+            for line in takewhile(lambda line: line.endswith(b"\n"), sizes):
+                self._sizes_read += len(line)
+                name, size = line.split()
+                self._stored_total += 0 if name in self._stored else int(size)
+                self._stored.add(name)
+        return self._stored_total
 
     def _log(self, event: Json | str) -> None:
         with (self._folder / f"{os.getpid()}.log").open("a") as log:
