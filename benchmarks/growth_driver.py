@@ -89,7 +89,7 @@ class ReplayNode:
         self._proposed[key] = first + count
         return [numbered_candidate(number, self._is_trace) for number in range(first, first + count)]
 
-    def measure(self, task, slot, candidates, best):
+    def measure(self, task, slot, candidates, best, is_eager):
         trials = [{"candidate": each, "outcome": "ok", **timing()} for each in candidates]
         context = record_fields(task, slot, "trial")
         return Results([stamp() | context | trial for trial in trials], 0)

@@ -126,7 +126,7 @@ def _run_driver(
 def _summary_if_nothing_runs_here(plan: Plan) -> Summary | None:
     """Returns the campaign's failure if this machine can run none of it, so that no cluster or database is made."""
     inventory, unmet = take_inventory(), UnmetHardware(plan)
-    for item in plan.items:
+    for item, *_ in plan.groups:
         for hardware in classes_for(item, inventory):
             unmet.place(item, hardware)
     return Summary([], 0, unmet.problems([inventory]), unmet.notes()) if unmet.nothing_can_run else None

@@ -20,21 +20,25 @@ def needed_toolchains(plan: Plan, inventory: Inventory) -> set[tuple[str, Hardwa
     """Returns each tuner and class that the campaign would run on a node."""
     return {
         (tuner, hardware)
-        for item in plan.items
+        for item in (group[0] for group in plan.groups)
         for hardware in classes_for(item, inventory)
         for tuner in (item.tuner.name, *item.tuner.uses)
     }
 
 
 class UnmetHardware:
-    """Tracks the hardware that a campaign asks for and that no node has offered yet."""
+    """Tracks the hardware that a campaign asks for and that no node has offered yet.
+
+    The first item of each of the plan's groups stands for all of them.
+    """
 
     def __init__(self, plan: Plan) -> None:
-        self._unmet = {item: _requests_of(item) for item in plan.items}
-        self._unplaced = dict.fromkeys(plan.items)  # items that have no class at all
+        self._groups = {group[0]: group for group in plan.groups}
+        self._unmet = {item: _requests_of(item) for item in self._groups}
+        self._unplaced = dict.fromkeys(self._groups)  # those that have no class at all
 
     def place(self, item: Item, hardware: HardwareClass) -> None:
-        """Notes that the item runs on this class."""
+        """Notes that the group which starts with this item runs on this class."""
         self._unplaced.pop(item, None)
         self._unmet[item] = {
             (selector, threads)
@@ -67,7 +71,8 @@ class UnmetHardware:
 
         Such an entry asks for whatever is there, so skipping it is no failure.
         """
-        skipped = {item.place: item.tuner.kinds for item in self._unplaced if not self._unmet[item]}
+        groups = (self._groups[first] for first in self._unplaced if not self._unmet[first])
+        skipped = {item.place: item.tuner.kinds for group in groups for item in group}
         return [
             f"{place} was skipped: it needs {' or '.join(kind for kind in kinds if kind != 'interpreter')}"
             + ("; `hardware: interpreter` checks it without a GPU" if "interpreter" in kinds else "")

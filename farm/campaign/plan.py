@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from farm.campaign.document import Document, read_document
+from farm.campaign.sampling import DrawLimit
 from farm.campaign.schema import Campaign, parse_campaign, parse_entry
 from farm.canonical import Json, canonical
 from farm.errors import InputError
@@ -119,8 +120,9 @@ def plan_campaign(campaign: str | os.PathLike[str] | Mapping[str, Any]) -> Plan:
     if len(settings.workloads) > MAX_REQUESTS:
         raise InputError(f"{document.place(('workloads', MAX_REQUESTS))}: {too_many}")
     items: list[Item] = []
+    limit = DrawLimit()
     for index, value in enumerate(settings.workloads):
-        tuner, entry = parse_entry(value, document, ("workloads", index))
+        tuner, entry = parse_entry(value, document, ("workloads", index), limit)
         place = document.place(("workloads", index))
         if len(getattr(entry, "shapes", None) or ()) > MAX_REQUESTS:
             raise InputError(f"{place}: {too_many}")

@@ -42,9 +42,9 @@ class DrawLimit:
             raise InputError(f"a campaign's sampled shapes may have at most {MAX_DRAWN_CHARACTERS >> 20} MiB of text")
 
 
-def draw_shapes(sample: Sample, limit: DrawLimit | None = None) -> list[Json]:
+def draw_shapes(sample: Sample, limit: DrawLimit) -> list[Json]:
     """Returns `sample.count` distinct shapes that meet the constraints, or fewer if the draws find no more."""
-    names, limit = sorted(sample.ranges), limit or DrawLimit()
+    names = sorted(sample.ranges)
     shapes: list[Json] = []
     try:
         axes = {name: _Axis(sample.ranges[name]) for name in names}

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from farm.campaign.document import Document, Location
-from farm.campaign.sampling import draw_shapes
+from farm.campaign.sampling import DrawLimit, draw_shapes
 from farm.canonical import Json
 from farm.errors import InputError, suggestion
 from farm.tuners.entry import Entry, OneOrMore, Sample, Settings
@@ -38,7 +38,7 @@ def parse_campaign(document: Document) -> Campaign:
     return _validate(Campaign, keys, document, ())
 
 
-def parse_entry(value: Any, document: Document, location: Location) -> tuple[Tuner, Entry]:
+def parse_entry(value: Any, document: Document, location: Location, limit: DrawLimit) -> tuple[Tuner, Entry]:
     """Validates one entry of `workloads`, and returns it with the tuner that a key such as `op` selects."""
     tuner_by_key = {key: tuner for tuner in tuners().values() for key in tuner.entries}
     keys = [str(key).lower() for key in value] if isinstance(value, dict) else []
@@ -49,7 +49,8 @@ def parse_entry(value: Any, document: Document, location: Location) -> tuple[Tun
         raise InputError(f"{document.place(location)}: needs exactly one of {', '.join(tuner_by_key)}{hint}")
     tuner = tuner_by_key[kind_keys[0]]
     model = tuner.entries[kind_keys[0]]
-    return tuner, _validate(model, _with_sampled_shapes(model, value, document, location), document, location)
+    value = _with_sampled_shapes(model, value, document, location, limit)
+    return tuner, _validate(model, value, document, location)
 
 
 class _AnyOfSchemaGenerator(GenerateJsonSchema):
@@ -70,7 +71,9 @@ def json_schema() -> Json:
     return whole.model_json_schema(schema_generator=_AnyOfSchemaGenerator) | {"patternProperties": {"^x-": {}}}
 
 
-def _with_sampled_shapes(model: type[Entry], value: Json, document: Document, location: Location) -> Json:
+def _with_sampled_shapes(
+    model: type[Entry], value: Json, document: Document, location: Location, limit: DrawLimit
+) -> Json:
     """Returns an entry with the shapes that its `sample` draws added after those that it lists."""
     as_written = {str(key).lower(): key for key in value}
     if value.get(as_written.get("sample", "")) is None:
@@ -80,7 +83,7 @@ def _with_sampled_shapes(model: type[Entry], value: Json, document: Document, lo
     try:
         if "shapes" not in model.model_fields:
             raise InputError("this kind of entry has no shapes")
-        drawn = draw_shapes(sample)
+        drawn = draw_shapes(sample, limit)
     except InputError as error:
         raise InputError(f"{document.place(location)}: {error}") from None
     listed = value.get(key := as_written.get("shapes", "shapes")) or []

@@ -18,6 +18,7 @@ from farm.passwords import redact
 from farm.records.types import TaskId
 
 _LIVE_SECONDS, _PLAIN_SECONDS = 0.5, 15.0
+_TASKS_PER_SECOND = 2000  # that are described at most, so that the display takes little of the driver's time
 _MAX_PLAIN_TASKS = 8
 _LINES_PER_CLASS = 4  # a title, the headings, their rule, and how many tasks are left out
 _NUMBERS = ["trials", "µs", "baseline", "speed-up"]
@@ -42,7 +43,8 @@ class _ProgressDisplay:
         if (now := time.monotonic()) < self._next_update:
             return
         progress, seconds = describe(), now - self._started
-        self._next_update = now + (_LIVE_SECONDS if self._live else min(_PLAIN_SECONDS, max(2, seconds / 2)))
+        pause = _LIVE_SECONDS if self._live else min(_PLAIN_SECONDS, max(2, seconds / 2))
+        self._next_update = now + max(pause, len(progress.tasks) / _TASKS_PER_SECOND)
         self._report_lost_nodes(progress.given_up)
         left = self._forecast.seconds_left(progress.tasks, now)
         status = _status_line(progress, left, seconds)

@@ -39,6 +39,13 @@ def prepare(worker: Worker, actor: Any, plan: Plan, warms_up: bool) -> None:
         actor.warm_up.remote(tuner, hardware)  # not awaited
     if not worker.toolchains:
         found = _result(actor, actor.toolchains.remote(list(needed)))
+        for (tuner, hardware), toolchain in found.items():
+            if (
+                (why := worker.inventory.compile_problem(hardware))
+                and isinstance(toolchain, dict)
+                and "nvrtc" in toolchain
+            ):
+                found[tuner, hardware] = f"no toolchain for {tuner}: {why}"
         worker.toolchains = {key: toolchain for key, toolchain in found.items() if not isinstance(toolchain, str)}
         worker.toolchain_errors = sorted({why for why in found.values() if isinstance(why, str)})
     if not worker.toolchains:

@@ -60,8 +60,8 @@ class Driver:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._plan, self._pool, self._wait, self._now = plan, pool, wait, clock
-        pool.on_join, pool.on_loss = self._on_join, self._refresh_slots
-        pool.on_slots, pool.on_wait, pool.slot_demands = self._refresh_slots, self._on_wait, self._slot_demands
+        pool.on_join, pool.on_loss = self._on_join, self._on_change
+        pool.on_slots, pool.on_wait, pool.slot_demands = self._on_change, self._on_wait, self._slot_demands
         self._waits: list[str] = []
         self._shared = SharedState(pool, store, recorder)
         self._queues: dict[tuple[str, HardwareClass, str], TaskQueue] = {}  # by tuner, class and toolchain digest
@@ -73,7 +73,7 @@ class Driver:
         self._unmet = UnmetHardware(plan)
         self._last_had_workers: dict[TaskQueue, float] = {}
         self.problems: list[str] = []  # failures that belong to no task
-        self._has_bad_entry = False
+        self._has_bad_entry = self._have_slots_changed = False
 
     def run(self, on_progress: ProgressListener) -> None:
         """Runs the campaign to its end.
@@ -123,7 +123,7 @@ class Driver:
         slots: defaultdict[str, set[WorkerSlot]] = defaultdict(set)
         for queue in self._queues.values():
             slots[queue.hardware.name].update(queue.slots.all)
-        busy = Counter(slot.hardware.name for (_, slot), load in self._shared.load.items() if load)
+        busy = Counter(slot.hardware.name for (_, slot), load in self._shared.load.counts.items() if load)
         classes = [ClassReport(name, len(of_class), busy[name]) for name, of_class in slots.items()]
         missing = [] if self._pool.is_starting else sorted({selector for selector, _ in self._unmet.missing()})
         given_up = self._unused_nodes() + self.problems
@@ -150,9 +150,8 @@ class Driver:
                     if (first, queue) not in self._planned:
                         self._planned.add((first, queue))
                         self._discoveries.add(items, queue)
-                        for item in items:
-                            self._unmet.place(item, hardware)
-        self._refresh_slots()
+                        self._unmet.place(first, hardware)
+        self._on_change()
 
     def _queue(self, tuner: str, hardware: HardwareClass, worker: Worker) -> TaskQueue:
         """Returns the queue for the toolchain that this worker has, and makes it if it is new."""
@@ -163,11 +162,16 @@ class Driver:
             self._queues[key].refresh_slots()
         return self._queues[key]
 
-    def _refresh_slots(self) -> None:
-        for queue in self._queues.values():
-            queue.refresh_slots()
+    def _on_change(self) -> None:
+        """Notes that the workers or their slots have changed. Hundreds may in one turn, which looks at them once."""
+        self._have_slots_changed = True
 
     def _advance(self) -> None:
+        if self._have_slots_changed:
+            self._have_slots_changed = False
+            for queue in self._queues.values():
+                queue.refresh_slots()
+            self._waiting.forget_blockers()
         for hardware, clock in self._class_clocks.items():
             clock.tick(any(queue.slots for queue in self._queues.values() if queue.hardware == hardware))
         self._discoveries.send()

@@ -1,6 +1,6 @@
 """Tracks the slots that a queue can measure on, and how much work each has room for."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from farm.hardware.slots import Slot
 
 BATCHES_PER_SLOT = 2  # one is built while the other is timed
 _SMALLEST_BATCH = 8
+_MANY_SLOTS = 64
 
 
 class WorkerSlot(NamedTuple):
@@ -19,14 +20,27 @@ class WorkerSlot(NamedTuple):
     slot: Slot
 
 
+class SlotLoads:
+    """Counts the candidates at each slot. All queues share it, since several tuners may use one slot."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[WorkerSlot] = Counter()
+        self.watchers: list[QueueSlots] = []
+
+    def add(self, slot: WorkerSlot, candidates: int) -> None:
+        load = self.counts[slot] = self.counts[slot] + candidates
+        for watcher in self.watchers:
+            watcher.note_load(slot, load - candidates, load)
+
+
 class QueueSlots:
-    """Holds the slots of one class on the workers that serve a queue, and the batch size that suits them.
+    """Holds the slots of one class on the workers that serve a queue, and the batch size that suits them."""
 
-    `load` counts the candidates at each slot. All queues share it, since several tuners may use one slot.
-    """
-
-    def __init__(self, hardware: HardwareClass, load: Counter[WorkerSlot]) -> None:
-        self._hardware, self._load = hardware, load
+    def __init__(self, hardware: HardwareClass, load: SlotLoads) -> None:
+        self._hardware, self._load = hardware, load.counts
+        load.watchers.append(self)
+        self._by_load: defaultdict[int, dict[WorkerSlot, None]] = defaultdict(dict)  # longest at that load first
+        self.total_load = 0
         self.all: list[WorkerSlot] = []
         self.nodes: frozenset[str] = frozenset()  # that could serve the queue, whether or not a slot is held there
         self.workers: list[Worker] = []  # that hold a slot
@@ -40,6 +54,10 @@ class QueueSlots:
         workers = list(workers)
         self.nodes = frozenset(worker.node_id for worker in workers)
         self.all = [WorkerSlot(worker, slot) for worker in workers for slot in worker.slots(self._hardware)]
+        self._by_load.clear()
+        for slot in self.all:
+            self._by_load[self._load[slot]][slot] = None
+        self.total_load = sum(load * len(slots) for load, slots in self._by_load.items())
         self.workers = list(dict.fromkeys(each.worker for each in self.all))
         self.cores = sum(worker.cores for worker in self.workers)
         if workers:
@@ -47,7 +65,7 @@ class QueueSlots:
             inventory = workers[0].inventory
             cores_per_slot = len(inventory.cores) // len(inventory.slots(self._hardware))
             builds = cores_per_slot * 3 // 2 if self._hardware.kind == "cuda" else cores_per_slot
-            self.batch_size = max(_SMALLEST_BATCH, builds)
+            self.batch_size = max(_SMALLEST_BATCH, builds) * (2 if self.are_many else 1)
 
     @property
     def capacity(self) -> int:
@@ -55,13 +73,23 @@ class QueueSlots:
         return BATCHES_PER_SLOT * self.batch_size * len(self.all)
 
     @property
-    def total_load(self) -> int:
-        return sum(self._load[slot] for slot in self.all)
+    def are_many(self) -> bool:
+        """Says whether there are so many that the driver's own time matters, and it should do less for each trial."""
+        return len(self.all) > _MANY_SLOTS
+
+    def note_load(self, slot: WorkerSlot, before: int, after: int) -> None:
+        if slot in self._by_load.get(before, ()):
+            del self._by_load[before][slot]
+            self._by_load[after][slot] = None
+            self.total_load += after - before
+            if not self._by_load[before]:
+                del self._by_load[before]
 
     def room_at(self, slot: WorkerSlot) -> int:
         return BATCHES_PER_SLOT * self.batch_size - self._load[slot]
 
     def open_slot(self) -> WorkerSlot | None:
         """Returns the least loaded slot, if it has room for half a batch. Less is not worth a call."""
-        slot = min(self.all, key=self._load.__getitem__)
-        return slot if 2 * self.room_at(slot) >= self.batch_size else None
+        load = min(self._by_load)
+        has_room = 2 * (BATCHES_PER_SLOT * self.batch_size - load) >= self.batch_size
+        return next(iter(self._by_load[load])) if has_room else None

@@ -1,8 +1,9 @@
 """Holds what all queues of a campaign share, and reads and writes the database for them."""
 
-from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from farm.canonical import canonical
 from farm.cluster.protocol import WorkerPool
@@ -10,12 +11,13 @@ from farm.database.connection import UnavailableError
 from farm.database.recorder import Recorder
 from farm.database.rows import RecordRow
 from farm.database.store import Store
-from farm.driver.queue_slots import WorkerSlot
+from farm.driver.queue_slots import SlotLoads
 from farm.driver.task_run import TaskRun
 from farm.driver.trials import TaskTrials
 from farm.records.types import Alias, Candidate, Trial, Workload, names_of
 
 _MAX_SEEDS, _MAX_RELATED_TRIALS = 8, 4000
+_BRIEF_RELATED_TRIALS, _BRIEF_RELATED_TASKS = 512, 8
 
 
 @dataclass
@@ -25,7 +27,7 @@ class SharedState:
     pool: WorkerPool
     store: Store
     recorder: Recorder
-    load: Counter[WorkerSlot] = field(default_factory=Counter)  # candidates at each slot
+    load: SlotLoads = field(default_factory=SlotLoads)
     records: list[RecordRow] = field(default_factory=list)  # that have arrived since the last `save`
     workloads: dict[str, Workload] = field(default_factory=dict)  # to be saved with them, by key
 
@@ -50,18 +52,20 @@ class SharedState:
             longer = max(stored, ours, key=lambda workload: len(canonical({**workload, "aliases": []})))
             self.workloads[run.id.workload] = {**longer, "aliases": [aliases[key] for key in sorted(aliases)]}
 
-    def warm_start(self, run: TaskRun) -> tuple[list[Candidate], list[Trial]]:
-        """Returns the seeds and the related trials for a new search.
+    def warm_start(self, run: TaskRun, is_brief: bool) -> tuple[list[Candidate], Any]:
+        """Returns the seeds and the related trials for a new search, and if it `is_brief`, fewer of those trials.
 
         While the database is behind or down it returns fewer, since a colder start is better than none.
         """
-        seeds, related = run.trials.seeds(), []
+        seeds = run.trials.seeds()
+        related: Sequence[Trial] = []
+        limit, tasks = (_BRIEF_RELATED_TRIALS, _BRIEF_RELATED_TASKS) if is_brief else (_MAX_RELATED_TRIALS, None)
         if not self.recorder.backlog:
             with suppress(UnavailableError):
                 workload = run.task.workload
                 seeds += self.store.seeds(run.id, _MAX_SEEDS)
                 seeds = seeds or self.store.namesake_seeds(run.id, workload, _MAX_SEEDS)
-                related = self.store.related(workload["family"], run.id, _MAX_RELATED_TRIALS, workload["shape"])
+                related = self.store.related(workload["family"], run.id, limit, workload["shape"], tasks)
         return seeds, related
 
     def reload_trials(self, run: TaskRun) -> None:

@@ -97,6 +97,7 @@ def steady_time(trial: Trial) -> float:
 def _file() -> sqlite3.Connection:
     connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
     connection.execute("PRAGMA journal_mode=OFF")
+    connection.execute("PRAGMA cache_size=-16384")  # in KiB; enough for the keys of the tasks under way
     connection.execute("CREATE TABLE trials (owner, key, steady, measured, trial, UNIQUE (owner, key))")
     connection.execute("BEGIN")  # never committed, since nothing else reads the file and a commit takes time
     return connection

@@ -1,22 +1,24 @@
 """Hands the tasks of one tuner, class and toolchain to the workers that can run them."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from farm.canonical import Encoded
-from farm.cluster import transit
+from farm.cluster import measuring, transit
 from farm.cluster.protocol import Reply, Worker, WorkerCall
-from farm.database.rows import record_row
+from farm.database.rows import RecordRow, record_row
 from farm.driver import budget, common_configs
+from farm.driver.active_tasks import ActiveTasks
 from farm.driver.queue_slots import QueueSlots, WorkerSlot
+from farm.driver.releases import Releases
 from farm.driver.searchers import SearcherState
 from farm.driver.shared_state import SharedState
 from farm.driver.task_run import TaskRun
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
 from farm.records.types import Toolchain
+from farm.tuners.entry import Budget
 from farm.tuners.protocol import Knowledge
 from farm.worker.node import Results, SearcherLostError, WorkerNode
 
@@ -37,40 +39,47 @@ class TaskQueue:
         self.tuner, self.hardware, self.toolchain = tuner, hardware, toolchain
         self._clock, self._shared, self._pool = clock, shared, shared.pool
         self.runs: dict[str, TaskRun] = {}  # in any stage, by workload key
-        self.active: list[TaskRun] = []  # those that are searching or in their final
+        self.active = ActiveTasks()
+        self._releases = Releases(shared.pool, hardware)
+        self._has_time: dict[Budget, bool] = {}  # for each budget with minutes, as of the last turn
         self.slots = QueueSlots(hardware, shared.load)
 
     def refresh_slots(self) -> None:
         """Finds the workers that have this queue's toolchain. Call it when they or their slots have changed."""
         key, workers = (self.tuner, self.hardware), self._pool.workers.values()
         self.slots.set_workers(worker for worker in workers if worker.toolchains.get(key) == self.toolchain)
+        self.active.offer_all()
 
     def start(self, run: TaskRun) -> None:
         """Starts a task's search, from the records that the database already has."""
         run.start_search(self._shared.store.history(run.id))
-        self.active.append(run)
+        self.active.add(run)
+        if run.budget.minutes:
+            self._has_time.setdefault(run.budget, True)
         self._shared.add_aliases(run)
 
     def advance(self) -> None:
         """Ends the searches that are over, and starts every call that there is room for."""
-        runs = sorted(self.active, key=self._priority)
-        for run in runs:
-            self._finish_search(run)
-        for run, common in common_configs.due(self.runs, self.active):
-            run.start_common(common)
+        active = self.active
+        self._notice_deadlines()
+        while active.to_finish:
+            self._finish_search(active.to_finish.pop())
+        if active.may_choose_common:
+            for run, common in common_configs.due(self.runs, active):
+                run.start_common(common)
+                active.update(run)
+        self._releases.send(self._clock.seconds, at_once=not active)
         if not self.slots:
             return
-        share = math.ceil(sum(run.in_flight + len(run.proposed) for run in runs) / len(self.slots))
-        for run in runs:
-            self._dispatch(run, share)
+        share = math.ceil(active.candidates / len(self.slots))
+        while active.to_dispatch and self.slots.open_slot():
+            self._dispatch(active.to_dispatch.pop(), share)
         # A searcher uses one core, so slots with large batches get extra room for several tasks to propose at once.
         room = self.slots.capacity + self.slots.batch_size // 4 * self.slots.batch_size
-        room -= self.slots.total_load
-        room -= sum(run.searchers.requested + len(run.proposed) for run in runs)
-        for run in runs:
-            if room <= 0:
-                break
-            room -= self._request_candidates(run)
+        room -= self.slots.total_load + active.unsent
+        while active.to_refill and room > 0:
+            room -= self._request_candidates(run := active.to_refill.pop())
+            active.check_if_over(run)
 
     def end(self, run: TaskRun, error: str | None = None) -> None:
         """Marks a task as done, or with an `error` as failed, and frees what the driver and the workers hold for it."""
@@ -82,13 +91,11 @@ class TaskQueue:
         run.trials.spilled.clear()
         if run in self.active:
             self.active.remove(run)
-            for worker in self.slots.workers:
-                self._pool.call(worker, WorkerNode.release, run.id.workload, self.hardware)
+        self._releases.note_end(run)
 
     def least_busy_worker(self) -> Worker:
         """Returns the worker that hosts the fewest of this queue's searchers."""
-        searchers = Counter(state.worker for run in self.active for state in run.searchers.states)
-        return min(self.slots.workers, key=searchers.__getitem__)
+        return min(self.slots.workers, key=self.active.searchers.__getitem__)
 
     def seconds_left(self, run: TaskRun) -> float:
         return budget.seconds_left(run.budget, self._clock, len(self.active) / max(1, len(self.slots)))
@@ -104,12 +111,14 @@ class TaskQueue:
         most = min(budget.most_in_flight(run.most_trials, run.trials), _LARGEST_PROPOSAL * run.task.most_searchers)
         return int(max(1, run.in_flight, min(most, run.in_flight + to_come)))
 
-    def _priority(self, run: TaskRun) -> float:
-        """Returns the key by which tasks are served, lowest first.
-
-        Without a time limit they keep the campaign's order, so that the first are finished first.
-        """
-        return -budget.expected_gain(run.task.weight, run.trials, run.in_flight) if run.budget.minutes else 0
+    def _notice_deadlines(self) -> None:
+        """Has every task looked at again if some budget's time has run out, or has been given back."""
+        finals_per_slot = len(self.active) / max(1, len(self.slots))
+        has_time = {each: budget.seconds_left(each, self._clock, finals_per_slot) > 0 for each in self._has_time}
+        if has_time != self._has_time:
+            self._has_time = has_time
+            for run in self.active:
+                self.active.update(run)
 
     def _allowance(self, run: TaskRun) -> float:
         """Returns how many more trials the task may start now. Common candidates come on top of its budget."""
@@ -148,6 +157,8 @@ class TaskQueue:
             knowledge = self._knowledge(run, searcher.index)
         results = run.trials.spilled.for_sending(searcher.unobserved)
         searcher.unobserved, searcher.requested = [], count
+        self.active.recount(run)
+        self._releases.note_use(run, searcher.worker)
         call = self._pool.call(
             searcher.worker, transit.propose, run.task, self.hardware, knowledge, results, count, searcher.index
         )
@@ -155,7 +166,7 @@ class TaskQueue:
 
     def _knowledge(self, run: TaskRun, index: int) -> Knowledge:
         """Returns what a searcher is built from. Only the first gets seeds, or each would propose them."""
-        seeds, related = self._shared.warm_start(run) if index == 0 else ([], [])
+        seeds, related = self._shared.warm_start(run, self.slots.are_many) if index == 0 else ([], [])
         if run.pending_common:
             seeds = list(run.pending_common.values())
         trials = run.trials.spilled.for_sending()
@@ -171,6 +182,7 @@ class TaskQueue:
         elif not run.has_ended:
             searcher.record_reply(None if reply.value is None else run.accept(reply.value), run.in_flight)
             run.is_exhausted |= run.searchers.have_ended
+        self.active.update(run)
 
     def _dispatch(self, run: TaskRun, share: int) -> None:
         """Sends the task's final, or batches of its proposed candidates, to slots that have room.
@@ -183,12 +195,15 @@ class TaskQueue:
             most = min(self.slots.batch_size, self.slots.room_at(slot), share)
             size = int(min(most, len(run.proposed), self._allowance(run)))
             if size < 1:
-                return
+                self.active.recount(run)
+                return self.active.check_if_over(run)
             self._send_batch(run, slot, [run.proposed.popleft() for _ in range(size)])
+        self.active.update(run)
 
     def _send_batch(self, run: TaskRun, slot: WorkerSlot, batch: Sequence[transit.Proposal]) -> None:
         run.in_flight += len(batch)
-        call = self._pool.call(slot.worker, transit.measure, run.task, slot.slot, batch, run.trials.best)
+        is_eager = not self.slots.are_many
+        call = self._pool.call(slot.worker, measuring.measure, run.task, slot.slot, batch, run.trials.best, is_eager)
         self._occupy(slot, call, run, batch)
 
     def _send_final(self, run: TaskRun, slot: WorkerSlot) -> None:
@@ -197,16 +212,16 @@ class TaskQueue:
         call = self._pool.call(slot.worker, WorkerNode.final, run.task, slot.slot, finalists, incumbents)
         self._occupy(slot, call, run, [])
 
-    def _occupy(
-        self, slot: WorkerSlot, call: WorkerCall[Results], run: TaskRun, batch: Sequence[transit.Proposal]
-    ) -> None:
+    def _occupy(self, slot: WorkerSlot, call: WorkerCall[Any], run: TaskRun, batch: Sequence[transit.Proposal]) -> None:
         """Adds a call to its slot's load until it replies. A final, which has no batch, counts as a full one."""
         load = len(batch) or self.slots.batch_size  # that size may change before the reply, as nodes come and go
-        self._shared.load[slot] += load
+        self._shared.load.add(slot, load)
+        self._releases.note_use(run, slot.worker)
 
         def on_reply(reply: Reply[Results]) -> None:
-            self._shared.load[slot] -= load
+            self._shared.load.add(slot, -load)
             self._on_results(run, slot, batch, reply)
+            self.active.update(run)
 
         call.then(on_reply)
 
@@ -225,21 +240,24 @@ class TaskQueue:
         else:
             results = reply.value
             assert results
-            self._record(run, results.records, is_final=not batch)
+            self._record(run, results.records, results.rows if isinstance(results, measuring.EncodedResults) else None)
             run.baseline = min(run.baseline, results.preview.baseline)
             run.roofline = run.roofline or results.preview.roofline
             if results.unbuilt and not run.has_ended:
                 self._send_batch(run, slot, results.unbuilt)  # that worker is still building them
             self._discount_wait(slot.worker, results.waited)
 
-    def _record(self, run: TaskRun, records: list[Any], is_final: bool) -> None:
-        """Adds a reply's records to the task, and to the next save."""
-        for record in records:
-            if record["kind"] == "final":
-                run.trials.place_in_history(record)
-        rows = list(map(record_row, records))
+    def _record(self, run: TaskRun, records: list[Any], rows: list[RecordRow] | None) -> None:
+        """Adds a reply's records to the task, and to the next save. Those of a final come without `rows`."""
+        is_final = rows is None
+        if rows is None:
+            for record in records:
+                if record["kind"] == "final":
+                    run.trials.place_in_history(record)
+            rows = list(map(record_row, records))
         self._shared.records += rows
-        self._shared.workloads[run.id.workload] = run.task.workload
+        if not run.outcomes:
+            self._shared.workloads[run.id.workload] = run.task.workload
         keys = run.trials.add(records, rows)
         run.seen.difference_update(keys)
         run.retries = 0
@@ -254,25 +272,27 @@ class TaskQueue:
 
         `waited` is the worker's total so far, and replies may arrive out of order.
         """
-        self._clock.seconds -= max(0, waited - worker.waited) / len({*self.slots.workers, worker})
-        worker.waited = max(worker.waited, waited)
+        if waited > worker.waited:
+            self._clock.seconds -= (waited - worker.waited) / len({*self.slots.workers, worker})
+            worker.waited = waited
 
     def _finish_search(self, run: TaskRun) -> None:
         """Moves a task on, if its search is over: to its common candidates, then to its final, then to its end."""
         if run.stage != "searching" or run.searchers.requested or run.in_flight:
             return
         if self._allowance(run) >= 1 and (run.proposed or not run.is_exhausted):
-            return
+            return self.active.offer(run)
         run.is_exhausted = True
         run.proposed.clear()
         if run.common and run.shortlist is None:
             run.shortlist = common_configs.shortlist(run.trials.spilled.values(), run.most_trials, run.common)
         if run.common and run.pending_common is None:
-            return  # until its family's other shapes are searched
+            return self.active.recount(run)  # until its family's other shapes are searched
         if not run.has_held_final:
             self._shared.reload_trials(run)
         if not run.has_held_final and run.trials.needs_final():
             run.stage = "final"
+            self.active.update(run)
         else:
             self.end(run, None if run.trials.winner() else run.trials.why_no_winner())
 

@@ -19,6 +19,7 @@ class WaitingTasks:
     def __init__(self, pool: WorkerPool, queues: Collection[TaskQueue]) -> None:
         self._pool, self._queues = pool, queues
         self._waiting: list[tuple[TaskQueue, TaskRun]] = []
+        self._blockers: dict[TaskRun, TaskRun] = {}  # for a waiting task, a predecessor that had not ended
         self._unresolved: Counter[TaskQueue] = Counter()
 
     def __len__(self) -> int:
@@ -34,11 +35,7 @@ class WaitingTasks:
 
     def start_ready(self) -> None:
         """Starts the tasks that wait for no other. One with `Task.after` is first resolved on a worker."""
-        ready = [
-            (queue, run)
-            for queue, run in self._waiting
-            if run.stage == "waiting" and all(other.has_ended for other in self._predecessors(queue, run))
-        ]
+        ready = [(queue, run) for queue, run in self._waiting if run.stage == "waiting" and self._is_free(queue, run)]
         is_idle = not any(queue.active for queue in self._queues)
         if not ready and is_idle and all(run.stage == "waiting" for _, run in self._waiting):
             ready = self._waiting[:1]  # they wait for each other, so one must go first
@@ -53,6 +50,18 @@ class WaitingTasks:
     def unresolved(self, queue: TaskQueue) -> int:
         """Returns how many of a queue's tasks need a worker to resolve them now."""
         return self._unresolved[queue]
+
+    def forget_blockers(self) -> None:
+        """Has each task's predecessors found again. Call it when the queues' nodes have changed."""
+        self._blockers.clear()
+
+    def _is_free(self, queue: TaskQueue, run: TaskRun) -> bool:
+        """Says whether all of a task's predecessors have ended. It looks at all only once the last that had not has."""
+        if (blocker := self._blockers.get(run)) and not blocker.has_ended:
+            return False
+        if running := [other for other in self._predecessors(queue, run) if not other.has_ended]:
+            self._blockers[run] = running[-1]
+        return not running
 
     def _predecessors(self, queue: TaskQueue, run: TaskRun) -> list[TaskRun]:
         """Returns the tasks that `run` waits for.

@@ -158,11 +158,14 @@ class WorkerNode:
         return proposals
 
     @_handling_child_errors
-    def measure(self, task: Task, slot: Slot, candidates: Sequence[Candidate], best: float = math.inf) -> Results:
+    def measure(
+        self, task: Task, slot: Slot, candidates: Sequence[Candidate], best: float = math.inf, is_eager: bool = True
+    ) -> Results:
         """Builds, checks and briefly times a batch, and returns a trial for each candidate.
 
         Those that build so slowly that they would hold up the others come back in `unbuilt` instead.
         `best` is the task's fastest time so far; a candidate that is far slower gets fewer samples.
+        Unless it `is_eager`, a GPU too waits for most of the batch, so that the driver gets fewer replies.
         """
         state, timer, factory = self._resources(task, slot)
         if not state.has_started:
@@ -170,7 +173,7 @@ class WorkerNode:
             state.builds.start(task, candidates)  # they run while the bench is set up
             state.preview = timer.preview(factory, task)
         # Timing on a GPU pauses no builder, so there it need not wait for a full batch.
-        unbuilt = state.builds.wait_for_some(task, candidates, is_eager=slot.gpu is not None)
+        unbuilt = state.builds.wait_for_some(task, candidates, is_eager=is_eager and slot.gpu is not None)
         candidates = [candidate for candidate in candidates if candidate not in unbuilt]
         built, failures = self._prepare(task, slot, candidates)
         batch = timer.screen(factory, task, built, best, state.retried) if built else TimingBatch()

@@ -44,6 +44,14 @@ def test_drawing_stops_once_every_shape_has_been_seen(monkeypatch):
     assert len(shapes(count=10_000, ranges={"m": [1, 2, 2, 3], "n": 4, "k": 4}, constraints="m < 3")) == 2
 
 
+def test_all_of_a_campaigns_samples_share_one_limit(monkeypatch):
+    monkeypatch.setattr(sampling, "MAX_DRAWN_VALUES", 100_000)
+    entry = {"op": "dense", "sample": {"count": 40, "ranges": RANGES, "constraints": "m * n == 16"}}
+    assert len(plan_campaign({"workloads": [entry]}).items) == 2
+    with pytest.raises(InputError, match="at most 100,000 values in all"):
+        plan_campaign({"workloads": [entry] * 5})
+
+
 def test_long_values_are_not_multiplied_by_the_count():
     with pytest.raises(InputError, match="16 MiB of text"):
         shapes(count=10_000, ranges=RANGES | {"k": ["x" * 2_000_000]})

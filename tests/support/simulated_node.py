@@ -108,7 +108,7 @@ class SimulatedWorker:
         searcher.observe(results)
         return searcher.propose(count)
 
-    def measure(self, task, slot, candidates, best):
+    def measure(self, task, slot, candidates, best, is_eager):
         self._begin("measure")
         self._occupy(slot, task, candidates, is_final=False)
         return Results(self._trials(task, slot, candidates), 0)
