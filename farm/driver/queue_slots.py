@@ -77,6 +77,14 @@ class QueueSlots:
         """Says whether there are so many that the driver's own time matters, and it should do less for each trial."""
         return len(self.all) > _MANY_SLOTS
 
+    @property
+    def lookahead(self) -> int:
+        """Returns how many candidates may be asked for beyond what the slots hold, so that none waits for a searcher.
+
+        A searcher uses one core, so slots with large batches need several tasks to propose at once.
+        """
+        return self.batch_size * max(self.batch_size // 4, len(self.all) if self.are_many else 0)
+
     def note_load(self, slot: WorkerSlot, before: int, after: int) -> None:
         if slot in self._by_load.get(before, ()):
             del self._by_load[before][slot]

@@ -74,9 +74,7 @@ class TaskQueue:
         share = math.ceil(active.candidates / len(self.slots))
         while active.to_dispatch and self.slots.open_slot():
             self._dispatch(active.to_dispatch.pop(), share)
-        # A searcher uses one core, so slots with large batches get extra room for several tasks to propose at once.
-        room = self.slots.capacity + self.slots.batch_size // 4 * self.slots.batch_size
-        room -= self.slots.total_load + active.unsent
+        room = self.slots.capacity + self.slots.lookahead - self.slots.total_load - active.unsent
         while active.to_refill and room > 0:
             room -= self._request_candidates(run := active.to_refill.pop())
             active.check_if_over(run)
