@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from farm.compiler.graph.eager import eager_function
-from farm.compiler.graph.nodes import Node, NodeKind, Shape, View, inverse, map_views, memory_order
+from farm.compiler.graph.nodes import Node, NodeKind, Shape, View, broadcast_shape, inverse, map_views, memory_order
 from farm.compiler.graph.scalars import dtype_name
+from farm.compiler.graph.sizes import UndecidedSizeError, typical
 
 
 class GraphBuilder:
@@ -45,7 +46,7 @@ class GraphBuilder:
         helper must not be renamed.
         """
         node = Node("pytorch", function.__name__, tuple(args), shape, dtype, function)
-        node.static = all(view.node.static for view in node.operands())
+        node.static = all(view.node.static for view in node.operands()) and not node.sizes
         return self.add(node)
 
     def zero(self, dtype: torch.dtype, device: torch.device) -> View:
@@ -59,7 +60,7 @@ class GraphBuilder:
         """Returns `x` if it is contiguous, or else a contiguous copy, which is made ahead of time for a weight."""
         if x.is_contiguous:
             return x
-        return self.in_pytorch(torch.clone, [x], x.shape, x.dtype) if x.node.static else self.copy(x)
+        return self.in_pytorch(torch.clone, [x], x.shape, x.dtype) if x.is_static else self.copy(x)
 
     def unsliced(self, x: View) -> View:
         """Returns `x` as a view that covers its buffer in any order, by copying a slice. Products take no slices."""
@@ -71,7 +72,8 @@ class GraphBuilder:
     def reshape(self, x: View, shape: Sequence[int]) -> View:
         """Reshapes `x`, and copies it only if its strides require that."""
         reshaped = x.reshaped(shape) or self.contiguous(x).reshaped(shape)
-        assert reshaped
+        if not reshaped:
+            raise UndecidedSizeError(f"only a guard says that {x.shape} and {shape} have as many elements")
         return reshaped
 
     def cast(self, x: View, dtype: torch.dtype) -> View:
@@ -86,7 +88,7 @@ class GraphBuilder:
         output follows a leading operand: the least broadcast, then a dense one, then the newest. It takes that
         operand's memory order and, where the others allow, its buffer's shape, so that the two nodes can fuse.
         """
-        shape = tuple(torch.broadcast_shapes(*(x.shape for x in operands if isinstance(x, View))))
+        shape = broadcast_shape([x.shape for x in operands if isinstance(x, View)])
         views = {n: x.expand(shape) for n, x in enumerate(operands) if isinstance(x, View)}
         lead = max(views.values(), key=lambda x: (sum(map(bool, x.strides)), x.is_dense, self.nodes[x.node]))
         order = memory_order(shape, lead.strides)
@@ -135,7 +137,7 @@ class GraphBuilder:
 
     def concatenate(self, parts: Sequence[View], axis: int) -> View:
         """Joins the parts along `axis`, in the memory order of the largest one, preferring any that is not static."""
-        lead = max(parts, key=lambda part: (not part.node.static, math.prod(part.shape)))
+        lead = max(parts, key=lambda part: (not part.node.static, typical(math.prod(part.shape))))
         order = memory_order(lead.shape, lead.strides)
         shape = [sum(part.shape[a] for part in parts) if a == axis else lead.shape[a] for a in order]
         args = [[part.permute(order) for part in parts], order.index(axis)]

@@ -12,6 +12,7 @@ from farm.canonical import Json, digest
 from farm.compiler.graph.eager import eager_function
 from farm.compiler.graph.nodes import Node, Shape, View
 from farm.compiler.graph.scalars import dtype_name
+from farm.compiler.graph.sizes import Monomial, Size, Symbol, SymbolValues, polynomial, sizes_in, typical
 
 # `winograd.py` writes the loops of these nodes itself, so their kernels take no schedule.
 HAND_SCHEDULED = ("winograd_input", "winograd_output")
@@ -37,7 +38,26 @@ class FusedKernel:
     def weights(self) -> list[int]:
         """Returns the positions of the parameters that a schedule may repack: the static right operands of products."""
         second = [node.args[1] for node in self.nodes if node.name in ("matmul", "conv")]
-        return [self.inputs.index(view) for view in second if view.node.static]
+        return [self.inputs.index(view) for view in second if view.is_static]
+
+    @cached_property
+    def variables(self) -> list[Size]:
+        """Returns the run-time sizes that it takes as arguments, before its inputs. A kernel of fixed shapes has none.
+
+        Symbols that only occur as one product, such as a batch and a length that make the rows, are one variable. So
+        the kernels for one sequence and for a batch of them are the same.
+        """
+        sizes = sizes_in([[node.sizes for node in self.nodes], [parameter_shape(view) for view in self.inputs]])
+        monomials = [monomial for size in sizes for monomial, _ in size.terms]
+        products: dict[tuple[int, ...], list[Symbol]] = {}
+        for symbol in dict.fromkeys(symbol for monomial in monomials for symbol in monomial):
+            products.setdefault(tuple(monomial.count(symbol) for monomial in monomials), []).append(symbol)
+        return [Size([(tuple(sorted(symbols)), 1)]) for symbols in products.values()]
+
+    @cached_property
+    def generic(self) -> "FusedKernel":
+        """Returns the same kernel outside its graph. Its symbols are its variables, named n0, n1 and so on."""
+        return FusedKernel.from_description(self.describe())
 
     @property
     def name(self) -> str:
@@ -63,7 +83,7 @@ class FusedKernel:
     def is_tunable(self) -> bool:
         """Says whether tuning could pay. Copies, masks, lookups and Winograd's transforms leave nothing to tune."""
         copies = all(node.name in ("copy", "cast") for node in self.nodes)
-        reads_floats = any(view.dtype.is_floating_point and view.node.size > 1 for view in self.inputs)
+        reads_floats = any(view.dtype.is_floating_point and typical(view.node.size) > 1 for view in self.inputs)
         return reads_floats and not (copies or self.is_lookup or self.is_hand_scheduled)
 
     @property
@@ -75,11 +95,11 @@ class FusedKernel:
         """Returns a digest that is equal for equal kernels, and far quicker to get than their PrimFunc's key."""
         return digest(self.describe())
 
-    def evaluate(self, value_of: Callable[[Node], Any]) -> torch.Tensor:
+    def evaluate(self, value_of: Callable[[Node], Any], symbols: SymbolValues | None = None) -> torch.Tensor:
         """Computes the result in PyTorch, node by node. `value_of` gives the buffer of an input's node."""
         inner: dict[Node, torch.Tensor] = {}
         for node in self.nodes:
-            inner[node] = node.evaluate(lambda operand: inner[operand] if operand in inner else value_of(operand))
+            inner[node] = node.evaluate(lambda x: inner[x] if x in inner else value_of(x), symbols)
         return inner[self.output]
 
     def describe(self) -> Json:
@@ -88,38 +108,50 @@ class FusedKernel:
         This JSON is stored, and hashed into kernel and model keys, so its form must not change.
         """
 
+        def powers(monomial: Monomial) -> list[int]:
+            return [monomial.count(variable.terms[0][0][0]) for variable in self.variables]
+
         def to_json(value: Any) -> Any:
+            if isinstance(value, Size):
+                return {"size": sorted([powers(monomial), coefficient] for monomial, coefficient in value.terms)}
             if isinstance(value, View):
                 inner = value.node in self.nodes
                 number = len(self.inputs) + self.nodes.index(value.node) if inner else self.inputs.index(value)
-                return {"buffer": number, "view": [list(value.shape), list(value.strides), value.offset]}
+                return {"buffer": number, "view": to_json([value.shape, value.strides, value.offset])}
             if isinstance(value, list | tuple):
                 return [to_json(item) for item in value]
             return {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
         return {
-            "inputs": [[list(parameter_shape(view)), dtype_name(view.dtype)] for view in self.inputs],
+            "inputs": [[to_json(parameter_shape(view)), dtype_name(view.dtype)] for view in self.inputs],
             "weights": self.weights,
-            "nodes": [[x.kind, x.name, to_json(x.args), list(x.shape), dtype_name(x.dtype)] for x in self.nodes],
+            "nodes": [[x.kind, x.name, to_json(x.args), to_json(x.shape), dtype_name(x.dtype)] for x in self.nodes],
         }
 
     @staticmethod
     def from_description(description: Json) -> "FusedKernel":
         """Rebuilds a kernel from what `describe` returned."""
-        buffers = [Node("input", "input", (), tuple(shape), getattr(torch, x)) for shape, x in description["inputs"]]
+        buffers: list[Node] = []
 
-        for n, buffer in enumerate(buffers):
-            buffer.static = n in description["weights"]
+        def monomial(powers: list[int]) -> Monomial:
+            return tuple(sorted(Symbol(f"n{n}") for n, power in enumerate(powers) for _ in range(power)))
 
         def from_json(value: Any) -> Any:
-            if isinstance(value, dict):
-                return float(value["float"]) if "float" in value else View.of(buffers[value["buffer"]], *value["view"])
+            match value:
+                case {"float": text}:
+                    return float(text)
+                case {"size": terms}:
+                    return polynomial((monomial(powers), coefficient) for powers, coefficient in terms)
+                case {"buffer": number, "view": place}:
+                    return View.of(buffers[number], *from_json(place))
             return [from_json(item) for item in value] if isinstance(value, list) else value
 
+        for n, (shape, x) in enumerate(description["inputs"]):
+            static = n in description["weights"]
+            buffers.append(Node("input", "input", (), tuple(from_json(shape)), getattr(torch, x), static=static))
         for kind, name, args, shape, x in description["nodes"]:
-            buffers.append(
-                Node(kind, name, tuple(from_json(args)), tuple(shape), getattr(torch, x), eager_function(name))
-            )
+            args, shape = tuple(from_json(args)), tuple(from_json(shape))
+            buffers.append(Node(kind, name, args, shape, getattr(torch, x), eager_function(name)))
         return FusedKernel(tuple(buffers[len(description["inputs"]) :]))
 
 

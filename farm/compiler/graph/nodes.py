@@ -1,14 +1,18 @@
 """Defines the graph, in which every result is a contiguous buffer, and every operand a strided view of one.
 
-Reshapes, transposes, slices and broadcasts therefore cost nothing, and a layout such as NHWC is only a view.
+Reshapes, transposes, slices and broadcasts therefore cost nothing, and a layout such as NHWC is only a view. An
+extent, a stride or an offset is an int, or in a graph with dynamic shapes, perhaps a `sizes.Size`.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any, Literal
 
 import torch
+
+from farm.compiler.graph.sizes import Size, SymbolValues, resolved, sizes_in, typical
 
 Shape = tuple[int, ...]
 IntPair = Sequence[int]  # a height and a width, or the padding before and after an axis
@@ -20,9 +24,14 @@ NodeKind = Literal[
     "shift",  # reads its operands at other positions, each element once: concatenation, padding
     "row",  # reduces along the last axis
     "anchor",  # a product, a window or another reduction, whose kernel also computes its pointwise consumers
+    "attention",  # the whole of attention, which fuses with nothing
     "lookup",  # reads at positions that the data give
     "pytorch",  # has no TVM form, or runs once, ahead of time
 ]
+
+
+class UntraceableError(Exception):
+    """Raised when the whole graph has to run in PyTorch. The message says why."""
 
 
 @dataclass(eq=False)
@@ -55,16 +64,30 @@ class Node:
     def operands(self) -> list["View"]:
         return list(_views((self.args, tuple(self.kwargs.values()))))
 
-    def evaluate(self, value_of: Callable[["Node"], Any]) -> Any:
+    @property
+    def sizes(self) -> list[Size]:
+        """Returns the run-time sizes in its shape, its arguments and its operands."""
+        return sizes_in((self.shape, map_views((self.args, tuple(self.kwargs.values())), lambda view: view.sizes)))
+
+    def evaluate(self, value_of: Callable[["Node"], Any], symbols: SymbolValues | None = None) -> Any:
         """Computes the buffer in PyTorch. `value_of` gives the buffer of an operand's node."""
         assert self.function
-        args, values = map_views((self.args, tuple(self.kwargs.values())), lambda view: view.on(value_of(view.node)))
-        return self.to_buffer(self.function(*args, **dict(zip(self.kwargs, values, strict=True))))
+        arguments = (self.args, tuple(self.kwargs.values()))
+        arguments = resolved(arguments, symbols) if symbols else arguments
+        args, values = map_views(arguments, lambda view: view.on(value_of(view.node), symbols))
+        result = self.function(*args, **dict(zip(self.kwargs, values, strict=True)))
+        return self._to_buffer(result, resolved(self.shape, symbols) if symbols else self.shape)
 
-    def to_buffer(self, result: Any) -> Any:
-        """Lays a PyTorch result out as this node's buffer."""
+    def _to_buffer(self, result: Any, shape: Shape) -> Any:
+        """Lays a PyTorch result out as this node's buffer.
+
+        Tracing can predict another dtype or size than an operator really gives, and a kernel would misread that.
+        """
         if self.dtype is None:
             return result
+        if result.dtype != self.dtype or result.numel() != math.prod(shape):
+            real, traced = f"{result.dtype} {list(result.shape)}", f"{self.dtype} {list(shape)}"
+            raise UntraceableError(f"{self.name} gives {real}, where PyTorch's tracer said {traced}")
         return (result.permute(self.order) if self.order else result).contiguous()
 
 
@@ -88,15 +111,27 @@ class View:
         return self.node.dtype
 
     @property
+    def sizes(self) -> list[Size]:
+        return sizes_in((self.shape, self.strides, self.offset))
+
+    @property
+    def is_static(self) -> bool:
+        """Says whether the view holds the same values in every call, as long as the weights do not change."""
+        return self.node.static and not self.sizes
+
+    @property
     def axes(self) -> list[int] | None:
         """Returns the axes that have a stride, outermost first, or None unless they cover the buffer exactly.
 
         A permutation or broadcast of the whole buffer has such axes, and a slice does not.
         """
-        axes = sorted((axis for axis, stride in enumerate(self.strides) if stride), key=lambda a: -self.strides[a])
+        axes = sorted((axis for axis, stride in enumerate(self.strides) if stride), key=self._depth)
         extents = [self.shape[axis] for axis in axes]
         nested = tuple(self.strides[axis] for axis in axes) == contiguous_strides(extents)
         return axes if nested and not self.offset and math.prod(extents) == self.node.size else None
+
+    def _depth(self, axis: int) -> int:
+        return -typical(self.strides[axis])
 
     @property
     def is_dense(self) -> bool:
@@ -120,18 +155,50 @@ class View:
         """Broadcasts the view to `shape`, adding leading axes as needed."""
         return View(self.node, tuple(shape), (0,) * (len(shape) - len(self.shape)) + self.strides, self.offset)
 
+    def unsqueeze(self, axis: int) -> "View":
+        """Adds an axis of extent 1, which will be at that position."""
+        axis %= len(self.shape) + 1
+        shape, strides = ((*x[:axis], new, *x[axis:]) for x, new in ((self.shape, 1), (self.strides, 0)))
+        return View(self.node, shape, strides, self.offset)
+
+    def narrow(self, axis: int, start: int, length: int, step: int = 1) -> "View":
+        """Keeps `length` positions along an axis, from `start` on. They must exist."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = length, strides[axis] * step
+        return View.of(self.node, shape, strides, self.offset + start * self.strides[axis])
+
     def reshaped(self, shape: Sequence[int]) -> "View | None":
-        """Returns the view in another shape, or None if that would take a copy."""
-        try:
-            return self.through(lambda tensor: tensor.view(shape))
-        except RuntimeError:
+        """Returns the view in another shape, or None if that would take a copy.
+
+        Each run of axes that is contiguous in memory has to become a whole number of the new axes.
+        """
+        if math.prod(shape) != math.prod(self.shape):
             return None
+        if 0 in shape:
+            return View.of(self.node, shape, contiguous_strides([extent or 1 for extent in shape]), self.offset)
+        runs: list[list[int]] = []  # the extent and the stride of each, the innermost first
+        for extent, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if runs and (extent == 1 or stride == runs[-1][0] * runs[-1][1]):
+                runs[-1][0] *= extent
+            elif extent != 1:
+                runs.append([extent, stride])
+        strides, axis = [0] * len(shape), len(shape)
+        for extent, stride in runs:
+            covered = 1
+            while covered != extent:
+                if not axis:
+                    return None
+                axis -= 1
+                strides[axis], covered = covered * stride, covered * shape[axis]
+        return View.of(self.node, shape, strides, self.offset)
 
     def through(self, view_operator: Callable[[torch.Tensor], Any]) -> Any:
         """Applies one of PyTorch's view operators, and returns the resulting view or list of views.
 
-        The operator runs on a meta tensor, so PyTorch works out the strides.
+        The operator runs on a meta tensor, so PyTorch works out the strides. That takes sizes that are known now.
         """
+        for size in sizes_in((self.node.size, self.sizes)):
+            int(size)  # raises UndecidedSizeError, which PyTorch would turn into another error
 
         def as_view(tensor: torch.Tensor) -> View:
             return View.of(self.node, tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -139,17 +206,19 @@ class View:
         result = view_operator(self.on(torch.empty(self.node.size, device="meta")))
         return as_view(result) if isinstance(result, torch.Tensor) else [as_view(part) for part in result]
 
-    def on(self, buffer: Any) -> Any:
+    def on(self, buffer: Any, symbols: SymbolValues | None = None) -> Any:
         """Returns the tensor that this view selects from `buffer`, its node's value. An opaque value is left as is."""
         if self.node.dtype is None:
             return buffer
+        place = self.shape, list(self.strides), self.offset
+        shape, strides, offset = resolved(place, symbols) if symbols else place
         # Libraries read the stride of an axis of extent 1 as a leading dimension, and copy if it is too small.
-        strides, inner = list(self.strides), 1
+        inner = 1
         for axis in reversed(range(len(strides))):
-            if self.shape[axis] == 1:
+            if shape[axis] == 1:
                 strides[axis] = inner
-            inner = max(inner, strides[axis] * self.shape[axis])
-        return buffer.as_strided(self.shape, strides, buffer.storage_offset() + self.offset)
+            inner = max(inner, strides[axis] * shape[axis])
+        return buffer.as_strided(shape, strides, buffer.storage_offset() + offset)
 
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:
@@ -158,9 +227,15 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Shape:
     """Returns the axes from the outermost in memory to the innermost. Broadcast and unit axes keep their places."""
-    moving = [axis for axis, stride in enumerate(strides) if stride and shape[axis] > 1]
-    by_stride = iter(sorted(moving, key=lambda axis: -strides[axis]))
+    moving = [axis for axis, stride in enumerate(strides) if stride and shape[axis] not in (0, 1)]
+    by_stride = iter(sorted(moving, key=lambda axis: -typical(strides[axis])))
     return tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape)))
+
+
+def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+    """Returns the shape that these broadcast to. Tracing has already made sure that they do."""
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(reversed([next((extent for extent in column if extent != 1), 1) for column in columns]))
 
 
 def inverse(order: Sequence[int]) -> Shape:
