@@ -1,6 +1,6 @@
 """Replays a call as one CUDA graph. A small model spends most of its time launching kernels otherwise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 
@@ -11,6 +11,7 @@ Tensors = dict[Node, torch.Tensor]
 
 # Libraries set themselves up during these calls. Also, a model whose weights change on every call is never captured.
 _CALLS_BEFORE_CAPTURE = 2
+_MAX_GRAPHS = 16  # each holds a copy of its inputs and outputs
 
 
 def is_capturable(program: Program) -> bool:
@@ -28,8 +29,8 @@ def is_capturable(program: Program) -> bool:
 class CudaGraphRunner:
     """Captures a call as a CUDA graph after a few plain calls, and replays it from then on.
 
-    The graph has addresses built in, so a runner serves one set of weights and one arena. Other inputs are copied in
-    before each replay, and the results are copied out.
+    The graph has addresses built in, so a runner serves one set of weights, one arena and one value of each size. Other
+    inputs are copied in before each replay, and the results are copied out.
     """
 
     def __init__(self) -> None:
@@ -41,7 +42,7 @@ class CudaGraphRunner:
     def __call__(self, inputs: Tensors, run: Callable[[Tensors], Tensors]) -> Tensors:
         self._calls += 1
         if self._graph is None:
-            changing = {node: tensor for node, tensor in inputs.items() if not node.static}
+            changing = {node: tensor for node, tensor in inputs.items() if not node.static and torch.is_tensor(tensor)}
             dense = all(torch.empty_like(x, device="meta").stride() == x.stride() for x in changing.values())
             if self._calls <= _CALLS_BEFORE_CAPTURE or not dense:
                 return run(inputs)
@@ -55,3 +56,14 @@ class CudaGraphRunner:
             tensor.copy_(inputs[node])
         self._graph.replay()
         return {node: tensor.clone() for node, tensor in self._results.items()}
+
+
+def runner_for(runners: dict[Hashable, CudaGraphRunner], key: Hashable) -> CudaGraphRunner:
+    """Returns the runner of that key, which it adds if need be, and drops the least recently used beyond a limit.
+
+    So sizes that keep coming back are captured, and a stream of new ones captures nothing.
+    """
+    runner = runners[key] = runners.pop(key, None) or CudaGraphRunner()
+    for old in list(runners)[:-_MAX_GRAPHS]:
+        runners.pop(old, None)
+    return runner

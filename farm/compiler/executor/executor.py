@@ -1,6 +1,7 @@
 """Runs a program's steps on torch tensors.
 
 All memory comes from torch's allocator, so TVM's kernels and PyTorch's mix freely, on one stream and one thread pool.
+Kernels check no argument, so each takes any tensor that starts at the right address, whatever its shape.
 """
 
 from collections import defaultdict
@@ -10,25 +11,29 @@ from typing import Any
 
 import torch
 
-from farm.compiler.executor.arena import ArenaPlan
+from farm.compiler.executor.arena import Arena, ArenaPlan
 from farm.compiler.executor.binding import Binder, Binding
-from farm.compiler.executor.cuda_graphs import CudaGraphRunner, is_capturable
+from farm.compiler.executor.cuda_graphs import is_capturable, runner_for
 from farm.compiler.executor.weights import Weight
 from farm.compiler.graph.kernel import FusedKernel, parameter_shape
-from farm.compiler.graph.nodes import Node, Shape, View
+from farm.compiler.graph.nodes import Node, UntraceableError, View
+from farm.compiler.graph.per_item import per_item
 from farm.compiler.graph.program import Program
+from farm.compiler.graph.sizes import Size, SymbolValues, resolved, sizes_in
 from farm.compiler.tir.build import BuiltFunction, Layout, usable
 from farm.compiler.tir.openmp import share_torch_threads
 
-# The tensors of one call. A node's result is under the node, and its view in the shape of a kernel's parameter under
-# (node, shape). A weight that is prepared for a kernel is under a number, and a scratch buffer under (kernel, number).
+# The values of one call. A node's result is under the node, a weight that is prepared for a kernel under a number, a
+# scratch buffer under (kernel, number), and a kernel's variable under its text.
 Values = dict[Any, Any]
+_SYMBOLS = None  # the key of the symbols' values
 
 
 class Executor:
     """Runs a program: the kernels in `compiled` through TVM, and every other step in PyTorch.
 
-    Several threads may call it at once, since each running call has an arena of its own.
+    Several threads may call it at once, since each running call has an arena of its own. A call raises UntraceableError
+    before it runs anything if its sizes are too large for the kernels.
     """
 
     def __init__(
@@ -39,23 +44,30 @@ class Executor:
         self._captures = cuda_graphs and is_capturable(program)
         self._returned = list(dict.fromkeys(view.node for view in self._graph.outputs if isinstance(view, View)))
         self._weights: dict[Hashable, Weight] = {}
-        self._shapes: dict[Node, set[Shape]] = defaultdict(set)  # in which TVM's kernels take each node
+        kernels = [kernel for kernel in program.kernels if kernel.key in compiled]
+        self._read_by_tvm = {view.node for kernel in kernels for view in kernel.inputs}
+        self._variables = {repr(size): size for kernel in kernels for size in kernel.variables}
+        buffers = [*self._read_by_tvm, *(node for kernel in kernels for node in kernel.nodes)]
+        self._element_counts: set[Size] = set(sizes_in([node.size for node in buffers]))
         # Each step's function, and the values that can be dropped after it.
-        self._steps: list[tuple[Callable[[Values], None], list[Any]]] = []
+        self._steps: list[tuple[Callable[[Values], None], list[Node]]] = []
         self._plan = ArenaPlan(self._add_steps(program.steps, compiled))
         self._register_weights(self._returned)
         # Every weight is watched, also one that PyTorch reads in place: a CUDA graph has its address built in.
         self._binder = Binder(self._weights, [node for node in self._graph.inputs if node.static])
-        self._idle_arenas: dict[int, list[Values]] = defaultdict(list)  # by stream
+        self._idle_arenas: dict[int, list[Arena]] = defaultdict(list)  # by stream
 
-    def __call__(self, args: Sequence[torch.Tensor]) -> list[Any]:
+    def __call__(self, args: Sequence[Any]) -> list[Any]:
         if self._device.type == "cpu":
             share_torch_threads(self._threads)
             return self._call(args, 0)
         with torch.cuda.device(self._device):
             return self._call(args, torch.cuda.current_stream().cuda_stream)
 
-    def _call(self, args: Sequence[torch.Tensor], stream: int) -> list[Any]:
+    def _call(self, args: Sequence[Any], stream: int) -> list[Any]:
+        symbols = self._graph.symbols.values(args)
+        if any(count.at(symbols) >= 2**31 for count in self._element_counts):
+            raise UntraceableError("it has a tensor too large for 32-bit indices")
         inputs = dict(zip(self._graph.inputs, (*args, *self._graph.constants), strict=True))
         binding, idle = self._binder.bind(inputs), self._idle_arenas[stream]
         being_captured = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -64,42 +76,34 @@ class Executor:
         try:
             arena = idle.pop()
         except IndexError:
-            arena = self._new_arena()
+            arena = Arena(self._plan, self._device)
         try:
+            arena.fit(symbols)
             if self._captures and not being_captured:
-                cuda_graph = binding.cuda_graphs.setdefault(id(arena), CudaGraphRunner())
-                results = cuda_graph(inputs, lambda fixed: self._run(fixed, binding, arena))
+                cuda_graph = runner_for(binding.cuda_graphs, (id(arena), arena.moves, *symbols.values()))
+                results = cuda_graph(inputs, lambda fixed: self._run(fixed, symbols, binding, arena))
             else:
-                results = self._run(inputs, binding, arena)
+                results = self._run(inputs, symbols, binding, arena)
         finally:
             idle.append(arena)
-        return [x.on(results[x.node]) if isinstance(x, View) else x for x in self._graph.outputs]
+        outputs = self._graph.outputs
+        return [x.on(results[x.node], symbols) if isinstance(x, View) else resolved(x, symbols) for x in outputs]
 
-    def _run(self, inputs: Values, binding: Binding, arena: Values) -> Values:
-        values = arena | inputs
+    def _run(self, inputs: Values, symbols: SymbolValues, binding: Binding, arena: Arena) -> Values:
+        values = arena.buffers | inputs | {key: size.at(symbols) for key, size in self._variables.items()}
+        values[_SYMBOLS] = symbols
         binding.fill(values)
         for step, released in self._steps:
             step(values)
-            for key in released:
-                values.pop(key, None)
+            for node in released:
+                del values[node]
         return {node: values[node] for node in self._returned}
-
-    def _new_arena(self) -> Values:
-        arena: Values = self._plan.allocate(self._device)
-        for node in self._shapes.keys() & arena.keys():
-            arena |= {(node, shape): arena[node].view(shape) for shape in self._shapes[node]}
-        return arena
 
     def _add_steps(
         self, steps: Sequence[FusedKernel | Node], compiled: Mapping[str, BuiltFunction]
     ) -> list[tuple[dict[Hashable, Layout], list[Hashable]]]:
         """Adds a function for each step, and returns the lifetimes of the buffers, as `ArenaPlan` takes them."""
         last_reader = {view.node: step for step in steps for view in _operands(step)}
-        for step in steps:
-            if isinstance(step, FusedKernel) and step.key in compiled:
-                for view in step.inputs:
-                    self._shapes[view.node].add(parameter_shape(view))
-                self._shapes[step.output].add(step.output.shape or (1,))
         lifetimes, in_arena = [], set()
         for step in steps:
             result = step.output if isinstance(step, FusedKernel) else step
@@ -118,30 +122,27 @@ class Executor:
             last_read = [node for node in operands if last_reader[node] is step and node not in self._returned]
             lifetimes.append((written, [*scratch, *last_read]))
             # Dropping a tensor that PyTorch allocated gives its memory back before the call ends.
-            released = [node for node in last_read if node not in in_arena and not node.static]
-            views = [(node, shape) for node in released for shape in self._shapes[node]]
-            self._steps.append((run, [*released, *views]))
+            self._steps.append((run, [node for node in last_read if node not in in_arena and not node.static]))
         return lifetimes
 
     def _in_tvm(self, kernel: FusedKernel, built: BuiltFunction, scratch: list[Hashable]) -> Callable[[Values], None]:
         """Returns the function that calls a built kernel on a call's values, and registers the kernel's weights."""
-        keys: list[Hashable] = []
+        keys: list[Hashable] = [repr(size) for size in kernel.variables]
         for n, view in enumerate(kernel.inputs):
             if view.node.static:
-                number = len(self._weights)
-                self._weights[number] = Weight(view.node, parameter_shape(view), built.packers.get(n))
-                keys.append(number)
+                shape = (view.node.size,) if view.sizes else parameter_shape(view)
+                keys.append(len(self._weights))
+                self._weights[keys[-1]] = Weight(view.node, shape, built.packers.get(n))
             else:
-                keys.append((view.node, parameter_shape(view)))
-        output, function, device = kernel.output, built.main, self._device
-        keys += [(output, output.shape or (1,)), *scratch]
-        arguments = itemgetter(*keys)
+                keys.append(view.node)
+        output, device, batched = kernel.output, self._device, per_item(kernel)
+        function = batched.looped(built.main) if batched else built.main
+        arguments = itemgetter(*keys, output, *scratch)
         if output not in self._returned:
             return lambda values: function(*arguments(values))
-        shapes = self._shapes[output]
 
         def run(values: Values) -> None:
-            _store(values, output, torch.empty(output.shape, dtype=output.dtype, device=device), shapes)
+            values[output] = torch.empty(resolved(output.shape, values[_SYMBOLS]), dtype=output.dtype, device=device)
             function(*arguments(values))
 
         return run
@@ -149,8 +150,13 @@ class Executor:
     def _in_pytorch(self, step: FusedKernel | Node, result: Node) -> Callable[[Values], None]:
         """Returns the function that evaluates a step in PyTorch, and registers the step's weights."""
         self._register_weights([view.node for view in _operands(step)])
-        shapes = self._shapes[result]
-        return lambda values: _store(values, result, step.evaluate(values.__getitem__), shapes)
+        is_read_by_tvm = result in self._read_by_tvm
+
+        def run(values: Values) -> None:
+            value = step.evaluate(values.__getitem__, values[_SYMBOLS])
+            values[result] = usable(value) if is_read_by_tvm else value
+
+        return run
 
     def _register_weights(self, nodes: Sequence[Node]) -> None:
         """Has the nodes that are computed from weights alone prepared ahead of time, for PyTorch to read."""
@@ -159,10 +165,3 @@ class Executor:
 
 def _operands(step: FusedKernel | Node) -> list[View]:
     return step.inputs if isinstance(step, FusedKernel) else step.operands()
-
-
-def _store(values: Values, node: Node, result: Any, shapes: set[Shape]) -> None:
-    """Stores a node's result, and a view of it in each of the `shapes` in which TVM's kernels take it."""
-    values[node] = result = usable(result) if shapes else result
-    for shape in shapes:
-        values[node, shape] = result.view(shape)

@@ -5,7 +5,7 @@ Such a group can share its outer loops, so that a row passes through every step 
 
 from collections.abc import Sequence
 
-from farm.compiler.schedules.stages import BlockStage, is_plain, position
+from farm.compiler.schedules.stages import BlockStage, is_plain, nominal, position
 
 
 def reduces_contiguously(stage: BlockStage) -> bool:
@@ -59,7 +59,7 @@ def _is_row_axis(stage: BlockStage, axis: int, written: Sequence[object]) -> boo
     shared = [region for region in (*block.reads, *block.writes) if position(region.source, written) is not None]
     return all(
         axis < len(region.region)
-        and (region.region[axis].min.same_as(iterator.var) or int(region.source.shape[axis]) == 1)
-        and int(region.region[axis].extent) == 1
+        and (region.region[axis].min.same_as(iterator.var) or nominal(region.source.shape[axis]) == 1)
+        and nominal(region.region[axis].extent) == 1
         for region in shared
     )

@@ -32,8 +32,20 @@ def item_bytes(buffer: ir.Var) -> int:
     return max(1, buffer.dtype.bits // 8)
 
 
+def nominal(extent: Any) -> int:
+    """Returns a fixed extent, or a stand-in for one that is known only at run time.
+
+    The stand-in is a prime times whatever always divides the extent. It only steers choices: TVM adds a bounds check to
+    a split that may leave a remainder, and refuses a transformation that needs the true extent.
+    """
+    if isinstance(extent, tirx.IntImm):
+        return int(extent)
+    multiples = Analyzer().modular_set(extent)
+    return 61 * math.gcd(int(multiples.coeff), int(multiples.base))
+
+
 def element_count(buffer: ir.Var) -> int:
-    return math.prod(int(extent) for extent in buffer.shape)
+    return math.prod(map(nominal, buffer.shape))
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,7 @@ class BlockStage:
 
     @property
     def extents(self) -> list[int]:
-        return [int(iterator.dom.extent) for iterator in self.block.iter_vars]
+        return [nominal(iterator.dom.extent) for iterator in self.block.iter_vars]
 
     @property
     def points(self) -> int:

@@ -3,6 +3,8 @@
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 
+from farm.compiler.schedules.stages import nominal
+
 
 def can_peel(sch: Schedule, loop: LoopRV) -> bool:
     """Says whether `peel_tail` works on this loop. TVM loses its hint when it narrows a 64-bit loop."""
@@ -16,7 +18,7 @@ def peel_tail(sch: Schedule, loop: LoopRV) -> None:
 
 def fitting_lanes(sch: Schedule, loop: LoopRV, lanes: int) -> int:
     """Halves `lanes` until it is no longer than the loop and, if no tail can be peeled off, divides it."""
-    extent = int(sch.get(loop).extent)
+    extent = nominal(sch.get(loop).extent)
     while lanes > extent or (extent % lanes and not can_peel(sch, loop)):
         lanes //= 2
     return lanes
@@ -27,7 +29,7 @@ def vectorize(sch: Schedule, loop: LoopRV, lanes: int, *, ragged: bool = False) 
 
     `ragged` says that the body is already under a bounds check on this loop.
     """
-    extent = int(sch.get(loop).extent)
+    extent = nominal(sch.get(loop).extent)
     lanes = fitting_lanes(sch, loop, lanes)
     outer, lane = sch.split(loop, [None, lanes])
     if lanes > 1:

@@ -23,6 +23,7 @@ from farm.compiler.schedules.stages import (
     allow_in_place,
     element_count,
     item_bytes,
+    nominal,
     position,
 )
 
@@ -77,7 +78,7 @@ def schedule_map(stage: BlockStage, machine: CpuSpec, style: StreamingStyle) -> 
             strip, column = sch.split(column, [None, 32 * lanes])
             outer.append(strip)
         sch.reorder(*outer, column)
-        vectorize(sch, column, lanes, ragged=extents[inner] % int(sch.get(column).extent) != 0)
+        vectorize(sch, column, lanes, ragged=extents[inner] % nominal(sch.get(column).extent) != 0)
     if style.parallel and outer and stage.points >= MIN_PARALLEL_WORK // 4:
         sch.parallel(sch.fuse(*_enough_tasks(stage, outer, machine)))
 
@@ -227,7 +228,7 @@ def _enough_tasks(stage: BlockStage, loops: Sequence[LoopRV], machine: CpuSpec) 
     """Returns the fewest leading loops that give each core 16 tasks, since fusing more only adds index arithmetic."""
     tasks = 1
     for count, loop in enumerate(loops, 1):
-        tasks *= int(stage.sch.get(loop).extent)
+        tasks *= nominal(stage.sch.get(loop).extent)
         if tasks >= 16 * machine.cores:
             return loops[:count]
     return loops

@@ -17,6 +17,7 @@ from farm.compiler.schedules.stages import (
     element_count,
     item_bytes,
     main_function,
+    nominal,
     position,
 )
 
@@ -90,5 +91,5 @@ def schedule_rows(group: Sequence[BlockStage], threads: int | None) -> None:
     for stage in group:
         iteration, thread = sch.split(sch.get_loops(stage.rv)[-1], [None, threads])
         sch.bind(thread, "threadIdx.x")
-        if int(sch.get(iteration).extent) <= 16:
+        if nominal(sch.get(iteration).extent) <= 16:
             sch.unroll(iteration)
