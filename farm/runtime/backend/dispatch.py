@@ -1,22 +1,24 @@
-"""Sends each call of one of Dynamo's graphs to the version that was compiled for its shapes, or to PyTorch."""
+"""Sends each call of one of Dynamo's graphs to a compiled version that takes its sizes, or to PyTorch."""
 
 import logging
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
-from farm.compiler.graph.importer import UntraceableError
-from farm.compiler.graph.trace import DynamoGraph, GraphRunner, Traced, functional
+from farm.compiler.graph.nodes import UntraceableError
+from farm.compiler.graph.trace import DynamoGraph, GraphRunner, Traced, functional, symbolic
 from farm.errors import FallbackWarning
 from farm.runtime.backend.gradients import with_gradients
 
 logger = logging.getLogger("farm")
 
-_MAX_SHAPES = 32
+_MAX_FIXED_VERSIONS = 32  # of a graph that has no version for all sizes
 _tracing = threading.RLock()  # PyTorch's tracers keep global state
 
 
@@ -24,11 +26,26 @@ class PyTorchWinsError(Exception):
     """Raised when PyTorch runs a graph faster than its compiled form does. The message says by how much."""
 
 
-class Dispatcher:
-    """Stands in for one of Dynamo's graphs, and compiles a version of it for each new set of shapes and numbers.
+class FixedSizesError(Exception):
+    """Raised by a version for all sizes, before it runs anything, to have another compiled for those of this call."""
 
-    `compiler` is given each traced version. If it raises UntraceableError or PyTorchWinsError, PyTorch runs that
-    version from then on, with a warning.
+
+@dataclass
+class _Version:
+    """Holds the function that runs a graph on all of Dynamo's arguments, and that compiles it in its first call."""
+
+    run: Callable[[Sequence[Any]], Any]
+    has_run: bool = False
+
+
+class Dispatcher:
+    """Stands in for one of Dynamo's graphs.
+
+    A graph with dynamic shapes gets one version for all sizes. Any other gets a version for each value of its numbers,
+    as does one that PyTorch cannot trace with symbolic sizes. `compiler` is given each traced version. If it raises
+    UntraceableError or PyTorchWinsError, PyTorch runs that version from then on, with a warning.
+
+    It must be made within Dynamo's call of the backend, so that Dynamo installs the guards that symbolic tracing adds.
     """
 
     def __init__(
@@ -42,58 +59,91 @@ class Dispatcher:
         self._non_weights = [
             n for n, weight in zip(self._graph.tensors, self._graph.weights, strict=True) if not weight
         ]
-        self._versions: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
         self._warned: set[str] = set()
+        self._fixed: dict[Hashable, _Version] = {}
+        self._dynamic = self._dynamic_version(examples)
 
     def __call__(self, *args: Any) -> Any:
+        if self._fixed and (version := self._fixed.get(self._key(args))):
+            return self._run(version, args)
+        if self._dynamic:
+            with suppress(FixedSizesError):
+                return self._run(self._dynamic, args)
+        if not self._has_outputs:
+            return self._in_pytorch(args, f"it has no outputs ({', '.join(_operators(self._graph.module))})")
+        if not self._dynamic and len(self._fixed) >= _MAX_FIXED_VERSIONS:
+            return self._in_pytorch(args, f"it has been compiled for {_MAX_FIXED_VERSIONS} sets of numbers already")
+        return self._run(self._fixed.setdefault(self._key(args), self._fixed_version(args)), args)
+
+    def _key(self, args: Sequence[Any]) -> Hashable:
         numbers = [args[n].item() if isinstance(args[n], torch.Tensor) else args[n] for n in self._graph.numbers]
-        key = (*numbers, *((args[n].shape, args[n].stride()) for n in self._non_weights))
-        if version := self._versions.get(key):
-            return version(args)
-        with _tracing:
-            try:
-                version = self._versions.get(key) or self._new_version(args)
-                results = version(args)
-            except UntraceableError as error:
-                self._warn(f"farm runs a graph in PyTorch: {error}")
-            except PyTorchWinsError as error:
-                logger.warning("farm keeps a graph in PyTorch: %s", error)
-            else:
-                self._versions[key] = version
+        return (*numbers, *((args[n].shape, args[n].stride()) for n in self._non_weights))
+
+    def _run(self, version: _Version, args: Sequence[Any]) -> Any:
+        """Runs a version. If it fails before it has ever run, PyTorch takes its place, and otherwise just this call."""
+        try:
+            if version.has_run:
+                return version.run(args)
+            with _tracing:
+                results = version.run(args)
+                version.has_run = True
                 return results
-            if len(self._versions) < _MAX_SHAPES:
-                self._versions[key] = lambda args: self._graph.module(*args)
+        except (UntraceableError, PyTorchWinsError) as error:
+            if not version.has_run:
+                version.run, version.has_run = lambda args: self._graph.module(*args), True
+            if isinstance(error, UntraceableError):
+                return self._in_pytorch(args, str(error))
+            logger.warning("farm keeps a graph in PyTorch: %s", error)
         return self._graph.module(*args)
 
-    def _new_version(self, args: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
-        """Returns the function that runs the graph on arguments like these. Its first call traces and compiles."""
-        if not self._has_outputs:
-            raise UntraceableError(f"it has no outputs ({', '.join(_operators(self._graph.module))})")
-        if len(self._versions) >= _MAX_SHAPES:
-            raise UntraceableError(f"it has been compiled for {_MAX_SHAPES} input shapes already; pad to fewer")
-        module, indices, differentiable = self._graph.specialized(args), self._graph.tensors, self._differentiable
-        needs_grad = bool(differentiable) or (torch.is_grad_enabled() and any(args[n].requires_grad for n in indices))
+    def _in_pytorch(self, args: Sequence[Any], why: str) -> Any:
+        if why not in self._warned:
+            self._warned.add(why)
+            warnings.warn(f"farm runs a graph in PyTorch: {why}", FallbackWarning, stacklevel=2)
+        return self._graph.module(*args)
 
+    def _dynamic_version(self, examples: Sequence[Any]) -> _Version | None:
+        if not self._has_outputs or not any(isinstance(x, torch.SymInt) for x in examples):
+            return None
+        module, needs_grad = self._graph.module, self._needs_grad(examples)
+        try:
+            compiled = symbolic(module, examples, self._compiler_for(needs_grad), detach=needs_grad)
+        except UntraceableError as error:
+            logger.info("farm compiles a graph again for each of its shapes: %s", error)
+            return None
+        return self._version(compiled, module, range(len(examples)), needs_grad)
+
+    def _fixed_version(self, args: Sequence[Any]) -> _Version:
+        module, needs_grad = self._graph.specialized(args), self._needs_grad(args)
+        compiled = functional(self._graph, module, self._compiler_for(needs_grad))
+        return self._version(compiled, module, self._graph.tensors, needs_grad)
+
+    def _needs_grad(self, args: Sequence[Any]) -> bool:
+        tensors = (args[n] for n in self._graph.tensors)
+        return bool(self._differentiable) or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+
+    def _compiler_for(self, needs_grad: bool) -> Callable[[Traced], GraphRunner]:
         def compiler(traced: Traced) -> GraphRunner:
             if needs_grad and (traced.changes_arguments or traced.is_random):
                 raise UntraceableError("it trains; for inference, call eval() and use torch.no_grad()")
             return self._compiler(traced)
 
-        compiled = functional(self._graph, module, compiler)
+        return compiler
+
+    def _version(
+        self, compiled: Callable[..., Any], module: fx.GraphModule, positions: Sequence[int], needs_grad: bool
+    ) -> _Version:
+        """Wraps `compiled`, which stands for `module`. Both take Dynamo's arguments at these positions."""
+        differentiable = self._differentiable
 
         def run(args: Sequence[Any]) -> Any:
-            tensors = [args[n] for n in indices]
+            taken = [args[n] for n in positions]
             if not needs_grad:
-                return compiled(*tensors)
-            outputs = compiled(*(x.detach() for x in tensors))
-            return with_gradients(outputs, differentiable, module, tensors) if differentiable else outputs
+                return compiled(*taken)
+            outputs = compiled(*(x.detach() if isinstance(x, torch.Tensor) else x for x in taken))
+            return with_gradients(outputs, differentiable, module, taken) if differentiable else outputs
 
-        return run
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, FallbackWarning, stacklevel=2)
+        return _Version(run)
 
 
 def _operators(module: fx.GraphModule) -> list[str]:

@@ -7,7 +7,7 @@ import torch
 
 
 def with_gradients(
-    outputs: Sequence[Any], differentiable: Sequence[int], module: Callable[..., Any], inputs: Sequence[torch.Tensor]
+    outputs: Sequence[Any], differentiable: Sequence[int], module: Callable[..., Any], inputs: Sequence[Any]
 ) -> list[Any]:
     """Returns `outputs`, with those at the indices `differentiable` joined to `inputs` for autograd."""
     with torch.enable_grad():
@@ -21,7 +21,8 @@ class _Recompute(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, outputs: list[torch.Tensor], indices: Sequence[int], module: Any, *inputs: Any) -> Any:
-        ctx.save_for_backward(*inputs)
+        ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in inputs))
+        ctx.sizes = [None if isinstance(x, torch.Tensor) else x for x in inputs]
         ctx.indices, ctx.module, device = indices, module, outputs[0].device.type
         ctx.autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         return tuple(output.detach() for output in outputs)  # not views, which could not be changed in place
@@ -31,7 +32,7 @@ class _Recompute(torch.autograd.Function):
         higher_order, wanted = torch.is_grad_enabled(), ctx.needs_input_grad[3:]
         with torch.enable_grad(), ctx.autocast:
             # Without these aliases, an input that was computed from another would count towards that one twice.
-            inputs = [x.view_as(x) for x in ctx.saved_tensors]
+            inputs = [size if x is None else x.view_as(x) for x, size in zip(ctx.saved_tensors, ctx.sizes, strict=True)]
             outputs = ctx.module(*inputs)
         found = iter(
             torch.autograd.grad(
