@@ -1,0 +1,259 @@
+"""Replays the same seeded requests through eager, Inductor, ONNX Runtime and the farm, with equal threads.
+
+    python benchmarks/traffic.py                          # everything, on the CPU
+    python benchmarks/traffic.py --part generation
+    python benchmarks/traffic.py --device cuda --random-weights
+
+The embedding service is MiniLM on batches of 1 to 16 texts of 5 to 200 tokens. The generator is distilgpt2. Each
+contender has a process of its own, with empty caches on disk, and only one runs at a time. ONNX Runtime takes part if
+it is installed, on the CPU, and with pretrained weights. The farm has no database.
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import os
+import random
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+JOBS = Path(__file__).resolve().parents[1] / "jobs"
+PEERS = ("eager", "inductor", "inductor, freezing", "onnxruntime")
+REQUESTS, SHAPES, NEW_TOKENS = 60, 500, 40
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--part", action="append", choices=["embedding", "generation"])
+    parser.add_argument("--contender", action="append", choices=[*PEERS, "farm"])
+    parser.add_argument("--cache", action="append", choices=["default", "static"], help="of the generator")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--threads", type=int, help="default: the usable physical cores")
+    parser.add_argument("--random-weights", action="store_true", help="needs no network")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+
+    from farm.hardware.cpu import cpu_class
+
+    args.threads = cpu_class(args.threads).threads
+    os.environ.pop("TVM_NUM_THREADS", None)
+    names = args.contender or [*PEERS, "farm"]
+    has_onnx = args.device == "cpu" and not args.random_weights and importlib.util.find_spec("onnxruntime")
+    for part in args.part or ["embedding", "generation"]:
+        if part == "embedding":
+            embedding([name for name in names if name != "onnxruntime" or has_onnx], args)
+        else:
+            for cache in args.cache or ["default", "static"]:
+                generation([name for name in names if name != "onnxruntime"], cache, args)
+
+
+def embedding(names, args):
+    """Prints a table of cold starts, restarts, warm speed, the cost of new shapes and memory."""
+    shapes, rows = request_shapes(REQUESTS), {}
+    with tempfile.TemporaryDirectory(prefix="farm-benchmark-") as scratch:
+        servers = {name: Remote(Embedder, name, Path(scratch), args) for name in names}
+        for name, server in servers.items():
+            first, again = zip(*server.ask("serve", shapes, 2), strict=True)
+            seen = [shape in shapes[:n] for n, shape in enumerate(shapes)]
+            extra = [(a - b) * 1e3 for a, b, old in list(zip(first, again, seen, strict=True))[10:] if not old]
+            rows[name] = {"cold": sum(first), "extra": extra, "warm": [[] for _ in shapes]}
+        for _ in range(args.rounds):
+            for start in range(0, len(shapes), 10):
+                for name, server in servers.items():
+                    for n, (seconds,) in enumerate(server.ask("serve", shapes[start : start + 10], 1), start):
+                        rows[name]["warm"][n].append(seconds)
+        for name, server in servers.items():
+            rows[name]["error"] = server.ask("error", shapes[::6])
+            server.close()
+        for name in names:
+            starts = []
+            for _ in range(args.rounds):
+                before = time.perf_counter()
+                server = Remote(Embedder, name, Path(scratch), args)
+                ((after_loading,),) = server.ask("serve", shapes[:1], 1)
+                starts.append((time.perf_counter() - before - Remote.PAUSE, after_loading))
+                if name == "farm" and len(starts) == args.rounds:
+                    rows[name]["memory"] = server.ask("memory", list(dict.fromkeys(request_shapes(5000)))[:SHAPES])
+                server.close()
+            rows[name]["restart"] = [statistics.median(each) for each in zip(*starts, strict=True)]
+    warm = {name: sum(map(statistics.median, row["warm"])) for name, row in rows.items()}
+    best_peer = min((warm[name] for name in names if name != "farm"), default=warm[names[0]])
+    print(f"\nMiniLM on {args.device}, {args.threads} threads: {REQUESTS} requests of {len(set(shapes))} shapes\n")
+    print("| | From empty caches s | New shape: median, most extra ms | Warm s | Against the best peer ", end="")
+    print("| Restart to first result s | Of which the first request s | Error |\n|---|" + "---:|" * 7)
+    for name, row in rows.items():
+        print(
+            f"| {name} | {row['cold']:.1f} | {statistics.median(row['extra']):.1f}, {max(row['extra']):.0f} "
+            f"| {warm[name]:.2f} | {best_peer / warm[name]:.2f}x | {row['restart'][0]:.1f} | {row['restart'][1]:.1f} "
+            f"| {row['error']:.0e} |"
+        )
+    if "farm" in rows:
+        tenth, last = rows["farm"]["memory"]
+        print(f"\nThe farm's memory after 10 and {SHAPES} shapes: {tenth:.0f} and {last:.0f} MB, {last / tenth - 1:+.1%}")
+    sys.stdout.flush()
+
+
+def generation(names, cache, args):
+    """Prints a table of the time for the new tokens of prompts whose lengths the process has not seen."""
+    with tempfile.TemporaryDirectory(prefix="farm-benchmark-") as scratch:
+        servers = {name: Remote(Generator, name, Path(scratch), args) for name in names}
+        cold = {name: sum(x.ask("generate", n, cache)[0] for n in (8, 11, 14)) for name, x in servers.items()}
+        lengths = range(9, 9 + 4 * 3 * args.rounds, 4)
+        runs = [{name: x.ask("generate", length, cache) for name, x in servers.items()} for length in lengths]
+        for server in servers.values():
+            server.close()
+    medians = {name: statistics.median(run[name][0] for run in runs) for name in names}
+    best_peer = min((medians[name] for name in names if name != "farm"), default=medians[names[0]])
+    print(f"\ndistilgpt2 on {args.device}, {args.threads} threads: {NEW_TOKENS} tokens, {cache} cache\n")
+    print(f"| | First three prompts s | A new prompt s | Against the best peer | Same tokens as {names[0]} |")
+    print("|---|---:|---:|---:|---:|")
+    for name in names:
+        same = sum(run[name][1] == run[names[0]][1] for run in runs)
+        ratio = best_peer / medians[name]
+        print(f"| {name} | {cold[name]:.1f} | {medians[name]:.3f} | {ratio:.2f}x | {same} of {len(runs)} |", flush=True)
+
+
+def request_shapes(count):
+    """Returns the (batch, length) of each request: mostly single texts, and lengths that are uniform in their log."""
+    draw = random.Random(0)
+    return [(draw.choice([1, 1, 1, 1, 2, 2, 3, 4, 4, 6, 8, 16]), int(5 * 40 ** draw.random())) for _ in range(count)]
+
+
+class Remote:
+    """Runs a server in a new process, and calls its methods."""
+
+    PAUSE = 0.05  # lets the previous contender's threads stop spinning
+
+    def __init__(self, kind, name, scratch, args):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, other = context.Pipe()
+        self._process = context.Process(target=answer, args=(other, kind, name, scratch / name.replace(", ", "-"), args))
+        self._process.start()
+        other.close()
+        self._pipe.recv()
+
+    def ask(self, method, *arguments):
+        time.sleep(self.PAUSE)
+        self._pipe.send((method, arguments))
+        return self._pipe.recv()
+
+    def close(self):
+        self._pipe.send(None)
+        self._process.join()
+
+
+def answer(pipe, kind, name, caches, args):
+    os.environ.update({x: str(caches / x) for x in ("FARM_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")})
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    import torch
+
+    torch.set_num_threads(args.threads)
+    torch.manual_seed(0)
+    server = kind(name, args)
+    pipe.send(None)
+    with torch.no_grad():
+        while request := pipe.recv():
+            pipe.send(getattr(server, request[0])(*request[1]))
+
+
+def compiled(function, name):
+    import torch
+
+    if name == "inductor, freezing":
+        import torch._inductor.config
+
+        torch._inductor.config.freezing = True
+    return function if name == "eager" else torch.compile(function, backend=name.split(",")[0])
+
+
+def timed(function, device):
+    """Returns the seconds that the call takes, and its result."""
+    import torch
+
+    start = time.perf_counter()
+    result = function()
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def load(name, args):
+    from farm.tuners.sources import load_object
+
+    return load_object(JOBS, f"serving.py:{name}")(pretrained=not args.random_weights).to(args.device)
+
+
+class Embedder:
+    """Serves MiniLM's last hidden states as one contender."""
+
+    def __init__(self, name, args):
+        self._device, self._model = args.device, load("load_embedder", args)
+        self._run = self._onnx_runtime(args.threads) if name == "onnxruntime" else compiled(self._model, name)
+
+    def _onnx_runtime(self, threads):
+        import onnxruntime
+        import torch
+        from huggingface_hub import hf_hub_download
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), options)
+
+        def run(ids, mask):
+            inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": torch.zeros_like(ids)}
+            return torch.from_numpy(session.run(None, {name: x.numpy() for name, x in inputs.items()})[0])
+
+        return run
+
+    def _request(self, batch, length):
+        import torch
+
+        generator = torch.Generator().manual_seed(batch * 1000 + length)
+        lengths = torch.randint(max(2, length // 2), length + 1, (batch, 1), generator=generator)
+        lengths[0] = length
+        mask = (torch.arange(length) < lengths).long()
+        ids = torch.randint(1000, 20000, (batch, length), generator=generator) * mask
+        return ids.to(self._device), mask.to(self._device)
+
+    def serve(self, shapes, repeats):
+        requests = [self._request(*shape) for shape in shapes]
+        return [[timed(lambda x=x: self._run(*x), self._device)[0] for _ in range(repeats)] for x in requests]
+
+    def error(self, shapes):
+        requests = [self._request(*shape) for shape in shapes]
+        return max(float((self._run(*x) - self._model(*x)).abs().max()) for x in requests)
+
+    def memory(self, shapes):
+        """Returns the resident megabytes after ten shapes, and after all of them."""
+        import psutil
+
+        resident = []
+        for part in (shapes[:10], shapes[10:]):
+            self.serve(part, 1)
+            resident.append(psutil.Process().memory_info().rss / 1e6)
+        return resident
+
+
+class Generator:
+    """Generates text with distilgpt2, whose `forward` is compiled as one contender."""
+
+    def __init__(self, name, args):
+        self._device, self._model = args.device, load("load_generator", args)
+        self._model.forward = compiled(self._model.forward, name)
+
+    def generate(self, length, cache):
+        import torch
+
+        ids = torch.randint(1000, 20000, (1, length), generator=torch.Generator().manual_seed(length)).to(self._device)
+        options = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
+        options |= {"attention_mask": torch.ones_like(ids), "disable_compile": True}
+        options |= {"cache_implementation": "static"} if cache == "static" else {}
+        seconds, tokens = timed(lambda: self._model.generate(ids, **options), self._device)
+        return seconds, tokens.tolist()
+
+
+if __name__ == "__main__":
+    main()
