@@ -2,13 +2,18 @@
 
 from functools import lru_cache
 
+import torch
 from tvm.target import Target
 
 from farm.canonical import digest
 from farm.compiler.executor.code_cache import cached_function, machine_key
 from farm.compiler.graph.kernel import FusedKernel
+from farm.compiler.graph.per_item import WINDOWS, per_item
 from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.schedules import default_schedule
+from farm.compiler.schedules.cpu.machine import CpuSpec
+from farm.compiler.templates.attention import attention_functions
+from farm.compiler.templates.dense import default_tiling, dense_functions, dense_product
 from farm.compiler.tir.build import BuiltFunction, apply_trace
 from farm.compiler.tir.packing import Scheduled, split
 from farm.compiler.tir.targets import target_for
@@ -18,9 +23,31 @@ from farm.hardware.classes import HardwareClass
 from farm.records.types import Candidate
 
 
+def is_buildable(kernel: FusedKernel, device: str) -> bool:
+    """Says whether the kernel has a TVM form at its sizes. Few products and windows have one for run-time sizes."""
+    if not kernel.variables or per_item(kernel):
+        return True
+    return _takes_dense_template(kernel, device) or not any(x.name in ("matmul", *WINDOWS) for x in kernel.nodes)
+
+
+def _takes_dense_template(kernel: FusedKernel, device: str) -> bool:
+    """Says whether the template computes the kernel where no winner does.
+
+    It serves fixed rows too, so that all of a model's graphs share one packed copy of each weight. For half precision,
+    a schedule is faster, since it widens the left operand only once.
+    """
+    product = dense_product(kernel) if device == "cpu" else None
+    return product is not None and (bool(kernel.variables) or product.args[0].dtype == torch.float32)
+
+
 def schedule_kernel(kernel: FusedKernel, candidate: Candidate | None, hardware: HardwareClass) -> Scheduled:
-    """Schedules the kernel with a candidate's trace, or without one, with the default schedule."""
-    func, target = prim_func(kernel, hardware.kind), target_for(hardware)
+    """Schedules the kernel with a candidate's trace, or without one, with a template or the default schedule."""
+    kernel, target = kernel.generic if kernel.variables else kernel, target_for(hardware)
+    if kernel.output.kind == "attention":
+        return attention_functions(kernel, CpuSpec.of(target))
+    if not candidate and _takes_dense_template(kernel, hardware.kind):
+        return dense_functions(kernel, default_tiling(kernel, CpuSpec.of(target)), CpuSpec.of(target))
+    func = prim_func(kernel, hardware.kind)
     if kernel.is_hand_scheduled:
         return func, {}
     if candidate:
@@ -43,8 +70,10 @@ def compile_kernel(
 ) -> BuiltFunction:
     """Builds a kernel for this process, or returns an earlier build of an equal one, from memory or from disk.
 
-    Its `main` takes the inputs, the output, and then the scratch buffers.
+    Its `main` takes the variables, the inputs, the output, and then the scratch buffers. Of a kernel that runs
+    `per_item`, this builds the form for one item.
     """
+    kernel = batched.kernel if (batched := per_item(kernel)) else kernel
     trace = digest(candidate)
     cached = _cache_entry(kernel.key, trace, hardware, opt_level)
     if not cached:

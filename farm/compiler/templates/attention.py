@@ -14,7 +14,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from farm.compiler.graph import scalars
+from farm.compiler.graph.elementary import ElementaryFunctions
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.primfunc import KernelValues, written_function
 from farm.compiler.graph.scalars import Expr
@@ -114,7 +114,7 @@ class _AttentionWriter:
 
     def _exponentiate(self, scores: Any, count: Expr, peak: Any, total: Any) -> Any:
         """Turns a block's scores into weights, and returns the factor by which the earlier blocks' weights shrink."""
-        tile, exp = self._tile, scalars.operator("exp", "cpu")
+        tile, exp = self._tile, ElementaryFunctions("cpu").normal_exp
         shift, decay, added = (temporary(tile.width) for _ in range(3))
         with tile.columns() as column:
             T.buffer_store(decay, peak[column], [column])

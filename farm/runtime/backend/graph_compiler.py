@@ -1,9 +1,16 @@
 """Finds a traced graph's winners, reports what it lacks, and decides whether to serve it compiled."""
 
 import warnings
+from collections.abc import Sequence
+from dataclasses import astuple, replace
 from pathlib import Path
+from typing import Any
 
-from farm.compiler.graph.importer import UntraceableError
+from farm.canonical import digest
+from farm.compiler.executor.code_cache import get_value, machine_key, put_value
+from farm.compiler.executor.executor import Executor
+from farm.compiler.executor.kernels import build_target
+from farm.compiler.graph.nodes import UntraceableError
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.graph.program import Program, lower
@@ -16,9 +23,10 @@ from farm.hardware.devices import DEVICE_TYPES, device_class
 from farm.home import farm_home
 from farm.measure.ranking import is_clearly_faster
 from farm.runtime.backend.assembly import build_executor
-from farm.runtime.backend.dispatch import PyTorchWinsError
+from farm.runtime.backend.dispatch import FixedSizesError, PyTorchWinsError
 from farm.runtime.backend.nearest_trace import try_nearest_trace
 from farm.runtime.backend.options import BackendOptions
+from farm.runtime.backend.tuned_sizes import TunedSizes
 from farm.runtime.backend.validation import quick_benchmark, traced_disagreement
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner, describe_misses
 from farm.runtime.folder import MANIFEST, PulledFolder
@@ -41,24 +49,82 @@ class GraphCompiler:
             raise UntraceableError(f"it is on {device}, and only CPU and CUDA are compiled")
         hardware = device_class(device, runtime_threads)
         winners = self._winners(hardware)
+        if program.graph.symbols:
+            return self._for_all_sizes(traced, program, winners, hardware)
         is_checked = bool(winners.checked) and program.key in winners.checked
         if model_winner := winners.model_of(program):
             program = lower(traced.module, traced.weights, attention=model_winner.candidate["attention"])
         hits = self._hits(program, winners, hardware)
-        if new := [name for name in program.unsupported if name not in self._reported_operators]:
-            self._reported_operators.update(new)
-            warnings.warn(f"TVM cannot import {', '.join(new)}; PyTorch runs that part", FallbackWarning, stacklevel=2)
+        self._report_unsupported(program)
         if model_winner and model_winner.pytorch_wins and self._options.keep_pytorch:
             theirs, ours = model_winner.pytorch_microseconds, model_winner.microseconds
             raise PyTorchWinsError(f"tuning timed {theirs:.0f} µs against {ours:.0f}")
         executor = build_executor(program, hits, hardware, self._options)
-        if not is_checked and (problem := traced_disagreement(executor, traced)):
+        self._validate(executor, traced, program, hits, hardware, compares=not is_checked, times=not model_winner)
+        return executor
+
+    def _for_all_sizes(
+        self, traced: Traced, program: Program, winners: ProgramWinners, hardware: HardwareClass
+    ) -> GraphRunner:
+        """Returns the runner of a graph with dynamic shapes, which builds its kernels when it first needs them.
+
+        It raises FixedSizesError at sizes that a campaign has tuned, and wherever a miss is to be tuned or refused.
+        """
+        tuned_sizes = TunedSizes(program, winners.pulled_kernels)
+        misses = [x for x in {x.key: x for x in program.kernels}.values() if x.is_tunable]
+        needs_winners = bool(misses) and (self._options.strict or self._options.scheduler == "meta_schedule")
+        traced, built = replace(traced, inputs=[]), []
+
+        def run(args: Sequence[Any]) -> Sequence[Any]:
+            if needs_winners or program.graph.symbols.values(args) in tuned_sizes:
+                raise FixedSizesError
+            if not built:
+                if misses and self._folder():
+                    message = describe_misses(misses, hardware, winners.why_empty)
+                    warnings.warn(f"{message}. They run untuned.", MissWarning, stacklevel=2)
+                self._report_unsupported(program)
+                executor = build_executor(program, {}, hardware, self._options)
+                self._validate(executor, replace(traced, inputs=list(args)), program, {}, hardware)
+                built.append(executor)
+            return built[0](args)
+
+        return run
+
+    def _report_unsupported(self, program: Program) -> None:
+        if new := [name for name in program.unsupported if name not in self._reported_operators]:
+            self._reported_operators.update(new)
+            warnings.warn(f"TVM cannot import {', '.join(new)}; PyTorch runs that part", FallbackWarning, stacklevel=2)
+
+    def _validate(
+        self,
+        executor: Executor,
+        traced: Traced,
+        program: Program,
+        hits: dict[str, TimedWinner],
+        hardware: HardwareClass,
+        *,
+        compares: bool = True,
+        times: bool = True,
+    ) -> None:
+        """Raises if the executor disagrees with PyTorch or, with `keep_pytorch`, is slower.
+
+        A pass is remembered on disk for the very same code, so that a restart does not repeat it.
+        """
+        times = times and traced.can_repeat and self._options.keep_pytorch
+        if not (compares or times):
+            return
+        machine = machine_key(hardware, build_target(hardware, self._options.opt_level))
+        schedules = {key: [digest(x.candidate), x.pytorch_wins] for key, x in hits.items()}
+        key = ["validated", program.key, schedules, machine, astuple(self._options), compares, times]
+        if get_value(key):
+            return
+        if compares and (problem := traced_disagreement(executor, traced)):
             raise UntraceableError(f"its compiled form disagrees with PyTorch ({problem})")
-        if not model_winner and traced.can_repeat and self._options.keep_pytorch:
-            ours, theirs = quick_benchmark([executor, traced.eager], traced.inputs, device)
+        if times:
+            ours, theirs = quick_benchmark([executor, traced.eager], traced.inputs, program.graph.device)
             if is_clearly_faster(theirs, than=ours, rough=True):
                 raise PyTorchWinsError(f"it took {theirs:.0f} µs against {ours:.0f} compiled")
-        return executor
+        put_value(key, True)
 
     def _winners(self, hardware: HardwareClass) -> ProgramWinners:
         folder = self._folder()

@@ -24,7 +24,8 @@ def traced_disagreement(runner: GraphRunner, traced: Traced) -> str | None:
     """
     if any(getattr(node.target, "namespace", "aten") not in ("aten", "prims") for node in traced.module.graph.nodes):
         return None
-    eager, fixed = traced.eager, traced.weights
+    eager = traced.eager
+    fixed = [is_weight or not torch.is_tensor(x) for is_weight, x in zip(traced.weights, traced.inputs, strict=True)]
     gpus = list({x.device for x in _examples(traced) if x.is_cuda})
     if gpus:
         fixed = [a or b for a, b in zip(fixed, asserted_inputs(traced.module), strict=True)]
@@ -76,7 +77,9 @@ def _difference(actual: Sequence[Any], expected: Sequence[Any], noisy: Callable[
     differing = {}
     for number, (a, b) in enumerate(zip(actual, expected, strict=True)):
         if not torch.is_tensor(b):
-            continue  # tracing has made it a constant
+            if isinstance(b, int) and a != b:  # a size
+                return f"output {number} is {a}, not {b}"
+            continue
         if a.shape != b.shape or a.dtype != b.dtype:
             return f"output {number} is {a.dtype} {list(a.shape)}, not {b.dtype} {list(b.shape)}"
         if (output := _Output(a, b)).wrong:
