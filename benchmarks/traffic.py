@@ -92,7 +92,9 @@ def embedding(names, args):
         )
     if "farm" in rows:
         tenth, last = rows["farm"]["memory"]
-        print(f"\nThe farm's memory after 10 and {SHAPES} shapes: {tenth:.0f} and {last:.0f} MB, {last / tenth - 1:+.1%}")
+        print(
+            f"\nThe farm's memory after 10 and {SHAPES} shapes: {tenth:.0f} and {last:.0f} MB, {last / tenth - 1:+.1%}"
+        )
     sys.stdout.flush()
 
 
@@ -130,7 +132,9 @@ class Remote:
     def __init__(self, kind, name, scratch, args):
         context = multiprocessing.get_context("spawn")
         self._pipe, other = context.Pipe()
-        self._process = context.Process(target=answer, args=(other, kind, name, scratch / name.replace(", ", "-"), args))
+        self._process = context.Process(
+            target=answer, args=(other, kind, name, scratch / name.replace(", ", "-"), args)
+        )
         self._process.start()
         other.close()
         self._pipe.recv()

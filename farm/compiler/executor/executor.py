@@ -19,7 +19,7 @@ from farm.compiler.graph.kernel import FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node, UntraceableError, View
 from farm.compiler.graph.per_item import per_item
 from farm.compiler.graph.program import Program
-from farm.compiler.graph.sizes import Size, SymbolValues, resolved, sizes_in
+from farm.compiler.graph.sizes import SymbolValues, resolved, sizes_in
 from farm.compiler.tir.build import BuiltFunction, Layout, usable
 from farm.compiler.tir.openmp import share_torch_threads
 
@@ -48,7 +48,8 @@ class Executor:
         self._read_by_tvm = {view.node for kernel in kernels for view in kernel.inputs}
         self._variables = {repr(size): size for kernel in kernels for size in kernel.variables}
         buffers = [*self._read_by_tvm, *(node for kernel in kernels for node in kernel.nodes)]
-        self._element_counts: set[Size] = set(sizes_in([node.size for node in buffers]))
+        # Kernels compute these in 32 bits.
+        self._narrow = {*self._variables.values(), *sizes_in([(node.size, node.args) for node in buffers])}
         # Each step's function, and the values that can be dropped after it.
         self._steps: list[tuple[Callable[[Values], None], list[Node]]] = []
         self._plan = ArenaPlan(self._add_steps(program.steps, compiled))
@@ -66,8 +67,8 @@ class Executor:
 
     def _call(self, args: Sequence[Any], stream: int) -> list[Any]:
         symbols = self._graph.symbols.values(args)
-        if any(count.at(symbols) >= 2**31 for count in self._element_counts):
-            raise UntraceableError("it has a tensor too large for 32-bit indices")
+        if any(abs(size.at(symbols)) >= 2**31 for size in self._narrow):
+            raise UntraceableError("a size or a number in this call is too large for 32-bit indices")
         inputs = dict(zip(self._graph.inputs, (*args, *self._graph.constants), strict=True))
         binding, idle = self._binder.bind(inputs), self._idle_arenas[stream]
         being_captured = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()

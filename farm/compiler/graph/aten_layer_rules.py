@@ -13,6 +13,7 @@ from farm.compiler.graph import winograd
 from farm.compiler.graph.aten_reduction_rules import unrounded_matmul
 from farm.compiler.graph.aten_rules import AtenCall, BetterInPyTorchError, require, rule
 from farm.compiler.graph.nodes import Node, View, inverse, memory_order
+from farm.compiler.graph.sizes import sizes_in
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 
@@ -45,13 +46,13 @@ def _convolution(call: AtenCall, x: View, weight: View, bias: View | None, *geom
     x, widths = _unpadded(x)
     shape = call.shape
     if len(x.shape) == 3:
-        x, weight = (view.through(lambda tensor: tensor.unsqueeze(2)) for view in (x, weight))
+        x, weight = x.unsqueeze(2), weight.unsqueeze(2)
         stride, padding, dilation, widths = (1, *stride), (0, *padding), (1, *dilation), [(0, 0), *widths]
         shape = (*shape[:2], 1, shape[2])
     stride, dilation = _pair(stride), _pair(dilation)
     widths = [(before + own, after + own) for (before, after), own in zip(widths, _pair(padding), strict=True)]
     suits_winograd = (weight.shape[2:], stride, dilation, groups) == ((3, 3), (1, 1), (1, 1), 1)
-    if suits_winograd and weight.node.static and (call.device, call.dtype) == ("cpu", torch.float32):
+    if suits_winograd and weight.is_static and not x.sizes and (call.device, call.dtype) == ("cpu", torch.float32):
         stored = tuple(shape[axis] for axis in _TO_NHWC)
         if m := winograd.tile_size(stored, x.shape[1]):
             out = _winograd(call, x, weight, m, [before for before, _ in widths], stored)
@@ -162,9 +163,17 @@ def _attention(
 ) -> list[View]:
     """Lowers attention to a matmul, a softmax and a matmul, or leaves it to PyTorch's fused kernel.
 
-    Unless `call.attention` decides, it is lowered only on a CPU, and only if the scores fit in the cache.
+    Unless `call.attention` decides, it is lowered only on a CPU, and only if the scores fit in the cache. With
+    run-time sizes, it is one node.
     """
     build, shape = call.build, (*query.shape[:3], key.shape[2])
+    if any(x.sizes for x in (query, key, value, mask) if x):
+        heads = query.shape[1::2], value.shape[1::2]
+        if dropout or call.device != "cpu" or call.dtype == torch.float64 or sizes_in(heads):
+            raise BetterInPyTorchError
+        args = [query, key, value, mask and mask.expand(shape), query.shape[3] ** -0.5 if scale is None else scale]
+        stored = (query.shape[0], query.shape[2], query.shape[1], value.shape[3])
+        return [build.in_tvm("attention", "attention", [*args, causal], stored, call.dtype).permute((0, 2, 1, 3))]
     small = call.device == "cpu" and math.prod(shape) * (2 if causal else 1) <= _MAX_SCORES
     runs_in = call.attention or ("tvm" if small else "pytorch")
     if dropout or (causal and mask) or runs_in == "pytorch":

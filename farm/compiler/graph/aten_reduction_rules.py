@@ -57,9 +57,9 @@ def _running_sum(call: AtenCall, x: View, axis: int, _: Any) -> View:
     """
     build, (axis,) = call.build, _axes(x, axis)
     require(math.prod(x.shape) * x.shape[axis] <= _MAX_SCAN_TERMS)
-    terms = x.through(lambda tensor: tensor.unsqueeze(axis))
+    terms = x.unsqueeze(axis)
     source = _positions(call, terms, axis + 1)
-    target = source.through(lambda tensor: tensor.unsqueeze(-1))
+    target = source.unsqueeze(-1)
     chosen = call.pointwise("where", build.pointwise("le", [source, target], torch.int64, torch.bool), terms, 0)
     return build.reshape(build.reduce("sum", chosen, [axis + 1]), call.shape)
 

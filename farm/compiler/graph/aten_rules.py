@@ -46,6 +46,7 @@ class AtenCall:
     examples: Sequence[Any]  # the positional arguments as traced, with fake tensors
     device: str  # the kind of device that the kernels are for: "cpu" or "cuda"
     attention: Attention | None  # None leaves the choice to the rule
+    place: torch.device  # where the tensors are
 
     def pointwise(self, name: str, *operands: Any) -> View:
         """Applies a pointwise operator in the dtype of the call's result, and declines one that does not take it."""
@@ -185,11 +186,12 @@ def _overwrite_slice(
     """Concatenates what lies before the slice, the new part, and what lies after it."""
     require(step == 1)
     start, end, _ = slice(start, end).indices(x.shape[axis])
-    before, _, after = x.through(lambda tensor: tensor.tensor_split([start, end], axis))
+    end = max(start, end)
+    before, after = x.narrow(axis, 0, start), x.narrow(axis, end, x.shape[axis] - end)
     return _concatenate(call, [before, part, after], axis)
 
 
 @rule("select_scatter")
 def _overwrite_row(call: AtenCall, x: View, row: View, axis: int, index: int) -> View:
     index %= x.shape[axis]
-    return _overwrite_slice(call, x, row.through(lambda tensor: tensor.unsqueeze(axis)), axis, index, index + 1, 1)
+    return _overwrite_slice(call, x, row.unsqueeze(axis), axis, index, index + 1, 1)

@@ -15,7 +15,7 @@ _CONSTANT_FILLS = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty"), 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
 }
-_GIVEN_FILLS = {"full": 1, "full_like": 1, "new_full": 2, "fill": 1}
+_GIVEN_FILLS = {"full": 1, "full_like": 1, "new_full": 2, "fill": 1, "scalar_tensor": 0}
 # These take a size as their second operand, where that can be a number.
 _WITH_NUMBER = ("add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge")
 _EXACT_DTYPES = (torch.int32, torch.int64, torch.float32, torch.float64)
@@ -23,7 +23,7 @@ _EXACT_DTYPES = (torch.int32, torch.int64, torch.float32, torch.float64)
 TAKE_SIZES = frozenset((*_CONSTANT_FILLS, *_GIVEN_FILLS, "arange"))
 
 
-@rule(*_CONSTANT_FILLS, "full", "full_like", "new_full", "fill.Scalar")
+@rule(*_CONSTANT_FILLS, "full", "full_like", "new_full", "fill.Scalar", "scalar_tensor")
 def _fill(call: AtenCall, *args: Any) -> View:
     """Broadcasts one element, which takes no memory of the tensor's size."""
     value = args[_GIVEN_FILLS[call.name]] if call.name in _GIVEN_FILLS else _CONSTANT_FILLS[call.name]

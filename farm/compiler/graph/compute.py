@@ -21,6 +21,8 @@ from farm.compiler.graph.elementary import ElementaryFunctions
 from farm.compiler.graph.nodes import IntPair, Node, Shape, View, inverse
 from farm.compiler.graph.operands import Index, LazyValue, Operands
 from farm.compiler.graph.scalars import Expr, constant, like, opaque, working_dtype
+from farm.compiler.graph.sizes import Size
+from farm.compiler.graph.variables import in_tir, shape_in_tir
 
 _Term = Callable[[Index, Index], Expr]  # from the index of a result and the steps of its reduction
 
@@ -48,7 +50,7 @@ class NodeExpressions:
         """Makes a TVM block that stores `value`. A name that is already taken gets a number."""
         self._names[name] += 1
         unique = name if self._names[name] == 1 else f"{name}_{self._names[name]}"
-        return te.compute(shape, lambda *index: value(index), name=unique)
+        return te.compute(shape_in_tir(shape), lambda *index: value(index), name=unique)
 
     def stored(self, name: str, shape: Shape, value: LazyValue) -> LazyValue:
         """Stores `value` in a block of its own, and returns the value that loads it. A scalar is stored as one item."""
@@ -73,18 +75,22 @@ class NodeExpressions:
         operands = self._operands.of_pointwise(node, x.dtype)
         return lambda index: scalars.convert(operands(index)[0], node.dtype)
 
+    def arange(self, node: Node, start: int, step: int, *_: Any) -> LazyValue:
+        first, stride = (tirx.convert(in_tir(number)).astype("int64") for number in (start, step))
+        return lambda index: first + index[0].astype("int64") * stride if node.shape else first
+
     def cat(self, node: Node, parts: Sequence[View], axis: int) -> LazyValue:
         def value(index: Index, first: int = 0) -> Expr:
-            start = sum(part.shape[axis] for part in parts[:first])
+            start, end = (in_tir(sum(part.shape[axis] for part in parts[:count])) for count in (first, first + 1))
             here = self._read(parts[first])([*index[:axis], index[axis] - start, *index[axis + 1 :]])
             if first == len(parts) - 1:
                 return here
-            return tirx.if_then_else(index[axis] < start + parts[first].shape[axis], here, value(index, first + 1))
+            return tirx.if_then_else(index[axis] < end, here, value(index, first + 1))
 
         return value
 
     def pad(self, node: Node, x: View, widths: Sequence[IntPair], fill: float) -> LazyValue:
-        return _padded(self._read(x), x.shape, widths, constant(fill, working_dtype(x.dtype)))
+        return _padded(self._read(x), shape_in_tir(x.shape), widths, constant(fill, working_dtype(x.dtype)))
 
     def _reduction(self, node: Node, x: View, axes: Sequence[int]) -> LazyValue:
         """Computes a sum, mean, maximum or minimum.
@@ -104,7 +110,7 @@ class NodeExpressions:
         if summed:
             limit = sums.MAX_ROW_TERMS if node.kind == "row" else sums.MAX_STRIDED_TERMS
             total = self._summed(node.name, node.shape, ranges, term, x.dtype, limit)
-            return total if node.name == "sum" else lambda index: total(index) * constant(1 / math.prod(ranges), dtype)
+            return total if node.name == "sum" else lambda index: total(index) * _share(math.prod(ranges), dtype)
         combine = te.min if node.name == "amin" and "float" not in dtype else te.max
         total = self._reduced(node.name, node.shape, ranges, term, combine)
         sign = -1 if node.name == "amin" and "float" in dtype else 1
@@ -115,7 +121,9 @@ class NodeExpressions:
 
         `ranges` holds the extents that the steps run over. An extent of 1 gets no loop.
         """
-        axes = [te.reduce_axis((0, extent), f"k{n}") if extent > 1 else None for n, extent in enumerate(ranges)]
+        axes = [
+            te.reduce_axis((0, in_tir(extent)), f"k{n}") if extent != 1 else None for n, extent in enumerate(ranges)
+        ]
         steps, moving = [0 if axis is None else axis.var for axis in axes], [x for x in axes if x is not None]
         return self.stored(name, shape, lambda i: combine(term(i, steps), axis=moving) if moving else term(i, steps))
 
@@ -123,7 +131,9 @@ class NodeExpressions:
         self, name: str, shape: Shape, ranges: Sequence[int], term: _Term, dtype: torch.dtype, limit: int
     ) -> LazyValue:
         """Stores a sum as `_reduced` does, with more bits if it has more terms than `limit` allows."""
-        way = sums.accumulation(dtype, math.prod(ranges), limit, self._device)
+        way = sums.accumulation(
+            dtype, 2**31 if isinstance(terms := math.prod(ranges), Size) else terms, limit, self._device
+        )
         totals = [self._reduced(name, shape, ranges, _composed(part, term), te.sum) for part in way.parts]
         return lambda index: way.join(*(total(index) for total in totals))
 
@@ -167,7 +177,7 @@ class NodeExpressions:
     def layer_norm(self, node: Node, x: View, weight: View | None, bias: View | None, epsilon: float) -> LazyValue:
         """Normalises along the last axis in two passes: the mean, and then the squared deviations from it."""
         source, dtype = self._read(x), working_dtype(x.dtype)
-        share, rsqrt = constant(1 / x.shape[-1], dtype), self._operator("rsqrt", x.dtype)
+        share, rsqrt = _share(x.shape[-1], dtype), self._operator("rsqrt", x.dtype)
 
         def centred(index: Index) -> Expr:
             return source(index) - total(index) * share
@@ -280,7 +290,7 @@ class NodeExpressions:
             own, position = index[first : first + rank], [*index[:first], *index[first + rank :]]
             for axis, ids in given.items():
                 at = self._read(ids)(own[rank - len(ids.shape) :])
-                position.insert(axis, tirx.Select(at < 0, at + x.shape[axis], at))
+                position.insert(axis, tirx.Select(at < 0, at + in_tir(x.shape[axis]), at))
             return self._look_up(x, position, list(given))
 
         return value
@@ -294,6 +304,11 @@ class NodeExpressions:
         narrow = [at.astype("int32") if axis in checked else at for axis, at in enumerate(position)]
         missing = constant(math.nan if x.dtype.is_floating_point else 0, working_dtype(x.dtype))
         return tirx.if_then_else(valid, self._read(x)(narrow), missing)
+
+
+def _share(count: int, dtype: str) -> Expr:
+    """Returns 1 / count."""
+    return constant(1, dtype) / in_tir(count).astype(dtype) if isinstance(count, Size) else constant(1 / count, dtype)
 
 
 def _composed(function: Callable[[Expr], Expr], term: _Term) -> _Term:

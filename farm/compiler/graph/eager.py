@@ -3,6 +3,7 @@
 Each function takes a node's arguments as they are, so images are NHWC.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -55,6 +56,15 @@ def _softmax(x: Tensor, mask: Tensor | None, scale: float, safe: bool) -> Tensor
     return torch.ops.aten._safe_softmax(x, -1) if safe else x.softmax(-1)
 
 
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return attend(query, key, value, 0.0, causal, attn_mask=mask, scale=scale)[0].transpose(1, 2)
+
+
+def _arange(start: int, step: int, shape: Sequence[int], device: str) -> Tensor:
+    return (torch.arange(math.prod(shape), device=device) * step + start).view(shape)
+
+
 def _reduction(name: str) -> Callable[..., Tensor]:
     return lambda x, axes: getattr(torch, name)(x, list(axes), keepdim=True).to(x.dtype)
 
@@ -71,6 +81,8 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "max_pool": _max_pool,
     "average_pool": _average_pool,
     "softmax": _softmax,
+    "attention": _attention,
+    "arange": _arange,
     "layer_norm": lambda x, weight, bias, epsilon: functional.layer_norm(x, x.shape[-1:], weight, bias, epsilon),
     "winograd_input": winograd.transform_input,
     "winograd_output": winograd.transform_output,

@@ -14,8 +14,12 @@ from torch import fx
 
 from farm.compiler.graph import aten_layer_rules, aten_reduction_rules  # noqa: F401  (they register their rules)
 from farm.compiler.graph.aten_rules import RULES, AtenCall, Attention, BetterInPyTorchError, NoRuleError
+from farm.compiler.graph.aten_size_rules import TAKE_SIZES, with_size_as_tensor
 from farm.compiler.graph.builder import GraphBuilder
-from farm.compiler.graph.nodes import Node, View, inverse, memory_order
+from farm.compiler.graph.nodes import Node, UntraceableError, View, contiguous_strides, inverse, memory_order
+from farm.compiler.graph.sizes import UndecidedSizeError, sizes_in
+from farm.compiler.graph.symbols import Placement, SymbolTable
+from farm.compiler.graph.view_operators import symbolic_view
 
 KNOWN_NAMESPACES = ("aten", "prims", "farm")  # of the operators that are not a user's, which may do anything
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.bool, torch.uint8}
@@ -31,10 +35,6 @@ _OVERWRITES = ("fill.Scalar", "zero.default")
 _DECLARED_WIDER = ("_native_batch_norm_legit_functional", "_batch_norm_with_update_functional")
 
 
-class UntraceableError(Exception):
-    """Raised when the whole graph has to run in PyTorch. The message says why."""
-
-
 @dataclass(frozen=True)
 class ImportedGraph:
     """Holds the nodes of an ATen graph before fusion, including those that nothing reads."""
@@ -47,6 +47,7 @@ class ImportedGraph:
     unsupported: dict[Node, str]  # the nodes that have no TVM form, with the names of their operators
     device: torch.device  # where the kernels' tensors are
     leaves_device: bool  # whether a tensor that is not static is on another device
+    symbols: SymbolTable  # which is empty if all shapes are fixed
 
 
 def import_graph(
@@ -75,7 +76,8 @@ class _Importer:
         self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         self._kind = kind or self._device.type
         self._build = GraphBuilder()
-        self._values: dict[fx.Node, Any] = {}  # what each FX node became: a view, a list of views, or None
+        self._symbols = SymbolTable([_example(node) for node in module.graph.find_nodes(op="placeholder")])
+        self._values: dict[fx.Node, Any] = {}  # what each FX node became: a view, a list of views, a size or None
         self._inputs: dict[fx.Node, Node] = {}
         self._constants: list[torch.Tensor] = []
         self._effects: list[Node] = []
@@ -87,15 +89,25 @@ class _Importer:
         for node in body:
             self._values[node] = self._call(node) if node.op == "call_function" else self._input(node)
         convert = self._contiguous_output if standalone else self._output
-        outputs = [convert(x) if isinstance(x, fx.Node) else x for x in output.args[0]]
+        outputs = [
+            convert(x) if isinstance(self._values.get(x), View) else self._values.get(x, x) for x in output.args[0]
+        ]
         inputs, nodes = list(self._inputs.values()), list(self._build.nodes)
         changing = (x for x, view in self._values.items() if isinstance(view, View) and not view.node.static)
         leaves = any(x.device != self._device for node in changing for x in _tensors(_example(node)))
         return ImportedGraph(
-            inputs, self._constants, nodes, outputs, self._effects, self._unsupported, self._device, leaves
+            inputs,
+            self._constants,
+            nodes,
+            outputs,
+            self._effects,
+            self._unsupported,
+            self._device,
+            leaves,
+            self._symbols,
         )
 
-    def _input(self, node: fx.Node) -> View:
+    def _input(self, node: fx.Node) -> Any:
         """Adds an argument or a constant, as an opaque node for the tensor as given and a node for its buffer."""
         if node.op == "get_attr":
             constant = operator.attrgetter(node.target)(self._module)
@@ -106,31 +118,39 @@ class _Importer:
         static = node.op == "get_attr" or self._weights[len(self._inputs)]
         self._inputs[node] = given = Node("input", node.name, (), (), None, static=static)
         self._build.add(given, pure=False)
+        if self._symbols.can_express(_example(node)):
+            return self._symbols.size(_example(node))
         return self._in_pytorch(node, "input", _same, [given.whole], {}, static)
 
     def _call(self, node: fx.Node) -> Any:
         """Imports one call, and returns its view, a list of views, or None if it has no result to keep."""
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        if self._symbols.can_express(_example(node)):
+            return self._symbols.size(_example(node))
         if node.target is operator.getitem:
             if isinstance(args[0], list):
                 return args[0][args[1]] if node.users else None
             return self._in_pytorch(node, "getitem", node.target, args, {}, args[0].node.static)
         if not isinstance(node.target, torch._ops.OpOverload):
+            if self._symbols and isinstance(_example(node), torch.SymFloat | torch.SymBool | float | bool):
+                return self._in_pytorch(node, node.target.__name__, node.target, args, kwargs, False)
             raise UntraceableError(f"TVM cannot import {node.target}")
         name, operands = node.target.__name__, [self._values[x] for x in node.all_input_nodes]
         if name.startswith("_assert_tensor_metadata"):
             return None
-        if node.target.namespace == "aten" and (view := self._view(node, name, args, kwargs)) is not None:
-            return view
-        if (name in _OVERWRITES or name.split(".")[0].endswith(_READS_NO_VALUES)) and _is_pure(node):
-            example = _example(node.args[0])
-            blank = self._build.zero(example.dtype, example.device)
-            return self._in_pytorch(node, name, node.target, [blank.expand(example.shape), *args[1:]], kwargs, True)
-        if _is_pure(node) and all(view.node.static for view in operands):
-            return self._fall_back(node, static=True)
         try:
+            if node.target.namespace == "aten" and (view := self._view(node, name, args, kwargs)) is not None:
+                return view
+            is_fixed = not sizes_in([x.sizes if isinstance(x, View) else x for x in operands])
+            if (name in _OVERWRITES or name.split(".")[0].endswith(_READS_NO_VALUES)) and _is_pure(node):
+                if is_fixed and all(x.dtype for x in operands if isinstance(x, View)):
+                    example = _example(node.args[0])
+                    blank = self._build.zero(example.dtype, example.device).expand(args[0].shape)
+                    return self._in_pytorch(node, name, node.target, [blank, *args[1:]], kwargs, True)
+            if _is_pure(node) and is_fixed and all(x.node.static for x in operands if isinstance(x, View)):
+                return self._fall_back(node, static=True)
             return self._by_rule(node, args, kwargs)
-        except BetterInPyTorchError:
+        except (BetterInPyTorchError, UndecidedSizeError):
             return self._fall_back(node)
         except NoRuleError:
             result = self._fall_back(node)
@@ -140,37 +160,49 @@ class _Importer:
 
     def _view(self, node: fx.Node, name: str, args: Any, kwargs: Any) -> Any:
         """Returns the result of a view operator, or None if the call is not one that can be imported as a view."""
-        if name in _RESHAPES and _example(node).numel() and args[0].dtype in _DTYPES:
-            return self._build.reshape(args[0], _example(node).shape)
-        if name.split(".")[0] in _VIEWS:
+        packet, results = name.split(".")[0], [self._place(x).shape for x in _tensors(_example(node))]
+        if name in _RESHAPES and 0 not in results[0] and args[0].dtype in _DTYPES:
+            return self._build.reshape(args[0], results[0])
+        if packet in _VIEWS and sizes_in((args[0].node.shape, args[0].sizes, args[1:], tuple(kwargs.values()))):
+            return symbolic_view(packet, args[0], _with_defaults(node.target, args, kwargs)[1:], results)
+        if packet in _VIEWS:
             return args[0].through(lambda tensor: node.target(tensor, *args[1:], **kwargs))
         if name == "as_strided.default" and (base := _base(node)) not in self._inputs:
-            return self._eager_view(base, self._eager_buffer(base), node)
+            if not (view := self._eager_view(base, self._eager_buffer(base), node)):
+                raise UntraceableError("it calls as_strided on a tensor with gaps")
+            return view
         return None
 
     def _by_rule(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         """Imports the call as a lookup or by its rule. Raises NoRuleError if it has to run in PyTorch."""
         overload, packet = node.target.__name__, node.target.overloadpacket.__name__
-        results, examples = _tensors(_example(node)), fx.node.map_arg(node.args, _example)
+        results, examples = _tensors(_example(node)), fx.node.map_arg(node.args, _example_or_zero)
+        if any(isinstance(x := self._values[used], View) and x.dtype is None for used in node.all_input_nodes):
+            raise BetterInPyTorchError  # an operand is a number that only PyTorch can compute
         if node.target.namespace not in ("aten", "prims") or not results:
             raise NoRuleError
         tensors = [results[0], *(x for used in node.all_input_nodes for x in _tensors(_example(used)))]
-        empty = not all(x.numel() for x in (results[:1] if packet == "cat" else tensors))
+        empty = any(0 in self._place(x).shape for x in (results[:1] if packet == "cat" else tensors))
         if empty or any(x.device != self._device for x in tensors):
             raise BetterInPyTorchError
         if any(x.dtype not in _DTYPES for x in tensors) or any(isinstance(x, complex) for x in args):
             raise NoRuleError
-        shape, dtype = tuple(results[0].shape), results[0].dtype
+        shape, dtype = self._place(results[0]).shape, results[0].dtype
         if packet in _LOOKUPS and all(x.dtype in (torch.int32, torch.int64) for x in tensors[2:]):
             return self._build.add(Node("lookup", packet, tuple(args), shape, dtype, node.target, dict(kwargs)))
         rule = RULES.get(overload) or RULES.get(packet)
         if rule is None or (node.target.namespace == "prims" and packet != "convert_element_type"):
             raise NoRuleError
-        call = AtenCall(self._build, packet, shape, dtype, examples, self._kind, self._attention)
-        result = rule(call, *_with_defaults(node.target, args, kwargs))
+        call = AtenCall(self._build, packet, shape, dtype, examples, self._kind, self._attention, self._device)
+        arguments = _with_defaults(node.target, args, kwargs)
+        if sizes_in(arguments) and packet not in TAKE_SIZES:
+            arguments = with_size_as_tensor(call, arguments)
+        result = rule(call, *arguments)
         if isinstance(result, list) and any(user.users and user.args[1] >= len(result) for user in node.users):
             raise NoRuleError
         first = result[0] if isinstance(result, list) else result
+        if first.shape != shape and sizes_in((first.shape, shape)):
+            raise UndecidedSizeError(f"only a guard says that {first.shape} is {shape}")
         assert (first.shape, first.dtype) == (shape, dtype), f"the rule for {node.target} gave {first.shape}"
         return result
 
@@ -198,10 +230,12 @@ class _Importer:
         made = Node("pytorch", name, tuple(args), (), None, function, dict(kwargs), static=static)
         if not isinstance(example, torch.Tensor):
             return self._build.add(made, pure=static)
-        if example.layout != torch.strided or not all(type(extent) is int for extent in example.shape):
+        if example.layout != torch.strided or not all(map(self._symbols.can_express, example.shape)):
             raise UntraceableError(f"{name} gives a tensor that is sparse, or whose shape depends on the data")
-        order = memory_order(example.shape, example.stride())
-        made.shape, made.dtype = tuple(example.shape[axis] for axis in order), example.dtype
+        shape, strides, _ = self._place(example)
+        order = memory_order(shape, strides)
+        made.shape, made.dtype = tuple(shape[axis] for axis in order), example.dtype
+        made.static = static and not sizes_in(shape)
         made.order = None if order == tuple(sorted(order)) else order
         return self._build.add(made, pure=static).permute(inverse(order))
 
@@ -211,28 +245,41 @@ class _Importer:
         if not isinstance(node.meta.get("val"), torch.Tensor):
             return self._values[node]
         if base not in self._inputs:
-            return self._eager_view(base, self._eager_buffer(base), node)
-        given, example = self._inputs[base], _example(node)
+            return self._eager_view(base, self._eager_buffer(base), node) or self._values[node]
+        given = self._inputs[base]
         if node is base:
             return given.whole
-        place = example.shape, example.stride(), example.storage_offset() - _example(base).storage_offset()
-        return self._build.add(Node("pytorch", "alias", (given.whole, *place), (), None, _alias, static=given.static))
+        place = self._place_in(base, node)
+        static = given.static and not sizes_in(place)
+        return self._build.add(Node("pytorch", "alias", (given.whole, *place), (), None, _alias, static=static))
 
     def _eager_buffer(self, base: fx.Node) -> Node:
         """Returns a buffer that holds `base` in eager mode's memory order."""
-        example, value = _example(base), self._values[base]
-        value = value.permute(memory_order(example.shape, example.stride()))
-        if example.numel() and example.dtype in _DTYPES and example.device == self._device:
+        example = _example(base)
+        shape, strides, _ = self._place(example)
+        value = self._values[base].permute(memory_order(shape, strides))
+        if 0 not in shape and example.dtype in _DTYPES and example.device == self._device:
             return self._build.contiguous(value).node
         return self._build.in_pytorch(torch.clone, [value], value.shape, value.dtype).node
 
-    def _eager_view(self, base: fx.Node, buffer: Node, node: fx.Node) -> View:
-        """Returns `node` with eager mode's strides and offset, as a view of `buffer`, which holds its `base`."""
-        whole, example = _example(base), _example(node)
-        order = memory_order(whole.shape, whole.stride())
-        if not whole.permute(order).is_contiguous():  # eager mode leaves gaps in the base, which no buffer has
-            return self._values[node]
-        return View.of(buffer, example.shape, example.stride(), example.storage_offset() - whole.storage_offset())
+    def _eager_view(self, base: fx.Node, buffer: Node, node: fx.Node) -> View | None:
+        """Returns `node` with eager mode's strides and offset, as a view of `buffer`, which holds its `base`.
+
+        Returns None if eager mode leaves gaps in the base, which no buffer has.
+        """
+        shape, strides, _ = self._place(_example(base))
+        whole = View.of(buffer, shape, strides).permute(memory_order(shape, strides))
+        if 0 not in shape and whole != View.of(buffer, whole.shape, contiguous_strides(whole.shape)):
+            return None
+        return View.of(buffer, *self._place_in(base, node))
+
+    def _place(self, example: torch.Tensor) -> Placement:
+        return self._symbols.placement(example)
+
+    def _place_in(self, base: fx.Node, node: fx.Node) -> Placement:
+        """Returns eager mode's placement of `node`, with its offset from the start of its `base`."""
+        shape, strides, offset = self._place(_example(node))
+        return Placement(shape, strides, offset - self._place(_example(base)).offset)
 
     def _output(self, node: fx.Node) -> Any:
         """Returns an output that shares memory with exactly what it shares memory with in eager mode.
@@ -258,6 +305,11 @@ class _Importer:
 
 def _example(node: fx.Node) -> Any:
     return node.meta.get("val")
+
+
+def _example_or_zero(node: fx.Node) -> Any:
+    """Returns the example, or for a size, a plain integer, which PyTorch can look at without adding a guard."""
+    return 0 if isinstance(_example(node), torch.SymInt) else _example(node)
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:

@@ -1,6 +1,6 @@
-"""Writes a fused kernel as a TVM function, whose parameters are the kernel's inputs and then its output."""
+"""Writes a fused kernel as a TVM function, whose parameters are the kernel's variables, its inputs and its output."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,21 +13,27 @@ from farm.compiler.graph.kernel import HAND_SCHEDULED, FusedKernel, parameter_sh
 from farm.compiler.graph.nodes import Node, View, map_views
 from farm.compiler.graph.operands import Index, LazyValue, Operands
 from farm.compiler.graph.scalars import Expr, dtype_name, like, opaque, with_plain_nan, working_dtype
+from farm.compiler.graph.variables import in_tir, shape_in_tir
+
+_ATTRIBUTES = {"global_symbol": "main", "tirx.noalias": True, "s_tir": True}
 
 
 def prim_func(kernel: FusedKernel, device: str, *, subnormal_softmax: bool = True) -> tirx.PrimFunc:
     """Returns the function for a kind of device. It is unscheduled, unless the kernel is hand-scheduled.
 
-    Raises OverflowError if a tensor is too large for 32-bit indices. `subnormal_softmax` is for `keyed_functions`.
+    A kernel with variables must be `generic`. Raises OverflowError if a tensor is too large for 32-bit indices.
+    `subnormal_softmax` is for `keyed_functions`.
     """
-    if max(x.size for x in (*kernel.nodes, *(view.node for view in kernel.inputs))) >= 2**31:
-        raise OverflowError("it has a tensor too large for 32-bit indices")
     if kernel.is_hand_scheduled:
-        func = _winograd_transform(kernel)
-    else:
-        func = _from_expressions(kernel, _KernelValues(kernel, te.placeholder, device, subnormal_softmax))
-    func = func.with_attrs({"global_symbol": "main", "tirx.noalias": True, "s_tir": True})
-    return func.with_attr("layout_free_buffers", kernel.weights) if kernel.weights else func
+        return _winograd_transform(kernel)
+    func = _from_expressions(kernel, KernelValues(kernel, te.placeholder, device, subnormal_softmax))
+    func = func.with_attrs(_ATTRIBUTES)
+    return func.with_attr("layout_free_buffers", kernel.weights) if kernel.weights and not kernel.variables else func
+
+
+def written_function(values: "KernelValues", body: tirx.Stmt) -> tirx.PrimFunc:
+    """Returns the function of a kernel whose loops are written out, and write its output through `values.store`."""
+    return tirx.PrimFunc([*values.variables, *values.parameters.values(), values.output], body).with_attrs(_ATTRIBUTES)
 
 
 def keyed_functions(kernel: FusedKernel, device: str) -> Iterator[tirx.PrimFunc]:
@@ -40,29 +46,40 @@ def keyed_functions(kernel: FusedKernel, device: str) -> Iterator[tirx.PrimFunc]
         yield prim_func(kernel, device, subnormal_softmax=False)
 
 
-class _KernelValues:
+class KernelValues:
     """Holds a kernel's parameters, which `declare` makes, and the lazy values of the nodes computed so far."""
 
     def __init__(
         self, kernel: FusedKernel, declare: Callable[..., Any], device: str, subnormal_softmax: bool = True
     ) -> None:
-        self.parameters: Mapping[View, Any] = {
-            view: declare(parameter_shape(view), dtype_name(view.dtype), f"x{n}")
+        sizes = (x.size for x in (*kernel.nodes, *(view.node for view in kernel.inputs)))
+        if any(isinstance(size, int) and size >= 2**31 for size in sizes):
+            raise OverflowError("it has a tensor too large for 32-bit indices")
+        self.variables = shape_in_tir(kernel.variables)
+        self.parameters: dict[View, Any] = {
+            view: declare(shape_in_tir(parameter_shape(view)), dtype_name(view.dtype), f"x{n}")
             for n, view in enumerate(kernel.inputs)
         }
+        self.output = tirx.decl_buffer(shape_in_tir(kernel.output.shape), dtype_name(kernel.output.dtype), "out")
         self.expressions = NodeExpressions(Operands(kernel.nodes, self.read), device, subnormal_softmax)
         self.known: dict[Node, LazyValue] = {}
         self._kernel, self._device = kernel, device
         # Within a kernel, these nodes are broadcast along rows. They are stored, or every element would recompute them.
         self._shared = {view.node for node in kernel.nodes for view in node.operands() if not view.is_whole}
 
+    def store(self, anchor: Node, result: Expr, index: Index) -> tirx.Stmt:
+        """Returns the statement that applies the kernel's other nodes to one result of the anchor, and stores that."""
+        self.known[anchor] = lambda _: result
+        value = self.compute([node for node in self._kernel.nodes if node is not anchor])(index)
+        return tirx.BufferStore(self.output, value, list(index))
+
     def compute(self, nodes: Sequence[Node]) -> LazyValue:
-        """Builds the nodes' lazy values in order, and returns the last one's, converted to the dtype of its buffer."""
+        """Builds the nodes' lazy values in order, and returns the output's, converted to the dtype of its buffer."""
         for node in nodes:
             self.known[node] = self.expressions.value_of(node)
             if node in self._shared and node.kind != "row":
                 self.known[node] = self.expressions.stored(node.name, node.shape, self.known[node])
-        value, dtype = self.known[nodes[-1]], dtype_name(nodes[-1].dtype)
+        value, dtype = self.known[self._kernel.output], dtype_name(self._kernel.output.dtype)
         return lambda index: _storable(value(index), index, self._kernel, self._device).astype(dtype)
 
     def read(self, view: View) -> LazyValue:
@@ -75,7 +92,8 @@ class _KernelValues:
             if view.axes:
                 place = [index[axis] for axis in view.axes]
             else:
-                place = [sum((at * step for at, step in zip(index, view.strides, strict=True) if step), view.offset)]
+                steps = zip(index, view.strides, strict=True)
+                place = [sum((at * in_tir(step) for at, step in steps if step), in_tir(view.offset))]
             return self.parameters[view][tuple(place)].astype(working_dtype(view.dtype))
 
         return load
@@ -104,14 +122,14 @@ def _repeats_along_rows(node: Node) -> bool:
     innermost = [[s for n, s in zip(x.shape, x.strides, strict=True) if n != 1][-1:] for x in node.operands()]
     if node.kind == "shift":
         return node.name == "pad" or any(stride in ([], [0]) for stride in innermost)
-    return node.kind == "pointwise" and all(stride == [0] for stride in innermost)
+    return node.kind == "pointwise" and bool(innermost) and all(stride == [0] for stride in innermost)
 
 
-def _from_expressions(kernel: FusedKernel, values: _KernelValues) -> tirx.PrimFunc:
+def _from_expressions(kernel: FusedKernel, values: KernelValues) -> tirx.PrimFunc:
     value, shape = values.compute(kernel.nodes), kernel.output.shape
     # The block's name is part of stored keys.
     output = values.expressions.block("out", shape or (1,), value if shape else lambda _: value(()))
-    return te.create_prim_func([*values.parameters.values(), _without_final_copy(output)])
+    return te.create_prim_func([*values.variables, *values.parameters.values(), _without_final_copy(output)])
 
 
 def _without_final_copy(output: te.Tensor) -> te.Tensor:
@@ -126,19 +144,16 @@ def _without_final_copy(output: te.Tensor) -> te.Tensor:
 
 def _winograd_transform(kernel: FusedKernel) -> tirx.PrimFunc:
     """Writes the loops of one of Winograd's transforms, with the kernel's other nodes applied to each result."""
-    values = _KernelValues(kernel, tirx.decl_buffer, "cpu")
+    values = KernelValues(kernel, tirx.decl_buffer, "cpu")
     transform = next(node for node in kernel.nodes if node.name in HAND_SCHEDULED)
-    output = tirx.decl_buffer(kernel.output.shape, dtype_name(kernel.output.dtype), "out")
     source, *rest = transform.args
     geometry = map_views(rest, lambda view: (values.read(view), view.shape))
 
     def store(index: Index, result: Expr) -> tirx.Stmt:
-        values.known[transform] = lambda _: result
-        epilogue = [node for node in kernel.nodes if node is not transform]
-        return tirx.BufferStore(output, values.compute(epilogue)(index) if epilogue else result, list(index))
+        return values.store(transform, result, index)
 
     if transform.name == "winograd_input":
         body = winograd.input_loops(values.read(source), store, source.shape, *geometry)
     else:
         body = winograd.output_loops(values.read(source), store, *geometry)
-    return tirx.PrimFunc([*values.parameters.values(), output], body)
+    return written_function(values, body)

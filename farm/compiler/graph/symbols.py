@@ -47,6 +47,12 @@ class SymbolTable:
             values |= {self._names[expression]: int(expression.xreplace(given)) for expression in self._derived}
         return values
 
+    def can_express(self, value: Any) -> bool:
+        """Says whether the value is an integer that follows from the symbols, and not from a tensor's data."""
+        if isinstance(value, torch.SymInt):
+            return bool(value.node.expr.free_symbols <= self._positions.keys())
+        return type(value) is int
+
     def size(self, value: int | torch.SymInt) -> Any:
         """Returns an int or a `Size`. Raises UntraceableError if the value depends on a tensor's data."""
         return value if isinstance(value, int) else self._converted(value.node.expr, value.node.shape_env)

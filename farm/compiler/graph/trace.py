@@ -1,19 +1,23 @@
-"""Traces Dynamo's graph, at one call's arguments, into a functional ATen graph with fixed shapes."""
+"""Traces Dynamo's graph into a functional ATen graph, at one call's sizes or with symbolic ones."""
 
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch.aot_autograd import aot_function
+from torch._dynamo.exc import RestartAnalysis
+from torch._functorch.aot_autograd import aot_function, aot_module_simplified
+from torch._guards import TracingContext
 
 from farm.compiler.graph.decompositions import decompositions
-from farm.compiler.graph.importer import KNOWN_NAMESPACES, UntraceableError, draws_random_numbers
+from farm.compiler.graph.importer import KNOWN_NAMESPACES, draws_random_numbers
+from farm.compiler.graph.nodes import UntraceableError
 from farm.compiler.graph.overrides import with_overrides
 
-GraphRunner = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
+GraphRunner = Callable[[Sequence[Any]], Sequence[Any]]  # takes tensors and, with dynamic shapes, sizes
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Traced:
 
     module: fx.GraphModule
     weights: list[bool]  # for each argument, whether it is a weight, which seldom changes
-    inputs: list[torch.Tensor]  # the arguments of the first call
+    inputs: list[Any]  # the arguments of the first call
     changes_arguments: bool
     eager: GraphRunner  # what PyTorch would run, without changing the arguments
 
@@ -90,35 +94,89 @@ def functional(
     arguments back and restores aliases.
     """
 
-    def compile_later(aten: fx.GraphModule, _: Any) -> Callable[[list[torch.Tensor]], Any]:
-        outputs = len(module.graph.output_node().args[0])
-        # The functional graph has an extra output for each argument that it changes.
-        pure = len(aten.graph.output_node().args[0]) == outputs
-        runners: list[GraphRunner] = []
-
-        # Compiling waits for the first run: here fake tensors are in force, and the compiler needs real arguments.
-        def run(args: list[torch.Tensor]) -> Any:
-            if not runners:
-                in_order = len(args) == len(graph.weights)  # arguments that alias a changed one are merged
-                eager = module if pure and in_order and not autocast else aten
-                # A graph that changes arguments may change buffers, such as a cache, so only parameters are weights.
-                marks = (graph.weights if pure else graph.parameters) if in_order else [False] * len(args)
-                runners.append(compiler(Traced(aten, marks, list(args), not pure, lambda tensors: eager(*tensors))))
-            return runners[0](args)
-
-        run._boxed_call = True  # type: ignore[attr-defined]
-        traced.append(True)
-        return run
-
     def call(*args: torch.Tensor) -> Sequence[Any]:
         try:
             return wrapped(*args)
         except Exception as error:
-            if traced:
+            if later.is_traced:
                 raise
-            raise UntraceableError(f"it cannot be traced ({str(error).strip().splitlines()[0]})") from error
+            raise _untraceable(error) from error
 
-    traced: list[bool] = []
-    autocast = torch._C._is_any_autocast_enabled()  # AOTAutograd turns it off while the traced graph runs
-    wrapped = aot_function(with_overrides(module.forward), compile_later, decompositions=decompositions())
+    later = _LaterCompiler(module, graph.weights, graph.parameters, compiler)
+    wrapped = aot_function(with_overrides(module.forward), later, decompositions=decompositions())
     return call
+
+
+def symbolic(
+    module: fx.GraphModule, examples: Sequence[Any], compiler: Callable[[Traced], GraphRunner], *, detach: bool
+) -> Callable[..., Sequence[Any]]:
+    """Traces Dynamo's graph now, with its symbolic sizes, and wraps it as `functional` does.
+
+    It must run within Dynamo's call of the backend. With `detach`, the wrapper must be given detached tensors.
+    """
+    weights, parameters = list(map(is_weight, examples)), [isinstance(x, torch.nn.Parameter) for x in examples]
+    later = _LaterCompiler(module, weights, parameters, compiler)
+    trace = with_overrides(partial(aot_module_simplified, decompositions=decompositions()))
+    try:
+        wrapped: Callable[..., Sequence[Any]] = trace(
+            module, list(map(_detached, examples)) if detach else examples, later
+        )
+    except RestartAnalysis:  # PyTorch asks Dynamo to trace again, with a float as a constant
+        raise
+    except Exception as error:
+        raise _untraceable(error) from error
+    return wrapped
+
+
+def _detached(example: Any) -> Any:
+    """Detaches a tensor, and tells PyTorch's tracer that the result has the same symbolic sizes."""
+    if not isinstance(example, torch.Tensor) or not example.requires_grad:
+        return example
+    detached, contexts = example.detach(), TracingContext.get().tensor_to_context
+    if example in contexts:
+        contexts[detached] = contexts[example]
+    return detached
+
+
+def _untraceable(error: Exception) -> UntraceableError:
+    return UntraceableError(f"it cannot be traced ({(str(error).strip() or repr(error)).splitlines()[0]})")
+
+
+class _LaterCompiler:
+    """Stands as AOTAutograd's compiler, and calls ours in the graph's first run.
+
+    While tracing, fake tensors are in force, and our compiler needs real arguments. `weights` and `parameters` have a
+    flag for each argument of `module`.
+    """
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        weights: list[bool],
+        parameters: list[bool],
+        compiler: Callable[[Traced], GraphRunner],
+    ) -> None:
+        self._module, self._weights, self._parameters, self._compiler = module, weights, parameters, compiler
+        self._autocast = torch._C._is_any_autocast_enabled()  # AOTAutograd turns it off while the traced graph runs
+        self.is_traced = False
+
+    def __call__(self, aten: fx.GraphModule, _: Any) -> Callable[[list[Any]], Any]:
+        runners: list[GraphRunner] = []
+
+        def run(args: list[Any]) -> Any:
+            if not runners:
+                runners.append(self._compiler(self._traced(aten, args)))
+            return runners[0](args)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        self.is_traced = True
+        return run
+
+    def _traced(self, aten: fx.GraphModule, args: list[Any]) -> Traced:
+        # The functional graph has an extra output for each argument that it changes.
+        pure = len(aten.graph.output_node().args[0]) == len(self._module.graph.output_node().args[0])
+        in_order = len(args) == len(self._weights)  # arguments that alias a changed one are merged
+        eager = self._module if pure and in_order and not self._autocast else aten
+        # A graph that changes arguments may change buffers, such as a cache, so only parameters are weights.
+        marks = (self._weights if pure else self._parameters) if in_order else [False] * len(args)
+        return Traced(aten, marks, list(args), not pure, lambda arguments: eager(*arguments))

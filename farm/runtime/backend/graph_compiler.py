@@ -10,8 +10,8 @@ from farm.canonical import digest
 from farm.compiler.executor.code_cache import get_value, machine_key, put_value
 from farm.compiler.executor.executor import Executor
 from farm.compiler.executor.kernels import build_target
-from farm.compiler.graph.nodes import UntraceableError
 from farm.compiler.graph.kernel import FusedKernel
+from farm.compiler.graph.nodes import UntraceableError
 from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.graph.program import Program, lower
 from farm.compiler.graph.trace import GraphRunner, Traced
