@@ -12,7 +12,7 @@ import torch
 from farm.compiler.graph import winograd
 from farm.compiler.graph.aten_reduction_rules import unrounded_matmul
 from farm.compiler.graph.aten_rules import AtenCall, BetterInPyTorchError, require, rule
-from farm.compiler.graph.nodes import Node, View, inverse, memory_order
+from farm.compiler.graph.nodes import View, inverse, memory_order
 from farm.compiler.graph.sizes import sizes_in
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -141,11 +141,6 @@ def _batch_norm(call: AtenCall, x: View, weight: Any, bias: Any, mean: Any, vari
     for name, channels in (("mul", scale), ("add", shift)):
         x = build.pointwise(name, [x, build.reshape(channels, (*mean.shape, *[1] * (len(x.shape) - 2)))], wide)
     return [build.cast(x, call.dtype)]
-
-
-def running_statistics(node: Node) -> View | None:
-    """Returns the running mean or variance that the node folds into a batch normalisation's factors, if it does."""
-    return node.args[1] if node.function in (_norm_scale, _norm_shift) else None
 
 
 # The names of these two functions become nodes' names, which stored model keys hash, so they must not change.

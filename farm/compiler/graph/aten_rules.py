@@ -191,6 +191,12 @@ def _overwrite_slice(
     return _concatenate(call, [before, part, after], axis)
 
 
+@rule("index_copy")
+def _overwrite_rows(*_: Any) -> View:
+    """Leaves the update of a static cache to PyTorch, which copies as fast and checks the indices."""
+    raise BetterInPyTorchError
+
+
 @rule("select_scatter")
 def _overwrite_row(call: AtenCall, x: View, row: View, axis: int, index: int) -> View:
     index %= x.shape[axis]

@@ -15,7 +15,7 @@ import torch
 from farm.compiler.graph.eager import eager_function
 from farm.compiler.graph.nodes import Node, NodeKind, Shape, View, broadcast_shape, inverse, map_views, memory_order
 from farm.compiler.graph.scalars import dtype_name
-from farm.compiler.graph.sizes import UndecidedSizeError, typical
+from farm.compiler.graph.sizes import UndecidedSizeError, sizes_in, typical
 
 
 class GraphBuilder:
@@ -88,6 +88,8 @@ class GraphBuilder:
         output follows a leading operand: the least broadcast, then a dense one, then the newest. It takes that
         operand's memory order and, where the others allow, its buffer's shape, so that the two nodes can fuse.
         """
+        if sizes := sizes_in(operands):
+            raise UndecidedSizeError(f"a kernel takes no number such as {sizes[0]} as an operand")
         shape = broadcast_shape([x.shape for x in operands if isinstance(x, View)])
         views = {n: x.expand(shape) for n, x in enumerate(operands) if isinstance(x, View)}
         lead = max(views.values(), key=lambda x: (sum(map(bool, x.strides)), x.is_dense, self.nodes[x.node]))

@@ -131,9 +131,8 @@ class NodeExpressions:
         self, name: str, shape: Shape, ranges: Sequence[int], term: _Term, dtype: torch.dtype, limit: int
     ) -> LazyValue:
         """Stores a sum as `_reduced` does, with more bits if it has more terms than `limit` allows."""
-        way = sums.accumulation(
-            dtype, 2**31 if isinstance(terms := math.prod(ranges), Size) else terms, limit, self._device
-        )
+        terms = math.prod(ranges)  # a length that is known only at run time may be any
+        way = sums.accumulation(dtype, 2**31 if isinstance(terms, Size) else terms, limit, self._device)
         totals = [self._reduced(name, shape, ranges, _composed(part, term), te.sum) for part in way.parts]
         return lambda index: way.join(*(total(index) for total in totals))
 

@@ -142,12 +142,13 @@ class _Importer:
             if node.target.namespace == "aten" and (view := self._view(node, name, args, kwargs)) is not None:
                 return view
             is_fixed = not sizes_in([x.sizes if isinstance(x, View) else x for x in operands])
-            if (name in _OVERWRITES or name.split(".")[0].endswith(_READS_NO_VALUES)) and _is_pure(node):
-                if is_fixed and all(x.dtype for x in operands if isinstance(x, View)):
-                    example = _example(node.args[0])
-                    blank = self._build.zero(example.dtype, example.device).expand(args[0].shape)
-                    return self._in_pytorch(node, name, node.target, [blank, *args[1:]], kwargs, True)
-            if _is_pure(node) and is_fixed and all(x.node.static for x in operands if isinstance(x, View)):
+            views = [x for x in operands if isinstance(x, View)]
+            reads_no_values = name in _OVERWRITES or name.split(".")[0].endswith(_READS_NO_VALUES)
+            if reads_no_values and _is_pure(node) and is_fixed and all(view.dtype for view in views):
+                example = _example(node.args[0])
+                blank = self._build.zero(example.dtype, example.device).expand(args[0].shape)
+                return self._in_pytorch(node, name, node.target, [blank, *args[1:]], kwargs, True)
+            if _is_pure(node) and is_fixed and all(view.node.static for view in views):
                 return self._fall_back(node, static=True)
             return self._by_rule(node, args, kwargs)
         except (BetterInPyTorchError, UndecidedSizeError):
