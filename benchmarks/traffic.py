@@ -92,9 +92,7 @@ def embedding(names, args):
         )
     if "farm" in rows:
         tenth, last = rows["farm"]["memory"]
-        print(
-            f"\nThe farm's memory after 10 and {SHAPES} shapes: {tenth:.0f} and {last:.0f} MB, {last / tenth - 1:+.1%}"
-        )
+        print(f"\nThe farm after 10 and {SHAPES} shapes: {tenth:.0f} and {last:.0f} MB, {last / tenth - 1:+.1%}")
     sys.stdout.flush()
 
 

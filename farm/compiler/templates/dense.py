@@ -20,7 +20,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from farm.compiler.graph.kernel import FusedKernel
+from farm.compiler.graph.kernel import FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node, View
 from farm.compiler.graph.primfunc import KernelValues, written_function
 from farm.compiler.graph.scalars import Expr, dtype_name, working_dtype
@@ -109,10 +109,10 @@ class _DenseWriter:
         The last panel is filled up by repeating the last column, and the sums of those columns are dropped.
         """
         weight, packed, width = self._weight, self._packed_buffer(), self._tile.width
-        original = tirx.decl_buffer((weight.node.size,), dtype_name(weight.dtype), "weight")
+        original = tirx.decl_buffer(parameter_shape(weight), dtype_name(weight.dtype), "weight")
         with IRBuilder() as builder, T.parallel(self._panels) as panel, T.grid(self._depth, width) as (k, within):
             column = tirx.min(panel * width + within, self._columns - 1)
-            value = original[k * weight.strides[0] + column * weight.strides[1]]
+            value = original[tuple((k, column)[axis] for axis in weight.axes or ()) or 0]
             T.buffer_store(packed, value, [(panel * self._depth + k) * width + within])
         return tirx.PrimFunc([original, packed], builder.get()).with_attrs({"tirx.noalias": True, "s_tir": True})
 

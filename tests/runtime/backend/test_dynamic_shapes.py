@@ -103,7 +103,7 @@ def _joins(x):
 @pytest.mark.parametrize("device", DEVICES)
 def test_operators_on_run_time_sizes(device, function, executors):
     compiled = in_tvm(function)
-    for rows in (6, 4, 5, 37, 64, 131):
+    for rows in (6, 4, 5, 37, 64, 131, 7):
         x = torch.randn(rows, 8, device=device)
         torch._dynamo.mark_dynamic(x, 0)
         outputs = assert_same(compiled, function, x, tolerance=1e-4)

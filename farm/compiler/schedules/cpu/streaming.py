@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tvm import ir
+from tvm import ir, tirx
 from tvm.s_tir.schedule import LoopRV
 
 from farm.compiler.schedules.alternatives import Alternatives
@@ -180,6 +180,9 @@ def _split_across_lanes(
     extent, depth = stage.extents[stage.reduced[-1]], len(stage.reduced)
     # Lanes would change which of several equal elements an argmax finds.
     if extent < 2 * lanes or len(stage.block.writes) > 1 or not reduces_contiguously(stage):
+        return None
+    # A run-time length may be shorter than a vector, and the lanes beyond it would never be initialised.
+    if not isinstance(stage.block.iter_vars[stage.reduced[-1]].dom.extent, tirx.IntImm):
         return None
     total = stage.reduction_length
     vectors = largest_divisor(extent // lanes, min(style.vectors, total // (16 * lanes))) if extent % lanes == 0 else 1
