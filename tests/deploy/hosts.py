@@ -123,6 +123,10 @@ class Network:
         host.ip("link set lo up", f"address add {self.addresses[name]}/24 dev eth0", "link set eth0 up")
         return host
 
+    def set_connected(self, name, is_connected):
+        """Cuts a host off, or connects it again. Its link stays up, so its packets vanish and nobody is told."""
+        self._switch.ip(f"link set to-{name} {'master switch' if is_connected else 'nomaster'}")
+
     def close(self):
         for namespaces in (*self._hosts, self._switch):
             namespaces.close()

@@ -36,8 +36,8 @@ def is_gone(process):
 class Server:
     """Runs a server for the length of a `with` block. Its port and its data survive `kill`, so it can start again."""
 
-    def __init__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="farm-server-"))
+    def __init__(self, host):
+        self.host, self.folder = host, Path(tempfile.mkdtemp(prefix="farm-server-"))
         self.port = free_port()
         self._process = None
 
@@ -101,8 +101,8 @@ class Server:
 class Postgres(Server):
     """Runs a PostgreSQL server whose user is "farm", with a random password."""
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, host="127.0.0.1"):
+        super().__init__(host)
         self.password = secrets.token_hex(8)
         self._account = {"user": "nobody"} if os.geteuid() == 0 else {}  # it refuses to run as root
         (self.folder / "password").write_text(self.password)
@@ -112,9 +112,10 @@ class Postgres(Server):
         subprocess.run(
             [POSTGRES_BIN / "initdb", *options], check=True, capture_output=True, cwd=self.folder, **self._account
         )
+        (self.folder / "data" / "pg_hba.conf").write_text("host all all samenet password\n")
 
     def url(self, database, user="farm"):
-        return f"postgresql://{user}:{self.password}@127.0.0.1:{self.port}/{database}"
+        return f"postgresql://{user}:{self.password}@{self.host}:{self.port}/{database}"
 
     def new_database(self):
         """Returns the URL of an empty database. It is really a schema, which needs a thousandth of the files."""
@@ -130,25 +131,25 @@ class Postgres(Server):
 
     def _launch(self, **options):
         # Killing the server loses nothing that it has written, so it need not wait for the disk.
-        settings = ["-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-c", "fsync=off"]
+        settings = ["-h", self.host, "-p", str(self.port), "-k", "", "-c", "fsync=off"]
         return psutil.Popen([POSTGRES_BIN / "postgres", "-D", "data", *settings], **options, **self._account)
 
     def _is_ready(self):
-        probe = [POSTGRES_BIN / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(self.port), "-U", "farm"]
+        probe = [POSTGRES_BIN / "pg_isready", "-q", "-h", self.host, "-p", str(self.port), "-U", "farm"]
         return subprocess.run(probe).returncode == 0
 
 
 class Mlflow(Server):
     """Runs an MLflow server that proxies its artifacts. Given an empty `store` file, it copies that to start faster."""
 
-    def __init__(self, store=None):
-        super().__init__()
-        self.uri = f"http://127.0.0.1:{self.port}"
+    def __init__(self, store=None, host="127.0.0.1"):
+        super().__init__(host)
+        self.uri = f"http://{self.host}:{self.port}"
         if store:
             shutil.copy(store, self.folder / "mlflow.db")
 
     def _launch(self, **options):
-        where = ["--host", "127.0.0.1", "--port", str(self.port), "--workers", "1"]
+        where = ["--host", self.host, "--port", str(self.port), "--workers", "1"]
         data = ["--backend-store-uri", "sqlite:///mlflow.db", "--artifacts-destination", "artifacts"]
         environment = os.environ | mlflow_environment() | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         return psutil.Popen([sys.executable, "-m", "mlflow", "server", *where, *data], env=environment, **options)
