@@ -1,5 +1,7 @@
 """Lists the hardware classes that each node offers, for `farm nodes`."""
 
+from contextlib import closing
+
 from farm.canonical import Json
 from farm.cluster.session import cluster_address, ray_session, require_cluster
 from farm.hardware.slots import Inventory, take_inventory
@@ -11,9 +13,11 @@ def list_nodes(address: str | None) -> list[Json]:
         return _rows(take_inventory())
     require_cluster(address)
     with ray_session(address):
-        from farm.cluster.pool import probe_nodes  # imports Ray, which reads the session's variables
+        from farm.cluster.pool import RayWorkerPool  # imports Ray, which reads the session's variables
 
-        pool = probe_nodes()
+        with closing(RayWorkerPool(None)) as pool:
+            while pool.is_starting:
+                pool.poll(0.2)
     inventories = sorted((worker.inventory for worker in pool.workers.values()), key=lambda each: each.name)
     return [row for inventory in inventories for row in _rows(inventory)] + [
         {"node": pool.hosts[node], "hardware": None, "slots": 0, "problem": f"unusable: {why}"}

@@ -2,7 +2,7 @@
 
 import queue
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -21,6 +21,7 @@ from farm.cluster.calls import OpenCalls, silent_seconds
 from farm.cluster.protocol import NO_CPUS, Reply, SlotDemand, Worker, WorkerCall
 from farm.cluster.reserving import Reserver
 from farm.errors import FarmError
+from farm.hardware.classes import HardwareClass
 from farm.hardware.cpu import Core
 from farm.hardware.slots import Slot
 
@@ -61,7 +62,7 @@ class RayWorkerPool:
         self._known: dict[str, dict[str, float]] = {}  # and of the others
         self._calls: dict[Worker, OpenCalls] = {}
         self._last_needed: dict[Worker, float] = {}
-        self._warmed: set[Worker] = set()  # those whose present actor has started its tuners
+        self._warmed: defaultdict[str, set[HardwareClass]] = defaultdict(set)  # the classes that each node has held
         self._deaths: Counter[str] = Counter()  # on each node, since its last successful call
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._starters = ThreadPoolExecutor(16)
@@ -155,7 +156,10 @@ class RayWorkerPool:
             call.callback(Reply(lost=True))
 
     def _tell(self, worker: Worker, slots: list[Slot], cores: list[Core], then: Callable[[], None]) -> None:
-        """Has a worker keep to these slots and cores, and start its tuners for the classes that are new to it."""
+        """Has a worker keep to these slots and cores.
+
+        A node's first slot of a class starts all its tuners. Later ones start only when called, as some may be done.
+        """
         if worker.handle is None:
             again = partial(self._tell, worker, slots, cores, then)
             self._start_actor(worker.node_id, partial(self._restart, worker, again))
@@ -163,10 +167,10 @@ class RayWorkerPool:
 
         def on_reply(reply: Reply[None]) -> None:
             if not reply.lost:
-                classes = {slot.hardware for slot in slots if slot not in worker.slots(slot.hardware)}
+                classes = {slot.hardware for slot in slots} - self._warmed[worker.node_id]
                 for key in (key for key in worker.toolchains if key[1] in classes):
                     self._track(worker, WorkerCall(), worker.handle.warm_up.remote(*key), key)
-                self._warmed.add(worker)
+                self._warmed[worker.node_id] |= classes
                 then()
 
         call: WorkerCall[None] = WorkerCall()
@@ -193,17 +197,16 @@ class RayWorkerPool:
         self.on_wait(waits + (self._reserver.allocator.waits if self._reserver else []))
 
     def _is_needed(self, worker: Worker) -> bool:
-        """Says whether a worker holds something, or has its tuners loaded and is waiting for its next turn."""
+        """Says whether a worker holds something, or has had a turn and is waiting for its next turn."""
         if self._reserver is None:
             return True
         holding = self._reserver.allocator.holdings[worker.node_id]
-        is_next = worker in self._warmed and self._reserver.allocator.awaits_turn(worker.node_id)
+        is_next = bool(self._warmed[worker.node_id]) and self._reserver.allocator.awaits_turn(worker.node_id)
         return bool(holding.grants) or not holding.is_settled or is_next
 
     def _end_actor(self, worker: Worker) -> None:
         ray.kill(self._actors.pop(worker.node_id))  # its children and its files end with it
         worker.handle, worker.waited, self._calls[worker] = None, 0.0, OpenCalls(worker)
-        self._warmed.discard(worker)
 
     def _add_worker(self, worker: Worker) -> None:
         resources = self._known[worker.node_id] = self._probing.pop(worker.node_id)
@@ -218,7 +221,6 @@ class RayWorkerPool:
             del self.workers[worker.node_id]
             self._kill_actor(worker.node_id, why)
             self._last_needed.pop(worker, None)
-            self._warmed.discard(worker)
             if self._reserver:
                 self._reserver.allocator.remove_worker(worker)
             self.on_loss()
@@ -305,17 +307,6 @@ def _report_lost(call: WorkerCall[Any]) -> None:
 def _note_pulse(calls: OpenCalls, done: Future[tuple[int, float]]) -> None:
     if done.exception() is None:
         calls.note_pulse(done.result())
-
-
-def probe_nodes() -> RayWorkerPool:
-    """Probes every node of the connected cluster. Returns the closed pool, whose attributes hold what it found."""
-    pool = RayWorkerPool(None)
-    try:
-        while pool.is_starting:
-            pool.poll(0.2)
-    finally:
-        pool.close()
-    return pool
 
 
 def _cause(error: BaseException) -> str:

@@ -69,7 +69,7 @@ def finish(driver):
     return json.loads(stdout)
 
 
-def test_a_campaign_and_another_job_never_run_on_each_others_gpus_or_cores(farm, neighbour, start):
+def test_a_campaign_and_another_job_never_run_on_each_others_gpus_or_cores(cluster, farm, neighbour, start):
     (farm.folder / "sees.py").write_text(SEES)
     on_gpu, on_cores = farm.folder / "gpu_log", farm.folder / "cpu_log"
     first, second = neighbour("hold", "first", 1, 1), neighbour("hold", "second", 0, 1)
@@ -80,6 +80,7 @@ def test_a_campaign_and_another_job_never_run_on_each_others_gpus_or_cores(farm,
     waiting = read_until(driver, "whose GPUs are held by other Ray jobs")
     assert f"{cpu_class(2)}, whose CPUs are held by other Ray jobs" in waiting
     assert neighbour("free")["CPU"] == 3, "a campaign that waits holds nothing"
+    wait_until(lambda: not [each for each in cluster.processes("shared") if each.info["name"].startswith("ray::Work")])
 
     released = neighbour("release", "second")
     wait_until(lambda: logged_checks(on_gpu))

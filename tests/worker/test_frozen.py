@@ -1,0 +1,32 @@
+"""Tests that a child which something else has stopped holds up no call."""
+
+import os
+import signal
+from contextlib import closing
+
+import pytest
+
+from farm.hardware.cpu import cpu_class
+from farm.hardware.slots import take_inventory
+from farm.tuners.protocol import Site
+from farm.tuners.registry import tuner_named
+from farm.worker import processes
+from farm.worker.calls import ChildError
+from farm.worker.child import ChildHandler
+from tests.worker.test_core_pool import toy_tuner  # noqa: F401
+
+
+@pytest.mark.usefixtures("toy_tuner")
+@pytest.mark.parametrize("size", [1, 1 << 20], ids=["a call that is sent at once", "one that fills the connection"])
+def test_a_stopped_child_is_ended_as_a_crash(tmp_path, monkeypatch, size):
+    slot = take_inventory(gpus=0).slots(cpu_class(1))[0]
+    with closing(
+        processes.ProcessFactory(tuner_named("toy"), Site(slot.hardware, tmp_path, tmp_path), slot)
+    ) as factory:
+        factory.warm_up()
+        monkeypatch.setattr(processes, "_FROZEN_SECONDS", 1)
+        child = factory.spawn()
+        os.kill(child.pid, signal.SIGSTOP)
+        with pytest.raises(ChildError) as raised:
+            child.call(ChildHandler.unload, "x" * size)
+        assert (raised.value.outcome, child.alive) == ("crash", False)
