@@ -1,6 +1,7 @@
 """Lists the hardware classes that each node offers, for `farm nodes`."""
 
-from contextlib import closing
+import sys
+from contextlib import closing, redirect_stdout
 
 from farm.canonical import Json
 from farm.cluster.session import cluster_address, ray_session, require_cluster
@@ -12,7 +13,7 @@ def list_nodes(address: str | None) -> list[Json]:
     if not (address := cluster_address(address)):
         return _rows(take_inventory())
     require_cluster(address)
-    with ray_session(address):
+    with redirect_stdout(sys.stderr), ray_session(address):  # Ray prints when a node dies
         from farm.cluster.pool import RayWorkerPool  # imports Ray, which reads the session's variables
 
         with closing(RayWorkerPool(None)) as pool:
