@@ -112,7 +112,8 @@ class Postgres(Server):
         subprocess.run(
             [POSTGRES_BIN / "initdb", *options], check=True, capture_output=True, cwd=self.folder, **self._account
         )
-        (self.folder / "data" / "pg_hba.conf").write_text("host all all samenet password\n")
+        with (self.folder / "data" / "pg_hba.conf").open("a") as rules:
+            rules.write("host all all samenet password\n")
 
     def url(self, database, user="farm"):
         return f"postgresql://{user}:{self.password}@{self.host}:{self.port}/{database}"
