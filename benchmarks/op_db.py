@@ -24,7 +24,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
 from farm.compiler.executor.executor import Executor
 from farm.compiler.executor.kernels import compile_kernel
@@ -36,7 +36,7 @@ from farm.tuners.model.loading import backend_with
 TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 DTYPES = ("float32", "bfloat16", "float16", "int64", "bool")
 UNINITIALISED = re.compile(r"empty|resize|as_strided")  # these may return memory that nobody has written
-SECONDS_A_STEP = 120
+SECONDS_A_STEP, DIED = 120, "its process died or hung"
 # These are the outcomes, and a case has the last one that any of its inputs has.
 OUTCOMES = ("skipped", "right in PyTorch", "right in TVM", "not traced", "not built", "crashed", "wrong")
 FAULTS = ("not built", "crashed", "wrong")
@@ -112,6 +112,20 @@ def run_once(function, arguments):
         return error
 
 
+def in_float32(function, arguments, expected):
+    """Returns a half-precision call's results without PyTorch's roundings between its steps, or else `expected`."""
+    halves = (torch.float16, torch.bfloat16)
+    wide = run_once(function, tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype in halves else x, arguments))
+    if isinstance(wide, Exception):
+        return expected
+
+    def merged(exact, rounded):  # NaN and infinities must still be where they are in half precision
+        is_half = torch.is_tensor(rounded) and rounded.dtype in halves
+        return torch.where(rounded.isfinite(), exact.to(rounded.dtype), rounded) if is_half else rounded
+
+    return tree_map(merged, wide, expected)
+
+
 def check_input(op, arguments, special, report):
     """Returns the outcome and its detail for one sample input, and for its copy with special values."""
 
@@ -138,6 +152,8 @@ def check_input(op, arguments, special, report):
         if problem and "conv" in op.name:  # oneDNN skips the padding, and PyTorch's own kernels multiply it by weights
             with torch.backends.mkldnn.flags(enabled=False):
                 problem = difference(actual, run_once(function, values))
+        if problem and not isinstance(expected, Exception):
+            problem = problem if difference(actual, in_float32(function, values, expected)) else None
         if problem:
             return "wrong", f"{problem}, {'with special values' if values is special else 'as given'}"
         if not compiled.kernels:
@@ -204,9 +220,9 @@ def outcomes(cases, options):
         if isinstance(message, str):  # PyTorch itself may not survive special values
             child.kill()
             child.join()
-            child, message = None, ("skipped" if message == "eager" else "crashed", "its process died or hung")
+            child, message = None, ("skipped" if message == "eager" else "crashed", DIED)
         counts[message[0]] += 1
-        if message[0] in (*FAULTS, "not traced"):
+        if message[0] in (*FAULTS, "not traced") or message[1] == DIED:
             print(f"{name_of(case)}: {message[0]}: {message[1]}", flush=True)
     if child:
         ours.send(None)

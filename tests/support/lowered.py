@@ -27,4 +27,7 @@ def lowered(function, builds=True):
 
 
 def assert_identical(function, *inputs):
-    torch.testing.assert_close(lowered(function)(*inputs), function(*inputs), rtol=0, atol=0, equal_nan=True)
+    """Checks both forms of each kernel: TVM's, and the one in PyTorch that runs where it is faster."""
+    for builds in (True, False):
+        actual = lowered(function, builds)(*inputs)
+        torch.testing.assert_close(actual, function(*inputs), rtol=0, atol=0, equal_nan=True)

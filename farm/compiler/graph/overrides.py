@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -86,6 +87,12 @@ def _var_mean(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[
     return variance, mean.masked_fill((infinite.sum(axes, keepdim=True) > last).reshape(mean.shape), math.nan)
 
 
+def _max_unpool(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+    """Keeps a channels-last layout, as the CPU's kernel does."""
+    x, result = args[0] if args else kwargs["input"], function(*args, **kwargs)
+    return result.contiguous(memory_format=suggest_memory_format(x)) if x.is_cpu else result
+
+
 def _interpolate(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
@@ -103,7 +110,7 @@ def _interpolate(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ten
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     for axis in reversed(range(2, x.dim())):
         x = _linear(x, axis, result.shape[axis], factors[axis - 2], bool(corners))
-    return x.to(result.dtype).contiguous(memory_format=torch._prims_common.suggest_memory_format(result))
+    return x.to(result.dtype).contiguous(memory_format=suggest_memory_format(result))
 
 
 def _may_be_ignored(factor: float | None, extent: int) -> bool:
@@ -129,6 +136,7 @@ def _linear(x: Tensor, axis: int, size: int, factor: float | None, corners: bool
 
 _OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {
     functional.interpolate: _interpolate,
+    functional.max_unpool2d: _max_unpool,
     torch.var_mean: _var_mean,
     **dict.fromkeys((torch.quantile, torch.nanquantile, Tensor.quantile, Tensor.nanquantile), _quantile),
     # These treat NaN or infinities otherwise than their decompositions do.

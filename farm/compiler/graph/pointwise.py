@@ -9,7 +9,7 @@ A kernel's stored key hashes these exact expressions, so even an equivalent rewr
 from collections.abc import Callable
 from functools import partial, reduce
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from farm.compiler.graph.elementary import ElementaryFunctions, clamp
 from farm.compiler.graph.scalars import Expr, dtype_of, is_nan, like, opaque, opaque_pair, wrapping
@@ -37,7 +37,7 @@ def _power(multiply: Operator, x: Expr, exponent: Expr) -> Expr:
         return reduce(multiply, [x] * int(literal))
     if literal in (0.5, -0.5):
         return tirx.sqrt(x) if literal > 0 else like(x, 1) / tirx.sqrt(x)
-    return tirx.power(x, exponent)
+    return ir.Call("tirx.pow", [x, exponent], ret_ty=dtype_of(x))  # `tirx.power` would print a warning
 
 
 def _of_opaque(function: Operator) -> Operator:

@@ -66,6 +66,9 @@ def opaque(x: Expr) -> Expr:
     """Returns `x` in a form that TVM's simplifier knows nothing about, and that costs no instruction."""
     if dtype_of(x) == "bool":
         return opaque(x.astype("uint32")).astype("bool")
+    if isinstance(x, tirx.FloatImm):  # CUDA cannot take a literal's bits
+        size = ir.Call("tirx.fabs", [x], ret_ty=dtype_of(x))
+        return size * like(x, math.copysign(1, x.value))
     if not is_float(x):  # TVM takes the bits of a literal 0, which `x` may turn out to be, for a null pointer
         x = x | opaque(tirx.const(0, "float32")).astype(dtype_of(x))
     return reinterpret(dtype_of(x), x)

@@ -11,12 +11,20 @@ from dataclasses import dataclass
 import torch
 from tvm import tirx
 
-from farm.compiler.graph.scalars import HALF_PRECISION, Expr, dtype_of, like, opaque, opaque_pair, reinterpret, wrapping
+from farm.compiler.graph.scalars import (
+    HALF_PRECISION,
+    Expr,
+    dtype_name,
+    dtype_of,
+    like,
+    opaque,
+    opaque_pair,
+    reinterpret,
+    wrapping,
+)
+from farm.compiler.tir.sum_lengths import MAX_PRODUCTS, MAX_ROW_TERMS, MAX_STRIDED_TERMS, is_long
 
-# These are the most terms that are added up in the working dtype. Any schedule that is fast spreads a row over the
-# lanes of a vector, and PyTorch's products add up long runs in order too.
-MAX_STRIDED_TERMS, MAX_ROW_TERMS, MAX_PRODUCTS = 256, 4096, 8192
-_HALF_PRECISION_SLACK = 16  # a result of half precision hides that many times more of float32's roundings
+__all__ = ["MAX_PRODUCTS", "MAX_ROW_TERMS", "MAX_STRIDED_TERMS", "Accumulation", "accumulation"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,7 @@ class Accumulation:
 
 
 def accumulation(dtype: torch.dtype, terms: int, limit: int, device: str) -> Accumulation:
-    """Returns the way to add up that many terms. `limit` is one of the constants above."""
+    """Returns the way to add up that many terms. `limit` is one of the constants of `sum_lengths`."""
     if dtype == torch.int64:
         return Accumulation(
             (lambda term: opaque(term) >> 32, lambda term: opaque(term) & like(term, 2**32 - 1)),
@@ -37,8 +45,7 @@ def accumulation(dtype: torch.dtype, terms: int, limit: int, device: str) -> Acc
     if dtype == torch.int32:
         return _widened("int64", "int32")
     if dtype in (torch.float32, *HALF_PRECISION):
-        slack = _HALF_PRECISION_SLACK if dtype in HALF_PRECISION else 1
-        return _widened("float64", "float32") if terms > limit * slack else Accumulation()
+        return _widened("float64", "float32") if is_long(terms, limit, dtype_name(dtype)) else Accumulation()
     # A product that is split in two could not be tiled.
     if dtype == torch.float64 and terms > limit and limit != MAX_PRODUCTS:
         return Accumulation((_leading_bits, _trailing_bits), tirx.Add)

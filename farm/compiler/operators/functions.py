@@ -8,6 +8,7 @@ for each step here and one in all there, and use different approximations of exp
 equal Linear have different keys, and one function for both would lose the winners of one of them.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from tvm import te, tirx, topi
 from tvm.tirx import PrimFunc
 
 from farm.compiler.operators.catalog import Operator
+from farm.compiler.tir.sum_lengths import MAX_PRODUCTS, MAX_ROW_TERMS, is_long
 
 
 def operator_function(operator: Operator) -> PrimFunc:
@@ -40,19 +42,17 @@ def _dense(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
     x, weight = tensors["x"], tensors["weight"]
     x = _map(x, _to_unsigned, "unsigned") if operator.unsigned else x
     k = te.reduce_axis((0, x.shape[1]), "k")
-    return te.compute(
-        (x.shape[0], weight.shape[0]),
-        lambda i, j: te.sum(_wide(x[i, k]) * _wide(weight[j, k]), k),
-        "dense",
-        attrs={"layout_free_placeholders": [weight]},
-    )
+    shape = (x.shape[0], weight.shape[0])
+    return _sum(operator, "dense", shape, lambda i, j: _wide(x[i, k]) * _wide(weight[j, k]), [k], MAX_PRODUCTS, weight)
 
 
 def _batch_matmul(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
     x, y = tensors["x"], tensors["y"]
     k = te.reduce_axis((0, x.shape[2]), "k")
     shape = (x.shape[0], x.shape[1], y.shape[2])
-    return te.compute(shape, lambda b, i, j: te.sum(_wide(x[b, i, k]) * _wide(y[b, k, j]), k), "batch_matmul")
+    return _sum(
+        operator, "batch_matmul", shape, lambda b, i, j: _wide(x[b, i, k]) * _wide(y[b, k, j]), [k], MAX_PRODUCTS
+    )
 
 
 def _convolution(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
@@ -64,10 +64,30 @@ def _convolution(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor
     def element(n: Any, h: Any, w: Any, f: Any) -> Any:
         row, column = h * step_h + r * gap_h, w * step_w + s * gap_w
         if operator.op == "depthwise_conv2d":
-            return te.sum(_wide(x[n, row, column, f]) * _wide(weight[f, 0, r, s]), [r, s])
-        return te.sum(_wide(x[n, row, column, c]) * _wide(weight[f, c, r, s]), [r, s, c])
+            return _wide(x[n, row, column, f]) * _wide(weight[f, 0, r, s])
+        return _wide(x[n, row, column, c]) * _wide(weight[f, c, r, s])
 
-    return te.compute(operator.output_shape, element, operator.op, attrs={"layout_free_placeholders": [weight]})
+    axes = [r, s] if operator.op == "depthwise_conv2d" else [r, s, c]
+    return _sum(operator, operator.op, operator.output_shape, element, axes, MAX_PRODUCTS, weight)
+
+
+def _sum(
+    operator: Operator,
+    name: str,
+    shape: Any,
+    term: Callable[..., Any],
+    axes: list[Any],
+    limit: int,
+    weight: te.Tensor | None = None,
+) -> te.Tensor:
+    """Adds `term` up over the axes, and floats in float64 if they are too many for `limit`. `weight` is repacked."""
+    widens = not operator.is_integer and is_long(math.prod(int(x.dom.extent) for x in axes), limit, operator.dtype)
+
+    def element(*at: Any) -> Any:
+        return te.sum(term(*at).astype("float64") if widens else term(*at), axes)
+
+    total = te.compute(shape, element, name, attrs=None if weight is None else {"layout_free_placeholders": [weight]})
+    return _map(total, _wide, f"round_{name}") if widens else total
 
 
 def _padded(operator: Operator, x: te.Tensor) -> te.Tensor:
@@ -87,29 +107,33 @@ def _padded(operator: Operator, x: te.Tensor) -> te.Tensor:
 
 def _softmax(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
     x = tensors["x"]
-    peak = _along_rows(x, te.max, lambda i, k: _wide(x[i, k]), "max")
+    peak = _along_rows(operator, x, te.max, lambda i, k: _wide(x[i, k]), "max")
     exp = te.compute(x.shape, lambda i, j: _wide(x[i, j]) - peak[i], "shift")
     exp = _keeping_nan(topi.fast_exp, exp)
-    total = _along_rows(x, te.sum, lambda i, k: exp[i, k], "sum")
+    total = _along_rows(operator, x, te.sum, lambda i, k: exp[i, k], "sum")
     return te.compute(x.shape, lambda i, j: exp[i, j] / total[i], "softmax")
 
 
 def _layer_norm(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
     """Normalises in two passes, because E[x²] - E[x]² cancels when the mean is large."""
     x, weight, share = tensors["x"], tensors["weight"], 1 / operator.shape["n"]
-    total = _along_rows(x, te.sum, lambda i, k: _wide(x[i, k]), "sum")
+    total = _along_rows(operator, x, te.sum, lambda i, k: _wide(x[i, k]), "sum")
 
     def centred(i: Any, j: Any) -> Any:
         return _wide(x[i, j]) - total[i] * share
 
-    squares = _along_rows(x, te.sum, lambda i, k: centred(i, k) * centred(i, k), "squares")
+    squares = _along_rows(operator, x, te.sum, lambda i, k: centred(i, k) * centred(i, k), "squares")
     scale = _map(squares, lambda value: 1.0 / te.sqrt(value * share + operator.shape["eps"]), "scale")
     return te.compute(x.shape, lambda i, j: centred(i, j) * scale[i] * _wide(weight[j]), "layer_norm")
 
 
-def _along_rows(x: te.Tensor, reducer: Any, term: Callable[[Any, Any], Any], name: str) -> te.Tensor:
+def _along_rows(
+    operator: Operator, x: te.Tensor, reducer: Any, term: Callable[[Any, Any], Any], name: str
+) -> te.Tensor:
     """Reduces `term(row, column)` over the columns of `x`, to one value for each row."""
     k = te.reduce_axis((0, x.shape[1]), "k")
+    if reducer is te.sum:
+        return _sum(operator, name, x.shape[:1], lambda i: term(i, k), [k], MAX_ROW_TERMS)
     return te.compute((x.shape[0],), lambda i: reducer(term(i, k), k), name)
 
 

@@ -12,15 +12,14 @@ Tensors = dict[int, torch.Tensor]  # by the index of the parameter
 
 _POSITIVE = (0.25, 1.0)
 _FALLBACK_RANGES = (_POSITIVE, (-0.05, 0.05), (0.001, 0.01), (1.5, 4.0))
-_GPU_TANH_EPSILON = 2.0**-11  # tanh is approximate, since TVM always compiles with --use_fast_math
 
 
-def relative_tolerance(flow: Dataflow, dtype: torch.dtype, device: str) -> float:
+def relative_tolerance(flow: Dataflow, dtype: torch.dtype) -> float:
     """Returns the relative error that is allowed in an output of this dtype.
 
     An output is only as exact as the coarsest dtype that the function rounds to, or sums in.
     """
-    epsilon = _GPU_TANH_EPSILON if device == "cuda" and flow.calls({"tanh"}) else 0.0
+    epsilon = 0.0
     for name, terms in flow.stored_dtypes().items():
         stored = getattr(torch, name, torch.int32)
         if stored.is_floating_point:

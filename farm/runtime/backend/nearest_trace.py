@@ -119,7 +119,7 @@ def _time_if_faster(func: PrimFunc, candidate: Candidate, hardware: HardwareClas
     )
     require_checkable(expected)
     for ours, theirs in zip(actual, expected, strict=True):
-        Expected(theirs, 2 * relative_tolerance(flow, theirs.dtype, device)).require(ours)  # twice, as both round
+        Expected(theirs, 2 * relative_tolerance(flow, theirs.dtype)).require(ours)  # twice, as both round
     timers = {"nearest": timer(device, run), "default": timer(device, run_default)}
     timings = time_interleaved(timers, until=lambda so_far: so_far.rounds >= _ROUNDS or _is_far_slower(so_far))
     nearest_time, default_time = map(median, timings.samples.values())

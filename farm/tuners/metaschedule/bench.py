@@ -87,7 +87,7 @@ class _CaseTensors:
         }
 
     def _expect(self, index: int, value: torch.Tensor, inputs: Tensors, where: str = "") -> Expected:
-        relative, name = relative_tolerance(self._flow, value.dtype, self.device), f"output {self._names[index]}{where}"
+        relative, name = relative_tolerance(self._flow, value.dtype), f"output {self._names[index]}{where}"
         if self._pytorch:
             return ExpectedFromPyTorch(value, relative, name, self._pytorch, inputs)
         return Expected(value, relative, name)

@@ -21,7 +21,7 @@ def test_float_algebra_is_left_as_written(device):
     def functions(a, b):
         cancelled = (a + b) - b, a - a, a.relu() - a, (a + 1e9) - 1e9, (a * 2).sum(1, keepdim=True) - a * 2
         zeros = torch.div(0, a), torch.add(a, b, alpha=0), 1 / (a + 0), a / 0, (a != a).float() * b
-        compared = (a > 0) | (a <= 0), ~(a < b), a == a, (a < b) | (b < a), a.clamp(min=nan), a.bool()
+        compared = (a > 0) | (a <= 0), ~(a < b), a == a, (a < b) | (b < a), a.bool()
         return *cancelled, *zeros, *compared, functional.pad(a, (0, 7)) * b[:, :8], a.softmax(1)
 
     x = torch.tensor(FLOATS, device=device)
@@ -131,6 +131,18 @@ def test_functions_that_pytorch_traces_unfaithfully_keep_their_nan_and_infinitie
     x, classes = torch.randn(1, 1, 4, 4, device=device), torch.arange(4, device=device)
     x[0, 0, 1, 1], x[0, 0, 3, 3] = inf, -inf
     torch.testing.assert_close(lowered(functions)(x, classes), functions(x, classes), equal_nan=True)
+
+
+def test_a_bound_of_nan_gives_nan():
+    assert lowered(lambda x: x.clamp(min=nan))(torch.ones(4)).isnan().all()
+
+
+def test_unpooling_keeps_the_layout_that_it_has_in_pytorch():
+    def unpool(x):
+        return functional.max_unpool2d(*functional.max_pool2d(x, 2, return_indices=True), 2)
+
+    x = torch.randn(2, 3, 6, 6).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(lowered(unpool)(x), unpool(x), check_stride=True)
 
 
 def test_a_quantile_above_one_is_an_error():

@@ -3,8 +3,12 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
+from farm.compiler.operators.catalog import Operator
+from farm.compiler.operators.functions import operator_function
 from farm.compiler.tir.build import BuiltFunction
+from farm.compiler.tir.packing import split
 from farm.compiler.tir.targets import target_for
 from farm.compiler.tir.workloads import from_definition
 from farm.hardware.classes import parse_class
@@ -26,6 +30,7 @@ ENTRIES = [
     {"op": "conv2d", "shapes": CONV, "dtype": "int8"},
     {"op": "conv2d", "shapes": CONV, "dtype": "float16"},
     {"op": "depthwise_conv2d", "shapes": DEPTHWISE, "activation": "relu6"},
+    {"op": "dense", "shapes": {"m": 4, "n": 16, "k": 9000}, "bias": True},
     {"op": "softmax", "shapes": ROWS},
     {"op": "softmax", "shapes": {"m": 1, "n": 1}, "dtype": "float16"},
     {"op": "layer_norm", "shapes": ROWS | {"eps": "1e-2"}},
@@ -43,6 +48,13 @@ def test_the_default_schedule_agrees_with_pytorch(entry, make_site, tmp_path):
     assert checked(task, site, bench=bench).time() > 0
     name, sample = bench.baseline()
     assert name.startswith("pytorch") and sample() > 0
+
+
+def test_a_long_product_is_exact_even_when_it_is_added_up_in_order(tmp_path):
+    func = operator_function(Operator("dense", {"m": 1, "n": 1, "k": 500_000}, "float32", False, None))
+    x, out = torch.full((1, 500_000), 0.1), torch.empty(1, 1)
+    BuiltFunction.from_scheduled(split(func), target_for(cpu_site(tmp_path).hardware)).main(x, x.clone(), out)
+    assert out.item() == pytest.approx(5000, rel=1e-6)
 
 
 @pytest.mark.parametrize(("op", "shape"), [("dense", {"m": 32, "n": 64, "k": 64}), ("conv2d", CONV)])
