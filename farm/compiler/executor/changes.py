@@ -18,16 +18,16 @@ import os
 import threading
 from collections.abc import Hashable
 from contextlib import suppress
-from functools import cache, cached_property, partial
+from functools import cached_property
 from typing import Protocol
 from weakref import WeakValueDictionary, ref
 
 import numpy as np
 import torch
 
-from farm.compiler.executor import pages
+from farm.compiler.executor import flags, pages
 from farm.compiler.executor.checksums import checksum
-from farm.compiler.executor.memory import borrowed, storage_address
+from farm.compiler.executor.memory import storage_address
 
 _SMALL = max(2**15, 2 * mmap.PAGESIZE)  # in bytes. A larger storage has a whole page.
 
@@ -207,13 +207,13 @@ class _Flagged:
     """
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._can_flag, self._is_quiet = _can_flag(tensor.device), False
-        self._holders = _holders(tensor) if self._can_flag else 0
+        self._can_flag, self._is_quiet = flags.can_flag(tensor.device), False
+        self._holders = flags.holders(tensor) if self._can_flag else 0
         self._is_set = self._set(tensor)
         self._summed = _Summed(None if self._is_set else tensor)
 
     def has_changed(self, tensor: torch.Tensor, now: Round) -> bool:
-        if self._is_set and torch._C._is_cow_tensor(tensor):
+        if self._is_set and flags.is_flagged(tensor):
             return False
         is_set = self._is_quiet and self._set(tensor)
         changed = self._summed.has_changed(tensor, now)
@@ -222,43 +222,13 @@ class _Flagged:
 
     def _set(self, tensor: torch.Tensor) -> bool:
         # A storage cannot be resized once NumPy has seen it, nor if its memory is not torch's own.
-        if not self._can_flag or not tensor.untyped_storage().resizable() or _holders(tensor) > self._holders:
+        if not self._can_flag or not tensor.untyped_storage().resizable() or flags.holders(tensor) > self._holders:
             return False
-        storage = tensor.untyped_storage()
-        vars(storage)["resize_"] = partial(_clear_flag_and_resize, ref(storage))
         try:
-            torch._lazy_clone(tensor.detach())
+            flags.set_flag(tensor)
         except RuntimeError:
             self._can_flag = False
         return self._can_flag
-
-
-def _clear_flag_and_resize(reference: ref, size: int) -> torch.UntypedStorage:
-    """Stands in for a flagged storage's `resize_`, after which PyTorch 2.13 would refuse every write to it."""
-    storage = reference()
-    assert storage is not None
-    storage.data_ptr()
-    return torch.UntypedStorage.resize_(storage, size)
-
-
-@cache
-def _can_flag(device: torch.device) -> bool:
-    """Says whether this PyTorch's private copy-on-write functions do what `_Flagged` needs, by trying them."""
-    try:
-        tensor = torch.zeros(4, device=device)
-        address = tensor.data_ptr()
-        torch._lazy_clone(tensor)
-        survives = storage_address(tensor) == address and borrowed(tensor).data_ptr() == address
-        is_set = survives and _holders(tensor) > 0 and torch._C._is_cow_tensor(tensor)
-        tensor.data.add_(1)
-        return bool(is_set and not torch._C._is_cow_tensor(tensor) and tensor.data_ptr() == address)
-    except (AttributeError, RuntimeError, TypeError):
-        return False
-
-
-def _holders(tensor: torch.Tensor) -> int:
-    """Counts the references to the tensor and its storage. Another library's array holds one, as through DLPack."""
-    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) + tensor._use_count())
 
 
 def _memory_at(span: range) -> memoryview:

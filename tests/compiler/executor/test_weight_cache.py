@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from farm.compiler.executor import changes, checksums, pages
+from farm.compiler.executor import changes, checksums, flags, pages
 from farm.compiler.executor.memory import borrowed
 from farm.compiler.executor.weights import WeightCache
 from farm.compiler.tir.openmp import share_torch_threads
@@ -28,7 +28,7 @@ def system(request, monkeypatch):
         monkeypatch.setattr(pages, "can_protect", lambda: False)
     if request.param == "checksums":
         monkeypatch.setattr(pages, "can_see_copies", lambda: False)
-        monkeypatch.setattr(changes, "_can_flag", changes._can_flag.__wrapped__)
+        monkeypatch.setattr(flags, "can_flag", flags.can_flag.__wrapped__)
         monkeypatch.delattr(torch._C, "_is_cow_tensor")
         monkeypatch.delattr(torch._C, "_construct_storage_from_data_pointer")
     return request.param
@@ -200,6 +200,34 @@ def test_a_storage_that_is_given_other_memory_has_changed(system):
     assert_current(cache, weight)
     weight.share_memory_().data.add_(1)
     assert_current(cache, weight)
+
+
+@pytest.mark.parametrize(
+    "enlarge",
+    [
+        lambda weight: weight.resize_(2 * SIZE),
+        lambda weight: weight.data.resize_(2 * SIZE),
+        lambda weight: weight.resize_as_(torch.empty(2 * SIZE)),
+        lambda weight: torch.ones(2 * SIZE, out=weight.resize_(0)),
+    ],
+)
+def test_a_weight_can_be_written_after_it_is_enlarged(system, enlarge):
+    cache, weight = WeightCache(), torch.randn(SIZE)
+    assert_current(cache, weight)
+    enlarge(weight)
+    weight.data.fill_(3)
+    assert_current(cache, weight)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_other_tensors_are_resized_as_usual_once_a_weight_is_flagged():
+    flags.set_flag(torch.zeros(SIZE))
+    with torch._subclasses.FakeTensorMode():
+        assert torch.empty(2).resize_(2, 3).shape == (2, 3)
+    assert torch.empty(2, device="meta").resize_(5).shape == (5,)
+    assert torch.eye(2).to_sparse().resize_as_(torch.eye(3).to_sparse()).shape == (3, 3)
+    grown = torch.compile(lambda x: (x + 1).resize_(6).fill_(2) * 2, backend="eager")
+    assert grown(torch.ones(2)).tolist() == [4] * 6
 
 
 def test_views_of_one_storage_have_their_own_entries():

@@ -1,0 +1,85 @@
+"""Sets and reads PyTorch's private copy-on-write flag, which it clears when it hands out a storage's writable pointer.
+
+PyTorch 2.13 does not clear the flag when it moves a storage to resize it, and then refuses every write to that storage.
+Where a trial shows that fault, the methods that resize are wrapped so that they clear the flag first.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial, wraps
+from typing import Any
+from weakref import ref
+
+import torch
+
+from farm.compiler.executor.memory import borrowed, storage_address
+
+
+@cache
+def can_flag(device: torch.device) -> bool:
+    """Says whether this PyTorch's private functions do what this module needs, by trying them."""
+    try:
+        tensor = torch.zeros(4, device=device)
+        address = tensor.data_ptr()
+        torch._lazy_clone(tensor)
+        survives = storage_address(tensor) == address and borrowed(tensor).data_ptr() == address
+        is_set = survives and holders(tensor) > 0 and is_flagged(tensor)
+        tensor.data.add_(1)
+        return bool(is_set and not is_flagged(tensor) and tensor.data_ptr() == address)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def set_flag(tensor: torch.Tensor) -> None:
+    """Flags the tensor's storage. Raises RuntimeError if its memory is not of a kind that PyTorch can flag."""
+    if _resizing_keeps_flag():
+        _wrap_tensor_methods()
+        storage = tensor.untyped_storage()
+        vars(storage)["resize_"] = partial(_clear_flag_and_resize, ref(storage))
+    torch._lazy_clone(tensor.detach())
+
+
+def is_flagged(tensor: torch.Tensor) -> bool:
+    return bool(torch._C._is_cow_tensor(tensor))
+
+
+def holders(tensor: torch.Tensor) -> int:
+    """Counts the references to the tensor and its storage. Another library's array holds one, as through DLPack."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) + tensor._use_count())
+
+
+@cache
+def _resizing_keeps_flag() -> bool:
+    tensor = torch.zeros(4, device="cpu")
+    torch._lazy_clone(tensor)
+    try:
+        tensor.resize_(8).zero_()
+    except RuntimeError:
+        return True
+    return False
+
+
+@cache
+def _wrap_tensor_methods() -> None:
+    """Wraps them on the class, since a weight may be resized through any alias, such as its `.data`."""
+    for name in ("resize_", "resize_as_"):
+        # Dynamo ends its graph at these methods in any case, and would warn of the wrapper's private call.
+        setattr(torch.Tensor, name, torch._disable_dynamo(_clearing_flag(getattr(torch.Tensor, name))))
+
+
+def _clearing_flag(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def call(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        with suppress(AttributeError, RuntimeError):  # a sparse or a traced tensor has no memory to flag
+            if is_flagged(tensor):
+                tensor.data_ptr()
+        return method(tensor, *args, **kwargs)
+
+    return call
+
+
+def _clear_flag_and_resize(reference: ref, size: int) -> torch.UntypedStorage:
+    storage = reference()
+    assert storage is not None
+    storage.data_ptr()
+    return torch.UntypedStorage.resize_(storage, size)
