@@ -11,7 +11,7 @@ from farm.compiler.executor.code_cache import cached_function, machine_key
 from farm.compiler.operators import catalog
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.operators.functions import operator_function
-from farm.compiler.tir.build import BuiltFunction
+from farm.compiler.tir.build import BuiltFunction, apply_trace
 from farm.compiler.tir.openmp import share_torch_threads
 from farm.compiler.tir.targets import runtime_threads, target_for
 from farm.compiler.tir.toolchain import TUNER_NAME, toolchain
@@ -132,7 +132,13 @@ def _build_kernel(
         share_torch_threads(runtime_threads())
     func, target = from_definition(winner.workload["definition"]), target_for(hardware)
     key = ["loaded kernel", winner.workload["definition"], winner.candidate, machine_key(hardware, target)]
-    built = cached_function(key, lambda: BuiltFunction.from_trace(func, winner.candidate, target))
+
+    def build() -> BuiltFunction:
+        # TVM's own workspace pool knows no streams, and may free what a CUDA graph still points at.
+        scheduled = apply_trace(func, winner.candidate, target)
+        return BuiltFunction.from_scheduled(scheduled, target, takes_scratch=device.type == "cuda")
+
+    built = cached_function(key, build)
     if operator:
         return OperatorKernel(winner, func, built, device, operator)
     return FunctionKernel(winner, func, built, device)

@@ -28,7 +28,7 @@ class FunctionKernel:
     def __init__(self, winner: PulledWinner, func: PrimFunc, built: BuiltFunction, device: torch.device) -> None:
         self.name: str = winner.workload["name"]
         self.device, self.microseconds = device, winner.microseconds
-        self._main = _on_device(device, built.main)
+        self._main = _on_device(device, _with_scratch(built, device))
         flow = Dataflow(func)
         self._layouts, self._inputs, self._outputs = flow.layouts, flow.inputs, flow.outputs
         self._names = [param.name for param in func.params]
@@ -122,6 +122,12 @@ class OperatorKernel(FunctionKernel):
         output = self._layouts[-1].empty(self.device)
         self._main(x, *[self._argument(index, tensor) for index, tensor in enumerate(others, 1)], output)
         return output.permute(0, 3, 1, 2) if self._is_convolution else output
+
+
+def _with_scratch(built: BuiltFunction, device: torch.device) -> Callable:
+    """Returns the kernel, which gets new temporaries in each call, so that calls on several streams share none."""
+    main, scratch = built.main, built.scratch
+    return (lambda *tensors: main(*tensors, *[layout.empty(device) for layout in scratch])) if scratch else main
 
 
 def _on_device(device: torch.device, function: Callable) -> Callable:

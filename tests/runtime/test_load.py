@@ -12,9 +12,13 @@ from torch.nn import functional
 
 import farm
 from farm.compiler.operators.catalog import operator
-from farm.compiler.tir.build import usable
+from farm.compiler.tir.build import BuiltFunction, usable
+from farm.compiler.tir.targets import target_for
+from farm.hardware.cpu import cpu_class
 from farm.runtime import loaded_kernels
+from farm.runtime.folder import PulledWinner
 from farm.tuners.metaschedule.tasks import operator_task
+from tests.support import tir_kernels
 from tests.support.metaschedule import CONV, cpu_site, discover, gpu_site, pull
 
 DENSE = {"m": 6, "n": 64, "k": 32}
@@ -239,3 +243,27 @@ def test_gpu_work_is_ordered_on_the_current_stream(tmp_path):
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(200_000_000)
         assert dense(x.fill_(1), weight).eq(32).all()
+
+
+def test_a_kernel_that_takes_its_temporaries_is_given_them():
+    func = tir_kernels.doubled().with_attr("global_symbol", "main")
+    built = BuiltFunction.from_scheduled((func, {}), target_for(cpu_class(1)), takes_scratch=True)
+    kernel = loaded_kernels.FunctionKernel(PulledWinner({"name": "doubled"}, {}, 1.0), func, built, torch.device("cpu"))
+    x = torch.randn(16, 1024)
+    assert built.scratch and torch.equal(kernel(x), 2 * x)
+
+
+@pytest.mark.gpu
+def test_calls_on_two_streams_share_no_temporary(tmp_path):
+    site = gpu_site(tmp_path)
+    task = discover(site, op="softmax", shapes={"m": 2048, "n": 4096})
+    softmax = farm.load(pull(tmp_path / "pulled", site, [task]), "softmax")
+    inputs = [torch.randn(2048, 4096, device="cuda") * scale for scale in (1, 9)]
+    streams, outputs = [torch.cuda.Stream() for _ in inputs], []
+    torch.cuda.synchronize()
+    for x, stream in [*zip(inputs, streams, strict=True)] * 8:
+        with torch.cuda.stream(stream):
+            outputs.append((softmax(x), x))
+    torch.cuda.synchronize()
+    for output, x in outputs:
+        torch.testing.assert_close(output, x.softmax(-1))
