@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from farm.canonical import digest
 from farm.database.connection import NoDatabaseError
+from farm.database.queries import KEYS_PER_QUERY, batched
 from farm.database.store import Store
 from farm.database.task_results import Selection, TaskResult
 from farm.driver.trials import TOO_DISTURBED
@@ -16,7 +18,7 @@ from farm.hardware.cpu import cpu_class, usable_cores
 from farm.hardware.gpus import visible_gpus
 from farm.learning.pulling import heuristic_files
 from farm.records.labels import describe_task
-from farm.records.types import Workload, slowdown_of
+from farm.records.types import TaskId, Workload, slowdown_of
 from farm.results.artifacts import compiled_artifacts, parse_command
 from farm.results.exporting import export_sections
 from farm.results.revoked_parts import without_revoked_parts
@@ -58,6 +60,7 @@ def pull(
     """Writes or updates the folder `out`. The arguments are the options of `farm pull-database`.
 
     Raises InputError for bad arguments and FarmError if there is nothing to pull; either way `out` stays as it was.
+    A folder whose last winners have been withdrawn is emptied instead, so that it does not go on serving them.
     """
     require_path(out, "`out`")
     path = Path(out).expanduser()
@@ -81,7 +84,10 @@ def pull(
             sections = _choose_sections(store, found, wanted, stock_only, notes)
             heuristics = heuristic_files(store, sections, classes, stock_only, notes)
             if not sections and not heuristics:
-                raise FarmError(_explain_empty_pull(store, requested, notes))
+                if not (withdrawn := _withdrawn_count(path, store, found, classes)):
+                    raise FarmError(_explain_empty_pull(store, requested, notes))
+                notes.append(f"no winner is left: {withdrawn} that the folder held have been revoked or found wrong")
+                return PullResult(write_folder(path, []), notes)
     except NoDatabaseError as error:
         raise (error if location else FarmError(f"nothing to pull: {error}")) from None
     if unknown := [name for name in wanted.versions if not any(name in each.toolchain for each in found)]:
@@ -191,6 +197,23 @@ def _pulled_winners(
         else:
             cause = "no stock candidate passed its final" if workload else "the database lacks its definition"
             notes.append(f"left out {describe_task(result.record)}: {cause}")
+
+
+def _withdrawn_count(path: Path, store: Store, found: list[TaskResult], classes: list[str]) -> int:
+    """Counts the winners of these classes that the folder has from this database, and that it no longer names."""
+    try:
+        sections = PulledFolder(path).sections()
+    except InputError:  # it is absent or damaged, and so serves nothing
+        return 0
+    standing = {each.task for each in found if each.winner}
+    finals = [
+        winner.final
+        for section in sections
+        for winner in section.winners
+        if any(map(section.hardware.matches, classes))
+        and TaskId(winner.workload["key"], section.hardware.name, digest(section.toolchain)) not in standing
+    ]
+    return sum(len(store.known_ids(batch, ["final"])) for batch in batched(finals, KEYS_PER_QUERY))
 
 
 def _explain_empty_pull(store: Store, selectors: list[str], notes: list[str]) -> str:

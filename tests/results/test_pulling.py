@@ -3,9 +3,10 @@
 import pytest
 
 import farm
+from farm.database.store import open_store
 from farm.hardware.cpu import cpu_class, usable_cores
 from farm.runtime.folder import PulledFolder
-from tests.support.records import CPU, GPU, final, trial, workload
+from tests.support.records import CPU, GPU, final, revocation, trial, workload
 
 HERE = cpu_class(1).name
 ELSEWHERE = "cuda-imaginary-sm990"
@@ -125,3 +126,14 @@ def test_the_python_function_pulls_from_either_database(command, store, database
     pulled = farm.pull(out, source=database_url, hardware=CPU, toolchain={"compiler": "1.0"})
     assert pulled.folder.digest == PulledFolder(out).digest and not pulled.notes
     assert "127.0.0.1" not in (out / "manifest.json").read_text()
+
+
+def test_a_folder_does_not_keep_its_last_winner_once_that_is_revoked(pull, home_store, out, tmp_path):
+    home_store.add([won := final({1: 5.0}, hardware=HERE)])
+    pull()
+    home_store.add([revocation(records=[won["id"]])])
+    open_store(str(tmp_path / "other.db"), create=True).close()
+    for elsewhere in (["--hardware", GPU], ["--from", tmp_path / "other.db"]):
+        assert pull(*elsewhere).status == 1 and blocks(out) == {HERE: [1]}
+    result = pull()
+    assert result.status == 0 and "no winner is left" in result.err and blocks(out) == {}
