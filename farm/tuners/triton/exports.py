@@ -21,6 +21,17 @@ KNOBS = {  # those that each format needs
     "torchao": ("BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP_M"),
 }
 
+# The values that vLLM's own tuning script lists. Its authors run any config of these on any number of tokens.
+_VLLM_VALUES = {
+    "BLOCK_SIZE_M": (16, 32, 64, 128, 256),
+    "BLOCK_SIZE_N": (32, 64, 128, 256),
+    "BLOCK_SIZE_K": (64, 128, 256),
+    "GROUP_SIZE_M": (1, 16, 32, 64),
+    "SPLIT_K": (1,),
+    "num_warps": (4, 8),
+    "num_stages": (2, 3, 4, 5),
+}
+_VLLM_DEFAULT = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 8}
 _UNNAMED_DTYPES = (None, "float16", "bfloat16", "fp16", "bf16")  # vLLM leaves these out of a file's name
 _SPELLINGS = {"pcie": "PCIe", "geforce": "GeForce", "ada": "Ada", "generation": "Generation", "tesla": "Tesla"}
 
@@ -40,7 +51,8 @@ def export_targets(export: Export | None, shapes: list[Json]) -> list[Json | Non
 def write_vllm(winners: TritonWinners, hardware: HardwareClass, toolchain: Toolchain, to: Path) -> None:
     """Writes one JSON file for each layer, which maps a number of tokens to its config."""
     rows = [(_label(workload), target, config) for workload, config, _, target in _exported(winners, "vllm")]
-    for name, configs in _vllm_files(rows, _device_name(hardware)).items():
+    for name, tuned in _vllm_files(rows, _device_name(hardware)).items():
+        configs = _listed_neighbours(tuned) | tuned
         body = {"triton_version": toolchain["triton"]} | {str(size): configs[size] for size in sorted(configs)}
         (to / name).write_text(json.dumps(body, indent=4) + "\n")
 
@@ -103,6 +115,23 @@ def _vllm_files(rows: list[tuple[str, Json, Candidate]], device: str) -> dict[st
             raise InputError(f"{first_label} and {label} collide: vLLM would read both from {name}")
         files[name][target["M"]] = candidate
     return files
+
+
+def _listed_neighbours(configs: dict[int, Candidate]) -> dict[int, Candidate]:
+    """Returns a config that vLLM lists for the sizes on both sides of each winner that it does not list.
+
+    vLLM takes the entry of the nearest size, so such a winner then runs only on the size that it was checked on.
+    """
+    listed = {
+        size: config
+        for size, config in sorted(configs.items())
+        if config == _VLLM_DEFAULT or all(value in _VLLM_VALUES.get(knob, ()) for knob, value in config.items())
+    }
+
+    def nearest(size: int) -> Candidate:
+        return listed[min(listed, key=lambda tuned: abs(tuned - size))] if listed else _VLLM_DEFAULT
+
+    return {beside: nearest(beside) for size in configs.keys() - listed for beside in (size - 1, size + 1) if beside}
 
 
 def _device_name(hardware: HardwareClass) -> str:

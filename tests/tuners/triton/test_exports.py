@@ -40,6 +40,19 @@ def test_vllm_files(tmp_path, device, export, name):
     assert list(body.items()) == [("triton_version", "3.6.0"), ("2", CONFIG), ("16", CONFIG)]
 
 
+@pytest.mark.parametrize("change", [{"BLOCK_SIZE_K": 16}, {"num_stages": 7}, {"SPLIT_K": 4}, {"MODE": 1}])
+@pytest.mark.parametrize("listed_sizes", [[], [2, 64]])
+def test_vllm_runs_a_config_that_it_does_not_list_only_on_the_checked_sizes(tmp_path, change, listed_sizes):
+    widened = [(workload, CONFIG | change, 1.0) for workload, _, _ in layer(64, [1, 16, 17, 128])]
+    TUNER.export_as("vllm", widened + layer(64, listed_sizes), INTERPRETER, {"triton": "3.6.0"}, tmp_path)
+    (file,) = tmp_path.iterdir()
+    table = {int(size): config for size, config in json.loads(file.read_text()).items() if size != "triton_version"}
+    chosen = {size: table[min(table, key=lambda key: abs(key - size))] for size in range(1, 300)}
+    assert [size for size, config in chosen.items() if config == CONFIG | change] == [1, 16, 17, 128]
+    default = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 8}
+    assert chosen[15] == chosen[299] == (CONFIG if listed_sizes else default)
+
+
 def test_two_layers_with_one_file_name_collide(tmp_path):
     with pytest.raises(InputError, match="collide"):
         TUNER.export_as("vllm", layer(64, [1]) + layer(128, [2]), INTERPRETER, {"triton": "3.6.0"}, tmp_path)
