@@ -40,7 +40,7 @@ class KnownRecords:
             if is_sqlite:  # SQLAlchemy would take longer over each key and row than SQLite does
                 query = f"SELECT body FROM {column.table.name} WHERE {column.name} IN ({','.join('?' * len(keys))})"
                 with connection.exec_driver_sql(query, tuple(keys)) as result:
-                    return [body for (body,) in result.cursor]
+                    return [body for (body,) in result.cursor.fetchall()]
             wanted = bindparam("keys", [key for key in keys if "\0" not in key], ARRAY(Text))
             return list(connection.scalars(select(column.table.c.body).where(column == any_(wanted))))
 
