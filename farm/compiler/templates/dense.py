@@ -35,6 +35,7 @@ from farm.compiler.tir.packing import Scheduled
 _CACHE_LINE = 64
 _BLOCK_BYTES = 24 * 1024
 _CHUNK_ROWS = 192
+_STREAMED_DEPTH = 4096
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class DenseTiling:
     vectors: int
     chunk_rows: int  # the most that one task takes
     depth_block: int
-    prefetches: bool = True
+    prefetches: bool = True  # or else the block is read as several streams, which suits a single tile
 
 
 def dense_product(kernel: FusedKernel) -> Node | None:
@@ -66,6 +67,8 @@ def default_tiling(kernel: FusedKernel, machine: CpuSpec) -> DenseTiling:
     (depth, columns), item_bytes, lanes = product.args[1].shape, product.dtype.itemsize, machine.lanes(4)
     problem = MatmulShape(1, 120, columns, depth, 120 * depth * item_bytes, item_bytes, lanes)
     best = ranked_tilings(problem, machine)[0]
+    if isinstance(product.shape[0], int) and product.shape[0] <= best.rows:  # nothing is read twice
+        return DenseTiling(best.rows, best.vectors, best.rows, min(depth, _STREAMED_DEPTH), prefetches=False)
     blocks = ceil_div(depth * best.vectors * lanes * item_bytes, _BLOCK_BYTES)
     return DenseTiling(best.rows, best.vectors, _CHUNK_ROWS, ceil_div(depth, 4 * blocks) * 4)
 
@@ -162,6 +165,7 @@ class _DenseWriter:
                 lambda k, column: self._packed[place + k * width + column].astype("float32"),
                 steps,
                 unroll=unroll,
+                streams=not self._tiling.prefetches,
                 before_step=prefetch,
             )
             with tile.columns() as column:

@@ -44,9 +44,13 @@ class RegisterTile(NamedTuple):
         steps: Expr,
         *,
         unroll: int = 1,
+        streams: bool = False,
         before_step: Callable[[Expr], None] | None = None,
     ) -> list[Any]:
-        """Sums `left(row, k) * right(k, column)` over `steps * unroll` values of k, and returns each row's sums."""
+        """Sums `left(row, k) * right(k, column)` over `steps * unroll` values of k, and returns each row's sums.
+
+        With `streams`, the unrolled steps lie far apart, so that the hardware prefetches along each on its own.
+        """
         sums = [temporary(self.width) for _ in range(self.rows)]  # TVM would put one large buffer on the heap
         with self.columns() as column:
             for row in sums:
@@ -55,7 +59,7 @@ class RegisterTile(NamedTuple):
             if before_step:
                 before_step(step)
             with T.unroll(unroll) as within:
-                k = step * unroll + within
+                k = within * steps + step if streams else step * unroll + within
                 for number, row in enumerate(sums):
                     with self.columns() as column:
                         T.buffer_store(row, row[column] + left(number, k) * right(k, column), [column])
