@@ -37,8 +37,8 @@ class Binding:
 
     copies: dict[Hashable, torch.Tensor] = field(default_factory=dict)
     aliases: list[tuple[Hashable, Node, _Alias]] = field(default_factory=list)
-    # By the id of an arena. They are kept here because they have these weights' addresses built in.
-    cuda_graphs: dict[int, CudaGraphRunner] = field(default_factory=dict)
+    # By arena and sizes. They are kept here because they have these weights' addresses built in.
+    cuda_graphs: dict[Hashable, CudaGraphRunner] = field(default_factory=dict)
 
     def fill(self, values: dict[Any, Any]) -> None:
         """Adds the prepared weights to a call's values, which must hold the originals already."""

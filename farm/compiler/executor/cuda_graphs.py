@@ -63,7 +63,8 @@ def runner_for(runners: dict[Hashable, CudaGraphRunner], key: Hashable) -> CudaG
 
     So sizes that keep coming back are captured, and a stream of new ones captures nothing.
     """
-    runner = runners[key] = runners.pop(key, None) or CudaGraphRunner()
+    runner = runners.pop(key, None) or CudaGraphRunner()
+    runners[key] = runner
     for old in list(runners)[:-_MAX_GRAPHS]:
         runners.pop(old, None)
     return runner

@@ -138,7 +138,8 @@ class Executor:
                 keys.append(view.node)
         output, device, batched = kernel.output, self._device, per_item(kernel)
         function = batched.looped(built.main) if batched else built.main
-        arguments = itemgetter(*keys, output, *scratch)
+        keys += [output, *scratch]
+        arguments = itemgetter(*keys)
         if output not in self._returned:
             return lambda values: function(*arguments(values))
 

@@ -163,8 +163,8 @@ def _attention(
     """
     build, shape = call.build, (*query.shape[:3], key.shape[2])
     if any(x.sizes for x in (query, key, value, mask) if x):
-        heads = query.shape[1::2], value.shape[1::2]
-        if dropout or call.device != "cpu" or call.dtype == torch.float64 or sizes_in(heads):
+        heads_and_widths = query.shape[1::2], value.shape[1::2]
+        if dropout or call.device != "cpu" or call.dtype == torch.float64 or sizes_in(heads_and_widths):
             raise BetterInPyTorchError
         args = [query, key, value, mask and mask.expand(shape), query.shape[3] ** -0.5 if scale is None else scale]
         stored = (query.shape[0], query.shape[2], query.shape[1], value.shape[3])

@@ -16,14 +16,13 @@ from farm.compiler.graph import aten_layer_rules, aten_reduction_rules  # noqa: 
 from farm.compiler.graph.aten_rules import RULES, AtenCall, Attention, BetterInPyTorchError, NoRuleError
 from farm.compiler.graph.aten_size_rules import TAKE_SIZES, with_size_as_tensor
 from farm.compiler.graph.builder import GraphBuilder
-from farm.compiler.graph.nodes import Node, UntraceableError, View, contiguous_strides, inverse, memory_order
+from farm.compiler.graph.eager_layouts import KERNEL_DTYPES, EagerLayouts, example_of, tensors_in
+from farm.compiler.graph.nodes import Node, UntraceableError, View, inverse, memory_order
 from farm.compiler.graph.sizes import UndecidedSizeError, sizes_in
-from farm.compiler.graph.symbols import Placement, SymbolTable
+from farm.compiler.graph.symbols import SymbolTable
 from farm.compiler.graph.view_operators import symbolic_view
 
 KNOWN_NAMESPACES = ("aten", "prims", "farm")  # of the operators that are not a user's, which may do anything
-_DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.bool, torch.uint8}
-_DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 _RESHAPES = ("view.default", "_unsafe_view.default", "_reshape_alias.default")
 _VIEWS = {"alias", "detach", "diagonal", "expand", "lift_fresh", "permute", "select", "slice", "split", "squeeze", "t"}
 _VIEWS |= {"split_with_sizes", "transpose", "unbind", "unfold", "unsqueeze", "unsafe_split", "unsafe_split_with_sizes"}
@@ -62,39 +61,35 @@ def import_graph(
 
 
 class _Importer:
-    """Imports one ATen graph, one FX node at a time.
-
-    An FX node's example is the fake tensor that tracing gave it, which has eager mode's shape and strides. Its base is
-    the FX node whose memory it is a view of in eager mode.
-    """
+    """Imports one ATen graph, one FX node at a time."""
 
     def __init__(
         self, module: fx.GraphModule, weights: Sequence[bool], kind: str | None, attention: Attention | None
     ) -> None:
         self._module, self._weights, self._attention = module, weights, attention
-        devices = [x.device for node in module.graph.nodes for x in _tensors(node.meta.get("val"))]
+        devices = [x.device for node in module.graph.nodes for x in tensors_in(node.meta.get("val"))]
         self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         self._kind = kind or self._device.type
         self._build = GraphBuilder()
-        self._symbols = SymbolTable([_example(node) for node in module.graph.find_nodes(op="placeholder")])
+        self._symbols = SymbolTable([example_of(node) for node in module.graph.find_nodes(op="placeholder")])
         self._values: dict[fx.Node, Any] = {}  # what each FX node became: a view, a list of views, a size or None
         self._inputs: dict[fx.Node, Node] = {}
         self._constants: list[torch.Tensor] = []
         self._effects: list[Node] = []
         self._unsupported: dict[Node, str] = {}
-        self._returned: dict[Node, fx.Node] = {}  # for each buffer that is returned, the base that it stands for
+        self._eager = EagerLayouts(self._build, self._symbols, self._device, self._values, self._inputs)
 
     def run(self, standalone: bool) -> ImportedGraph:
         *body, output = self._module.graph.nodes
         for node in body:
             self._values[node] = self._call(node) if node.op == "call_function" else self._input(node)
-        convert = self._contiguous_output if standalone else self._output
+        convert = self._contiguous_output if standalone else self._eager.output
         outputs = [
             convert(x) if isinstance(self._values.get(x), View) else self._values.get(x, x) for x in output.args[0]
         ]
         inputs, nodes = list(self._inputs.values()), list(self._build.nodes)
         changing = (x for x, view in self._values.items() if isinstance(view, View) and not view.node.static)
-        leaves = any(x.device != self._device for node in changing for x in _tensors(_example(node)))
+        leaves = any(x.device != self._device for node in changing for x in tensors_in(example_of(node)))
         return ImportedGraph(
             inputs,
             self._constants,
@@ -118,21 +113,21 @@ class _Importer:
         static = node.op == "get_attr" or self._weights[len(self._inputs)]
         self._inputs[node] = given = Node("input", node.name, (), (), None, static=static)
         self._build.add(given, pure=False)
-        if self._symbols.can_express(_example(node)):
-            return self._symbols.size(_example(node))
+        if self._symbols.can_express(example_of(node)):
+            return self._symbols.size(example_of(node))
         return self._in_pytorch(node, "input", _same, [given.whole], {}, static)
 
     def _call(self, node: fx.Node) -> Any:
         """Imports one call, and returns its view, a list of views, or None if it has no result to keep."""
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
-        if self._symbols.can_express(_example(node)):
-            return self._symbols.size(_example(node))
+        if self._symbols.can_express(example_of(node)):
+            return self._symbols.size(example_of(node))
         if node.target is operator.getitem:
             if isinstance(args[0], list):
                 return args[0][args[1]] if node.users else None
             return self._in_pytorch(node, "getitem", node.target, args, {}, args[0].node.static)
         if not isinstance(node.target, torch._ops.OpOverload):
-            if self._symbols and isinstance(_example(node), torch.SymFloat | torch.SymBool | float | bool):
+            if self._symbols and isinstance(example_of(node), torch.SymFloat | torch.SymBool | float | bool):
                 return self._in_pytorch(node, node.target.__name__, node.target, args, kwargs, False)
             raise UntraceableError(f"TVM cannot import {node.target}")
         name, operands = node.target.__name__, [self._values[x] for x in node.all_input_nodes]
@@ -145,7 +140,7 @@ class _Importer:
             views = [x for x in operands if isinstance(x, View)]
             reads_no_values = name in _OVERWRITES or name.split(".")[0].endswith(_READS_NO_VALUES)
             if reads_no_values and _is_pure(node) and is_fixed and all(view.dtype for view in views):
-                example = _example(node.args[0])
+                example = example_of(node.args[0])
                 blank = self._build.zero(example.dtype, example.device).expand(args[0].shape)
                 return self._in_pytorch(node, name, node.target, [blank, *args[1:]], kwargs, True)
             if _is_pure(node) and is_fixed and all(view.node.static for view in views):
@@ -161,34 +156,30 @@ class _Importer:
 
     def _view(self, node: fx.Node, name: str, args: Any, kwargs: Any) -> Any:
         """Returns the result of a view operator, or None if the call is not one that can be imported as a view."""
-        packet, results = name.split(".")[0], [self._place(x).shape for x in _tensors(_example(node))]
-        if name in _RESHAPES and 0 not in results[0] and args[0].dtype in _DTYPES:
+        packet, results = name.split(".")[0], [self._symbols.placement(x).shape for x in tensors_in(example_of(node))]
+        if name in _RESHAPES and 0 not in results[0] and args[0].dtype in KERNEL_DTYPES:
             return self._build.reshape(args[0], results[0])
         if packet in _VIEWS and sizes_in((args[0].node.shape, args[0].sizes, args[1:], tuple(kwargs.values()))):
             return symbolic_view(packet, args[0], _with_defaults(node.target, args, kwargs)[1:], results)
         if packet in _VIEWS:
             return args[0].through(lambda tensor: node.target(tensor, *args[1:], **kwargs))
-        if name == "as_strided.default" and (base := _base(node)) not in self._inputs:
-            if not (view := self._eager_view(base, self._eager_buffer(base), node)):
-                raise UntraceableError("it calls as_strided on a tensor with gaps")
-            return view
-        return None
+        return self._eager.as_strided(node) if name == "as_strided.default" else None
 
     def _by_rule(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         """Imports the call as a lookup or by its rule. Raises NoRuleError if it has to run in PyTorch."""
         overload, packet = node.target.__name__, node.target.overloadpacket.__name__
-        results, examples = _tensors(_example(node)), fx.node.map_arg(node.args, _example_or_zero)
+        results, examples = tensors_in(example_of(node)), fx.node.map_arg(node.args, _example_or_zero)
         if any(isinstance(x := self._values[used], View) and x.dtype is None for used in node.all_input_nodes):
             raise BetterInPyTorchError  # an operand is a number that only PyTorch can compute
         if node.target.namespace not in ("aten", "prims") or not results:
             raise NoRuleError
-        tensors = [results[0], *(x for used in node.all_input_nodes for x in _tensors(_example(used)))]
-        empty = any(0 in self._place(x).shape for x in (results[:1] if packet == "cat" else tensors))
+        tensors = [results[0], *(x for used in node.all_input_nodes for x in tensors_in(example_of(used)))]
+        empty = any(0 in self._symbols.placement(x).shape for x in (results[:1] if packet == "cat" else tensors))
         if empty or any(x.device != self._device for x in tensors):
             raise BetterInPyTorchError
-        if any(x.dtype not in _DTYPES for x in tensors) or any(isinstance(x, complex) for x in args):
+        if any(x.dtype not in KERNEL_DTYPES for x in tensors) or any(isinstance(x, complex) for x in args):
             raise NoRuleError
-        shape, dtype = self._place(results[0]).shape, results[0].dtype
+        shape, dtype = self._symbols.placement(results[0]).shape, results[0].dtype
         if packet in _LOOKUPS and all(x.dtype in (torch.int32, torch.int64) for x in tensors[2:]):
             return self._build.add(Node("lookup", packet, tuple(args), shape, dtype, node.target, dict(kwargs)))
         rule = RULES.get(overload) or RULES.get(packet)
@@ -212,11 +203,11 @@ class _Importer:
 
         A static call that is not a view takes its operands as they are.
         """
-        convert = self._values.__getitem__ if static and not node.target.is_view else self._as_in_eager
+        convert = self._values.__getitem__ if static and not node.target.is_view else self._eager.operand
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), convert)
         function = _copied(node.target) if node.target.is_view else node.target
         if node.target.overloadpacket.__name__ in _DECLARED_WIDER:
-            function = _as_declared(function, [x.dtype for x in _example(node)])
+            function = _as_declared(function, [x.dtype for x in example_of(node)])
         result = self._in_pytorch(node, str(node.target), function, args, kwargs, static)
         if not node.target._schema.returns or draws_random_numbers(node):
             self._effects.append(result.node)
@@ -233,70 +224,12 @@ class _Importer:
             return self._build.add(made, pure=static)
         if example.layout != torch.strided or not all(map(self._symbols.can_express, example.shape)):
             raise UntraceableError(f"{name} gives a tensor that is sparse, or whose shape depends on the data")
-        shape, strides, _ = self._place(example)
+        shape, strides, _ = self._symbols.placement(example)
         order = memory_order(shape, strides)
         made.shape, made.dtype = tuple(shape[axis] for axis in order), example.dtype
         made.static = static and not sizes_in(shape)
         made.order = None if order == tuple(sorted(order)) else order
         return self._build.add(made, pure=static).permute(inverse(order))
-
-    def _as_in_eager(self, node: fx.Node) -> Any:
-        """Returns `node`'s value with eager mode's strides. An input, or a view of one, shares the caller's memory."""
-        base = _base(node)
-        if not isinstance(node.meta.get("val"), torch.Tensor):
-            return self._values[node]
-        if base not in self._inputs:
-            return self._eager_view(base, self._eager_buffer(base), node) or self._values[node]
-        given = self._inputs[base]
-        if node is base:
-            return given.whole
-        place = self._place_in(base, node)
-        static = given.static and not sizes_in(place)
-        return self._build.add(Node("pytorch", "alias", (given.whole, *place), (), None, _alias, static=static))
-
-    def _eager_buffer(self, base: fx.Node) -> Node:
-        """Returns a buffer that holds `base` in eager mode's memory order."""
-        example = _example(base)
-        shape, strides, _ = self._place(example)
-        value = self._values[base].permute(memory_order(shape, strides))
-        if 0 not in shape and example.dtype in _DTYPES and example.device == self._device:
-            return self._build.contiguous(value).node
-        return self._build.in_pytorch(torch.clone, [value], value.shape, value.dtype).node
-
-    def _eager_view(self, base: fx.Node, buffer: Node, node: fx.Node) -> View | None:
-        """Returns `node` with eager mode's strides and offset, as a view of `buffer`, which holds its `base`.
-
-        Returns None if eager mode leaves gaps in the base, which no buffer has.
-        """
-        shape, strides, _ = self._place(_example(base))
-        whole = View.of(buffer, shape, strides).permute(memory_order(shape, strides))
-        if 0 not in shape and whole != View.of(buffer, whole.shape, contiguous_strides(whole.shape)):
-            return None
-        return View.of(buffer, *self._place_in(base, node))
-
-    def _place(self, example: torch.Tensor) -> Placement:
-        return self._symbols.placement(example)
-
-    def _place_in(self, base: fx.Node, node: fx.Node) -> Placement:
-        """Returns eager mode's placement of `node`, with its offset from the start of its `base`."""
-        shape, strides, offset = self._place(_example(node))
-        return Placement(shape, strides, offset - self._place(_example(base)).offset)
-
-    def _output(self, node: fx.Node) -> Any:
-        """Returns an output that shares memory with exactly what it shares memory with in eager mode.
-
-        So a buffer that is static, is an input's, or was already returned for another base is copied.
-        """
-        view, base = self._as_in_eager(node), _base(node)
-        if view.node.dtype is None:
-            return view
-        source = view.node
-        if source.static or source.name == "input" or self._returned.setdefault(source, base) is not base:
-            in_tvm = source.size and source.dtype in _DTYPES and _example(node).device == self._device
-            copy = Node("pointwise" if in_tvm else "pytorch", "copy", (source.whole,), source.shape, source.dtype)
-            copy.function = torch.clone
-            source = self._build.add(copy, pure=False).node
-        return View(source, view.shape, view.strides, view.offset)
 
     def _contiguous_output(self, node: fx.Node) -> View:
         """Returns an output of a standalone graph, which is contiguous and written by a kernel."""
@@ -304,26 +237,9 @@ class _Importer:
         return view if view.is_contiguous and view.node.kind != "pytorch" else self._build.copy(view)
 
 
-def _example(node: fx.Node) -> Any:
-    return node.meta.get("val")
-
-
 def _example_or_zero(node: fx.Node) -> Any:
     """Returns the example, or for a size, a plain integer, which PyTorch can look at without adding a guard."""
-    return 0 if isinstance(_example(node), torch.SymInt) else _example(node)
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, torch.Tensor)]
-
-
-def _base(node: fx.Node) -> fx.Node:
-    """Returns the FX node that `node` is a view of in eager mode, or else `node` itself."""
-    source = node.args[0] if node.target is operator.getitem else node
-    is_view = getattr(source.target, "is_view", False) or source.target is torch.ops.aten._unsafe_view.default
-    if is_view and _example(source.args[0]).dtype == _example(node).dtype and not _example(node).is_conj():
-        return _base(source.args[0])
-    return node
+    return 0 if isinstance(example_of(node), torch.SymInt) else example_of(node)
 
 
 def draws_random_numbers(node: fx.Node) -> bool:
@@ -358,7 +274,3 @@ def _as_declared(function: Any, dtypes: Sequence[torch.dtype]) -> Any:
 
 def _same(value: Any) -> Any:
     return value
-
-
-def _alias(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
-    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)

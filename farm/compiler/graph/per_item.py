@@ -47,7 +47,7 @@ def per_item(kernel: FusedKernel) -> PerItem | None:
         return None
     if not all(node.shape[0] == batch and (node.kind == "pointwise" or node.name in WINDOWS) for node in whole.nodes):
         return None
-    if any(sizes_in(parameter_shape(x)) and (x.axes or [None])[0] != 0 for x in views):
+    if any(sizes_in(parameter_shape(x)) and (x.axes or [])[:1] != [0] for x in views):
         return None
     steps = [x.strides[0] if x.sizes else 0 for x in views]
     if any(step * x.dtype.itemsize % _ALIGNMENT for step, x in zip(steps, views, strict=True)):

@@ -139,8 +139,9 @@ def sizes_in(value: Any) -> list[Size]:
 
 def resolved(value: Any, values: SymbolValues) -> Any:
     """Replaces each size in nested lists and tuples with its value in one call."""
-    if isinstance(value, list | tuple):
-        return (tuple if isinstance(value, tuple) else list)([resolved(item, values) for item in value])
+    if isinstance(value, (list, tuple)):
+        items = [item if type(item) is int else resolved(item, values) for item in value]  # it runs in every call
+        return tuple(items) if isinstance(value, tuple) else items
     return value.at(values) if isinstance(value, Size) else value
 
 

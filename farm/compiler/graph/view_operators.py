@@ -48,7 +48,8 @@ def symbolic_view(name: str, x: View, args: Sequence[Any], shapes: Sequence[Shap
 def _selected(x: View, axis: int, index: int) -> View:
     axis %= len(x.shape)
     row = x.narrow(axis, index, 1)
-    return View(x.node, *((*each[:axis], *each[axis + 1 :]) for each in (row.shape, row.strides)), row.offset)
+    shape, strides = ((*each[:axis], *each[axis + 1 :]) for each in (row.shape, row.strides))
+    return View(x.node, shape, strides, row.offset)
 
 
 def _slice_start(extent: int, start: int | None, end: int | None, step: int, length: int) -> int:

@@ -64,7 +64,7 @@ def default_tiling(kernel: FusedKernel, machine: CpuSpec) -> DenseTiling:
     """Returns the tiling with the register tile that the schedules rank first for a hundred rows or so."""
     product = dense_product(kernel)
     assert product
-    (depth, columns), item_bytes, lanes = product.args[1].shape, product.dtype.itemsize, machine.lanes(4)
+    (depth, columns), item_bytes, lanes = product.args[1].shape, product.args[1].dtype.itemsize, machine.lanes(4)
     problem = MatmulShape(1, 120, columns, depth, 120 * depth * item_bytes, item_bytes, lanes)
     best = ranked_tilings(problem, machine)[0]
     if isinstance(product.shape[0], int) and product.shape[0] <= best.rows:  # nothing is read twice
