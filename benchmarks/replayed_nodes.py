@@ -81,7 +81,7 @@ class ReplayedNode:
 
     def __init__(self, name, cores, pool):
         self.name, self._pool = name, pool
-        self._free_cores = [0.0] * (cores - 1)  # when each is free, as a heap
+        self.free_cores = [0.0] * (cores - 1)  # when each is free, as a heap
         self._built = defaultdict(dict)  # when each candidate's build ends, by workload
         self._proposed = {}
         self.free_gpu = self.now = self.ready = self.gpu_seconds = 0.0
@@ -135,8 +135,8 @@ class ReplayedNode:
         return [max(self.now, built[each["row"]]) for each in candidates]
 
     def _on_a_core(self, seconds):
-        end = max(self.now, self._free_cores[0]) + seconds
-        heapq.heapreplace(self._free_cores, end)
+        end = max(self.now, self.free_cores[0]) + seconds
+        heapq.heapreplace(self.free_cores, end)
         self._pool.totals["core_seconds"] += seconds
         return end
 
@@ -179,7 +179,11 @@ class ReplayedPool:
     def reading(self):
         """Returns the time, and how much has been done so far."""
         now = self.now()
-        return {"seconds": now, "driver_seconds": now - self._idle, **self.totals}
+        done, nodes = dict(self.totals), [worker.handle for worker in self.workers.values()]
+        # Work is counted when it is queued, so what is still queued comes off.
+        done["gpu_seconds"] -= sum(max(0, node.free_gpu - now) for node in nodes)
+        done["core_seconds"] -= sum(max(0, free - now) for node in nodes for free in node.free_cores)
+        return {"seconds": now, "driver_seconds": now - self._idle, **done}
 
     def poll(self, seconds):
         started, now = time.process_time(), self.now()

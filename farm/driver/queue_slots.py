@@ -8,7 +8,6 @@ from farm.cluster.protocol import Worker
 from farm.hardware.classes import HardwareClass
 from farm.hardware.slots import Slot
 
-BATCHES_PER_SLOT = 2  # one is built while the other is timed
 _SMALLEST_BATCH = 8
 _MANY_SLOTS = 64
 
@@ -70,7 +69,7 @@ class QueueSlots:
     @property
     def capacity(self) -> int:
         """Returns how many candidates all the slots can hold at once."""
-        return BATCHES_PER_SLOT * self.batch_size * len(self.all)
+        return self._most_load * len(self.all)
 
     @property
     def are_many(self) -> bool:
@@ -83,7 +82,15 @@ class QueueSlots:
 
         A searcher uses one core, so slots with large batches need several tasks to propose at once.
         """
-        return self.batch_size * max(self.batch_size // 4, len(self.all) if self.are_many else 0)
+        return self.batch_size * max(self.batch_size // 4, 2 * len(self.all) if self.are_many else 0)
+
+    @property
+    def _most_load(self) -> int:
+        """Returns how many candidates a slot holds: a batch that is being timed, and one that is being built.
+
+        Where batches return whole, a third is timed while the second waits for its slowest build.
+        """
+        return (3 if self.are_many else 2) * self.batch_size
 
     def note_load(self, slot: WorkerSlot, before: int, after: int) -> None:
         if slot in self._by_load.get(before, ()):
@@ -94,10 +101,10 @@ class QueueSlots:
                 del self._by_load[before]
 
     def room_at(self, slot: WorkerSlot) -> int:
-        return BATCHES_PER_SLOT * self.batch_size - self._load[slot]
+        return self._most_load - self._load[slot]
 
     def open_slot(self) -> WorkerSlot | None:
         """Returns the least loaded slot, if it has room for half a batch. Less is not worth a call."""
         load = min(self._by_load)
-        has_room = 2 * (BATCHES_PER_SLOT * self.batch_size - load) >= self.batch_size
+        has_room = 2 * (self._most_load - load) >= self.batch_size
         return next(iter(self._by_load[load])) if has_room else None
