@@ -102,7 +102,7 @@ class ReplayNode:
     def warm_up(self, *_):
         pass
 
-    release = close = warm_up
+    hold = release = close = warm_up
 
 
 def replay_actor(slots, is_trace, cpus):
