@@ -131,7 +131,9 @@ def _round(call: AtenCall, x: View, decimals: int = 0) -> View:
 @rule("clamp", "hardtanh", "clamp_min", "clamp_max")
 def _clamp(call: AtenCall, x: View, *bounds: Any) -> View:
     low, high = {"clamp_min": (*bounds, None), "clamp_max": (None, *bounds)}.get(call.name, bounds)
-    if not any(isinstance(bound, View) or (bound and math.isnan(bound)) for bound in (low, high)):
+    if any(isinstance(bound, float) and math.isnan(bound) for bound in (low, high)):
+        return call.pointwise("add", x, math.nan)
+    if not isinstance(low, View) and not isinstance(high, View):
         return call.pointwise("clamp", x, low, high)
     x = x if low is None else call.pointwise("maximum", x, low)
     return x if high is None else call.pointwise("minimum", x, high)

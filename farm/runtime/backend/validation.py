@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from farm.compiler.graph.importer import KNOWN_NAMESPACES
 from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.measure.interleaved import Timings, time_interleaved
 from farm.runtime.backend.probes import asserted_inputs, probe_inputs
@@ -22,7 +23,7 @@ def traced_disagreement(runner: GraphRunner, traced: Traced) -> str | None:
 
     A graph with a user's operator is not run, since nobody knows what an extra call of that does.
     """
-    if any(getattr(node.target, "namespace", "aten") not in ("aten", "prims") for node in traced.module.graph.nodes):
+    if any(getattr(node.target, "namespace", "aten") not in KNOWN_NAMESPACES for node in traced.module.graph.nodes):
         return None
     eager = traced.eager
     fixed = [is_weight or not torch.is_tensor(x) for is_weight, x in zip(traced.weights, traced.inputs, strict=True)]

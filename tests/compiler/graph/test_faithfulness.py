@@ -134,7 +134,7 @@ def test_functions_that_pytorch_traces_unfaithfully_keep_their_nan_and_infinitie
 
 
 def test_a_bound_of_nan_gives_nan():
-    assert lowered(lambda x: x.clamp(min=nan))(torch.ones(4)).isnan().all()
+    assert_identical(lambda x: x.clamp(min=nan), torch.ones(4))
 
 
 def test_unpooling_keeps_the_layout_that_it_has_in_pytorch():
