@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -14,6 +16,32 @@ from farm.worker import processes
 from farm.worker.calls import ChildError
 from farm.worker.child import ChildHandler
 from tests.worker.test_core_pool import toy_tuner  # noqa: F401
+
+# It adopts orphans, as a container's first process does. Linux then wakes no stopped process whose parent has died.
+ADOPTER = """
+import ctypes, os, pathlib, signal, sys
+import psutil
+from farm.worker.processes import _ForkServerProcess
+from farm.worker.fork_server import ForkServer
+from farm.hardware.classes import INTERPRETER
+
+ctypes.CDLL(None).prctl(36, 1)
+if not (worker := os.fork()):
+    server = _ForkServerProcess(dict(os.environ), pathlib.Path(), pathlib.Path("log"))
+    server.call(ForkServer.preload, "toy", INTERPRETER)
+    os.kill(server.pid, signal.SIGSTOP)
+    os.waitpid(server.pid, os.WUNTRACED)
+    os.kill(os.getpid(), signal.SIGKILL)
+os.waitpid(worker, 0)
+for orphan in psutil.wait_procs(psutil.Process().children(), timeout=20)[1]:
+    orphan.kill()
+    sys.exit("the fork server is still there")
+"""
+
+
+@pytest.mark.usefixtures("toy_tuner")
+def test_a_paused_fork_server_ends_with_its_worker(tmp_path):
+    assert subprocess.run([sys.executable, "-c", ADOPTER], cwd=tmp_path).returncode == 0
 
 
 @pytest.mark.usefixtures("toy_tuner")
