@@ -17,10 +17,11 @@ from farm.driver.shared_state import SharedState
 from farm.driver.task_run import TaskRun
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
-from farm.records.types import Toolchain
+from farm.records.types import Toolchain, dispute
 from farm.tuners.entry import Budget
 from farm.tuners.protocol import Knowledge
 from farm.worker.node import Results, SearcherLostError, WorkerNode
+from farm.worker.runner import DisputedTaskError
 
 _LARGEST_PROPOSAL = 256
 _MAX_RETRIES = 12
@@ -234,6 +235,8 @@ class TaskQueue:
             run.proposed.extendleft(reversed(batch))
             self._count_retry(run, "its workers keep dying", other_calls=self.slots.capacity)
         elif reply.error:
+            if isinstance(reply.error, DisputedTaskError) and not run.has_ended:
+                self._shared.records.append(record_row(dispute(run.id, str(reply.error))))
             self.end(run, error_message(reply.error))
         else:
             results = reply.value

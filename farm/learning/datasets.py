@@ -75,6 +75,8 @@ def _subject_training_sets(
             continue
         barred |= history.unservable(history.deciding_final())
         barred |= {digest(trial["candidate"]) for trial in trials if trial["outcome"] in _UNSAFE_OUTCOMES}
+        if history.is_disputed():  # any of its configs may be among the wrong ones
+            barred |= {digest(trial["candidate"]) for trial in trials}
         if (target := (task.hardware, task.toolchain)) in wanted:
             training_set = found.setdefault(target, TrainingSet(subject, task.hardware, trials[0]["toolchain"], barred))
             training_set.shapes.append((workloads[task.workload], _median_times(context, trials)))

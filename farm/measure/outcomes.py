@@ -30,3 +30,7 @@ class OutOfResourcesError(CandidateError):
 
 class UncheckableError(FarmError):
     """Raised when right candidates cannot be told from wrong ones. The task ends with no winner."""
+
+
+class DisagreementError(UncheckableError):
+    """Raised when the stock candidates give different answers. The task's earlier winners are withdrawn too."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf
 
 from farm.canonical import digest
-from farm.records.types import Candidate, Check, Final, Finalist, Measured, Revocation, Trial
+from farm.records.types import Candidate, Check, Final, Finalist, Measured, Revocation, Trial, task_id
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class History:
         self.finals: list[Final] = []
         self._revocations = list(revocations)
         self._revoked_candidates: set[str] = set()
+        self._disputes: set[str] = set()  # the ids of the revocations that dispute this task
         self._record_count = 0
         self.add(sorted(records, key=lambda record: (record["time"], record["id"])))
 
@@ -62,6 +63,9 @@ class History:
     def add(self, records: Iterable[Trial | Final]) -> None:
         """Appends the records in the order given, leaving out the revoked ones."""
         for record in records:
+            if self._revocations and not self._record_count:
+                task = list(task_id(record))
+                self._disputes = {each["id"] for each in self._revocations if each.get("disputed") == task}
             self._record_count += 1
             for revocation in self._revocations:
                 same_class = revocation.get("hardware", record["hardware"]) == record["hardware"]
@@ -85,12 +89,13 @@ class History:
     def overruled_by(self, check: Check) -> list[str]:
         """Returns what a new final under `check` overrules, which is its field `overrules`.
 
-        Those are the ids of the wrong trials whose checks it replaces, and of the finals under those checks.
+        Those are the ids of the wrong trials whose checks it replaces, of the finals under those checks, and of the
+        task's disputes.
         """
         wrong = [trial for trial in self._wrong() if _replaces(check, trial["check"])]
         checks = {trial["check"]["digest"] for trial in wrong}
         finals = [final for final in self.finals if final["check"]["digest"] in checks]
-        return sorted([trial["id"] for trial in wrong] + [final["id"] for final in finals])
+        return sorted([trial["id"] for trial in wrong] + [final["id"] for final in finals] + [*self._disputes])
 
     def unservable(self, final: Final | None) -> set[str]:
         """Returns the keys of the revoked candidates, and those with a wrong result that `final` does not overrule."""
@@ -107,9 +112,16 @@ class History:
         others = (final for final in reversed(self.finals) if final["check"]["digest"] in disputing)
         return next((final for final in others if not self._disputing_checks(final)), self.finals[-1])
 
+    def is_disputed(self) -> bool:
+        """Tells whether the stock candidates were found to disagree, and the deciding final does not overrule that."""
+        if not self._disputes:
+            return False
+        final = self.deciding_final()
+        return not (final and self._disputes.issubset(final.get("overrules", ())))
+
     def winner(self) -> Winner | None:
         """Returns the winner by the deciding final, or None if there is no final or no finalist may be served."""
-        if not (final := self.deciding_final()):
+        if not (final := self.deciding_final()) or self.is_disputed():
             return None
         unservable = self.unservable(final)
         ranking = [finalist for finalist in final["finalists"] if digest(finalist["candidate"]) not in unservable]

@@ -162,11 +162,15 @@ class Final(Measured):
     finalists: list[Finalist]  # in rank order, so the first is the winner
     baseline: Baseline | None
     rivals: list[str]  # the keys of all candidates that entered the final, whether or not they passed
-    overrules: NotRequired[list[_Word]]  # the ids of wrong trials under checks that this one replaces, and their finals
+    overrules: NotRequired[list[_Word]]  # the ids of the wrong trials, their finals and the disputes that it replaces
 
 
 class Revocation(Stamp):
-    """Withdraws records by id, one candidate of a workload, or what a node measured in a span of time."""
+    """Withdraws records by id, one candidate of a workload, what a node measured in a span of time, or a task's wins.
+
+    The last is a dispute, which a campaign records when a task's stock candidates disagree. It holds against every
+    final that does not overrule it.
+    """
 
     kind: Literal["revocation"]
     reason: str
@@ -177,6 +181,7 @@ class Revocation(Stamp):
     node: NotRequired[_Label]
     since: NotRequired[float]
     until: NotRequired[float]
+    disputed: NotRequired[list[_Word]]  # the fields of a `TaskId`
 
 
 class StoredModel(TypedDict):
@@ -229,6 +234,11 @@ def stamp() -> Stamp:
     """Returns a new id and the current time. Ids sort by time, which keeps a database's index compact."""
     now = time.time_ns()
     return {"id": f"{now:016x}{secrets.token_hex(8)}", "time": now / 1e9}
+
+
+def dispute(task: TaskId, reason: str) -> Revocation:
+    """Returns a revocation of all the winners that a task has had, in any database."""
+    return {**stamp(), "kind": "revocation", "reason": reason, "disputed": list(task)}
 
 
 def names_of(workload: Workload) -> list[Alias]:

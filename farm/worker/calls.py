@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 from farm.errors import FarmError, InputError
-from farm.measure.outcomes import CandidateError, UncheckableError
+from farm.measure.outcomes import CandidateError, DisagreementError, UncheckableError
 from farm.passwords import redact
 from farm.records.types import Outcome
 
@@ -43,9 +43,10 @@ class ChildError(Exception):
     outcome: Outcome | None = None  # set for a timeout, a crash or a CandidateError
     bad_input: bool = False  # it was an InputError
     uncheckable: bool = False  # it was an UncheckableError
+    disagreement: bool = False  # it was a DisagreementError
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return ChildError, (self.message, self.outcome, self.bad_input, self.uncheckable)
+        return ChildError, (self.message, self.outcome, self.bad_input, self.uncheckable, self.disagreement)
 
     def __str__(self) -> str:
         return self.message
@@ -79,4 +80,5 @@ def _as_child_error(error: BaseException) -> ChildError:
         outcome=error.outcome if isinstance(error, CandidateError) else None,
         bad_input=isinstance(error, InputError),
         uncheckable=isinstance(error, UncheckableError),
+        disagreement=isinstance(error, DisagreementError),
     )

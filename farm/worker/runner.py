@@ -24,6 +24,10 @@ class TaskError(FarmError):
     """Raised when a task cannot go on, and no candidate is to blame."""
 
 
+class DisputedTaskError(TaskError):
+    """Raised when a task's stock candidates give different answers, so that no winner of it can be trusted."""
+
+
 @dataclass(frozen=True)
 class BuiltCandidate:
     """Holds a candidate and the artifact that `Tuner.build` made of it."""
@@ -89,7 +93,7 @@ class CandidateRunner:
             return action(child)
         except ChildError as error:
             if error.uncheckable:
-                raise TaskError(error.message) from None
+                raise (DisputedTaskError if error.disagreement else TaskError)(error.message) from None
             failure = Failure(error.outcome or "run_error", error.message)
         if failure.outcome == "wrong":
             self._task = None  # the candidate may have written over the inputs or the expected outputs

@@ -29,6 +29,7 @@ def campaign(tmp_path_factory, tracking_uri):
         toy("search-crashes", task_fault="segfault"),
         toy("search-is-barren", task_fault="barren"),
         toy("uncheckable", task_fault="uncheckable"),
+        toy("disputed", count=1, faults={0: "disagreement"}),
         toy("all-wrong", count=2, faults={0: "wrong", 1: "wrong"}),
         toy("follower", after="runs"),
         toy("elsewhere", hardware="cpu-power9-vsx-4t"),
@@ -50,7 +51,7 @@ def test_run_faults_become_records_and_never_win(campaign):
     failures = {1: "timeout", 2: "crash", 3: "run_error", 4: "out_of_resources", 5: "wrong"}
     assert outcomes(campaign.records, "runs") == dict.fromkeys(range(8), "ok") | failures
     assert campaign.winners["runs"]["candidate"] == {"n": 6}
-    assert any("SIGSEGV" in each.get("error", "") for each in campaign.records if each["name"] == "runs")
+    assert any("SIGSEGV" in each.get("error", "") for each in campaign.records if each.get("name") == "runs")
 
 
 def test_hangs_and_crashes_are_retried_once_in_a_new_child(campaign):
@@ -72,6 +73,7 @@ def test_a_leaking_child_is_replaced(campaign):
         ("search-crashes", "SIGSEGV"),
         ("search-is-barren", "found no candidate"),
         ("uncheckable", "all zero"),
+        ("disputed", "two answers"),
         ("all-wrong", "2 wrong"),
     ],
 )
@@ -79,6 +81,12 @@ def test_a_task_with_no_winner_says_why(campaign, task, reason):
     (line,) = (line for line in campaign.result.stderr.splitlines() if line.startswith(f"farm: {task} on "))
     assert reason in line
     assert task not in campaign.winners
+
+
+def test_only_a_disagreement_is_recorded_against_a_tasks_winners(campaign):
+    assert [(each["reason"], "disputed" in each) for each in campaign.farm.records("revocation")] == [
+        ("two answers", True)
+    ]
 
 
 def test_a_missing_class_is_reported_by_name(campaign):
@@ -96,7 +104,7 @@ def test_stdout_is_one_json_value_that_counts_each_candidate_once(campaign):
 
 
 def test_workers_of_a_private_cluster_have_the_real_home(campaign):
-    key = campaign.records[0]["workload"]
+    key = campaign.winners["runs"]["workload_key"]
     workload = open_store(campaign.farm.database, create=False).workloads([key])[key]
     assert workload["definition"]["home"] == str(Path.home())
 

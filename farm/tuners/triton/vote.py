@@ -9,7 +9,7 @@ import torch
 
 from farm.canonical import Json, digest
 from farm.file_locks import locked
-from farm.measure.outcomes import UncheckableError
+from farm.measure.outcomes import DisagreementError, UncheckableError
 from farm.records.types import Candidate
 from farm.tuners.triton.outputs import ExpectedOutputs, ObservedOutputs, Outputs
 
@@ -82,7 +82,7 @@ class OutputVote:
         else:
             group, *others = _unconvicted(groups) or groups
             if others:
-                raise UncheckableError(self._disagreement([group, *others]))
+                raise DisagreementError(self._disagreement([group, *others]))
             if group["uncheckable"]:
                 raise UncheckableError(group["uncheckable"])
         return self._expected(group), group["poisoned"], group["needs_reset"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from farm.canonical import digest
 from farm.errors import InputError
-from farm.measure.outcomes import OutOfResourcesError, UncheckableError, WrongResultError
+from farm.measure.outcomes import DisagreementError, OutOfResourcesError, UncheckableError, WrongResultError
 from farm.tuners.entry import Entry
 from farm.tuners.protocol import Bench, Case, Request, Task, Tuner
 from farm.tuners.sources import load_object
@@ -46,6 +46,8 @@ def misbehave(fault):
         _leaked.append(b"x" * (600 << 20))
     elif fault == "wrong":
         raise WrongResultError("off by one")
+    elif fault == "disagreement":
+        raise DisagreementError("two answers")
     elif fault == "too_big":
         raise OutOfResourcesError("too much shared memory")
 
