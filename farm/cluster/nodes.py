@@ -5,6 +5,7 @@ from contextlib import closing, redirect_stdout
 
 from farm.canonical import Json
 from farm.cluster.session import cluster_address, ray_session, require_cluster
+from farm.hardware.classes import HardwareClass
 from farm.hardware.slots import Inventory, take_inventory
 
 
@@ -26,10 +27,20 @@ def list_nodes(address: str | None) -> list[Json]:
     ]
 
 
+def _problem(inventory: Inventory, hardware: HardwareClass) -> str | None:
+    why = inventory.compile_problem(hardware)
+    return why and f"cannot compile TVM kernels: {why}"
+
+
 def _rows(inventory: Inventory) -> list[Json]:
     classes = inventory.classes() + inventory.classes("interpreter")
     problem = f"unusable: it has none of FARM_HARDWARE={','.join(inventory.offers)}"
     return [
-        {"node": inventory.name, "hardware": hardware.name, "slots": len(inventory.slots(hardware)), "problem": None}
+        {
+            "node": inventory.name,
+            "hardware": hardware.name,
+            "slots": len(inventory.slots(hardware)),
+            "problem": _problem(inventory, hardware),
+        }
         for hardware in classes
     ] or [{"node": inventory.name, "hardware": None, "slots": 0, "problem": problem}]

@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from farm.canonical import canonical, digest, encoded
-from farm.cluster import transit
+from farm.cluster import measuring, transit
 from farm.database.rows import record_row
 from farm.errors import InputError
 from farm.worker.node import Results
@@ -20,7 +20,7 @@ class FakeNode:
     def propose(self, *_):
         return CANDIDATES
 
-    def measure(self, task, slot, candidates, best):
+    def measure(self, task, slot, candidates, best, is_eager):
         assert list(map(canonical, candidates)) == list(map(canonical, CANDIDATES))
         first, second, third = candidates
         return Results([trial(0, best, candidate=third), trial(0, best, candidate=dict(second))], 0, [first])
@@ -33,9 +33,9 @@ def sent(value):
 def test_each_record_keeps_its_own_candidate_on_the_way_through_the_driver():
     proposals = sent(transit.propose(FakeNode(), "task", "hardware", None, [], 3, 0))
     assert list(map(digest, proposals)) == list(map(digest, CANDIDATES))
-    results = sent(transit.measure(FakeNode(), "task", "slot", proposals, 5.0))
-    for record, candidate in zip(results.records, CANDIDATES[:0:-1], strict=True):
-        assert record_row(record) == record_row(record | {"candidate": candidate})
+    results = sent(measuring.measure(FakeNode(), "task", "slot", proposals, 5.0))
+    for row, record, candidate in zip(results.rows, results.records, CANDIDATES[:0:-1], strict=True):
+        assert row == record_row(record | {"candidate": candidate})
     assert list(map(digest, results.unbuilt)) == [digest(CANDIDATES[0])]
 
 

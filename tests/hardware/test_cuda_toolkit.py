@@ -4,8 +4,10 @@ import os
 
 import pytest
 
-from farm.hardware import cuda_toolkit
+from farm.hardware import cuda_toolkit, slots
+from farm.hardware.classes import parse_class
 from farm.hardware.cuda_toolkit import use_headers
+from farm.hardware.gpus import Gpu
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 compile_problem = cuda_toolkit.compile_problem.__wrapped__
@@ -38,6 +40,13 @@ def test_pytorchs_headers_are_not_enough_and_the_remedy_is(install, tmp_path):
         use_headers()
     assert os.environ["CUDA_PATH"] == f"{tmp_path}/nvidia/cu13"
     assert os.environ["TVM_CUDA_NVRTC_EXTRA_OPTS"] == f"-G -I{tmp_path}/nvidia/cu13/include/cccl"
+
+
+def test_farm_nodes_gives_the_remedy_beside_the_gpu(command, monkeypatch):
+    monkeypatch.setattr(slots, "visible_gpus", lambda: [Gpu(parse_class("cuda-gtx-480-sm20"), "GPU-a", "0")])
+    problems = {row["hardware"].partition("-")[0]: row["problem"] for row in command("nodes", "--json").json}
+    assert problems["cpu"] is None
+    assert problems["cuda"].startswith("cannot compile TVM kernels: NVRTC") and "install" in problems["cuda"]
 
 
 def test_each_other_lack_has_its_remedy(install, monkeypatch):
