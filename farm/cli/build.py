@@ -1,5 +1,6 @@
 """Defines `farm build`, which compiles a tuned model into an executable."""
 
+import re
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -41,13 +42,18 @@ def build(
     ] = None,
     opt_level: Annotated[int | None, typer.Option(min=0, max=3, help="LLVM's optimisation level.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail if a kernel has no winner.")] = False,
+    ranges: Annotated[
+        list[str] | None,
+        typer.Option("--range", metavar="KEY=FROM:TO", help="An argument that may have any of these sizes."),
+    ] = None,
 ) -> None:
     """Build a tuned model into a Relax VM executable that TVM alone can run."""
-    arguments = _parse_shape(shape or [])
+    arguments, bounds = _parse_shape(shape or []), _parse_ranges(ranges or [])
     from farm.results.executable.building import BuildOptions, build_model
 
     options = BuildOptions(
         shape=arguments,
+        ranges=bounds,
         hardware=hardware,
         exec_mode=exec_mode.value,
         relax_pipeline=relax_pipeline,
@@ -86,3 +92,18 @@ def _parse_shape(pairs: list[str]) -> Json:
         except ValueError:
             raise InputError(f"--shape {pair}: cannot read {value!r}") from None
     return arguments
+
+
+def _parse_ranges(texts: list[str]) -> dict[str, tuple[int, int]]:
+    """Parses the KEY=FROM:TO of each --range. Both ends are included."""
+    bounds = {}
+    for text in texts:
+        if not (match := re.fullmatch(r"(\w+)=([0-9]{1,18}):([0-9]{1,18})", text)):
+            raise InputError(f"--range takes KEY=FROM:TO, such as length=1:256, not {text!r}")
+        key, low, high = match[1], int(match[2]), int(match[3])
+        if key in bounds:
+            raise InputError(f"--range gives {key} twice")
+        if not low <= high < 2**31:
+            raise InputError(f"--range {text}: FROM should be at most TO, and TO less than 2**31")
+        bounds[key] = low, high
+    return bounds

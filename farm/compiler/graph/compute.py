@@ -254,10 +254,13 @@ class NodeExpressions:
         `pad` is the padding above and to the left. The other two sides get as much as the last window needs.
         """
         reach = [(node.shape[1 + n] - 1) * stride[n] + (window[n] - 1) * dilation[n] + 1 for n in (0, 1)]
-        widths = [(0, 0), *((pad[n], max(0, reach[n] - pad[n] - shape[1 + n])) for n in (0, 1)), (0, 0)]
+        beyond: list[Any] = [reach[n] - pad[n] - shape[1 + n] for n in (0, 1)]
+        after = [x if isinstance(x, Size) else max(0, x) for x in beyond]  # a run-time width may crop
+        widths = [(0, 0), *zip(pad, after, strict=True), (0, 0)]
         if any(map(any, widths)):
             padded_shape = tuple(extent + sum(width) for extent, width in zip(shape, widths, strict=True))
-            image = self.stored("pad", padded_shape, _padded(image, shape, widths, fill))
+            widths = [(before, 1 if isinstance(x, Size) else x) for before, x in widths]  # only its sign is needed
+            image = self.stored("pad", padded_shape, _padded(image, shape_in_tir(shape), widths, fill))
         return lambda i, k, channel: image(
             [i[0], *(i[1 + n] * stride[n] + k[n] * dilation[n] for n in (0, 1)), channel]
         )
@@ -299,7 +302,8 @@ class NodeExpressions:
 
         A kernel cannot raise, so out of range it reads nothing and gives NaN, or zero for integers.
         """
-        valid = tirx.all(*(tirx.And(position[axis] >= 0, position[axis] < x.shape[axis]) for axis in checked))
+        extents = shape_in_tir(x.shape)
+        valid = tirx.all(*(tirx.And(position[axis] >= 0, position[axis] < extents[axis]) for axis in checked))
         narrow = [at.astype("int32") if axis in checked else at for axis, at in enumerate(position)]
         missing = constant(math.nan if x.dtype.is_floating_point else 0, working_dtype(x.dtype))
         return tirx.if_then_else(valid, self._read(x)(narrow), missing)

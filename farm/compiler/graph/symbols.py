@@ -39,6 +39,11 @@ class SymbolTable:
     def __bool__(self) -> bool:
         return bool(self._positions)
 
+    @property
+    def expressions(self) -> dict[str, sympy.Expr]:
+        """Returns what each symbol stands for, by its name, in the symbols of PyTorch's tracer."""
+        return {name: expression for expression, name in self._names.items()}
+
     def values(self, arguments: Sequence[Any]) -> SymbolValues:
         """Returns the value of each symbol in a call with these arguments."""
         values = {name: arguments[position] for name, position in self._arguments}

@@ -1,14 +1,11 @@
 """Traces a model on this machine's CPU, and builds it for a pulled folder's class."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import tvm
-from torch.utils import _pytree as pytree
 from tvm import relax
 
 from farm.canonical import Json
@@ -16,23 +13,26 @@ from farm.compiler.executor import toolchain as model_toolchain
 from farm.compiler.executor.kernels import build_target, schedule_kernel
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.primfunc import prim_func
-from farm.compiler.graph.program import Program, lower
-from farm.compiler.graph.trace import GraphRunner, Traced
+from farm.compiler.graph.program import Program
 from farm.compiler.tir.packing import Scheduled
 from farm.compiler.tir.targets import pass_context, runtime_threads
 from farm.compiler.tir.toolchain import TUNER_NAME as KERNEL_TUNER
 from farm.compiler.tir.workloads import workload_key
-from farm.errors import FallbackWarning, FarmError, InputError, MissError
+from farm.errors import FarmError, InputError, MissError
 from farm.hardware.classes import HardwareClass, parse_selector
 from farm.hardware.cpu import cpu_class
+from farm.records.types import Candidate
 from farm.results.executable import libraries
-from farm.results.executable.checking import device_for, executable_disagreement
+from farm.results.executable.checking import device_for, executable_disagreement, runner_of
 from farm.results.executable.files import files_of, require_replaceable, write_files
-from farm.results.executable.module import Interface, relax_module
+from farm.results.executable.module import ModuleWriter, fixed_module
+from farm.results.executable.plan import Plan, plan_model
+from farm.results.executable.ranged_module import ranged_module
+from farm.results.executable.tracing import TracedModel
+from farm.results.executable.winners import look_up, schedule_for_range
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner, describe_misses
 from farm.runtime.folder import PulledFolder
-from farm.tuners.model.loading import backend_with, load_model, tensor_leaves
-from farm.tuners.user_model import UserModel
+from farm.tuners.ranges import Bounds
 
 _RELAX_PIPELINES = ("default", "default_build", "zero", "target")
 
@@ -42,6 +42,7 @@ class BuildOptions:
     """Holds the options of `farm build`."""
 
     shape: Json = field(default_factory=dict)
+    ranges: Bounds = field(default_factory=dict)
     hardware: str | None = None
     exec_mode: str = "bytecode"
     relax_pipeline: str = "default"
@@ -74,52 +75,62 @@ def build_model(place: str, database: Path, out: Path, options: BuildOptions) ->
     _check(options, hardware, out)
     files = files_of(out, not options.embeds_parameters)
     require_replaceable(files)
-    model = load_model(Path.cwd(), place, options.shape, "cpu")
-    program, interface = _trace(model, hardware)
+    plan = plan_model(place, options.shape, options.ranges, hardware.kind)
+    programs = {model: model.program for model in plan.graphs}
     winners = ProgramWinners.pulled(folder, hardware)
-    hits, missed = winners.look_up(program)
+    hits, missed = look_up(plan, winners)
     misses = describe_misses(missed, hardware, winners.why_empty) if missed else None
     if misses and options.strict:
         raise MissError(misses)
     if (device := device_for(hardware)) is None:
-        if hits and not misses:
-            _require_model_winner(folder, program, hits, hardware)
+        if hits and not misses and not plan.shapes.bounds:  # a range is a hit only once it has passed its check
+            _require_model_winner(folder, plan.parts[0].model.program, hits, hardware)
         # Each winner was checked on its class, so what is left to check is the program itself.
-        plain = _build(program, interface, {}, cpu_class(1), BuildOptions())
-        _require_right(*plain, tvm.cpu(), model, place)
-    program = libraries.with_products_apart(program) if options.library else program
-    executable, parameters = _build(program, interface, hits, hardware, options)
+        plain = _build(plan, programs, {}, cpu_class(1), BuildOptions())
+        _require_right(*plain, tvm.cpu(), plan, place)
+    if options.library:
+        programs = {model: libraries.with_products_apart(program) for model, program in programs.items()}
+    executable, parameters = _build(plan, programs, hits, hardware, options)
     if device is not None:
         # A system library can be run only once it is linked into a program.
         loadable = replace(options, system_lib=False)
-        runnable = _build(program, interface, hits, hardware, loadable)[0] if options.system_lib else executable
-        _require_right(runnable, parameters, device, model, place)
+        runnable = _build(plan, programs, hits, hardware, loadable)[0] if options.system_lib else executable
+        _require_right(runnable, parameters, device, plan, place)
     write_files(executable, parameters, files)
-    tuned = len(hits.keys() & {kernel.key for kernel in program.kernels})
+    tuned = len(hits.keys() & {kernel.key for program in programs.values() for kernel in program.kernels})
     return BuiltExecutable(hardware, files, tuned, misses, has_run=device is not None)
 
 
 def _build(
-    program: Program,
-    interface: Interface,
+    plan: Plan,
+    programs: Mapping[TracedModel, Program],
     hits: Mapping[str, TimedWinner],
     hardware: HardwareClass,
     options: BuildOptions,
 ) -> tuple[Any, list[Any]]:
     """Returns the executable, and the parameters that follow its inputs."""
 
-    def schedule(kernel: FusedKernel) -> Scheduled:
+    def schedule(kernel: FusedKernel, candidate: Candidate | None) -> Scheduled:
         if options.library and kernel.name == libraries.EXTERNAL:
             return libraries.library_call(kernel, options.library), {}
-        return schedule_kernel(kernel, hits[kernel.key].candidate if kernel.key in hits else None, hardware)
+        return (schedule_for_range if plan.shapes.bounds else schedule_kernel)(kernel, candidate, hardware)
 
-    module, parameters = relax_module(program, interface, schedule, options.embeds_parameters)
+    candidates = {key: hit.candidate for key, hit in hits.items()}
+    writer = ModuleWriter(schedule, candidates, hardware.kind, options.embeds_parameters)
+    graphs = [(programs[model], model.interface, parts) for model, parts in plan.graphs.items()]
+    if plan.shapes.bounds:
+        module, parameters = ranged_module(writer, graphs, plan.shapes)
+    else:
+        module, parameters = fixed_module(writer, *graphs[0][:2])
     return _compile(module, hardware, options), parameters
 
 
-def _require_right(executable: Any, parameters: list[Any], device: Any, model: UserModel, place: str) -> None:
-    if problem := executable_disagreement(executable, parameters, device, model):
-        raise FarmError(f"the executable of {place} disagrees with PyTorch, so it is not written: {problem}")
+def _require_right(executable: Any, parameters: list[Any], device: Any, plan: Plan, place: str) -> None:
+    run = runner_of(executable, parameters, device)
+    for sizes, model in plan.examples():
+        if problem := executable_disagreement(run, model):
+            where = f" at {sizes}" if sizes else ""
+            raise FarmError(f"the executable of {place} disagrees with PyTorch{where}, so it is not written: {problem}")
 
 
 def _require_model_winner(
@@ -157,47 +168,6 @@ def _check(options: BuildOptions, hardware: HardwareClass, out: Path) -> None:
         raise InputError(f"--out should name a .so file, or a .tar of objects to link yourself, not {out}")
     if options.library:
         libraries.require_library(options.library, hardware)
-
-
-def _trace(model: UserModel, hardware: HardwareClass) -> tuple[Program, Interface]:
-    """Traces the model as one graph, and returns its program with the order of its inputs and outputs.
-
-    Dynamo orders a graph's arguments and results as it likes, so they are recognised by their addresses.
-    """
-    calls: list[tuple[Traced, Sequence[Any]]] = []
-
-    def record(traced: Traced) -> GraphRunner:
-        def run(inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
-            calls.append((traced, traced.eager(inputs)))
-            return calls[-1][1]
-
-        return run
-
-    def own_memory(value: Any) -> Any:
-        return value.clone(memory_format=torch.contiguous_format) if isinstance(value, torch.Tensor) else value
-
-    def flat_model(*args: Any) -> list[torch.Tensor]:
-        return [tensor.clone() for tensor in tensor_leaves(model.module(*args))]
-
-    inputs = pytree.tree_map(own_memory, model.inputs)
-    torch.compiler.reset()
-    try:
-        with warnings.catch_warnings(), torch.no_grad():
-            warnings.simplefilter("error", FallbackWarning)
-            outputs = torch.compile(flat_model, backend=backend_with(record), dynamic=False, fullgraph=True)(*inputs)
-    except (FallbackWarning, torch._dynamo.exc.TorchDynamoException) as error:
-        raise InputError(f"an executable needs the model as one graph: {str(error).strip().splitlines()[0]}") from error
-    if len(calls) != 1 or calls[0][0].changes_arguments:
-        raise InputError("an executable needs a model that returns tensors, and changes no input, weight or buffer")
-    ((traced, results),) = calls
-    program = lower(traced.module, traced.weights, attention="tvm", device=hardware.kind, standalone=True)
-    if program.unsupported:
-        raise InputError(f"TVM cannot import {', '.join(program.unsupported)}, so the model cannot run without PyTorch")
-    fixed = dict(zip(program.graph.inputs, (*traced.inputs, *program.graph.constants), strict=True))
-    node_at = {tensor.data_ptr(): node for node, tensor in fixed.items()}
-    view_at = {x.data_ptr(): view for x, view in zip(results, program.graph.outputs, strict=True) if torch.is_tensor(x)}
-    given = [(node_at.get(tensor.data_ptr()), tensor) for tensor in tensor_leaves(inputs)]
-    return program, Interface(given, fixed, [view_at[output.data_ptr()] for output in outputs])
 
 
 def _compile(module: tvm.IRModule, hardware: HardwareClass, options: BuildOptions) -> Any:

@@ -8,6 +8,7 @@ import tvm
 from torch.utils import _pytree as pytree
 from tvm import relax
 
+from farm.compiler.graph.trace import GraphRunner
 from farm.hardware.classes import HardwareClass
 from farm.hardware.cpu import cpu_class
 from farm.hardware.devices import device_class
@@ -26,20 +27,26 @@ def device_for(hardware: HardwareClass) -> Any:
     return next(map(tvm.cuda, gpus), None)
 
 
-def executable_disagreement(executable: Any, parameters: Sequence[Any], device: Any, model: UserModel) -> str | None:
-    """Describes an output in which the executable differs from the model, or returns None.
-
-    It makes the checks of a campaign: on the example inputs, and on random ones. `parameters` follow the inputs.
-    """
+def runner_of(executable: Any, parameters: Sequence[Any], device: Any) -> GraphRunner:
+    """Returns a function that runs the executable on copies of CPU tensors. `parameters` follow the inputs."""
     main = relax.VirtualMachine(executable, device)["main"]
     weights = [x.copyto(device) for x in parameters]
-    leaves, structure = pytree.tree_flatten(model.inputs)
 
     def compiled(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         copies = (x.detach().clone(memory_format=torch.contiguous_format) for x in tensors)
         returned = main(*(tvm.runtime.from_dlpack(x).copyto(device) for x in copies), *weights)
         results = [returned] if isinstance(returned, tvm.runtime.Tensor) else returned
         return [torch.from_dlpack(x.copyto(tvm.cpu())) for x in results]
+
+    return compiled
+
+
+def executable_disagreement(compiled: GraphRunner, model: UserModel) -> str | None:
+    """Describes an output in which an executable's runner differs from the model, or returns None.
+
+    It makes the checks of a campaign: on the example inputs, and on random ones.
+    """
+    leaves, structure = pytree.tree_flatten(model.inputs)
 
     def eager(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         given = iter(tensors)

@@ -4,13 +4,15 @@ A lookup's kernel reads nothing out of range, but cannot raise from a GPU or a p
 indices on the host before it returns.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import tvm_ffi
-from tvm import ir, relax, tirx
+from tvm import relax, tirx
 
 from farm.compiler.graph.nodes import Node, View
 from farm.compiler.graph.scalars import dtype_name
+from farm.compiler.graph.sizes import Size, sizes_in
+from farm.results.executable.expressions import assertion, host_function
 
 _CPU = 1  # DLPack's number for that kind of device
 
@@ -24,7 +26,7 @@ class IndexRange(NamedTuple):
 
 
 def index_ranges(lookup: Node) -> list[IndexRange]:
-    """Returns the ranges of a lookup's indices, except for those in weights, which PyTorch has seen while tracing."""
+    """Returns the ranges of a lookup's indices, except for those that PyTorch has seen in full while tracing."""
     table, *args = lookup.args
     if lookup.name == "embedding":
         ranges = [IndexRange(args[0], 0, table.shape[0])]
@@ -32,29 +34,39 @@ def index_ranges(lookup: Node) -> list[IndexRange]:
         ranges = [IndexRange(args[1], 0, (table.shape or (1,))[args[0]])]
     else:
         ranges = [IndexRange(x, -extent, extent) for x, extent in zip(args[0], table.shape, strict=False) if x]
-    return [x for x in ranges if not x.indices.node.static]
+    return [x for x in ranges if not x.indices.is_static or isinstance(x.high, Size)]
 
 
-def emit_check(builder: relax.BlockBuilder, bounds: IndexRange, flat: Any) -> None:
-    """Adds the check of one range to the function that is being written. `flat` is the whole buffer of its indices."""
-    kind = relax.TensorType([bounds.indices.node.size], dtype_name(bounds.indices.dtype))
+def emit_check(builder: relax.BlockBuilder, bounds: IndexRange, flat: Any, value_of: Callable[[Any], Any]) -> None:
+    """Adds the check of one range to the function that is being written.
+
+    `flat` is the whole buffer of its indices, and `value_of` gives a size in that function's variables.
+    """
+    view, low, high = bounds
+    kind = relax.TensorType([value_of(view.node.size)], dtype_name(view.dtype))
     device = [relax.prim_value(_CPU), relax.prim_value(0)]
     on_host = builder.emit(relax.Call(relax.ExternFunc("vm.builtin.to_device"), [flat, *device], ty_args=[kind]))
-    builder.emit(relax.Call(builder.add_func(_check_function(bounds), "check_indices"), [on_host]))
+    variables = {size: tirx.Var("size", "int64") for size in sizes_in((view.node.size, view.sizes, low, high))}
+    function = builder.add_func(_check_function(bounds, variables), "check_indices")
+    builder.emit(relax.Call(function, [*map(value_of, variables), on_host]))
 
 
-def _check_function(bounds: IndexRange) -> tirx.PrimFunc:
+def _check_function(bounds: IndexRange, variables: dict[Size, tirx.Var]) -> tirx.PrimFunc:
+    """Returns the function that takes the run-time sizes and the indices."""
+
+    def value(size: Any) -> Any:
+        return variables[size] if isinstance(size, Size) else tirx.IntImm("int64", size)
+
     view, low, high = bounds
-    buffer = tirx.decl_buffer((view.node.size,), dtype_name(view.dtype), "indices")
+    buffer = tirx.decl_buffer((value(view.node.size),), dtype_name(view.dtype), "indices")
     axes = [
-        (tirx.Var("i", "int32"), extent, step) for extent, step in zip(view.shape, view.strides, strict=True) if step
+        (tirx.Var("i", "int64"), extent, step) for extent, step in zip(view.shape, view.strides, strict=True) if step
     ]
-    index = buffer[sum((at * step for at, _, step in axes), view.offset)].astype("int64")
-    message = ir.StringImm(f"an index is out of range: it should be from {low} to {high - 1}")
-    assertion = tvm_ffi.get_global_func("tirx.AssertStmt")  # TVM's Python class passes its arguments in the wrong order
-    body = assertion(tirx.And(index >= low, index < high), ir.StringImm("IndexError"), [message], None)
+    index = buffer[sum((at * value(step) for at, _, step in axes), value(view.offset))].astype("int64")
+    allowed = "within the tensor that it indexes" if isinstance(high, Size) else f"from {low} to {high - 1}"
+    is_valid = tirx.And(index >= value(low), index < value(high))
+    body = assertion(is_valid, IndexError, f"an index is out of range: it should be {allowed}")
     for at, extent, _ in reversed(axes):
-        body = tirx.For(at, 0, extent, tirx.ForKind.SERIAL, body)
+        body = tirx.For(at, value(0), value(extent), tirx.ForKind.SERIAL, body)
     # Relax drops the call of a function that writes nothing, even if it asserts.
-    body = tirx.SeqStmt([body, tirx.BufferStore(buffer, buffer[0], [0])])
-    return tirx.PrimFunc([buffer], body).with_attrs({"tirx.is_host_func": True, "tirx.is_scheduled": True})
+    return host_function([*variables.values(), buffer], [body, tirx.BufferStore(buffer, buffer[0], [0])])

@@ -10,6 +10,7 @@ from farm.compiler.graph.eager import eager_function
 from farm.compiler.graph.kernel import FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node
 from farm.compiler.graph.program import Program
+from farm.compiler.graph.variables import shape_in_tir
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
 
@@ -52,16 +53,17 @@ def with_products_apart(program: Program) -> Program:
 
 def library_call(kernel: FusedKernel, library: str) -> tirx.PrimFunc:
     """Returns the function of an EXTERNAL kernel, which calls the library's matmul."""
-    operands = [te.placeholder(parameter_shape(view), "float32") for view in kernel.inputs]
+    kernel = kernel.generic if kernel.variables else kernel
+    operands = [te.placeholder(shape_in_tir(parameter_shape(view)), "float32") for view in kernel.inputs]
     transposed = [view.axes == [1, 0] for view in kernel.inputs]
     product = te.extern(
-        kernel.output.shape,
+        shape_in_tir(kernel.output.shape),
         operands,
         lambda given, made: tirx.call_packed(f"tvm.contrib.{library}.matmul", *given, *made, *transposed),
         name="product",
         dtype="float32",
     )
-    return te.create_prim_func([*operands, product])
+    return te.create_prim_func([*shape_in_tir(kernel.variables), *operands, product])
 
 
 def _is_dense(node: Node) -> bool:

@@ -1,25 +1,29 @@
-"""Writes a program as a Relax function that calls its kernels."""
+"""Writes programs as Relax functions that call their kernels."""
 
-from collections.abc import Callable, Mapping, Sequence
+import hashlib
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import tvm
-import tvm_ffi
-from tvm import relax, s_tir, tirx
+from tvm import relax, tirx
 
 from farm.compiler.executor.weights import Weight
-from farm.compiler.graph.kernel import FusedKernel, parameter_shape
+from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.nodes import Node, Shape, View
 from farm.compiler.graph.program import Program
 from farm.compiler.graph.scalars import dtype_name
+from farm.compiler.graph.sizes import Size
 from farm.compiler.tir.build import Packer
 from farm.compiler.tir.packing import Scheduled
 from farm.errors import InputError
+from farm.records.types import Candidate
+from farm.results.executable.expressions import in_variables
+from farm.results.executable.functions import buffer_shapes, for_relax, kernel_function
 from farm.results.executable.indices import emit_check, index_ranges
-
-_OPAQUE = 8  # the op_pattern that keeps Relax from fusing a kernel with others
+from farm.results.executable.scans import is_scan, scan_function
 
 
 @dataclass(frozen=True)
@@ -29,100 +33,150 @@ class Interface:
     inputs: Sequence[tuple[Node | None, torch.Tensor]]  # each with its example. An unused input has no node.
     fixed: Mapping[Node, torch.Tensor]  # the values of the graph's inputs, from which weights are computed
     outputs: Sequence[View]
+    symbols: Mapping[str, Any]  # each of the graph's symbols, as a SymPy expression in the ranged arguments
 
 
 @dataclass
-class _Writer:
-    """Holds the Relax value of each node and weight while `main` is being written."""
+class ModuleWriter:
+    """Holds what all functions of a module share, which is the kernels and one copy of each packed weight."""
 
-    interface: Interface
+    schedule: Callable[[FusedKernel, Candidate | None], Scheduled]
+    candidates: Mapping[str, Candidate]  # of the kernels that have winners, by key
+    device: str  # the kind that it is built for
     embeds: bool  # whether weights become constants, and not parameters of `main`
     builder: relax.BlockBuilder = field(default_factory=relax.BlockBuilder)
-    values: dict[Node, Any] = field(default_factory=dict)
-    weights: dict[Weight, Any] = field(default_factory=dict)
-    parameters: dict[relax.Var, Any] = field(default_factory=dict)
+    weights: list[Any] = field(default_factory=list)  # TVM's tensors
+    _numbers: dict[Hashable, int] = field(default_factory=dict)
+    _functions: dict[str, tuple[Any, dict[int, Packer]]] = field(default_factory=dict)
 
-    def argument(self, view: View, packer: Packer | None) -> Any:
-        """Returns the Relax value for a kernel's input. A weight is computed and packed here, once."""
-        node, shape = view.node, parameter_shape(view)
-        if node in self.values:
-            return self.reshaped(self.values[node], shape)
-        weight = Weight(node, shape, packer)
-        if weight not in self.weights:
-            tensor = tvm.runtime.from_dlpack(weight.compute(self.interface.fixed))
-            if self.embeds:
-                self.weights[weight] = relax.const(tensor)
-            else:
-                self.weights[weight] = _variable(f"{len(self.parameters)}", tensor.shape, str(tensor.dtype))
-                self.parameters[self.weights[weight]] = tensor
-        return self.weights[weight]
+    def function(self, kernel: FusedKernel) -> tuple[Any, dict[int, Packer]]:
+        """Returns the name of the kernel's function in the module, and its packers."""
+        if kernel.key not in self._functions:
+            func, packers = kernel_function(kernel, lambda x: self.schedule(x, self.candidates.get(kernel.key)))
+            self._functions[kernel.key] = self.builder.add_func(func, kernel.name), packers
+        return self._functions[kernel.key]
 
-    def reshaped(self, value: Any, shape: Shape) -> Any:
-        same = tuple(int(extent) for extent in value.ty.shape) == shape
-        return value if same else self.builder.emit(relax.op.reshape(value, shape))
+    def weight_number(self, tensor: torch.Tensor) -> int:
+        """Adds a prepared weight, unless one has the same contents, and returns its place among the `weights`."""
+        contents = hashlib.sha256(tensor.view(-1).view(torch.uint8).numpy()).digest()
+        number = self._numbers.setdefault((contents, tensor.dtype), len(self.weights))
+        if number == len(self.weights):
+            self.weights.append(tvm.runtime.from_dlpack(tensor))
+        return number
+
+    def weight_value(self, number: int) -> Any:
+        """Returns a weight as a constant, or as a new parameter."""
+        tensor = self.weights[number]
+        return relax.const(tensor) if self.embeds else variable(str(number), tensor.shape, str(tensor.dtype))
+
+    def finished(self) -> tuple[tvm.IRModule, list[Any]]:
+        """Returns the module, and the packed weights that its `main` takes after the inputs."""
+        return self.builder.get(), [] if self.embeds else self.weights
 
 
-def relax_module(
-    program: Program, interface: Interface, schedule: Callable[[FusedKernel], Scheduled], embeds: bool
-) -> tuple[tvm.IRModule, list[Any]]:
-    """Returns the module, and the packed weights that its `main` takes after the inputs.
+@dataclass
+class GraphWriter:
+    """Writes one program into the current function, and holds the Relax value of each of its nodes and weights."""
 
-    With `embeds`, the weights are constants in the module, and that list is empty. Raises InputError for a step that
-    only PyTorch can run.
-    """
-    writer = _Writer(interface, embeds)
-    builder = writer.builder
-    inputs = [_variable(f"input{n}", x.shape, dtype_name(x.dtype)) for n, (_, x) in enumerate(interface.inputs)]
-    given = {node: variable for (node, _), variable in zip(interface.inputs, inputs, strict=True)}
-    functions: dict[str, tuple[Any, dict[int, Packer]]] = {}
-    ranges = list(
-        dict.fromkeys(x for kernel in program.kernels if kernel.is_lookup for x in index_ranges(kernel.output))
-    )
-    with builder.function("main", pure=not ranges):
+    module: ModuleWriter
+    program: Program
+    interface: Interface
+    variables: Mapping[str, Any] = field(default_factory=dict)  # the function's own, for each ranged argument
+    weights: dict[int, Any] = field(default_factory=dict)  # those that it reads, by their number in the module
+    _values: dict[Node, Any] = field(default_factory=dict)
+    _numbers: dict[Weight, int] = field(default_factory=dict)
+    _arguments: dict[Size, Any] = field(default_factory=dict)
+
+    @property
+    def parameters(self) -> dict[int, relax.Var]:
+        """Returns the weights that the function has to take as parameters."""
+        return {} if self.module.embeds else self.weights
+
+    def write(self, inputs: Sequence[relax.Var]) -> Any:
+        """Emits the program, and returns its result. Raises InputError for a step that only PyTorch can run."""
+        builder = self.module.builder
+        given = {node: value for (node, _), value in zip(self.interface.inputs, inputs, strict=True)}
+        lookups = [kernel.output for kernel in self.program.kernels if kernel.is_lookup]
+        ranges = list(dict.fromkeys(x for lookup in lookups for x in index_ranges(lookup)))
         with builder.dataflow():
-            for step in program.steps:
-                if isinstance(step, Node):
-                    if step.name != "input":
-                        raise InputError(f"{step.name} has no TVM form, so the model cannot run without PyTorch")
-                    if step.args[0].node in given:
-                        writer.values[step] = given[step.args[0].node]
-                    continue
-                if step.key not in functions:
-                    func, packs = schedule(step)
-                    func = _in_root_block(func).without_attr("global_symbol").without_attr("layout_free_buffers")
-                    func = func.with_attrs({"tirx.is_scheduled": True, "op_pattern": _OPAQUE})
-                    packers = {n: _host_packer(pack) for n, pack in packs.items()}
-                    functions[step.key] = builder.add_func(func, step.name), packers
-                function, packers = functions[step.key]
-                arguments = [writer.argument(view, packers.get(n)) for n, view in enumerate(step.inputs)]
-                result = relax.TensorType(step.output.shape or (1,), dtype_name(step.output.dtype))
-                writer.values[step.output] = builder.emit(relax.call_tir(function, arguments, result))
-            outputs = [writer.reshaped(writer.values[view.node], view.shape) for view in interface.outputs]
+            for step in self.program.steps:
+                if isinstance(step, FusedKernel):
+                    self._call(step)
+                elif is_scan(step):
+                    self._scan(step, given)
+                elif step.name not in ("input", "alias"):  # only another of PyTorch's steps reads an alias
+                    sizes = " for a range of sizes" if step.sizes else ""
+                    raise InputError(f"{step.name} has no TVM form{sizes}, so the model cannot run without PyTorch")
+                elif step.name == "input" and step.args[0].node in given:
+                    self._values[step] = given[step.args[0].node]
+            outputs = [self._buffer(view.node, view.shape) for view in self.interface.outputs]
             returned = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
-            indices = [x.indices.node for x in ranges]
-            buffers = [builder.emit_output(writer.reshaped(writer.values[node], (node.size,))) for node in indices]
+            buffers = [builder.emit_output(self._buffer(x.indices.node, (x.indices.node.size,))) for x in ranges]
         for bounds, buffer in zip(ranges, buffers, strict=True):
-            emit_check(builder, bounds, buffer)
-        builder.emit_func_output(returned, [*inputs, *writer.parameters])
-    return builder.get(), list(writer.parameters.values())
+            emit_check(builder, bounds, buffer, self._value_of)
+        return returned
+
+    def _call(self, kernel: FusedKernel) -> None:
+        function, packers = self.module.function(kernel)
+        *shapes, result = buffer_shapes(kernel)
+        for size in kernel.variables:
+            if size not in self._arguments:
+                self._arguments[size] = self.module.builder.emit(self._value_of(size).astype("int32"))
+        arguments = [self._arguments[size] for size in kernel.variables]
+        arguments += [self._buffer(view.node, shapes[n], packers.get(n)) for n, view in enumerate(kernel.inputs)]
+        kind = relax.TensorType(list(map(self._value_of, result)), dtype_name(kernel.output.dtype))
+        self._values[kernel.output] = self.module.builder.emit(relax.call_tir(function, arguments, kind))
+
+    def _scan(self, node: Node, given: Mapping[Node | None, Any]) -> None:
+        source = node.args[0]
+        if source.dtype is None:  # an input as the caller gave it, or an alias of one
+            whole, *place = source.node.args if source.node.name == "alias" else (source,)
+            if (value := given.get(whole.node)) is None:
+                raise InputError(f"{node.name} has no TVM form for a part of a weight whose size has a range")
+            buffer = next(x for x in self.program.graph.nodes if x.name == "input" and x.args[:1] == (whole,))
+            self._values[buffer], source = value, View.of(buffer, *place) if place else buffer.whole
+        func, sizes = scan_function(node, source, self.module.device)
+        function = self.module.builder.add_func(for_relax(func), "cumsum")
+        arguments = [*map(self._value_of, sizes), self._buffer(source.node, (source.node.size,))]
+        kind = relax.TensorType([self._value_of(node.size)], dtype_name(node.dtype))
+        self._values[node] = self.module.builder.emit(relax.call_tir(function, arguments, kind))
+
+    def _buffer(self, node: Node, shape: Shape, packer: Packer | None = None) -> Any:
+        """Returns the Relax value of a node's buffer. A weight is computed and packed here, once."""
+        if node in self._values:
+            return self._reshaped(self._values[node], shape)
+        weight = Weight(node, shape, packer)
+        if weight not in self._numbers:
+            self._numbers[weight] = self.module.weight_number(weight.compute(self.interface.fixed))
+        number = self._numbers[weight]
+        if number not in self.weights:
+            self.weights[number] = self.module.weight_value(number)
+        return self._reshaped(self.weights[number], packer.layout.shape if packer else shape)
+
+    def _reshaped(self, value: Any, shape: Shape) -> Any:
+        extents = relax.ShapeExpr(list(map(self._value_of, shape)))
+        if str(value.ty.shape) == str(extents):
+            return value
+        # Relax copies for a reshape that it cannot prove to keep the order, which may be so with variables.
+        reshape = relax.op.memory.view if self.variables else relax.op.reshape
+        return self.module.builder.emit(reshape(value, extents))
+
+    def _value_of(self, size: Any) -> Any:
+        """Returns an int or a `Size` as an expression in the function's variables."""
+        if not isinstance(size, Size):
+            return tirx.IntImm("int64", size)
+        terms = (math.prod((self.interface.symbols[x.name] for x in symbols), start=n) for symbols, n in size.terms)
+        return in_variables(sum(terms), self.variables)
 
 
-def _variable(name: str, shape: Sequence[int], dtype: str) -> relax.Var:
+def fixed_module(writer: ModuleWriter, program: Program, interface: Interface) -> tuple[tvm.IRModule, list[Any]]:
+    """Returns a module whose `main` runs the program at its examples' shapes, and the parameters that it takes."""
+    graph = GraphWriter(writer, program, interface)
+    inputs = [variable(f"input{n}", x.shape, dtype_name(x.dtype)) for n, (_, x) in enumerate(interface.inputs)]
+    with writer.builder.function("main", pure=not any(kernel.is_lookup for kernel in program.kernels)):
+        writer.builder.emit_func_output(graph.write(inputs), [*inputs, *graph.parameters.values()])
+    return writer.finished()
+
+
+def variable(name: str, shape: Sequence[Any], dtype: str) -> relax.Var:
     return relax.Var(name, relax.TensorType(list(shape), dtype))
-
-
-def _in_root_block(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Gives the function a root block, which Relax's passes expect. A hand-scheduled kernel has only loops."""
-    if isinstance(func.body, s_tir.SBlockRealize):
-        return func
-    return func.with_body(s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", func.body)))
-
-
-def _host_packer(pack: tirx.PrimFunc) -> Packer:
-    """Builds a packing function as serial code for this CPU, which may lack the model's device or instructions."""
-
-    def serial(loop: tirx.For) -> tirx.For:
-        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
-
-    plain = tvm_ffi.structural_map(pack, (tirx.For, serial), order="post")
-    return Packer.of(pack, tirx.build(plain, "llvm"))
