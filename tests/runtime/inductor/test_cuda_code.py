@@ -40,6 +40,10 @@ def test_an_epilogue_is_fused_only_where_the_whole_model_was_checked(found):
     assert found["other model"] == ["triton_tem", "triton_poi", "triton_tem", "triton_tem"]
 
 
+def test_a_heuristic_chooses_only_what_inductor_lists_for_the_product(found):
+    assert found["predicted"] == ["extern_kernels.mm", "triton_tem"]
+
+
 def test_an_epilogue_loads_a_row_or_a_column_once_for_its_tile(found):
     prologue, (by_row, by_column, whole, padded) = found["narrow loads"]
     assert (by_row, by_column) == ("idx_m, [BLOCK_M, 1]", "idx_n, [1, BLOCK_N]")

@@ -12,10 +12,13 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 
+from farm.runtime.heuristics.pulled import Heuristic
+from farm.runtime.heuristics.subjects import gemm_context, gemm_subject
 from farm.runtime.inductor.adapter.choices import LoweringReport
 from farm.runtime.inductor.adapter.compiling import StopCompilation, analyse, compile_with
 from farm.runtime.inductor.recipes import Recipe
 from tests.support.absent_gpu import pretend
+from tests.support.heuristics import heuristic_record, one_leaf
 
 TILE = {"BLOCK_M": 64, "BLOCK_N": 32, "BLOCK_K": 64, "GROUP_M": 4, "num_stages": 3, "num_warps": 4}
 
@@ -47,6 +50,14 @@ def source_of(recipe, *traced, **options):
 
 def calls(recipe, **options):
     return re.findall(r"extern_kernels\.\w+|triton_(?:tem|poi)(?=\w+\.run)", source_of(recipe, **options))
+
+
+def predicted_call(gemm, ranking):
+    """How the first product runs under a heuristic that ranks these choices."""
+    when = {name: value for name, value in gemm_context(gemm.to_json()).items() if name not in "mnk"}
+    model = one_leaf(ranking, when, {size: [8, 512, 8] for size in "mnk"})
+    heuristic = Heuristic.of(heuristic_record(gemm_subject("mm"), "cuda-h100-80gb-hbm3-sm90", {}, model))
+    return calls(Recipe(whole=False, heuristics={"mm": heuristic}))[0]
 
 
 def launch_configs(settings):
@@ -135,11 +146,13 @@ if __name__ == "__main__":
     templates = {"mm": "triton", "bmm": "triton", "addmm": "persistent_tma"}
     gemms = {gemm.key: TILE | {"template": templates[gemm.op]} for gemm in found.gemms}
     fusing, searching = {"loop_ordering_after_fusion": False}, {"config_patches": {"max_autotune": True}}
+    mm = next(gemm for gemm in found.gemms if gemm.op == "mm")
     results = {
         "offered": {str(gemm): sorted({each["template"] for each in found.stock[gemm.key]}) for gemm in found.gemms},
         "defaults": calls(Recipe(), may_search=True, **searching),
         "fused": calls(Recipe(fusing, gemms)),
         "other model": calls(Recipe(fusing, gemms, whole=False), may_search=True, **searching),
+        "predicted": [predicted_call(mm, [choice]) for choice in (gemms[mm.key], found.stock[mm.key][0])],
         "narrow loads": epilogue_loads({"narrow_epilogue_loads": True}),
         "launches": launch_configs({"pointwise_block": 2048, "pointwise_warps": 2}),
         "rows": row_launches(),

@@ -22,7 +22,12 @@ def stock_choices(choices: Any, inputs: Any, gemm: Gemm) -> list[Candidate]:
 
 
 def template_caller(choices: Any, inputs: Any, gemm: Gemm, choice: Candidate) -> Any:
-    """Returns the template's first stock config overlaid with `choice`, or None if that does not apply."""
+    """Returns the template's first stock config overlaid with `choice`, or None if that does not apply.
+
+    A choice that is only predicted for this GEMM was never checked on it, so it applies only if Inductor lists it.
+    """
+    if choice != choices.recipe.gemms.get(gemm.key) and choice not in stock_choices(choices, inputs, gemm):
+        return None
     overrides = {name: value for name, value in choice.items() if name != "template"}
     if "BLOCK_K" in choice:
         overrides["EVEN_K"] = gemm.k % choice["BLOCK_K"] == 0
