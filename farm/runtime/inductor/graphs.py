@@ -9,23 +9,27 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from farm.canonical import digest
+from farm.canonical import Json, digest
 
 
 def graph_key(graph: GraphModule, inputs: Sequence[Any]) -> str:
     """Hashes a graph's operations, shapes, strides, dtypes and precision, but not names, weights or device numbers."""
+    return digest([_structure(graph), [described(value) for value in inputs], graph_state(graph, inputs)])
+
+
+def graph_state(graph: GraphModule, inputs: Sequence[Any]) -> Json:
+    """Returns the global settings that shape a graph's code."""
     device = graph_device(graph, inputs).type
-    state = {
+    return {
         "gradients": needs_gradients(inputs),
         "autocast": torch.is_autocast_enabled(device) and str(torch.get_autocast_dtype(device)),
         "tf32": any(uses_tf32(value) for value in inputs if isinstance(value, torch.Tensor)),
     }
-    return digest([_structure(graph), [_described(value) for value in inputs], state])
 
 
 def inputs_key(inputs: Sequence[Any]) -> str:
     """Hashes a graph's tensor inputs, alike whether it was traced with fixed shapes or with dynamic ones."""
-    return digest(sorted(_described(value) for value in inputs if isinstance(value, torch.Tensor) and value.ndim))
+    return digest(sorted(described(value) for value in inputs if isinstance(value, torch.Tensor) and value.ndim))
 
 
 def is_dynamic(inputs: Sequence[Any]) -> bool:
@@ -52,17 +56,17 @@ def _structure(graph: GraphModule) -> list[str]:
     numbers = {node: number for number, node in enumerate(graph.graph.nodes)}
 
     def argument(value: Any) -> Any:
-        return f"%{numbers[value]}" if isinstance(value, Node) else _described(value)
+        return f"%{numbers[value]}" if isinstance(value, Node) else described(value)
 
     def target(node: Node) -> Any:
         if node.op in ("get_attr", "call_module"):
-            return _described(attrgetter(node.target)(graph))
-        return "" if node.op == "placeholder" else _described(node.target)
+            return described(attrgetter(node.target)(graph))
+        return "" if node.op == "placeholder" else described(node.target)
 
     return [f"{node.op} {target(node)} {map_aggregate((node.args, node.kwargs), argument)}" for node in numbers]
 
 
-def _described(value: Any) -> Any:
+def described(value: Any) -> Any:
     """Describes a value in text that holds no memory address."""
     if isinstance(value, GraphModule):
         return _structure(value)

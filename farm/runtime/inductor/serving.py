@@ -16,7 +16,9 @@ from farm.runtime.inductor import artifacts
 from farm.runtime.inductor.adapter import compile_as_usual, intercept
 from farm.runtime.inductor.adapter.failures import describe_failure, is_failure, optional, report_failure
 from farm.runtime.inductor.graphs import graph_device, graph_key, inputs_key, is_dynamic, needs_gradients
+from farm.runtime.inductor.outlines import Outline
 from farm.runtime.inductor.predictor import heuristics_by_operator
+from farm.runtime.inductor.ranges import TunedRange, TunedRanges
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME, toolchain
 
@@ -31,16 +33,19 @@ class InductorWinners:
         self.why_empty = served.why_empty
         self.graphs: dict[str, tuple[Recipe, bool]] = {}  # by key: the recipe, and whether Inductor may search on
         self.inputs: set[str] = set()  # the `inputs_key` of each of those graphs
-        gemms = {}
+        gemms, ranged = {}, []
         try:
             # Where two models share a graph, the slower model's recipe comes last and so is used.
             for key, winner in sorted(served.by_key.items(), key=lambda item: item[1].microseconds):
                 definition = winner.workload["definition"]
                 if "gemm" in definition:
                     gemms[key] = winner.candidate
+                if "ranges" in definition:
+                    ranged.append((definition, Recipe.of(winner.candidate)))
                 self.inputs.update(definition.get("inputs", ()))
                 for graph in definition.get("graphs", ()):
                     self.graphs[graph] = (Recipe.of(winner.candidate), bool(definition["other_templates"]))
+            self.ranges = TunedRanges(ranged)
             learned = heuristics_by_operator(Heuristics(activation.folder), hardware) if activation.top_k else {}
             self.for_other_graphs = Recipe(gemms=gemms, whole=False, heuristics=learned, top_k=activation.top_k)
         except (KeyError, TypeError, ValueError) as error:
@@ -106,15 +111,22 @@ def _compile_with_winners(activation: Activation, graph: Any, inputs: Sequence[A
 
     is_frozen = freezes_weights(keywords.get("config_patches"))
     may_match = may_retrace and not (is_frozen or needs_gradients(inputs))
+    outline = Outline.of(graph, inputs) if winners.ranges and not is_frozen else Outline()
+    ranges = winners.ranges.like(outline)
     if may_match and is_dynamic(inputs) and inputs_key(inputs) in winners.inputs:
         with optional(_RETRACING):
-            retrace_with_fixed_shapes()
-    key = graph_key(graph, inputs)
+            retrace_with_fixed_shapes(despite_dynamic=bool(ranges))
+    key, covering = graph_key(graph, inputs), next((each for each in ranges if each.covers(outline)), None)
     if key in winners.graphs and not is_frozen:
         recipe, may_search = winners.graphs[key]
+    elif covering:
+        recipe, may_search = covering.recipe, covering.may_search
+        _keep_within(covering, graph, inputs, outline, winners)
     else:
         recipe, may_search = winners.for_other_graphs, True
-        _miss(activation, f"no fusion settings for graph {key[:12]}: {_why_missing(inputs, is_frozen)}")
+        _miss(activation, f"no fusion settings for graph {key[:12]}: {_why_missing(inputs, is_frozen, ranges)}")
+        if ranges:
+            _keep_outside(ranges, graph, outline)
     compiled, report = compile_with(recipe, hardware.name, graph, inputs, may_search=may_search, **keywords)
     if has_artifacts and not report.is_cached:
         _warn(f"the compiled artifacts lack graph {key[:12]} in this mode; it was compiled afresh")
@@ -127,13 +139,38 @@ def _compile_with_winners(activation: Activation, graph: Any, inputs: Sequence[A
     return compiled
 
 
-def _why_missing(inputs: Sequence[Any], is_frozen: bool) -> str:
+def _keep_within(
+    tuned: TunedRange, graph: Any, inputs: Sequence[Any], outline: Outline, winners: InductorWinners
+) -> None:
+    """Keeps a dynamic graph to its range, less the sizes that have recipes of their own.
+
+    If this fails so does serving the graph, since its recipe would run at sizes that it was not checked for.
+    """
+    if outline.symbolic:
+        from farm.runtime.inductor.adapter.guards import is_marked_dynamic, limit_sizes
+
+        listed = [sizes for key, sizes in tuned.listed.items() if key in winners.inputs]
+        limit_sizes(graph, outline, tuned.limits_for(outline), [] if is_marked_dynamic(inputs) else listed)
+
+
+def _keep_outside(ranges: list[TunedRange], graph: Any, outline: Outline) -> None:
+    """Keeps a dynamic graph that has no recipe from taking the later calls that have one."""
+    with optional("limiting a graph's sizes"):
+        from farm.runtime.inductor.adapter.guards import limit_sizes
+
+        limit_sizes(graph, outline, {}, [each.limits_for(outline) for each in ranges])
+
+
+def _why_missing(inputs: Sequence[Any], is_frozen: bool, ranges: list[TunedRange]) -> str:
     if needs_gradients(inputs):
         return "it records gradients, and models are tuned for inference, as under torch.no_grad()"
     if is_frozen:
         return "its weights are frozen, and models are tuned without `freezing`"
+    if ranges:
+        tuned = (", ".join(f"{name} {low} to {high}" for name, (low, high) in x.bounds.items()) for x in ranges)
+        return f"its sizes are outside the tuned ranges ({'; '.join(dict.fromkeys(tuned))})"
     if is_dynamic(inputs):
-        return "its shapes are dynamic, and models are tuned for fixed ones, as with dynamic=False"
+        return "its shapes are dynamic, and no model with these operations was tuned with `ranges`"
     return "no tuned model has these operations, shapes and dtypes"
 
 

@@ -19,9 +19,11 @@ from farm.runtime.inductor.graphs import graph_key, inputs_key
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME
 from farm.tuners.inductor.model import InductorModel
+from farm.tuners.inductor.ranged import load_examples, ranged_graphs
 from farm.tuners.inductor.tasks import CHECK_VERSION, gemm_task, gemm_workload, model_task
 from farm.tuners.inductor.tensors import plain_parts, tensors_in
 from farm.tuners.protocol import Case, Request, Site, Task
+from farm.tuners.ranges import RangedShape
 
 _ALIGNMENT_BYTES = 16
 _FINGERPRINTED_ELEMENTS = 4096
@@ -49,9 +51,8 @@ class _Analysis:
 
 def model_tasks(request: Request, site: Site) -> list[Task]:
     """Returns a task for each GEMM, the longest by the roofline first, and then one for the whole model."""
-    device, spec = site.hardware.device, {"inductor": request.spec["inductor"], "shape": request.shape}
-    model = InductorModel.load(site.root, request.spec["inductor"], request.shape).to(device)
-    model.require_working()
+    device = site.hardware.device
+    model, spec, ranged = _loaded(request, site)
     analyses = _analyses(model, device)
     default = analyses[0]
     if not default.report.kernels:
@@ -73,16 +74,13 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
 
     found = default.report
     workload: Workload = {
-        "key": digest(["inductor model", default.graphs]),
+        "key": digest(["inductor range", ranged] if ranged else ["inductor model", default.graphs]),
         "tuner": TUNER_NAME,
         "name": request.name,
         "shape": request.shape,
         "family": f"inductor model {request.name}",
-        "definition": {
-            "graphs": default.graphs,
-            "inputs": default.inputs,
-            "other_templates": sorted(found.other_templates),
-        },
+        "definition": (ranged or {"graphs": default.graphs, "inputs": default.inputs})
+        | {"other_templates": sorted(found.other_templates)},
         "work": work,
     }
     space = {
@@ -102,6 +100,24 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
     check = [CHECK_VERSION, workload["key"], inputs, *[f"{model.calls} calls"] * (model.calls > 1)]
     case = Case(inputs[:16], "reference", digest(check), spec)
     return [*tasks, model_task(workload, case, space)]
+
+
+def _loaded(request: Request, site: Site) -> tuple[InductorModel, Json, Json]:
+    """Returns the model, the spec of its case and, for a range, the definition that serving finds its graphs by.
+
+    A range's model has the typical sizes.
+    """
+    place = request.spec["inductor"]
+    if "range" not in request.spec:
+        model = InductorModel.load(site.root, place, request.shape).to(site.hardware.device)
+        model.require_working()
+        return model, {"inductor": place, "shape": request.shape}, {}
+    ranged = RangedShape(**request.spec["range"])
+    examples = load_examples(site, place, ranged)
+    sizes, model = examples[0]
+    spec = {"inductor": place, "shape": ranged.fixed | sizes, "range": request.spec["range"], "dynamic": model.dynamic}
+    bounds = {name: list(ends) for name, ends in ranged.bounds.items()}
+    return model, spec, {"bounds": bounds, "ranges": ranged_graphs(examples, ranged)}
 
 
 def _analyses(model: InductorModel, device: str) -> list[_Analysis]:

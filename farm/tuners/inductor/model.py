@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,7 @@ class InductorModel(UserModel):
     """Runs a user's model under its own TF32 setting, and afterwards restores the model and its inputs."""
 
     tf32: bool  # whether the user's code switched TF32 products on
+    dynamic: list[list[int]] | None = None  # in a range, the dimensions of each input tensor that vary
 
     @staticmethod
     def load(root: Path, place: str, shape: Json) -> "InductorModel":
@@ -54,7 +55,16 @@ class InductorModel(UserModel):
     def to(self, device: str, weights: bool = True) -> "InductorModel":
         """Moves the model to a device. Without `weights`, a GPU gets uninitialised ones, which is enough to compile."""
         module = self.module.to(device) if weights or device == "cpu" else self.module.to_empty(device=device)
-        return InductorModel(module, moved(self.inputs, device), self.tf32)
+        return replace(self, module=module, inputs=moved(self.inputs, device))
+
+    def compiled(self, backend: Callable[..., Any]) -> Callable[..., Any]:
+        """Compiles the module. In a range, the example inputs are marked here, so that no timed call pays for that."""
+        if self.dynamic is None:
+            return super().compiled(backend)
+        for tensor, dimensions in zip(tensors_in(self.inputs), self.dynamic, strict=True):
+            for dimension in dimensions:
+                torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+        return torch.compile(self.module, backend=backend)
 
     def require_working(self) -> None:
         """Raises InputError if the model fails on its example inputs in eager mode."""

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,8 +17,12 @@ from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor.gemm_bench import classifying_resource_errors, poison_next_allocations
 from farm.tuners.inductor.model import InductorModel, calibrated_outputs
 from farm.tuners.inductor.precision import use_tf32
+from farm.tuners.inductor.ranged import load_examples, timing_weight
 from farm.tuners.protocol import Bench, Case, Site, Task
+from farm.tuners.ranges import RangedShape
 from farm.tuners.user_model import EagerOutputs
+
+_Weighted = list[tuple[InductorModel, int]]
 
 _loaded: "weakref.WeakSet[RecipeKernel]" = weakref.WeakSet()
 
@@ -70,24 +75,26 @@ class RecipeBench(Bench):
     def __init__(self, task: Task, site: Site) -> None:
         self._site = site
         self.cache = "cold" if site.hardware.kind == "cuda" else "warm"
-        models = (_load_model(case, site).to(site.hardware.device) for case in task.cases)
-        self._cases = [(model, calibrated_outputs(model)) for model in models]
+        examples = [_weighted_examples(case, site) for case in task.cases]
+        self._cases = [(model, calibrated_outputs(model)) for each in examples for model, _ in each]
+        self._timed = [(model, weight) for model, weight in examples[0] if weight]
 
     def load(self, candidate: Candidate, artifact: None) -> "RecipeKernel":
         if not _loaded:
             torch.compiler.reset()  # or every earlier candidate stays in Dynamo's cache
-        kernel = RecipeKernel(self._cases, _Backend(candidate, self._site), self._site.hardware.device)
+        kernel = RecipeKernel(self._cases, self._timed, _Backend(candidate, self._site), self._site.hardware.device)
         _loaded.add(kernel)
         return kernel
 
 
 class RecipeKernel:
-    """Checks one recipe on every case, and times it on the first."""
+    """Checks one recipe on every case, and times it on the first: for a range, at several sizes with weights."""
 
-    def __init__(self, cases: list[tuple[InductorModel, EagerOutputs]], backend: _Backend, device: str) -> None:
-        self._cases, self._backend, self._timed = cases, backend, cases[0][0]
-        compiled, inputs = self._timed.compiled(backend), self._timed.inputs
-        self._timer = timer(device, lambda: compiled(*inputs), self._timed.undo_call)
+    def __init__(
+        self, cases: list[tuple[InductorModel, EagerOutputs]], timed: _Weighted, backend: _Backend, device: str
+    ) -> None:
+        self._cases, self._backend, self._timed = cases, backend, timed
+        self._timers = [timer(device, partial(x.compiled(backend), *x.inputs), x.undo_call) for x, _ in timed]
 
     def check(self) -> None:
         for model, eager in self._cases:
@@ -97,12 +104,26 @@ class RecipeKernel:
                 eager.require(model.run(partial(_on_poison, compiled, eager.tensors)))
 
     def time(self) -> float:
-        with self._timed.repeating(), unlimited_recompiles():
-            return self._timer()
+        total = 0.0
+        for (model, weight), sample in zip(self._timed, self._timers, strict=True):
+            with model.repeating(), unlimited_recompiles():
+                total += weight * sample()
+        return total / sum(weight for _, weight in self._timed)
 
 
 def _load_model(case: Case, site: Site) -> InductorModel:
-    return InductorModel.load(site.root, case.spec["inductor"], case.spec["shape"])
+    model = InductorModel.load(site.root, case.spec["inductor"], case.spec["shape"])
+    return replace(model, dynamic=case.spec.get("dynamic"))
+
+
+def _weighted_examples(case: Case, site: Site) -> _Weighted:
+    """Returns a case's model on the device, at each size that it is checked at, with that size's weight in its time."""
+    if "range" not in case.spec:
+        return [(_load_model(case, site).to(site.hardware.device), 1)]
+    ranged = RangedShape(**case.spec["range"])
+    return [
+        (model, timing_weight(ranged, sizes)) for sizes, model in load_examples(site, case.spec["inductor"], ranged)
+    ]
 
 
 def _on_poison(compiled: Callable[..., Any], outputs: list[torch.Tensor], *inputs: Any) -> Any:

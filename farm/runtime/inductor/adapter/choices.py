@@ -77,8 +77,6 @@ class RecipeChoices(InductorChoices):
 
         That is the recipe's choice, or else a heuristic's, or else whatever Inductor itself offers.
         """
-        from torch._inductor.select_algorithm import ExternKernelChoice
-
         from farm.runtime.inductor.adapter.operands import gemm_of, with_broadcast_bias
 
         if op_name not in OPERATORS or kernel_inputs.out_dtype() != kernel_inputs.dtype(-1):
@@ -86,11 +84,14 @@ class RecipeChoices(InductorChoices):
             return super().get_template_configs(kernel_inputs, templates, op_name, kwarg_overrides)
         inputs = with_broadcast_bias(kernel_inputs) if op_name == "addmm" else kernel_inputs
         gemm = gemm_of(inputs, op_name)
-        if gemm is None:
+        if gemm is None and not self.recipe.whole:
             self._report.missed.append(f"{op_name} with dynamic sizes")
             return super().get_template_configs(kernel_inputs, templates, op_name, kwarg_overrides)
         if self._last_served == (V.graph.current_node, gemm):
             return []  # under max-autotune, one addmm asks several times
+        if gemm is None:  # its sizes are dynamic, and ATen picks a kernel for those of each call
+            self._last_served = (V.graph.current_node, gemm)
+            return self._aten_callers(kernel_inputs, templates, op_name, kwarg_overrides)
         self._report.gemms.append(gemm)
         if self._analysing and gemm.key not in self._report.stock:
             self._report.stock[gemm.key] = self._stock_choices(inputs, gemm)
@@ -98,8 +99,7 @@ class RecipeChoices(InductorChoices):
         callers: list[Any] = []
         for each in [choice] if choice else predicted_choices(self.recipe.heuristics, gemm):
             if each == ATEN:
-                externs = [template for template in templates if isinstance(template, ExternKernelChoice)]
-                callers += super().get_template_configs(kernel_inputs, externs, op_name, kwarg_overrides)[:1]
+                callers += self._aten_callers(kernel_inputs, templates, op_name, kwarg_overrides)
             else:
                 callers += self._template_callers(inputs, gemm, each)
             if len(callers) >= self.recipe.top_k:
@@ -161,6 +161,12 @@ class RecipeChoices(InductorChoices):
         """Says whether a scheduler node runs a template that this recipe chose."""
         renderer = getattr(node.get_template_node(), "make_kernel_render", None)
         return renderer is not None and any(renderer is served for served in self._renderers)
+
+    def _aten_callers(self, kernel_inputs: Any, templates: Any, op_name: str, kwarg_overrides: Any) -> list[Any]:
+        from torch._inductor.select_algorithm import ExternKernelChoice
+
+        externs = [template for template in templates if isinstance(template, ExternKernelChoice)]
+        return super().get_template_configs(kernel_inputs, externs, op_name, kwarg_overrides)[:1]
 
     def _template_callers(self, inputs: Any, gemm: Gemm, choice: Candidate) -> list[Any]:
         """Returns the one way to run a GEMM with a template's `choice`, or nothing if that does not apply."""
