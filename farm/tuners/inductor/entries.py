@@ -47,7 +47,7 @@ class InductorEntry(Entry):
             for shape in self.shapes:
                 require_callable_with(definition, self.inductor, shape)
             return [Request(name, shape, spec) for shape in self.shapes]
-        requests = []
+        requests: list[Request] = []
         for ranged in ranged_shapes(definition, self.inductor, self.ranges, self.shapes):
             parts = [ranged.within(part) for region in regions(ranged.bounds) for part in _cut(region)]
             listed = (ranged.fixed | sizes for sizes in ranged.listed)
