@@ -1,2 +1,3 @@
 workloads:
   - inductor: models.py:mixer
+  - {inductor: "models.py:ranged_mixer", ranges: {batch: {from: 2, to: 8}}}

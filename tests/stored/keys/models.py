@@ -75,3 +75,7 @@ def mixer():
     for parameter in module.parameters():
         nn.init.constant_(parameter, 0.25)
     return module, (torch.arange(1024.0).view(2, 16, 32) / 1024,)
+
+
+def ranged_mixer(batch):
+    return mixer()[0], (torch.ones(batch, 16, 32),)
