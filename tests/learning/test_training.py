@@ -13,6 +13,7 @@ from farm.canonical import digest
 from farm.database.store import open_store
 from farm.database.task_results import Selection
 from farm.learning.training import learn
+from farm.records.types import dispute, task_id
 from tests.support.heuristics import SIZES, add_trials, kernel_trial, kernel_workload, microseconds
 from tests.support.records import revocation
 
@@ -90,12 +91,13 @@ def test_a_model_no_better_than_a_fixed_config_withdraws_the_one_before(trained,
     assert not any("heuristics" in name for name in pulled(tmp_path).folder.files)
 
 
-@pytest.mark.parametrize("cause", ["wrong", "revoked config", "revoked trials"])
+@pytest.mark.parametrize("cause", ["wrong", "revoked config", "revoked trials", "disputed"])
 def test_a_model_that_later_records_discredit_is_not_pulled(trained, records, tmp_path, cause):
     assert any("heuristics" in name for name in pulled(tmp_path).folder.files)
     later = {
         "wrong": kernel_trial(SIZES[3], 512, None, toolchain={"triton": "0.1"}),
         "revoked config": revocation(workload=kernel_workload(SIZES[3])["key"], candidate=digest({"BLOCK": 512})),
+        "disputed": dispute(task_id(kernel_trial(SIZES[3], 512, 1.0)), "two answers"),
         "revoked trials": revocation(records=[next(each["id"] for each in records if each["kind"] == "trial")]),
     }
     trained.add([later[cause]])
