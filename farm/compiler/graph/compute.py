@@ -259,8 +259,8 @@ class NodeExpressions:
         widths = [(0, 0), *zip(pad, after, strict=True), (0, 0)]
         if any(map(any, widths)):
             padded_shape = tuple(extent + sum(width) for extent, width in zip(shape, widths, strict=True))
-            widths = [(before, 1 if isinstance(x, Size) else x) for before, x in widths]  # only its sign is needed
-            image = self.stored("pad", padded_shape, _padded(image, shape_in_tir(shape), widths, fill))
+            signs = [(before, 1 if isinstance(x, Size) else x) for before, x in widths]  # only its sign is needed
+            image = self.stored("pad", padded_shape, _padded(image, shape_in_tir(shape), signs, fill))
         return lambda i, k, channel: image(
             [i[0], *(i[1 + n] * stride[n] + k[n] * dilation[n] for n in (0, 1)), channel]
         )

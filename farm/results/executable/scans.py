@@ -23,7 +23,8 @@ _THREADS = 64  # in a block of a GPU
 
 def is_scan(node: Node) -> bool:
     """Says whether the node is a cumulative sum of real numbers along an axis."""
-    return node.name == CUMSUM and bool(node.shape) and node.dtype != torch.bool and not node.dtype.is_complex
+    is_real = node.dtype is not None and node.dtype != torch.bool and not node.dtype.is_complex
+    return node.name == CUMSUM and bool(node.shape) and is_real
 
 
 def scan_function(node: Node, source: View, device: str) -> tuple[tirx.PrimFunc, list[Size]]:
