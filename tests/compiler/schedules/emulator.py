@@ -36,60 +36,88 @@ def emulate(func, target, arrays, directory, edit=lambda source: source):
 
     `edit` may change the CUDA source first.
     """
-    host = HostFunction()
-    with target, tvm.transform.PassContext(config=pass_context().config, instruments=[host]):
-        source = tvm.tirx.build(func.with_attr("global_symbol", "main"), target).imports[0].inspect_source("cuda")
-    source = edit(source[source.index('extern "C" __global__') :])
-    for pattern, name in RENAMES.items():
-        source = re.sub(pattern, name, source)
-    scratch = [allocation.buffer for allocation in find(host.func.body, tvm.tirx.AllocBuffer)]
-    launches = "".join(_launches(host.func, [*host.func.params, *scratch], source))
-    source += f'extern "C" int run(void** data, bool down) {{ descending = down; {launches} return faults; }}'
-    library = Path(directory, f"{abs(hash(source))}.so")
-    flags = ["-shared", "-fPIC", "-w", "-std=c++17", "-fno-strict-aliasing", "-fno-gnu-unique", "-o", library]
-    header = Path(__file__).with_name("emulated_cuda.h")
-    subprocess.run(["g++", *flags, "-include", header, "-xc++", "-"], input=source, text=True, check=True)
-
-    for descending in (False, True):
-        buffers = [_guarded(a.nbytes) for a in arrays] + [_guarded(int(b.shape[0]) * b.dtype.itemsize) for b in scratch]
-        for (_, inside), array in zip(buffers, arrays, strict=False):
-            inside[:] = array.reshape(-1).view(np.uint8)
-        pointers = (ctypes.c_void_p * len(buffers))(*(inside.ctypes.data for _, inside in buffers))
-        assert ctypes.CDLL(library).run(pointers, descending) == 0, "a misaligned or stray access"
-        after = [span.view(a.dtype).reshape(a.shape).copy() for (_, span), a in zip(buffers, arrays, strict=False)]
-        for whole, inside in buffers:
-            inside[:] = 0xFF
-            assert (whole == 0xFF).all(), "a write outside a buffer"
-        yield after
+    return Emulator(func, target, directory, edit).run(arrays)
 
 
-def _launches(host, buffers, source):
-    """Yields a C++ statement for each kernel launch of the host function."""
-    views = find(host.body, tvm.tirx.DeclBuffer)
+class Emulator:
+    """Holds a function that is compiled once, and may take sizes before its arrays."""
 
-    def index(pointer):
-        (buffer,) = pointer.args
-        view = position(buffer, [view.buffer for view in views])
-        return position(buffer, buffers) if view is None else index(views[view].data)
+    def __init__(self, func, target, directory, edit=lambda source: source):
+        host = HostFunction()
+        with target, tvm.transform.PassContext(config=pass_context().config, instruments=[host]):
+            source = tvm.tirx.build(func.with_attr("global_symbol", "main"), target).imports[0].inspect_source("cuda")
+        source = edit(source[source.index('extern "C" __global__') :])
+        for pattern, name in RENAMES.items():
+            source = re.sub(pattern, name, source)
+        self._host, self._numbers = host.func, []  # the expressions whose values the launches take
+        self._scratch = [allocation.buffer for allocation in find(host.func.body, tvm.tirx.AllocBuffer)]
+        launches = "".join(self._launches(source))
+        source += (
+            f'extern "C" int run(void** data, int* n, bool down) {{ descending = down; {launches} return faults; }}'
+        )
+        self._library = Path(directory, f"{abs(hash(source))}.so")
+        flags = ["-shared", "-fPIC", "-w", "-std=c++17", "-fno-strict-aliasing", "-fno-gnu-unique", "-o", self._library]
+        header = Path(__file__).with_name("emulated_cuda.h")
+        subprocess.run(["g++", *flags, "-include", header, "-xc++", "-"], input=source, text=True, check=True)
 
-    for call in find(host.body, tvm.ir.Call):
-        if call.op.name.endswith("call_ffi_kernel"):
-            name, *arguments = call.args
-            names = list(call.attrs.launch_params)
-            sizes = dict(zip(names, map(int, arguments[-len(names) :]), strict=True))
-            types = re.findall(r"([\w ]+\*) __restrict__", re.search(rf" {name.value}\((.*)\);", source)[1])
-            pointers = ", ".join(f"({t})data[{index(a)}]" for t, a in zip(types, arguments, strict=False))
-            grid = "{}, {{{}, {}}}".format(
-                *(sizes.get(axis, 1) for axis in ("blockIdx.x", "threadIdx.x", "threadIdx.y"))
-            )
-            yield f"launch({grid}, {sizes.get('tirx.use_dyn_shared_memory', 0)}, [=] {{ {name.value}({pointers}); }});"
+    def run(self, arrays, sizes=()):
+        """Yields the arrays after a run in each order of the threads."""
+        analyzer = tvm.sym.Analyzer()
+        for variable, size in zip(self._host.params, sizes, strict=False):
+            analyzer.bind(variable, tvm.tirx.const(size, "int32"))
+        for bind in find(self._host.body, tvm.tirx.Bind):
+            analyzer.bind(bind.var, bind.value)
+        numbers = (ctypes.c_int * len(self._numbers))(*(int(analyzer.simplify(x)) for x in self._numbers))
+        lengths = [a.nbytes for a in arrays]
+        lengths += [int(analyzer.simplify(b.shape[0])) * b.dtype.itemsize for b in self._scratch]
+        for descending in (False, True):
+            # The last array's guard bands differ in one run, so that a copy from another's into them shows.
+            fills = [0x7F if descending and n == len(arrays) - 1 else 0xFF for n in range(len(lengths))]
+            buffers = list(map(_guarded, lengths, fills))
+            for (_, inside), array in zip(buffers, arrays, strict=False):
+                inside[:] = array.reshape(-1).view(np.uint8)
+            addresses = [*[None] * len(sizes), *(inside.ctypes.data for _, inside in buffers)]
+            pointers = (ctypes.c_void_p * len(addresses))(*addresses)
+            assert ctypes.CDLL(self._library).run(pointers, numbers, descending) == 0, "a misaligned or stray access"
+            after = [span.view(a.dtype).reshape(a.shape).copy() for (_, span), a in zip(buffers, arrays, strict=False)]
+            for (whole, inside), fill in zip(buffers, fills, strict=True):
+                inside[:] = fill
+                assert (whole == fill).all(), "a write outside a buffer"
+            yield after
+
+    def _launches(self, source):
+        """Yields a C++ statement for each kernel launch of the host function."""
+        views, buffers = find(self._host.body, tvm.tirx.DeclBuffer), [*self._host.params, *self._scratch]
+
+        def index(pointer):
+            (buffer,) = pointer.args
+            view = position(buffer, [view.buffer for view in views])
+            return position(buffer, buffers) if view is None else index(views[view].data)
+
+        def number(expression):
+            self._numbers.append(expression)
+            return f"n[{len(self._numbers) - 1}]"
+
+        for call in find(self._host.body, tvm.ir.Call):
+            if call.op.name.endswith("call_ffi_kernel"):
+                name, *arguments = call.args
+                names = list(call.attrs.launch_params)
+                sizes = dict(zip(names, map(number, arguments[-len(names) :]), strict=True))
+                types = re.findall(r"([\w ]+\*) __restrict__", re.search(rf" {name.value}\((.*)\);", source)[1])
+                passed = [f"({t})data[{index(a)}]" for t, a in zip(types, arguments, strict=False)]
+                passed += map(number, arguments[len(types) : -len(names)])
+                grid = "{}, {{{}, {}}}".format(
+                    *(sizes.get(axis, 1) for axis in ("blockIdx.x", "threadIdx.x", "threadIdx.y"))
+                )
+                shared = sizes.get("tirx.use_dyn_shared_memory", 0)
+                yield f"launch({grid}, {shared}, [=] {{ {name.value}({', '.join(passed)}); }});"
 
 
-def _guarded(length):
+def _guarded(length, fill):
     """Returns an array, and an aligned span of `length` bytes inside it.
 
     Bytes of 0xFF read as NaN, so a stray read spoils the result.
     """
-    whole = np.full(length + 2 * GUARD_BYTES + 256, 0xFF, np.uint8)
+    whole = np.full(length + 2 * GUARD_BYTES + 256, fill, np.uint8)
     start = GUARD_BYTES + -whole.ctypes.data % 256
     return whole, whole[start : start + length]
