@@ -23,6 +23,7 @@ class FusedKernel:
     """Holds the nodes that compile to one TVM function, in order. The last one is its only result."""
 
     nodes: tuple[Node, ...]
+    is_generic: bool = False  # whether its symbols are its variables, which are named by their positions
 
     @property
     def output(self) -> Node:
@@ -52,6 +53,8 @@ class FusedKernel:
         products: dict[tuple[int, ...], list[Symbol]] = {}
         for symbol in dict.fromkeys(symbol for monomial in monomials for symbol in monomial):
             products.setdefault(tuple(monomial.count(symbol) for monomial in monomials), []).append(symbol)
+        if self.is_generic:  # the terms of a size are sorted by name, so the symbols may occur in another order now
+            return [Size.of(Symbol(f"n{n}")) for n in range(len(products))]
         return [Size([(tuple(sorted(symbols)), 1)]) for symbols in products.values()]
 
     @cached_property
@@ -152,7 +155,7 @@ class FusedKernel:
         for kind, name, args, shape, x in description["nodes"]:
             args, shape = tuple(from_json(args)), tuple(from_json(shape))
             buffers.append(Node(kind, name, args, shape, getattr(torch, x), eager_function(name)))
-        return FusedKernel(tuple(buffers[len(description["inputs"]) :]))
+        return FusedKernel(tuple(buffers[len(description["inputs"]) :]), is_generic=True)
 
 
 def parameter_shape(view: View) -> Shape:

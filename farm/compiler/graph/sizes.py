@@ -126,8 +126,16 @@ def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Any:
 
 
 def typical(size: Any) -> int:
-    """Returns a plausible value of an int or a `Size`. It may steer a choice that affects only speed."""
-    return sum(coefficient * _TYPICAL_VALUE ** len(monomial) for monomial, coefficient in _terms(size))
+    """Returns a plausible value of an int or a `Size`. It may steer a choice that affects only speed or layout.
+
+    No term counts as negative, so that a stride such as `n - 100` still comes out larger than the next one in.
+    """
+    return sum(abs(coefficient) * _TYPICAL_VALUE ** len(monomial) for monomial, coefficient in _terms(size))
+
+
+def is_positive(size: Any) -> bool:
+    """Says whether that is certain for all values of the symbols."""
+    return _never_negative(size - 1)
 
 
 def sizes_in(value: Any) -> list[Size]:
