@@ -6,6 +6,7 @@ Kernels check no argument, so each takes any tensor that starts at the right add
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
 from operator import itemgetter
 from typing import Any
 
@@ -19,7 +20,7 @@ from farm.compiler.graph.kernel import FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node, UntraceableError, View
 from farm.compiler.graph.per_item import per_item
 from farm.compiler.graph.program import Program
-from farm.compiler.graph.sizes import SymbolValues, resolved, sizes_in
+from farm.compiler.graph.sizes import SymbolValues, is_positive, resolved, sizes_in
 from farm.compiler.tir.build import BuiltFunction, Layout, usable
 from farm.compiler.tir.openmp import share_torch_threads
 
@@ -33,7 +34,8 @@ class Executor:
     """Runs a program: the kernels in `compiled` through TVM, and every other step in PyTorch.
 
     Several threads may call it at once, since each running call has an arena of its own. A call raises UntraceableError
-    before it runs anything if its sizes are too large for the kernels.
+    before it runs anything if its sizes are too large for the kernels. A call in which a kernel would get an empty
+    tensor runs in PyTorch, since TVM's code would leave an empty sum unset, and cannot launch a grid of no blocks.
     """
 
     def __init__(
@@ -50,6 +52,9 @@ class Executor:
         buffers = [*self._read_by_tvm, *(node for kernel in kernels for node in kernel.nodes)]
         # Kernels compute these in 32 bits.
         self._narrow = {*self._variables.values(), *sizes_in([(node.size, node.args) for node in buffers])}
+        shapes = [view.shape for kernel in kernels for x in kernel.nodes for view in (x.whole, *x.operands())]
+        self._may_be_zero = {size for size in sizes_in(shapes) if not is_positive(size)}
+        self._uncompiled = cache(lambda: Executor(program, {}, threads, cuda_graphs=False))
         # Each step's function, and the values that can be dropped after it.
         self._steps: list[tuple[Callable[[Values], None], list[Node]]] = []
         self._plan = ArenaPlan(self._add_steps(program.steps, compiled))
@@ -69,6 +74,8 @@ class Executor:
         symbols = self._graph.symbols.values(args)
         if any(abs(size.at(symbols)) >= 2**31 for size in self._narrow):
             raise UntraceableError("a size or a number in this call is too large for 32-bit indices")
+        if not all(size.at(symbols) for size in self._may_be_zero):
+            return self._uncompiled()(args)
         inputs = dict(zip(self._graph.inputs, (*args, *self._graph.constants), strict=True))
         binding, idle = self._binder.bind(inputs), self._idle_arenas[stream]
         being_captured = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()

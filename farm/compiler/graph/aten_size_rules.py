@@ -3,11 +3,12 @@
 `aten_rules.py` says what a rule is.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from farm.compiler.graph.aten_rules import AtenCall, BetterInPyTorchError, rule
+from farm.compiler.graph.aten_rules import RULES, AtenCall, BetterInPyTorchError, rule
 from farm.compiler.graph.nodes import View
 
 # For each operator that fills a tensor with one number: the number, or which positional argument it is.
@@ -44,6 +45,13 @@ def _arange(call: AtenCall, *args: Any) -> View:
     if call.dtype not in _EXACT_DTYPES or any(isinstance(number, float) for number in numbers):
         raise BetterInPyTorchError
     return call.build.cast(_counted(call, start, step, call.shape), call.dtype)
+
+
+@rule("true_divide")
+def _true_divide(call: AtenCall, a: View, b: View | float) -> View:
+    """Divides. PyTorch writes this name where it computes a float from run-time sizes in tensors."""
+    quotient: View = RULES["div"](replace(call, name="div"), a, b)
+    return quotient
 
 
 def with_size_as_tensor(call: AtenCall, args: list[Any]) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from farm.compiler.graph.nodes import Shape, UntraceableError
 from farm.compiler.graph.sizes import Size, Symbol, SymbolValues
@@ -75,7 +76,12 @@ class SymbolTable:
             plain = value.node.expr.replace(_is_at_least_one, lambda maximum: maximum.args[1])
             return self._converted(plain, value.node.shape_env)
 
-        shape, strides = tuple(map(self.size, example.shape)), tuple(map(stride, example.stride()))
+        def extent(value: int | torch.SymInt) -> Any:
+            # PyTorch broadcasts an extent such as `n // 2` under a guard that it is 1, and keeps the expression.
+            is_one = isinstance(value, torch.SymInt) and value.node.hint == 1 and statically_known_true(value == 1)
+            return 1 if is_one else self.size(value)
+
+        shape, strides = tuple(map(extent, example.shape)), tuple(map(stride, example.stride()))
         return Placement(shape, strides, self.size(example.storage_offset()))
 
     def _converted(self, expression: sympy.Expr, environment: Any) -> Any:

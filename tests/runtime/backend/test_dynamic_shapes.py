@@ -112,6 +112,38 @@ def test_operators_on_run_time_sizes(device, function, executors):
     assert [bool(program.graph.symbols) for program in executors] == [True]
 
 
+def test_a_derived_size_of_one_is_broadcast():
+    def function(x, y):
+        return y + x[::4], x[: x.shape[0] // 5 + 1].expand(3, 8) * 2
+
+    compiled = in_tvm(function, dynamic=True)
+    for rows in (3, 4, 2):
+        assert_same(compiled, function, torch.randn(rows, 8), torch.randn(rows + 2, 8))
+
+
+@pytest.mark.parametrize("is_unbacked", [False, True])
+def test_a_size_may_become_zero(is_unbacked):
+    def function(x):
+        rest = x if is_unbacked else x[3:]
+        return rest.sum(0), (rest.T * 2).mean(1), rest + 1
+
+    compiled = in_tvm(function)
+    for rows in (7, 9, 0, 1, 5) if is_unbacked else (7, 9, 3, 4):
+        x = torch.randn(rows, 8)
+        (torch._dynamo.decorators.mark_unbacked if is_unbacked else torch._dynamo.maybe_mark_dynamic)(x, 0)
+        assert_same(compiled, function, x)
+
+
+@pytest.mark.slow
+def test_resizing_images_of_any_size():
+    def function(x):
+        return functional.interpolate(x, size=(7, 9), mode="bilinear"), functional.interpolate(x, scale_factor=2)
+
+    compiled = in_tvm(function, dynamic=True)
+    for height, width in ((11, 13), (4, 5), (20, 6)):
+        assert_same(compiled, function, torch.randn(1, 1, height, width), tolerance=1e-4)
+
+
 def test_an_integer_argument_may_be_zero_or_negative(executors):
     def function(x, shift):
         return x + shift, x.long() < shift
