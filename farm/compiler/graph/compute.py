@@ -166,8 +166,12 @@ class NodeExpressions:
             one, zero = like(total(index), 1), like(total(index), 0)
             return tirx.Select(tirx.EQ(total(index), zero), zero, one / total(index)) if safe else one / total(index)
 
+        def at_least_finite(index: Index) -> Expr:  # a row of one has no reduction to start from that number
+            value = score(index)
+            return tirx.max(value, tirx.min_value(scalars.dtype_of(value)))
+
         # These blocks' names are part of stored keys.
-        peak = self._over_rows("peak", x, score, largest=True)
+        peak = self._over_rows("peak", x, at_least_finite if safe and x.shape[-1] == 1 else score, largest=True)
         powers = self.stored("exp", x.shape, lambda index: exp(score(index) - peak(index)))
         total = self._over_rows("total", x, powers)
         factor = self._per_row("factor", x.shape, inverse_total)

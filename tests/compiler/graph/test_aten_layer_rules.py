@@ -83,6 +83,12 @@ def test_attention_with_masks_groups_and_a_fully_masked_row(device):
     assert not masked[1, :, 2].any()
 
 
+def test_attention_to_a_single_masked_key_is_zero():
+    q, k, v = torch.randn(3, 2, 2, 1, 16)
+    mask = torch.tensor([True, False]).view(2, 1, 1, 1)
+    assert not assert_compiles(functional.scaled_dot_product_attention, q, k, v, mask)[1].any()
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_fused_encoder_layer_is_decomposed(device):
     layer = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True, activation="gelu").eval().to(device)
