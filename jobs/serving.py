@@ -3,11 +3,13 @@
     python jobs/serving.py embed "a first text" "and another one"
     python jobs/serving.py generate "The cheapest way to run a model is"
 
-Under `farm run --database winners -- ...` they use tuned winners. With `pretrained: false` the models have random
-weights and need no network.
+Under `farm run --database winners -- ...` they use the winners of embedding.yaml and generator.yaml.
+With `pretrained: false` the models have random weights and need no network.
 """
 
 import argparse
+import contextlib
+import functools
 
 import torch
 import transformers
@@ -37,6 +39,48 @@ def load_generator(pretrained=True):
     if pretrained:
         return transformers.AutoModelForCausalLM.from_pretrained(GENERATOR, use_kernels=False).eval()
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6)).eval()
+
+
+def embedder(batch=1, length=32, pretrained=True):
+    ids = torch.randint(1000, 30000, (batch, length))
+    return _loaded(load_embedder, pretrained), (ids, torch.ones_like(ids))
+
+
+def prompt(batch=1, length=32, pretrained=True):
+    """Returns the generator with the inputs of its first call, which reads a whole prompt."""
+    model = _loaded(load_generator, pretrained)
+    return model, inputs_of_call(0, model, batch, length)
+
+
+def step(batch=1, past=32, pretrained=True):
+    """Returns the generator with the inputs of a later call, which reads one token after `past` others."""
+    model = _loaded(load_generator, pretrained)
+    return model, inputs_of_call(1, model, batch, past)
+
+
+def inputs_of_call(number, model, batch, length):
+    """Returns what `generate` passes to the model in one of its calls, so that a campaign sees the very same graph."""
+    calls = []
+
+    def record(module, args, kwargs):
+        calls.append(kwargs)
+        if len(calls) > number:
+            raise _Recorded
+
+    ids = torch.randint(1, model.config.vocab_size - 1, (batch, length), device=model.device)
+    with model.register_forward_pre_hook(record, with_kwargs=True), contextlib.suppress(_Recorded):
+        model.generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=2, max_new_tokens=2, pad_token_id=0)
+    return calls[number]
+
+
+class _Recorded(Exception):
+    """Ends a generation before its call changes the cache."""
+
+
+@functools.cache
+def _loaded(load, pretrained):
+    """Loads a model once, since a campaign asks for it at many sizes."""
+    return load(pretrained)
 
 
 def embed(texts):

@@ -7,6 +7,7 @@ from tvm.target import Target
 
 from farm.canonical import digest
 from farm.compiler.executor.code_cache import cached_function, machine_key
+from farm.compiler.executor.tilings import BuiltByRows, parse_tiling
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.per_item import WINDOWS, per_item
 from farm.compiler.graph.primfunc import prim_func
@@ -41,10 +42,13 @@ def _takes_dense_template(kernel: FusedKernel, device: str) -> bool:
 
 
 def schedule_kernel(kernel: FusedKernel, candidate: Candidate | None, hardware: HardwareClass) -> Scheduled:
-    """Schedules the kernel with a candidate's trace, or without one, with a template or the default schedule."""
+    """Schedules the kernel with a candidate's trace or tiling, or else with a template or the default schedule."""
     kernel, target = kernel.generic if kernel.variables else kernel, target_for(hardware)
     if kernel.output.kind == "attention":
         return attention_functions(kernel, CpuSpec.of(target))
+    if candidate and "tilings" in candidate:
+        (stored,), machine = candidate["tilings"], CpuSpec.of(target)
+        return dense_functions(kernel, parse_tiling(stored, default_tiling(kernel, machine)), machine)
     if not candidate and _takes_dense_template(kernel, hardware.kind):
         return dense_functions(kernel, default_tiling(kernel, CpuSpec.of(target)), CpuSpec.of(target))
     func = prim_func(kernel, hardware.kind)
@@ -71,8 +75,12 @@ def compile_kernel(
     """Builds a kernel for this process, or returns an earlier build of an equal one, from memory or from disk.
 
     Its `main` takes the variables, the inputs, the output, and then the scratch buffers. Of a kernel that runs
-    `per_item`, this builds the form for one item.
+    `per_item`, this builds the form for one item. A dense kernel's candidate may hold several `tilings`, and the
+    numbers of rows at which it `cuts` between them.
     """
+    if candidate and "cuts" in candidate:
+        builds = [compile_kernel(kernel, {"tilings": [x]}, hardware, opt_level) for x in candidate["tilings"]]
+        return BuiltByRows.join(kernel, candidate["cuts"], builds)
     kernel = batched.kernel if (batched := per_item(kernel)) else kernel
     trace = digest(candidate)
     cached = _cache_entry(kernel.key, trace, hardware, opt_level)

@@ -30,6 +30,14 @@ class FixedSizesError(Exception):
     """Raised by a version for all sizes, before it runs anything, to have another compiled for those of this call."""
 
 
+def report_fallback(error: Exception) -> None:
+    """Says why PyTorch runs a graph: in the log if it is faster, and otherwise in a warning."""
+    if isinstance(error, PyTorchWinsError):
+        logger.warning("farm keeps a graph in PyTorch: %s", error)
+    else:
+        warnings.warn(f"farm runs a graph in PyTorch: {error}", FallbackWarning, stacklevel=2)
+
+
 @dataclass
 class _Version:
     """Holds the function that runs a graph on all of Dynamo's arguments, and that compiles it in its first call."""
@@ -93,13 +101,13 @@ class Dispatcher:
                 version.run, version.has_run = lambda args: self._graph.module(*args), True
             if isinstance(error, UntraceableError):
                 return self._in_pytorch(args, str(error))
-            logger.warning("farm keeps a graph in PyTorch: %s", error)
+            report_fallback(error)
         return self._graph.module(*args)
 
     def _in_pytorch(self, args: Sequence[Any], why: str) -> Any:
         if why not in self._warned:
             self._warned.add(why)
-            warnings.warn(f"farm runs a graph in PyTorch: {why}", FallbackWarning, stacklevel=2)
+            report_fallback(UntraceableError(why))
         return self._graph.module(*args)
 
     def _dynamic_version(self, examples: Sequence[Any]) -> _Version | None:

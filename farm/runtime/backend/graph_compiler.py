@@ -1,5 +1,6 @@
 """Finds a traced graph's winners, reports what it lacks, and decides whether to serve it compiled."""
 
+import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import astuple, replace
@@ -23,9 +24,10 @@ from farm.hardware.devices import DEVICE_TYPES, device_class
 from farm.home import farm_home
 from farm.measure.ranking import is_clearly_faster
 from farm.runtime.backend.assembly import build_executor
-from farm.runtime.backend.dispatch import FixedSizesError, PyTorchWinsError
+from farm.runtime.backend.dispatch import FixedSizesError, PyTorchWinsError, report_fallback
 from farm.runtime.backend.nearest_trace import try_nearest_trace
 from farm.runtime.backend.options import BackendOptions
+from farm.runtime.backend.tuned_ranges import TunedRange, TunedRanges
 from farm.runtime.backend.tuned_sizes import TunedSizes
 from farm.runtime.backend.validation import quick_benchmark, traced_disagreement
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner, describe_misses
@@ -49,12 +51,69 @@ class GraphCompiler:
             raise UntraceableError(f"it is on {device}, and only CPU and CUDA are compiled")
         hardware = device_class(device, runtime_threads)
         winners = self._winners(hardware)
+        ranges = TunedRanges(traced, winners)
         if program.graph.symbols:
-            return self._for_all_sizes(traced, program, winners, hardware)
+            return self._for_all_sizes(traced, program, winners, ranges, hardware)
         is_checked = bool(winners.checked) and program.key in winners.checked
         if model_winner := winners.model_of(program):
             program = lower(traced.module, traced.weights, attention=model_winner.candidate["attention"])
-        hits = self._hits(program, winners, hardware)
+        if tuned := ranges.around(traced.inputs):
+            hits, model_winner = ranges.hits(program), model_winner or tuned.winner
+        else:
+            hits = self._hits(program, winners, hardware)
+        return self._executor(traced, program, hits, hardware, model_winner, is_checked=is_checked)
+
+    def _for_all_sizes(
+        self, traced: Traced, program: Program, winners: ProgramWinners, ranges: TunedRanges, hardware: HardwareClass
+    ) -> GraphRunner:
+        """Returns the runner of a graph with dynamic shapes, which builds its kernels when it first needs them.
+
+        Calls within a tuned range share one build, and all others another. It raises FixedSizesError at sizes that a
+        campaign has tuned by themselves, and wherever a miss is to be tuned or refused.
+        """
+        tuned_sizes = TunedSizes(program, winners.pulled_kernels)
+        misses = [x for x in {x.key: x for x in program.kernels}.values() if x.is_tunable]
+        needs_winners = bool(misses) and (self._options.strict or self._options.scheduler == "meta_schedule")
+        traced, lock = replace(traced, inputs=[]), threading.Lock()
+        built: dict[bool, GraphRunner] = {}  # by whether the call is within a range
+
+        def build(args: Sequence[Any], tuned: TunedRange | None) -> GraphRunner:
+            if misses and not tuned and self._folder():
+                message = describe_misses(misses, hardware, winners.why_empty)
+                warnings.warn(f"{message}. They run untuned.", MissWarning, stacklevel=2)
+            hits, called = ranges.hits(program) if tuned else {}, replace(traced, inputs=list(args))
+            try:
+                return self._executor(called, program, hits, hardware, tuned.winner if tuned else None)
+            except (UntraceableError, PyTorchWinsError) as error:
+                if not ranges:
+                    raise
+                report_fallback(error)  # this holds for one side of the range only
+                return traced.eager
+
+        def run(args: Sequence[Any]) -> Sequence[Any]:
+            if tuned := ranges.around(args):
+                if ranges.lists(tuned, args):
+                    raise FixedSizesError
+            elif needs_winners or program.graph.symbols.values(args) in tuned_sizes:
+                raise FixedSizesError
+            if bool(tuned) not in built:
+                with lock:
+                    built[bool(tuned)] = built.get(bool(tuned)) or build(args, tuned)
+            return built[bool(tuned)](args)
+
+        return run
+
+    def _executor(
+        self,
+        traced: Traced,
+        program: Program,
+        hits: dict[str, TimedWinner],
+        hardware: HardwareClass,
+        model_winner: TimedWinner | None,
+        *,
+        is_checked: bool = False,
+    ) -> Executor:
+        """Builds the program, and does whichever of the check and the timing a campaign has not done."""
         self._report_unsupported(program)
         if model_winner and model_winner.pytorch_wins and self._options.keep_pytorch:
             theirs, ours = model_winner.pytorch_microseconds, model_winner.microseconds
@@ -62,33 +121,6 @@ class GraphCompiler:
         executor = build_executor(program, hits, hardware, self._options)
         self._validate(executor, traced, program, hits, hardware, compares=not is_checked, times=not model_winner)
         return executor
-
-    def _for_all_sizes(
-        self, traced: Traced, program: Program, winners: ProgramWinners, hardware: HardwareClass
-    ) -> GraphRunner:
-        """Returns the runner of a graph with dynamic shapes, which builds its kernels when it first needs them.
-
-        It raises FixedSizesError at sizes that a campaign has tuned, and wherever a miss is to be tuned or refused.
-        """
-        tuned_sizes = TunedSizes(program, winners.pulled_kernels)
-        misses = [x for x in {x.key: x for x in program.kernels}.values() if x.is_tunable]
-        needs_winners = bool(misses) and (self._options.strict or self._options.scheduler == "meta_schedule")
-        traced, built = replace(traced, inputs=[]), []
-
-        def run(args: Sequence[Any]) -> Sequence[Any]:
-            if needs_winners or program.graph.symbols.values(args) in tuned_sizes:
-                raise FixedSizesError
-            if not built:
-                if misses and self._folder():
-                    message = describe_misses(misses, hardware, winners.why_empty)
-                    warnings.warn(f"{message}. They run untuned.", MissWarning, stacklevel=2)
-                self._report_unsupported(program)
-                executor = build_executor(program, {}, hardware, self._options)
-                self._validate(executor, replace(traced, inputs=list(args)), program, {}, hardware)
-                built.append(executor)
-            return built[0](args)
-
-        return run
 
     def _report_unsupported(self, program: Program) -> None:
         if new := [name for name in program.unsupported if name not in self._reported_operators]:

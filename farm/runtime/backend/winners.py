@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from farm.canonical import Json
 from farm.compiler.executor import toolchain as model_toolchain
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.primfunc import keyed_functions
@@ -39,6 +40,9 @@ class ProgramWinners:
     why_empty: str | None = None  # why there are no kernel winners, for the message of a miss
     pulled_kernels: Sequence[PulledWinner] = ()  # with their workloads, so that other shapes can try their traces
     checked: Collection[str] = ()  # the `key` of each program that a campaign has compared with PyTorch as a whole
+    # These have the definitions of their workloads: the dense layers by key, and the models whose kernels all won.
+    tilings: Mapping[str, tuple[Json, TimedWinner]] = field(default_factory=dict)
+    ranges: Sequence[tuple[Json, TimedWinner]] = ()
 
     @staticmethod
     def pulled(folder: PulledFolder, hardware: HardwareClass) -> "ProgramWinners":
@@ -49,25 +53,33 @@ class ProgramWinners:
         )
         described = [(winner, winner.workload["definition"]) for winner in models.by_key.values()]
         # A check holds only for the kernels' winners that it ran with.
-        complete = (x for _, x in described if all(key in kernels.by_key for key in x["kernels"]))
+        tilings = {winner.workload["key"]: (x, _tuned(winner)) for winner, x in described if "layer" in x}
+        tuned = {*kernels.by_key, *tilings}
+        complete = [(winner, x) for winner, x in described if tuned.issuperset(x["kernels"])]
         return ProgramWinners(
             {key: _tuned(winner) for key, winner in kernels.by_key.items()},
             {key: _tuned(winner) for winner, x in described for key in (*x["programs"], *x.get("checked", ()))},
             kernels.why_empty,
             list(kernels.by_key.values()),
-            {key for x in complete for key in x.get("checked", ())},
+            {key for _, x in complete for key in x.get("checked", ())},
+            tilings,
+            [(x, _tuned(winner)) for winner, x in complete if "ranges" in x],
         )
 
     def model_of(self, program: Program) -> TimedWinner | None:
         """Returns the winner of the model that has this program, or else of one that has the same steps."""
         return (self.models.get(program.key) or self.models.get(program.timing_key)) if self.models else None
 
+    def kernel_winner(self, kernel: FusedKernel, device: str) -> TimedWinner | None:
+        """Returns the winner of a kernel of fixed shapes."""
+        stored = map(workload_key, keyed_functions(kernel, device)) if self.kernels else ()
+        return next(filter(None, map(self.kernels.get, stored)), None)
+
     def look_up(self, program: Program) -> tuple[dict[str, TimedWinner], list[FusedKernel]]:
         """Returns the kernels' winners, by `FusedKernel.key`, and the tunable kernels that have none."""
         hits, misses = {}, []
         for key, kernel in {kernel.key: kernel for kernel in program.kernels if kernel.is_tunable}.items():
-            stored = map(workload_key, keyed_functions(kernel, program.device)) if self.kernels else ()
-            if tuned := next(filter(None, map(self.kernels.get, stored)), None):
+            if tuned := self.kernel_winner(kernel, program.device):
                 hits[key] = tuned
             elif is_checkable(kernel):
                 misses.append(kernel)

@@ -16,9 +16,9 @@ from farm.runtime.backend.assembly import build_executor
 from farm.runtime.backend.options import BackendOptions
 from farm.runtime.backend.validation import traced_disagreement
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner
-from farm.tuners.model.loading import backend_with, load_model, outputs_of
+from farm.tuners.model.loading import backend_with, load_model, map_inputs, outputs_of
 from farm.tuners.protocol import Bench, Site, Task
-from farm.tuners.user_model import EagerOutputs
+from farm.tuners.user_model import EagerOutputs, UserModel
 
 # Each kernel was checked tightly on its own. Through a whole model, roundings add up.
 _ROUNDINGS, _FLOAT32_TOLERANCE = 32, 1e-3
@@ -58,18 +58,7 @@ class ModelBench(Bench):
         return "eager", self.timer(self._model.module)
 
     def timer(self, function: Callable[..., Any]) -> Callable[[], float]:
-        """Times the module, or a compiled form of it, by the wall clock.
-
-        That holds on a GPU too, since launching kernels is part of a model's latency.
-        """
-
-        def call() -> None:
-            with torch.no_grad():
-                function(*self._model.inputs)
-            if self._hardware.kind == "cuda":
-                torch.cuda.synchronize()
-
-        return CpuTimer(call)
+        return model_timer(self._model, function, self._hardware.kind)
 
     def check(self, compiled: Callable[..., Any]) -> None:
         # A CUDA graph takes over on the third call, and that is what will be served.
@@ -88,6 +77,25 @@ class _CompiledModel:
 
     def time(self) -> float:
         return self._timer()
+
+
+def model_timer(model: UserModel, function: Callable[..., Any], device: str) -> Callable[[], float]:
+    """Times the module, or a compiled form of it, by the wall clock.
+
+    That holds on a GPU too, since launching kernels is part of a model's latency.
+    """
+    inputs: list[Any] = []
+
+    def prepare() -> None:
+        inputs[:] = map_inputs(lambda tensor: tensor, model)  # a decoder's cache would grow with each call
+
+    def call() -> None:
+        with torch.no_grad():
+            function(*inputs)
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    return CpuTimer(call, prepare)
 
 
 def model_tolerance(output: torch.Tensor) -> float:

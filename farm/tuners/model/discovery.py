@@ -23,7 +23,7 @@ from farm.tuners.metaschedule.tasks import function_task
 from farm.tuners.model.loading import backend_with, load_model, outputs_of
 from farm.tuners.protocol import Case, Request, Site, Task
 
-_COMPILE_SECONDS = 1800
+COMPILE_SECONDS = 1800
 
 
 def model_tasks(request: Request, site: Site) -> list[Task]:
@@ -34,7 +34,7 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
     for way in runs.values():
         calls |= Counter(kernel.key for program in way for kernel in program.kernels)
     tunable = [kernel for kernel in kernels.values() if kernel.is_tunable and is_checkable(kernel)]
-    tasks = [_kernel_task(kernel, calls[kernel.key], request, site) for kernel in tunable]
+    tasks = [kernel_task(kernel, calls[kernel.key], request, site) for kernel in tunable]
     return [*tasks, _whole_task(request, runs, [task.workload["key"] for task in tasks])]
 
 
@@ -44,7 +44,7 @@ def described_tasks(request: Request, site: Site) -> list[Task]:
         kernels = [(FusedKernel.from_description(x["kernel"]), x["calls"]) for x in request.spec["kernels"]]
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
         raise InputError(f"that is not a file of fused kernels: {error!r}") from error
-    return [_kernel_task(kernel, calls, request, site) for kernel, calls in kernels]
+    return [kernel_task(kernel, calls, request, site) for kernel, calls in kernels]
 
 
 def with_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
@@ -84,7 +84,7 @@ def _programs_run(request: Request, site: Site) -> dict[Attention | None, list[P
     return runs
 
 
-def _kernel_task(kernel: FusedKernel, calls: int, request: Request, site: Site) -> Task:
+def kernel_task(kernel: FusedKernel, calls: int, request: Request, site: Site) -> Task:
     return function_task(
         prim_func(kernel, site.hardware.kind),
         site,
@@ -121,5 +121,5 @@ def _whole_task(request: Request, runs: Mapping[Attention | None, list[Program]]
         stock=(candidates[0],),
         spaces=({"candidates": candidates},),
         after=tuple(after),
-        run_seconds=_COMPILE_SECONDS,
+        run_seconds=COMPILE_SECONDS,
     )

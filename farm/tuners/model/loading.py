@@ -1,6 +1,7 @@
 """Loads a `model:` entry's model, and runs it through Dynamo as the `farm` backend will."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from farm.canonical import Json
 from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.errors import InputError
 from farm.runtime.backend.dispatch import Dispatcher
+from farm.tuners.inductor.tensors import map_tensors, tensors_in
 from farm.tuners.user_model import UserModel
 
 
@@ -20,8 +22,7 @@ def load_model(root: Path, place: str, shape: Json, device: str) -> UserModel:
     It runs the model once and keeps the effects, so that whatever a model sets up in its first call is not traced.
     """
     model = UserModel.load(root, place, shape)
-    inputs = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), model.inputs)
-    model = UserModel(model.module.to(device), inputs)
+    model = UserModel(model.module.to(device), map_inputs(lambda tensor: tensor.to(device), model))
     try:
         outputs_of(model, model.module)
     except Exception as error:
@@ -31,9 +32,20 @@ def load_model(root: Path, place: str, shape: Json, device: str) -> UserModel:
 
 def outputs_of(model: UserModel, function: Callable[..., Any]) -> list[torch.Tensor]:
     """Calls the module, or a compiled form of it, on copies of the input tensors, which a model may change."""
-    inputs = pytree.tree_map_only(torch.Tensor, torch.clone, model.inputs)
+    inputs = map_inputs(torch.clone, model)
     with torch.no_grad():
         return tensor_leaves(function(*inputs))
+
+
+def map_inputs(change: Callable[[torch.Tensor], torch.Tensor], model: UserModel) -> tuple[Any, ...]:
+    """Returns the inputs with each tensor changed. Objects that hold tensors, like a decoder's cache, are copied."""
+
+    def changed(leaf: Any) -> Any:
+        if isinstance(leaf, Sized) and not isinstance(leaf, torch.Tensor | torch.nn.Module):  # it may be empty so far
+            return copy.deepcopy(leaf, {id(tensor): change(tensor) for tensor in tensors_in(leaf)})
+        return map_tensors(change, leaf)
+
+    return tuple(pytree.tree_map(changed, model.inputs))
 
 
 def tensor_leaves(value: Any) -> list[torch.Tensor]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from importlib import import_module
 from typing import Any
 
@@ -12,10 +13,11 @@ from farm.compiler.executor import toolchain
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
 from farm.records.history import Winner
-from farm.records.types import Candidate, Toolchain, Trial
+from farm.records.types import Candidate, Toolchain, Trial, Workload
 from farm.tuners.entry import Entry, OneOrMore, Shape
 from farm.tuners.metaschedule.tuner import TUNER as KERNEL_TUNER
 from farm.tuners.protocol import Bench, Knowledge, Request, Searcher, Site, Task, Tuner
+from farm.tuners.ranges import Ranges, ranged_shapes
 from farm.tuners.sources import Sources, require_callable_with
 
 
@@ -24,13 +26,24 @@ class ModelEntry(Entry):
 
     model: str = Field(description="file.py:name of a function of the shape that returns (module, example inputs).")
     shapes: OneOrMore[Shape] = Field([{}])
+    ranges: Ranges | None = None
 
     def requests(self, sources: Sources) -> list[Request]:
-        definition = sources.function(self.model)
-        for shape in self.shapes:
-            require_callable_with(definition, self.model, shape)
-        name = self.name or self.model.rpartition(":")[2]
-        return [Request(name, shape, {"model": self.model}) for shape in self.shapes]
+        """Returns a request for each listed shape, and one for the ranges with each set of the other arguments."""
+        definition, name = sources.function(self.model), self.name or self.model.rpartition(":")[2]
+        spec = {"model": self.model}
+        if not self.ranges:
+            for shape in self.shapes:
+                require_callable_with(definition, self.model, shape)
+            return [Request(name, shape, spec) for shape in self.shapes]
+        requests = []
+        for ranged in ranged_shapes(definition, self.model, self.ranges, self.shapes):
+            if all(low == high for low, high in ranged.bounds.values()):
+                requests.append(Request(name, ranged.shape, spec))
+            else:
+                requests += (Request(name, ranged.fixed | sizes, spec) for sizes in ranged.listed)
+                requests.append(Request(name, ranged.shape, spec | {"range": asdict(ranged)}))
+        return requests
 
 
 class FusedKernelsEntry(Entry):
@@ -47,7 +60,7 @@ class FusedKernelsEntry(Entry):
 
 
 class _ExhaustiveSearcher:
-    """Proposes each of the few ways to put a model together, the default first."""
+    """Proposes a task's candidates in order, the default first: ways to put a model together, or a layer's tilings."""
 
     def __init__(self, task: Task, knowledge: Knowledge) -> None:
         tried = {digest(trial["candidate"]) for trial in knowledge.trials}
@@ -62,7 +75,7 @@ class _ExhaustiveSearcher:
 
 
 class ModelTuner(Tuner):
-    """Turns a model into MetaSchedule tasks for its kernels, and a task of its own for the whole."""
+    """Turns a model into MetaSchedule tasks for its kernels, and its own for the whole and for a range's tilings."""
 
     name = toolchain.TUNER_NAME
     entries = {"model": ModelEntry, "fused_kernels": FusedKernelsEntry}  # noqa: RUF012
@@ -80,12 +93,14 @@ class ModelTuner(Tuner):
 
     def preload(self, hardware: HardwareClass) -> None:
         KERNEL_TUNER.preload(hardware)
-        for module in ("bench", "discovery"):
+        for module in ("bench", "discovery", "range_bench", "range_discovery", "tilings"):
             import_module(f"{__package__}.{module}")
 
     def discover(self, request: Request, site: Site) -> list[Task]:
-        from farm.tuners.model import discovery
+        from farm.tuners.model import discovery, range_discovery
 
+        if "range" in request.spec:
+            return range_discovery.range_tasks(request, site)
         find = discovery.described_tasks if "kernels" in request.spec else discovery.model_tasks
         return find(request, site)
 
@@ -98,12 +113,25 @@ class ModelTuner(Tuner):
         return _ExhaustiveSearcher(task, knowledge)
 
     def build(self, task: Task, candidate: Candidate, site: Site) -> Any:
-        return None  # the backend compiles on the model's first call
+        from farm.tuners.model.tilings import build_tiling
+
+        # The backend compiles a whole model on its first call.
+        return build_tiling(task, candidate, site) if "layer" in task.workload["definition"] else None
 
     def bench(self, task: Task, site: Site) -> Bench:
         from farm.tuners.model.bench import ModelBench
+        from farm.tuners.model.range_bench import RangeBench
+        from farm.tuners.model.tilings import TilingBench
 
-        return ModelBench(task, site)
+        definition = task.workload["definition"]
+        if "layer" in definition:
+            return TilingBench(task, site)
+        return RangeBench(task, site) if "ranges" in definition else ModelBench(task, site)
+
+    def revive(self, workload: Workload, winner: Candidate, site: Site) -> Task | None:
+        from farm.tuners.model.tilings import revived_task
+
+        return revived_task(workload, site) if "layer" in workload["definition"] else None
 
 
 TUNER = ModelTuner()
