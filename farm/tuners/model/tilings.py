@@ -162,7 +162,7 @@ class TilingBench(Bench):
 
     def _timer(self, run: Callable[[int, torch.Tensor], None], weight: torch.Tensor) -> Callable[[], float]:
         flush = partial(tvm_ffi.get_global_func("cache_flush_cpu_non_first_arg"), None, weight)
-        timers = {
+        timers: dict[Callable[[], float], float] = {
             CpuTimer(partial(run, rows, torch.empty_like(self._right[:rows])), flush): share
             for rows, share in self._timed.items()
         }
