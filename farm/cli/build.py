@@ -66,7 +66,8 @@ def build(
     )
     built = build_model(model, database, out, options)
     if built.misses:
-        print(f"farm: {built.misses}. They are built untuned.", file=sys.stderr)
+        nearest = ", or with the winners of the nearest sizes" if bounds and built.tuned_kernels else ""
+        print(f"farm: {built.misses}. They are built untuned{nearest}.", file=sys.stderr)
     if not built.has_run:
         print(
             "farm: this machine cannot run that class, so the model was checked as built for this CPU.", file=sys.stderr

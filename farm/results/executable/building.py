@@ -78,13 +78,15 @@ def build_model(place: str, database: Path, out: Path, options: BuildOptions) ->
     plan = plan_model(place, options.shape, options.ranges, hardware.kind)
     programs = {model: model.program for model in plan.graphs}
     winners = ProgramWinners.pulled(folder, hardware)
-    hits, missed = look_up(plan, winners)
-    misses = describe_misses(missed, hardware, winners.why_empty) if missed else None
+    hits, missed, why = look_up(plan, winners)
+    misses = describe_misses(missed, hardware, why) if missed else None
     if misses and options.strict:
         raise MissError(misses)
     if (device := device_for(hardware)) is None:
         if hits and not misses and not plan.shapes.bounds:  # a range is a hit only once it has passed its check
             _require_model_winner(folder, plan.parts[0].model.program, hits, hardware)
+        if misses and plan.shapes.bounds:  # nothing could check a winner at the sizes that it was not tuned for
+            hits = {}
         # Each winner was checked on its class, so what is left to check is the program itself.
         plain = _build(plan, programs, {}, cpu_class(1), BuildOptions())
         _require_right(*plain, tvm.cpu(), plan, place)

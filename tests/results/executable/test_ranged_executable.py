@@ -10,13 +10,16 @@ from torch import nn
 from tvm import relax
 
 from farm.cli.build import build as build_command
+from farm.compiler.templates.dense import dense_functions
 from farm.errors import FarmError, InputError, MissError
 from farm.hardware.classes import cuda_class
 from farm.hardware.cpu import cpu_class
 from farm.hardware.devices import device_class
 from farm.results.executable.building import BuildOptions, build_model
-from farm.runtime.folder import PulledSection, write_folder
+from farm.runtime.folder import PulledSection, PulledWinner, write_folder
 from farm.tuners.model.loading import load_model, outputs_of
+from farm.tuners.model.tuner import TUNER as MODEL_TUNER
+from farm.tuners.protocol import Request, Site
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -166,6 +169,41 @@ def test_one_copy_of_the_weights_serves_every_size(build, name, ranges):
 )
 def test_kernels_without_a_template_take_any_size(build, name, ranges, choices):
     assert_right_at_every_size(main_of(build(name, ranges, **choices)), name, ranges)
+
+
+def two_layers(batch, length):
+    layers = nn.Linear(24, 40), nn.ReLU(), nn.Linear(40, 24)
+    return Calls(lambda m, unread, y, x: m(x) + y, nn.Sequential(*layers)), (
+        torch.zeros(batch),
+        torch.randn(length, 1),
+        torch.randn(batch, length, 24),
+    )
+
+
+@pytest.mark.slow
+def test_a_tuned_range_is_a_hit_and_runs_each_of_its_tilings(tmp_path, monkeypatch):
+    hardware, place, ranges = cpu_class(1), f"{__file__}:two_layers", {"batch": (1, 3), "length": (1, 12)}
+    spec = {"model": place, "range": {"fixed": {}, "bounds": ranges, "listed": []}}
+    winners = []
+    for task in MODEL_TUNER.discover(Request("two_layers", {}, spec), Site(hardware, Path(), tmp_path)):
+        most = task.workload["definition"].get("rows", [0, 0])[1]
+        change = {"rows": 2 if most <= 16 else 3} if most else {}
+        winners.append(PulledWinner(task.workload, task.stock[0] | change, 1))
+    section = PulledSection(hardware, task.workload["tuner"], MODEL_TUNER.toolchain(hardware), winners)
+    folder, heights = write_folder(tmp_path / "pulled", [section]).path, set()
+
+    def watched(kernel, tiling, machine):
+        heights.add(tiling.rows)
+        return dense_functions(kernel, tiling, machine)
+
+    monkeypatch.setattr("farm.compiler.executor.kernels.dense_functions", watched)
+    options = BuildOptions(ranges=ranges, strict=True, embeds_parameters=False)
+    built = build_model(place, folder, tmp_path / "model.so", options)
+    assert (built.misses, heights, len(parameters_of(built))) == (None, {2, 3}, 4)
+    assert_right_at_every_size(main_of(built), "two_layers", ranges)
+    wider = BuildOptions(ranges={"batch": (2, 3), "length": (2, 13)}, strict=True)
+    with pytest.raises(MissError, match=r"no tuned range holds {'batch': 2, 'length': 13}"):
+        build_model(place, folder, tmp_path / "wider.so", wider)
 
 
 def test_wrong_sizes_raise(build):
