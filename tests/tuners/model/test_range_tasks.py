@@ -12,12 +12,13 @@ from farm.compiler.tir.build import BuiltFunction
 from farm.errors import MissError
 from farm.hardware.cpu import cpu_class
 from farm.measure.outcomes import WrongResultError
+from farm.runtime.backend import graph_compiler
 from farm.runtime.folder import PulledSection, PulledWinner, write_folder
 from farm.tuners.model import range_bench
 from farm.tuners.model.tuner import TUNER, ModelEntry
 from farm.tuners.protocol import Site
 from farm.tuners.sources import Sources
-from tests.support.models import in_tvm
+from tests.support.models import assert_same, in_tvm
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -56,6 +57,30 @@ def requests(function, **keys):
 
 def tasks_of(site, function, **keys):
     return TUNER.discover(requests(function, **keys)[-1], site)
+
+
+def stock_folder(tasks, site):
+    """A pulled folder in which each task's default has won. It leaves out MetaSchedule's, which would take a search."""
+    tasks = [x for x in tasks if x.workload["tuner"] == TUNER.name]
+    for definition in (x.workload["definition"] for x in tasks):
+        definition["kernels"] = [x.workload["key"] for x in tasks if x.workload["key"] in definition["kernels"]]
+    winners = list({x.workload["key"]: PulledWinner(x.workload, x.stock[0], 1.0) for x in tasks}.values())
+    section = PulledSection(site.hardware, TUNER.name, TUNER.toolchain(site.hardware), winners)
+    return write_folder(site.scratch / "pulled", [section]).path
+
+
+def test_only_a_listed_size_gets_a_version_of_fixed_shapes(site, monkeypatch):
+    monkeypatch.setenv("TVM_NUM_THREADS", "1")
+    folder = stock_folder(tasks_of(site, "dense", ranges={"rows": {"from": 2, "to": 9}}, shapes={"rows": 6}), site)
+    build, built = graph_compiler.build_executor, []
+    monkeypatch.setattr(graph_compiler, "build_executor", lambda *x: built.append(x[0]) or build(*x))
+    torch.compiler.reset()
+    model = dense()[0]
+    compiled = in_tvm(model, True, database=folder, strict=True)
+    for rows in range(2, 10):
+        assert_same(compiled, model, torch.randn(rows, 24))
+    assert [bool(program.graph.symbols) for program in built] == [True, False]
+    assert built[1].kernels[0].output.shape == (6, 40)
 
 
 def test_listed_shapes_are_tuned_by_themselves_and_weigh_more(site):
@@ -106,12 +131,7 @@ def test_the_graphs_of_generate_hit(site, monkeypatch):
     monkeypatch.setenv("TVM_NUM_THREADS", "1")
     ranges = {"length": {"from": 2, "to": 12}}
     tasks = [x for number in (0, 1) for x in tasks_of(site, "call", shapes={"number": number}, ranges=ranges)]
-    tasks = [x for x in tasks if x.workload["tuner"] == TUNER.name]
-    for definition in (x.workload["definition"] for x in tasks):  # MetaSchedule's kernels would take a search
-        definition["kernels"] = [x.workload["key"] for x in tasks if x.workload["key"] in definition["kernels"]]
-    winners = list({x.workload["key"]: PulledWinner(x.workload, x.stock[0], 1.0) for x in tasks}.values())
-    section = PulledSection(site.hardware, TUNER.name, TUNER.toolchain(site.hardware), winners)
-    model, folder = generator(), write_folder(site.scratch / "pulled", [section]).path
+    model, folder = generator(), stock_folder(tasks, site)
 
     def generate(ids):
         return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, pad_token_id=0)
