@@ -10,6 +10,7 @@ With `pretrained: false` the models have random weights and need no network.
 import argparse
 import contextlib
 import functools
+import sys
 
 import torch
 import transformers
@@ -104,6 +105,7 @@ if __name__ == "__main__":
     parser.add_argument("service", choices=["embed", "generate"])
     parser.add_argument("texts", nargs="+")
     args = parser.parse_args()
+    del sys.path[0]  # transformers would take the kernels.py beside this file for its own `kernels` package
     with torch.no_grad():
         for result in (embed if args.service == "embed" else generate)(args.texts):
             print(result)

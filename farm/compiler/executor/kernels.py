@@ -28,16 +28,16 @@ def is_buildable(kernel: FusedKernel, device: str) -> bool:
     """Says whether the kernel has a TVM form at its sizes. Few products and windows have one for run-time sizes."""
     if not kernel.variables or per_item(kernel):
         return True
-    return _takes_dense_template(kernel, device) or not any(x.name in ("matmul", *WINDOWS) for x in kernel.nodes)
+    return takes_dense_template(kernel, device) or not any(x.name in ("matmul", *WINDOWS) for x in kernel.nodes)
 
 
-def _takes_dense_template(kernel: FusedKernel, device: str) -> bool:
+def takes_dense_template(kernel: FusedKernel, device: str) -> bool:
     """Says whether the template computes the kernel where no winner does.
 
     It serves fixed rows too, so that all of a model's graphs share one packed copy of each weight. For half precision,
     a schedule is faster, since it widens the left operand only once.
     """
-    product = dense_product(kernel) if device == "cpu" else None
+    product = dense_product(kernel, batched=True) if device == "cpu" else None
     return product is not None and (bool(kernel.variables) or product.args[0].dtype == torch.float32)
 
 
@@ -49,7 +49,7 @@ def schedule_kernel(kernel: FusedKernel, candidate: Candidate | None, hardware: 
     if candidate and "tilings" in candidate:
         (stored,), machine = candidate["tilings"], CpuSpec.of(target)
         return dense_functions(kernel, parse_tiling(stored, default_tiling(kernel, machine)), machine)
-    if not candidate and _takes_dense_template(kernel, hardware.kind):
+    if not candidate and takes_dense_template(kernel, hardware.kind):
         return dense_functions(kernel, default_tiling(kernel, CpuSpec.of(target)), CpuSpec.of(target))
     func = prim_func(kernel, hardware.kind)
     if kernel.is_hand_scheduled:

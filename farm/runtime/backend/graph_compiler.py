@@ -23,7 +23,7 @@ from farm.hardware.classes import HardwareClass
 from farm.hardware.devices import DEVICE_TYPES, device_class
 from farm.home import farm_home
 from farm.measure.ranking import is_clearly_faster
-from farm.runtime.backend.assembly import build_executor
+from farm.runtime.backend.assembly import build_executor, hits_used
 from farm.runtime.backend.dispatch import FixedSizesError, PyTorchWinsError, report_fallback
 from farm.runtime.backend.nearest_trace import try_nearest_trace
 from farm.runtime.backend.options import BackendOptions
@@ -118,6 +118,7 @@ class GraphCompiler:
         if model_winner and model_winner.pytorch_wins and self._options.keep_pytorch:
             theirs, ours = model_winner.pytorch_microseconds, model_winner.microseconds
             raise PyTorchWinsError(f"tuning timed {theirs:.0f} µs against {ours:.0f}")
+        hits = hits_used(program, hits, model_winner.candidate) if model_winner else hits
         executor = build_executor(program, hits, hardware, self._options)
         self._validate(executor, traced, program, hits, hardware, compares=not is_checked, times=not model_winner)
         return executor

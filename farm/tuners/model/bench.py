@@ -12,7 +12,7 @@ from farm.measure.outcomes import WrongResultError
 from farm.measure.outputs import TF32_EPSILON, require_checkable
 from farm.measure.timers import CpuTimer
 from farm.records.types import Candidate
-from farm.runtime.backend.assembly import build_executor
+from farm.runtime.backend.assembly import build_executor, hits_used
 from farm.runtime.backend.options import BackendOptions
 from farm.runtime.backend.validation import traced_disagreement
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner
@@ -25,7 +25,7 @@ _ROUNDINGS, _FLOAT32_TOLERANCE = 32, 1e-3
 
 
 class ModelBench(Bench):
-    """Holds a model, its eager outputs and its kernels' winners. A candidate says how attention is run."""
+    """Holds a model, its eager outputs and its kernels' winners. A candidate says how to put them together."""
 
     cache = "cold"  # a model's weights push each other out
 
@@ -43,7 +43,7 @@ class ModelBench(Bench):
     def load(self, candidate: Candidate, artifact: Any) -> "_CompiledModel":
         def compiler(traced: Traced) -> GraphRunner:
             program = lower(traced.module, traced.weights, attention=candidate["attention"])
-            hits, _ = self._winners.look_up(program)
+            hits = hits_used(program, self._winners.look_up(program)[0], candidate)
             executor = build_executor(program, hits, self._hardware, BackendOptions(strict=True))
             # The backend will not check this graph again, and the example inputs may be as plain as zeros.
             if problem := traced_disagreement(executor, traced):
