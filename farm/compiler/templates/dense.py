@@ -141,8 +141,11 @@ class _DenseWriter:
         with (T.parallel if in_parallel else T.serial)(chunks * panels) as task:
             chunk, panel = task // self._panels, task % self._panels
             matrix, chunk = (chunk // chunks, chunk % chunks) if self._batch else (0, chunk)
-            first = T.Bind(tirx.truncdiv(chunk * tiles, chunks) * height)
-            count = T.Bind(tirx.min(tirx.truncdiv((chunk + 1) * tiles, chunks) * height, rows) - first)
+            # The first chunks take a tile more. `chunk * tiles` would overflow beyond a million rows or so.
+            share, extra = tirx.truncdiv(tiles, chunks), tirx.truncmod(tiles, chunks)
+            first = T.Bind((chunk * share + tirx.min(chunk, extra)) * height)
+            end = ((chunk + 1) * share + tirx.min(chunk + 1, extra)) * height
+            count = T.Bind(tirx.min(end, rows) - tirx.min(first, rows))
             sums = temporary(most_tiles * height, self._tile.width)
             with T.serial(count) as row, self._tile.columns() as column:
                 T.buffer_store(sums, T.float32(0), [row, column])

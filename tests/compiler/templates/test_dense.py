@@ -53,6 +53,10 @@ def test_a_fixed_number_of_rows(rows):
     assert_right(dense(10, 21, rows=rows), {})
 
 
+def test_millions_of_rows():
+    assert_right(dense(1, 1), {"m": 4_000_003})
+
+
 def test_nan_and_infinities_reach_only_their_own_rows_and_columns():
     kernel = dense(7, 3, transposed=True)
     buffers = random_buffers(kernel, {"m": 13})
