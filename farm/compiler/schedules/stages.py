@@ -73,6 +73,12 @@ class BlockStage:
         return math.prod(self.extents)
 
     @property
+    def most_points(self) -> float:
+        """Returns `points`, or infinity if an extent is known only at run time."""
+        is_fixed = all(isinstance(iterator.dom.extent, tirx.IntImm) for iterator in self.block.iter_vars)
+        return self.points if is_fixed else math.inf
+
+    @property
     def spatial(self) -> list[int]:
         return [n for n, it in enumerate(self.block.iter_vars) if it.iter_type == tirx.IterVar.DataPar]
 

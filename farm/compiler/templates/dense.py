@@ -24,7 +24,7 @@ from farm.compiler.graph.kernel import FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node, View
 from farm.compiler.graph.primfunc import KernelValues, written_function
 from farm.compiler.graph.scalars import Expr, dtype_name, working_dtype
-from farm.compiler.graph.sizes import Size, typical
+from farm.compiler.graph.sizes import Size
 from farm.compiler.graph.variables import in_tir
 from farm.compiler.schedules.arithmetic import ceil_div
 from farm.compiler.schedules.cpu.machine import MIN_PARALLEL_WORK, CpuSpec
@@ -136,7 +136,7 @@ class _DenseWriter:
         panels = math.prod(self._batch) * self._panels
         fewest = 1 if panels >= 8 * self._cores or panels % self._cores == 0 else self._cores
         chunks = (tiles + most_tiles * fewest - 1) // (most_tiles * fewest) * fewest
-        work = typical(self._product.size) * self._depth
+        work = math.inf if isinstance(self._product.size, Size) else self._product.size * self._depth
         in_parallel = self._cores > 1 and work >= MIN_PARALLEL_WORK * self._tile.lanes
         with (T.parallel if in_parallel else T.serial)(chunks * panels) as task:
             chunk, panel = task // self._panels, task % self._panels

@@ -49,7 +49,7 @@ def as_written(sch: Schedule, target: Target, alternatives: Alternatives) -> Non
 def _schedule_memory_bound(sch: Schedule, machine: CpuSpec, alternatives: Alternatives) -> None:
     """Schedules the stages that are still plain: first the windows, and then the groups of rows and the maps."""
     plain = [stage for stage in stages(sch) if is_plain(stage)]
-    style = pick_style(sum(stage.points for stage in plain), machine, alternatives)
+    style = pick_style(sum(stage.most_points for stage in plain), machine, alternatives)
     for stage in [stage for stage in plain if stage.reduced and stage.spatial]:
         if len(stage.block.writes) == 1 and not reduces_contiguously(stage):
             schedule_window(stage, machine, style)

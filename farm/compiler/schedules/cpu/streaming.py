@@ -37,7 +37,7 @@ class StreamingStyle:
     inline_padding: bool = True  # whether a window checks its bounds as it reads, instead of reading a padded copy
 
 
-def pick_style(work: int, machine: CpuSpec, alternatives: Alternatives) -> StreamingStyle:
+def pick_style(work: float, machine: CpuSpec, alternatives: Alternatives) -> StreamingStyle:
     """Picks a style for stages whose bodies run `work` times in all. For little work, threads may or may not pay."""
     parallel = machine.cores > 1 and work >= MIN_PARALLEL_WORK
     styles = [
@@ -79,7 +79,7 @@ def schedule_map(stage: BlockStage, machine: CpuSpec, style: StreamingStyle) -> 
             outer.append(strip)
         sch.reorder(*outer, column)
         vectorize(sch, column, lanes, ragged=extents[inner] % nominal(sch.get(column).extent) != 0)
-    if style.parallel and outer and stage.points >= MIN_PARALLEL_WORK // 4:
+    if style.parallel and outer and stage.most_points >= MIN_PARALLEL_WORK // 4:
         sch.parallel(sch.fuse(*_enough_tasks(stage, outer, machine)))
 
 
