@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from farm.errors import InputError
 from farm.runtime.imports import when_imported
+from farm.runtime.timing import TIMING_VARIABLE
 
 if TYPE_CHECKING:
     from farm.runtime.folder import PulledFolder
@@ -121,6 +122,8 @@ def _hook_framework_imports() -> None:
         when_imported(module, lambda _: None)
     when_imported("triton", lambda _: _install("farm.runtime.triton.hooks"))
     when_imported("torch._inductor.compile_fx", _on_inductor_import)
+    if TIMING_VARIABLE in os.environ:
+        _install("farm.runtime.timing.graphs")
 
 
 def _on_inductor_import(_: ModuleType) -> None:

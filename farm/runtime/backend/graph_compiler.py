@@ -32,6 +32,7 @@ from farm.runtime.backend.tuned_sizes import TunedSizes
 from farm.runtime.backend.validation import quick_benchmark, traced_disagreement
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner, describe_misses
 from farm.runtime.folder import MANIFEST, PulledFolder
+from farm.runtime.timing.timer import note_lookup, start_up
 
 
 class GraphCompiler:
@@ -44,6 +45,7 @@ class GraphCompiler:
         self._options = options
         self._reported_operators: set[str] = set()
 
+    @start_up()
     def __call__(self, traced: Traced) -> GraphRunner:
         program = lower(traced.module, traced.weights)
         device = program.graph.device
@@ -77,8 +79,10 @@ class GraphCompiler:
         traced, lock = replace(traced, inputs=[]), threading.Lock()
         built: dict[bool, GraphRunner] = {}  # by whether the call is within a range
 
+        @start_up()
         def build(args: Sequence[Any], tuned: TunedRange | None) -> GraphRunner:
             if misses and not tuned and self._folder():
+                note_lookup(is_hit=False)
                 message = describe_misses(misses, hardware, winners.why_empty)
                 warnings.warn(f"{message}. They run untuned.", MissWarning, stacklevel=2)
             hits, called = ranges.hits(program) if tuned else {}, replace(traced, inputs=list(args))
@@ -115,6 +119,8 @@ class GraphCompiler:
     ) -> Executor:
         """Builds the program, and does whichever of the check and the timing a campaign has not done."""
         self._report_unsupported(program)
+        if hits or model_winner:
+            note_lookup(is_hit=True)
         if model_winner and model_winner.pytorch_wins and self._options.keep_pytorch:
             theirs, ours = model_winner.pytorch_microseconds, model_winner.microseconds
             raise PyTorchWinsError(f"tuning timed {theirs:.0f} µs against {ours:.0f}")
@@ -188,6 +194,7 @@ class GraphCompiler:
             winners = self._winners(hardware)
             hits, misses = winners.look_up(program)
         if misses:
+            note_lookup(is_hit=False)
             message = describe_misses(misses, hardware, winners.why_empty)
             if self._options.strict:
                 raise MissError(message)

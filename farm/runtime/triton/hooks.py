@@ -9,6 +9,7 @@ from typing import Any
 from farm.runtime.activation import CACHE_MODULE, TRACER_MODULE, Activation, active, on_change
 from farm.runtime.capture.session import CAPTURE_VARIABLE, CaptureSettings
 from farm.runtime.imports import when_imported
+from farm.runtime.timing import TIMING_VARIABLE
 from farm.runtime.triton import torch_compile
 from farm.runtime.triton.intercept import (
     LaunchHandler,
@@ -32,6 +33,11 @@ def _choose_handler() -> None:
     activation = active()
     capture = CaptureSettings.parse(os.environ[CAPTURE_VARIABLE]) if CAPTURE_VARIABLE in os.environ else None
     previous, handler = current_handler(), _handler(activation, capture)
+    if TIMING_VARIABLE in os.environ:
+        from farm.runtime.timing.launches import TimingHandler
+
+        intercept_jit()
+        handler = TimingHandler(handler)
     set_handler(handler)
     if torch_compile.has_traced() and previous.choices_digest != handler.choices_digest:
         import torch

@@ -13,6 +13,7 @@ from farm.records.types import Candidate
 from farm.runtime.activation import Activation
 from farm.runtime.folder import PulledWinner
 from farm.runtime.heuristics.pulled import Heuristics
+from farm.runtime.timing.timer import note_lookup
 from farm.runtime.triton import stock
 from farm.runtime.triton.fitting import why_unfit
 from farm.runtime.triton.intercept import Arguments, Keywords, LaunchHandler
@@ -189,6 +190,7 @@ class TunedLaunchHandler(LaunchHandler):
             if launch.admitted([winner.candidate]):
                 # A check on an accepted class says nothing of the code that is compiled for this one.
                 checked = frozenset(winner.check.get("launches", ()) if index.hardware == hardware else ())
+                note_lookup(is_hit=True)
                 return Choice(_with_listed([winner.candidate], [winner], launch), is_hit=True, checked=checked)
         why = "the kernel's pruning rejects the winner for this call" if exact else index.why_missing(launch)
         return self._choose_for_miss(launch, index, why, is_traced)
@@ -223,6 +225,7 @@ class TunedLaunchHandler(LaunchHandler):
         self._warn_once(launch, f"the winner for {_describe(launch)} is passed over: {why}")
 
     def _warn_once(self, launch: Launch, message: str) -> None:
+        note_lookup(is_hit=False)
         if (task := (launch.key(), hardware_of(launch))) not in self._reported:
             self._reported.add(task)
             warnings.warn(f"farm: {message}", MissWarning, stacklevel=1)
