@@ -69,6 +69,16 @@ class Database:
         begin = "BEGIN" if self.file else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY"
         return self._transact(begin, work, timeout)
 
+    def read_with(self, other: Path, work: Callable[[Connection], T]) -> T:
+        """Runs `work` as `read` does, with another SQLite file's tables in the schema `other`."""
+
+        def attached(connection: Connection) -> T:
+            connection.detach()  # so that it is closed afterwards, and the other file with it
+            connection.exec_driver_sql("ATTACH ? AS other", (f"{other.as_uri()}?mode=rw",))
+            return work(connection)
+
+        return self.read(attached)
+
     def write(self, work: Callable[[Connection], T], timeout: float | None = None) -> T:
         """Runs `work` in one transaction. It may be retried for `timeout` seconds, so it must have no other effect."""
         return self._transact("BEGIN IMMEDIATE" if self.file else None, work, timeout)

@@ -1,14 +1,24 @@
 """Recognises the records that a database already holds by their text, so that a merge need not parse them again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from sqlalchemy import Column, Connection, Text, any_, bindparam, select
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from farm.database import schema
+from farm.database.queries import batched
 from farm.database.store import Store
 
 PAGE_ROWS = 2000  # to ask about at once
+
+_ROWS_THAT_OTHER_LACKS = (
+    "SELECT ours.serial, ours.body, ours.candidate FROM main.records AS ours "
+    "LEFT JOIN other.records AS theirs ON theirs.id = ours.id "
+    "WHERE ours.serial > ? AND theirs.body IS NOT ours.body ORDER BY ours.serial LIMIT ?"
+)
 
 
 class KnownRecords:
@@ -22,6 +32,15 @@ class KnownRecords:
         self.store: Store | None = None
         self.count = 0
 
+    def unknown_rows(self, source: Store) -> Iterator[Sequence[Any]]:
+        """Yields the serial, the text and the `candidate` column of each of the source's records that is not stored."""
+        if self.store and self.store.database.file and source.database.file:
+            yield from self._unknown_rows_by_join(source, self.store.database.file)
+            return
+        for page in batched(source.scan(schema.records, "candidate", "id"), PAGE_ROWS):
+            _, bodies, _, ids = zip(*page, strict=True)
+            yield from (page[at][:3] for at in self.unknown_records(ids, bodies))
+
     def unknown_records(self, ids: Sequence[str], texts: Sequence[str]) -> list[int]:
         """Returns the positions of the texts that are not stored. An id may be a guess."""
         unknown = self._unknown(schema.records.c.id, ids, texts)
@@ -30,6 +49,21 @@ class KnownRecords:
 
     def unknown_workloads(self, keys: Sequence[str], texts: Sequence[str]) -> list[int]:
         return self._unknown(schema.workloads.c.key, keys, texts)
+
+    def _unknown_rows_by_join(self, source: Store, file: Path) -> Iterator[Sequence[Any]]:
+        """Has SQLite compare the two files itself, so that no known record passes through Python."""
+
+        def read_page(after: int, connection: Connection) -> tuple[Sequence[Any], int | None]:
+            page = connection.exec_driver_sql(_ROWS_THAT_OTHER_LACKS, (after, PAGE_ROWS)).all()
+            is_last = len(page) < PAGE_ROWS
+            return page, connection.exec_driver_sql("SELECT count(*) FROM main.records").scalar() if is_last else None
+
+        after, unknown, total = 0, 0, None
+        while total is None:
+            page, total = source.database.read_with(file, partial(read_page, after))
+            yield from page
+            after, unknown = page[-1][0] if page else after, unknown + len(page)
+        self.count += total - unknown
 
     def _unknown(self, column: Column[str], keys: Sequence[str], texts: Sequence[str]) -> list[int]:
         if self.store is None or not keys:

@@ -54,11 +54,9 @@ def read_store(store: Store, known: KnownRecords | None = None) -> Iterator[Merg
     """
     known = known or KnownRecords()
     yield from _read_workloads(store, known)
-    for page in batched(store.scan(schema.records, "candidate", "id"), PAGE_ROWS):
-        serials, bodies, candidates, ids = zip(*page, strict=True)
-        for at in known.unknown_records(ids, bodies):
-            place = f"{store.name}: row {serials[at]} of records"
-            yield row_or_problem(lambda columns: stored_record_row(*columns), (bodies[at], candidates[at]), place)
+    for serial, body, candidate in known.unknown_rows(store):
+        place = f"{store.name}: row {serial} of records"
+        yield row_or_problem(lambda columns: stored_record_row(*columns), (body, candidate), place)
     yield from (item for item in _read_workloads(store, known) if not isinstance(item, MergeProblem))
 
 

@@ -32,8 +32,9 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 def bodies(connection: Connection, serials: Iterable[int]) -> Iterator[str]:
     """Yields the JSON of the records with these serials, in the order that they were stored."""
     for batch in batched(sorted(serials), KEYS_PER_QUERY):
-        query = select(records.c.body).where(records.c.serial.in_(batch)).order_by(records.c.serial)
-        yield from connection.scalars(query).all()
+        listed = ",".join(f"{serial:d}" for serial in batch)  # SQLAlchemy takes longer to bind one than to read its row
+        query = f"SELECT body FROM records WHERE serial IN ({listed}) ORDER BY serial"
+        yield from connection.exec_driver_sql(query).scalars().all()
 
 
 def each_workload(connection: Connection, keys: Iterable[str]) -> Iterator[Workload]:

@@ -23,6 +23,7 @@ from farm.records.types import Workload, stamp
 logger = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 2.0  # for the database, before a batch goes to the spool
+_WAIT_SECONDS_PER_RECORD = 1e-4  # on top of that, since spooling a large cluster's batch would only double the work
 _RETRY_SECONDS = 1.0  # between attempts to store what is in the spool
 _CLOSE_SECONDS = 10.0  # for the writer thread to end
 
@@ -50,6 +51,7 @@ class Recorder:
                 self._recover(other)
         except OSError as error:
             raise FarmError(f"cannot use the spool {self.spool}: {error}") from None
+        self._reported: set[str] = set()  # the causes of outages
         self._jobs: SimpleQueue[tuple[_Rows, Future[int]] | None] = SimpleQueue()
         self._writer = threading.Thread(target=self._run_writer, name="farm-recorder", daemon=True)
         self._writer.start()
@@ -68,7 +70,7 @@ class Recorder:
         stored: Future[int] = Future()
         self._jobs.put((rows, stored))
         try:
-            stored.result(_WAIT_SECONDS)
+            stored.result(_WAIT_SECONDS + _WAIT_SECONDS_PER_RECORD * len(records))
         except (FarmError, TimeoutError) as error:
             cause = str(error) or f"the database {self._store.name} does not answer"
             try:
@@ -77,7 +79,9 @@ class Recorder:
                 raise FarmError(
                     f"{cause}, and the spool {self.spool} cannot be written either: {spool_error}"
                 ) from None
-            logger.warning("%s. Records are kept in %s until it is back.", cause, self.spool)
+            if cause not in self._reported:
+                self._reported.add(cause)
+                logger.warning("%s. Records are kept in %s until it is back.", cause, self.spool)
 
     def close(self) -> None:
         """Tries once more to store the backlog. What is left stays in the spool for the next run."""

@@ -23,6 +23,7 @@ from farm.records.types import TaskId
 _TASKS_WITH_WORKLOADS = select(workloads.c.family, tasks.c.task, tasks.c.hardware, workloads.c.body).join_from(
     tasks, workloads, workloads.c.key == tasks.c.workload
 )
+_NEWEST_SERIAL = select(func.max(records.c.serial))
 
 
 class ShapeIndex:
@@ -35,6 +36,7 @@ class ShapeIndex:
     def __init__(self) -> None:
         self._families: dict[str, _Family] = {}
         self._last_serial = 0
+        self._indexed: set[str] = set()  # the keys of the tasks whose family need not be looked up again
         self._lock = threading.Lock()
 
     def nearest(self, connection: Connection, family: str, task: TaskId, shape: Json, count: int) -> list[str]:
@@ -54,11 +56,12 @@ class ShapeIndex:
 
     def _add_new_tasks(self, connection: Connection) -> None:
         """Adds the tasks of the records that were stored since the last call, if their families are loaded."""
-        newest = connection.scalar(select(func.max(records.c.serial))) or 0
-        if self._families:
-            active = set(connection.scalars(select(records.c.task).where(records.c.serial > self._last_serial)))
-            for batch in batched(active, KEYS_PER_QUERY):
+        newest = connection.scalar(_NEWEST_SERIAL) or 0
+        if self._families and newest != self._last_serial:
+            active = connection.scalars(select(records.c.task).where(records.c.serial > self._last_serial)).all()
+            for batch in batched(set(active) - self._indexed, KEYS_PER_QUERY):
                 for row in connection.execute(_TASKS_WITH_WORKLOADS.where(tasks.c.task.in_(batch))):
+                    self._indexed.add(row.task)
                     if row.family in self._families:
                         self._families[row.family].add(row)
         self._last_serial = newest

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic_core import to_json
-from sqlalchemy import Connection, case, func, select, text, tuple_, update
+from sqlalchemy import Connection, bindparam, case, func, select, text, tuple_, update
 
 from farm.canonical import Json, canonical
 from farm.database import queries, schema, task_results, warm_start
@@ -29,6 +29,11 @@ RunStatus = Literal["finished", "failed", "killed"]
 _NO_RUN = ""
 _PAGE_ROWS = 2000
 _EVERYTHING = Selection()
+_COUNT = select(func.count()).select_from(schema.records)
+_RECORD_AND_REVOCATION_COUNTS = select(
+    _COUNT.where(schema.records.c.task == bindparam("task")).scalar_subquery(),
+    _COUNT.where(schema.records.c.task == "", schema.records.c.kind == "revocation").scalar_subquery(),
+)
 
 # These are written as SQL text, since binding each value through SQLAlchemy takes longer than storing it.
 _INSERT = "INSERT INTO records (id, task, kind, status, microseconds, candidate, node, time, run, body)"
@@ -96,12 +101,8 @@ class Store:
 
     def has_changed(self, task: TaskId, history: History) -> bool:
         """Tells whether the task has records, or the database has revocations, that `history` was not given."""
-        count, columns = select(func.count()).select_from(schema.records), schema.records.c
-        counts = (
-            count.where(columns.task == task_key(task)),
-            count.where(columns.task == "", columns.kind == "revocation"),
-        )
-        return self.database.read(lambda connection: tuple(map(connection.scalar, counts))) != history.input_counts
+        (counts,) = self._rows(_RECORD_AND_REVOCATION_COUNTS, task=task_key(task))
+        return tuple(counts) != history.input_counts
 
     def seeds(self, task: TaskId, limit: int) -> list[Candidate]:
         """Returns up to `limit` candidates that did well for this workload elsewhere, for a search to try first."""
@@ -224,8 +225,8 @@ class Store:
 
         return ShapeIndex()
 
-    def _rows(self, query: Any) -> Sequence[Any]:
-        return self.database.read(lambda connection: connection.execute(query).all())
+    def _rows(self, query: Any, **values: Any) -> Sequence[Any]:
+        return self.database.read(lambda connection: connection.execute(query, values).all())
 
     # Both methods below insert rows in the order of their keys, so that two writers cannot deadlock.
 

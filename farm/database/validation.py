@@ -1,7 +1,7 @@
 """Checks records and workloads against the types in `farm.records.types`, so that nothing stored breaks a reader."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import cache, reduce
 from operator import or_
 from types import UnionType
 from typing import Annotated, Any, NotRequired, Union, get_args, get_origin, get_type_hints, is_typeddict
@@ -35,9 +35,10 @@ def _pydantic_type(hint: Any) -> Any:
     return hint
 
 
-def _adapter(record_type: Any, rule: Callable[[Any], Any] | None = None) -> TypeAdapter[Any]:
-    """Returns a validator for the type. `rule` runs once each field has passed on its own."""
-    hint = _pydantic_type(record_type)
+@cache
+def _adapter(record_type: Any) -> TypeAdapter[Any]:
+    """Returns a validator for the type. It is built at its first use, since most commands store nothing."""
+    hint, rule = _pydantic_type(record_type), _RULES.get(record_type)
     return TypeAdapter(Annotated[hint, AfterValidator(rule)] if rule else hint)
 
 
@@ -55,36 +56,31 @@ def _require_check_and_finalist(final: Final) -> Final:
     return final
 
 
-_ANY_RECORD = _adapter(AnyRecord)
-_KNOWN_KINDS = {
-    "trial": _adapter(Trial, _require_time_if_ok),
-    "final": _adapter(Final, _require_check_and_finalist),
-    "revocation": _adapter(Revocation),
-}
-_HEURISTIC = _adapter(Heuristic)
-_WORKLOAD = _adapter(Workload)
+# Each runs once every field has passed on its own.
+_RULES: dict[Any, Callable[[Any], Any]] = {Trial: _require_time_if_ok, Final: _require_check_and_finalist}
+_KNOWN_KINDS = {"trial": Trial, "final": Final, "revocation": Revocation}
 
 
 def validate_record(record: Any) -> None:
     """Raises InputError, naming the first bad field. A record of an unknown kind needs only an id."""
-    _validate(_ANY_RECORD, record, "record")
+    _validate(AnyRecord, record, "record")
     kind, candidate = record["kind"], record.get("candidate")
     if kind == "trial" and isinstance(candidate, Encoded) and candidate.text.startswith("{"):
         record = record | {"candidate": {}}  # any JSON object is a valid candidate, so it need not be decoded
     if kind in _KNOWN_KINDS:
         _validate(_KNOWN_KINDS[kind], record, kind)
     elif kind == "heuristic" and record.get("format") == 1:
-        _validate(_HEURISTIC, record, kind)
+        _validate(Heuristic, record, kind)
 
 
 def validate_workload(workload: Any) -> None:
     """Raises InputError, naming the first bad field."""
-    _validate(_WORKLOAD, workload, "workload")
+    _validate(Workload, workload, "workload")
 
 
-def _validate(adapter: TypeAdapter[Any], value: Any, what: str) -> None:
+def _validate(record_type: Any, value: Any, what: str) -> None:
     try:
-        adapter.validator.validate_python(value, strict=True)
+        _adapter(record_type).validator.validate_python(value, strict=True)
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
         field = ".".join(map(str, first["loc"]))

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, bindparam, select
 
 from farm.canonical import canonical, digest
 from farm.database.json_list import JsonList
@@ -17,6 +17,14 @@ from farm.records.types import Candidate, TaskId, Trial, Workload
 _MAX_RELATED_TASKS = 32
 _MAX_RELATED_BYTES = 3 << 20  # of JSON; a trace takes ten times that once it is parsed
 
+# These run for each task, and building a statement takes longer than running it.
+_TASKS_OF_WORKLOAD = select(tasks.c.task, tasks.c.hardware).where(tasks.c.workload == bindparam("workload"))
+_RANKED_TRIALS = (
+    select(records.c.serial)
+    .where(records.c.task == bindparam("task"), records.c.kind == "trial", records.c.status != "unchecked")
+    .order_by(records.c.status != "ok", records.c.microseconds, records.c.serial)
+)
+
 
 def seeds(connection: Connection, task: TaskId, limit: int) -> list[Candidate]:
     """Returns up to `limit` distinct, unrevoked candidates for the task's workload, the most promising first.
@@ -24,8 +32,9 @@ def seeds(connection: Connection, task: TaskId, limit: int) -> list[Candidate]:
     First come its winners on this class under other toolchains, then its fastest imported trials, which are unchecked,
     and then its winners on other classes of the same kind of device.
     """
+    if not (rows := connection.execute(_TASKS_OF_WORKLOAD, {"workload": task.workload}).all()):
+        return []
     revocations = Revocations(connection)
-    rows = connection.execute(select(tasks.c.task, tasks.c.hardware).where(tasks.c.workload == task.workload)).all()
     kind = device_kind(task.hardware)
     others = [row.task for row in rows if row.task != task_key(task) and device_kind(row.hardware) == kind]
     won = sorted(winners(connection, others, revocations).values(), key=lambda winner: -winner.final["time"])
@@ -110,7 +119,8 @@ def related(connection: Connection, keys: list[str], limit: int) -> Sequence[Tri
     Half of a share is the task's fastest trials. The other half is spread evenly over the rest, failures included.
     """
     revocations = Revocations(connection)
-    ranked = [_ranked_trials(connection, key, revocations) for key in keys]
+    query = _RANKED_TRIALS.where(revocations.unrevoked) if revocations.all else _RANKED_TRIALS
+    ranked = [list(connection.scalars(query, {"task": key}).all()) for key in keys]  # fastest first, failures last
     best_serials = [serials[0] for serials in ranked if serials]
     if sizes := [len(body) for body in bodies(connection, best_serials)]:
         limit = min(limit, max(len(ranked), _MAX_RELATED_BYTES // max(sizes)))
@@ -122,18 +132,6 @@ def related(connection: Connection, keys: list[str], limit: int) -> Sequence[Tri
         rest, wanted = serials[best:], share - best
         chosen += serials[:best] + [rest[index * len(rest) // wanted] for index in range(wanted)]
     return JsonList(list(bodies(connection, chosen)))
-
-
-def _ranked_trials(connection: Connection, task: str, revocations: Revocations) -> list[int]:
-    """Returns the serials of a task's checked, unrevoked trials, with the fastest first and the failures last."""
-    query = (
-        select(records.c.serial)
-        .where(
-            records.c.task == task, records.c.kind == "trial", records.c.status != "unchecked", revocations.unrevoked
-        )
-        .order_by(records.c.status != "ok", records.c.microseconds, records.c.serial)
-    )
-    return list(connection.scalars(query))
 
 
 def device_kind(hardware: str) -> str:

@@ -25,7 +25,6 @@ from farm.driver.task_run import TaskRun, with_settings
 from farm.driver.waiting import WaitingTasks
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
-from farm.records.labels import describe_workload
 from farm.records.types import TaskId, slowdown_of
 from farm.tuners.protocol import Task
 
@@ -243,7 +242,7 @@ def _report(queue: TaskQueue, run: TaskRun) -> TaskReport:
     rough_baseline = run.baseline if run.baseline < math.inf else None
     return TaskReport(
         id=run.id,
-        label=describe_workload(run.task.workload),
+        label=run.label,
         stage=run.stage,
         reused=run.reused,
         outcomes=dict(run.outcomes),

@@ -9,7 +9,7 @@ from farm.hardware.classes import HardwareClass
 from farm.hardware.slots import Slot
 
 _SMALLEST_BATCH = 8
-_MANY_SLOTS = 64
+_MANY_SLOTS, _VERY_MANY_GPUS = 64, 400
 
 
 class WorkerSlot(NamedTuple):
@@ -63,8 +63,11 @@ class QueueSlots:
             # A batch gives every core a build. A GPU times while all of those build, so it needs half as many again.
             inventory = workers[0].inventory
             cores_per_slot = len(inventory.cores) // len(inventory.slots(self._hardware))
-            builds = cores_per_slot * 3 // 2 if self._hardware.kind == "cuda" else cores_per_slot
-            self.batch_size = max(_SMALLEST_BATCH, builds) * (2 if self.are_many else 1)
+            is_gpu = self._hardware.kind == "cuda"
+            builds = cores_per_slot * 3 // 2 if is_gpu else cores_per_slot
+            # A call costs the driver as much as a dozen records do, so the more slots, the larger the batches.
+            factor = 4 if is_gpu and len(self.all) > _VERY_MANY_GPUS else 2 if self.are_many else 1
+            self.batch_size = max(_SMALLEST_BATCH, builds) * factor
 
     @property
     def capacity(self) -> int:
@@ -75,6 +78,11 @@ class QueueSlots:
     def are_many(self) -> bool:
         """Says whether there are so many that the driver's own time matters, and it should do less for each trial."""
         return len(self.all) > _MANY_SLOTS
+
+    @property
+    def worth_a_call(self) -> float:
+        """Returns the part of a batch that is worth a call of its own. Less waits until there is room for more."""
+        return 0.75 if self.are_many else 0.5
 
     @property
     def lookahead(self) -> int:
@@ -104,7 +112,7 @@ class QueueSlots:
         return self._most_load - self._load[slot]
 
     def open_slot(self) -> WorkerSlot | None:
-        """Returns the least loaded slot, if it has room for half a batch. Less is not worth a call."""
+        """Returns the least loaded slot, if it has room for enough to be worth a call."""
         load = min(self._by_load)
-        has_room = 2 * (self._most_load - load) >= self.batch_size
+        has_room = self._most_load - load >= self.worth_a_call * self.batch_size
         return next(iter(self._by_load[load])) if has_room else None

@@ -50,9 +50,11 @@ class SpilledTrials:
 
     def put(self, trials: Mapping[str, tuple[Trial, str]]) -> None:
         """Stores trials with their JSON, by key, in place of any earlier ones of their candidates."""
-        self._count += len(trials) - len(self.among(trials))
         rows = [(self._owner, key, *_times(trial), text) for key, (trial, text) in trials.items()]
-        _file().executemany("REPLACE INTO trials VALUES (?, ?, ?, ?, ?)", rows)
+        new = _file().executemany("INSERT OR IGNORE INTO trials VALUES (?, ?, ?, ?, ?)", rows).rowcount if rows else 0
+        self._count += new
+        if new < len(rows):
+            _file().executemany("REPLACE INTO trials VALUES (?, ?, ?, ?, ?)", rows)
 
     def times(self) -> dict[str, tuple[float, float]]:
         """Returns the steady and the measured time of each trial that passed, oldest first, without parsing any."""

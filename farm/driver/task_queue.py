@@ -78,7 +78,8 @@ class TaskQueue:
         room = self.slots.capacity + self.slots.lookahead - self.slots.total_load - active.unsent
         while active.to_refill and room > 0:
             room -= self._request_candidates(run := active.to_refill.pop())
-            active.check_if_over(run)
+            if not run.proposed:  # or else it is looked at when a slot has room
+                active.check_if_over(run)
 
     def end(self, run: TaskRun, error: str | None = None) -> None:
         """Marks a task as done, or with an `error` as failed, and frees what the driver and the workers hold for it."""
@@ -135,7 +136,7 @@ class TaskQueue:
         window = min(self.slots.capacity + spare, budget.most_in_flight(run.most_trials, run.trials))
         unsent = searchers.requested + len(run.proposed)
         room, allowance = window - run.in_flight - unsent, self._allowance(run) - unsent
-        if allowance < 1 or 2 * room < min(self.slots.batch_size, window / 2, allowance):
+        if allowance < 1 or room < self.slots.worth_a_call * min(self.slots.batch_size, window / 2, allowance):
             return 0  # too few to be worth a call
         searchers.grow(self.slots.cores / len(self.active), allowance)
         most_each = min(batch_for_each_slot, _LARGEST_PROPOSAL)

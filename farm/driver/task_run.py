@@ -4,6 +4,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, TypeVar
 
 from farm.campaign.plan import Item
@@ -13,6 +14,7 @@ from farm.driver.budget import more_generous, most_trials
 from farm.driver.searchers import Searchers
 from farm.driver.trials import TaskTrials
 from farm.records.history import History
+from farm.records.labels import describe_workload
 from farm.records.types import Candidate, TaskId, names_of
 from farm.tuners.entry import Budget
 from farm.tuners.protocol import Case, Task
@@ -74,6 +76,10 @@ class TaskRun:
     def __post_init__(self) -> None:
         self.trials = TaskTrials(self.task, History())
         self.names = names_of(self.task.workload)  # from every entry that it stands for
+
+    @cached_property
+    def label(self) -> str:
+        return describe_workload(self.task.workload)
 
     @property
     def has_ended(self) -> bool:

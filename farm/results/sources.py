@@ -77,6 +77,12 @@ def open_as_store(text: str | None, problems: list[str]) -> Iterator[Store]:
 
 def _open_path(path: Path) -> RecordSource:
     """Opens a tuner's work directory, AutoHeuristic logs, a SQLite database or its folder, or a file of records."""
+    start = b""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(len(_SQLITE_MAGIC))
+    if start == _SQLITE_MAGIC:  # first, since the tuners are slow to import
+        return _open_database(str(path.absolute()))
     for read in (*(tuner.read_foreign for tuner in tuners().values()), read_logs):
         if imported := read(path):
             items = chain(
@@ -89,14 +95,9 @@ def _open_path(path: Path) -> RecordSource:
         return _open_database(str(path.absolute() / "farm.db"))
     if (path / "manifest.json").is_file():
         raise InputError(f"{path} is a pulled folder, which holds no records: name the database that it came from")
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(len(_SQLITE_MAGIC))
-        if start == _SQLITE_MAGIC:
-            return _open_database(str(path.absolute()))
-        if start.startswith(b"{") or path.suffix == ".jsonl":
-            known = KnownRecords()
-            return replace(_open_items(str(path), read_archive(path, str(path), known)), known=known)
+    if path.is_file() and (start.startswith(b"{") or path.suffix == ".jsonl"):
+        known = KnownRecords()
+        return replace(_open_items(str(path), read_archive(path, str(path), known)), known=known)
     raise InputError(
         f"{path} is not a farm database, an MLflow store, a file of records, an AutoHeuristic log "
         "or a tuner's work directory"

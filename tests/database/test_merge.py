@@ -237,3 +237,14 @@ def test_damage_inside_a_database_is_found(tmp_path, old, new, cause):
             connection.execute("UPDATE records SET body = replace(body, ?, ?)", (old, new))
         (problem,) = read_store(source)
     assert cause in problem.cause
+
+
+def test_a_repeated_merge_finds_every_new_record_across_pages(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("farm.database.known.PAGE_ROWS", 3)
+    records, source = [trial(block, 5.0) for block in range(20)], tmp_path / "a b?.db"
+    with closing(open_store(str(source), create=True)) as other:
+        other.add(records)
+    store.add([*records[::4], *records[1::4], records[2], trial(99, 5.0)])
+    counts = [vars(merge_source(store, open_source(str(source)), "", pytest.fail)) for _ in range(2)]
+    assert [(each["added"], each["known"]) for each in counts] == [(9, 11), (0, 20)]
+    assert len(list(store.records())) == 21

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from farm.driver.task_queue import TaskQueue
-from tests.support.simulated_node import SimulatedWorker, cpu_node
+from tests.support.simulated_node import Durations, SimulatedWorker, cpu_node
 from tests.support.toys import toy
 
 
@@ -33,3 +33,11 @@ def test_a_large_cluster_is_used_and_only_a_tasks_own_workers_hear_of_its_end(si
     assert all(node.uses for node in nodes)
     used = {(node.name, use.task) for node in nodes for use in node.uses}
     assert len(used) <= calls["release"] <= len(used) + 40  # each task also has a searcher's worker
+
+
+def test_a_task_that_waits_for_a_slot_is_left_alone(simulation, monkeypatch):
+    calls = count_calls(monkeypatch, TaskQueue, "_finish_search")
+    entries = (toy(f"t{n}", count=3) for n in range(20))
+    run = simulation(*entries, nodes=[cpu_node("a", durations=Durations(trial=10))]).run()
+    assert [task.stage for task in run.tasks] == ["done"] * 20
+    assert calls.total() < 10 * 20
