@@ -19,7 +19,7 @@ class _ByKeyword(torch.nn.Module):
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
-        self.module = module
+        self.module, self.training = module, module.training
 
     def forward(self, inputs: dict[str, Any]) -> Any:
         return self.module(**inputs)
@@ -27,16 +27,17 @@ class _ByKeyword(torch.nn.Module):
 
 @dataclass(frozen=True)
 class UserModel:
-    """Holds a user's module, in eval mode, with its example inputs."""
+    """Holds a user's module with its example inputs."""
 
     module: torch.nn.Module
     inputs: tuple[Any, ...]
 
     @staticmethod
-    def load(root: Path, place: str, shape: Json) -> "UserModel":
+    def load(root: Path, place: str, shape: Json, training: bool = False) -> "UserModel":
         """Calls the user's function `place` with `shape`, and raises InputError if it gives no model.
 
-        It seeds torch first, so that every process gets the same weights and inputs.
+        It seeds torch first, so that every process gets the same weights and inputs. The module is put in eval mode,
+        or for `training` in train mode. If it is in that already, the parts that the user froze stay in eval mode.
         """
         function = load_object(root, place)
         torch.manual_seed(0)
@@ -47,8 +48,12 @@ class UserModel:
         is_pair = isinstance(made, tuple | list) and len(made) == 2
         if not (is_pair and isinstance(made[0], torch.nn.Module) and isinstance(made[1], tuple | list | Mapping)):
             raise InputError(f"{place} should return (a torch.nn.Module, a tuple or a dict of example inputs)")
+        if not training:
+            made[0].eval()
+        elif not made[0].training:
+            made[0].train()
         module, inputs = (_ByKeyword(made[0]), [dict(made[1])]) if isinstance(made[1], Mapping) else made
-        return UserModel(module.eval(), tuple(inputs))
+        return UserModel(module, tuple(inputs))
 
     def compiled(self, backend: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(self.module, backend=backend, dynamic=False)

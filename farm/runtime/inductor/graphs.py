@@ -13,8 +13,12 @@ from farm.canonical import Json, digest
 
 
 def graph_key(graph: GraphModule, inputs: Sequence[Any]) -> str:
-    """Hashes a graph's operations, shapes, strides, dtypes and precision, but not names, weights or device numbers."""
-    return digest([_structure(graph), [described(value) for value in inputs], graph_state(graph, inputs)])
+    """Hashes a graph's operations, shapes, strides, dtypes and precision, but not names, weights or device numbers.
+
+    For a graph that records gradients it also hashes which inputs get one, since that shapes the backward graph.
+    """
+    parts = [_structure(graph), [described(value) for value in inputs], graph_state(graph, inputs)]
+    return digest(parts + [[getattr(value, "requires_grad", False) for value in inputs]] * needs_gradients(inputs))
 
 
 def graph_state(graph: GraphModule, inputs: Sequence[Any]) -> Json:
@@ -29,7 +33,8 @@ def graph_state(graph: GraphModule, inputs: Sequence[Any]) -> Json:
 
 def inputs_key(inputs: Sequence[Any]) -> str:
     """Hashes a graph's tensor inputs, alike whether it was traced with fixed shapes or with dynamic ones."""
-    return digest(sorted(described(value) for value in inputs if isinstance(value, torch.Tensor) and value.ndim))
+    tensors = sorted(described(value) for value in inputs if isinstance(value, torch.Tensor) and value.ndim)
+    return digest(tensors + ["gradients"] * needs_gradients(inputs))
 
 
 def is_dynamic(inputs: Sequence[Any]) -> bool:

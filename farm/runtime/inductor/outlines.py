@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from farm.canonical import digest
-from farm.runtime.inductor.graphs import described, graph_state
+from farm.runtime.inductor.graphs import described, graph_state, needs_gradients
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (int, float, *_SYMBOLIC)
@@ -87,7 +87,7 @@ class _Describer:
         if value.layout == torch.strided:
             for size, stride in zip(value.shape, value.stride(), strict=True):
                 self._number(0 if isinstance(size, int) and size == 1 else stride)  # that of one element means nothing
-        return [str(value.dtype), str(value.layout), sizes]
+        return [str(value.dtype), str(value.layout), sizes] + ["gradient"] * needs_gradients([value])
 
     def _operation(self, node: Node) -> Any:
         if node.op in ("get_attr", "call_module"):

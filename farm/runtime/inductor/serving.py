@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -21,6 +21,9 @@ from farm.runtime.inductor.predictor import heuristics_by_operator
 from farm.runtime.inductor.ranges import TunedRange, TunedRanges
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME, toolchain
+
+if TYPE_CHECKING:
+    from farm.runtime.inductor.adapter.choices import LoweringReport
 
 _RETRACING = "tracing again with fixed shapes"
 
@@ -82,10 +85,14 @@ def _compile(graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
             failure = error
     compiled = compile_as_usual(graph, inputs, **keywords)  # if this fails too, the fault is not farm's
     if activation and failure:
-        if _forbids_misses(activation):
-            raise MissError(f"torch.compile: {describe_failure('serving recipes', failure)}") from failure
-        report_failure("serving recipes", failure)
+        _failed(activation, "serving recipes", failure)
     return compiled
+
+
+def _failed(activation: Activation, feature: str, failure: Exception) -> None:
+    if _forbids_misses(activation):
+        raise MissError(f"torch.compile: {describe_failure(feature, failure)}") from failure
+    report_failure(feature, failure)
 
 
 def _compile_with_winners(activation: Activation, graph: Any, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -109,11 +116,10 @@ def _compile_with_winners(activation: Activation, graph: Any, inputs: Sequence[A
         _miss(activation, winners.why_empty or "the program has its own InductorChoices")
         return None
 
-    is_frozen = freezes_weights(keywords.get("config_patches"))
-    may_match = may_retrace and not (is_frozen or needs_gradients(inputs))
+    is_frozen = freezes_weights(keywords.get("config_patches")) and not needs_gradients(inputs)
     outline = Outline.of(graph, inputs) if winners.ranges and not is_frozen else Outline()
     ranges = winners.ranges.like(outline)
-    if may_match and is_dynamic(inputs) and inputs_key(inputs) in winners.inputs:
+    if may_retrace and not is_frozen and is_dynamic(inputs) and inputs_key(inputs) in winners.inputs:
         with optional(_RETRACING):
             retrace_with_fixed_shapes(despite_dynamic=bool(ranges))
     key, covering = graph_key(graph, inputs), next((each for each in ranges if each.covers(outline)), None)
@@ -127,16 +133,28 @@ def _compile_with_winners(activation: Activation, graph: Any, inputs: Sequence[A
         _miss(activation, f"no fusion settings for graph {key[:12]}: {_why_missing(inputs, is_frozen, ranges)}")
         if ranges:
             _keep_outside(ranges, graph, outline)
-    compiled, report = compile_with(recipe, hardware.name, graph, inputs, may_search=may_search, **keywords)
+    keywords = keywords | {"may_search": may_search, "on_backward": partial(_report_backward, activation)}
+    compiled, report = compile_with(recipe, hardware.name, graph, inputs, **keywords)
     if has_artifacts and not report.is_cached:
         _warn(f"the compiled artifacts lack graph {key[:12]} in this mode; it was compiled afresh")
+    if report.is_cached and recipe.heuristics and not report.predicted:
+        _warn(f"the cached code of graph {key[:12]} may hold GEMM choices that are predicted, not checked")
+    _report_lowering(activation, report)
+    return compiled
+
+
+def _report_lowering(activation: Activation, report: "LoweringReport") -> None:
     if report.predicted:
         _warn(f"the choices for {', '.join(dict.fromkeys(report.predicted))} are predicted, not checked")
-    elif report.is_cached and recipe.heuristics:
-        _warn(f"the cached code of graph {key[:12]} may hold GEMM choices that are predicted, not checked")
     if report.missed:
         _miss(activation, f"no GEMM choice for {', '.join(dict.fromkeys(report.missed))}")
-    return compiled
+
+
+def _report_backward(activation: Activation, report: "LoweringReport", failure: Exception | None) -> None:
+    if failure:
+        _failed(activation, "serving a backward graph", failure)
+    else:
+        _report_lowering(activation, report)
 
 
 def _keep_within(
@@ -162,15 +180,16 @@ def _keep_outside(ranges: list[TunedRange], graph: Any, outline: Outline) -> Non
 
 
 def _why_missing(inputs: Sequence[Any], is_frozen: bool, ranges: list[TunedRange]) -> str:
-    if needs_gradients(inputs):
-        return "it records gradients, and models are tuned for inference, as under torch.no_grad()"
     if is_frozen:
         return "its weights are frozen, and models are tuned without `freezing`"
     if ranges:
         tuned = (", ".join(f"{name} {low} to {high}" for name, (low, high) in x.bounds.items()) for x in ranges)
         return f"its sizes are outside the tuned ranges ({'; '.join(dict.fromkeys(tuned))})"
     if is_dynamic(inputs):
-        return "its shapes are dynamic, and no model with these operations was tuned with `ranges`"
+        keys = "`training` and `ranges`" if needs_gradients(inputs) else "`ranges`"
+        return f"its shapes are dynamic, and no model with these operations was tuned with {keys}"
+    if needs_gradients(inputs):
+        return "it records gradients, and no model with these operations, shapes and gradients was tuned for `training`"
     return "no tuned model has these operations, shapes and dtypes"
 
 

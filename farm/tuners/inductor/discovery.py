@@ -18,7 +18,7 @@ from farm.runtime.inductor.adapter.compiling import analyse, lacking_options, un
 from farm.runtime.inductor.graphs import graph_key, inputs_key
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME
-from farm.tuners.inductor.model import InductorModel
+from farm.tuners.inductor.model import MODE_KEYS, InductorModel
 from farm.tuners.inductor.ranged import load_examples, ranged_graphs
 from farm.tuners.inductor.tasks import CHECK_VERSION, gemm_task, gemm_workload, model_task
 from farm.tuners.inductor.tensors import plain_parts, tensors_in
@@ -98,7 +98,7 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
     }
     inputs = _fingerprint([*tensors_in(model.inputs), *model.module.parameters()])
     check = [CHECK_VERSION, workload["key"], inputs, *[f"{model.calls} calls"] * (model.calls > 1)]
-    case = Case(inputs[:16], "reference", digest(check), spec)
+    case = Case(inputs[:16], "agreement" if model.backward and model.is_random else "reference", digest(check), spec)
     return [*tasks, model_task(workload, case, space)]
 
 
@@ -107,15 +107,15 @@ def _loaded(request: Request, site: Site) -> tuple[InductorModel, Json, Json]:
 
     A range's model has the typical sizes.
     """
-    place = request.spec["inductor"]
+    spec = {key: request.spec[key] for key in ("inductor", *MODE_KEYS) if key in request.spec}
     if "range" not in request.spec:
-        model = InductorModel.load(site.root, place, request.shape).to(site.hardware.device)
+        model = InductorModel.load(site.root, spec["inductor"], request.shape, spec).to(site.hardware.device)
         model.require_working()
-        return model, {"inductor": place, "shape": request.shape}, {}
+        return model, spec | {"shape": request.shape}, {}
     ranged = RangedShape(**request.spec["range"])
-    examples = load_examples(site, place, ranged)
+    examples = load_examples(site, spec, ranged)
     sizes, model = examples[0]
-    spec = {"inductor": place, "shape": ranged.fixed | sizes, "range": request.spec["range"], "dynamic": model.dynamic}
+    spec |= {"shape": ranged.fixed | sizes, "range": request.spec["range"], "dynamic": model.dynamic}
     bounds = {name: list(ends) for name, ends in ranged.bounds.items()}
     return model, spec, {"bounds": bounds, "ranges": ranged_graphs(examples, ranged)}
 
@@ -137,7 +137,7 @@ def _analysed(model: InductorModel, settings: Json, last_call_only: bool = False
     with unlimited_recompiles():
         if last_call_only:
             with model.repeating():
-                model.compiled(backend.__call__)(*model.inputs)
+                model.forward(model.compiled(backend.__call__))
         else:
             model.run(model.compiled(backend.__call__))
     torch.compiler.reset()
@@ -145,7 +145,10 @@ def _analysed(model: InductorModel, settings: Json, last_call_only: bool = False
 
 
 def _work(model: InductorModel, report: LoweringReport, device: str) -> Work:
-    """Returns the model's arithmetic, and the traffic that no fusion can spare it: reading weights and inputs once."""
+    """Returns the model's arithmetic, and the traffic that no fusion can spare it: reading weights and inputs once.
+
+    Training also writes their gradients.
+    """
     layers = (each for each in model.module.modules() if not isinstance(each, torch.nn.Embedding))  # partly read
     tensors = {*(weight for layer in layers for weight in layer.parameters(recurse=False)), *tensors_in(model.inputs)}
     tensors = {part for tensor in tensors for part in plain_parts(tensor)}
@@ -154,11 +157,14 @@ def _work(model: InductorModel, report: LoweringReport, device: str) -> Work:
         if tensor.is_floating_point():
             sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
     dtype = max(sizes, key=sizes.__getitem__, default="float32")
+    if dtype == "float32" and model.autocast:
+        dtype = str(model.autocast).removeprefix("torch.")
     if dtype == "float32" and device == "cuda" and (model.tf32 or report.has_convolutions):
         dtype = "tfloat32"  # cuDNN convolves in TF32 by default
     moved = sum(size for _, size in report.kernels)
     flops = sum(flops for flops, _ in report.operations.values())
-    return {"flops": flops, "bytes": min(moved, sum(tensor.nbytes for tensor in tensors)), "dtype": dtype}
+    gradients = (part for leaf in model.leaves for part in plain_parts(leaf))
+    return {"flops": flops, "bytes": min(moved, sum(x.nbytes for x in (*tensors, *gradients))), "dtype": dtype}
 
 
 def _device_limits(device: str) -> Json:

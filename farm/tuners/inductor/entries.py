@@ -3,6 +3,7 @@
 import math
 from dataclasses import asdict
 from itertools import pairwise
+from typing import Literal
 
 from pydantic import Field, JsonValue, field_validator
 
@@ -23,6 +24,10 @@ class InductorEntry(Entry):
     inductor: str = Field(description="file.py:name of a function of the shape that returns (module, example inputs).")
     shapes: OneOrMore[Shape] = Field([{}])
     ranges: Ranges | None = None
+    training: bool = Field(False, description="Whether to tune the forward and the backward pass, in train mode.")
+    autocast: Literal["bfloat16", "float16"] | None = Field(
+        None, description="The dtype of a torch.autocast around the program's call of the compiled model."
+    )
     space: dict[str, OneOrMore[JsonValue]] | None = Field(
         None, description="Fusion settings and the values to try, in place of those that the farm picks."
     )
@@ -43,6 +48,7 @@ class InductorEntry(Entry):
         """Returns a request for each listed shape, and one for each part of the ranges."""
         definition, name = sources.function(self.inductor), self.name or self.inductor.rpartition(":")[2]
         spec = self.model_dump(mode="json", include={"inductor", "space", "gemm_trials", "fusion_trials"})
+        spec |= self.model_dump(include={"training", "autocast"}, exclude_defaults=True)
         if not self.ranges:
             for shape in self.shapes:
                 require_callable_with(definition, self.inductor, shape)

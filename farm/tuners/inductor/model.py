@@ -1,7 +1,7 @@
 """Runs an `inductor:` entry's model so that every run starts from the same state, and finds its expected outputs."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,11 +17,13 @@ from farm.measure.outputs import Expected, require_checkable, tolerance
 from farm.tuners.inductor.precision import allows_tf32, as_in_a_new_process, use_tf32
 from farm.tuners.inductor.snapshots import Snapshot
 from farm.tuners.inductor.tensors import is_same, map_tensors, moved, plain_parts, tensors_in
+from farm.tuners.inductor.training import Backward
 from farm.tuners.user_model import EagerOutputs, UserModel
 
 _REDUCTION = 1024  # the length of a typical sum in a model
 _MARGIN = 3  # times eager mode's own error, since the compiled model has as much again
 _LOOSEST = 0.25
+MODE_KEYS = ("training", "autocast")  # the keys of an entry that say how its model is run
 
 
 @dataclass(frozen=True)
@@ -45,17 +47,23 @@ class InductorModel(UserModel):
 
     tf32: bool  # whether the user's code switched TF32 products on
     dynamic: list[list[int]] | None = None  # in a range, the dimensions of each input tensor that vary
+    backward: Backward | None = None  # in training, every call is followed by this
+    autocast: torch.dtype | None = None
+    device: str = "cpu"
 
     @staticmethod
-    def load(root: Path, place: str, shape: Json) -> "InductorModel":
+    def load(root: Path, place: str, shape: Json, mode: Mapping[str, Any] | None = None) -> "InductorModel":
+        """Calls the user's function `place` with `shape`. `mode` is a spec that may have the `MODE_KEYS`."""
+        training, autocast = ((mode or {}).get(key) for key in MODE_KEYS)
         with as_in_a_new_process(root, place):
-            model = UserModel.load(root, place, shape)
-        return InductorModel(model.module, model.inputs, allows_tf32())
+            model = UserModel.load(root, place, shape, bool(training))
+        backward, dtype = Backward() if training else None, getattr(torch, autocast) if autocast else None
+        return InductorModel(model.module, model.inputs, allows_tf32(), backward=backward, autocast=dtype)
 
     def to(self, device: str, weights: bool = True) -> "InductorModel":
         """Moves the model to a device. Without `weights`, a GPU gets uninitialised ones, which is enough to compile."""
         module = self.module.to(device) if weights or device == "cpu" else self.module.to_empty(device=device)
-        return replace(self, module=module, inputs=moved(self.inputs, device))
+        return replace(self, module=module, inputs=moved(self.inputs, device, bool(self.backward)), device=device)
 
     def compiled(self, backend: Callable[..., Any]) -> Callable[..., Any]:
         """Compiles the module. In a range, the example inputs are marked here, so that no timed call pays for that."""
@@ -72,27 +80,71 @@ class InductorModel(UserModel):
             self.run(self.module)
         except Exception as error:
             raise InputError(f"the model fails on its example inputs: {type(error).__name__}: {error}") from error
+        if self.backward:
+            with self.repeating():
+                if all(gradient is None for gradient in self.step(self.module)[1]):
+                    raise InputError("`training` is set, but no output depends on a tensor that requires a gradient")
+
+    @cached_property
+    def leaves(self) -> dict[torch.Tensor, str]:
+        """Returns the weights and inputs that training differentiates by, with their names."""
+        inputs = ((f"input {number}", tensor) for number, tensor in enumerate(tensors_in(self.inputs)))
+        named = [*self.module.named_parameters(), *inputs] if self.backward else []
+        return {tensor: name for name, tensor in named if tensor.requires_grad}
+
+    def forward(self, function: Callable[..., Any]) -> Any:
+        """Calls `function`, which is the module or a compiled form of it, on the example inputs."""
+        if not self.autocast:
+            return function(*self.inputs)
+        with torch.autocast(self.device, self.autocast):
+            return function(*self.inputs)
+
+    def step(self, function: Callable[..., Any]) -> tuple[Any, list[torch.Tensor | None]]:
+        """Returns the result of `forward`, and in training the gradient of each of the `leaves`."""
+        result = self.forward(function)
+        return result, self.backward(tensors_in(result), list(self.leaves)) if self.backward else []
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Says whether the model's results depend on torch's random numbers, as they do with dropout."""
+        generator = torch.cuda if self.device == "cuda" else torch
+        torch.manual_seed(1)
+        untouched = [torch.get_rng_state(), generator.get_rng_state()]
+        other = self.run(self.module, seed=1)
+        if all(map(torch.equal, untouched, [torch.get_rng_state(), generator.get_rng_state()])):
+            return False
+        return not all(map(is_same, other, self.run(self.module)))
 
     @property
     def calls(self) -> int:
         """Returns the number of calls in a run, which is 2 if the model changes itself and otherwise 1."""
         return self._states.calls
 
-    def run(self, function: Callable[..., Any]) -> list[torch.Tensor]:
-        """Calls `function`, which is the module or a compiled form of it, `calls` times on the example inputs.
+    def run(self, function: Callable[..., Any], seed: int = 0) -> list[torch.Tensor]:
+        return [tensor for _, tensor in self.named_results(function, seed)]
 
-        For each call it returns the tensors of the result, and then the inputs, buffers and weights that have changed,
-        such as a decoder's cache.
+    def named_results(self, function: Callable[..., Any], seed: int = 0) -> list[tuple[str, torch.Tensor]]:
+        """Takes `calls` steps with `function`, which is the module or a compiled form of it.
+
+        For each it returns the tensors of the result, then the inputs, buffers and weights that have changed, such as a
+        decoder's cache, and then the gradients. Training draws its random numbers from `seed`.
         """
-        states, results = self._states, list[torch.Tensor]()
+        states, results = self._states, list[tuple[str, torch.Tensor]]()
+        if self.backward:
+            torch.manual_seed(seed)
         both = Snapshot(states.module.saved | states.inputs.saved)
         before = {name: both.values_of(tensor) for name, tensor in self._tensors().items()}
         with self._restoring(states.module, states.inputs):
             for _ in range(states.calls):
-                returned = tensors_in(function(*self.inputs))
-                now = self._tensors().items()
-                changed = [each for name, each in now if name not in before or not is_same(each, before[name])]
-                results += (part.clone() for tensor in (*returned, *changed) for part in plain_parts(tensor))
+                returned, gradients = self.step(function)
+                named = [(f"output {number}", tensor) for number, tensor in enumerate(tensors_in(returned))]
+                for name, tensor in self._tensors().items():
+                    if name not in before or not is_same(tensor, before[name]):
+                        named.append((name if isinstance(name, str) else f"input {name}", tensor))
+                for (leaf, name), gradient in zip(self.leaves.items(), gradients, strict=True):
+                    dense = torch.zeros_like(leaf) if gradient is None else gradient.to_dense()
+                    named.append((f"the gradient of {name}", dense))
+                results += ((name, part.clone()) for name, tensor in named for part in plain_parts(tensor))
                 states.inputs.changed().restore()
         return results
 
@@ -117,25 +169,25 @@ class InductorModel(UserModel):
         inputs = Snapshot.of(self.inputs)
         if any(map(torch.nn.parameter.is_lazy, self._tensors().values())):
             with self._restoring(inputs):
-                self.module(*self.inputs)  # torch.compile, too, makes a lazy module's weights before it traces
+                self.forward(self.module)  # torch.compile, too, makes a lazy module's weights before it traces
         module = Snapshot.of(self.module)
         with self._restoring(module, inputs):
-            self.module(*self.inputs)
+            self.forward(self.module)
             own, given = module.changed(), inputs.changed()
             constant = frozenset(map(id, self.module.parameters())).difference(own.saved)
             if own.saved:
                 given.restore()
                 later = Snapshot.of((self.module, self.inputs), skipping=constant)
                 with suppress(Exception):  # these inputs may suit a first call only
-                    self.module(*self.inputs)
+                    self.forward(self.module)
                     return _States(2, module.without(constant), inputs, later, later.changed())
             return _States(1, module.without(constant), inputs, Snapshot({}), Snapshot(own.saved | given.saved))
 
     @contextmanager
     def _restoring(self, *snapshots: Snapshot) -> Iterator[None]:
-        """Switches gradients off and TF32 to the model's setting, and afterwards restores the snapshots."""
+        """Switches gradients and TF32 to the model's settings, and afterwards restores the snapshots."""
         use_tf32(self.tf32)
-        with torch.no_grad():
+        with torch.set_grad_enabled(bool(self.backward)):
             try:
                 yield
             finally:
@@ -165,7 +217,8 @@ def calibrated_outputs(model: InductorModel) -> EagerOutputs:
 def _eager_error(model: InductorModel, tensors: list[torch.Tensor]) -> float:
     """Estimates the relative error of the model's own `tensors`, by running a copy of it in a wider dtype."""
     floats = [each for each in (*tensors, *model.module.parameters()) if each.is_floating_point()]
-    coarsest = min((each.dtype for each in floats), key=lambda dtype: dtype.itemsize, default=torch.float32)
+    dtypes = [each.dtype for each in floats] + ([model.autocast] if model.autocast else [])
+    coarsest = min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
     relative = tolerance(coarsest, _REDUCTION)
     try:
         wide = model.widened(torch.float32 if coarsest.itemsize < 4 else torch.float64)

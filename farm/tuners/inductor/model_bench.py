@@ -12,17 +12,24 @@ import torch
 from farm.measure.outcomes import BuildError
 from farm.measure.timers import timer
 from farm.records.types import Candidate
-from farm.runtime.inductor.adapter.compiling import StopCompilation, compile_with, unlimited_recompiles
+from farm.runtime.inductor.adapter.compiling import (
+    StopCompilation,
+    backward_at_once,
+    compile_with,
+    unlimited_recompiles,
+)
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor.gemm_bench import classifying_resource_errors, poison_next_allocations
 from farm.tuners.inductor.model import InductorModel, calibrated_outputs
 from farm.tuners.inductor.precision import use_tf32
 from farm.tuners.inductor.ranged import load_examples, timing_weight
+from farm.tuners.inductor.training_check import TrainingResults
 from farm.tuners.protocol import Bench, Case, Site, Task
 from farm.tuners.ranges import RangedShape
 from farm.tuners.user_model import EagerOutputs
 
 _Weighted = list[tuple[InductorModel, int]]
+_Checked = list[tuple[InductorModel, EagerOutputs | TrainingResults]]
 
 _loaded: "weakref.WeakSet[RecipeKernel]" = weakref.WeakSet()
 
@@ -34,7 +41,8 @@ class _Backend:
         self._recipe, self._hardware = Recipe.of(candidate), site.hardware.name
 
     def __call__(self, graph: Any, inputs: Sequence[Any]) -> Any:
-        compiled, report = compile_with(self._recipe, self._hardware, graph, inputs)
+        with backward_at_once():
+            compiled, report = compile_with(self._recipe, self._hardware, graph, inputs)
         if refused := {str(gemm) for gemm in report.gemms} & set(report.missed):
             raise BuildError(f"Inductor does not offer the chosen template for {', '.join(sorted(refused))}")
         return compiled
@@ -59,9 +67,10 @@ def fill_cache(task: Task, candidate: Candidate, site: Site) -> None:
     threads = torch.get_num_threads()
     torch.set_num_threads(site.hardware.threads)  # C++ is generated for a number of threads
     use_tf32(model.tf32)
+    gradients = torch.enable_grad() if model.backward else torch.no_grad()
     try:
-        with suppress(StopCompilation), classifying_resource_errors(), unlimited_recompiles(), torch.no_grad():
-            model.compiled(compile_and_leave)(*model.inputs)
+        with suppress(StopCompilation), classifying_resource_errors(), unlimited_recompiles(), gradients:
+            model.forward(model.compiled(compile_and_leave))
     finally:
         torch.set_num_threads(threads)
         torch.compiler.reset()
@@ -76,7 +85,7 @@ class RecipeBench(Bench):
         self._site = site
         self.cache = "cold" if site.hardware.kind == "cuda" else "warm"
         examples = [_weighted_examples(case, site) for case in task.cases]
-        self._cases = [(model, calibrated_outputs(model)) for each in examples for model, _ in each]
+        self._cases = [(model, self._right_results(model)) for each in examples for model, _ in each]
         self._timed = [(model, weight) for model, weight in examples[0] if weight]
 
     def load(self, candidate: Candidate, artifact: None) -> "RecipeKernel":
@@ -86,15 +95,20 @@ class RecipeBench(Bench):
         _loaded.add(kernel)
         return kernel
 
+    def _right_results(self, model: InductorModel) -> EagerOutputs | TrainingResults:
+        """Returns eager mode's results. For a random model they are Inductor's own, which draws other numbers."""
+        if not model.backward:
+            return calibrated_outputs(model)
+        with unlimited_recompiles():
+            return TrainingResults(model, model.compiled(_Backend({}, self._site)) if model.is_random else model.module)
+
 
 class RecipeKernel:
     """Checks one recipe on every case, and times it on the first: for a range, at several sizes with weights."""
 
-    def __init__(
-        self, cases: list[tuple[InductorModel, EagerOutputs]], timed: _Weighted, backend: _Backend, device: str
-    ) -> None:
+    def __init__(self, cases: _Checked, timed: _Weighted, backend: _Backend, device: str) -> None:
         self._cases, self._backend, self._timed = cases, backend, timed
-        self._timers = [timer(device, partial(x.compiled(backend), *x.inputs), x.undo_call) for x, _ in timed]
+        self._timers = [timer(device, partial(x.step, x.compiled(backend)), x.undo_call) for x, _ in timed]
 
     def check(self) -> None:
         for model, eager in self._cases:
@@ -112,7 +126,7 @@ class RecipeKernel:
 
 
 def _load_model(case: Case, site: Site) -> InductorModel:
-    model = InductorModel.load(site.root, case.spec["inductor"], case.spec["shape"])
+    model = InductorModel.load(site.root, case.spec["inductor"], case.spec["shape"], case.spec)
     return replace(model, dynamic=case.spec.get("dynamic"))
 
 
@@ -121,9 +135,7 @@ def _weighted_examples(case: Case, site: Site) -> _Weighted:
     if "range" not in case.spec:
         return [(_load_model(case, site).to(site.hardware.device), 1)]
     ranged = RangedShape(**case.spec["range"])
-    return [
-        (model, timing_weight(ranged, sizes)) for sizes, model in load_examples(site, case.spec["inductor"], ranged)
-    ]
+    return [(model, timing_weight(ranged, sizes)) for sizes, model in load_examples(site, case.spec, ranged)]
 
 
 def _on_poison(compiled: Callable[..., Any], outputs: list[torch.Tensor], *inputs: Any) -> Any:

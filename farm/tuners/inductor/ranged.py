@@ -25,9 +25,9 @@ Examples = list[tuple[Sizes, InductorModel]]
 _SIZES_OF_A_FIXED_DIMENSION = 3  # if Dynamo fixes a dimension at so many sizes, it will at every other one too
 
 
-def load_examples(site: Site, place: str, ranged: RangedShape) -> Examples:
+def load_examples(site: Site, spec: Json, ranged: RangedShape) -> Examples:
     """Returns the model on the device at each size to check, the typical one first. They share one module."""
-    model = RangedModel.load(partial(InductorModel.load, site.root, place), ranged)
+    model = RangedModel.load(partial(InductorModel.load, site.root, spec["inductor"], mode=spec), ranged)
     dynamic = [sorted(dimensions) for dimensions in model.dimensions]
     return [(sizes, replace(each, dynamic=dynamic).to(site.hardware.device)) for sizes, each in model.examples]
 
@@ -52,9 +52,7 @@ def ranged_graphs(examples: Examples, ranged: RangedShape) -> list[Json]:
     dynamic.require_dynamic()
     graphs = dynamic.described()
     # A program's first call is traced with fixed sizes, and Dynamo may then break the graph at other places.
-    fixed = [
-        (sizes, replace(x, inputs=map_tensors(torch.Tensor.detach, x.inputs), dynamic=None)) for sizes, x in examples
-    ]
+    fixed = [(sizes, replace(x, inputs=map_tensors(_unmarked, x.inputs), dynamic=None)) for sizes, x in examples]
     if not {each["outline"] for each in _Survey(fixed[:1], ranged).described()} <= {each["outline"] for each in graphs}:
         survey = _Survey(fixed, ranged)
         survey.generalise()
@@ -63,6 +61,10 @@ def ranged_graphs(examples: Examples, ranged: RangedShape) -> list[Json]:
     for graph in graphs:
         distinct.setdefault(canonical(graph | {"listed": {}}), graph)["listed"] |= graph["listed"]
     return list(distinct.values())
+
+
+def _unmarked(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
 @dataclass

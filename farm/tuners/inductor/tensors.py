@@ -87,8 +87,11 @@ def is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
     return all(torch.equal(_bytes(a), _bytes(b).to(a.device)) for a, b in zip(ours, theirs, strict=True))
 
 
-def moved(value: Any, device: str) -> Any:
-    """Copies a value's tensors to a device, keeping their strides and shared memory. `Tensor.to` would pack a slice."""
+def moved(value: Any, device: str, gradients: bool = False) -> Any:
+    """Copies a value's tensors to a device, keeping their strides and shared memory. `Tensor.to` would pack a slice.
+
+    With `gradients`, the copy of a tensor that requires a gradient does so too.
+    """
     copies: dict[int, torch.Tensor] = {}
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
@@ -100,7 +103,7 @@ def moved(value: Any, device: str) -> Any:
         memory = copies[storage.data_ptr()].untyped_storage()
         return tensor.new_empty(0, device=device).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    return map_tensors(move, value)
+    return map_tensors(lambda tensor: move(tensor).requires_grad_(gradients and tensor.requires_grad), value)
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,25 +2,28 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from importlib import import_module
 from typing import Any
 from unittest import mock
 
 import torch
 from torch._dynamo.utils import counters
+from torch._guards import TracingContext
 from torch._inductor import codecache, config
 from torch._inductor.choices import InductorChoices
 from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.virtualized import V
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from farm import __version__
 from farm.canonical import Json, digest
 from farm.records.types import Candidate
 from farm.runtime.inductor.adapter import Compiler, compile_as_usual
 from farm.runtime.inductor.adapter.choices import LoweringReport, RecipeChoices, operation_name, work_of
-from farm.runtime.inductor.adapter.failures import optional
+from farm.runtime.inductor.adapter.failures import is_failure, optional
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.recipes import OPTIONS, Recipe
 from farm.runtime.inductor.toolchain import RECIPES_VERSION
@@ -28,6 +31,9 @@ from farm.runtime.inductor.toolchain import RECIPES_VERSION
 # What mode="max-autotune" turns on. The farm has done the search for a graph that it tuned whole.
 _POINTWISE_SEARCHES = ("max_autotune_pointwise", "coordinate_descent_tuning")
 _SEARCHES = ("max_autotune", "max_autotune_gemm", *_POINTWISE_SEARCHES)
+
+# It gets the report on a backward graph, and the error if the recipe failed on that graph.
+BackwardListener = Callable[[LoweringReport, Exception | None], None]
 
 
 def has_custom_choices() -> bool:
@@ -50,11 +56,21 @@ def freezes_weights(options: Json | None) -> bool:
 
 
 def compile_with(
-    recipe: Recipe, hardware: str, graph: Any, inputs: Sequence[Any], *, may_search: bool = False, **keywords: Any
+    recipe: Recipe,
+    hardware: str,
+    graph: Any,
+    inputs: Sequence[Any],
+    *,
+    may_search: bool = False,
+    on_backward: BackwardListener | None = None,
+    **keywords: Any,
 ) -> tuple[Any, LoweringReport]:
     """Compiles a graph with a recipe. The options that the user passed to torch.compile override the recipe's.
 
     Unless `may_search` is set, it switches off the searches of mode="max-autotune".
+
+    A backward graph is compiled at the first `backward()`, long after this has returned. With `on_backward` it has a
+    report of its own, and is compiled as usual if the recipe fails on it.
     """
     report = LoweringReport()
     asked = keywords.pop("config_patches", None) or {}
@@ -68,15 +84,47 @@ def compile_with(
     stamp = digest([__version__, RECIPES_VERSION, hardware, asdict(recipe)])
     marked = patches.get("unsafe_marked_cacheable_functions", config.unsafe_marked_cacheable_functions)
     patches["unsafe_marked_cacheable_functions"] = marked | {__name__: stamp}
+    stock_inner = keywords.pop("inner_compile", compile_fx_inner)
+
+    def inner_compile(lowered: Any, *arguments: Any, **inner_keywords: Any) -> Any:
+        if not inner_keywords.get("is_backward"):
+            return _following(RecipeChoices(recipe, report), stock_inner, lowered, *arguments, **inner_keywords)
+        with unset_fake_temporarily():  # a graph may hold real constants
+            own, spare = (LoweringReport(), copy.deepcopy(lowered)) if on_backward else (report, None)
+        try:
+            with _serving(own):
+                compiled = _following(RecipeChoices(recipe, own), stock_inner, lowered, *arguments, **inner_keywords)
+        except Exception as error:
+            if not (on_backward and is_failure(error)):
+                raise
+            with config.patch(unsafe_marked_cacheable_functions=marked):
+                compiled = stock_inner(spare, *arguments, **inner_keywords)  # if this fails, the fault is not farm's
+            on_backward(own, error)
+        else:
+            if on_backward:
+                on_backward(own, None)
+        return compiled
+
+    with _serving(report):
+        return compile_as_usual(graph, inputs, inner_compile=inner_compile, config_patches=patches, **keywords), report
+
+
+@contextmanager
+def _serving(report: LoweringReport) -> Iterator[None]:
+    """Speeds up the compilation in a `with` block, and notes in the report whether it came from the cache."""
     hits = counters["inductor"]["fxgraph_cache_hit"]
     with ExitStack() as patched:
         with optional("compiling kernels in threads"):
             from farm.runtime.inductor.adapter.threads import threads_until_workers_are_up
 
             patched.enter_context(threads_until_workers_are_up())
-        compiled = _compile(RecipeChoices(recipe, report), graph, inputs, config_patches=patches, **keywords)
+        yield
     report.is_cached = counters["inductor"]["fxgraph_cache_hit"] > hits
-    return compiled, report
+
+
+def backward_at_once() -> AbstractContextManager[Any]:
+    """Has each backward graph compiled with its forward graph, so that reaching it needs no run of the model."""
+    return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
 
 
 def _options(recipe: Recipe) -> Json:
@@ -86,18 +134,14 @@ def _options(recipe: Recipe) -> Json:
     return options | _present({"shape_padding": options.get("force_shape_pad", False)} if recipe.whole else {})
 
 
-def _compile(choices: RecipeChoices, graph: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
-    stock_inner = keywords.pop("inner_compile", compile_fx_inner)
+def _following(choices: RecipeChoices, inner_compile: Compiler, *arguments: Any, **keywords: Any) -> Any:
+    """Compiles one forward or backward graph of ATen operators, with Inductor's decisions made by `choices`."""
+    with V.set_choices_handler(choices), ExitStack() as patched:
+        if "row_elements_per_thread" in choices.recipe.settings:
+            from farm.runtime.inductor.adapter.launches import two_dimensional_rows
 
-    def inner_compile(*arguments: Any, **inner_keywords: Any) -> Any:
-        with V.set_choices_handler(choices), ExitStack() as patched:
-            if "row_elements_per_thread" in choices.recipe.settings:
-                from farm.runtime.inductor.adapter.launches import two_dimensional_rows
-
-                patched.enter_context(two_dimensional_rows())
-            return stock_inner(*arguments, **inner_keywords)
-
-    return compile_as_usual(graph, inputs, inner_compile=inner_compile, **keywords)
+            patched.enter_context(two_dimensional_rows())
+        return inner_compile(*arguments, **keywords)
 
 
 class StopCompilation(BaseException):
@@ -105,8 +149,19 @@ class StopCompilation(BaseException):
 
 
 def analyse(recipe: Recipe, graph: Any, inputs: Sequence[Any], report: LoweringReport) -> Compiler:
-    """Lowers and schedules a graph to fill in `report`, but generates no code. Returns the graph in eager mode."""
+    """Lowers and schedules a graph and its backward graph to fill in `report`, but generates no code.
+
+    Returns the graph in eager mode.
+    """
     eager = copy.deepcopy(graph)
+
+    def inner_compile(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return _following(RecipeChoices(recipe, report, analysing=True), compile_fx_inner, *arguments, **keywords)
+        except StopCompilation:
+            if keywords.get("is_inference") or keywords.get("is_backward"):
+                raise
+            return lambda *_: None  # it is never called, and lets the backward graph have its turn
 
     def before_fusion(nodes: list[Any]) -> list[Any]:
         report.operations |= {operation_name(node): work_of(node) for node in nodes}
@@ -121,13 +176,24 @@ def analyse(recipe: Recipe, graph: Any, inputs: Sequence[Any], report: LoweringR
             report.has_long_rows |= any(row_length(node.get_nodes()) for node in nodes)
         convolution = torch.ops.aten.convolution.default
         report.has_convolutions |= any(node.target is convolution for node in V.graph.graph.nodes)
+        _report_output_strides()
         raise StopCompilation
 
     patches = _options(recipe) | _present(dict.fromkeys(_SEARCHES, False)) | {"fx_graph_cache": False}
     patches |= {"_pre_fusion_custom_pass": before_fusion, "_post_fusion_custom_pass": after_fusion}
-    with suppress(StopCompilation), torch._functorch.config.patch(enable_autograd_cache=False):
-        _compile(RecipeChoices(recipe, report, analysing=True), graph, inputs, config_patches=patches)
+    with suppress(StopCompilation), torch._functorch.config.patch(enable_autograd_cache=False), backward_at_once():
+        compile_as_usual(graph, inputs, inner_compile=inner_compile, config_patches=patches)
     return eager.forward
+
+
+def _report_output_strides() -> None:
+    """Says how a forward graph lays out what it saves, as a finished compilation would. Later GEMMs depend on that."""
+    context = TracingContext.try_get()
+    if context and context.output_strides == [] and not (V.graph.is_inference or V.graph.is_backward):
+        for output in V.graph.graph_outputs:
+            strides = output.get_layout().stride if output.has_tensor_output() else None
+            is_fixed = strides is not None and all(isinstance(x, int) or x.is_number for x in strides)
+            context.output_strides.append(tuple(map(int, strides or ())) if is_fixed else None)
 
 
 def gemm_source(gemm: Gemm, choice: Candidate, operands: Sequence[torch.Tensor]) -> str:
@@ -142,8 +208,10 @@ def gemm_source(gemm: Gemm, choice: Candidate, operands: Sequence[torch.Tensor])
         mock.patch("torch._inductor.graph.GraphLowering.save_output_code", staticmethod(sources.append)),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
-        choices = RecipeChoices(Recipe(gemms={gemm.key: choice}), report)
-        _compile(choices, torch.fx.GraphModule({}, graph), operands, config_patches=_present(patches))
+        inner = partial(_following, RecipeChoices(Recipe(gemms={gemm.key: choice}), report), compile_fx_inner)
+        compile_as_usual(
+            torch.fx.GraphModule({}, graph), operands, inner_compile=inner, config_patches=_present(patches)
+        )
     if choice != ATEN and (report.missed or report.gemms != [gemm]):
         raise ValueError(f"Inductor does not offer {choice['template']} for {gemm}")
     return sources[-1]

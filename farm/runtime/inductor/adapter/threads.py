@@ -25,6 +25,9 @@ from farm.runtime.inductor.adapter.failures import optional
 def threads_until_workers_are_up() -> Iterator[None]:
     """Patches Inductor's Triton compilation for the length of a `with` block. Raises at once if it cannot."""
     stock, pool = AsyncCompile.triton, AsyncCompile.pool
+    if stock.__module__ == __name__:  # a backward graph is being compiled along with its forward graph
+        yield
+        return
     inspect.signature(CachingAutotuner.precompile).bind(None, warm_cache_only=True)
 
     def triton(self: AsyncCompile, kernel_name: str, source_code: str, *arguments: Any, **keywords: Any) -> Any:
