@@ -23,7 +23,7 @@ _MISSING_HARDWARE_SECONDS, _LOST_HARDWARE_SECONDS = 30.0, 1800.0  # to wait on a
 
 
 def tune(
-    campaign: str | os.PathLike[str] | Mapping[str, Any],
+    campaign: str | os.PathLike[str] | Mapping[str, Any] | Plan,
     *,
     database: str | None = None,
     tracking_uri: str | None = None,
@@ -37,7 +37,7 @@ def tune(
     with a function that describes the campaign so far.
     """
     started = time.monotonic()
-    plan = plan_campaign(campaign)
+    plan = campaign if isinstance(campaign, Plan) else plan_campaign(campaign)
     if address := cluster_address(address):
         require_cluster(address)
     elif failure := _summary_if_nothing_runs_here(plan):

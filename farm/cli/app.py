@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from farm import __version__
-from farm.cli import build, campaigns, changes, heuristics, programs, results
+from farm.cli import build, campaigns, changes, comparisons, heuristics, programs, results
 from farm.errors import require_path
 from farm.passwords import redact, redact_url
 
@@ -59,14 +59,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they print local variables, which may hold passwords
 )
 _PANELS: dict[str, list[Callable[..., None]]] = {
+    "Speed up a program": [comparisons.optimize, comparisons.compare],
     "Tune": [campaigns.tune, campaigns.plan, programs.capture, campaigns.nodes, campaigns.schema],
     "Look": [results.show, results.ui, results.diff],
     "Deploy": [results.pull_database, campaigns.verify, programs.run, build.build],
     "Maintain": [changes.merge, changes.revoke, heuristics.learn, heuristics.export_autoheuristic],
 }
+_WRAPPERS = (programs.capture, programs.run, comparisons.compare, comparisons.optimize)
 for panel, commands in _PANELS.items():
     for command in commands:
-        settings = programs.WRAPPER_SETTINGS if command in (programs.capture, programs.run) else None
+        settings = programs.WRAPPER_SETTINGS if command in _WRAPPERS else None
         app.command(rich_help_panel=panel, context_settings=settings)(_refusing_addresses(command))
 
 

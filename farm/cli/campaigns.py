@@ -5,12 +5,16 @@ import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from farm.cli.options import AsJson, Database, TrackingUri
 from farm.verbosity import VERBOSE_VARIABLE, is_verbose
+
+if TYPE_CHECKING:
+    from farm.campaign.plan import Plan
+    from farm.driver.progress import Summary
 
 CampaignFile = Annotated[Path, typer.Argument(metavar="CAMPAIGN", help="A campaign's YAML file.")]
 Address = Annotated[
@@ -38,24 +42,37 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Run or resume a campaign, on a private local cluster unless there is one to join."""
-    from farm import api
-    from farm.cli.interrupts import stop_on_signals
-    from farm.cli.progress import print_summary, progress_display
+    from farm.cli.progress import print_summary
 
     if verbose:
         os.environ[VERBOSE_VARIABLE] = "1"
+    summary = run_campaign(campaign, database, tracking_uri, address, wait)
+    print_summary(summary, database, tracking_uri, stderr=as_json)
+    if as_json:
+        print(json.dumps(summary.as_json()))
+    raise typer.Exit(1 if summary.failures else 0)
+
+
+def run_campaign(
+    campaign: "Path | Plan",
+    database: str | None,
+    tracking_uri: str | None,
+    address: str | None,
+    wait: float | None = None,
+) -> "Summary":
+    """Runs a campaign with its progress on stderr, until it ends or a signal stops it."""
+    from farm import api
+    from farm.cli.interrupts import stop_on_signals
+    from farm.cli.progress import progress_display
+
     with (
         stop_on_signals() as reinstall_handlers,
         redirect_stdout(sys.stderr),  # Ray prints when a node dies
         progress_display(on_start=reinstall_handlers, plain=is_verbose()) as display,
     ):
-        summary = api.tune(
+        return api.tune(
             campaign, database=database, tracking_uri=tracking_uri, address=address, wait=wait, on_progress=display
         )
-    print_summary(summary, database, tracking_uri, stderr=as_json)
-    if as_json:
-        print(json.dumps(summary.as_json()))
-    raise typer.Exit(1 if summary.failures else 0)
 
 
 def plan(campaign: CampaignFile, database: Database = None, as_json: AsJson = False) -> None:

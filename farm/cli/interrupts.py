@@ -8,10 +8,11 @@ from contextlib import contextmanager
 import typer
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_RESUMES = "Stopped. What was measured is stored, and the same command resumes."
 
 
 @contextmanager
-def stop_on_signals() -> Iterator[Callable[[], None]]:
+def stop_on_signals(message: str = _RESUMES) -> Iterator[Callable[[], None]]:
     """Makes each of these signals act as Ctrl-C, which ends the command with status 130.
 
     Yields a function that installs the handlers again, for use after a library such as Ray has set its own.
@@ -20,7 +21,7 @@ def stop_on_signals() -> Iterator[Callable[[], None]]:
     try:
         yield _install_handlers
     except KeyboardInterrupt:
-        print("Stopped. What was measured is stored, and the same command resumes.", file=sys.stderr)
+        print(message, file=sys.stderr)
         raise typer.Exit(130) from None
 
 

@@ -88,11 +88,10 @@ def progress_display(on_start: Callable[[], None], plain: bool = False) -> Itera
         yield _ProgressDisplay(live, on_start)
 
 
-def print_summary(summary: Summary, database: str | None, tracking_uri: str | None, stderr: bool) -> None:
+def print_summary(
+    summary: Summary, database: str | None, tracking_uri: str | None, stderr: bool, is_pulled: bool = False
+) -> None:
     """Prints a campaign's results, how to view and deploy them, and its notes and failures."""
-    # This imports SQLAlchemy, which would delay the workers' start.
-    from farm.tracking.uris import experiment_name, is_http, is_managed
-
     out = console(stderr)
     if summary.tasks:
         outcomes = ", ".join(f"{count} {outcome}" for outcome, count in summary.outcomes.items())
@@ -105,17 +104,26 @@ def print_summary(summary: Summary, database: str | None, tracking_uri: str | No
             f"{summary.measured} trials measured{f' ({outcomes})' if outcomes else ''} and {summary.reused} reused, "
             f"in {summary.seconds:.0f} s."
         )
-    if summary.link and tracking_uri and is_managed(tracking_uri):
-        out.print(f"Results: the experiment {experiment_name(tracking_uri)} at {redact(tracking_uri)}", soft_wrap=True)
-    elif summary.link:
-        store = f" --tracking-uri {shlex.quote(redact(tracking_uri))}" if tracking_uri else ""
-        server = "" if is_http(tracking_uri or "") else f"farm ui{store}, then "
-        out.print(f"Results: {server}{summary.link}", soft_wrap=True)
-    if any(task.stage == "done" for task in summary.tasks):
+    print_link(summary.link, tracking_uri, stderr)
+    if not is_pulled and any(task.stage == "done" for task in summary.tasks):
         source = f" --from {shlex.quote(redact(database))}" if database else ""
         out.print(f"Deploy:  farm pull-database --out winners{source}", soft_wrap=True)
     for line in summary.notes + [f"farm: {failure}" for failure in summary.failures]:
         _print_note(line)
+
+
+def print_link(link: str | None, tracking_uri: str | None, stderr: bool) -> None:
+    """Says how to reach a run's page in MLflow, if it has one."""
+    # This imports SQLAlchemy, which would delay the workers' start.
+    from farm.tracking.uris import experiment_name, is_http, is_managed
+
+    out = console(stderr)
+    if link and tracking_uri and is_managed(tracking_uri):
+        out.print(f"Results: the experiment {experiment_name(tracking_uri)} at {redact(tracking_uri)}", soft_wrap=True)
+    elif link:
+        store = f" --tracking-uri {shlex.quote(redact(tracking_uri))}" if tracking_uri else ""
+        server = "" if is_http(tracking_uri or "") else f"farm ui{store}, then "
+        out.print(f"Results: {server}{link}", soft_wrap=True)
 
 
 def _print_note(note: str) -> None:

@@ -68,7 +68,9 @@ def _joined_cluster(address: str) -> Iterator[None]:
         yield
         return
     # Ray keeps each driver's command line, and lists it among the cluster's jobs.
-    if (without_passwords := list(map(redact_url, sys.orig_argv))) != sys.orig_argv:
+    # That of `farm optimize` ends in the user's own command, in which any word may be a secret.
+    words = sys.orig_argv[: sys.orig_argv.index("optimize") + 1] if "optimize" in sys.orig_argv else sys.orig_argv
+    if (without_passwords := list(map(redact_url, words))) != sys.orig_argv:
         ray._raylet.setproctitle(" ".join(without_passwords))
     try:
         ray.init(address=address, **_logging_options())

@@ -6,7 +6,7 @@ An environment variable carries the settings to subprocesses, where startup/site
 import atexit
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
@@ -35,6 +35,11 @@ class Activation:
 
     def __init__(self, database: str, on_miss: OnMiss, load_artifacts: bool = False, top_k: int = 1) -> None:
         self.database, self.on_miss, self.load_artifacts, self.top_k = database, on_miss, load_artifacts, top_k
+
+    def as_variable(self) -> str:
+        """Returns the settings as the value of `APPLY_VARIABLE`."""
+        choice = {"database": str(self.folder.path), "on_miss": self.on_miss, "load_artifacts": self.load_artifacts}
+        return json.dumps(choice | {"top_k": self.top_k})
 
     @cached_property
     def folder(self) -> "PulledFolder":
@@ -82,8 +87,7 @@ def activate(database: str | os.PathLike[str], on_miss: OnMiss, load_artifacts: 
     if type(top_k) is not int or top_k < 0:
         raise InputError(f"top_k is {top_k!r}: use a whole number, 0 or more")
     activation = Activation(os.fspath(database), on_miss, load_artifacts, top_k)
-    choice = {"database": str(activation.folder.path), "on_miss": on_miss, "load_artifacts": load_artifacts}
-    os.environ[APPLY_VARIABLE] = json.dumps(choice | {"top_k": top_k})
+    os.environ[APPLY_VARIABLE] = activation.as_variable()
     _active = activation
     hook_subprocesses()
 
@@ -95,9 +99,16 @@ def active() -> Activation | None:
 
 def hook_subprocesses() -> None:
     """Puts startup/sitecustomize.py first on PYTHONPATH, so that every Python subprocess calls `start`."""
+    os.environ["PYTHONPATH"] = program_environment(os.environ)["PYTHONPATH"]
+
+
+def program_environment(base: Mapping[str, str], activation: Activation | None = None) -> dict[str, str]:
+    """Returns the variables of a program that has farm's hooks, and serves that activation's winners or none."""
     startup = str(Path(__file__).with_name("startup"))
-    others = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder not in ("", startup)]
-    os.environ["PYTHONPATH"] = os.pathsep.join([startup, *others])
+    others = [folder for folder in base.get("PYTHONPATH", "").split(os.pathsep) if folder not in ("", startup)]
+    variables = {name: value for name, value in base.items() if name != APPLY_VARIABLE}
+    serving = {APPLY_VARIABLE: activation.as_variable()} if activation else {}
+    return variables | serving | {"PYTHONPATH": os.pathsep.join([startup, *others])}
 
 
 def start() -> None:

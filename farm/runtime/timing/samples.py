@@ -8,7 +8,7 @@ from typing import Any
 from farm.canonical import Json
 
 _ELEMENTS, _MAX_TENSORS = 32, 16
-# Relative to a sample's largest element. A whole model's output carries the rounding of all its layers.
+# A whole model's output carries the rounding of all its layers.
 _HALF_TOLERANCE, _SINGLE_TOLERANCE = 0.05, 0.01
 
 

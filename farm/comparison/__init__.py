@@ -1,0 +1,1 @@
+"""Measures what winners do to an unchanged program, for `farm compare` and `farm optimize`."""

@@ -1,0 +1,124 @@
+"""Finds out whether the winners changed a program's results, from what it printed and from samples of its tensors.
+
+Only what is the same in every stock run counts. That leaves out unseeded numbers, times and unwritten memory.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from farm.canonical import Json
+from farm.comparison.turns import Run
+
+_NUMBER = re.compile(r"((?<![\w.])[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|\.\d+|(?:nan|inf)\b))", re.IGNORECASE)
+# Times, rates and amounts of memory are meant to change. They are known by their unit or by their label.
+_UNIT = re.compile(
+    r"\s*(?:[mnuµ]?s|\w*sec\w*|min|minutes|[kmg]i?b|\w*flops?|x|\w*\s*(?:/|per )\s*s(?:ec\w*)?)(?![a-z])", re.IGNORECASE
+)
+_LABEL = re.compile(
+    r"time|took|elapsed|latency|duration|sec|speed|throughput|flop|mem|/s\b|(?<![a-z])[mnuµ]?s\b", re.IGNORECASE
+)
+_RELATIVE, _ABSOLUTE = 0.01, 1e-3  # by which printed numbers may differ, besides one unit in their last place
+
+_Lines = dict[tuple[str, int], tuple[str, list[str]]]  # by its words and its occurrence: a line, and its numbers
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Says whether results agreed. `detail` may quote the program's output, so it is for the terminal alone."""
+
+    status: Literal["agree", "differ", "unknown"]
+    detail: str
+
+
+def check_agreement(stock: Sequence[Run], farm: Sequence[Run]) -> Agreement:
+    """Compares the results of the two sides' runs."""
+    before, after = ([_parse(run.output) for run in runs] for runs in (stock, farm))
+    tensors = list(_compare_tensors(stock, farm))
+    if problem := _printed_difference(before, after) or next(filter(None, tensors), None):
+        return Agreement("differ", problem)
+    is_repeatable = all(_is_close_output(before[0], other) for other in before[1:] + after)
+    parts = ["what it prints"] if before[0] and is_repeatable else []
+    if tensors:
+        parts.append(f"the first outputs of {len(tensors)} of {len(stock[0].timing.entries)} kernels and graphs")
+    if parts:
+        return Agreement("agree", f"{' and '.join(parts)}, within rounding")
+    has_results = before[0] or stock[0].timing.entries
+    return Agreement("unknown", "they vary from run to run, as without a seed" if has_results else "it prints nothing")
+
+
+def _parse(output: str) -> _Lines:
+    lines: _Lines = {}
+    seen: dict[str, int] = defaultdict(int)
+    for line in filter(str.strip, output.splitlines()):
+        parts = _NUMBER.split(line)
+        words = " ".join("#".join(parts[::2]).split())
+        surrounded = zip(parts[::2], parts[1::2], parts[2::2], strict=False)
+        numbers = [number for label, number, unit in surrounded if not (_LABEL.search(label) or _UNIT.match(unit))]
+        lines[words, seen[words]] = (line.strip(), numbers)
+        seen[words] += 1
+    return lines
+
+
+def _is_close_output(one: _Lines, other: _Lines) -> bool:
+    return one.keys() == other.keys() and all(all(map(_is_close, one[key][1], other[key][1])) for key in one)
+
+
+def _printed_difference(stock: list[_Lines], farm: list[_Lines]) -> str | None:
+    """Describes the first line that all stock runs print alike, and that all of farm's print otherwise."""
+    added = [key for key in farm[0] if all(key in run for run in farm) and not any(key in run for run in stock)]
+    for key, (line, numbers) in stock[0].items():
+        if not all(key in run for run in stock):
+            continue
+        if added and not any(key in run for run in farm):
+            return f"it prints {farm[0][added[0]][0]!r} in place of {line!r}"
+        for place, number in enumerate(numbers if all(key in run for run in farm) else ()):
+            is_fixed = all(number == run[key][1][place] for run in stock)
+            if is_fixed and not any(_is_close(number, run[key][1][place]) for run in farm):
+                return f"it prints {farm[0][key][0]!r} in place of {line!r}"
+    return None
+
+
+def _is_close(one: str, other: str) -> bool:
+    digits, _, exponent = one.lower().partition("e")
+    if one == other or not ("." in one + other or exponent):
+        return one == other
+    last_place = float(f"1e{int(exponent or 0) - len(digits.partition('.')[2])}") if "." in digits else 0
+    return math.isclose(float(one), float(other), rel_tol=_RELATIVE, abs_tol=max(_ABSOLUTE, 1.5 * last_place))
+
+
+def _compare_tensors(stock: Sequence[Run], farm: Sequence[Run]) -> Iterator[str | None]:
+    """Yields how each entry's outputs differ, or None if they agree. It skips those that cannot be compared."""
+    for key, entry in stock[0].timing.entries.items():
+        before, after = (
+            [run.timing.entries[key].outputs if key in run.timing.entries else [] for run in runs]
+            for runs in (stock, farm)
+        )
+        if not any(entry.outputs) or not all(after) or any(_unmatched(entry.outputs, each) for each in before):
+            continue
+        names = [_unmatched(entry.outputs, each) for each in after]
+        yield f"{names[0]} of {entry.name} has other values after its first call" if all(names) else None
+
+
+def _unmatched(expected: list[Json], found: list[Json]) -> str | None:
+    """Names a tensor of some process that no process of the other run has alike. Ranks come in any order."""
+    for tensors in expected:
+        by_process = [[name for name in tensors if not _is_alike(tensors[name], each.get(name))] for each in found]
+        if names := min(by_process, key=len, default=list(tensors)):
+            return names[0]
+    return None
+
+
+def _is_alike(expected: Json, found: Json | None) -> bool:
+    if found is None or len(found["elements"]) != len(expected["elements"]):
+        return False
+    # A median, so that a mask's value such as -1e30 loosens nothing.
+    sizes = sorted(abs(each) for each in expected["elements"] if math.isfinite(each) and each) or [0]
+    relative, typical = expected["tolerance"], sizes[len(sizes) // 2]
+    return all(
+        math.isclose(a, b, rel_tol=relative, abs_tol=4 * relative * typical) or (math.isnan(a) and math.isnan(b))
+        for a, b in zip(expected["elements"], found["elements"], strict=True)
+    )
