@@ -1,9 +1,11 @@
 """Tests that no password or token reaches a message, a record or a file's name."""
 
+import shlex
+
 import pytest
 
 import farm
-from farm.passwords import redact, redact_url
+from farm.passwords import redact, redact_command, redact_url
 from farm.worker.calls import _as_child_error
 from tests.support.records import final
 from tests.support.servers import free_port
@@ -94,3 +96,11 @@ def test_no_record_holds_a_password(command, home_store, monkeypatch):
     home_store.add([final({1: 5.0})])
     assert command("revoke", "--workload", "dense", "--reason", f"see {url}").status == 0
     assert [each["reason"] for each in home_store.records_of_kind("revocation")] == ["see https://me:***@127.0.0.1/"]
+
+
+def test_a_command_keeps_its_words_but_for_the_secrets():
+    command = (
+        "env HF_TOKEN=a python app.py --api-key b --wandb_key=c --max-tokens 8 --no-auth --db postgresql://u:d@h/x"
+    )
+    masked = "env HF_TOKEN=*** python app.py --api-key *** --wandb_key=*** --max-tokens 8 --no-auth"
+    assert shlex.split(redact_command(command.split())) == [*masked.split(), "--db", "postgresql://u:***@h/x"]

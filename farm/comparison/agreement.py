@@ -57,10 +57,15 @@ def _parse(output: str) -> _Lines:
         parts = _NUMBER.split(line)
         words = " ".join("#".join(parts[::2]).split())
         surrounded = zip(parts[::2], parts[1::2], parts[2::2], strict=False)
-        numbers = [number for label, number, unit in surrounded if not (_LABEL.search(label) or _UNIT.match(unit))]
+        numbers = [number for before, number, after in surrounded if not _is_measurement(before, after)]
         lines[words, seen[words]] = (line.strip(), numbers)
         seen[words] += 1
     return lines
+
+
+def _is_measurement(before: str, after: str) -> bool:
+    """Says whether a number is a time or the like, given the text between it and its neighbours."""
+    return bool(_LABEL.search(re.split("[,;|]", before)[-1]) or _UNIT.match(after))
 
 
 def _is_close_output(one: _Lines, other: _Lines) -> bool:

@@ -1,0 +1,67 @@
+import math
+
+import pytest
+
+from farm.comparison.agreement import check_agreement
+from tests.support.runs import run
+
+
+def printed(stock, farm):
+    """Compares outputs, of which each side has one, or a list with one for each run."""
+    sides = ([run(output=text) for text in (each if isinstance(each, list) else [each] * 3)] for each in (stock, farm))
+    return check_agreement(*sides)
+
+
+@pytest.mark.parametrize(
+    ("stock", "farm"),
+    [
+        ("loss 2.3041\r\n", "loss 2.3043\n"),
+        ("error 1.2e-07", "error 3.6e-07"),
+        ("accuracy 0.8", "accuracy 0.7"),
+        ("sum 7, in 0.5s", "sum 7, in 0.2s"),
+        ('{"sum": 7, "step_seconds": 0.5, "step_ms": 500}', '{"sum": 7, "step_seconds": 0.2, "step_ms": 200}'),
+        ("sum 7  120 tokens/s  31 MiB", "sum 7 480 tokens/s  12 MiB"),
+        (["rank0 7\nrank1 8", "rank1 8\nrank0 7", "rank0 7\nrank1 8"], "rank1 8\nrank0 7"),
+    ],
+)
+def test_rounding_times_and_the_order_of_ranks_are_no_difference(stock, farm):
+    assert printed(stock, farm).status == "agree"
+
+
+@pytest.mark.parametrize(
+    ("stock", "farm"),
+    [
+        ("loss 2.3041", "loss 2.4041"),
+        ("loss 2.3041", "loss nan"),
+        ("tokens [1000, 2000]", "tokens [1000, 2001]"),
+        ("test PASSED", "test FAILED"),
+        (["0.31 sum 7", "0.35 sum 7", "0.32 sum 7"], "0.33 sum 8"),
+        ("took 3 s, loss 1.5", "took 2 s, loss 2.5"),
+    ],
+)
+def test_another_result_is_quoted(stock, farm):
+    agreement = printed(stock, farm)
+    assert agreement.status == "differ" and repr(farm) in agreement.detail
+
+
+def test_what_varies_without_the_winners_proves_nothing():
+    assert printed(["loss 1.5", "loss 2.5", "loss 0.5"], "loss 9.5").status == "unknown"
+    assert printed("tuning scale\nloss 1.5", "loss 1.5").status == "unknown"
+    assert printed("", "").status == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("stock", "farm", "status"),
+    [
+        ([[[1.0, 0.0, math.nan]]] * 2, [[1.001, 0.001, math.nan]], "agree"),
+        ([[[1.0, 2.0, -1e30]]] * 2, [[1.0, 3.0, -1e30]], "differ"),
+        ([[[1.0, 2.0]]] * 2, [[1.0, math.nan]], "differ"),
+        ([[[1.0, 2.0]], [[5.0, 2.0]]], [[9.0, 2.0]], "unknown"),
+        ([[[1.0], [2.0]]] * 2, [[2.0], [1.0]], "agree"),
+        ([[[1.0], [2.0]]] * 2, [[1.0], [1.0]], "differ"),
+    ],
+)
+def test_the_tensors_of_every_rank_are_compared_where_stock_runs_repeat_them(stock, farm, status):
+    agreement = check_agreement([run(elements=each) for each in stock], [run(elements=farm)] * 2)
+    assert agreement.status == status
+    assert status != "differ" or agreement.detail.startswith("y of scale N=8")
