@@ -23,7 +23,7 @@ from farm.records.types import Candidate, TaskId, Trial, Workload, stamp
 if TYPE_CHECKING:
     from farm.database.shape_index import ShapeIndex
 
-RunKind = Literal["campaign", "merge", "revocation", "heuristic"]
+RunKind = Literal["campaign", "merge", "revocation", "heuristic", "comparison"]
 RunStatus = Literal["finished", "failed", "killed"]
 
 _NO_RUN = ""

@@ -21,6 +21,7 @@ from farm.runtime.inductor.predictor import heuristics_by_operator
 from farm.runtime.inductor.ranges import TunedRange, TunedRanges
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME, toolchain
+from farm.runtime.timing.timer import note_lookup
 
 if TYPE_CHECKING:
     from farm.runtime.inductor.adapter.choices import LoweringReport
@@ -139,11 +140,15 @@ def _compile_with_winners(activation: Activation, graph: Any, inputs: Sequence[A
         _warn(f"the compiled artifacts lack graph {key[:12]} in this mode; it was compiled afresh")
     if report.is_cached and recipe.heuristics and not report.predicted:
         _warn(f"the cached code of graph {key[:12]} may hold GEMM choices that are predicted, not checked")
+    if recipe.whole:
+        note_lookup(is_hit=True)
     _report_lowering(activation, report)
     return compiled
 
 
 def _report_lowering(activation: Activation, report: "LoweringReport") -> None:
+    if any(str(gemm) not in (*report.missed, *report.predicted) for gemm in report.gemms):
+        note_lookup(is_hit=True)
     if report.predicted:
         _warn(f"the choices for {', '.join(dict.fromkeys(report.predicted))} are predicted, not checked")
     if report.missed:
@@ -199,6 +204,7 @@ def _forbids_misses(activation: Activation) -> bool:
 
 
 def _miss(activation: Activation, why: str) -> None:
+    note_lookup(is_hit=False)
     if _forbids_misses(activation):
         raise MissError(f"torch.compile: {why}")
     _warn(f"{why}; Inductor decides as usual")
