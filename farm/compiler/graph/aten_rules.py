@@ -6,6 +6,9 @@ It returns a view of the result's shape and dtype. For an operator with several 
 leave out the last ones; a call whose graph uses those then runs in PyTorch. A rule declines the uses that it cannot
 handle with `require`, and those run in PyTorch too.
 
+A pattern, registered with `@pattern("name")`, is tried before the operator's rule and takes the same arguments. It
+looks at the nodes that compute its operands, and returns None unless it has a better form for those and the call.
+
 The other rules are in `aten_reduction_rules.py` and `aten_layer_rules.py`, and `importer.py` must import any further
 file of rules. The nodes that a rule adds are part of stored keys, so changing them loses the affected winners.
 """
@@ -61,19 +64,24 @@ class AtenCall:
 
 AtenRule = Callable[..., Any]
 RULES: dict[str, AtenRule] = {}
+PATTERNS: dict[str, AtenRule] = {}
 
 
-def rule(*names: str) -> Callable[[AtenRule], AtenRule]:
+def rule(*names: str, table: dict[str, AtenRule] = RULES) -> Callable[[AtenRule], AtenRule]:
     """Registers a rule for operators such as "sum" or "max.dim". A name with no overload stands for all of them.
 
     A rule for one overload takes precedence, and a later rule for the same name replaces an earlier one.
     """
 
     def register(function: AtenRule) -> AtenRule:
-        RULES.update(dict.fromkeys(names, function))
+        table.update(dict.fromkeys(names, function))
         return function
 
     return register
+
+
+def pattern(*names: str) -> Callable[[AtenRule], AtenRule]:
+    return rule(*names, table=PATTERNS)
 
 
 def require(condition: object) -> None:

@@ -17,7 +17,7 @@ import torch
 from tvm import te, tirx
 
 from farm.compiler.graph import pointwise, scalars, sums
-from farm.compiler.graph.elementary import ElementaryFunctions
+from farm.compiler.graph.elementary import ElementaryFunctions, clamp
 from farm.compiler.graph.nodes import IntPair, Node, Shape, View, inverse
 from farm.compiler.graph.operands import Index, LazyValue, Operands
 from farm.compiler.graph.scalars import Expr, constant, like, opaque, working_dtype
@@ -74,6 +74,17 @@ class NodeExpressions:
     def cast(self, node: Node, x: View, _: str) -> LazyValue:
         operands = self._operands.of_pointwise(node, x.dtype)
         return lambda index: scalars.convert(operands(index)[0], node.dtype)
+
+    def quantize(self, node: Node, x: View, *_: Any) -> LazyValue:
+        """Computes `clamp(round(x) + zero, low, high)` as 8-bit integers. As in PyTorch, NaN becomes 0."""
+        operands = self._operands.of_pointwise(node, x.dtype)
+
+        def value(index: Index) -> Expr:
+            number, zero, low, high, dtype = operands(index)
+            bounded = opaque(clamp(tirx.nearbyint(number) + zero, low, high))
+            return opaque(tirx.Select(scalars.is_nan(bounded), like(low, 0), bounded).astype("int32")).astype(dtype)
+
+        return value
 
     def arange(self, node: Node, start: int, step: int, *_: Any) -> LazyValue:
         first, stride = (tirx.convert(in_tir(number)).astype("int64") for number in (start, step))
@@ -205,7 +216,10 @@ class NodeExpressions:
 
         def term(index: Index, k: Index) -> Expr:
             *batch, i, j = logical(index)
-            return multiply(self._read(a)([*batch, i, *k]), self._read(b)([*batch, *k, j]))
+            left, right = self._read(a)([*batch, i, *k]), self._read(b)([*batch, *k, j])
+            if a.dtype.itemsize == 1 and node.dtype == torch.int32:  # the rules keep these sums within 32 bits
+                return left.astype("int32") * right.astype("int32")
+            return multiply(left, right)
 
         product = self._summed("matmul", node.shape, a.shape[-1:], term, a.dtype, sums.MAX_PRODUCTS)
         return (lambda index: add(product(index), self._read(bias)(logical(index)))) if bias else product

@@ -14,6 +14,8 @@ from torch.nn import functional
 from farm.compiler.graph import winograd
 from farm.compiler.graph.nodes import IntPair
 
+_EXACT_DEPTH = 512  # float32 holds any sum of this many products of 8-bit integers exactly
+
 
 def eager_function(name: str) -> Callable[..., Tensor]:
     """Returns the function for the node of that name. A name that is not listed below is that of an ATen operator."""
@@ -21,9 +23,25 @@ def eager_function(name: str) -> Callable[..., Tensor]:
 
 
 def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, order: Sequence[int], dtype: str | None = None) -> Tensor:
+    if dtype == "int32":
+        return integer_matmul(a, b)
     if dtype:
         a, b = a.to(getattr(torch, dtype)), b.to(getattr(torch, dtype))
     return (torch.matmul(a, b) if bias is None else torch.addmm(bias, a, b)).permute(order)
+
+
+def integer_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Multiplies matrices of 8-bit integers exactly. Without VNNI, PyTorch's own kernel is far slower than floats."""
+    if a.dtype == torch.int8 and (a.is_cuda or torch.cpu._is_vnni_supported()):
+        return torch._int_mm(a, b)
+    total = a.new_zeros(a.shape[0], b.shape[1], dtype=torch.int32)
+    for left, right in zip(a.split(_EXACT_DEPTH, 1), b.split(_EXACT_DEPTH), strict=True):
+        total += (left.float() @ right.float()).int()
+    return total
+
+
+def _quantize(x: Tensor, zero: Tensor | int, low: int, high: int, dtype: str) -> Tensor:
+    return (x.round() + zero).clamp(low, high).to(getattr(torch, dtype))
 
 
 def _conv(
@@ -73,6 +91,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "copy": lambda x: x.clone(memory_format=torch.contiguous_format),
     "cast": lambda x, dtype: x.to(getattr(torch, dtype)),
     "clamp": torch.clamp,
+    "quantize": _quantize,
     "gelu": lambda x, approximate: functional.gelu(x, approximate=approximate),
     "where": torch.where,
     "pad": lambda x, widths, value: functional.pad(x, [n for pair in reversed(widths) for n in pair], value=value),

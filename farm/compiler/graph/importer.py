@@ -12,8 +12,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from farm.compiler.graph import aten_layer_rules, aten_reduction_rules  # noqa: F401  (they register their rules)
-from farm.compiler.graph.aten_rules import RULES, AtenCall, Attention, BetterInPyTorchError, NoRuleError
+from farm.compiler.graph import (  # noqa: F401  (they register their rules)
+    aten_layer_rules,
+    aten_quantised_product_rules,
+    aten_quantised_rules,
+    aten_reduction_rules,
+)
+from farm.compiler.graph.affine import BYTE_DTYPES
+from farm.compiler.graph.aten_rules import PATTERNS, RULES, AtenCall, Attention, BetterInPyTorchError, NoRuleError
 from farm.compiler.graph.aten_size_rules import TAKE_SIZES, with_size_as_tensor
 from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.eager_layouts import KERNEL_DTYPES, EagerLayouts, example_of, tensors_in
@@ -22,7 +28,8 @@ from farm.compiler.graph.sizes import UndecidedSizeError, sizes_in
 from farm.compiler.graph.symbols import SymbolTable
 from farm.compiler.graph.view_operators import symbolic_view
 
-KNOWN_NAMESPACES = ("aten", "prims", "farm")  # of the operators that are not a user's, which may do anything
+_RULED_NAMESPACES = ("aten", "prims", "quantized_decomposed")
+KNOWN_NAMESPACES = (*_RULED_NAMESPACES, "farm")  # of the operators that are not a user's, which may do anything
 _RESHAPES = ("view.default", "_unsafe_view.default", "_reshape_alias.default")
 _VIEWS = {"alias", "detach", "diagonal", "expand", "lift_fresh", "permute", "select", "slice", "split", "squeeze", "t"}
 _VIEWS |= {"split_with_sizes", "transpose", "unbind", "unfold", "unsqueeze", "unsafe_split", "unsafe_split_with_sizes"}
@@ -143,7 +150,7 @@ class _Importer:
                 example = example_of(node.args[0])
                 blank = self._build.zero(example.dtype, example.device).expand(args[0].shape)
                 return self._in_pytorch(node, name, node.target, [blank, *args[1:]], kwargs, True)
-            if _is_pure(node) and is_fixed and all(view.node.static for view in views):
+            if _is_pure(node) and is_fixed and all(view.node.static for view in views) and not _dequantizes(node):
                 return self._fall_back(node, static=True)
             return self._by_rule(node, args, kwargs)
         except (BetterInPyTorchError, UndecidedSizeError):
@@ -171,7 +178,7 @@ class _Importer:
         results, examples = tensors_in(example_of(node)), fx.node.map_arg(node.args, _example_or_zero)
         if any(isinstance(x := self._values[used], View) and x.dtype is None for used in node.all_input_nodes):
             raise BetterInPyTorchError  # an operand is a number that only PyTorch can compute
-        if node.target.namespace not in ("aten", "prims") or not results:
+        if node.target.namespace not in _RULED_NAMESPACES or not results:
             raise NoRuleError
         tensors = [results[0], *(x for used in node.all_input_nodes for x in tensors_in(example_of(used)))]
         empty = any(0 in self._symbols.placement(x).shape for x in (results[:1] if packet == "cat" else tensors))
@@ -180,13 +187,15 @@ class _Importer:
         if any(x.dtype not in KERNEL_DTYPES for x in tensors) or any(isinstance(x, complex) for x in args):
             raise NoRuleError
         shape, dtype = self._symbols.placement(results[0]).shape, results[0].dtype
+        call = AtenCall(self._build, packet, shape, dtype, examples, self._kind, self._attention, self._device)
+        arguments = _with_defaults(node.target, args, kwargs)
+        if (pattern := PATTERNS.get(overload) or PATTERNS.get(packet)) and (found := pattern(call, *arguments)):
+            return found
         if packet in _LOOKUPS and all(x.dtype in (torch.int32, torch.int64) for x in tensors[2:]):
             return self._build.add(Node("lookup", packet, tuple(args), shape, dtype, node.target, dict(kwargs)))
         rule = RULES.get(overload) or RULES.get(packet)
         if rule is None or (node.target.namespace == "prims" and packet != "convert_element_type"):
             raise NoRuleError
-        call = AtenCall(self._build, packet, shape, dtype, examples, self._kind, self._attention, self._device)
-        arguments = _with_defaults(node.target, args, kwargs)
         if sizes_in(arguments) and packet not in TAKE_SIZES:
             arguments = with_size_as_tensor(call, arguments)
         result = rule(call, *arguments)
@@ -255,6 +264,15 @@ def _is_pure(node: fx.Node) -> bool:
     """Says whether the call is known to do nothing but compute a result from its arguments."""
     ours = node.target.namespace in KNOWN_NAMESPACES
     return ours and bool(node.target._schema.returns) and not draws_random_numbers(node)
+
+
+def _dequantizes(node: fx.Node) -> bool:
+    """Says whether the call turns a matrix of 8-bit integers into floats. Folding that would undo the quantisation."""
+    result = example_of(node)
+    if not isinstance(result, torch.Tensor) or not result.is_floating_point() or sum(n > 1 for n in result.shape) < 2:
+        return False
+    operands = [x for used in node.all_input_nodes for x in tensors_in(example_of(used))]
+    return any(x.dtype in BYTE_DTYPES and x.shape == result.shape for x in operands)
 
 
 def _with_defaults(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -19,7 +19,7 @@ LazyValue = Callable[[Index], Expr]
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # For these, the last bit of an operand can decide the whole result.
-_DISCONTINUOUS = (*_COMPARISONS, "cast", "floor", "ceil", "trunc", "round")
+_DISCONTINUOUS = (*_COMPARISONS, "cast", "floor", "ceil", "trunc", "round", "quantize")
 # These give one of their operands, or a number that is already rounded.
 _ROUNDED = ("cast", "floor", "ceil", "trunc", "round", "sign")
 _SELECTING = ("copy", "cat", "neg", "abs", "relu", "maximum", "minimum", "amax", "amin", "max_pool")

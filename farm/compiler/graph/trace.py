@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.exc import RestartAnalysis
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
 from torch._functorch.aot_autograd import aot_function, aot_module_simplified
 from torch._guards import TracingContext
 
@@ -142,6 +143,16 @@ def _untraceable(error: Exception) -> UntraceableError:
     return UntraceableError(f"it cannot be traced ({(str(error).strip() or repr(error)).splitlines()[0]})")
 
 
+def _origin(description: Any) -> int | None:
+    """Returns the position of the argument that an input of the ATen graph is, or is an inner tensor of.
+
+    AOTAutograd unpacks a tensor subclass, such as a quantised weight, into the plain tensors that it holds.
+    """
+    while isinstance(description, SubclassGetAttrAOTInput):
+        description = description.base
+    return description.idx if isinstance(description, PlainAOTInput) else None
+
+
 class _LaterCompiler:
     """Stands as AOTAutograd's compiler, and calls ours in the graph's first run.
 
@@ -175,8 +186,12 @@ class _LaterCompiler:
     def _traced(self, aten: fx.GraphModule, args: list[Any]) -> Traced:
         # The functional graph has an extra output for each argument that it changes.
         pure = len(aten.graph.output_node().args[0]) == len(self._module.graph.output_node().args[0])
-        in_order = len(args) == len(self._weights)  # arguments that alias a changed one are merged
+        origins = [_origin(node.meta.get("desc")) for node in aten.graph.find_nodes(op="placeholder")]
+        is_unpacked = any(isinstance(node.meta.get("desc"), SubclassGetAttrAOTInput) for node in aten.graph.nodes)
+        in_order = len(args) == len(self._weights) and not is_unpacked  # those that alias a changed one are merged
         eager = self._module if pure and in_order and not self._autocast else aten
         # A graph that changes arguments may change buffers, such as a cache, so only parameters are weights.
-        marks = (self._weights if pure else self._parameters) if in_order else [False] * len(args)
+        marks = self._weights if pure else self._parameters
+        if not in_order:
+            marks = [is_unpacked and origin is not None and marks[origin] for origin in origins]
         return Traced(aten, marks, list(args), not pure, lambda arguments: eager(*arguments))

@@ -13,6 +13,7 @@ from farm.hardware.classes import HardwareClass
 from farm.hardware.cpu import cpu_class
 from farm.hardware.devices import device_class
 from farm.measure.outputs import Expected
+from farm.runtime.backend.rounding import NoisyRuns
 from farm.runtime.backend.validation import disagreement
 from farm.tuners.model.bench import model_tolerance
 from farm.tuners.model.loading import tensor_leaves
@@ -58,9 +59,10 @@ def executable_disagreement(compiled: GraphRunner, model: UserModel) -> str | No
     actual, expected = compiled(examples), eager(examples)
     if len(actual) != len(expected):
         return f"it returns {len(actual)} tensors, not {len(expected)}"
+    noisy = NoisyRuns(eager, examples, [False] * len(examples))
     for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        # Rounding may tip an integer, which only the second check can tell.
+        # Rounding may tip an integer, as it does within a quantised model, which only the second check can tell.
         right = Expected(theirs, model_tolerance(theirs), f"output {number}")
-        if theirs.is_floating_point() and (problem := right.mismatch(ours)):
+        if theirs.is_floating_point() and (problem := right.mismatch(ours)) and not noisy.quantizes:
             return problem
     return disagreement(compiled, eager, examples, [False] * len(examples))

@@ -10,11 +10,14 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from farm.compiler.graph.affine import BYTE_DTYPES
+from farm.compiler.graph.eager import integer_matmul
 from farm.compiler.graph.trace import GraphRunner
 from farm.measure.outputs import TF32_EPSILON
 from farm.runtime.backend.probes import with_values
 
 _SAMPLED_ELEMENTS = 4096
+_SMALL_INTEGER = 2**15
 # The largest error, in units of a dtype's epsilon. Narrow floats are summed in float32, so they are rounded only once.
 _NARROW_ERROR, _WIDE_ERROR = 2, 64
 # These operators only move or select elements, so they round nothing.
@@ -30,10 +33,32 @@ def run_with_noise(
 
     With `tf32`, float32 sums on a GPU get the errors of that format.
     """
-    noise = _Noise(seed, tf32)
-    moved = [x if stays else noise.added_to(x, is_sum=False) for x, stays in zip(inputs, fixed, strict=True)]
-    with noise:
-        return eager(moved)
+    return NoisyRuns(eager, inputs, fixed, tf32)(seed)
+
+
+class NoisyRuns:
+    """Does `run_with_noise` for each seed that it is called with, and notes whether the graph quantises any values."""
+
+    def __init__(
+        self, eager: GraphRunner, inputs: Sequence[torch.Tensor], fixed: Sequence[bool], tf32: bool = True
+    ) -> None:
+        self._eager, self._inputs, self._fixed, self._tf32 = eager, inputs, fixed, tf32
+        self._quantizes: bool | None = None
+
+    def __call__(self, seed: int) -> Sequence[Any]:
+        noise, pairs = _Noise(seed, self._tf32), zip(self._inputs, self._fixed, strict=True)
+        moved = [x if stays else noise.added_to(x, is_sum=False) for x, stays in pairs]
+        with noise:
+            results = self._eager(moved)
+        self._quantizes = noise.has_quantized
+        return results
+
+    @property
+    def quantizes(self) -> bool:
+        """Says whether the graph turns floats into 8-bit integers. Finding out takes a run, unless there was one."""
+        if self._quantizes is None:
+            self(0)
+        return bool(self._quantizes)
 
 
 def typical_magnitude(tensor: torch.Tensor) -> float:
@@ -43,22 +68,33 @@ def typical_magnitude(tensor: torch.Tensor) -> float:
     return sample.median().item() if sample.numel() else 0.0
 
 
+def _is_small_integers(x: Any) -> bool:
+    """Says whether it holds whole numbers, as quantising gives. Those are exact, and a cast would truncate errors."""
+    if not (torch.is_tensor(x) and x.is_floating_point() and x.element_size() > 1 and x.layout == torch.strided):
+        return False
+    return torch.equal(x, x.round().clamp(-_SMALL_INTEGER, _SMALL_INTEGER))
+
+
 class _Noise(TorchDispatchMode):
     """Adds an error to the result of each operator that computes new floats from floats."""
 
     def __init__(self, seed: int, tf32: bool) -> None:
         super().__init__()
+        self.has_quantized = False
         self._tf32 = tf32
         self._generator = torch.Generator().manual_seed(seed)
 
     def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = (integer_matmul if func is torch.ops.aten._int_mm.default else func)(*args, **(kwargs or {}))
         operator: Any = func
         reads_floats = any(torch.is_tensor(x) and x.is_floating_point() for x in pytree.tree_leaves(args))
+        self.has_quantized |= reads_floats and getattr(result, "dtype", None) in BYTE_DTYPES
         is_exact = operator.is_view or operator.overloadpacket.__name__ in _EXACT or not reads_floats
         if is_exact or operator._schema.is_mutable:
             return result
         is_sum = torch.Tag.pointwise not in operator.tags
+        if not is_sum and _is_small_integers(result):
+            return result
         return pytree.tree_map_only(torch.Tensor, lambda x: self.added_to(x, is_sum), result)
 
     def added_to(self, tensor: torch.Tensor, is_sum: bool) -> torch.Tensor:

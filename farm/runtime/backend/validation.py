@@ -1,7 +1,8 @@
 """Compares a compiled graph with PyTorch, in its results and its speed."""
 
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,13 @@ from farm.compiler.graph.importer import KNOWN_NAMESPACES
 from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.measure.interleaved import Timings, time_interleaved
 from farm.runtime.backend.probes import asserted_inputs, probe_inputs
-from farm.runtime.backend.rounding import run_with_noise, typical_magnitude
+from farm.runtime.backend.rounding import NoisyRuns, typical_magnitude
 
 _MIN_ROUNDS, _MAX_ROUNDS, _ENOUGH_SECONDS = 3, 7, 0.5
 _TOLERANCE, _COARSE_TOLERANCE = 2e-3, 0.05  # enough for a deep model. The second is for narrow floats and TF32.
 _NOISY_RUNS = 16
+# A quantised graph's output may be off by this many times what noise moves it: on average, and at most.
+_MEAN_REACH, _PEAK_REACH = 1.5, 2
 
 
 def traced_disagreement(runner: GraphRunner, traced: Traced) -> str | None:
@@ -43,7 +46,7 @@ def disagreement(
     They are compared on `inputs`, and again with random values in those that are not `fixed`. That usually takes two
     calls of each. Weights should be fixed, and on a GPU so must the `asserted_inputs`.
     """
-    if problem := _difference(runner(inputs), eager(inputs), partial(run_with_noise, eager, inputs, fixed)):
+    if problem := difference(runner(inputs), eager(inputs), NoisyRuns(eager, inputs, fixed)):
         return problem
     for integers in (True, False):
         was_run = False
@@ -54,7 +57,7 @@ def disagreement(
                 expected = eager(probes)
             except (RuntimeError, IndexError, ValueError):  # the graph does not take such values
                 continue
-            if problem := _difference(runner(probes), expected, partial(run_with_noise, eager, probes, fixed)):
+            if problem := difference(runner(probes), expected, NoisyRuns(eager, probes, fixed)):
                 return f"{problem} on random inputs"
             was_run = True
             if all(_shows_something(x) for x in expected if torch.is_tensor(x) and x.is_floating_point()):
@@ -73,7 +76,7 @@ def _shows_something(output: torch.Tensor) -> bool:
     return not output.numel() or typical_magnitude(_comparable(output)) > 0
 
 
-def _difference(actual: Sequence[Any], expected: Sequence[Any], noisy: Callable[[int], Sequence[Any]]) -> str | None:
+def difference(actual: Sequence[Any], expected: Sequence[Any], noisy: NoisyRuns) -> str | None:
     """Describes the first output that differs by more than rounding. `noisy` runs PyTorch with other roundings."""
     differing = {}
     for number, (a, b) in enumerate(zip(actual, expected, strict=True)):
@@ -92,7 +95,7 @@ def _difference(actual: Sequence[Any], expected: Sequence[Any], noisy: Callable[
             results = noisy(seed)
         except (RuntimeError, IndexError, ValueError):  # an error has taken a value out of an operator's domain
             continue
-        differing = {number: x for number, x in differing.items() if not x.is_explained_by(results[number])}
+        differing = {n: x for n, x in differing.items() if not x.is_explained_by(results[n], noisy.quantizes)}
     return next((f"{x.wrong} of {x.size} elements of output {n} differ" for n, x in differing.items()), None)
 
 
@@ -110,10 +113,13 @@ class _Output:
         self._unstable = torch.zeros_like(self._outside)
         self.wrong = int(self._outside.count_nonzero())
 
-    def is_explained_by(self, noisy: torch.Tensor) -> bool:
+    def is_explained_by(self, noisy: torch.Tensor, is_quantized: bool) -> bool:
         """Excuses the elements that noise has moved about as far, and says whether enough are excused by now.
 
         A few runs do not tip every element that lies at a threshold, so one may be left for every four that they tip.
+
+        In a quantised graph, a value that rounds to the neighbouring integer moves the next layer's inputs enough to
+        tip more of them, until every element is off by a random amount. So there, the sizes of the errors are compared.
         """
         noisy = _comparable(noisy)
         moved = self._differs(noisy)
@@ -123,7 +129,16 @@ class _Output:
             moved = (error <= 2 * noise) | (moved & ~(noisy.isfinite() & self._expected.isfinite()))
         self._outside &= ~moved
         self.wrong = int(self._outside.count_nonzero())
+        if is_quantized and noisy.is_floating_point():
+            error, noise = self._distances(self._actual), self._distances(noisy).nan_to_num(posinf=0)
+            is_near = error.norm() <= _MEAN_REACH * noise.norm() and error.max() <= _PEAK_REACH * noise.max()
+            return not self.wrong or bool(is_near)
         return self.wrong <= min(int(self._unstable.count_nonzero()) // 4, self.size // 100)
+
+    def _distances(self, values: torch.Tensor) -> torch.Tensor:
+        """Returns each element's error as a multiple of its tolerance. A misplaced NaN is infinitely far off."""
+        distances = (values - self._expected).abs() / (self._absolute + self._relative * self._expected.abs())
+        return distances.where(distances.isfinite(), torch.where(self._differs(values), math.inf, 0))
 
     def _differs(self, values: torch.Tensor) -> torch.Tensor:
         if not values.is_floating_point():

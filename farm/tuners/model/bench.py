@@ -14,7 +14,8 @@ from farm.measure.timers import CpuTimer
 from farm.records.types import Candidate
 from farm.runtime.backend.assembly import build_executor, hits_used
 from farm.runtime.backend.options import BackendOptions
-from farm.runtime.backend.validation import traced_disagreement
+from farm.runtime.backend.rounding import NoisyRuns
+from farm.runtime.backend.validation import difference, traced_disagreement
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner
 from farm.tuners.model.loading import backend_with, load_model, map_inputs, outputs_of
 from farm.tuners.protocol import Bench, Site, Task
@@ -36,7 +37,7 @@ class ModelBench(Bench):
         self._winners = ProgramWinners({key: TimedWinner(*tuned) for key, tuned in spec["winners"].items()})
         outputs = outputs_of(self._model, self._model.module)
         require_checkable([output.nan_to_num(0, 0, 0) if output.is_floating_point() else output for output in outputs])
-        self._expected = EagerOutputs(outputs, model_tolerance)
+        self._expected = ModelOutputs(self._model, outputs)
         self._loaded: dict[str, _CompiledModel] = {}
         torch.compiler.reset()
 
@@ -77,6 +78,22 @@ class _CompiledModel:
 
     def time(self) -> float:
         return self._timer()
+
+
+class ModelOutputs(EagerOutputs):
+    """Holds a model's eager outputs. Those of a quantised model may also differ by as much as rounding moves them."""
+
+    def __init__(self, model: UserModel, tensors: list[torch.Tensor]) -> None:
+        super().__init__(tensors, model_tolerance)
+        self._noisy = NoisyRuns(lambda _: outputs_of(model, model.module), [], [])
+
+    def require(self, actual: list[torch.Tensor]) -> None:
+        try:
+            super().require(actual)
+        except WrongResultError:
+            may_differ = len(actual) == len(self.tensors) and self._noisy.quantizes
+            if not may_differ or difference(actual, self.tensors, self._noisy):
+                raise
 
 
 def model_timer(model: UserModel, function: Callable[..., Any], device: str) -> Callable[[], float]:

@@ -15,13 +15,12 @@ from farm.runtime.backend.assembly import build_executor
 from farm.runtime.backend.options import BackendOptions
 from farm.runtime.backend.tuned_ranges import range_hits
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner
-from farm.tuners.model.bench import model_timer, model_tolerance
+from farm.tuners.model.bench import ModelOutputs, model_timer
 from farm.tuners.model.loading import outputs_of
 from farm.tuners.model.range_discovery import compiled_for_range, load_ranged
 from farm.tuners.model.tilings import Loaded, weighted_mean
 from farm.tuners.protocol import Bench, Site, Task
 from farm.tuners.ranges import LISTED_WEIGHT, RangedShape, regions, typical_sizes
-from farm.tuners.user_model import EagerOutputs
 
 
 class RangeBench(Bench):
@@ -53,7 +52,7 @@ class RangeBench(Bench):
 
     def _check(self) -> None:
         for sizes, example in self._model.examples:
-            expected = EagerOutputs(outputs_of(example, example.module), model_tolerance)
+            expected = ModelOutputs(example, outputs_of(example, example.module))
             # A CUDA graph takes over on the third call, and that is what will be served.
             for _ in range(4 if self._hardware.kind == "cuda" else 1):
                 try:

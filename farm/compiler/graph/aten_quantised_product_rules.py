@@ -1,0 +1,87 @@
+"""Holds the ATen rules and patterns for products of 8-bit integers, and for those of floats and quantised weights.
+
+`aten_rules.py` says what a rule and a pattern are. The nodes that they add are part of stored keys.
+"""
+
+import math
+from typing import Any
+
+import torch
+
+from farm.compiler.graph.affine import BYTE_DTYPES, Affine, affine_form, grouped_weight
+from farm.compiler.graph.aten_rules import AtenCall, BetterInPyTorchError, pattern, require, rule
+from farm.compiler.graph.builder import GraphBuilder
+from farm.compiler.graph.nodes import View
+from farm.compiler.graph.scalars import working_dtype
+
+_MAX_DEPTH = 2**31 // (255 * 128)  # up to which no sum of products overflows 32 bits
+
+
+def _is_shallow(depth: Any) -> bool:
+    return isinstance(depth, int) and depth <= _MAX_DEPTH
+
+
+def _integer_product(build: GraphBuilder, a: View, b: View) -> View:
+    args = [build.contiguous(a), build.unsliced(b), None, (0, 1), "int32"]
+    return build.in_tvm("anchor", "matmul", args, (a.shape[0], b.shape[1]), torch.int32)
+
+
+@rule("_int_mm.default")
+def _integer_matmul(call: AtenCall, a: View, b: View) -> View:
+    if call.device != "cpu" or not _is_shallow(a.shape[1]):
+        raise BetterInPyTorchError
+    require(a.dtype in BYTE_DTYPES and b.dtype == torch.int8)
+    return _integer_product(call.build, a, b)
+
+
+@pattern("mm.default", "bmm.default")
+def _quantized_matmul(call: AtenCall, a: View, b: View, bias: View | None = None) -> View | None:
+    """Multiplies by a weight's integers where the graph dequantises them first."""
+    if call.device != "cpu" or working_dtype(call.dtype) != "float32" or a.dtype != call.dtype or any(b.strides[:-2]):
+        return None
+    matrix = View(b.node, b.shape[-2:], b.strides[-2:], b.offset)
+    if not (weight := grouped_weight(matrix.permute((1, 0)))):
+        return None
+    build, depth = call.build, matrix.shape[0]
+    a = build.reshape(a, (math.prod(a.shape[:-1]), depth))
+    left = affine_form(a)
+    takes_integers = weight.integers.dtype == torch.int8 and weight.integers.shape[1] == 1 and _is_shallow(depth)
+    if not (left and left.is_uniform_in_rows and takes_integers):
+        return None
+    product = _affine_product(call.widened, left, weight)
+    product = call.widened.pointwise("add", product, bias) if bias else product
+    return build.reshape(build.cast(product, call.dtype), call.shape)
+
+
+@pattern("addmm.default")
+def _quantized_add_matmul(call: AtenCall, bias: View, a: View, b: View, beta: float, alpha: float) -> View | None:
+    return _quantized_matmul(call, a, b, bias) if beta == alpha == 1 else None
+
+
+def _affine_product(call: AtenCall, left: Affine, weight: Affine) -> View:
+    """Multiplies the integers, and corrects each sum for the zeros and scales of its row and its column."""
+    build, (columns, _, depth) = call.build, weight.integers.shape
+    b = build.reshape(weight.integers, (columns, depth)).permute((1, 0))
+    total = build.cast(_integer_product(build, left.integers, b), call.dtype)
+
+    def by_row(x: Any) -> Any:
+        return x.narrow(1, 0, 1).expand(total.shape) if isinstance(x, View) else x
+
+    def by_column(x: Any) -> Any:
+        return build.reshape(x.narrow(2, 0, 1), (columns,)).expand(total.shape) if isinstance(x, View) else x
+
+    if left.zero is not None:
+        sums = build.in_pytorch(_column_sums, [b], (columns,), call.dtype).expand(total.shape)
+        total = call.pointwise("sub", total, call.pointwise("mul", sums, by_row(left.zero)))
+    if weight.zero is not None:
+        centred = build.cast(left.integers, call.dtype)
+        centred = centred if left.zero is None else call.pointwise("sub", centred, left.zero)
+        sums = build.reduce("sum", centred, [1]).expand(total.shape)
+        total = call.pointwise("sub", total, call.pointwise("mul", sums, by_column(weight.zero)))
+    for scale in (by_row(left.scale), by_column(weight.scale)):
+        total = total if scale is None else call.pointwise("mul", total, scale)
+    return total
+
+
+def _column_sums(b: torch.Tensor) -> torch.Tensor:
+    return b.sum(0, dtype=torch.int32).float()

@@ -1,0 +1,101 @@
+"""Tests models that quantise their activations to 8 bits, as torchao's dynamic configs and PT2E make them."""
+
+import math
+
+import pytest
+import torch
+import torch.ao.quantization.fx._decomposed
+from torch import nn
+from torchao.quantization import Int8DynamicActivationInt8WeightConfig, MappingType
+
+from farm.compiler.graph.eager import integer_matmul
+from tests.support.lowered import assert_identical
+from tests.support.models import assert_same
+from tests.support.quantised import names_in, quantized, with_programs
+
+pytestmark = pytest.mark.usefixtures("inference")
+PT2E = torch.ops.quantized_decomposed
+
+
+def integer_products(program):
+    return [x for x in program.kernels if x.nodes[0].name == "matmul" and x.nodes[0].dtype == torch.int32 and x.weights]
+
+
+@pytest.mark.slow
+def test_a_dynamic_layer_multiplies_integers_at_any_size_and_follows_its_weights():
+    model = quantized(Int8DynamicActivationInt8WeightConfig(), nn.Linear(72, 40), nn.ReLU())
+    compiled, programs = with_programs(model, dynamic=True)
+    x = torch.randn(2, 9, 72)
+    x[0, 0], x[0, 1, 3], x[0, 2, 5] = 0, math.nan, math.inf
+    for each in (x, torch.randn(3, 23, 72)):
+        assert_same(compiled, model, each)
+    (program,) = programs
+    assert len(program.kernels) == 3 and integer_products(program) == program.kernels[-1:]
+    assert "amin" not in names_in(program)[0]
+    for change in (model[0].weight.qdata.neg_, model[0].weight.scale.data.sqrt_, model[0].bias.data.exp_):
+        change()
+        assert_same(compiled, model, x)
+    other = quantized(Int8DynamicActivationInt8WeightConfig(), nn.Linear(72, 40), nn.ReLU())
+    model.load_state_dict(other.state_dict())
+    assert_same(compiled, other, x)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        config = Int8DynamicActivationInt8WeightConfig(act_mapping_type=MappingType.ASYMMETRIC)
+        self.query, self.key = (quantized(config, nn.Linear(32, 16)) for _ in range(2))
+        self.plain = nn.Linear(16, 8)
+
+    def forward(self, x):
+        return self.plain(self.query(x) + self.key(x))
+
+
+def test_layers_share_a_quantised_input_and_a_plain_one_keeps_its_weight():
+    model = Mixed().eval()
+    compiled, programs = with_programs(model, builds=False)
+    assert_same(compiled, model, torch.randn(5, 32))
+    assert sum(names.count("quantize") for names in names_in(programs[0])) == 1
+    assert [len(kernel.weights) for kernel in programs[0].kernels if kernel.is_product] == [1, 1, 1]
+
+
+class Converted(nn.Module):
+    """Holds the operators that `convert_pt2e` writes for a linear layer, with weight zeros that are not 0."""
+
+    def __init__(self, is_dynamic):
+        super().__init__()
+        self.is_dynamic = is_dynamic
+        self.register_buffer("weight", torch.randint(-128, 128, (24, 40), dtype=torch.int8))
+        self.register_buffer("scales", torch.rand(24) / 100)
+        self.register_buffer("zeros", torch.randint(-9, 9, (24,)))
+        self.register_buffer("bias", torch.randn(24))
+
+    def forward(self, x):
+        limits = 0, 255, torch.uint8
+        if self.is_dynamic:
+            affine = PT2E.choose_qparams.tensor(x, 0, 255, 1e-4, torch.uint8)
+            x = PT2E.dequantize_per_tensor.tensor(
+                PT2E.quantize_per_tensor.tensor(x, *affine, *limits), *affine, *limits
+            )
+        else:
+            x = PT2E.dequantize_per_tensor(PT2E.quantize_per_tensor(x, 0.02, 117, *limits), 0.02, 117, *limits)
+        weight = PT2E.dequantize_per_channel(self.weight, self.scales, self.zeros, 0, -128, 127, torch.int8)
+        return nn.functional.linear(x, weight, self.bias)
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_pt2e_layer_multiplies_integers(is_dynamic):
+    model = Converted(is_dynamic)
+    compiled, programs = with_programs(model, builds=not is_dynamic)
+    assert_same(compiled, model, torch.randn(2, 7, 40))
+    assert len(integer_products(programs[0])) == 1
+
+
+def test_ties_round_to_even_and_the_ends_clamp():
+    x = torch.cat([torch.arange(-300, 300) / 2, torch.tensor([math.inf, -math.inf, 1e30])])
+    assert_identical(lambda x: (x.round() + 3).clamp(-128, 127).to(torch.int8), x)
+
+
+def test_pytorchs_form_of_an_integer_product_is_exact_at_the_extremes():
+    a, b = torch.full((2, 1501), 255, dtype=torch.uint8), torch.full((1501, 3), -127, dtype=torch.int8)
+    assert torch.equal(integer_matmul(a, b), a.int() @ b.int())
