@@ -34,13 +34,25 @@ class Agreement:
     detail: str
 
 
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    may_be_scratch: bool  # a kernel's argument may hold partial sums, which depend on its config
+
+
 def check_agreement(stock: Sequence[Run], farm: Sequence[Run]) -> Agreement:
     """Compares the results of the two sides' runs."""
     before, after = ([_parse(run.output) for run in runs] for runs in (stock, farm))
     tensors = list(_compare_tensors(stock, farm))
-    if problem := _printed_difference(before, after) or next(filter(None, tensors), None):
+    if problem := _printed_difference(before, after):
         return Agreement("differ", problem)
     is_repeatable = all(_is_close_output(before[0], other) for other in before[1:] + after)
+    if differing := sorted(filter(None, tensors), key=lambda each: each.may_be_scratch):
+        problem = f"{differing[0].name} has other values after the first call"
+        prints_results = is_repeatable and any("." in each for _, numbers in before[0].values() for each in numbers)
+        if prints_results and differing[0].may_be_scratch:
+            return Agreement("agree", f"what it prints, although {problem}, as a scratch buffer may")
+        return Agreement("differ", problem)
     parts = ["what it prints"] if before[0] and is_repeatable else []
     if tensors:
         parts.append(f"the first outputs of {len(tensors)} of {len(stock[0].timing.entries)} kernels and graphs")
@@ -95,8 +107,8 @@ def _is_close(one: str, other: str) -> bool:
     return math.isclose(float(one), float(other), rel_tol=_RELATIVE, abs_tol=max(_ABSOLUTE, 1.5 * last_place))
 
 
-def _compare_tensors(stock: Sequence[Run], farm: Sequence[Run]) -> Iterator[str | None]:
-    """Yields how each entry's outputs differ, or None if they agree. It skips those that cannot be compared."""
+def _compare_tensors(stock: Sequence[Run], farm: Sequence[Run]) -> Iterator[_Tensor | None]:
+    """Yields a tensor of each entry that differs, or None if all agree. It skips those that cannot be compared."""
     for key, entry in stock[0].timing.entries.items():
         before, after = (
             [run.timing.entries[key].outputs if key in run.timing.entries else [] for run in runs]
@@ -105,7 +117,7 @@ def _compare_tensors(stock: Sequence[Run], farm: Sequence[Run]) -> Iterator[str 
         if not any(entry.outputs) or not all(after) or any(_unmatched(entry.outputs, each) for each in before):
             continue
         names = [_unmatched(entry.outputs, each) for each in after]
-        yield f"{names[0]} of {entry.name} has other values after its first call" if all(names) else None
+        yield _Tensor(f"{names[0]} of {entry.name}", entry.is_kernel) if all(names) else None
 
 
 def _unmatched(expected: list[Json], found: list[Json]) -> str | None:

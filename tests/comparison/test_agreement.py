@@ -65,3 +65,10 @@ def test_the_tensors_of_every_rank_are_compared_where_stock_runs_repeat_them(sto
     agreement = check_agreement([run(elements=each) for each in stock], [run(elements=farm)] * 2)
     assert agreement.status == status
     assert status != "differ" or agreement.detail.startswith("y of scale N=8")
+
+
+@pytest.mark.parametrize(("output", "status"), [("sum 7.25", "agree"), ("ran 3 steps", "differ")])
+def test_a_kernels_argument_may_be_scratch_if_the_printed_results_agree(output, status):
+    stock, farm = ([run(output=output, elements=[each])] * 2 for each in ([7.25, 0.0], [3.0, 4.25]))
+    agreement = check_agreement(stock, farm)
+    assert agreement.status == status and "y of scale N=8 has other values" in agreement.detail

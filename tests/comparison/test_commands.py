@@ -108,3 +108,16 @@ def test_a_signal_ends_the_program_and_leaves_nothing_behind(farm, tmp_path, nam
     assert process.returncode == 130 and "Stopped" in errors and "Traceback" not in errors
     assert not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE
     assert not list(scratch.iterdir()) and not list(tmp_path.glob("winners/.campaign*"))
+
+
+def test_a_capture_is_repeated_once_the_command_or_its_code_has_changed(tmp_path):
+    def workspace(*arguments):
+        return Workspace(tmp_path / "winners", Program([sys.executable, "src/app.py", *arguments], 60))
+
+    (tmp_path / "src").mkdir()
+    for name in ("src/app.py", "src/model.py", "winners/campaign.yaml"):
+        (tmp_path / name).write_text("# first")
+    workspace()._state.write_bytes(workspace()._fingerprint())
+    assert workspace().is_captured and not workspace("--batch", "2").is_captured
+    (tmp_path / "src/model.py").write_text("# second")
+    assert not workspace().is_captured

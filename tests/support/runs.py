@@ -7,7 +7,7 @@ from farm.runtime.timing.log import EntryTiming, RunTiming
 def run(steady=1.0, start_up=3.0, output="", calls=100, lookups=(), elements=None):
     """Returns a run with one kernel, which takes all of the steady time."""
     outputs = [{"y": {"elements": each, "tolerance": 0.01}} for each in elements or ()]
-    entry = EntryTiming("scale N=8", True, calls, calls - 1, steady, set(lookups), outputs)
+    entry = EntryTiming("scale N=8", True, calls, calls - 1, steady, set(lookups), outputs, is_kernel=True)
     return Run(steady + start_up, RunTiming(steady, {"key": entry} if calls else {}), output)
 
 

@@ -38,7 +38,9 @@ class _KernelEntries:
     def _new_entry(self, launch: Launch) -> Entry:
         arguments = launch.task_arguments()
         name = label(self.name, {key: arguments[key] for key in launch.keys if key in arguments})
-        return Entry(launch.key(arguments), name, is_tunable=launch.autotuned, on_gpu=not launch.interpreted)
+        return Entry(
+            launch.key(arguments), name, is_tunable=launch.autotuned, on_gpu=not launch.interpreted, is_kernel=True
+        )
 
 
 class _Launching(threading.local):

@@ -37,12 +37,13 @@ class ProcessLog:
         self._events = folder / f"{name}.events"
         self._entries = 0
 
-    def add_entry(self, key: str, name: str, is_tunable: bool) -> int:
+    def add_entry(self, key: str, name: str, is_tunable: bool, is_kernel: bool) -> int:
         """Returns the position of a new entry's counters. Entries past the limit share some that nobody reads."""
         position = 1 + _PER_ENTRY * self._entries
         if self._entries < _MAX_ENTRIES:
             self._entries += 1
-            self.write({"entry": key, "name": name, "is_tunable": is_tunable, "position": position})
+            described = {"name": name, "is_tunable": is_tunable, "is_kernel": is_kernel}
+            self.write({"entry": key, "described": described, "position": position})
         return position
 
     def write(self, event: Json) -> None:
@@ -61,6 +62,7 @@ class EntryTiming:
     seconds: float = 0.0
     lookups: set[bool] = field(default_factory=set)  # for each look-up in a pulled folder, whether it found a winner
     outputs: list[Json] = field(default_factory=list)  # a sample of each tensor after each process's first call
+    is_kernel: bool = False  # whether it is a Triton task, whose outputs are all of its arguments
 
     @property
     def seconds_per_call(self) -> float | None:
@@ -98,7 +100,7 @@ def read_timing(folder: Path) -> RunTiming:
 
 def _add_event(event: Json, counters: "array[float]", entries: dict[str, EntryTiming]) -> None:
     if "entry" in event:
-        entry = entries.setdefault(event["entry"], EntryTiming(event["name"], event["is_tunable"]))
+        entry = entries.setdefault(event["entry"], EntryTiming(**event["described"]))
         entry.calls += int(counters[event["position"] + CALLS])
         entry.timed_calls += counters[event["position"] + STEADY_CALLS_TIMED]
         entry.seconds += counters[event["position"] + SECONDS]

@@ -32,6 +32,7 @@ class Entry:
     name: str
     is_tunable: bool
     on_gpu: bool
+    is_kernel: bool = False
     log: ProcessLog | None = None  # the one that has its counters, which after a fork is another process's
     position: int = 0
     calls: int = 0
@@ -86,7 +87,7 @@ class Stopwatch:
     def _add(self, entry: Entry) -> None:
         if entry.log is not self._log:
             with self._lock:
-                entry.position = self._log.add_entry(entry.key, entry.name, entry.is_tunable)
+                entry.position = self._log.add_entry(entry.key, entry.name, entry.is_tunable, entry.is_kernel)
                 entry.log, entry.calls, entry.last_timed = self._log, 0, 1
 
     def _first_call(self, entry: Entry, run: Callable[[], Any], sample: Callable[[Any], Json]) -> Any:
