@@ -9,7 +9,9 @@ from typing import Any
 from farm.campaign.document import read_value
 from farm.campaign.text_edits import REMOVED, edit_text
 from farm.canonical import Json
-from farm.runtime.capture.campaign import CapturedCampaign, item_lines
+from farm.runtime.capture.campaign import CapturedCampaign, item_lines, subject_of
+
+_FOLLOWED = ("weight", "share", "hardware")  # the keys of an entry that follow the capture until the user changes them
 
 
 def keep_edits(
@@ -51,10 +53,13 @@ def _merged(theirs: Json, last: CapturedCampaign, new: CapturedCampaign) -> Json
 
 
 def _deleted(theirs: Json, last: CapturedCampaign) -> CapturedCampaign:
-    """Returns the launches that the user has deleted, to be remembered even while no capture finds them."""
+    """Returns the entries and launches that the user has deleted, to be remembered even while no capture finds them."""
     pairs = [(entry, _counterpart(entry, last.entries)) for entry in theirs["workloads"] or []]
     entries = []
     for old in last.entries:
+        if "launches" not in old:
+            entries += [old] * all(origin is not old for _, origin in pairs)
+            continue
         shapes = [launch.get("shape") for entry, origin in pairs if origin is old for launch in entry["launches"]]
         if launches := [launch for launch in old["launches"] if launch["shape"] not in shapes]:
             entries.append(old | {"launches": launches})
@@ -70,14 +75,14 @@ def _merged_without_last(theirs: Json, new: CapturedCampaign, is_whole: bool) ->
 
 
 def _counterpart(entry: Any, captured: list[Json]) -> Json | None:
-    """Returns the captured entry with one of this entry's launches, or else with its kernel, best on its hardware."""
+    """Returns the captured entry with one of this entry's launches, or else with its subject, best on its hardware."""
     files = [launch.get("file") for launch in _launches(entry)]
-    if not files:
+    if not isinstance(entry, dict) or ("triton" in entry and not files):
         return None
 
     def likeness(other: Json) -> tuple[bool, bool, bool]:
-        is_same_kernel = other["triton"] == entry.get("triton")
-        shares_launch = any(launch["file"] in files for launch in other["launches"])
+        is_same_kernel = subject_of(other) == subject_of(entry)
+        shares_launch = any(launch["file"] in files for launch in _launches(other))
         return (
             shares_launch or is_same_kernel,
             is_same_kernel and other["hardware"] == entry.get("hardware"),
@@ -96,6 +101,8 @@ def _launches(entry: Any) -> list[Json]:
 
 def _refreshed(entry: Json, new: Json, is_whole: bool) -> Json:
     """Merges an entry whose earlier capture is not known. Its launches count as unedited if they sum to its weight."""
+    if "launches" not in new:
+        return entry
     counts = [launch.get("count") for launch in entry["launches"]]
     is_unedited = all(isinstance(count, int) for count in counts) and entry.get("weight") == sum(counts)
     if is_unedited and is_whole:
@@ -105,6 +112,10 @@ def _refreshed(entry: Json, new: Json, is_whole: bool) -> Json:
 
 def _merged_entry(entry: Json, old: Json, new: Json) -> Json:
     """Returns the user's entry with the new launches and weight, except for the shapes and values that they changed."""
+    if "launches" not in new:
+        # A listed shape has to lie within the ranges, so those two follow only together.
+        sizes = ("ranges", "shapes") if all(entry.get(key) == old.get(key) for key in ("ranges", "shapes")) else ()
+        return _follow(entry, old, new, *_FOLLOWED, *sizes)
     theirs = entry["launches"]
     their_shapes = [launch.get("shape") for launch in theirs]
     edited_shapes = [launch.get("shape") for launch in theirs if launch not in old["launches"]]
@@ -123,12 +134,12 @@ def _merged_entry(entry: Json, old: Json, new: Json) -> Json:
             launches.append(launch if launch.get("shape") in edited_shapes else REMOVED)
     if not fresh and all(launch is REMOVED for launch in launches):
         return entry
-    return _follow(_follow(entry, old, new, "weight"), old, new, "hardware") | {"launches": launches + fresh}
+    return _follow(entry, old, new, *_FOLLOWED) | {"launches": launches + fresh}
 
 
-def _follow(theirs: Json, old: Json, new: Json, key: str) -> Json:
-    """Returns `theirs` with the new capture's value for the key, if it still has the last capture's."""
-    return theirs | {key: new[key]} if key in old and key in new and theirs.get(key) == old[key] else theirs
+def _follow(theirs: Json, old: Json, new: Json, *keys: str) -> Json:
+    """Returns `theirs` with the new capture's value for each key for which it still has the last capture's."""
+    return theirs | {key: new[key] for key in keys if key in old and key in new and theirs.get(key) == old[key]}
 
 
 def _placed(entry: Json, campaign: Json, is_chosen: bool) -> Json:

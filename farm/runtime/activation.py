@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Literal, get_args
 
 from farm.errors import InputError
+from farm.runtime.capture.session import CAPTURE_VARIABLE, CaptureSession
 from farm.runtime.imports import when_imported
 from farm.runtime.timing import TIMING_VARIABLE
 
@@ -70,8 +71,6 @@ def apply(
     """
     activate(database, on_miss, load_artifacts, top_k)
     if save_misses is not None:
-        from farm.runtime.capture.session import CaptureSession
-
         atexit.register(CaptureSession(Path(save_misses), misses_only=True).finish)
     start()
 
@@ -119,6 +118,8 @@ def start() -> None:
     for listener in _listeners:
         listener()
     _hook_framework_imports()
+    if CAPTURE_VARIABLE in os.environ:
+        when_imported("torch", lambda _: _install("farm.runtime.capture.graphs.hooks"))
 
 
 def on_change(listener: Callable[[], None]) -> None:

@@ -20,6 +20,7 @@ from farm.errors import InputError, MissError
 from farm.hardware.classes import HardwareClass
 from farm.hardware.devices import device_class
 from farm.records.types import names_of
+from farm.runtime.capture.session import CaptureSettings
 from farm.runtime.folder import PulledFolder, PulledWinner, ServedWinners
 from farm.runtime.loaded_kernels import FunctionKernel, OperatorKernel
 
@@ -43,7 +44,26 @@ def load(
         if found := _find(served, workload, shape):
             return _build_kernel(*found, served.hardware, chosen)
         reasons.append(served.why_empty or f"For {served.hardware}, {folder.path} holds {_listing(served, workload)}")
+    _save_miss(workload, shape, _devices(folder, device)[0])
     raise MissError(f"no winner for {_describe(workload, shape)}. " + "\n".join(reasons))
+
+
+def _save_miss(op: str, shape: Json, device: torch.device) -> None:
+    """Logs an entry for a built-in operator, if the program is being captured. Other functions are the user's code."""
+    if settings := CaptureSettings.in_force():
+        extents, options = _extents_and_options(shape)
+        try:
+            catalog.operator(op, extents, **options)
+        except InputError as error:
+            settings.log({"refused": _describe(op, shape), "why": f"it is no built-in operator: {error}"})
+        else:
+            hardware = device_class(device, runtime_threads).name
+            settings.log({"op": op, "name": op, "hardware": [hardware], **options, "shapes": [extents]})
+
+
+def _extents_and_options(shape: Json) -> tuple[Json, Json]:
+    extents = {key.lower(): value for key, value in shape.items() if key not in _OPTIONS}
+    return extents, {key: shape[key] for key in _OPTIONS if key in shape}
 
 
 def _devices(folder: PulledFolder, device: str | torch.device | None) -> list[torch.device]:
@@ -85,8 +105,7 @@ def _find(served: ServedWinners, name: str, shape: Json) -> tuple[PulledWinner, 
 
 def _find_operator(served: ServedWinners, op: str, shape: Json) -> tuple[PulledWinner, Operator] | None:
     """Builds the operator's function for this shape, and looks its key up, whichever name it was tuned under."""
-    extents = {key.lower(): value for key, value in shape.items() if key not in _OPTIONS}
-    options = {key: shape[key] for key in _OPTIONS if key in shape}
+    extents, options = _extents_and_options(shape)
     try:
         operator = catalog.operator(op, extents, **options).suited_to(served.hardware)
     except InputError:

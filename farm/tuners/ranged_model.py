@@ -11,7 +11,7 @@ from farm.canonical import Json
 from farm.errors import InputError
 from farm.tuners.inductor.tensors import tensors_in
 from farm.tuners.ranges import RangedShape, Sizes, sizes_to_check
-from farm.tuners.user_model import UserModel
+from farm.tuners.user_model import UserModel, compile_module
 
 ModelT = TypeVar("ModelT", bound=UserModel)
 Dimensions = list[dict[int, set[str]]]  # for each input tensor, the dimensions that vary, and with which arguments
@@ -51,7 +51,7 @@ class RangedModel(Generic[ModelT]):
 
         Dynamo's automatic dynamic shapes see to inputs that are Python integers, and to graphs after a break.
         """
-        compiled = torch.compile(self.typical.module, backend=backend)
+        compiled = compile_module(self.typical.module, backend)
 
         def call(*inputs: Any) -> Any:
             self.mark(inputs)

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import importlib.util
+import json
 import sys
 from functools import reduce
 from pathlib import Path
@@ -11,7 +12,10 @@ from typing import Any
 
 from farm.canonical import Json, digest
 from farm.errors import InputError, suggestion
+from farm.runtime.capture.session import GRAPH_FORMAT
 from farm.tuners.shadowing import protect_transformers
+
+_GRAPH_KEYS = {"format", "arguments", "symbols", "nodes", "contents"}
 
 
 class Sources:
@@ -34,6 +38,19 @@ class Sources:
         if not names & {first, "*", "__getattr__"}:
             raise InputError(f"{place} defines no {first!r}{suggestion(first, names)}")
         return definitions.get(name)
+
+    def model(self, reference: str) -> ast.AST | None:
+        """Checks a model's function, or attaches a captured graph and returns a definition that has its arguments."""
+        if not is_captured_graph(reference):
+            return self.function(reference)
+        try:
+            stored = json.loads(self.attach(reference).read_bytes())
+        except ValueError as error:
+            raise InputError(f"{reference} is damaged ({error}): capture again") from None
+        if not isinstance(stored, dict) or not stored.keys() >= _GRAPH_KEYS or stored["format"] != GRAPH_FORMAT:
+            raise InputError(f"{reference} is not a graph that this version of `farm capture` writes")
+        arguments = ast.arguments([], [ast.arg(name) for name in stored["arguments"]], None, [], [], None, [])
+        return ast.FunctionDef("graph", arguments, [], [], None)
 
     def attach(self, relative: str, *elsewhere: Path) -> Path:
         """Adds a data file of any size, and returns its path. Workers find it at `Site.root / relative`.
@@ -59,6 +76,10 @@ class Sources:
         if not path.is_file():
             raise InputError(f"no file {relative!r} in {self.root}")
         return path
+
+
+def is_captured_graph(reference: str) -> bool:
+    return reference.endswith(".json")
 
 
 def require_callable_with(definition: ast.AST | None, place: str, shape: Json) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from farm.canonical import Json
 from farm.errors import InputError
 from farm.measure.outcomes import WrongResultError
 from farm.measure.outputs import Expected
-from farm.tuners.sources import load_object
+from farm.tuners.captured_model import CapturedModule, load_captured
+from farm.tuners.sources import is_captured_graph, load_object
 
 
 class _ByKeyword(torch.nn.Module):
@@ -39,7 +41,7 @@ class UserModel:
         It seeds torch first, so that every process gets the same weights and inputs. The module is put in eval mode,
         or for `training` in train mode. If it is in that already, the parts that the user froze stay in eval mode.
         """
-        function = load_object(root, place)
+        function = partial(load_captured, root / place) if is_captured_graph(place) else load_object(root, place)
         torch.manual_seed(0)
         try:
             made = function(**shape)
@@ -56,7 +58,14 @@ class UserModel:
         return UserModel(module, tuple(inputs))
 
     def compiled(self, backend: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compile(self.module, backend=backend, dynamic=False)
+        return compile_module(self.module, backend, dynamic=False)
+
+
+def compile_module(module: torch.nn.Module, backend: Callable[..., Any], **keywords: Any) -> Callable[..., Any]:
+    """Returns what `torch.compile` does. For a captured graph, the backend is given that very graph."""
+    if isinstance(module, CapturedModule):
+        return module.compiled(backend, **keywords)
+    return torch.compile(module, backend=backend, **keywords)
 
 
 class EagerOutputs:

@@ -8,7 +8,7 @@ import yaml
 from farm.campaign.document import read_value
 from farm.campaign.recapture import keep_edits
 from farm.runtime.capture.campaign import write_campaign
-from farm.runtime.capture.logs import MergedLaunchLog, SampledLaunch
+from farm.runtime.capture.logs import MergedLog, SampledLaunch
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def capture(out, tmp_path):
     runs = iter(range(1, 100))
 
     def run(is_whole=True, hardware="interpreter", keep=keep_edits, jit=(), **kernels):
-        launches, count = MergedLaunchLog(), next(runs)
+        launches, count = MergedLog(), next(runs)
         launches.jit.update(jit)
         for name, sizes in kernels.items():
             home = {"file": str(program), "module": "kernels", "name": name, "index": 0, "script": False}

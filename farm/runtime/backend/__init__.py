@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from farm.runtime.backend.options import parse_options
+from farm.runtime.capture.graphs.hooks import compile_recorded
 
 
 def compile_graph(
@@ -21,5 +22,5 @@ def compile_graph(
     from farm.runtime.backend.dispatch import Dispatcher
     from farm.runtime.backend.graph_compiler import GraphCompiler
 
-    dispatcher = Dispatcher(graph, examples, GraphCompiler(checked))
+    dispatcher = compile_recorded(graph, examples, lambda: Dispatcher(graph, examples, GraphCompiler(checked)))
     return lambda *args: dispatcher(*args)  # Dynamo wraps plain functions

@@ -31,6 +31,7 @@ from farm.runtime.backend.tuned_ranges import TunedRange, TunedRanges
 from farm.runtime.backend.tuned_sizes import TunedSizes
 from farm.runtime.backend.validation import quick_benchmark, traced_disagreement
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner, describe_misses
+from farm.runtime.capture.graphs.hooks import note_miss
 from farm.runtime.folder import MANIFEST, PulledFolder
 from farm.runtime.timing.timer import note_lookup, start_up
 
@@ -83,6 +84,7 @@ class GraphCompiler:
         def build(args: Sequence[Any], tuned: TunedRange | None) -> GraphRunner:
             if misses and not tuned and self._folder():
                 note_lookup(is_hit=False)
+                note_miss()
                 message = describe_misses(misses, hardware, winners.why_empty)
                 warnings.warn(f"{message}. They run untuned.", MissWarning, stacklevel=2)
             hits, called = ranges.hits(program) if tuned else {}, replace(traced, inputs=list(args))
@@ -195,6 +197,7 @@ class GraphCompiler:
             hits, misses = winners.look_up(program)
         if misses:
             note_lookup(is_hit=False)
+            note_miss()
             message = describe_misses(misses, hardware, winners.why_empty)
             if self._options.strict:
                 raise MissError(message)

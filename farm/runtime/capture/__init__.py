@@ -1,1 +1,1 @@
-"""Records the Triton launches of an unchanged program, and writes them as a campaign."""
+"""Records the Triton launches and the compiled graphs of an unchanged program, and writes them as a campaign."""

@@ -16,14 +16,9 @@ import triton.language as tl
 from triton.runtime.jit import TensorWrapper
 
 from farm.canonical import Json
-from farm.errors import FarmError
 from farm.runtime.triton.tensors import is_descriptor, view_into
 
 ALIGNMENT = 16  # Triton compiles another binary for a pointer that is not a multiple of this
-
-
-class UnreplayableError(FarmError):
-    """Raised when another process could not repeat a launch. The message says why."""
 
 
 @dataclasses.dataclass

@@ -1,4 +1,4 @@
-"""Writes captured launches as a campaign file, without losing what the user or an earlier capture put there."""
+"""Writes captured launches and graphs as a campaign, and keeps what the user or an earlier capture put there."""
 
 import json
 from collections import defaultdict
@@ -10,8 +10,11 @@ from pathlib import Path
 from farm.canonical import Json
 from farm.file_locks import locked
 from farm.runtime.capture.data_folder import DataFolder
-from farm.runtime.capture.logs import MergedLaunchLog, SampledLaunch
+from farm.runtime.capture.logs import MergedLog, SampledLaunch
 from farm.runtime.own_files import write_file, writing_errors
+
+GRAPH_KEYS = ("inductor", "model")  # those that may name a captured graph
+_OPERATOR_KEYS = ("op", "dtype", "bias", "activation", "shapes")
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class CapturedCampaign:
 
     name: str
     entries: list[Json]  # each with its own `hardware`
-    notes: list[str]  # on kernels that were left out
+    notes: list[str]  # on what was left out
 
     def value(self) -> Json:
         """Returns the campaign's keys and values. An entry names its hardware only if there are several classes."""
@@ -32,10 +35,13 @@ class CapturedCampaign:
         return "".join(f"{line}\n" for line in [*(f"# {note}" for note in self.notes), *yaml_lines(self.value())])
 
     def extended(self, other: "CapturedCampaign", weighs: bool = True) -> "CapturedCampaign":
-        """Returns this campaign with the kernels and shapes that only `other` has. `weighs` adds their counts."""
-        entries = {(entry["triton"], *entry["hardware"]): entry for entry in self.entries}
+        """Returns this campaign with the entries and shapes that only `other` has. `weighs` adds counts and ranges."""
+        entries = {(subject_of(entry), *entry["hardware"]): entry for entry in self.entries}
         for entry in other.entries:
-            ours = entries.setdefault(key := (entry["triton"], *entry["hardware"]), entry)
+            ours = entries.setdefault(key := (subject_of(entry), *entry["hardware"]), entry)
+            if "launches" not in entry:
+                entries[key] = _widened(ours, entry) if weighs and "ranges" in ours else ours
+                continue
             shapes = [launch["shape"] for launch in ours["launches"]]
             launches = ours["launches"] + [each for each in entry["launches"] if each["shape"] not in shapes]
             added = sum(each["count"] for each in launches[len(shapes) :]) if weighs else 0
@@ -43,14 +49,24 @@ class CapturedCampaign:
         return CapturedCampaign(self.name, list(entries.values()), list(dict.fromkeys(self.notes + other.notes)))
 
 
+def subject_of(entry: Json) -> str:
+    """Returns what an entry tunes: a kernel, a graph, or an operator at its shapes."""
+    return repr([entry.get(key) for key in (_OPERATOR_KEYS if "op" in entry else ("triton", *GRAPH_KEYS))])
+
+
+def _widened(ours: Json, theirs: Json) -> Json:
+    """Returns a graph's entry with ranges that take in those of another capture of it."""
+    pairs = {name: (ends, theirs["ranges"][name]) for name, ends in ours["ranges"].items()}
+    ranges = {name: {"from": min(a["from"], b["from"]), "to": max(a["to"], b["to"])} for name, (a, b) in pairs.items()}
+    return ours | {"ranges": ranges}
+
+
 # It takes an edited campaign's text, what the last capture made if that is known, the new capture, and whether that is
 # whole. It returns the text with the new capture in it and what to compare the next one with, or None if it cannot.
 KeepEdits = Callable[[str, CapturedCampaign | None, CapturedCampaign, bool], tuple[str, CapturedCampaign] | None]
 
 
-def write_campaign(
-    launches: MergedLaunchLog, tensors: Path, out: Path, is_whole: bool, keep_edits: KeepEdits | None
-) -> list[str]:
+def write_campaign(log: MergedLog, tensors: Path, out: Path, is_whole: bool, keep_edits: KeepEdits | None) -> list[str]:
     """Writes the campaign to `out`, moving the files that it needs from `tensors`, and returns a report.
 
     Unless the capture `is_whole`, it only adds to the last one. If the user has edited `out` and `keep_edits` cannot
@@ -58,16 +74,25 @@ def write_campaign(
     """
     with writing_errors(out), locked(out.parent):
         data = DataFolder(out, tensors)
-        new = CapturedCampaign(out.stem, list(_entries(launches, data)), list(_notes(launches)))
+        entries = [*_graph_entries(log, data), *_kernel_entries(log, data), *log.operators]
+        new = CapturedCampaign(out.stem, entries, list(_notes(log)))
         if not new.entries and out.exists():
-            return [f"no launch could be saved, so {out} stays as it was", *new.notes]
+            return [f"nothing could be saved, so {out} stays as it was", *new.notes]
         report = data.save()
         while not (how := _update(out, data.path / f"{out.name}.json", new, is_whole, keep_edits)):
             report.append(f"{out} stays as it was, since it has been edited and the capture cannot be added to it")
             out = out.with_suffix(f".new{out.suffix}")
-    total = sum(sample.count for sample in launches.samples)
-    counts = f"{len(new.entries)} kernels, {len(launches.samples)} samples of {total} launches"
-    return [*report, f"{how}: {counts}", *new.notes]
+    return [*report, f"{how}: {'; '.join(_counts(log, entries)) or 'nothing to tune'}", *new.notes]
+
+
+def _counts(log: MergedLog, entries: list[Json]) -> Iterator[str]:
+    if log.graphs:
+        yield f"{len(log.graphs)} graphs of {sum(graph.plan.calls.total() for graph in log.graphs)} calls"
+    if log.samples:
+        kernels, total = sum("triton" in entry for entry in entries), sum(sample.count for sample in log.samples)
+        yield f"{kernels} kernels, {len(log.samples)} samples of {total} launches"
+    if log.operators:
+        yield f"{len(log.operators)} operators"
 
 
 def yaml_lines(value: Json) -> Iterator[str]:
@@ -82,7 +107,7 @@ def yaml_lines(value: Json) -> Iterator[str]:
 
 def item_lines(item: Json) -> list[str]:
     """Returns an entry or a launch as an item of a YAML list."""
-    first, *rest = yaml_lines(item) if "launches" in item else [json.dumps(item)]
+    first, *rest = yaml_lines(item) if "launches" in item or "name" in item else [json.dumps(item)]
     return [f"- {first}", *(f"  {line}" for line in rest)]
 
 
@@ -113,10 +138,21 @@ def _read_copy(copy: Path) -> CapturedCampaign | None:
     return None
 
 
-def _entries(launches: MergedLaunchLog, data: DataFolder) -> Iterator[Json]:
+def _graph_entries(log: MergedLog, data: DataFolder) -> Iterator[Json]:
+    """Yields an entry for each graph, and adds its file to `data`."""
+    for graph in log.graphs:
+        entry = {
+            graph.kind: data.add_graph(graph.identity, graph.file),
+            "name": graph.name,
+            "hardware": [graph.hardware],
+        }
+        yield entry | graph.settings()
+
+
+def _kernel_entries(log: MergedLog, data: DataFolder) -> Iterator[Json]:
     """Yields an entry for each kernel and class, and adds its launches to `data`."""
     groups: dict[tuple[str, str, str], list[tuple[SampledLaunch, str]]] = defaultdict(list)
-    for sample in launches.samples:
+    for sample in log.samples:
         reference, file = data.add(sample.launch)
         groups[sample.launch["function"], reference, sample.hardware].append((sample, file))
     for (name, reference, hardware), samples in sorted(groups.items(), key=lambda group: group[0]):
@@ -129,10 +165,12 @@ def _entries(launches: MergedLaunchLog, data: DataFolder) -> Iterator[Json]:
         }
 
 
-def _notes(launches: MergedLaunchLog) -> Iterator[str]:
-    """Yields a line for each kernel that the campaign leaves out."""
-    for name, reasons in sorted(launches.refused.items()):
+def _notes(log: MergedLog) -> Iterator[str]:
+    """Yields a line for each kernel and graph that the campaign leaves out."""
+    for name, reasons in sorted(log.refused.items()):
         for why in sorted(reasons):
             yield f"cannot replay {name}: {' '.join(why.split())}"
-    for name, count in launches.jit.most_common():
+    for name, count in sorted(log.sizes_left_out.items()):
+        yield f"the sizes of {name} fit no range, so its {count} rarest are left out"
+    for name, count in log.jit.most_common():
         yield f"plain @triton.jit kernel {name}, {count} launches: --jit would tune its num_warps and num_stages"

@@ -1,4 +1,4 @@
-"""Fills the folder NAME.capture beside a campaign with its launches, tensors and code."""
+"""Fills the folder NAME.capture beside a campaign with its launches, graphs, tensors and code."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ from farm.runtime.own_files import add_files, can_add
 
 
 class DataFolder:
-    """Collects the files of a campaign's launches until `save`. One that the user has changed is kept as it is."""
+    """Collects the files of a campaign's entries until `save`. One that the user has changed is kept as it is."""
 
     def __init__(self, out: Path, tensors: Path) -> None:
         self._root, self.path, self._saved_tensors = out.parent, out.with_suffix(".capture"), tensors
@@ -35,13 +35,19 @@ class DataFolder:
         self._files[file] = f"{json.dumps(stored)}\n".encode()
         return f"{placed[home['file']][0] if by_file else home['module']}:{home['name']}", self._relative(file)
 
+    def add_graph(self, identity: str, stored: Json) -> str:
+        """Adds a graph, and returns the path of its file."""
+        file = self.path / "graphs" / f"{identity}.json"
+        self._files[file] = f"{json.dumps(stored)}\n".encode()
+        return self._relative(file)
+
     def save(self) -> list[str]:
         """Writes the files and moves the tensors in. Returns a note for each old file that was kept instead."""
         if not self._files:
             return []
         files = {str(file.relative_to(self.path)): content for file, content in self._files.items()}
         kept = [name for name, content in files.items() if not can_add(self.path, name, content)]
-        ignores = (f"tensors/{name}" for name in (".gitignore", ".rayignore"))
+        ignores = (f"tensors/{name}" for name in (".gitignore", ".rayignore") if self._tensors)
         files |= {name: b"*\n" for name in ignores if not (self.path / name).exists()}
         add_files(self.path, {name: content for name, content in files.items() if name not in kept})
         for name in self._tensors:  # each is named by its content

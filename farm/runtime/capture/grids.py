@@ -12,7 +12,8 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from farm.canonical import Json
-from farm.runtime.capture.arguments import LaunchEncoder, UnreplayableError, decode, meta_buffers
+from farm.runtime.capture.arguments import LaunchEncoder, decode, meta_buffers
+from farm.runtime.capture.session import UnreplayableError
 from farm.runtime.triton.fingerprint import definition_of, describe, is_installed, visible_names
 from farm.runtime.triton.launch import OPTIONS, Launch
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import farm
 from farm.canonical import Json
-from farm.runtime.capture.arguments import UnreplayableError
+from farm.runtime.capture.session import UnreplayableError
 from farm.runtime.triton.fingerprint import closure_values, is_installed, is_triton_function, python_function
 
 _MAIN_MODULES = ("__main__", "__mp_main__")

@@ -1,7 +1,6 @@
 """Counts the launches of a captured program, from inside it, and saves a few of each task with their inputs."""
 
 import hashlib
-import json
 import os
 import sys
 import threading
@@ -11,8 +10,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from farm.canonical import Json, digest
-from farm.runtime.capture.session import MAX_SAMPLES, CaptureSettings
+from farm.canonical import digest
+from farm.runtime.capture.session import MAX_SAMPLES, CaptureSettings, UnreplayableError
+from farm.runtime.timing.timer import start_up
 from farm.runtime.triton.intercept import Arguments, Keywords, LaunchHandler
 from farm.runtime.triton.launch import Launch
 from farm.runtime.triton.serving import hardware_of
@@ -51,7 +51,7 @@ class RecordingHandler(LaunchHandler):
 
 
 class LaunchRecorder:
-    """Appends to its process's log as it goes, so that a program which is killed loses nothing.
+    """Logs a process's Triton launches as it goes.
 
     Launches of one task with equal layouts share an identity. Other processes read the log, so its format must not
     change. Each line is one of these, in JSON:
@@ -64,7 +64,7 @@ class LaunchRecorder:
     """
 
     def __init__(self, settings: CaptureSettings) -> None:
-        self._settings = settings
+        self._settings, self._log = settings, settings.log
         self._folder = Path(settings.folder)
         self._counts: Counter[str] = Counter()  # launches, by identity
         self._sampled: dict[str, list[str]] = {}  # by task, the identities that it has tried to save
@@ -104,7 +104,8 @@ class LaunchRecorder:
         self._log(identity)
         if self._should_sample(task, identity) and not is_capturing_graph(launch):
             self._sampled[task].append(identity)
-            self._sample(launch, identity)
+            with start_up():
+                self._sample(launch, identity)
 
     def _should_sample(self, task: str, identity: str) -> bool:
         """Picks a task's first few identities, and later ones that prove more frequent, as after a warm-up."""
@@ -115,7 +116,6 @@ class LaunchRecorder:
         return len(top_counts) < MAX_SAMPLES or self._counts[identity] >= 2 * top_counts[-1]
 
     def _sample(self, launch: Launch, identity: str) -> None:
-        from farm.runtime.capture.arguments import UnreplayableError
         from farm.runtime.capture.saving import save_launch
 
         room = self._settings.most_bytes - self._stored_bytes()
@@ -146,7 +146,3 @@ class LaunchRecorder:
                 self._stored_total += 0 if name in self._stored else int(size)
                 self._stored.add(name)
         return self._stored_total
-
-    def _log(self, event: Json | str) -> None:
-        with (self._folder / f"{os.getpid()}.log").open("a") as log:
-            log.write(json.dumps(event) + "\n")

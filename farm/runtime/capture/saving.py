@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from farm.canonical import Json
-from farm.runtime.capture.arguments import ALIGNMENT, LaunchEncoder, UnreplayableError
+from farm.runtime.capture.arguments import ALIGNMENT, LaunchEncoder
 from farm.runtime.capture.grids import encode_grid
 from farm.runtime.capture.locations import import_root, locate_kernel, user_modules
-from farm.runtime.capture.session import LAUNCH_FORMAT
+from farm.runtime.capture.session import LAUNCH_FORMAT, UnreplayableError
 from farm.runtime.triton.fingerprint import describe, is_triton_function, python_function
 from farm.runtime.triton.launch import Launch
 from farm.runtime.triton.tensors import bytes_of, launch_tensors

@@ -64,8 +64,8 @@ class _Describer:
     def lines(self) -> list[Any]:
         for node in self._graph.graph.nodes:
             if node.op == "output":
-                self._lines.append(sorted(self._name(each) for each in node.all_input_nodes if not _is_size(each)))
-            elif node.op != "placeholder" and not _is_size(node) and not _is_assertion(node):
+                self._lines.append(sorted(self._name(each) for each in node.all_input_nodes if not is_size(each)))
+            elif node.op != "placeholder" and not is_size(node) and not is_assertion(node):
                 self._add(node, self._operation(node))
         return self._lines
 
@@ -96,12 +96,12 @@ class _Describer:
         else:
             name = described(node.target)
         if isinstance(node.target, torch._ops.HigherOrderOperator):  # a dynamic subgraph takes its sizes as operands
-            return [name, sorted(self._name(each) for each in node.all_input_nodes if not _is_size(each))]
+            return [name, sorted(self._name(each) for each in node.all_input_nodes if not is_size(each))]
         return [node.op, name, self._argument(node.args), self._argument(node.kwargs)]
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Node):
-            if not _is_size(value):
+            if not is_size(value):
                 return f"%{self._name(value)}"
             example = value.meta["example_value"]
             return self._number(example, value) if isinstance(example, _NUMBERS) else self._argument(example)
@@ -130,7 +130,7 @@ class _Describer:
         return "#"
 
 
-def _is_size(node: Node) -> bool:
+def is_size(node: Node) -> bool:
     """Says whether a node gives a number or a shape that is known without looking at any tensor's data."""
     value = node.meta.get("example_value")
     parts = value if isinstance(value, tuple | list) and value else [value]
@@ -139,5 +139,5 @@ def _is_size(node: Node) -> bool:
     )
 
 
-def _is_assertion(node: Node) -> bool:
+def is_assertion(node: Node) -> bool:
     return not node.users and getattr(node.target, "__name__", "").startswith(_ASSERTIONS)

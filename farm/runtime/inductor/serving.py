@@ -11,6 +11,7 @@ from farm.errors import InputError, MissError, MissWarning
 from farm.hardware.classes import HardwareClass
 from farm.hardware.devices import DEVICE_TYPES, device_class
 from farm.runtime.activation import Activation, active, on_change
+from farm.runtime.capture.graphs.hooks import note_miss
 from farm.runtime.heuristics.pulled import Heuristics
 from farm.runtime.inductor import artifacts
 from farm.runtime.inductor.adapter import compile_as_usual, intercept
@@ -204,6 +205,7 @@ def _forbids_misses(activation: Activation) -> bool:
 
 
 def _miss(activation: Activation, why: str) -> None:
+    note_miss()
     note_lookup(is_hit=False)
     if _forbids_misses(activation):
         raise MissError(f"torch.compile: {why}")

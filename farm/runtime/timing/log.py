@@ -79,6 +79,7 @@ class RunTiming:
 
     steady_seconds: float
     entries: dict[str, EntryTiming]
+    process_seconds: float = 0.0  # the sum of each process's own steady time, of which the entries' are parts
 
 
 def read_timing(folder: Path) -> RunTiming:
@@ -86,16 +87,20 @@ def read_timing(folder: Path) -> RunTiming:
     entries: dict[str, EntryTiming] = {}
     working: list[Interval] = []
     starting: list[Interval] = []
+    process_seconds = 0.0
     for file in folder.glob("*.events"):
         counters = array("d", file.with_suffix(".counters").read_bytes())
         events = [json.loads(line) for line in file.read_text().splitlines(keepends=True) if line.endswith("\n")]
         for event in events:
             _add_event(event, counters, entries)
-        starting += [(event["start"], event["end"]) for event in events if "start" in event]
-        working += [(event["first_call"], counters[LAST_SEEN]) for event in events if "first_call" in event]
+        starts = [(event["start"], event["end"]) for event in events if "start" in event]
+        works = [(event["first_call"], counters[LAST_SEEN]) for event in events if "first_call" in event]
+        process_seconds += _covered([*works, *starts]) - _covered(starts)
+        starting += starts
+        working += works
     has_steady_calls = any(entry.timed_calls for entry in entries.values())
     steady = _covered([*working, *starting]) - _covered(starting) if has_steady_calls else 0.0
-    return RunTiming(steady, {key: entry for key, entry in entries.items() if entry.calls})
+    return RunTiming(steady, {key: entry for key, entry in entries.items() if entry.calls}, process_seconds)
 
 
 def _add_event(event: Json, counters: "array[float]", entries: dict[str, EntryTiming]) -> None:

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from farm.runtime.activation import CACHE_MODULE, TRACER_MODULE, Activation, active, on_change
-from farm.runtime.capture.session import CAPTURE_VARIABLE, CaptureSettings
+from farm.runtime.capture.session import CaptureSettings
 from farm.runtime.imports import when_imported
 from farm.runtime.timing import TIMING_VARIABLE
 from farm.runtime.triton import torch_compile
@@ -30,14 +30,7 @@ def install() -> None:
 
 
 def _choose_handler() -> None:
-    activation = active()
-    capture = CaptureSettings.parse(os.environ[CAPTURE_VARIABLE]) if CAPTURE_VARIABLE in os.environ else None
-    previous, handler = current_handler(), _handler(activation, capture)
-    if TIMING_VARIABLE in os.environ:
-        from farm.runtime.timing.launches import TimingHandler
-
-        intercept_jit()
-        handler = TimingHandler(handler)
+    previous, handler = current_handler(), _handler(active(), CaptureSettings.in_force())
     set_handler(handler)
     if torch_compile.has_traced() and previous.choices_digest != handler.choices_digest:
         import torch
@@ -47,14 +40,27 @@ def _choose_handler() -> None:
 
 def _handler(activation: Activation | None, capture: CaptureSettings | None) -> LaunchHandler:
     if capture is None:
-        return _serving_handler(activation, None)
+        return _timed(_serving_handler(activation, None))
     from farm.runtime.capture.recorder import LaunchRecorder, RecordingHandler
+    from farm.runtime.capture.untimed import FirstConfigHandler
 
     recorder = LaunchRecorder(capture)
     if capture.misses_only:
-        return _serving_handler(activation, recorder.record)
+        return _timed(_serving_handler(activation, recorder.record))
     intercept_jit()
-    return RecordingHandler(recorder, _serving_handler(activation, None))
+    # Recording stays outside the timing, so that it does not count as the kernel's time.
+    return RecordingHandler(
+        recorder, _timed(_serving_handler(activation, None) if activation else FirstConfigHandler())
+    )
+
+
+def _timed(handler: LaunchHandler) -> LaunchHandler:
+    if TIMING_VARIABLE not in os.environ:
+        return handler
+    from farm.runtime.timing.launches import TimingHandler
+
+    intercept_jit()
+    return TimingHandler(handler)
 
 
 def _serving_handler(activation: Activation | None, record_miss: Any) -> LaunchHandler:

@@ -46,7 +46,7 @@ class InductorEntry(Entry):
 
     def requests(self, sources: Sources) -> list[Request]:
         """Returns a request for each listed shape, and one for each part of the ranges."""
-        definition, name = sources.function(self.inductor), self.name or self.inductor.rpartition(":")[2]
+        definition, name = sources.model(self.inductor), self.name or self.inductor.rpartition(":")[2]
         spec = self.model_dump(mode="json", include={"inductor", "space", "gemm_trials", "fusion_trials"})
         spec |= self.model_dump(include={"training", "autocast"}, exclude_defaults=True)
         if not self.ranges:

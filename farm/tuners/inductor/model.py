@@ -18,7 +18,7 @@ from farm.tuners.inductor.precision import allows_tf32, as_in_a_new_process, use
 from farm.tuners.inductor.snapshots import Snapshot
 from farm.tuners.inductor.tensors import is_same, map_tensors, moved, plain_parts, tensors_in
 from farm.tuners.inductor.training import Backward
-from farm.tuners.user_model import EagerOutputs, UserModel
+from farm.tuners.user_model import EagerOutputs, UserModel, compile_module
 
 _REDUCTION = 1024  # the length of a typical sum in a model
 _MARGIN = 3  # times eager mode's own error, since the compiled model has as much again
@@ -72,7 +72,7 @@ class InductorModel(UserModel):
         for tensor, dimensions in zip(tensors_in(self.inputs), self.dynamic, strict=True):
             for dimension in dimensions:
                 torch._dynamo.maybe_mark_dynamic(tensor, dimension)
-        return torch.compile(self.module, backend=backend)
+        return compile_module(self.module, backend)
 
     def require_working(self) -> None:
         """Raises InputError if the model fails on its example inputs in eager mode."""

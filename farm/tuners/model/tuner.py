@@ -30,7 +30,7 @@ class ModelEntry(Entry):
 
     def requests(self, sources: Sources) -> list[Request]:
         """Returns a request for each listed shape, and one for the ranges with each set of the other arguments."""
-        definition, name = sources.function(self.model), self.name or self.model.rpartition(":")[2]
+        definition, name = sources.model(self.model), self.name or self.model.rpartition(":")[2]
         spec = {"model": self.model}
         if not self.ranges:
             for shape in self.shapes:

@@ -10,8 +10,8 @@ from typing import Any
 
 from farm.canonical import Json, digest
 from farm.errors import InputError, suggestion
-from farm.runtime.capture.arguments import UnreplayableError
 from farm.runtime.capture.saving import outline_launch
+from farm.runtime.capture.session import UnreplayableError
 from farm.runtime.triton.agreement import precision_of
 from farm.runtime.triton.fingerprint import host_fingerprint, kernel_fingerprint
 from farm.runtime.triton.intercept import Arguments, Keywords, handled_by
