@@ -1,10 +1,14 @@
 """Sets and reads PyTorch's private copy-on-write flag, which it clears when it hands out a storage's writable pointer.
 
+CUDA's kernels for lists of tensors, such as fused optimisers and the `_foreach` operators, write through read-only
+pointers. And its allocator ignores `record_stream` for flagged memory. So those operators are made to clear the flag.
+
 PyTorch 2.13 does not clear the flag when it moves a storage to resize it, and then refuses every write to that storage.
 Where a trial shows that fault, the methods that resize are wrapped so that they clear the flag first.
 """
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial, wraps
 from typing import Any
@@ -32,6 +36,8 @@ def can_flag(device: torch.device) -> bool:
 
 def set_flag(tensor: torch.Tensor) -> None:
     """Flags the tensor's storage. Raises RuntimeError if its memory is not of a kind that PyTorch can flag."""
+    if tensor.is_cuda:
+        _wrap_cuda_kernels()
     if _resizing_keeps_flag():
         _wrap_tensor_methods()
         storage = tensor.untyped_storage()
@@ -46,6 +52,37 @@ def is_flagged(tensor: torch.Tensor) -> bool:
 def holders(tensor: torch.Tensor) -> int:
     """Counts the references to the tensor and its storage. Another library's array holds one, as through DLPack."""
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) + tensor._use_count())
+
+
+def list_writers() -> list[torch.FunctionSchema]:
+    """Returns the schemas of ATen's operators that write to a list of tensors."""
+    schemas = (each for each in torch._C._jit_get_all_schemas() if each.name.startswith("aten::") and each.is_mutable)
+    return [each for each in schemas if any(x.is_write and str(x.type) == "List[Tensor]" for x in each.arguments)]
+
+
+def clear_flags_before(schemas: Iterable[torch.FunctionSchema], library: torch.library.Library, device: str) -> None:
+    """Has those operators that have a kernel for the device, such as "CUDA", clear the flags of what they write."""
+
+    def clear_and_call(kernel: Any, written: dict[int, str], keys: Any, *args: Any, **kwargs: Any) -> Any:
+        for value in (args[n] if n < len(args) else kwargs[name] for n, name in written.items()):
+            for tensor in value if isinstance(value, list) else [value]:
+                tensor.data_ptr()
+        return kernel.call_boxed(keys, *args, **kwargs)
+
+    registered = set(torch._C._dispatch_get_registrations_for_dispatch_key(device))
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+        for schema in schemas:
+            if (name := f"{schema.name}.{schema.overload_name}".rstrip(".")) in registered:
+                written = {n: x.name for n, x in enumerate(schema.arguments) if x.is_write}
+                call = partial(clear_and_call, torch.library.get_kernel(name, device), written)
+                library.impl(name, call, device, with_keyset=True, allow_override=True)
+
+
+@cache
+def _wrap_cuda_kernels() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    clear_flags_before([*list_writers(), torch.ops.aten.record_stream.default._schema], library, "CUDA")
+    return library  # the registrations last as long as it does
 
 
 @cache

@@ -230,6 +230,24 @@ def test_other_tensors_are_resized_as_usual_once_a_weight_is_flagged():
     assert grown(torch.ones(2)).tolist() == [4] * 6
 
 
+def test_an_operator_that_writes_through_a_read_only_pointer_can_be_made_to_clear_the_flag():
+    """It stands for CUDA's fused optimisers."""
+    library, weights = torch.library.Library("farm_test", "DEF"), [torch.zeros(4), torch.zeros(4)]
+    library.define("add_(Tensor(a!)[] sums, Tensor terms, *, float alpha) -> ()")
+    library.impl(
+        "add_", lambda sums, terms, alpha: [borrowed(x).add_(terms, alpha=alpha) for x in sums] and None, "CPU"
+    )
+    add, terms = torch.ops.farm_test.add_.default, torch.ones(4)
+    for tensor in (*weights, terms):
+        flags.set_flag(tensor)
+    add(weights, terms, alpha=2)
+    assert all(map(flags.is_flagged, weights))
+    flags.clear_flags_before([add._schema], library, "CPU")
+    add(weights, terms, alpha=3)
+    assert list(map(flags.is_flagged, [*weights, terms])) == [False, False, True] and weights[1].tolist() == [5] * 4
+    assert {"aten::_fused_adamw_", "aten::_foreach_copy_"} <= {schema.name for schema in flags.list_writers()}
+
+
 def test_views_of_one_storage_have_their_own_entries():
     cache, memory = WeightCache(), torch.randn(2, 4, 4)
     views = [memory[0], memory[0].t(), memory[1], memory[0, :2], memory[0].view(torch.int32)]
@@ -250,7 +268,15 @@ def test_a_gpus_checksum_shows_any_bit_and_an_exchange():
 @pytest.mark.gpu
 def test_writes_on_a_gpu_are_noticed_without_waiting_for_it_in_between(monkeypatch):
     cache, weight = WeightCache(), torch.randn(SIZE, device="cuda")
-    for write in (lambda: None, lambda: weight.data[7].add_(1), lambda: weight.data.neg_()):
+    weight.grad = torch.randn_like(weight)
+    for write in (
+        lambda: None,
+        lambda: weight.data[7].add_(1),
+        lambda: weight.data.neg_(),
+        lambda: torch._foreach_lerp_([weight.data], [weight.grad], 0.5),  # as a moving average is kept
+        lambda: torch._foreach_copy_([weight.data], [weight.grad]),
+        torch.optim.AdamW([weight], fused=True).step,
+    ):
         write()
         assert_current(cache, weight)
     monkeypatch.setattr(changes, "checksum", None)
