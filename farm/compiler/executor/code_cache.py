@@ -23,6 +23,7 @@ from farm.canonical import Json, canonical, digest
 from farm.compiler.executor import machine_code
 from farm.compiler.executor.cache_folder import cache_folder
 from farm.compiler.tir.build import BuiltFunction, Layout, Packer
+from farm.compiler.tir.nvrtc import NO_FAST_MATH
 from farm.compiler.tir.toolchain import toolchain
 from farm.hardware.classes import HardwareClass
 
@@ -78,6 +79,7 @@ def put_value(key: Any, value: Any) -> None:
 
 def _name(kind: str, key: Any) -> str:
     settings = {name: os.environ[name] for name in os.environ if name.startswith(_TVM_SETTINGS)}
+    settings.pop(NO_FAST_MATH, None)  # every build sets it, so a start that has built nothing yet would miss
     return digest([kind, key, _VERSIONS, settings])
 
 

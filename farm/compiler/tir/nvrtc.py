@@ -11,6 +11,8 @@ from typing import Any
 
 import tvm_ffi
 
+NO_FAST_MATH = "TVM_CUDA_NVCC_NO_FAST_MATH"  # the variable for a user who has TVM call nvcc instead
+
 _CALLBACK = "tvm_callback_cuda_compile"
 _compiling = threading.Lock()
 
@@ -20,7 +22,7 @@ def turn_off_fast_math() -> None:
     """Replaces the function with which TVM compiles CUDA in this process. Other users of NVRTC keep their options."""
     import tvm.support.nvcc  # noqa: F401  (it registers the function)
 
-    os.environ["TVM_CUDA_NVCC_NO_FAST_MATH"] = "1"  # for a user who has TVM call nvcc instead
+    os.environ[NO_FAST_MATH] = "1"
     stock = tvm_ffi.get_global_func(_CALLBACK)
 
     def compile_exactly(source: str) -> Any:

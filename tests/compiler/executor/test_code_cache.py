@@ -15,6 +15,7 @@ from farm.compiler.operators.catalog import operator
 from farm.compiler.operators.functions import operator_function
 from farm.compiler.schedules import default_schedule
 from farm.compiler.tir.build import BuiltFunction
+from farm.compiler.tir.nvrtc import NO_FAST_MATH
 from farm.compiler.tir.openmp import share_torch_threads
 from farm.compiler.tir.packing import split
 from farm.compiler.tir.targets import runtime_threads, target_for
@@ -131,6 +132,13 @@ def test_a_model_is_built_once_for_each_choice_of_options(device, builds):
         assert_same(in_tvm(model.to(device), **options), model, x.to(device), tolerance=2e-4)
         counts.append(len(builds))
     assert 0 < counts[0] == counts[1] < counts[2]
+
+
+def test_what_was_stored_after_a_cuda_build_is_found_before_the_next_starts_first(monkeypatch):
+    monkeypatch.setenv(NO_FAST_MATH, "1")
+    put_value("checked", True)
+    monkeypatch.delenv(NO_FAST_MATH)
+    assert get_value("checked")
 
 
 def test_a_bad_size_is_an_error_and_no_fallback(monkeypatch):
