@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from farm.compiler.executor.changes import Round
-from farm.compiler.executor.cuda_graphs import CudaGraphRunner
+from farm.compiler.executor.cuda_graphs import CudaGraphs
 from farm.compiler.executor.memory import borrowed
 from farm.compiler.executor.weights import Revisions, Weight, WeightCache, is_being_captured, revisions_of
 from farm.compiler.graph.nodes import Node, Shape
@@ -37,8 +37,8 @@ class Binding:
 
     copies: dict[Hashable, torch.Tensor] = field(default_factory=dict)
     aliases: list[tuple[Hashable, Node, _Alias]] = field(default_factory=list)
-    # By arena and sizes. They are kept here because they have these weights' addresses built in.
-    cuda_graphs: dict[Hashable, CudaGraphRunner] = field(default_factory=dict)
+    # By arena. They are kept here because they have these weights' addresses built in.
+    cuda_graphs: dict[Hashable, CudaGraphs] = field(default_factory=dict)
 
     def fill(self, values: dict[Any, Any]) -> None:
         """Adds the prepared weights to a call's values, which must hold the originals already."""

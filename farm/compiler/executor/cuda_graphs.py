@@ -1,5 +1,6 @@
 """Replays a call as one CUDA graph. A small model spends most of its time launching kernels otherwise."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 
 import torch
@@ -12,6 +13,8 @@ Tensors = dict[Node, torch.Tensor]
 # Libraries set themselves up during these calls. Also, a model whose weights change on every call is never captured.
 _CALLS_BEFORE_CAPTURE = 2
 _MAX_GRAPHS = 16  # each holds a copy of its inputs and outputs
+# A capture waits for the device and empties torch's allocator, so a graph gives way only after this many idle calls.
+_PATIENCE = 1024
 
 
 def is_capturable(program: Program) -> bool:
@@ -26,45 +29,66 @@ def is_capturable(program: Program) -> bool:
     return graph.device.type == "cuda" and not unusual
 
 
-class CudaGraphRunner:
-    """Captures a call as a CUDA graph after a few plain calls, and replays it from then on.
+class CudaGraphs:
+    """Captures the calls of sizes that keep coming back as CUDA graphs, and replays them from then on.
 
-    The graph has addresses built in, so a runner serves one set of weights, one arena and one value of each size. Other
-    inputs are copied in before each replay, and the results are copied out.
+    A graph has addresses built in, so these serve one set of weights and one arena, between two of its `moves`.
+    They never run at the same time, so they share their memory, and a stream with its cuBLAS workspace.
     """
 
-    def __init__(self) -> None:
-        self._calls = 0
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._inputs: Tensors = {}
-        self._results: Tensors = {}
+    def __init__(self, moves: int) -> None:
+        self.moves = moves
+        self._now = 0  # counts the calls
+        self._plain_calls: Counter[Hashable] = Counter()  # by sizes, within the last `_PATIENCE` calls at most
+        self._graphs: dict[Hashable, _Graph] = {}
 
-    def __call__(self, inputs: Tensors, run: Callable[[Tensors], Tensors]) -> Tensors:
-        self._calls += 1
-        if self._graph is None:
-            changing = {node: tensor for node, tensor in inputs.items() if not node.static and torch.is_tensor(tensor)}
-            dense = all(torch.empty_like(x, device="meta").stride() == x.stride() for x in changing.values())
-            if self._calls <= _CALLS_BEFORE_CAPTURE or not dense:
+    def call(self, sizes: Hashable, inputs: Tensors, run: Callable[[Tensors], Tensors]) -> Tensors:
+        """Returns what `run` makes of the inputs."""
+        self._now += 1
+        if not self._now % _PATIENCE:
+            self._plain_calls.clear()
+        if sizes not in self._graphs:
+            self._plain_calls[sizes] += 1
+            if self._plain_calls[sizes] <= _CALLS_BEFORE_CAPTURE or not _can_copy(inputs) or not self._make_room():
                 return run(inputs)
-            with torch.inference_mode(False):  # so that they can be written in any mode
-                self._inputs = {node: torch.empty_like(tensor) for node, tensor in changing.items()}
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                self._results = run(inputs | self._inputs)
-            self._graph = graph
+            self._graphs[sizes] = _Graph(inputs, run, beside=next(iter(self._graphs.values()), None))
+        graph = self._graphs[sizes]
+        graph.last_call = self._now
+        return graph.replay(inputs)
+
+    def _make_room(self) -> bool:
+        """Says whether there is room for another graph, after dropping one that has long been idle if need be."""
+        if len(self._graphs) == _MAX_GRAPHS:
+            oldest = min(self._graphs, key=lambda sizes: self._graphs[sizes].last_call)
+            if self._now - self._graphs[oldest].last_call > _PATIENCE:
+                del self._graphs[oldest]
+        return len(self._graphs) < _MAX_GRAPHS
+
+
+class _Graph:
+    """Holds one captured call. Inputs other than weights are copied in before each replay, and the results out."""
+
+    def __init__(self, inputs: Tensors, run: Callable[[Tensors], Tensors], beside: "_Graph | None") -> None:
+        self.last_call = 0
+        with torch.inference_mode(False):  # so that they can be written in any mode
+            self._inputs = {node: torch.empty_like(tensor) for node, tensor in _changing(inputs).items()}
+        self._graph = torch.cuda.CUDAGraph()
+        self._stream: torch.cuda.Stream = beside._stream if beside else torch.cuda.Stream()
+        pool = beside._graph.pool() if beside else None
+        with torch.cuda.graph(self._graph, pool, self._stream, capture_error_mode="thread_local"):
+            self._results = run(inputs | self._inputs)
+
+    def replay(self, inputs: Tensors) -> Tensors:
         for node, tensor in self._inputs.items():
             tensor.copy_(inputs[node])
         self._graph.replay()
         return {node: tensor.clone() for node, tensor in self._results.items()}
 
 
-def runner_for(runners: dict[Hashable, CudaGraphRunner], key: Hashable) -> CudaGraphRunner:
-    """Returns the runner of that key, which it adds if need be, and drops the least recently used beyond a limit.
+def _changing(inputs: Tensors) -> Tensors:
+    return {node: tensor for node, tensor in inputs.items() if not node.static and torch.is_tensor(tensor)}
 
-    So sizes that keep coming back are captured, and a stream of new ones captures nothing.
-    """
-    runner = runners.pop(key, None) or CudaGraphRunner()
-    runners[key] = runner
-    for old in list(runners)[:-_MAX_GRAPHS]:
-        runners.pop(old, None)
-    return runner
+
+def _can_copy(inputs: Tensors) -> bool:
+    """Says whether copies of the inputs would have their strides."""
+    return all(torch.empty_like(x, device="meta").stride() == x.stride() for x in _changing(inputs).values())

@@ -4,6 +4,7 @@ All memory comes from torch's allocator, so TVM's kernels and PyTorch's mix free
 Kernels check no argument, so each takes any tensor that starts at the right address, whatever its shape.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
@@ -14,14 +15,14 @@ import torch
 
 from farm.compiler.executor.arena import Arena, ArenaPlan
 from farm.compiler.executor.binding import Binder, Binding
-from farm.compiler.executor.cuda_graphs import is_capturable, runner_for
+from farm.compiler.executor.cuda_graphs import CudaGraphs, is_capturable
 from farm.compiler.executor.weights import Weight
 from farm.compiler.graph.kernel import FusedKernel, parameter_shape
 from farm.compiler.graph.nodes import Node, UntraceableError, View
 from farm.compiler.graph.per_item import per_item
 from farm.compiler.graph.program import Program
 from farm.compiler.graph.sizes import SymbolValues, is_positive, resolved, sizes_in
-from farm.compiler.tir.build import BuiltFunction, Layout, usable
+from farm.compiler.tir.build import BuiltFunction, Layout, Terms, usable
 from farm.compiler.tir.openmp import share_torch_threads
 
 # The values of one call. A node's result is under the node, a weight that is prepared for a kernel under a number, a
@@ -88,8 +89,10 @@ class Executor:
         try:
             arena.fit(symbols)
             if self._captures and not being_captured:
-                cuda_graph = runner_for(binding.cuda_graphs, (id(arena), arena.moves, *symbols.values()))
-                results = cuda_graph(inputs, lambda fixed: self._run(fixed, symbols, binding, arena))
+                graphs = binding.cuda_graphs.get(arena)
+                if not graphs or graphs.moves != arena.moves:
+                    graphs = binding.cuda_graphs[arena] = CudaGraphs(arena.moves)
+                results = graphs.call(tuple(symbols.values()), inputs, lambda x: self._run(x, symbols, binding, arena))
             else:
                 results = self._run(inputs, symbols, binding, arena)
         finally:
@@ -118,7 +121,7 @@ class Executor:
             written: dict[Hashable, Layout] = {}
             scratch: list[Hashable] = []
             if isinstance(step, FusedKernel) and (built := compiled.get(step.key)):
-                written = {(step, n): layout for n, layout in enumerate(built.scratch)}
+                written = {(step, n): scratch_layout(layout, step) for n, layout in enumerate(built.scratch)}
                 scratch = list(written)
                 run = self._in_tvm(step, built, scratch)
                 if result not in self._returned:  # a returned tensor must outlive the next call
@@ -170,6 +173,15 @@ class Executor:
     def _register_weights(self, nodes: Sequence[Node]) -> None:
         """Has the nodes that are computed from weights alone prepared ahead of time, for PyTorch to read."""
         self._weights |= {node: Weight(node) for node in nodes if node.static and node.kind != "input"}
+
+
+def scratch_layout(layout: Layout, kernel: FusedKernel) -> Layout:
+    """Returns the layout of a kernel's scratch buffer, with its run-time extents in the symbols of the graph."""
+
+    def size(terms: Terms) -> Any:
+        return sum(math.prod([kernel.variables[n] for n in factors], start=factor) for factor, *factors in terms)
+
+    return Layout(tuple(x if isinstance(x, int) else size(x) for x in layout.shape), layout.dtype)
 
 
 def _operands(step: FusedKernel | Node) -> list[View]:

@@ -4,6 +4,7 @@ Tuning, `farm.load` and the backend all build through `BuiltFunction`, so a trac
 """
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import tvm
 import tvm_ffi
-from tvm import s_tir
+from tvm import s_tir, tirx
 from tvm.target import Target
 from tvm.tirx import PrimFunc
 
@@ -24,11 +25,14 @@ from farm.records.types import Candidate
 
 ALIGNMENT = 64  # in bytes. Generated code assumes it of every argument, and does not check.
 
+# A polynomial in a function's parameters. Each term is a coefficient, followed by the indices of its factors.
+Terms = list[list[int]]
+
 
 class Layout(NamedTuple):
-    """Holds the shape and dtype of a contiguous buffer."""
+    """Holds the shape and dtype of a contiguous buffer. A run-time extent of a scratch buffer is given as `Terms`."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     dtype: torch.dtype
 
     @classmethod
@@ -150,4 +154,23 @@ def _with_scratch_parameters(func: PrimFunc) -> tuple[PrimFunc, list[Layout]]:
     kept = [buffer for buffer in root.alloc_buffers if buffer.scope() != "global"]
     block = s_tir.SBlock([], [], [], "root", root.body, alloc_buffers=kept, annotations=root.annotations)
     body = s_tir.SBlockRealize([], True, block)
-    return PrimFunc([*func.params, *lifted], body, attrs=func.attrs), [Layout.of(buffer) for buffer in lifted]
+
+    def layout(buffer: Any) -> Layout:
+        shape = (int(x) if isinstance(x, tirx.IntImm) else _terms(x, func.params) for x in buffer.shape)
+        return Layout(tuple(shape), getattr(torch, str(buffer.dtype)))
+
+    return PrimFunc([*func.params, *lifted], body, attrs=func.attrs), list(map(layout, lifted))
+
+
+def _terms(extent: Any, params: Sequence[Any]) -> Terms:
+    """Multiplies an extent out. Raises ValueError if it is no polynomial."""
+    if isinstance(extent, tirx.IntImm):
+        return [[int(extent)]]
+    if isinstance(extent, tvm.ir.Var):
+        return [[1, next(n for n, param in enumerate(params) if param.same_as(extent))]]
+    if not isinstance(extent, tirx.Add | tirx.Sub | tirx.Mul):
+        raise ValueError(f"a temporary has the extent {extent}")
+    left, right = _terms(extent.a, params), _terms(extent.b, params)
+    if isinstance(extent, tirx.Mul):
+        return [[m * n, *ours, *theirs] for m, *ours in left for n, *theirs in right]
+    return left + [[-n if isinstance(extent, tirx.Sub) else n, *factors] for n, *factors in right]

@@ -1,13 +1,18 @@
 """Tests the default schedules of kernels with run-time sizes: each is built once, and run at many."""
 
 import itertools
+import json
+import math
 
 import pytest
 import torch
+import tvm
 
+from farm.compiler.executor.executor import scratch_layout
 from farm.compiler.executor.kernels import schedule_kernel
 from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.sizes import resolved
+from farm.compiler.tir.build import BuiltFunction, Layout
 from farm.compiler.tir.targets import target_for
 from farm.hardware.classes import HardwareClass
 from tests.compiler.schedules.emulator import Emulator
@@ -51,6 +56,15 @@ def test_on_the_cpu(name):
     kernel = kernel_named(name)
     for m, n in itertools.product((1, 2, 3, 8, 9, 61, 70), repeat=2):
         assert_right(kernel, {"m": m, "n": n})
+
+
+def test_a_gpus_scratch_has_run_time_sizes_also_from_the_cache(monkeypatch):
+    (build := GraphBuilder()).map_rows("softmax", operand(75 - M, 3 * N * N + 1), 0, [None, 1, False])
+    kernel = kernel_of(build)
+    monkeypatch.setattr(tvm.tirx, "build", lambda *_: None)  # which would need NVRTC
+    built = BuiltFunction.from_scheduled(schedule_kernel(kernel, None, H100), target_for(H100), takes_scratch=True)
+    stored = (Layout(json.loads(json.dumps(x.shape)), x.dtype) for x in built.scratch)
+    assert 3 * N * N + 1 in {math.prod(scratch_layout(x, kernel).shape) for x in stored}
 
 
 @pytest.mark.slow
