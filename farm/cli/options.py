@@ -24,7 +24,7 @@ TrackingUri = Annotated[
         "--tracking-uri",
         envvar="MLFLOW_TRACKING_URI",
         metavar="URI",
-        help="MLflow server or store. Default: SQLite under FARM_HOME.",
+        help="MLflow server or store, or none. Default: SQLite under FARM_HOME.",
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="One JSON value on stdout; everything else on stderr.")]

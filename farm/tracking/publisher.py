@@ -12,7 +12,7 @@ from farm.database.outbox import Outbox
 from farm.database.store import Store
 from farm.errors import FarmError
 from farm.passwords import redact_url
-from farm.tracking.uris import checked_uri, mlflow_environment, store_file
+from farm.tracking.uris import NO_TRACKING, checked_uri, mlflow_environment, store_file
 
 _LOWEST_PRIORITY = 19
 _TIMEOUT_AFTER_INTERRUPT = 5.0
@@ -23,7 +23,7 @@ class Publisher:
 
     Creating it checks the URI. Entering starts the child, at the lowest priority if `background` is set. Leaving waits
     up to `timeout` seconds for the child to finish, so end the run first. Afterwards, `problem` says why something is
-    left for a later run, if anything is.
+    left for a later run, if anything is. With NO_TRACKING there is no child.
     """
 
     def __init__(
@@ -44,6 +44,8 @@ class Publisher:
         return None
 
     def __enter__(self) -> Self:
+        if self._uri == NO_TRACKING:
+            return self
         self._log = tempfile.TemporaryFile()
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", "farm.tracking.publisher_child"],
@@ -64,6 +66,8 @@ class Publisher:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._uri == NO_TRACKING:
+            return
         timeout = min(self._timeout, _TIMEOUT_AFTER_INTERRUPT) if kind is KeyboardInterrupt else self._timeout
         with suppress(OSError):  # only a privileged user may raise a priority
             os.setpriority(os.PRIO_PROCESS, self._child.pid, os.getpriority(os.PRIO_PROCESS, 0))

@@ -14,7 +14,7 @@ import psutil
 from farm.errors import FarmError, InputError
 from farm.passwords import redact, redact_url
 from farm.tracking.reader import find_experiment
-from farm.tracking.uris import experiment_name, is_managed, link_to, mlflow_environment, store_file
+from farm.tracking.uris import NO_TRACKING, experiment_name, is_managed, link_to, mlflow_environment, store_file
 from farm.tracking.views import CAMPAIGNS_VIEW, view_tag
 from farm.verbosity import is_verbose
 
@@ -28,6 +28,8 @@ _EVERY_ADDRESS = ("0.0.0.0", "::")
 
 def campaigns_link(uri: str, host: str = "127.0.0.1", port: int = 5000) -> str:
     """Returns the URL of the list of campaigns. `host` and `port` apply to a store that has no server of its own."""
+    if uri == NO_TRACKING:
+        raise InputError(f"the tracking URI is {NO_TRACKING}: name a server or a store with --tracking-uri")
     if is_managed(uri):
         raise InputError(f"{redact_url(uri)} has pages of its own: open the experiment {experiment_name(uri)} there")
     if (file := store_file(uri)) and not file.exists():

@@ -14,6 +14,7 @@ from farm.verbosity import is_verbose
 
 RUN_TAG, TASK_TAG, RECORDS_TAG = "farm.run", "farm.task", "farm.has_records"
 RECORDS_FOLDER = "records"
+NO_TRACKING = "none"  # in place of a URI, it leaves the records in the outbox
 CLASSIC_VIEW_QUERY = "?workflowType=machine_learning"  # MLflow opens on its GenAI view unless a link says otherwise
 
 _FAIL_FAST = {
@@ -37,7 +38,7 @@ def checked_uri(uri: str | None) -> str:
     Raises InputError if the URI could never work. A server that is merely down is no error.
     """
     uri = uri or sqlite_url(farm_home() / "mlflow.db")
-    if is_managed(uri):
+    if uri == NO_TRACKING or is_managed(uri):
         return uri
     if package := _PLUGIN_PACKAGES.get(uri.partition(":")[0]):
         raise InputError(f"MLflow needs a plugin to reach {redact_url(uri)}: pip install {package}")

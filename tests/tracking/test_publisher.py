@@ -172,6 +172,14 @@ def test_a_server_that_is_down_or_hangs_stops_nothing_and_is_caught_up_later(
     assert f"{mlflow_server.uri}/#/experiments/" in command("ui", "--tracking-uri", mlflow_server.uri).out
 
 
+def test_with_none_for_a_uri_the_records_wait_for_a_later_command(command, home_store, own_home):
+    run = campaign(home_store)
+    revoked = command("revoke", "--workload", "dense", "--tracking-uri", "none")
+    assert (revoked.status, revoked.err) == (0, "")
+    assert run in [each.id for each in Outbox(home_store).pending_runs()] and not list(own_home.glob("mlflow*"))
+    assert "is none" in command("ui", "--tracking-uri", "none").err
+
+
 def test_the_child_has_the_lowest_priority_and_dies_with_its_parent(home_store):
     script = """
 from farm.database.store import open_store
