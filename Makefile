@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NEWEST ?= .venv-newest
+# The files start in the order that tests/conftest.py gives them.
+PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-newest quick lint install
 
@@ -13,7 +15,7 @@ demo: install
 	@echo "To browse these results: FARM_HOME=.demo $(BIN)/farm ui"
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+	$(BIN)/python $(PYTEST) $(PYTEST_ARGS)
 
 # The newest release of everything, in a venv of its own. Then kernels are served under the newest apache-tvm-ffi too,
 # which a server gets with TVM though a full install does not.
@@ -21,12 +23,12 @@ test-newest: $(NEWEST)/bin/uv
 	$(NEWEST)/bin/uv pip install --quiet --python $(NEWEST) --upgrade --editable '.[dev]'
 	$(NEWEST)/bin/uv pip install --quiet --python $(NEWEST) --upgrade --no-deps --target $(NEWEST)/ffi apache-tvm-ffi
 	@$(NEWEST)/bin/uv pip freeze --quiet --python $(NEWEST) | grep -E '^(torch|triton)=='
-	$(NEWEST)/bin/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
-	PYTHONPATH=$(abspath $(NEWEST))/ffi $(NEWEST)/bin/python -m pytest --numprocesses 2 --dist loadfile \
+	$(NEWEST)/bin/python $(PYTEST) $(PYTEST_ARGS)
+	PYTHONPATH=$(abspath $(NEWEST))/ffi $(NEWEST)/bin/python $(PYTEST) \
 		tests/compiler/tir tests/runtime/backend tests/runtime/test_load.py $(PYTEST_ARGS)
 
 quick: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow and not gpu' $(PYTEST_ARGS)
+	$(BIN)/python $(PYTEST) -m 'not slow and not gpu' $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 import uuid
 
@@ -6,9 +8,12 @@ from hypothesis import settings
 
 from farm.hardware.cpu import cpu_class
 from farm.hardware.gpus import visible_gpus
+from tests.support.clusters import REPOSITORY
 from tests.support.commands import Farm
 
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_DISABLE_AGENT_HINT": "1"}
+# A thread that spins while it waits for work takes its core from the other tests.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "TVM_THREAD_POOL_SPIN_COUNT": "0", "OPENBLAS_THREAD_TIMEOUT": "4"}
 for variable in ("FARM_CACHE_SIZE", "FARM_DATABASE", "MLFLOW_TRACKING_URI", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
     os.environ.pop(variable, None)
 
@@ -18,7 +23,29 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    # Under PYTHONDONTWRITEBYTECODE, each of the hundreds of processes that the tests start would compile farm again.
+    compileall.compile_dir(REPOSITORY / "farm", quiet=2)
+    if not cpu_class().matches("avx512"):  # any compiler has AVX2, which Inductor takes seconds to try in a new cache
+        os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector away from the frameworks' objects, which are many and never become garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
+    # Files with slow tests start first, so that no core idles while the other finishes one of them.
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
     present = {"gpu": bool(visible_gpus()), "avx512": cpu_class().matches("avx512")}
     for item in items:
         for hardware, is_present in present.items():
@@ -42,9 +69,9 @@ def _private_code_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tracking_uri(tmp_path_factory):
-    """One store for all campaigns, since making one takes seconds."""
-    return f"sqlite:///{tmp_path_factory.mktemp('mlflow') / 'mlflow.db'}"
+def tracking_uri():
+    """Sends nothing to MLflow, which takes seconds for each command. A test that needs it takes `mlflow_uri`."""
+    return "none"
 
 
 @pytest.fixture

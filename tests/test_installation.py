@@ -1,5 +1,6 @@
 """The README, followed with the built wheel, far from the checkout."""
 
+import compileall
 import json
 import os
 import re
@@ -42,12 +43,14 @@ RUN_BY = {
 
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory, tracking_uri):
+def installed(tmp_path_factory, empty_mlflow_store):
     """After the demo, with two trials for each task, and a pull."""
-    farm = Farm(tmp_path_factory.mktemp("installed"), tracking_uri)
+    folder = tmp_path_factory.mktemp("installed")
+    farm = Farm(folder, f"sqlite:///{shutil.copy(empty_mlflow_store, folder)}")
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", farm.folder, REPOSITORY]
     subprocess.run(build, check=True, capture_output=True)
     zipfile.ZipFile(next(farm.folder.glob("*.whl"))).extractall(farm.folder / "site")
+    compileall.compile_dir(farm.folder / "site", quiet=2)  # as pip does
     farm.environment |= {"PYTHONPATH": str(farm.folder / "site"), "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
     shutil.copy(REPOSITORY / "Makefile", farm.folder)
     campaign = shutil.copytree(REPOSITORY / "jobs", farm.folder / "jobs") / "quickstart.yaml"
@@ -72,6 +75,7 @@ def test_a_test_runs_each_of_the_readmes_commands():
 def test_the_demo_prints_the_winners_beside_pytorchs_times(installed):
     assert re.search(r"dense float32 k=768 m=128 n=3072 on cpu\S+: right; .*pytorch takes", installed.demo)
     assert re.search(r"\((\d+) ok\) and 0 reused", installed.demo)
+    assert "Results: farm ui" in installed.demo and "not up to date" not in installed.demo
 
 
 def test_the_readmes_code_runs_without_the_farms_own_dependencies(installed):

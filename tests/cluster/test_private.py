@@ -10,9 +10,16 @@ import psutil
 import pytest
 
 from tests.support.clusters import marked_processes, wait_until
+from tests.support.commands import Farm
 from tests.support.toys import logged_checks, toy
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def farm(tmp_path, mlflow_uri):
+    """Publishes to MLflow, since that takes another process, which must end too."""
+    return Farm(tmp_path, mlflow_uri)
 
 
 def is_loopback(address):

@@ -46,10 +46,12 @@ def free_port():
 def wait_until(condition, seconds=180):
     """Returns the first true result of `condition`, or fails after `seconds`."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        before = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, f"gave up waiting for {condition}"
-        time.sleep(0.05)
-    return result
+        time.sleep(max(0.05, 8 * (time.thread_time() - before)))  # so that asking takes little from what is awaited
 
 
 def marked_processes(variable, value):
@@ -77,6 +79,7 @@ class Cluster:
         head += [f"--include-dashboard={dashboard}", f"--dashboard-port={self.dashboard.split(':')[2]}"]
         head += [f"--ray-client-server-port={free_port()}", f"--dashboard-agent-listen-port={free_port()}"]
         head += ["--num-gpus=0", f"--object-store-memory={128 << 20}", "--min-worker-port=0", "--max-worker-port=0"]
+        head.append("--include-log-monitor=false")  # it polls the logs, only to print them in the drivers
         if autoscaling:
             head.append(f"--autoscaling-config={self._write_autoscaling_config(autoscaling)}")
         self._start("head", [*RAY, "start", "--block", *head], variables | (_FAKE_PROVIDER if autoscaling else {}))

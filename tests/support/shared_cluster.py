@@ -1,11 +1,11 @@
-"""Provides one Ray cluster for all the tests of a pytest process."""
+"""Provides one Ray cluster for the tests of a file. It ends with them, since even an idle one takes CPU time."""
 
 import pytest
 
 from tests.support.clusters import Cluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cluster():
     """Has two worker nodes of different classes: one thread of this CPU, and the interpreter."""
     cluster = Cluster()

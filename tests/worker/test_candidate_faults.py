@@ -1,6 +1,7 @@
 """Runs one campaign on a private cluster, in which candidates and searches fail in every way that they can."""
 
 import json
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,8 +19,9 @@ IN_RUN = {1: "hang", 2: "segfault", 3: "raise", 4: "too_big", 5: "wrong"}
 
 
 @pytest.fixture(scope="module")
-def campaign(tmp_path_factory, tracking_uri):
-    farm = Farm(tmp_path_factory.mktemp("faults"), tracking_uri)
+def campaign(tmp_path_factory, empty_mlflow_store):
+    folder = tmp_path_factory.mktemp("faults")
+    farm = Farm(folder, f"sqlite:///{shutil.copy(empty_mlflow_store, folder)}")
     checks = farm.folder / "check_log"
     file = farm.campaign(
         toy("builds", faults=IN_BUILD, fastest=2, timeouts={"build": 1.5}),
@@ -107,6 +109,10 @@ def test_workers_of_a_private_cluster_have_the_real_home(campaign):
     key = campaign.winners["runs"]["workload_key"]
     workload = open_store(campaign.farm.database, create=False).workloads([key])[key]
     assert workload["definition"]["home"] == str(Path.home())
+
+
+def test_mlflow_takes_every_kind_of_failure(campaign):
+    assert "Results: farm ui" in campaign.result.stderr and "not up to date" not in campaign.result.stderr
 
 
 def test_no_process_is_left(campaign):
