@@ -20,6 +20,7 @@ from farm.compiler.graph import pointwise, scalars, sums
 from farm.compiler.graph.elementary import ElementaryFunctions, clamp
 from farm.compiler.graph.nodes import IntPair, Node, Shape, View, inverse
 from farm.compiler.graph.operands import Index, LazyValue, Operands
+from farm.compiler.graph.quantised_weights import Dequantization
 from farm.compiler.graph.scalars import Expr, constant, like, opaque, working_dtype
 from farm.compiler.graph.sizes import Size
 from farm.compiler.graph.variables import in_tir, shape_in_tir
@@ -207,22 +208,37 @@ class NodeExpressions:
         factor = self._per_row("factor", x.shape, lambda i: rsqrt(squares(i) * share + constant(epsilon, dtype)))
         return normalised
 
-    def matmul(self, node: Node, a: View, b: View, bias: View | None, order: Sequence[int], *_: str) -> LazyValue:
+    def matmul(self, node: Node, a: View, b: View, bias: View | None, order: Sequence[int], *_: Any) -> LazyValue:
         """Computes `a @ b + bias`, stored with its axes permuted by `order`, in a wider dtype if one is named."""
         multiply, add = (self._operator(name, a.dtype) for name in ("mul", "add"))
+        weight = self._dequantized(b, form) if (form := Dequantization.of(node)) else self._read(b)
 
         def logical(index: Index) -> list[Expr]:
             return [index[axis] for axis in inverse(order)]
 
         def term(index: Index, k: Index) -> Expr:
             *batch, i, j = logical(index)
-            left, right = self._read(a)([*batch, i, *k]), self._read(b)([*batch, *k, j])
+            left, right = self._read(a)([*batch, i, *k]), weight([*batch, *k, j])
             if a.dtype.itemsize == 1 and node.dtype == torch.int32:  # the rules keep these sums within 32 bits
                 return left.astype("int32") * right.astype("int32")
             return multiply(left, right)
 
         product = self._summed("matmul", node.shape, a.shape[-1:], term, a.dtype, sums.MAX_PRODUCTS)
         return (lambda index: add(product(index), self._read(bias)(logical(index)))) if bias else product
+
+    def _dequantized(self, integers: View, form: Dequantization) -> LazyValue:
+        def value(index: Index) -> Expr:
+            number = self._read(integers)(index).astype("int32")
+            if form.bits == 4:
+                number = ((number & 15) ^ 8) - 8 if integers.dtype.is_signed else number & 15
+            number, place = opaque(number).astype("float32"), [index[0] // (integers.shape[0] // form.groups), index[1]]
+            for apply, x in zip((tirx.Sub, tirx.Mul, tirx.Add), form.parameters, strict=True):
+                if x is not None:
+                    operand = self._read(x)(place).astype("float32") if isinstance(x, View) else like(number, x)
+                    number = apply(number, operand)
+            return number
+
+        return value
 
     def conv(self, node: Node, x: View, weight: View, bias: View | None, *geometry: Any) -> LazyValue:
         """Convolves an NHWC image with an OIHW weight. `geometry` is the stride, padding, dilation and group count."""

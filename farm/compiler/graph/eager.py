@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from farm.compiler.graph import winograd
 from farm.compiler.graph.nodes import IntPair
+from farm.compiler.graph.quantised_weights import Dequantization
 
 _EXACT_DEPTH = 512  # float32 holds any sum of this many products of 8-bit integers exactly
 
@@ -22,7 +23,11 @@ def eager_function(name: str) -> Callable[..., Tensor]:
     return _FUNCTIONS.get(name) or getattr(torch.ops.aten, name)
 
 
-def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, order: Sequence[int], dtype: str | None = None) -> Tensor:
+def _matmul(
+    a: Tensor, b: Tensor, bias: Tensor | None, order: Sequence[int], dtype: str | None = None, quantized: Any = None
+) -> Tensor:
+    if quantized:
+        b = Dequantization(*quantized).applied_to(b).to(a.dtype)
     if dtype == "int32":
         return integer_matmul(a, b)
     if dtype:

@@ -24,6 +24,7 @@ from farm.compiler.graph.aten_size_rules import TAKE_SIZES, with_size_as_tensor
 from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.eager_layouts import KERNEL_DTYPES, EagerLayouts, example_of, tensors_in
 from farm.compiler.graph.nodes import Node, UntraceableError, View, inverse, memory_order
+from farm.compiler.graph.quantised_weights import within_four_bits
 from farm.compiler.graph.sizes import UndecidedSizeError, sizes_in
 from farm.compiler.graph.symbols import SymbolTable
 from farm.compiler.graph.view_operators import symbolic_view
@@ -122,7 +123,8 @@ class _Importer:
         self._build.add(given, pure=False)
         if self._symbols.can_express(example_of(node)):
             return self._symbols.size(example_of(node))
-        return self._in_pytorch(node, "input", _same, [given.whole], {}, static)
+        function = within_four_bits if static and node.meta.get("four_bits") else _same
+        return self._in_pytorch(node, "input", function, [given.whole], {}, static)
 
     def _call(self, node: fx.Node) -> Any:
         """Imports one call, and returns its view, a list of views, or None if it has no result to keep."""

@@ -17,6 +17,7 @@ from farm.compiler.graph.decompositions import decompositions
 from farm.compiler.graph.importer import KNOWN_NAMESPACES, draws_random_numbers
 from farm.compiler.graph.nodes import UntraceableError
 from farm.compiler.graph.overrides import with_overrides
+from farm.compiler.graph.quantised_weights import declares_four_bits
 
 GraphRunner = Callable[[Sequence[Any]], Sequence[Any]]  # takes tensors and, with dynamic shapes, sizes
 
@@ -194,4 +195,13 @@ class _LaterCompiler:
         marks = self._weights if pure else self._parameters
         if not in_order:
             marks = [is_unpacked and origin is not None and marks[origin] for origin in origins]
+        self._mark_four_bits(aten)
         return Traced(aten, marks, list(args), not pure, lambda arguments: eager(*arguments))
+
+    def _mark_four_bits(self, aten: fx.GraphModule) -> None:
+        """Marks the integers that only their subclass knows to be narrow, for the importer. Dynamo guards on that."""
+        given = self._module.graph.find_nodes(op="placeholder")
+        for node in aten.graph.find_nodes(op="placeholder"):
+            description = node.meta.get("desc")
+            if getattr(description, "attr", None) == "qdata" and (origin := _origin(description)) is not None:
+                node.meta["four_bits"] = declares_four_bits(given[origin].meta.get("example_value"))
