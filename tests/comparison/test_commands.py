@@ -23,21 +23,21 @@ def _in_a_folder_with_winners(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_comparison_reaches_mlflow_and_no_secret_does(command, own_home, tracking_uri, tmp_path, monkeypatch):
+def test_the_comparison_reaches_mlflow_and_no_secret_does(command, own_home, mlflow_uri, tmp_path, monkeypatch):
     monkeypatch.setenv("MY_SETTING", "hunter2-variable")
     (tmp_path / "app.py").write_text("import os, sys; print(sys.argv, os.environ['MY_SETTING'])")
     program = ["env", "A=hunter2-assigned", sys.executable, "app.py", "hunter2-argument"]
-    result = command("compare", "--database", "winners", "--json", "--tracking-uri", tracking_uri, "--", *program)
+    result = command("compare", "--database", "winners", "--json", "--tracking-uri", mlflow_uri, "--", *program)
     assert result.status == 0 and result.json["significant"] is False and "Nothing to gain here" in result.err
     assert (result.json["hits"], result.json["misses"], result.json["basis"]) == (0, 0, "whole")
 
-    store = tracking_uri.removeprefix("sqlite:///")
+    store = mlflow_uri.removeprefix("sqlite:///")
     with closing(sqlite3.connect(store)) as mlflow, closing(sqlite3.connect(own_home / "farm.db")) as ours:
         ((run,),) = mlflow.execute("select run_uuid from runs where name = 'compare app.py'")
         metrics = dict(mlflow.execute("select key, value from metrics where run_uuid = ?", [run]))
         stored = "".join([*mlflow.iterdump(), *ours.iterdump()])
     assert metrics["speedup"] == pytest.approx(result.json["speedup"]) and run in result.err
-    summary = artifact_folder(tracking_uri) / run / "artifacts" / "summary.json"
+    summary = artifact_folder(mlflow_uri) / run / "artifacts" / "summary.json"
     assert "Nothing to gain here" in summary.read_text() and "hunter2" not in stored + summary.read_text()
 
 
