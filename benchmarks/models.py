@@ -15,6 +15,7 @@ import resource
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 JOBS = Path(__file__).resolve().parents[1] / "jobs"
@@ -42,7 +43,8 @@ def main():
         with tempfile.TemporaryDirectory(prefix="farm-benchmark-") as scratch:
             folder = args.database or (args.minutes and tune(name, shape, args, args.keep or Path(scratch)))
             contenders = [*PEERS, "farm, defaults", *(["farm, tuned"] if folder else [])]
-            report(name, args, time_contenders(contenders, name, shape, folder, args))
+            prepare = partial(prepared, name, shape, folder, args)
+            report(name, args, time_contenders(contenders, prepare, args), PEERS)
 
 
 def tune(name, shape, args, home):
@@ -65,13 +67,16 @@ def tune(name, shape, args, home):
     return farm.pull(home / "pulled", source=database).folder.path
 
 
-def time_contenders(contenders, name, shape, folder, args):
-    """Starts a process for each contender, times them in turns, and returns the results of each."""
+def time_contenders(contenders, prepare, args):
+    """Starts a process for each contender, times them in turns, and returns the results of each.
+
+    In its process, `prepare(contender)` returns the function that runs the model, and the output that is expected.
+    """
     context, pipes, results = multiprocessing.get_context("spawn"), {}, {}
     for contender in contenders:
         pipes[contender], child_end = context.Pipe()
         context.Process(
-            target=contender_process, args=(child_end, contender, name, shape, folder, args), daemon=True
+            target=contender_process, args=(child_end, partial(prepare, contender), args), daemon=True
         ).start()
         child_end.close()
         # With too few cores, each compiles alone, so that the times of the first calls do not disturb each other.
@@ -91,48 +96,64 @@ def time_contenders(contenders, name, shape, folder, args):
     return results
 
 
-def contender_process(pipe, contender, name, shape, folder, args):
-    """Compiles the model as one contender, and answers the parent's requests.
+def loaded(name, shape, device):
+    """Returns a model of jobs/models.py and its inputs, which are the same in every process."""
+    import torch
+
+    from farm.tuners.sources import load_object
+
+    function = load_object(JOBS, f"models.py:{name}")
+    torch.manual_seed(0)
+    model, inputs = function(**shape)
+    return model.to(device), [x.to(device) for x in inputs]
+
+
+def prepared(name, shape, folder, args, contender):
+    model, inputs = loaded(name, shape, args.device)
+    return partial(compiled_as(contender, model, folder), *inputs), model(*inputs)
+
+
+def compiled_as(contender, model, folder):
+    import torch
+
+    if contender == "inductor, freezing":
+        torch._inductor.config.freezing = True
+    if contender.startswith("farm"):
+        options = {"database": folder, "strict": True} if contender == "farm, tuned" else {}
+        return torch.compile(model, backend="farm", options=options)
+    return model if contender == "eager" else torch.compile(model)
+
+
+def contender_process(pipe, prepare, args):
+    """Prepares one contender, and answers the parent's requests.
 
     It first sends the time of its first call and its error. Then it answers each True with a list of call times, and
     False with its peak memory.
     """
     import torch
 
-    from farm.tuners.sources import load_object
-
     torch.set_num_threads(args.threads)
     torch.set_grad_enabled(False)
-    torch.manual_seed(0)
-    model, inputs = load_object(JOBS, f"models.py:{name}")(**shape)
-    model, inputs = model.to(args.device), [x.to(args.device) for x in inputs]
-    expected, wait = model(*inputs), torch.cuda.synchronize if args.device == "cuda" else lambda: None
-    if contender == "inductor, freezing":
-        torch._inductor.config.freezing = True
-    if contender.startswith("farm"):
-        options = {"database": folder, "strict": True} if contender == "farm, tuned" else {}
-        model = torch.compile(model, backend="farm", options=options)
-    elif contender != "eager":
-        model = torch.compile(model)
+    (run, expected), wait = prepare(), torch.cuda.synchronize if args.device == "cuda" else lambda: None
 
     def seconds():
         start = time.perf_counter()
-        model(*inputs)
+        run()
         wait()
         return time.perf_counter() - start
 
     first, *_, warm = (seconds() for _ in range(5))
-    pipe.send({"first": first, "error": float((model(*inputs) - expected).abs().max() / expected.abs().max())})
+    pipe.send({"first": first, "error": float((run() - expected).abs().max() / expected.abs().max())})
     while pipe.recv():
         pipe.send([seconds() for _ in range(1 + max(4, int(0.1 / warm)))][1:])
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     pipe.send({"memory": torch.cuda.max_memory_allocated() if args.device == "cuda" else on_host})
 
 
-def report(name, args, results):
+def report(name, args, results, peers):
     """Prints the results as a Markdown table."""
     medians = {contender: statistics.median(result["samples"]) for contender, result in results.items()}
-    best_peer = min(medians[peer] for peer in PEERS)
+    best_peer = min(medians[peer] for peer in peers)
     print(f"\n{name} on {args.device}, {args.threads} threads\n")
     print("| | Median ms | Best ms | Against the best peer | First call s | Peak MB | Of Inductor's | Error |")
     print("|---|---:|---:|---:|---:|---:|---:|---:|")
@@ -140,7 +161,7 @@ def report(name, args, results):
         print(
             f"| {contender} | {medians[contender] * 1e3:.2f} | {min(result['samples']) * 1e3:.2f} "
             f"| {best_peer / medians[contender]:.2f}x | {result['first']:.1f} | {result['memory'] / 1e6:.0f} "
-            f"| {result['memory'] / results['inductor']['memory']:.2f}x | {result['error']:.0e} |",
+            f"| {result['memory'] / results['inductor']['memory']:.2f}x | {result['error']:.1e} |",
             flush=True,
         )
 

@@ -71,3 +71,19 @@ def decoder(batch=1, length=128, layers=4):
         use_cache=False,
     )
     return LastHiddenState(transformers.LlamaModel(config)).eval(), (torch.randint(0, 8000, (batch, length)),)
+
+
+def quantized(model="distilbert", scheme="int8-dynamic", dtype="float32", **arguments):
+    """Returns one of the models above, with its linear layers quantised by torchao."""
+    from torchao import quantization
+    from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
+
+    configs = {
+        "int8-dynamic": quantization.Int8DynamicActivationInt8WeightConfig(),
+        "int8-weights": quantization.Int8WeightOnlyConfig(),
+        "int4-weights": quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(32)),
+        "int4-packed": PrototypeInt4WeightOnlyConfig(group_size=32),
+    }
+    module, inputs = {"distilbert": distilbert, "decoder": decoder}[model](**arguments)
+    quantization.quantize_(module.to(getattr(torch, dtype)), configs[scheme])
+    return module, inputs
