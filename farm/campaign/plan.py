@@ -37,6 +37,7 @@ class Item:
     timeouts: Timeouts
     weight: float
     common: int = 0  # the entry's `common` key, or 0
+    share: float | None = None  # the entry's, of a captured program's time
 
     @property
     def options(self) -> Json:
@@ -173,7 +174,7 @@ def _entry_items(settings: Campaign, tuner: Tuner, entry: Entry, sources: Source
         except ValueError:
             raise InputError(f"shape {request.shape}: a number must be finite, or be passed as text") from None
     return [
-        Item(place, tuner, request, usable, threads, budget, timeouts, entry.weight, entry.common or 0)
+        Item(place, tuner, request, usable, threads, budget, timeouts, entry.weight, entry.common or 0, entry.share)
         for request in requests
     ]
 

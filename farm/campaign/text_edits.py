@@ -50,7 +50,7 @@ class _Editor:
         """Changes a node from `present` to `wanted`, and returns the value that it then has."""
         if present == wanted:
             return present
-        if isinstance(node, MappingNode) and isinstance(wanted, dict) and present.keys() <= wanted.keys():
+        if isinstance(node, MappingNode) and isinstance(wanted, dict) and present and present.keys() <= wanted.keys():
             return self._change_mapping(node, present, wanted)
         if isinstance(node, SequenceNode) and isinstance(wanted, list) and 0 < len(present) <= len(wanted):
             return self._change_list(node, present, wanted)

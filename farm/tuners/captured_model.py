@@ -107,7 +107,7 @@ class _StoredGraph:
         with self.state():
             return self._runnable(*self._arguments(*self._split(values)))
 
-    def substitute(self, traced: GraphModule) -> list[int]:
+    def substitute(self, traced: GraphModule, examples: Sequence[Any]) -> list[int]:
         """Puts the captured nodes in the place of `_placeholder`. Returns the former position of each input."""
         former = traced.graph.find_nodes(op="placeholder")
         (call,) = traced.graph.find_nodes(op="call_function", target=_placeholder)
@@ -117,11 +117,17 @@ class _StoredGraph:
             if list(tensor.shape) != shape:
                 raise ValueError(f"an input has the shape {list(tensor.shape)}, and the captured graph needs {shape}")
         nodes = dict(zip([*self.weights, *self.inputs], call.args, strict=False))
+        held = {
+            position: nodes.pop(position)
+            for position in self.weights
+            if self._placeholders[position]["op"] == "get_attr"
+        }
+        names = {position: _hold(traced, node, examples[former.index(node)]) for position, node in held.items()}
         sizes = [node for node in former if isinstance(_example(node), torch.SymInt)]
         graph = Graph()
         copies = {node: _copied(node, graph) for node in [*sizes, *(nodes[position] for position in sorted(nodes))]}
         by_size = {_example(node).node.expr: copies[node] for node in sizes}
-        arguments = self._arguments({position: copies[node] for position, node in nodes.items()}, symbols)
+        arguments = self._arguments({position: copies[node] for position, node in nodes.items()} | names, symbols)
         inputs = [_node_of(each, by_size, graph) if isinstance(each, torch.SymInt) else each for each in arguments]
         with call.meta["example_value"].fake_mode:
             GraphDecoder(symbols, folds=bool(symbols)).add(self._stored["nodes"], graph, traced, inputs)
@@ -152,13 +158,21 @@ class _Substituting:
     backend: Callable[..., Any]
 
     def __call__(self, traced: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        order = self.graph.substitute(traced)
+        order = self.graph.substitute(traced, examples)
         compiled = self.backend(traced, [examples[position] for position in order])
         return lambda *arguments: (tuple(compiled(*[arguments[position] for position in order])),)
 
 
 def _example(value: Any) -> Any:
     return value.meta["example_value"] if isinstance(value, Node) else value
+
+
+def _hold(traced: GraphModule, placeholder: Node, tensor: torch.Tensor) -> str:
+    """Makes an input an attribute of the graph, as Dynamo does with an optimizer's weights. Returns its name."""
+    name = placeholder.name
+    (traced.register_parameter if isinstance(tensor, torch.nn.Parameter) else traced.register_buffer)(name, tensor)
+    traced._param_name_to_source[name] = placeholder._dynamo_source
+    return name
 
 
 def _copied(placeholder: Node, graph: Graph) -> Node:

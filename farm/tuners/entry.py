@@ -143,5 +143,8 @@ class Entry(Settings):
 
     name: str | None = Field(None, min_length=1)
     weight: Amount = 1.0
+    share: Annotated[float, BeforeValidator(_not_boolean)] | None = Field(
+        None, ge=0, le=1, description="Of a program's time, as a capture found it. A small one gets fewer trials."
+    )
     sample: Sample | None = Field(None, description="Draws shapes, which follow those that are listed.")
     common: Count | None = Field(default=None, description="How many of the best candidates to measure on every shape.")

@@ -146,7 +146,7 @@ def _graph_entries(log: MergedLog, data: DataFolder) -> Iterator[Json]:
             "name": graph.name,
             "hardware": [graph.hardware],
         }
-        yield entry | graph.settings()
+        yield entry | graph.settings() | _share([graph.share])
 
 
 def _kernel_entries(log: MergedLog, data: DataFolder) -> Iterator[Json]:
@@ -161,8 +161,14 @@ def _kernel_entries(log: MergedLog, data: DataFolder) -> Iterator[Json]:
             "name": name,
             "hardware": [hardware],
             "weight": sum(sample.count for sample, _ in samples),
+            **_share([sample.share for sample, _ in samples]),
             "launches": [{"shape": each.launch["shape"], "count": each.count, "file": file} for each, file in samples],
         }
+
+
+def _share(parts: list[float | None]) -> Json:
+    """Returns an entry's `share` key, unless the program was not timed."""
+    return {} if None in parts else {"share": min(round(sum(filter(None, parts)), 3), 1.0)}
 
 
 def _notes(log: MergedLog) -> Iterator[str]:

@@ -6,10 +6,18 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from farm.canonical import Json, digest
+
+# These change no input, and some of them give a view only where they can.
+_VIEWS = {
+    *("chunk", "contiguous", "detach", "expand", "expand_as", "flatten", "float", "getattr", "getitem", "narrow"),
+    *("permute", "reshape", "select", "size", "split", "squeeze", "t", "to", "transpose", "unbind", "unflatten"),
+    *("unsqueeze", "view", "view_as", "add", "sub", "mul", "floordiv"),  # the last are for sizes
+}
 
 
 def graph_key(graph: GraphModule, inputs: Sequence[Any]) -> str:
@@ -46,6 +54,26 @@ def graph_device(graph: GraphModule, inputs: Sequence[Any]) -> torch.device:
     values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
     devices = (value.device for value in values if isinstance(value, torch.Tensor))
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def computes_nothing(graph: GraphModule) -> bool:
+    """Says whether a graph only makes views of its inputs and reads their sizes, as one between two breaks may."""
+
+    def storages(node: Node) -> list[Any]:
+        value = node.meta.get("example_value")
+        parts = value if isinstance(value, tuple | list) else [value]
+        tensors = (each for each in parts if not isinstance(each, int | torch.SymInt))
+        return [
+            each.untyped_storage() if type(each) is FakeTensor and each.layout == torch.strided else None
+            for each in tensors
+        ]
+
+    given = [each for node in graph.graph.find_nodes(op="placeholder") for each in storages(node) if each is not None]
+    return all(
+        getattr(node.target, "__name__", node.target) in _VIEWS and all(each in given for each in storages(node))
+        for node in graph.graph.nodes
+        if node.op.startswith("call")
+    )
 
 
 def needs_gradients(inputs: Sequence[Any]) -> bool:

@@ -149,6 +149,28 @@ def test_flex_attention_keeps_its_real_mask(captured):
     torch.testing.assert_close(model.run(model.module)[0], F.scaled_dot_product_attention(x, x, x, same_document))
 
 
+@pytest.mark.slow
+def test_an_optimizers_graph_keeps_its_key_but_not_the_weights_that_it_holds(captured):
+    def program(backend):
+        weight = nn.Parameter(torch.rand(5))
+        weight.grad = torch.rand(5)
+        torch.compile(torch.optim.Adam([weight]).step, backend=backend)()
+
+    seen = captured(program)
+    (request,) = captured.requests
+    assert captured.retraced(request).keys == seen.keys
+    assert "zlib" not in (captured.folder / request.spec["inductor"]).read_text()
+
+
+def test_a_graph_of_views_is_left_out_unlike_one_that_copies_or_writes(captured):
+    def program(backend):
+        for function in (lambda x: x.t()[1:].unbind(), lambda x: x.t().reshape(-1), lambda x: x.mul_(2)):
+            torch.compile(function, backend=backend)(torch.rand(2, 3))
+
+    seen = captured(program)
+    assert {key for request in captured.requests for key in captured.retraced(request).keys} == set(seen.keys[1:])
+
+
 @torch.compiler.allow_in_graph
 def opaque(x):
     return x + 1

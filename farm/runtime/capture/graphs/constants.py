@@ -15,14 +15,12 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 from farm.canonical import Json
-from farm.runtime.capture.graphs.contents import pack, unpack
 from farm.runtime.capture.session import UnreplayableError
 from farm.runtime.triton.fingerprint import is_installed
 
 _OWN_NAMESPACES = ("aten", "prims", "inductor", "mkldnn", "onednn", "profiler", "quantized", "streams")
 # Where PyTorch keeps the functions that do not know their own place.
 _HOLDERS = ("", "Tensor.", "nn.functional.", "_VF.", "_C.", "_C._nn.", "_C._functorch.", "_C.TensorBase.")
-_MOST_CONSTANT_ELEMENTS = 4096
 
 
 def encode_constant(value: Any) -> Any:
@@ -47,8 +45,6 @@ def encode_constant(value: Any) -> Any:
         if value.name().startswith("triton_kernel"):
             raise UnreplayableError("it launches a Triton kernel of the program's own")
         return {"higher_order": value.name(), "module": type(value).__module__}
-    if type(value) is torch.Tensor and value.numel() <= _MOST_CONSTANT_ELEMENTS:
-        return {"tensor": pack(value), "on": value.device.type}
     if callable(value) and hasattr(value, "__name__"):
         return _imported(value)
     raise UnreplayableError(f"it holds a constant of type {type(value).__name__}")
@@ -62,8 +58,6 @@ def decode_constant(value: Any) -> Any:
             return complex(text)
         case {"device": kind}:
             return torch.device(kind, torch.cuda.current_device() if kind == "cuda" else None)
-        case {"tensor": packed, "on": device}:
-            return unpack(packed).to(device)
         case {"operator": name, "module": module}:
             import_module(module)
             return attrgetter(name)(torch.ops)

@@ -14,8 +14,12 @@ from farm.runtime.inductor.outlines import is_assertion
 
 
 def inputs_of(stored: Json) -> list[Json]:
-    """Returns the nodes of a stored graph's inputs, in order."""
-    return [node for node in stored["nodes"] if node["op"] == "placeholder"]
+    """Returns the nodes of a stored graph's inputs, and then those of the tensors that it holds."""
+    return list(filter(_is_input, stored["nodes"]))
+
+
+def _is_input(node: Json) -> bool:
+    return node["op"] == "placeholder" or "role" in node
 
 
 def empty_tensor(example: Json, symbols: Mapping[str, Any], device: str | None = None) -> torch.Tensor:
@@ -32,7 +36,7 @@ def autocast_of(stored: Json) -> torch.autocast:
 
 
 def runnable_graph(nodes: Sequence[Json]) -> GraphModule:
-    """Returns the graph as it was stored, which takes its symbols as integers."""
+    """Returns the graph as a function of all its `inputs_of`, among which its symbols are integers."""
     return GraphDecoder().module(nodes)
 
 
@@ -52,12 +56,20 @@ class GraphDecoder:
         return GraphModule(root, graph)
 
     def add(self, nodes: Sequence[Json], graph: Graph, root: torch.nn.Module, inputs: Sequence[Any] = ()) -> None:
-        """Adds the nodes to `graph`, and their subgraphs to `root`. Any `inputs` stand for the stored placeholders."""
+        """Adds the nodes to `graph`, and their subgraphs to `root`.
+
+        Any `inputs` stand for `inputs_of`. They are nodes, constants, or the names of attributes of `root`.
+        """
         values: list[Any] = []
         given = iter(inputs)
         for index, stored in enumerate(nodes):
-            if stored["op"] == "placeholder" and inputs:
-                values.append(next(given))
+            if _is_input(stored) and inputs:
+                value = next(given)
+                values.append(graph.create_node("get_attr", value) if isinstance(value, str) else value)
+                if isinstance(value, str):
+                    values[-1].meta["example_value"] = empty_tensor(stored["example"], {})
+            elif _is_input(stored):
+                values.append(self._node(stored | {"op": "placeholder"}, f"node_{index}", graph, values))
             elif stored["op"] == "get_attr":
                 value = self.module(stored["nodes"]) if "nodes" in stored else decode_constant(stored["target"])
                 setattr(root, f"attribute_{index}", value)

@@ -22,15 +22,24 @@ from farm.runtime.inductor.outlines import is_size
 
 def encode_graph(graph: GraphModule, inputs: Sequence[Any]) -> Json:
     """Encodes the graph that Dynamo is giving to a backend, or raises UnreplayableError."""
+    held = held_tensors(graph)
+    values = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)) | held
+    for value in values.values():
+        _require_plain(value)
     try:
-        nodes = _Encoder(symbol_positions(inputs)).nodes(graph)
+        nodes = _Encoder(symbol_positions(inputs), held).nodes(graph)
     except ValueError as error:
         raise UnreplayableError(str(error)) from None
-    for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        _require_plain(value)
-        if isinstance(value, torch.Tensor):
-            nodes[list(graph.graph.nodes).index(node)]["role"] = _role(value, node.meta["example_value"])
-    return {"nodes": nodes, "device": graph_device(graph, inputs).type} | graph_state(graph, inputs)
+    for node, encoded in zip(graph.graph.nodes, nodes, strict=True):
+        if isinstance(values.get(node), torch.Tensor):
+            encoded["role"] = _role(values[node], node)
+    return {"nodes": nodes, "device": graph_device(graph, [*values.values()]).type} | graph_state(graph, inputs)
+
+
+def held_tensors(graph: GraphModule) -> dict[Node, torch.Tensor]:
+    """Returns the tensors that a graph holds instead of taking them as inputs, as an optimizer's holds the weights."""
+    values = ((node, attrgetter(node.target)(graph)) for node in graph.graph.nodes if node.op == "get_attr")
+    return {node: value for node, value in values if isinstance(value, torch.Tensor)}
 
 
 def symbol_positions(inputs: Sequence[Any]) -> dict[str, int]:
@@ -65,20 +74,21 @@ def _require_plain(value: Any) -> None:
         raise UnreplayableError("it takes a sparse, quantised or nested tensor")
 
 
-def _role(tensor: torch.Tensor, example: torch.Tensor) -> str:
+def _role(tensor: torch.Tensor, node: Node) -> str:
     """Says whether an input is a module's parameter or buffer, which compilers treat apart, or an ordinary input."""
+    example = node.meta["example_value"] if node.op == "placeholder" else tensor
     if any(isinstance(size, torch.SymInt) for size in (*example.shape, *example.stride())):
         return "input"
     if isinstance(tensor, torch.nn.Parameter):
         return "parameter"
-    return "buffer" if hasattr(tensor, "_dynamo_static_input_type") else "input"
+    return "buffer" if node.op == "get_attr" or hasattr(tensor, "_dynamo_static_input_type") else "input"
 
 
 class _Encoder:
     """Encodes a graph and its subgraphs, whose sizes follow from the same symbols."""
 
-    def __init__(self, symbols: dict[str, int]) -> None:
-        self._symbols = symbols
+    def __init__(self, symbols: dict[str, int], held: dict[Node, torch.Tensor]) -> None:
+        self._symbols, self._held = symbols, held
 
     def nodes(self, graph: GraphModule) -> list[Json]:
         indices = {node: index for index, node in enumerate(graph.graph.nodes)}
@@ -88,6 +98,8 @@ class _Encoder:
         encoded: Json = {"op": node.op}
         if node.op == "call_module":
             raise UnreplayableError(f"it calls a whole {type(attrgetter(node.target)(graph)).__name__} module")
+        if node in self._held:
+            return encoded | {"example": self._tensor(self._held[node])}
         if node.op == "get_attr":
             value = attrgetter(node.target)(graph)
             return encoded | (

@@ -45,7 +45,7 @@ class CapturedGraph:
         if bounds:
             settings["ranges"] = {name: {"from": low, "to": high} for name, (low, high) in bounds.items()}
             settings["shapes"] = self.plan.shapes
-        requests = len(self.plan.shapes) + 1 if len(self.plan.calls) > 1 else 1
+        requests = sum(map(bool, self.plan.shapes)) + 1 if len(self.plan.calls) > 1 else 1
         return settings | {"weight": math.ceil(calls / requests)}
 
 

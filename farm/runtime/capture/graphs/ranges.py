@@ -69,8 +69,8 @@ def _plan(symbols: Json, calls: Counter[Sizes], in_steps: bool) -> SizePlan:
             arguments[name], formula = [value // step for value in values], ["Mul", step, name]
         formulas[symbol] = formula
         done.append(symbol)
-    listed = [at for at, sizes in enumerate(ordered) if not at or calls[sizes] >= _LISTED_SHARE * calls.total()]
-    shapes = [{name: values[at] for name, values in arguments.items()} for at in listed[:_MOST_LISTED]]
+    listed = [at for at, sizes in enumerate(ordered) if calls[sizes] >= max(_LISTED_SHARE * calls.total(), 2)]
+    shapes = [{name: values[at] for name, values in arguments.items()} for at in listed[:_MOST_LISTED]] or [{}]
     return SizePlan(formulas, {name: (min(values), max(values)) for name, values in arguments.items()}, shapes, calls)
 
 

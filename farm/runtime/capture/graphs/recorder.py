@@ -16,9 +16,9 @@ from farm.hardware.classes import HardwareClass
 from farm.hardware.devices import DEVICE_TYPES, device_class
 from farm.runtime.capture.graphs.contents import summarise
 from farm.runtime.capture.graphs.decoding import inputs_of
-from farm.runtime.capture.graphs.encoding import encode_graph, encode_guards, symbol_positions
+from farm.runtime.capture.graphs.encoding import encode_graph, encode_guards, held_tensors, symbol_positions
 from farm.runtime.capture.session import CaptureSettings, UnreplayableError
-from farm.runtime.inductor.graphs import graph_key
+from farm.runtime.inductor.graphs import computes_nothing, graph_key
 from farm.runtime.inductor.outlines import Outline
 from farm.runtime.timing.timer import start_up
 
@@ -40,7 +40,7 @@ class RecordedGraph:
     """
 
     def __init__(self, settings: CaptureSettings, kind: str, graph: GraphModule, inputs: Sequence[Any]) -> None:
-        self._settings, self._name = settings, _frame_name(graph)
+        self._settings, self._name = settings, _frame_name()
         self.is_wanted = not settings.misses_only
         self._lock = threading.Lock()
         self._samples, self._largest = 0, 0
@@ -49,7 +49,8 @@ class RecordedGraph:
         try:
             self._symbols = symbol_positions(inputs)
             self._layouts = _block_mask_positions(graph)
-            self._event = self._described(kind, graph, inputs)
+            self._held = list(held_tensors(graph).values())
+            self._event = None if computes_nothing(graph) else self._described(kind, graph, inputs)
         except Exception as error:  # the program must go on as it would have
             self._refusal = error
 
@@ -119,9 +120,10 @@ class RecordedGraph:
         size = math.prod(max(value, 1) for value in sizes.values())
         is_larger = size > self._largest * (_GROWTH if self._samples >= _FREE_SAMPLES else 1)
         if is_larger and not (event["stored"]["device"] == "cuda" and torch.cuda.is_current_stream_capturing()):
+            values = [*arguments, *self._held]
             with start_up():
                 summaries = {
-                    position: summarise(arguments[position], node["role"] == "parameter", position in self._layouts)
+                    position: summarise(values[position], node["role"] == "parameter", position in self._layouts)
                     for position, node in enumerate(inputs_of(event["stored"]))
                     if node.get("role") == "input" or ("role" in node and not self._samples)
                 }
@@ -143,16 +145,16 @@ def _hardware(kind: str, device: str) -> HardwareClass:
     return device_class(device, runtime_threads)
 
 
-def _frame_name(graph: GraphModule) -> str:
-    """Names a graph after the function that Dynamo is tracing or, if that is PyTorch's wrapper, after its module."""
+def _frame_name() -> str:
+    """Names a graph after the function that Dynamo is tracing or, for a decorator's wrapper, after its module."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    name = InstructionTranslator.current_tx().f_code.co_qualname
-    if name.endswith(("inner", "wrapper", "_call_impl")):
-        stacks = (stack for node in graph.graph.nodes if (stack := node.meta.get("nn_module_stack")))
-        name = next((getattr(kind, "__name__", name) for stack in stacks for _, kind in stack.values()), name)
-    name = name.rpartition("<locals>.")[2].replace("torch_dynamo_resume_in_", "").removesuffix(".forward")
-    return re.sub(r"[^\w.]", "", name) or "graph"
+    frame = InstructionTranslator.current_tx()
+    name = frame.f_code.co_qualname.rpartition("<locals>.")[2]
+    if re.search("^inner|wrap|_call_impl", name):
+        values = (part for each in frame.f_locals.values() for part in (each[:1] if type(each) is tuple else [each]))
+        name = next((type(each).__name__ for each in values if isinstance(each, torch.nn.Module)), name)
+    return re.sub(r"[^\w.]|torch_dynamo_resume_in_|\.forward$", "", name) or "graph"
 
 
 def _block_mask_positions(graph: GraphModule) -> set[int]:
@@ -171,14 +173,22 @@ def _described_symbols(graph: GraphModule, stored: Json, outline: Outline) -> Js
         if isinstance(size, str):
             indices[size] = index
     symbols: Json = {}
-    for node, example in zip(placeholders, examples, strict=True):
+    for node, example in zip(placeholders, examples, strict=False):
         if isinstance(symbol := example.get("size"), str) and symbol not in symbols:
-            source = getattr(getattr(node, "_dynamo_source", None), "name", "")
-            words = [word for word in re.findall(r"[A-Za-z]\w*|\d+", str(source)) if word not in ("L", "G")]
-            name = "_".join(words[-3:]).replace("_size_", "_dim")
             symbols[symbol] = {
-                "name": name if name.isidentifier() else symbol,
+                "name": _source_name(node) or symbol,
                 "is_size": any(symbol in each.get("shape", ()) for each in examples),
                 "index": indices.get(symbol),
             }
     return symbols
+
+
+def _source_name(node: torch.fx.Node) -> str:
+    """Names an integer after where the program has it: `L['batch'].tokens[0].size()[1]` gives tokens_0_dim1."""
+    source = str(getattr(getattr(node, "_dynamo_source", None), "name", ""))
+    source = re.sub(
+        r"\.(size|stride)\(\)\[(\d+)\]", lambda found: f" 0{found[1].replace('size', 'dim')}{found[2]}", source
+    )
+    words = re.findall(r"\w+", source, re.ASCII)
+    last = max((at for at, word in enumerate(words) if word.isidentifier()), default=len(words))
+    return "_".join(words[last:]).replace("_0dim", "_dim").replace("_0stride", "_stride")
