@@ -75,8 +75,7 @@ def tune(
                 )
             summary.seconds = time.monotonic() - started
             with suppress(UnavailableError):
-                details = summary.as_json() | {"failures": summary.failures}
-                store.end_run(run, "failed" if summary.failures else "finished", details, timeout=5)
+                store.end_run(run, "failed" if summary.failures else "finished", summary.as_stored(), timeout=5)
     summary.notes += filter(None, [publisher.problem])
     summary.link = publisher.link(run)
     if address and store.database.url.get_backend_name() == "sqlite":

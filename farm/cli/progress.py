@@ -12,8 +12,11 @@ from rich.live import Live
 from rich.text import Text
 
 from farm.cli.forecast import Forecast
-from farm.cli.layout import console, format_microseconds, format_speedup, print_table, printable, table
+from farm.cli.layout import console, format_microseconds, format_speedup, printable, table
+from farm.cli.repeats import cause_of, without_repeats
+from farm.cli.tables import print_results
 from farm.driver.progress import ClassReport, Progress, Summary, TaskReport
+from farm.measure.gains import describe_ratio
 from farm.passwords import redact
 from farm.records.types import TaskId
 
@@ -35,7 +38,7 @@ class _ProgressDisplay:
         self._next_update = 0.0
         self._forecast = Forecast()
         self._reported: dict[TaskId, tuple[int, bool]] = {}  # each task's measured trials, and whether it had ended
-        self._reported_nodes: list[str] = []
+        self._reported_causes: set[str] = set()
 
     def __call__(self, describe: Callable[[], Progress]) -> None:
         if not self._next_update:
@@ -59,11 +62,11 @@ class _ProgressDisplay:
             print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
 
     def _report_lost_nodes(self, given_up: list[str]) -> None:
-        """Reports each node that was given up on at once, since the summary may come only after a long wait."""
-        for note in given_up:
-            if note not in self._reported_nodes:
-                _print_note(note)
-        self._reported_nodes = given_up
+        """Says at once why nodes or entries were given up on, since the summary may come only after a long wait."""
+        new = [note for note in given_up if cause_of(note) not in self._reported_causes]
+        self._reported_causes.update(map(cause_of, new))
+        for note in without_repeats(new):
+            _print_note(note)
 
     def _changed_task_lines(self, progress: Progress, left: SecondsLeft) -> list[str]:
         """Returns a line for every task that has ended since the last call, and for a few that have new trials."""
@@ -94,21 +97,12 @@ def print_summary(
     """Prints a campaign's results, how to view and deploy them, and its notes and failures."""
     out = console(stderr)
     if summary.tasks:
-        outcomes = ", ".join(f"{count} {outcome}" for outcome, count in summary.outcomes.items())
-        rows = [
-            [task.label, task.id.hardware, str(task.trials), *_times(task), "failed" if task.error else ""]
-            for task in summary.tasks
-        ]
-        print_table(out, ["task", "hardware", *_NUMBERS, ""], rows, _NUMBERS, sections=["hardware"])
-        out.print(
-            f"{summary.measured} trials measured{f' ({outcomes})' if outcomes else ''} and {summary.reused} reused, "
-            f"in {summary.seconds:.0f} s."
-        )
+        print_results(out, summary)
     print_link(summary.link, tracking_uri, stderr)
     if not is_pulled and any(task.stage == "done" for task in summary.tasks):
         source = f" --from {shlex.quote(redact(database))}" if database else ""
         out.print(f"Deploy:  farm pull-database --out winners{source}", soft_wrap=True)
-    for line in summary.notes + [f"farm: {failure}" for failure in summary.failures]:
+    for line in without_repeats(summary.notes) + [f"farm: {failure}" for failure in without_repeats(summary.failures)]:
         _print_note(line)
 
 
@@ -149,6 +143,7 @@ def _class_tables(progress: Progress, left: SecondsLeft, height: int) -> Iterato
 
 def _task_line(task: TaskReport, left: SecondsLeft) -> str:
     best, _, speedup = _times(task)
+    speedup = "no speed-up" if speedup == "none" else speedup
     parts = [f"{_trials(task)} trials", best != "-" and f"{best} µs", speedup != "-" and speedup, _state(task, left)]
     return f"{task.label} on {task.id.hardware}: {', '.join(part for part in parts if part)}"
 
@@ -163,7 +158,7 @@ def _times(task: TaskReport) -> list[str]:
     Until the final, the two times were not measured side by side, so the speed-up is marked as rough with `~`.
     """
     best = task.microseconds if task.microseconds < math.inf and not task.error else None
-    speedup = format_speedup(best, task.baseline_microseconds)
+    speedup = describe_ratio(task.gain.speedup) if task.gain else format_speedup(best, task.baseline_microseconds)
     rough = "~" if speedup != "-" and not task.has_ended else ""
     return [format_microseconds(best), format_microseconds(task.baseline_microseconds), rough + speedup]
 

@@ -115,6 +115,7 @@ def pull_database(
 ) -> None:
     """Write a machine's winners to a folder."""
     from farm.cli.layout import printable
+    from farm.cli.repeats import without_repeats
     from farm.results.pulling import pull
     from farm.runtime.folder import describe_toolchain
 
@@ -128,8 +129,8 @@ def pull_database(
         formats=formats or (),
         artifacts_from=artifacts_from,
     )
-    for note in pulled.notes:
-        print(f"farm: {printable(note)}", file=sys.stderr)
+    for note in without_repeats(map(printable, pulled.notes)):
+        print(f"farm: {note}", file=sys.stderr)
     sections = [
         {"hardware": each.hardware.name, "tuner": each.tuner, "toolchain": each.toolchain, "winners": len(each.winners)}
         for each in pulled.folder.sections()

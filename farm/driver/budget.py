@@ -2,11 +2,16 @@
 
 import math
 from collections.abc import Callable
+from typing import Literal
 
 from farm.driver.trials import TaskTrials
 from farm.tuners.entry import Budget
 
-_CONVERGED_AFTER = 96  # trials without a gain, which must also be at least half of the task's trials
+# How a search ended: it had no candidate left; it had stopped gaining; its budget ended first; or before it had begun.
+SearchEnd = Literal["exhausted", "converged", "unfinished", "unsearched"]
+
+# These count trials without a gain, which must also be at least half of the task's trials.
+_CONVERGED_AFTER, _STOPPED_AFTER = 24, 96
 _NEAR_ROOFLINE = 0.9
 _OVERTIME_TRIALS = 16  # in all, for a task that has no valid candidate when the time is up
 _FIRST_TRIALS = 4
@@ -17,16 +22,23 @@ _FINAL_SECONDS = 3.0
 class ClassClock:
     """Counts the seconds that a hardware class has used in this run, which a `minutes` budget limits.
 
-    It stands still while the class has no worker.
+    It starts at the class's first result, since starting workers, importing frameworks and discovering tasks is no
+    search. Whenever the class has no worker, it stands still until the next result.
     """
 
     def __init__(self, now: Callable[[], float]) -> None:
         self.seconds = 0.0
         self._now, self._last_tick = now, now()
+        self._is_running = False
+
+    def note_result(self) -> None:
+        if not self._is_running:
+            self._is_running, self._last_tick = True, self._now()
 
     def tick(self, has_workers: bool) -> None:
         now = self._now()
-        if has_workers:
+        self._is_running &= has_workers
+        if self._is_running:
             self.seconds += now - self._last_tick
         self._last_tick = now
 
@@ -59,8 +71,21 @@ def allowance(limit: int | None, trials: TaskTrials, in_flight: int, seconds: fl
     if not trials:
         return min(left, _FIRST_TRIALS - spent)  # a few each, until every task's share of the time is known
     # A roofline is what the vendor's library reaches. A kernel may beat that, so a task near it only converges sooner.
-    converged_after = _CONVERGED_AFTER / (4 if roofline >= _NEAR_ROOFLINE * trials.best else 1)
-    return 0 if trials.since_gain >= max(converged_after, len(trials) / 2) else left
+    patience = _CONVERGED_AFTER if roofline >= _NEAR_ROOFLINE * trials.best else _STOPPED_AFTER
+    return 0 if _has_stopped_gaining(trials, patience) else left
+
+
+def search_end(trials: TaskTrials, is_exhausted: bool) -> SearchEnd:
+    """Says how far a task's search got, earlier runs included."""
+    if is_exhausted:
+        return "exhausted"
+    if len(trials) - (trials.stock_size - len(trials.untried_stock)) < _FIRST_TRIALS:
+        return "unsearched"
+    return "converged" if _has_stopped_gaining(trials, _CONVERGED_AFTER) else "unfinished"
+
+
+def _has_stopped_gaining(trials: TaskTrials, patience: int) -> bool:
+    return trials.since_gain >= max(patience, len(trials) / 2)
 
 
 def most_in_flight(limit: int | None, trials: TaskTrials) -> float:

@@ -1,7 +1,6 @@
 """Runs a campaign's main loop. All user code, searching, building and timing happens on the workers."""
 
 import gc
-import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -17,15 +16,16 @@ from farm.database.store import Store
 from farm.driver.budget import ClassClock
 from farm.driver.demand import slot_demands
 from farm.driver.discoveries import Discoveries, Discovery
-from farm.driver.progress import ClassReport, Progress, ProgressListener, TaskReport
+from farm.driver.progress import ClassReport, Progress, ProgressListener
 from farm.driver.queue_slots import WorkerSlot
+from farm.driver.reports import TaskReports
 from farm.driver.shared_state import SharedState
 from farm.driver.task_queue import TaskQueue, error_message
 from farm.driver.task_run import TaskRun, with_settings
 from farm.driver.waiting import WaitingTasks
 from farm.errors import InputError
 from farm.hardware.classes import HardwareClass
-from farm.records.types import TaskId, slowdown_of
+from farm.records.types import TaskId
 from farm.tuners.protocol import Task
 
 _POLL_SECONDS = 0.25
@@ -69,6 +69,7 @@ class Driver:
         self._discoveries = Discoveries(pool, self._on_discovered)
         self._discovered: dict[Item, list[tuple[TaskQueue, TaskRun]]] = {}  # until their class's discoveries end
         self._waiting = WaitingTasks(pool, self._queues.values())
+        self._reports = TaskReports(self._queues.values())
         self._unmet = UnmetHardware(plan)
         self._last_had_workers: dict[TaskQueue, float] = {}
         self.problems: list[str] = []  # failures that belong to no task
@@ -118,7 +119,6 @@ class Driver:
         return self._unused_nodes() + toolchain_errors + self._unmet.notes()
 
     def progress(self) -> Progress:
-        tasks = [_report(queue, run) for queue in self._queues.values() for run in queue.runs.values()]
         slots: defaultdict[str, set[WorkerSlot]] = defaultdict(set)
         for queue in self._queues.values():
             slots[queue.hardware.name].update(queue.slots.all)
@@ -126,7 +126,7 @@ class Driver:
         classes = [ClassReport(name, len(of_class), busy[name]) for name, of_class in slots.items()]
         missing = [] if self._pool.is_starting else sorted({selector for selector, _ in self._unmet.missing()})
         given_up = self._unused_nodes() + self.problems
-        return Progress(tasks, classes, len(self._discoveries), missing, given_up, self._waits)
+        return Progress(self._reports.now(), classes, len(self._discoveries), missing, given_up, self._waits)
 
     def _on_wait(self, waits: list[str]) -> None:
         self._waits = waits
@@ -235,21 +235,3 @@ def _unstorable(tasks: list[Task]) -> InputError | None:
     except InputError as error:
         return error
     return None
-
-
-def _report(queue: TaskQueue, run: TaskRun) -> TaskReport:
-    winner = run.trials.winner() if run.stage == "done" else None
-    rough_baseline = run.baseline if run.baseline < math.inf else None
-    return TaskReport(
-        id=run.id,
-        label=run.label,
-        stage=run.stage,
-        reused=run.reused,
-        outcomes=dict(run.outcomes),
-        most_trials=run.most_trials,
-        seconds_left=queue.seconds_left(run),
-        microseconds=winner.microseconds if winner else run.trials.best,
-        baseline_microseconds=winner.baseline_microseconds if winner else rough_baseline,
-        error=run.error,
-        slowdown=slowdown_of(winner.final) if winner else 1.0,
-    )

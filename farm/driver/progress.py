@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from farm.canonical import Json
+from farm.measure.gains import Gain, Role, Total, WeightedGain, counted, totals
 from farm.records.types import TaskId
 
 
@@ -23,6 +24,11 @@ class TaskReport:
     baseline_microseconds: float | None  # rough until its final
     error: str | None
     slowdown: float  # of the reference kernel during its final
+    weight: float = 1.0  # how often it runs
+    role: Role = "kernel"
+    gain: Gain | None = None  # once it is done
+    search: str | None = None  # how that ended, as `farm.driver.budget.SearchEnd` says
+    busy_trials: int = 0  # of this run, which were timed while something else used the device
 
     @property
     def measured(self) -> int:
@@ -84,6 +90,51 @@ class Summary:
     def outcomes(self) -> dict[str, int]:
         return dict(sum((Counter(task.outcomes) for task in self.tasks), Counter()))
 
+    @property
+    def totals(self) -> list[Total]:
+        """Returns what the winners gain on each class."""
+        return totals(
+            WeightedGain(each.id.hardware, each.role, each.gain, each.weight) for each in self.tasks if each.gain
+        )
+
+    @property
+    def searches(self) -> dict[str, int]:
+        """Counts the tasks that have a winner by how their search ended."""
+        return dict(Counter(task.search for task in self.tasks if task.search and task.gain))
+
+    @property
+    def busy(self) -> dict[str, int]:
+        """Counts the winners' finals, and this run's trials, that were timed while something else used the device."""
+        finals = sum(task.gain.is_busy for task in self.tasks if task.gain)
+        return {"finals": finals, "trials": sum(task.busy_trials for task in self.tasks)}
+
+    def findings(self) -> list[str]:
+        """Returns sentences on what was gained, and on how far that can be trusted."""
+        searches, of_all = self.searches, f"of {counted(len(self.tasks), 'task')}"
+        lines = [total.describe() for total in self.totals]
+        left_out = sum(task.role != "part" and not (task.gain and task.gain.speedup) for task in self.tasks)
+        if lines and left_out:
+            lines.append(f"That leaves out {counted(left_out, 'task')} with no winner or no baseline.")
+        if count := searches.get("unsearched"):
+            lines.append(
+                f"The budget was too small to search {count} {of_all}: little or nothing but the defaults was tried. "
+                "Give the campaign more `minutes` or `trials`."
+            )
+        if count := searches.get("unfinished"):
+            lines.append(f"The search of {count} {of_all} had not converged, so a larger budget may gain more.")
+        if searches and searches.keys() <= {"converged", "exhausted"}:
+            lines.append("Every winner's search converged, or its tuner had nothing more to try.")
+        if any((busy := self.busy).values()):
+            timed = " and ".join(filter(None, [counted(busy["finals"], "final"), counted(busy["trials"], "trial")]))
+            lines.append(f"Something else was using the device during {timed}, whose times are less certain.")
+        return lines
+
     def as_json(self) -> Json:
-        seconds = round(self.seconds, 2)
-        return {"measured": self.measured, "reused": self.reused, "outcomes": self.outcomes, "seconds": seconds}
+        counts = {"measured": self.measured, "reused": self.reused, "outcomes": self.outcomes}
+        results = {"gains": list(map(asdict, self.totals)), "searches": self.searches, "busy": self.busy}
+        return counts | {"seconds": round(self.seconds, 2)} | results
+
+    def as_stored(self) -> Json:
+        """Returns what the database keeps of it, from which MLflow's page is written."""
+        tasks = [{"task": task.id, "weight": task.weight, "search": task.search} for task in self.tasks]
+        return self.as_json() | {"findings": self.findings(), "failures": self.failures, "tasks": tasks}

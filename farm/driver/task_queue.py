@@ -17,7 +17,8 @@ from farm.driver.shared_state import SharedState
 from farm.driver.task_run import TaskRun
 from farm.errors import FarmError
 from farm.hardware.classes import HardwareClass
-from farm.records.types import Toolchain, dispute
+from farm.measure.gains import gain_of
+from farm.records.types import Toolchain, dispute, slowdown_of
 from farm.tuners.entry import Budget
 from farm.tuners.protocol import Knowledge
 from farm.worker.node import Results, SearcherLostError, WorkerNode
@@ -86,6 +87,8 @@ class TaskQueue:
         if run.has_ended:
             return
         run.stage, run.error = ("failed" if error else "done"), error
+        if not error and (winner := run.trials.winner()):
+            run.gain = gain_of(winner, run.is_model)
         run.proposed.clear()
         run.searchers.states.clear()
         run.trials.spilled.clear()
@@ -242,6 +245,7 @@ class TaskQueue:
         else:
             results = reply.value
             assert results
+            self._clock.note_result()
             self._record(run, results.records, results.rows if isinstance(results, measuring.EncodedResults) else None)
             run.baseline = min(run.baseline, results.preview.baseline)
             run.roofline = run.roofline or results.preview.roofline
@@ -267,6 +271,7 @@ class TaskQueue:
             run.has_held_final = any(record["kind"] == "final" for record in records)
         else:
             run.outcomes.update(record["outcome"] for record in records)
+            run.busy_trials += sum(slowdown_of(record) > 1 for record in records if "slowdown" in record)
             run.searchers.add_results(keys)
 
     def _discount_wait(self, worker: Worker, waited: float) -> None:
@@ -275,7 +280,8 @@ class TaskQueue:
         `waited` is the worker's total so far, and replies may arrive out of order.
         """
         if waited > worker.waited:
-            self._clock.seconds -= (waited - worker.waited) / len({*self.slots.workers, worker})
+            share = (waited - worker.waited) / len({*self.slots.workers, worker})
+            self._clock.seconds = max(0, self._clock.seconds - share)
             worker.waited = waited
 
     def _finish_search(self, run: TaskRun) -> None:
@@ -284,8 +290,7 @@ class TaskQueue:
             return
         if self._allowance(run) >= 1 and (run.proposed or not run.is_exhausted):
             return self.active.offer(run)
-        run.is_exhausted = True
-        run.proposed.clear()
+        run.end_search()
         if run.common and run.shortlist is None:
             run.shortlist = common_configs.shortlist(run.trials.spilled.values(), run.most_trials, run.common)
         if run.common and run.pending_common is None:

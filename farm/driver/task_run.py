@@ -4,20 +4,20 @@ import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Literal, TypeVar
 
 from farm.campaign.plan import Item
 from farm.canonical import canonical, digest
 from farm.cluster.transit import Proposal
-from farm.driver.budget import more_generous, most_trials
+from farm.driver.budget import SearchEnd, more_generous, most_trials, search_end
 from farm.driver.searchers import Searchers
 from farm.driver.trials import TaskTrials
+from farm.measure.gains import Gain
 from farm.records.history import History
-from farm.records.labels import describe_workload
 from farm.records.types import Candidate, TaskId, names_of
 from farm.tuners.entry import Budget
 from farm.tuners.protocol import Case, Task
+from farm.tuners.registry import is_model, tuner_named
 
 T = TypeVar("T")
 
@@ -56,6 +56,9 @@ class TaskRun:
     error: str | None = None
     reused: int = 0  # trials from earlier runs
     outcomes: Counter[str] = field(default_factory=Counter)  # of this run's trials
+    busy_trials: int = 0  # of those, the ones that were timed while something else used the device
+    search_end: SearchEnd | None = None
+    gain: Gain | None = None  # once it is done
 
     proposed: deque[Proposal] = field(default_factory=deque)  # not yet sent to a slot
     in_flight: int = 0  # candidates that workers are measuring
@@ -76,10 +79,7 @@ class TaskRun:
     def __post_init__(self) -> None:
         self.trials = TaskTrials(self.task, History())
         self.names = names_of(self.task.workload)  # from every entry that it stands for
-
-    @cached_property
-    def label(self) -> str:
-        return describe_workload(self.task.workload)
+        self.is_model = is_model(self.task.workload)
 
     @property
     def has_ended(self) -> bool:
@@ -101,6 +101,14 @@ class TaskRun:
         self.seen = history.barred(self.task.check)
         self.searchers = Searchers(self.task.most_searchers)
         self.stage = "searching"
+
+    def end_search(self) -> None:
+        """Asks its searchers for nothing more, and notes how its own search ended."""
+        count = tuner_named(self.task.workload["tuner"]).candidate_count(self.task)
+        has_tried_all = len(self.trials) >= (count or math.inf)
+        self.search_end = self.search_end or search_end(self.trials, has_tried_all or self.searchers.have_ended)
+        self.is_exhausted = True
+        self.proposed.clear()
 
     def start_common(self, common: list[Candidate]) -> None:
         """Starts measuring those of its family's common candidates that it has not tried.

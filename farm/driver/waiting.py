@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 
 from farm.cluster.protocol import Reply, WorkerPool
 from farm.driver.task_queue import TaskQueue, error_message
@@ -95,5 +96,5 @@ class WaitingTasks:
             queue.end(run, error_message(reply.error))
         else:
             assert reply.value
-            run.task = reply.value
+            run.task = replace(reply.value, after=run.task.after)  # the summary finds a model's parts by it
             queue.start(run)

@@ -34,12 +34,19 @@ def beats(challenger: Sequence[float], incumbent: Sequence[float], challengers: 
     Samples are paired by round, which cancels a drifting clock speed.
     """
     gains = [math.log(max(old, 1e-9) / max(new, 1e-9)) for new, old in zip(challenger, incumbent, strict=True)]
-    gain = statistics.median(gains)
-    spread = statistics.median(abs(each - gain) for each in gains)
-    z_score = statistics.NormalDist().inv_cdf(1 - _FALSE_WIN_RATE / challengers)
+    return statistics.median(gains) > max(_MIN_GAIN, noise_margin(gains, challengers))
+
+
+def noise_margin(values: Sequence[float], chances: int = 1) -> float:
+    """Returns how far noise may move the median of these values, if it has so many `chances` to. It is 0 for none."""
+    if not values:
+        return 0.0
+    median = statistics.median(values)
+    spread = statistics.median(abs(each - median) for each in values)
+    z_score = statistics.NormalDist().inv_cdf(1 - _FALSE_WIN_RATE / chances)
     # This moves it toward Student's t, since a few samples may also look steady by chance.
-    z_score += (z_score**3 + z_score) / (2 * len(gains))
-    return gain > max(_MIN_GAIN, z_score * _MAD_TO_ERROR_OF_MEDIAN * spread / math.sqrt(len(gains)))
+    z_score += (z_score**3 + z_score) / (2 * len(values))
+    return z_score * _MAD_TO_ERROR_OF_MEDIAN * spread / math.sqrt(len(values))
 
 
 def rank(samples: Mapping[str, Sequence[float]], incumbents: Sequence[str]) -> list[str]:

@@ -3,7 +3,8 @@
 import json
 import pprint
 import unicodedata
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from farm.canonical import Json
@@ -19,6 +20,7 @@ _DTYPE_SPELLINGS = {
     "uint8": ("u8",),
 }
 _WIDTH, _LONGEST_ARGUMENT = 110, 60
+_SHAPE_IN_TABLE, _SHAPE_IN_SENTENCE, _LONGEST_SIZE = 64, 120, 40  # characters
 
 
 def normalize_name(name: str) -> str:
@@ -39,6 +41,50 @@ def describe_size(value: Any) -> str:
 
 def describe_shape(shape: Json) -> str:
     return " ".join(f"{name}={describe_size(value)}" for name, value in sorted(shape.items()))
+
+
+def short_shapes(named: Sequence[tuple[str, Json]], width: int = _SHAPE_IN_TABLE) -> list[str]:
+    """Describes shapes, each given with its workload's name, in about `width` characters.
+
+    A Triton kernel may have dozens of constants. Of a long shape it keeps what tells the shapes of that name apart,
+    then as many numbers as fit, and marks the omission with "...".
+    """
+    texts = [describe_shape(shape) for _, shape in named]
+    too_long = {name for (name, _), text in zip(named, texts, strict=True) if len(text) > width}
+    groups = defaultdict(list)
+    for name, shape in named:
+        if name in too_long:
+            groups[name].append(shape)
+    kept = {name: _sizes_to_show(shapes, width) for name, shapes in groups.items()}
+    return [
+        _describe_some(shape, kept[name]) if name in kept else text
+        for (name, shape), text in zip(named, texts, strict=True)
+    ]
+
+
+def _sizes_to_show(shapes: Sequence[Json], width: int) -> set[str]:
+    names = sorted({name for shape in shapes for name in shape})
+    columns = {name: [describe_size(shape.get(name)) for shape in shapes] for name in names}
+    varying = [name for name in names if len(set(columns[name])) > 1]
+    numbers = {name for shape in shapes for name, value in shape.items() if type(value) is int}
+
+    def distinct(chosen: Sequence[str]) -> int:
+        return len(set(zip(*(columns[name] for name in chosen), strict=True)))
+
+    kept: list[str] = []
+    while distinct(kept) < distinct(varying):
+        kept.append(max(varying, key=lambda name: (distinct([*kept, name]), name in numbers)))
+    lengths = {name: len(name) + 2 + min(_LONGEST_SIZE, max(map(len, columns[name]))) for name in names}
+    for name in sorted(names, key=lambda name: (name not in varying, name not in numbers, len(name))):
+        if name not in kept and sum(lengths[each] for each in (*kept, name)) <= width:
+            kept.append(name)
+    return set(kept)
+
+
+def _describe_some(shape: Json, names: set[str]) -> str:
+    texts = {name: describe_size(value) for name, value in shape.items() if name in names}
+    cut = {name: text if len(text) <= _LONGEST_SIZE else f"{text[:_LONGEST_SIZE]}..." for name, text in texts.items()}
+    return f"{describe_shape(cut)}{' ...' * (len(cut) < len(shape))}".lstrip()
 
 
 def operator_options(definition: Json) -> Json:
@@ -79,8 +125,20 @@ def label(name: str, shape: Json, options: Json | None = None) -> str:
 
     The options come before the shape, so that a narrow column does not cut them off.
     """
-    not_in_shape = {key: value for key, value in (options or {}).items() if shape.get(key) != value}
-    return " ".join(filter(None, [name, describe_options(not_in_shape), describe_shape(shape)]))
+    return _label(name, shape, options or {}, *short_shapes([(name, shape)], _SHAPE_IN_SENTENCE))
+
+
+def _label(name: str, shape: Json, options: Json, sizes: str) -> str:
+    not_in_shape = {key: value for key, value in options.items() if shape.get(key) != value}
+    return " ".join(filter(None, [name, describe_options(not_in_shape), sizes]))
+
+
+def describe_workloads(workloads: Sequence[Workload]) -> list[str]:
+    """Returns labels for the rows of a table, which are short and still tell the workloads apart."""
+    sizes = short_shapes([(each["name"], each["shape"]) for each in workloads])
+    return [
+        _label(each["name"], each["shape"], options_of(each), text) for each, text in zip(workloads, sizes, strict=True)
+    ]
 
 
 def describe_workload(workload: Workload) -> str:

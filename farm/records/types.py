@@ -161,6 +161,7 @@ class Final(Measured):
     peak: NotRequired[Peak]  # with `work`, it gives the winner's roofline
     finalists: list[Finalist]  # in rank order, so the first is the winner
     baseline: Baseline | None
+    untuned: NotRequired[Timing]  # of a whole model, as farm would run it with no winners
     rivals: list[str]  # the keys of all candidates that entered the final, whether or not they passed
     overrules: NotRequired[list[_Word]]  # the ids of the wrong trials, their finals and the disputes that it replaces
 

@@ -1,24 +1,35 @@
 """Finds what changed between two sets of winners, for `farm diff`."""
 
 import math
-import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from farm.canonical import Json
 from farm.database.store import open_store
 from farm.database.task_results import Selection
 from farm.errors import InputError
+from farm.measure.ranking import is_clearly_faster, noise_margin
 from farm.records.labels import describe_shape, options_of
-from farm.records.types import Toolchain
+from farm.records.types import Toolchain, slowdown_of
 from farm.results.pulling import pulled_winner
 from farm.results.toolchains import WantedToolchain
 from farm.runtime.folder import PulledFolder, PulledWinner, describe_toolchain
 
 ChangeKind = Literal["slower", "lost", "faster", "new", "changed", "same"]  # changed: another candidate, as fast
-WinnerSet = dict[tuple[str, str], tuple[Toolchain, PulledWinner]]  # by class and workload key
+_OWN_BASELINES = ("stock", "config=None")  # which the task's own toolchain compiles
+
+
+class Side(NamedTuple):
+    """Holds one of a task's two winners."""
+
+    toolchain: Toolchain
+    winner: PulledWinner
+    slowdown: float = 1.0  # of the device during its final; a pulled folder does not say
+
+
+WinnerSet = dict[tuple[str, str], Side]  # by class and workload key
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,7 @@ def read_winner_set(text: str, database: str | None) -> WinnerSet:
     """Reads the winners of a pulled folder or, given NAME=VERSION, those of that toolchain in the database."""
     if "=" not in text or Path(text).exists():
         return {
-            (section.hardware.name, winner.workload["key"]): (section.toolchain, winner)
+            (section.hardware.name, winner.workload["key"]): Side(section.toolchain, winner)
             for section in PulledFolder(text).sections()
             for winner in section.winners
         }
@@ -58,7 +69,7 @@ def read_winner_set(text: str, database: str | None) -> WinnerSet:
     for result in chosen:
         key = result.record["workload"]
         if key in workloads and (winner := pulled_winner(result, workloads[key])):
-            winners[result.record["hardware"], key] = (result.toolchain, winner)
+            winners[result.record["hardware"], key] = Side(result.toolchain, winner, slowdown_of(result.record))
     if not winners:
         toolchains = "; ".join(sorted({describe_toolchain(result.toolchain) for result in won})) or "none"
         raise InputError(f"{store.name} has no winners for {text}. Its toolchains: {toolchains}")
@@ -68,32 +79,45 @@ def read_winner_set(text: str, database: str | None) -> WinnerSet:
 def compare(old: WinnerSet, new: WinnerSet, threshold: float) -> list[Change]:
     """Returns a Change for every task in either set.
 
-    A time counts as different if it moved by more than `threshold`, a fraction, and by more than its noise.
+    A time counts as different if it moved by more than `threshold`, a fraction, and by more than noise could explain.
     """
-    changes = []
+    changes, pairs = [], len(old.keys() & new.keys())
     for key in sorted(old.keys() | new.keys()):
-        workload = (new.get(key) or old[key])[1].workload
-        times = [winners[key][1].microseconds if key in winners else None for winners in (old, new)]
-        kind = "new" if key not in old else "lost" if key not in new else _classify(old[key], new[key], threshold)
+        workload = (new.get(key) or old[key]).winner.workload
+        times = [winners[key].winner.microseconds if key in winners else None for winners in (old, new)]
+        kind: ChangeKind = "new" if key in new else "lost"
+        if key in old and key in new:
+            kind = _classify(old[key], new[key], threshold, pairs)
         task = (workload["name"], workload["tuner"], key[0], workload["shape"])
         changes.append(Change(*task, kind, times[0], times[1], options_of(workload)))
     return sorted(changes, key=lambda change: (change.hardware, change.workload, describe_shape(change.shape)))
 
 
-def _classify(old: tuple[Toolchain, PulledWinner], new: tuple[Toolchain, PulledWinner], threshold: float) -> ChangeKind:
-    (old_toolchain, before), (new_toolchain, after) = old, new
-    if (old_toolchain, before.candidate) == (new_toolchain, after.candidate):
+def _classify(old: Side, new: Side, threshold: float, pairs: int) -> ChangeKind:
+    """Compares a task's two winners, as one of so many `pairs`, each of which noise may make look different."""
+    before, after = old.winner, new.winner
+    if (old.toolchain, before.candidate) == (new.toolchain, after.candidate):
         return "same"  # the same code, whatever two finals measured
-    log_ratio = math.log(after.microseconds / before.microseconds)
-    if abs(log_ratio) <= max(math.log1p(threshold), 2 * math.hypot(_noise(before), _noise(after))):
-        return "changed" if before.candidate != after.candidate else "same"
-    return "slower" if log_ratio > 0 else "faster"
+    logs = ([math.log(max(sample, 1e-9)) for sample in winner.samples] for winner in (before, after))
+    noise = math.hypot(*(noise_margin(each, pairs) for each in logs))
+    least = math.exp(max(math.log1p(threshold), noise))
+    ratios = _possible_ratios(old, new)
+    # Two finals differ by more than their samples show, so even steady ones need a clear margin.
+    if min(ratios) > least and is_clearly_faster(1, than=min(ratios)):
+        return "slower"
+    if max(ratios) < 1 / least and is_clearly_faster(max(ratios), than=1):
+        return "faster"
+    return "changed" if before.candidate != after.candidate else "same"
 
 
-def _noise(winner: PulledWinner) -> float:
-    """Estimates the standard error of a winner's median time, as a fraction of that time."""
-    if not winner.samples:
-        return 0
-    deviation = statistics.median(abs(sample - winner.microseconds) for sample in winner.samples)
-    # For normal noise, sigma is 1.483 median deviations, and a median's standard error is 1.253 times a mean's.
-    return 1.86 * deviation / math.sqrt(len(winner.samples)) / winner.microseconds
+def _possible_ratios(old: Side, new: Side) -> list[float]:
+    """Returns the new time over the old: as measured, and allowing for each sign that the device's speed differed.
+
+    A baseline is such a sign where it is the same code in both finals.
+    """
+    ratio, before, after = new.winner.microseconds / old.winner.microseconds, old.winner.baseline, new.winner.baseline
+    ratios = [ratio, ratio * old.slowdown, ratio / new.slowdown]
+    has_own_baseline = before is not None and before[0] in _OWN_BASELINES
+    if before and after and before[0] == after[0] and (old.toolchain == new.toolchain or not has_own_baseline):
+        ratios.append(ratio * before[1] / after[1])
+    return ratios

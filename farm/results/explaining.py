@@ -11,8 +11,10 @@ from farm.database.store import Store
 from farm.database.task_results import Selection, TaskResult
 from farm.errors import suggestion
 from farm.hardware.roofline import share_of_roofline
+from farm.measure.gains import gain_of
 from farm.records.labels import options_of
-from farm.records.types import Workload, names_of
+from farm.records.types import Workload, names_of, slowdown_of
+from farm.tuners.registry import is_model
 
 _RUNNERS_UP = 5
 
@@ -39,6 +41,7 @@ def explain_no_winners(store: Store, wanted: Selection) -> str:
 def _summary(result: TaskResult, workload: Workload | None) -> Json:
     record = result.record
     names = {alias["name"] for alias in names_of(workload)} if workload else set()
+    gain = gain_of(result.winner, is_model(workload)) if result.winner else None
     return {
         "workload": record["name"],
         "tuner": record["tuner"],
@@ -47,6 +50,10 @@ def _summary(result: TaskResult, workload: Workload | None) -> Json:
         "candidate": result.best["candidate"],
         "microseconds": result.best["microseconds"],
         "baseline_microseconds": result.winner.baseline_microseconds if result.winner else None,
+        "speedup": gain and gain.speedup,
+        "tuning_speedup": gain and gain.tuning,
+        "busy": slowdown_of(record) > 1,
+        "whole_model": is_model(workload),
         "trials": result.trials,
         "check": record["check"]["kind"],
         "provisional": result.winner is None,

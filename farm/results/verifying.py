@@ -166,7 +166,7 @@ def _rerun(
     if task.after:
         earlier = {key: _as_winner(winners[key], slot.hardware) for key in task.after if key in winners}
         task = node.resolve(task, slot.hardware, earlier)
-    record = node.final(task, slot, [winner.candidate], [digest(winner.candidate)]).records[-1]
+    record = node.final(task, slot, [winner.candidate], [digest(winner.candidate)], untuned=False).records[-1]
     node.release(winner.workload["key"], slot.hardware)
     if record["kind"] == "trial":
         return Finding("failed", subject, f"{record['outcome']}: {record.get('error')}")

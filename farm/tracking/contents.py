@@ -3,17 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from math import inf, isfinite
-from statistics import geometric_mean
 from typing import Any
 
 from farm.canonical import Json, digest
 from farm.database.outbox import Run
 from farm.hardware.roofline import share_of_roofline
+from farm.measure.gains import Gain, Role, Total, WeightedGain, gain_of, totals
 from farm.records.history import History
 from farm.records.labels import describe_shape, describe_task, options_of
-from farm.records.types import Measured, Trial, Workload
+from farm.records.types import Measured, Trial, Workload, slowdown_of
 from farm.runtime.folder import describe_toolchain
 from farm.tracking.notes import NOTE_TAG, task_note
 from farm.tracking.texts import one_line
@@ -33,6 +33,11 @@ class TaskPage:
     ended: float | None
     tags: dict[str, str] = field(default_factory=dict)
     files: Json = field(default_factory=dict)
+    gain: Gain | None = None
+    is_model: bool = False
+    name: str = ""  # of its workload, if it has a winner
+    hardware: str = ""
+    weight: float = 1.0  # how often it runs
 
     @property
     def has_winner(self) -> bool:
@@ -80,7 +85,8 @@ def best_so_far(results: Sequence[tuple[str, float | None]]) -> list[tuple[int, 
     return curve
 
 
-def task_page(label: str, history: History, run: Run) -> TaskPage:
+def task_page(label: str, history: History, run: Run, is_model: bool, noted: Json) -> TaskPage:
+    """Describes a task. `noted` is what its campaign's summary holds of it, which is nothing if that was killed."""
     records: list[Any] = [*history.trials, *history.finals]
     events = [
         (f"{record['node']} {record['device']}", record["time"], record.get("outcome", "final"))
@@ -92,10 +98,16 @@ def task_page(label: str, history: History, run: Run) -> TaskPage:
     files: Json = {}
     if failures := failures_by_cause(history.trials):
         files["failures.json"] = failures
-    if winner := history.winner():
+    winner = history.winner()
+    gain = gain_of(winner, is_model) if winner else None
+    if winner and gain:
         metrics["microseconds"] = winner.microseconds
-        if baseline := winner.baseline_microseconds:
-            metrics |= {"baseline_microseconds": baseline, "speedup": _rounded(baseline / winner.microseconds)}
+        if gain.tuning:
+            metrics["tuning_speedup"] = _rounded(gain.tuning)
+        if gain.is_busy:
+            metrics["device_slowdown"] = slowdown_of(winner.final)
+        if gain.speedup:
+            metrics |= {"baseline_microseconds": winner.baseline_microseconds, "speedup": _rounded(gain.speedup)}
         if share := share_of_roofline(winner.final, winner.microseconds):
             work, peak = winner.final["work"], winner.final["peak"]
             metrics |= {"roofline": _rounded(share), "gflops": work["flops"] / winner.microseconds / 1e3}
@@ -107,19 +119,50 @@ def task_page(label: str, history: History, run: Run) -> TaskPage:
             "microseconds": winner.microseconds,
             "final": winner.final["id"],
         }
-    tags[NOTE_TAG] = task_note(winner, failures)
+    if search := noted.get("search"):
+        tags["search"] = search
+    tags[NOTE_TAG] = task_note(winner, gain, search, failures)
     curve = best_so_far([(trial["outcome"], trial["microseconds"]) for trial in history.trials])
     ended = max((time for _, time, _ in events), default=run.ended)
-    return TaskPage(label, metrics, curve, events, ended, tags, files)
+    name, hardware = (winner.final["name"], winner.final["hardware"]) if winner else ("", "")
+    weight = noted.get("weight", 1.0)
+    return TaskPage(label, metrics, curve, events, ended, tags, files, gain, is_model, name, hardware, weight)
 
 
-def campaign_metrics(summary: Json, pages: list[TaskPage]) -> dict[str, float]:
-    """Returns the finite numbers in a run's summary, and the geometric mean of its tasks' speed-ups."""
+def with_gains(summary: Json, pages: Sequence[TaskPage]) -> Json:
+    """Returns a run's summary with its `gains` and `findings`.
+
+    A run that was killed, or that an earlier release made, has stored neither. Its pages then stand in, although they
+    lack the tasks that it did not measure, and do not say how often each task runs.
+    """
+    if "gains" in summary or not (found := _totals_of(pages)):
+        return summary
+    caveat = "This counts one call of each task that this run measured. Whether their searches converged is not known."
+    return summary | {"gains": list(map(asdict, found)), "findings": [*(each.describe() for each in found), caveat]}
+
+
+def _totals_of(pages: Sequence[TaskPage]) -> list[Total]:
+    models = {(page.name, page.hardware) for page in pages if page.is_model and page.gain}
+    gains = []
+    for page in pages:
+        is_part = (page.name.rpartition("/")[0], page.hardware) in models  # parts are named MODEL/KERNEL
+        role: Role = "model" if page.is_model else "part" if is_part else "kernel"
+        if page.gain:
+            gains.append(WeightedGain(page.hardware, role, page.gain))
+    return totals(gains)
+
+
+def campaign_metrics(summary: Json) -> dict[str, float]:
+    """Returns the finite numbers in a run's summary, and its gains. Of several classes, the lowest is the headline."""
     metrics = {
         key: value for key, value in flattened(summary).items() if type(value) in (int, float) and isfinite(value)
     }
-    if speedups := [page.metrics["speedup"] for page in pages if "speedup" in page.metrics]:
-        metrics["speedup"] = _rounded(geometric_mean(speedups))
+    gains = sorted(summary.get("gains", ()), key=lambda total: total["speedup"])
+    for name, key in (("speedup", "speedup"), ("tuning_speedup", "tuning")):
+        if gains and gains[0][key]:
+            metrics[name] = _rounded(gains[0][key])
+        if len(gains) > 1:
+            metrics |= flattened({name: {each["hardware"]: _rounded(each[key]) for each in gains if each[key]}})
     return metrics
 
 

@@ -3,9 +3,11 @@
 They are Markdown, so any text from a user or a compiler is indented as code, where it cannot act as markup.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 
 from farm.canonical import Json
+from farm.measure.gains import Gain, describe_ratio
 from farm.records.history import Winner
 from farm.records.labels import describe_candidate
 from farm.tracking.texts import one_line
@@ -13,17 +15,28 @@ from farm.tracking.uris import CLASSIC_VIEW_QUERY
 
 NOTE_TAG = "mlflow.note.content"
 
-_LONGEST_LINE, _LONGEST_BLOCK = 160, 3200  # MLflow takes 5,000 characters in all
+_LONGEST_LINE, _LONGEST_BLOCK, _LONGEST_FINDINGS = 160, 2600, 1400  # MLflow takes 5,000 characters in all
 _MAX_CAUSES = 8
+_SEARCH_ENDS = {
+    "exhausted": "Its tuner had nothing more to try.",
+    "converged": "Its search converged.",
+    "unfinished": "Its search had not converged.",
+    "unsearched": "Its budget was too small for a search.",
+}
 
 
-def task_note(winner: Winner | None, failures: list[Json]) -> str:
+def task_note(winner: Winner | None, gain: Gain | None, search: str | None, failures: list[Json]) -> str:
     """Returns a task's description. Its failures come before the winner's schedule, which can run to pages."""
     parts = ["**No winner**"]
-    if winner:
-        baseline = winner.baseline_microseconds
-        against = f", {baseline / winner.microseconds:.2f}x the baseline's speed" if baseline else ""
-        parts = [f"**Winner: {winner.microseconds:,.2f} µs{against}**"]
+    if gain:
+        against = f", {gain.speedup:.2f}x the baseline's speed" if gain.speedup else ""
+        against = ", which is the baseline's time within the noise" if gain.speedup == 1 else against
+        facts = [
+            gain.tuning and f"Tuning gave {'nothing measurable' if gain.tuning == 1 else f'{gain.tuning:.2f}x'}.",
+            _SEARCH_ENDS.get(search or ""),
+            gain.is_busy and "Something else was using the device during its final.",
+        ]
+        parts = [" ".join([f"**Winner: {gain.microseconds:,.2f} µs{against}.**", *map(str, filter(None, facts))])]
     if failures:
         causes = (f"{group['count']:5} {group['outcome']}: {group['cause']}" for group in failures[:_MAX_CAUSES])
         parts += ["Failures, by cause:", _code_block(causes, "failures.json")]
@@ -34,20 +47,35 @@ def task_note(winner: Winner | None, failures: list[Json]) -> str:
     return "\n\n".join(parts)
 
 
-def campaign_note(tasks: Sequence[tuple[str, Json]], speedup: float | None, route: str, pictures: Sequence[str]) -> str:
-    """Returns a campaign's description, which links to its pictures and lists its tasks.
+def campaign_note(
+    tasks: Sequence[tuple[str, Gain | None]], findings: Sequence[str], route: str, pictures: Sequence[str]
+) -> str:
+    """Returns a campaign's description: its findings, links to its pictures, and its tasks in the order given.
 
-    `tasks` holds each task's label and metrics, and `route` leads to the campaign's own run.
+    `tasks` holds each task's label and gain, and `route` leads to the campaign's own run.
     """
-    won = [(label, metrics) for label, metrics in tasks if "microseconds" in metrics]
-    mean = f", at {speedup:.2f}x the baseline's speed (geometric mean)" if speedup else ""
     links = " · ".join(f"[{name.partition('.')[0]}]({route}/artifacts/{name}{CLASSIC_VIEW_QUERY})" for name in pictures)
-    lines = [f"{'no winner':>23}  {label}" for label, metrics in tasks if "microseconds" not in metrics]
-    for label, metrics in sorted(won, key=lambda each: -each[1]["microseconds"]):
-        gain = f"{metrics['speedup']:.2f}x" if "speedup" in metrics else ""
-        lines.append(f"{metrics['microseconds']:12,.1f} µs {gain:>7}  {label}")
-    headline = f"**{len(won)} of {len(tasks)} measured tasks have a winner{mean}**"
-    return "\n\n".join(filter(None, [headline, links, _code_block(lines, "the child runs")]))
+    lines = [f"{'µs':>12} {'speed-up':>8} {'tuning':>7}"] if tasks else []
+    for label, gain in tasks:
+        if gain is None:
+            lines.append(f"{'no winner':>29}  {label}")
+        else:
+            ratios = f"{describe_ratio(gain.speedup):>8} {describe_ratio(gain.tuning):>7}"
+            lines.append(f"{gain.microseconds:12,.1f} {ratios}  {'(busy device) ' * gain.is_busy}{label}")
+    won = sum(gain is not None for _, gain in tasks)
+    count = f"{won} of {len(tasks)} measured tasks have a winner." if tasks else ""
+    return "\n\n".join(filter(None, [_paragraphs(findings), count, links, _code_block(lines, "the child runs")]))
+
+
+def _paragraphs(sentences: Sequence[str]) -> str:
+    """Returns the sentences with their markup escaped, as many as fit. A baseline's name may be a plug-in's."""
+    text = ""
+    for sentence in sentences:
+        paragraph = re.sub(r"[\\*_\[\]<>&~|]", r"\\\g<0>", one_line(sentence, 400))
+        if len(text) + len(paragraph) > _LONGEST_FINDINGS:
+            return f"{text}... (see summary.json)"
+        text += f"{paragraph}\n\n"
+    return text.rstrip()
 
 
 def _code_block(lines: Iterable[str], rest: str) -> str:

@@ -47,8 +47,9 @@ def _with_short_labels(pages: list[TaskPage]) -> list[TaskPage]:
 
 
 def _speedups(pages: list[TaskPage]) -> Figure:
-    longest = sorted(pages, key=lambda page: -page.metrics["baseline_microseconds"])[:_MAX_BARS]
-    shown = sorted(longest, key=lambda page: page.metrics["speedup"])
+    """Plots whole models at the top, and below them the other tasks, the longest first."""
+    by_time = sorted(pages, key=lambda page: (page.is_model, page.weight * page.metrics["baseline_microseconds"]))
+    shown = by_time[-_MAX_BARS:]
     speedups = [page.metrics["speedup"] for page in shown]
     figure, axes = _figure(
         "Speed-up over the baseline" + _subset_note(len(shown), len(pages), "longest tasks"), len(shown)

@@ -16,11 +16,13 @@ def view_tag(key: str) -> str:
 
 def view_tags() -> dict[str, str]:
     """Returns the experiment tags that define the Campaigns view and the Tasks view."""
-    campaigns = _view_state(["speedup", "microseconds", "trials", "measured"], [])
+    campaigns = _view_state(["speedup", "tuning_speedup", "microseconds", "trials", "measured"], [])
     tasks = _view_state(
-        ["speedup", "microseconds", "baseline_microseconds", "roofline", "trials"], ["campaign", "toolchain"]
+        ["speedup", "tuning_speedup", "microseconds", "baseline_microseconds", "roofline", "trials"],
+        ["campaign", "toolchain"],
     )
-    tasks |= {"searchFilter": "tags.`farm.kind` = 'task'", "orderByKey": "metrics.`speedup`", "orderByAsc": False}
+    tasks |= {"searchFilter": "tags.`farm.kind` = 'task'"}
+    tasks |= {"orderByKey": "metrics.`microseconds`", "orderByAsc": False}
     return {
         view_tag(CAMPAIGNS_VIEW): _saved_view("Campaigns", campaigns),
         view_tag("farm-tasks"): _saved_view("Tasks", tasks),

@@ -14,6 +14,7 @@ from farm.canonical import Json, digest
 from farm.database.outbox import Outbox, Run
 from farm.database.store import Store
 from farm.learning.codegen import picture, python_source
+from farm.measure.gains import display_order
 from farm.records.types import TaskId, task_id
 from farm.tracking import contents
 from farm.tracking.archive import write_archive
@@ -21,6 +22,7 @@ from farm.tracking.client import all_results, experiment_id, writing_client
 from farm.tracking.notes import NOTE_TAG, campaign_note
 from farm.tracking.texts import one_line
 from farm.tracking.uris import RECORDS_FOLDER, RECORDS_TAG, RUN_TAG, TASK_TAG, link_to, route_to
+from farm.tuners.registry import is_model
 
 _CAN_DRAW = find_spec("matplotlib") is not None  # mlflow-skinny comes without it
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
@@ -143,21 +145,25 @@ class MlflowWriter:
         """Logs the results of a run that has ended, and ends its child runs and its parent run."""
         status, ended = _STATUS.get(run.status, "FAILED"), _milliseconds(run.ended)
         pages = []
+        noted = {TaskId(*each["task"]): each for each in run.summary.get("tasks", ())}
         for task, child in children.items():
-            page = contents.task_page(child.info.run_name, self._store.history(task), run)
+            workload = self._store.workloads([task.workload]).get(task.workload)
+            history, name = self._store.history(task), child.info.run_name
+            page = contents.task_page(name, history, run, is_model(workload), noted.get(task, {}))
             self._log(child, metrics=page.metrics, tags=page.tags)
             self._attach(child, page.files)
             outcome = "FINISHED" if page.has_winner else "KILLED" if status == "KILLED" else "FAILED"
             self._client.set_terminated(child.info.run_id, outcome, _milliseconds(page.ended))
             pages.append(page.without_files())
-        metrics = contents.campaign_metrics(run.summary, pages)
-        self._log(parent, metrics=metrics)
-        self._attach(parent, {"summary.json": run.summary} if run.summary else {})
+        summary = contents.with_gains(run.summary, pages)
+        self._log(parent, metrics=contents.campaign_metrics(summary))
+        self._attach(parent, {"summary.json": summary} if summary else {})
         self._client.set_terminated(parent.info.run_id, status, ended)
-        if pages:
-            tasks = [(page.label, page.metrics) for page in pages]
+        if pages or summary.get("findings"):
+            pages.sort(key=lambda page: display_order(page.is_model, page.gain, page.weight))
+            tasks = [(page.label, page.gain) for page in pages]
             route = route_to(parent.info.experiment_id, parent.info.run_id)
-            note = campaign_note(tasks, metrics.get("speedup"), route, self._draw(parent, pages))
+            note = campaign_note(tasks, summary.get("findings", ()), route, self._draw(parent, pages))
             self._log(parent, tags={NOTE_TAG: note})
 
     def _draw(self, parent: Any, pages: list[contents.TaskPage]) -> list[str]:

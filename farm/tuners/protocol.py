@@ -193,6 +193,10 @@ class Bench(ABC):
         """Returns the name and the timer of what the user would run instead. None means the best stock candidate."""
         return None
 
+    def untuned(self) -> Callable[[], float] | None:
+        """Returns the timer of what farm would run with no winners, if no stock candidate is that. Finals time it."""
+        return None
+
     def needs_witnesses(self) -> bool:
         """Says whether the expected outputs are still to be found by running stock candidates, called witnesses.
 
@@ -257,6 +261,14 @@ class Tuner(ABC):
 
     @abstractmethod
     def bench(self, task: Task, site: Site) -> Bench: ...
+
+    def is_model(self, workload: Workload) -> bool:
+        """Says whether a workload is a whole model, whose time includes that of the tasks in its `Task.after`."""
+        return False
+
+    def candidate_count(self, task: Task) -> int | None:
+        """Returns how many candidates a task has in all, if that is known with no searcher and no framework."""
+        return None
 
     def parts(self, candidate: Candidate) -> Mapping[str, Candidate]:
         """Returns the candidates of other tasks that this one holds copies of, by their workloads' keys.

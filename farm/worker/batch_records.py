@@ -11,7 +11,7 @@ from farm.canonical import digest
 from farm.measure.ranking import rank
 from farm.records.types import Candidate, Final, Trial
 from farm.tuners.protocol import Task
-from farm.worker.child import BASELINE
+from farm.worker.child import BASELINE, UNTUNED
 from farm.worker.timing import TimingBatch
 
 
@@ -33,7 +33,7 @@ def final_record(
     incumbents: Sequence[str],
 ) -> Final:
     """Ranks the finalists that were timed. `finalists` holds all by key, including those that failed."""
-    samples = {key: times for key, times in batch.samples.items() if key != BASELINE}
+    samples = {key: times for key, times in batch.samples.items() if key in finalists}
     stock = set(map(digest, task.stock))
     ranked = [
         {"candidate": finalists[key], "stock": key in stock, **_timing(samples[key])}
@@ -41,7 +41,8 @@ def final_record(
     ]
     final = {"kind": "final", "finalists": ranked, "baseline": _baseline(batch, stock), "rivals": sorted(finalists)}
     roofline = {"work": task.workload["work"], "peak": batch.peak} if batch.peak else {}
-    return cast(Final, common | final | roofline)
+    untuned = {"untuned": _timing(batch.samples[UNTUNED])} if UNTUNED in batch.samples else {}
+    return cast(Final, common | final | roofline | untuned)
 
 
 def _baseline(batch: TimingBatch, stock: set[str]) -> dict[str, Any] | None:

@@ -18,7 +18,7 @@ from farm.records.history import Winner
 from farm.records.types import Candidate, Peak, Trial, Workload
 from farm.tuners.protocol import Bench, Knowledge, Request, Site, Task, Tuner
 
-BASELINE = "baseline"  # stands for the bench's baseline where a candidate's key is expected
+BASELINE, UNTUNED = "baseline", "untuned"  # stand for those timers of a bench where a candidate's key is expected
 _BENCHES_KEPT = 3  # the most recently used, since tasks take turns on a slot
 
 
@@ -114,6 +114,13 @@ class ChildHandler:
             return None
         name, self._timers[BASELINE] = baseline
         return name
+
+    def load_untuned(self) -> bool:
+        """Makes `Bench.untuned` ready to be timed under UNTUNED, and says whether the bench has it."""
+        if timer := self._bench.untuned():
+            timer()  # its first call may compile
+            self._timers[UNTUNED] = timer
+        return bool(timer)
 
     def time(self, key: str, after_another: bool) -> float:
         """Returns one sample, in microseconds.

@@ -183,14 +183,17 @@ class WorkerNode:
         return Results(list(trials), WAITS.update(), unbuilt, _with_stock_baseline(state.preview, task, trials))
 
     @_handling_child_errors
-    def final(self, task: Task, slot: Slot, finalists: Sequence[Candidate], incumbents: Sequence[str]) -> Results:
+    def final(
+        self, task: Task, slot: Slot, finalists: Sequence[Candidate], incumbents: Sequence[str], untuned: bool = True
+    ) -> Results:
         """Runs a final. Returns a trial for each finalist that fails now, and then the final unless all failed.
 
         `incumbents` are the keys of the finalists that win unless they are clearly beaten, in order of precedence.
+        With `untuned`, it also times `Bench.untuned`.
         """
         _, timer, factory = self._resources(task, slot)
         built, failures = self._prepare(task, slot, finalists)
-        batch = timer.final(factory, task, built, incumbents) if built else TimingBatch()
+        batch = timer.final(factory, task, built, incumbents, untuned) if built else TimingBatch()
         batch.failures |= failures
         by_key = {digest(candidate): candidate for candidate in finalists}
         records: list[Trial | Final] = [

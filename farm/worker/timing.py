@@ -16,7 +16,7 @@ from farm.measure.ranking import is_final_over
 from farm.records.types import Peak
 from farm.tuners.protocol import Task
 from farm.worker.calls import ChildError, MethodCall
-from farm.worker.child import BASELINE, ChildHandler
+from farm.worker.child import BASELINE, UNTUNED, ChildHandler
 from farm.worker.core_pool import CorePool
 from farm.worker.locks import DeviceLock
 from farm.worker.processes import Child, ProcessFactory
@@ -32,7 +32,7 @@ _MAX_REPEATS = 2  # of a timing that was disturbed
 
 @dataclass
 class TimingBatch:
-    """Holds what was measured in one turn on a slot. Samples are in microseconds, by candidate key or BASELINE."""
+    """Holds what was measured in one turn on a slot. Samples are in microseconds, by key, BASELINE or UNTUNED."""
 
     samples: dict[str, list[float]] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
@@ -127,12 +127,17 @@ class SlotTimer:
         return self._repeat_if_disturbed(factory, task, measure)
 
     def final(
-        self, factory: ProcessFactory, task: Task, finalists: Sequence[BuiltCandidate], incumbents: Sequence[str]
+        self,
+        factory: ProcessFactory,
+        task: Task,
+        finalists: Sequence[BuiltCandidate],
+        incumbents: Sequence[str],
+        untuned: bool,
     ) -> TimingBatch:
-        """Checks the finalists again, and times them interleaved with the baseline.
+        """Checks the finalists again, and times them interleaved with the baseline and, if asked, the `untuned` form.
 
         Any failure starts the timing over. A finalist is then left out, except after its first hang or crash.
-        The baseline's second failure raises TaskError.
+        The baseline's second failure raises TaskError. The untuned form is only for the report, and has one try.
         """
         retried: set[str] = set()
 
@@ -140,7 +145,8 @@ class SlotTimer:
             while remaining := [built for built in finalists if built.key not in batch.failures]:
                 batch.baseline_name = runner.ask(task, ChildHandler.load_baseline)
                 try:
-                    batch.samples = _time_finalists(runner, task, remaining, incumbents, bool(batch.baseline_name))
+                    others = [BASELINE] * bool(batch.baseline_name) + [UNTUNED] * (untuned and UNTUNED not in retried)
+                    batch.samples = _time_finalists(runner, task, remaining, incumbents, others)
                 except _KernelFailedError as error:
                     key, failure = error.key, error.failure
                 else:
@@ -148,7 +154,7 @@ class SlotTimer:
                     return
                 if key == BASELINE and key in retried:
                     raise TaskError(f"the baseline failed: {failure.error}")
-                if key in retried or (key != BASELINE and failure.outcome not in RETRIED_OUTCOMES):
+                if key in retried or (key not in (BASELINE, UNTUNED) and failure.outcome not in RETRIED_OUTCOMES):
                     batch.failures[key] = failure
                 retried.add(key)
 
@@ -230,6 +236,10 @@ def _check(task: Task, built: BuiltCandidate, child: Child) -> None:
     child.run(MethodCall(ChildHandler.check, built.key, built.candidate, built.artifact), task.run_seconds)
 
 
+def _load_untuned(task: Task, child: Child) -> bool:
+    return child.run(MethodCall(ChildHandler.load_untuned), task.run_seconds)
+
+
 def _sample(task: Task, key: str, child: Child, after_another: bool = True) -> float:
     microseconds = child.run(MethodCall(ChildHandler.time, key, after_another), task.run_seconds)
     if not 0 < microseconds < math.inf:
@@ -256,15 +266,19 @@ def _time_finalists(
     task: Task,
     finalists: Sequence[BuiltCandidate],
     incumbents: Sequence[str],
-    with_baseline: bool,
+    others: Sequence[str],
 ) -> dict[str, list[float]]:
-    """Checks the finalists, and returns their interleaved samples by key.
+    """Checks the finalists, and returns by key their interleaved samples and those of the `others` that exist.
 
     Raises _KernelFailedError at the first failure, since that may have unloaded the other kernels too.
     """
     for built in finalists:
         if failure := runner.attempt(task, partial(_check, task, built)):
             raise _KernelFailedError(built.key, failure)
+
+    has_untuned = UNTUNED in others and runner.attempt(task, partial(_load_untuned, task))
+    if isinstance(has_untuned, Failure):
+        raise _KernelFailedError(UNTUNED, has_untuned)
 
     def sample(key: str) -> float:
         result = runner.attempt(task, partial(_sample, task, key))
@@ -273,5 +287,5 @@ def _time_finalists(
         return result
 
     keys = [built.key for built in finalists]
-    timers = {key: partial(sample, key) for key in ([*keys, BASELINE] if with_baseline else keys)}
+    timers = {key: partial(sample, key) for key in (*keys, *others) if has_untuned or key != UNTUNED}
     return time_interleaved(timers, until=partial(is_final_over, finalists=keys, incumbents=incumbents)).samples

@@ -11,6 +11,7 @@ import pytest
 from farm.cli.forecast import Forecast
 from farm.cli.progress import print_summary, progress_display
 from farm.driver.progress import ClassReport, Progress, Summary, TaskReport
+from farm.measure.gains import Gain
 from tests.support.records import CPU, GPU, task
 
 
@@ -104,12 +105,29 @@ def test_a_terminal_gets_a_line_for_each_task_that_fits_and_those_under_way_firs
 def test_the_results_break_no_word_and_a_pipe_has_the_class_on_every_row(capsys, terminal, is_narrow):
     if is_narrow:
         terminal()
-    tasks = [report("layer_norm float16+bias m=128 n=768", 8, stage="done", id=task("a", each)) for each in (CPU, GPU)]
+    done = {"stage": "done", "gain": Gain(50.0, 2.0, 1.0, "torch", False)}
+    tasks = [report("layer_norm float16+bias m=128", 8, id=task("a", each), **done) for each in (CPU, GPU)]
     print_summary(Summary(tasks, 3, []), None, None, stderr=False)
     out = capsys.readouterr().out
     rows = [line for line in out.splitlines() if tasks[0].label in line and " 2.00x" in line]
     assert CPU in out and GPU in out and "farm pull-database --out winners" in out
     assert [GPU in row for row in rows] == [False, not is_narrow]
+
+
+def test_the_results_lead_with_whole_models_and_end_with_their_total(capsys):
+    def done(name, role, microseconds, speedup, tuning, is_busy=False, **fields):
+        gain = Gain(microseconds, speedup, tuning, "eager", is_busy)
+        return report(name, 8, stage="done", role=role, gain=gain, search="unfinished", **fields)
+
+    parts = [done("net/add", "part", 2.0, 9.0, 1.0, True), done("net/dense", "part", 1.0, 1.0, 1.5, weight=20)]
+    print_summary(Summary([*parts, done("net", "model", 30.0, 1.3, 1.04)], 3, []), None, None, stderr=False)
+    lines = capsys.readouterr().out.splitlines()
+    assert [[words[0], *words[5:]] for words in map(str.split, lines[2:5])] == [
+        ["net", "1.30x", "1.04x", "unfinished"],
+        ["net/dense", "none", "1.50x", "unfinished"],
+        ["net/add", "9.00x", "none", "unfinished", "busy"],
+    ]
+    assert lines[6] == f"On {CPU}, 1 whole model: 1.30x as fast as eager. Untuned, farm gives 1.25x; tuning adds 1.04x."
 
 
 @pytest.mark.parametrize(

@@ -207,7 +207,7 @@ def test_a_minutes_budget_ends_on_time_and_goes_to_the_task_with_most_to_gain(si
     entries = toy("light", **improving), toy("heavy", weight=50, **improving), toy("last", **improving)
     run = simulation(*entries, budget={"minutes": 1}, nodes=[node]).run()
     assert stages(run) == ["done"] * 3
-    assert run.clock() - node.durations.start == pytest.approx(60, abs=2)
+    assert run.clock() - node.uses[0].end == pytest.approx(60, abs=2)
     light, heavy, last = (task.trials for task in run.tasks)
     assert min(light, last) >= 4 and heavy >= 10 * max(light, last)
 
@@ -219,7 +219,8 @@ def test_minutes_do_not_count_while_the_class_has_no_worker(simulation):
     run.clock.at(118, run.pool.add_node, second)  # its worker is ready 100 seconds after the loss
     run.run()
     assert stages(run) == ["done"]
-    assert 60 <= run.clock() - first.durations.start - 100 <= 70  # the batches in flight are finished
+    seconds = (20 - first.uses[0].end) + (run.clock() - second.uses[0].end)  # each from its first result
+    assert 60 <= seconds <= 70  # the batches in flight are finished
 
 
 def test_a_task_waits_for_those_in_its_after_and_gets_their_winners(simulation):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from farm.records.labels import describe_candidate, describe_workload
+from farm.records.labels import describe_candidate, describe_workload, describe_workloads
 from tests.support.records import workload
 
 
@@ -28,3 +28,12 @@ def test_a_trace_reads_as_calls_and_anything_else_as_it_is():
     ]
     for other in ({"BLOCK": 64}, {"trace": [[1], []]}, {"trace": [[], [1]]}):
         assert describe_candidate(other) == repr(other)
+
+
+def test_a_long_label_keeps_what_tells_it_from_the_others():
+    flags = {f"USE_A_LONG_FLAG_{number}": True for number in range(50)} | {"M": 128}
+    shapes = [flags | {"Z_MODE": mode, "USE_A_LONG_FLAG_7": flag} for mode in "ab" for flag in (False, True)]
+    labels = describe_workloads([workload(shape=shape) for shape in shapes] + [workload("other")])
+    assert len(set(labels)) == 5 and max(map(len, labels)) < 80 and labels[4] == "other m=128"
+    assert all("M=128" in each and each.endswith(" ...") for each in labels[:4])
+    assert len(describe_workload(workload(shape=shapes[0] | {"LIST": [0] * 500}))) < 140

@@ -25,3 +25,21 @@ def test_diff_of_pulls_exits_1_only_for_slower_code(command, home_store, tmp_pat
     assert result.status == 1 and "+20.0%" in result.out
     passing = [(old, retimed), (worse, old), (old, worse, "--threshold", 25)]
     assert [command("diff", *arguments).status for arguments in passing] == [0, 0, 0]
+
+
+def test_diff_credits_no_change_that_the_device_explains(command, home_store):
+    def baseline(name, time):
+        return {"baseline": {"name": name, "microseconds": time, "samples": [time] * 3}}
+
+    cases = {  # what the old and the new final have, beside 10 and 7 microseconds
+        "quicker host": ({}, baseline("torch", 70.0)),
+        "busy before": ({"slowdown": 1.5}, {}),
+        "quicker compiler": (baseline("stock", 10.0), baseline("stock", 7.0)),
+    }
+    for name, (old, new) in cases.items():
+        finals = [final({1: 10.0}, name, **old), final({2: 7.0}, name, toolchain={"compiler": "2.0"}, **new)]
+        home_store.add(finals, [workload(name)])
+    for sides, verdict in ((("compiler=1", "compiler=2"), "faster"), (("compiler=2", "compiler=1"), "slower")):
+        kinds = {change["workload"]: change["verdict"] for change in command("diff", *sides, "--json").json}
+        assert kinds == {"quicker host": "changed", "busy before": "changed", "quicker compiler": verdict}
+    assert command("diff", "compiler=1", "compiler=2").out.count("%") == 1

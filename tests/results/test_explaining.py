@@ -3,11 +3,19 @@
 import pytest
 
 from farm.canonical import digest
-from tests.support.records import CPU, TOOLCHAIN, final, trial
+from tests.support.records import CPU, TOOLCHAIN, final, trial, workload
+
+
+def test_show_puts_a_model_first_and_claims_no_gain_of_tuning_that_its_final_lacks(command, home_store):
+    finals = [final({1: 10.0, 2: 20.0}, "add", stock=[2], slowdown=1.5), final({1: 80.0}, "net", stock=[1])]
+    home_store.add(finals, [workload("add"), workload("net", definition={"parts": []})])
+    model, kernel = map(str.split, command("show").out.splitlines()[2:])
+    assert (model[0], model[6:8]) == ("net", ["1.25x", "-"])
+    assert (kernel[6:8], kernel[-2:]) == (["10.00x", "2.00x"], ["busy", "device"])
 
 
 def test_show_gives_the_documented_fields(command, home_store):
-    home_store.add([trial(1, 4.0), trial(2), final({1: 5.0}), trial(3, 7.0, "conv")])
+    home_store.add([trial(1, 4.0), trial(2), final({1: 5.0, 4: 6.0}, stock=[4]), trial(3, 7.0, "conv")])
     provisional, won = command("show", "--json").json
     assert won == {
         "workload": "dense",
@@ -17,6 +25,10 @@ def test_show_gives_the_documented_fields(command, home_store):
         "candidate": {"BLOCK": 1},
         "microseconds": 5.0,
         "baseline_microseconds": 100.0,
+        "speedup": 20.0,
+        "tuning_speedup": 1.2,
+        "busy": False,
+        "whole_model": False,
         "trials": 2,
         "check": "reference",
         "provisional": False,

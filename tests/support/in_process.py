@@ -31,6 +31,9 @@ class ExportingTuner:
     entries = ()
     formats = ("lines",)
 
+    def is_model(self, workload):
+        return "parts" in workload["definition"]
+
     def parts(self, candidate):
         return {}
 

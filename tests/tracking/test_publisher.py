@@ -33,7 +33,7 @@ def campaign(store, name="dense"):
     failures = [trial(block, name=name, outcome="build_error", error=f"needs {block} bytes") for block in (7, 8)]
     records = [*failures, trial(1, 9.0, name), trial(2, 4.0, name), trial(3, 6.0, name)]
     roof = {"work": {"flops": 1000, "bytes": 10, "dtype": "float32"}, "peak": {"flops": 1e9, "bandwidth": 1e9}}
-    records.append(final({2: 5.0, 3: 6.0}, name, **roof))
+    records.append(final({2: 5.0, 3: 6.0}, name, stock=[3], **roof))
     store.add(records, [workload(name, work=roof["work"])], run)
     store.end_run(run, "finished", {"measured": 5, "outcomes": {"ok": 3}})
     return run
@@ -63,7 +63,7 @@ def test_a_campaign_becomes_a_parent_run_with_a_child_for_each_task(home_store, 
     assert child.data.tags["mlflow.parentRunId"] == parent.info.run_id
     assert child.info.run_name == rf"dense $\x$ float32 m=128 on {CPU}"
     assert (parent.info.status, child.info.status) == ("FINISHED", "FINISHED")
-    assert parent.data.metrics == {"measured": 5, "outcomes.ok": 3, "speedup": pytest.approx(20)}
+    assert parent.data.metrics == {"measured": 5, "outcomes.ok": 3, "speedup": 20, "tuning_speedup": 1.2}
     assert child.data.metrics["roofline"] == pytest.approx(0.2)
     curve = client.get_metric_history(child.info.run_id, "best_microseconds")
     assert sorted((point.step, point.value) for point in curve) == [(3, 9.0), (4, 4.0), (5, 4.0)]
@@ -77,7 +77,10 @@ def test_a_campaign_becomes_a_parent_run_with_a_child_for_each_task(home_store, 
     assert child.data.params["dtype"] == "float32"
     assert "        2 build_error: needs N bytes" in child.data.tags["mlflow.note.content"]
     note = parent.data.tags["mlflow.note.content"]
-    assert f"5.0 µs  20.00x  {child.info.run_name}" in note and f"{parent.info.run_id}/artifacts/speedups.png" in note
+    assert (
+        f"5.0   20.00x   1.20x  {child.info.run_name}" in note
+        and f"{parent.info.run_id}/artifacts/speedups.png" in note
+    )
 
 
 def test_mlflow_alone_rebuilds_every_record_also_after_it_was_moved(command, store, mlflow_uri, tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ def campaign(tmp_path_factory, empty_mlflow_store):
     farm = Farm(folder, f"sqlite:///{shutil.copy(empty_mlflow_store, folder)}")
     checks = farm.folder / "check_log"
     file = farm.campaign(
-        toy("builds", faults=IN_BUILD, fastest=2, timeouts={"build": 1.5}),
+        toy("builds", faults=IN_BUILD, fastest=2, untuned="segfault", timeouts={"build": 1.5}),
         toy("runs", faults=IN_RUN, fastest=5, timeouts={"run": 1.5}, check_log=str(checks)),
         toy("leaks", faults=dict.fromkeys(range(5), "leak"), count=12, fastest=11, check_log=str(checks)),
         toy("search-raises", task_fault="raise"),
@@ -33,7 +33,7 @@ def campaign(tmp_path_factory, empty_mlflow_store):
         toy("uncheckable", task_fault="uncheckable"),
         toy("disputed", count=1, faults={0: "disagreement"}),
         toy("all-wrong", count=2, faults={0: "wrong", 1: "wrong"}),
-        toy("follower", after="runs"),
+        toy("follower", after="runs", untuned="ok"),
         toy("elsewhere", hardware="cpu-power9-vsx-4t"),
     )
     result = farm("tune", file, "--json", status=1)
@@ -60,6 +60,11 @@ def test_hangs_and_crashes_are_retried_once_in_a_new_child(campaign):
     pids = {n: [each.pid for each in campaign.checks if (each.toy, each.n) == ("runs", n)] for n in IN_RUN}
     assert [len(set(pids[n])) for n in IN_RUN] == [len(pids[n]) for n in IN_RUN] == [2, 2, 1, 1, 1]
     assert pids[3] != pids[4], "an error may be sticky"
+
+
+def test_a_final_times_the_untuned_form_and_goes_on_without_one_that_crashes(campaign):
+    untuned = {each["name"]: each.get("untuned") for each in campaign.records if each["kind"] == "final"}
+    assert (untuned["follower"]["microseconds"], untuned["builds"], untuned["runs"]) == (200, None, None)
 
 
 def test_a_leaking_child_is_replaced(campaign):

@@ -25,6 +25,7 @@ from farm.runtime.triton.toolchain import toolchain
 from farm.runtime.triton.winners import TritonWinnerIndex
 
 _Run = Callable[[Arguments, Keywords], Any]  # runs any launch of one task
+_WARNINGS_PER_KERNEL = 3
 
 
 def hardware_of(launch: Launch) -> HardwareClass:
@@ -84,7 +85,8 @@ class TunedLaunchHandler(LaunchHandler):
         self._activation, self._record_miss = activation, record_miss
         self._indexes: dict[HardwareClass, TritonWinnerIndex] = {}
         self._heuristics = Heuristics(activation.folder)
-        self._reported: set[tuple[str, HardwareClass]] = set()  # the tasks that have been warned of
+        # The keys of the tasks that have been warned of, by their kernel and class.
+        self._reported: dict[tuple[Any, HardwareClass], set[str]] = {}
         self._sections = [section for section in activation.folder.sections() if section.tuner == "triton"]
         definitions = (winner.workload["definition"] for section in self._sections for winner in section.winners)
         # The plain jit kernels that have winners. Other jit launches need no look-up.
@@ -225,9 +227,13 @@ class TunedLaunchHandler(LaunchHandler):
         self._warn_once(launch, f"the winner for {_describe(launch)} is passed over: {why}")
 
     def _warn_once(self, launch: Launch, message: str) -> None:
+        """Warns once of each of a kernel's first few tasks. A constant may make a new task on every call."""
         note_lookup(is_hit=False)
-        if (task := (launch.key(), hardware_of(launch))) not in self._reported:
-            self._reported.add(task)
+        reported = self._reported.setdefault((launch.function.__code__, hardware_of(launch)), set())
+        if len(reported) < _WARNINGS_PER_KERNEL and (key := launch.key()) not in reported:
+            reported.add(key)
+            if len(reported) == _WARNINGS_PER_KERNEL:
+                message += ". Further misses of this kernel get no warning; `farm run --save-misses` records them all"
             warnings.warn(f"farm: {message}", MissWarning, stacklevel=1)
 
 

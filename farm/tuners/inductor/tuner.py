@@ -81,6 +81,9 @@ class InductorTuner(Tuner):
         gemm = gemm_of(task.workload)
         return GemmBench(gemm, site) if gemm else RecipeBench(task, site)
 
+    def is_model(self, workload: Workload) -> bool:
+        return "other_templates" in workload["definition"]
+
     def parts(self, candidate: Candidate) -> Mapping[str, Candidate]:
         return candidate.get("gemms", {})
 

@@ -1,6 +1,7 @@
 """Builds a model from its kernels' winners, checks it against eager, and times both."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from farm.canonical import digest
 from farm.compiler.graph.program import lower
 from farm.compiler.graph.trace import GraphRunner, Traced
+from farm.hardware.classes import HardwareClass
 from farm.measure.outcomes import WrongResultError
 from farm.measure.outputs import TF32_EPSILON, require_checkable
 from farm.measure.timers import CpuTimer
@@ -23,6 +25,7 @@ from farm.tuners.user_model import EagerOutputs, UserModel
 
 # Each kernel was checked tightly on its own. Through a whole model, roundings add up.
 _ROUNDINGS, _FLOAT32_TOLERANCE = 32, 1e-3
+_MOST_GRAPHS = 256  # of one function, for all of a final's compiled forms together
 
 
 class ModelBench(Bench):
@@ -57,6 +60,17 @@ class ModelBench(Bench):
 
     def baseline(self) -> tuple[str, Callable[[], float]]:
         return "eager", self.timer(self._model.module)
+
+    def untuned(self) -> Callable[[], float]:
+        return self._untuned
+
+    @cached_property
+    def _untuned(self) -> Callable[[], float]:
+        compiled = self._model.compiled(backend_with(untuned_compiler(self._hardware)))
+        # Past its limit Dynamo would run the model eagerly, and that would be timed instead.
+        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, fail_on_recompile_limit_hit=True):
+            outputs_of(self._model, compiled)
+        return self.timer(compiled)
 
     def timer(self, function: Callable[..., Any]) -> Callable[[], float]:
         return model_timer(self._model, function, self._hardware.kind)
@@ -94,6 +108,11 @@ class ModelOutputs(EagerOutputs):
             may_differ = len(actual) == len(self.tensors) and self._noisy.quantizes
             if not may_differ or difference(actual, self.tensors, self._noisy):
                 raise
+
+
+def untuned_compiler(hardware: HardwareClass) -> Callable[[Traced], GraphRunner]:
+    """Returns a compiler that builds each graph as the backend does when it has no winners."""
+    return lambda traced: build_executor(lower(traced.module, traced.weights), {}, hardware, BackendOptions())
 
 
 def model_timer(model: UserModel, function: Callable[..., Any], device: str) -> Callable[[], float]:

@@ -1,7 +1,7 @@
 """Builds a model for a range of sizes, checks it against eager across the range, and times both."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from farm.runtime.backend.assembly import build_executor
 from farm.runtime.backend.options import BackendOptions
 from farm.runtime.backend.tuned_ranges import range_hits
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner
-from farm.tuners.model.bench import ModelOutputs, model_timer
+from farm.tuners.model.bench import ModelOutputs, model_timer, untuned_compiler
 from farm.tuners.model.loading import outputs_of
 from farm.tuners.model.range_discovery import compiled_for_range, load_ranged
 from farm.tuners.model.tilings import Loaded, weighted_mean
@@ -44,6 +44,13 @@ class RangeBench(Bench):
 
     def baseline(self) -> tuple[str, Callable[[], float]]:
         return "eager", self._timer(self._model.typical.module)
+
+    def untuned(self) -> Callable[[], float]:
+        return self._untuned
+
+    @cached_property
+    def _untuned(self) -> Callable[[], float]:
+        return self._timer(compiled_for_range(self._model, untuned_compiler(self._hardware)))
 
     def _compile(self, traced: Traced) -> GraphRunner:
         program = lower(traced.module, traced.weights)

@@ -128,6 +128,12 @@ class ModelTuner(Tuner):
             return TilingBench(task, site)
         return RangeBench(task, site) if "ranges" in definition else ModelBench(task, site)
 
+    def is_model(self, workload: Workload) -> bool:
+        return "layer" not in workload["definition"]
+
+    def candidate_count(self, task: Task) -> int:
+        return len(task.spaces[0]["candidates"])
+
     def revive(self, workload: Workload, winner: Candidate, site: Site) -> Task | None:
         from farm.tuners.model.tilings import revived_task
 

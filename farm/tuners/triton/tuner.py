@@ -72,6 +72,9 @@ class TritonTuner(Tuner):
         platform = {"hardware": site.hardware.name, "toolchain": digest(toolchain(site.hardware))}
         return TritonSearcher(task, knowledge, platform, admit)
 
+    def candidate_count(self, task: Task) -> int | None:
+        return None if task.spaces else len(task.stock)
+
     def build(self, task: Task, candidate: Candidate, site: Site) -> None:
         from farm.tuners.triton.building import build
 

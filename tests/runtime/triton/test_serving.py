@@ -29,6 +29,11 @@ def test_a_miss_autotunes_and_is_reported_once(tmp_path):
     assert "N=90" in misses[0] and "other arguments" in misses[0]
 
 
+def test_a_kernel_that_keeps_missing_warns_three_times(tmp_path):
+    _, misses = worker().serve(bump_folder(tmp_path, {100: 32}), "programs.py:bump", *range(40, 46))
+    assert ["Further misses" in miss for miss in misses] == [False, False, True]
+
+
 def test_a_miss_follows_the_programs_edits_of_its_autotuner(tmp_path):
     blocks, _ = worker().serve(bump_folder(tmp_path, {100: 32}), "programs.py:bump_on_an_edited_cache", 90)
     assert blocks == [16, 16, 32, 16]

@@ -29,6 +29,7 @@ class ToyEntry(Entry):
     data: str | None = None
     function: str | None = None  # the user's code; what it returns goes into the definition
     after: str | None = None
+    untuned: str | None = None  # "ok" gives it an untuned form of 200 µs, and a fault one that misbehaves
     searchers: int = 1
     searcher_log: str | None = None  # a file that gets each searcher's seat
 
@@ -102,6 +103,9 @@ class ToyBench(Bench):
 
     def load(self, candidate, artifact):
         return ToyKernel(self._space, artifact)
+
+    def untuned(self):
+        return self._space["untuned"] and (lambda: misbehave(self._space["untuned"]) or 200.0)
 
 
 class ToyTuner(Tuner):

@@ -68,6 +68,7 @@ def test_records_put_pytorch_beside_each_kernel_and_model(tuned):
     (whole,) = (final for final in finals if final["name"] == "transformer")
     assert {finalist["candidate"]["attention"] for finalist in whole["finalists"]} <= {"tvm", "pytorch"}
     assert sum(final["name"].startswith("transformer/matmul") for final in finals) == 3  # of five calls
+    assert all(("untuned" in final) == (final["tuner"] == "relax") for final in finals)
 
 
 @pytest.mark.parametrize("pytorch_wins_in", ["metaschedule", "relax", None])

@@ -148,4 +148,5 @@ def test_show_and_verify_know_the_parts(tuned):
     device, user, folder = tuned
     shown = user("show").stdout
     assert all(rows in shown for rows in ("1..1", "2..16", "17..60")) == (device == "cpu")
+    assert any("untuned" in final for final in user.records("final"))
     assert "right;" in user("verify", folder, "--campaign", "campaign.yaml").stdout
