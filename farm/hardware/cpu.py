@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from farm.hardware.amx import is_amx_permitted
 from farm.hardware.classes import HardwareClass
 
 # Intel's model numbers in family 6. The names are LLVM's, so that a class gives its own -mcpu.
@@ -50,6 +51,8 @@ def class_of_cores(cores: Sequence[Core], threads: int | None = None) -> Hardwar
     first = timed_cores(cores)[0]
     cpuinfo = _cpuinfo(_ROOT).get(first.cpu) or next(iter(_cpuinfo(_ROOT).values()), {})
     hardware = classify(cpuinfo, threads or default_threads(cores))
+    if "amx" in hardware.features and not is_amx_permitted():
+        hardware = replace(hardware, features=tuple(name for name in hardware.features if name != "amx"))
     if first.is_efficient and "model" in cpuinfo:  # Intel gives both kinds of core one model number
         return replace(hardware, product=f"atom_{cpuinfo['cpu family']}_{cpuinfo['model']}")
     return hardware
@@ -58,6 +61,8 @@ def class_of_cores(cores: Sequence[Core], threads: int | None = None) -> Hardwar
 def classify(cpuinfo: dict[str, str], threads: int) -> HardwareClass:
     """Returns the class of the processor that these fields of /proc/cpuinfo describe."""
     flags = set(cpuinfo.get("flags", cpuinfo.get("Features", "")).split())
+    if not flags >= {"amx_bf16", "amx_int8"}:  # a virtual machine may hide them one by one
+        flags.discard("amx_tile")
     if flags >= _AVX512:
         features = ("avx512", *(name for flag, name in _AVX512_EXTENSIONS.items() if flag in flags))
     elif flags >= {"avx2", "fma"}:

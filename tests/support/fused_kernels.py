@@ -35,14 +35,18 @@ def kernel_of(builder):
 
 def random_buffers(kernel, sizes):
     """Returns a tensor for the node of each of the kernel's inputs."""
-    return {x.node: torch.randn(resolved(x.node.shape, sizes)).to(x.dtype) for x in kernel.inputs}
+    return {x.node: _random(resolved(x.node.shape, sizes), x.dtype) for x in kernel.inputs}
 
 
-def run(kernel, sizes, buffers):
+def _random(shape, dtype):
+    return (torch.randint(256, shape) if dtype in (torch.int8, torch.uint8) else torch.randn(shape)).to(dtype)
+
+
+def run(kernel, sizes, buffers, built=None):
     """Returns the kernel's result on this CPU. A read outside an input, or an element left unwritten, spoils it."""
     hardware = device_class(torch.device("cpu"), lambda: 2)
     share_torch_threads(hardware.threads)
-    built = compile_kernel(kernel, None, hardware, None)
+    built = built or compile_kernel(kernel, None, hardware, None)
     inputs = [_guarded(buffers[x.node].shape, x.dtype)[1].copy_(buffers[x.node]) for x in kernel.inputs]
     for index, packer in built.packers.items():
         inputs[index] = packer(inputs[index], _guarded(*packer.layout)[1])
@@ -59,13 +63,13 @@ def assert_close(actual, expected, sizes):
     torch.testing.assert_close(actual, expected, **options)
 
 
-def assert_right(kernel, sizes, buffers=None):
+def assert_right(kernel, sizes, buffers=None, built=None):
     buffers = buffers or random_buffers(kernel, sizes)
-    assert_close(run(kernel, sizes, buffers), kernel.evaluate(buffers.get, sizes), sizes)
+    assert_close(run(kernel, sizes, buffers, built), kernel.evaluate(buffers.get, sizes), sizes)
 
 
-def avx512_assembly(kernel):
-    hardware = HardwareClass("cpu", "sapphirerapids", ("avx512", "vnni", "bf16"), 4)
+def avx512_assembly(kernel, features=("vnni", "bf16")):
+    hardware = HardwareClass("cpu", "sapphirerapids", ("avx512", *features), 4)
     built = BuiltFunction.from_scheduled(schedule_kernel(kernel, None, hardware), target_for(hardware))
     return built.module.inspect_source("asm")
 

@@ -2,19 +2,18 @@
 
 from functools import lru_cache
 
-import torch
 from tvm.target import Target
 
 from farm.canonical import digest
 from farm.compiler.executor.code_cache import cached_function, machine_key
-from farm.compiler.executor.tilings import BuiltByRows, parse_tiling
+from farm.compiler.executor.tilings import BuiltByRows
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.per_item import WINDOWS, per_item
 from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.schedules import default_schedule
 from farm.compiler.schedules.cpu.machine import CpuSpec
 from farm.compiler.templates.attention import attention_functions
-from farm.compiler.templates.dense import default_tiling, dense_functions, dense_product
+from farm.compiler.templates.product import ProductTemplate
 from farm.compiler.tir.build import BuiltFunction, apply_trace
 from farm.compiler.tir.packing import Scheduled, split
 from farm.compiler.tir.targets import target_for
@@ -24,33 +23,27 @@ from farm.hardware.classes import HardwareClass
 from farm.records.types import Candidate
 
 
-def is_buildable(kernel: FusedKernel, device: str) -> bool:
+def is_buildable(kernel: FusedKernel, hardware: HardwareClass) -> bool:
     """Says whether the kernel has a TVM form at its sizes. Few products and windows have one for run-time sizes."""
     if not kernel.variables or per_item(kernel):
         return True
-    return takes_dense_template(kernel, device) or not any(x.name in ("matmul", *WINDOWS) for x in kernel.nodes)
+    return takes_template(kernel, hardware) or not any(x.name in ("matmul", *WINDOWS) for x in kernel.nodes)
 
 
-def takes_dense_template(kernel: FusedKernel, device: str) -> bool:
-    """Says whether the template computes the kernel where no winner does.
-
-    It serves fixed rows too, so that all of a model's graphs share one packed copy of each weight. For half precision,
-    a schedule is faster, since it widens the left operand only once.
-    """
-    product = dense_product(kernel, batched=True) if device == "cpu" else None
-    return product is not None and (bool(kernel.variables) or product.args[0].dtype == torch.float32)
+def takes_template(kernel: FusedKernel, hardware: HardwareClass) -> bool:
+    """Says whether the template of a product computes the kernel where no winner does."""
+    template = ProductTemplate.of(kernel, hardware)
+    return bool(template and template.serves_untuned)
 
 
 def schedule_kernel(kernel: FusedKernel, candidate: Candidate | None, hardware: HardwareClass) -> Scheduled:
-    """Schedules the kernel with a candidate's trace or tiling, or else with a template or the default schedule."""
+    """Schedules the kernel with a candidate's trace or template, or else in the way that serves untuned."""
     kernel, target = kernel.generic if kernel.variables else kernel, target_for(hardware)
     if kernel.output.kind == "attention":
         return attention_functions(kernel, CpuSpec.of(target))
-    if candidate and "tilings" in candidate:
-        (stored,), machine = candidate["tilings"], CpuSpec.of(target)
-        return dense_functions(kernel, parse_tiling(stored, default_tiling(kernel, machine)), machine)
-    if not candidate and takes_dense_template(kernel, hardware.kind):
-        return dense_functions(kernel, default_tiling(kernel, CpuSpec.of(target)), CpuSpec.of(target))
+    template = ProductTemplate.of(kernel, hardware)
+    if template and ("template" in candidate if candidate else template.serves_untuned):
+        return template.functions(candidate or template.default)
     func = prim_func(kernel, hardware.kind)
     if kernel.is_hand_scheduled:
         return func, {}
@@ -79,7 +72,7 @@ def compile_kernel(
     numbers of rows at which it `cuts` between them.
     """
     if candidate and "cuts" in candidate:
-        builds = [compile_kernel(kernel, {"tilings": [x]}, hardware, opt_level) for x in candidate["tilings"]]
+        builds = [compile_kernel(kernel, x, hardware, opt_level) for x in candidate["tilings"]]
         return BuiltByRows.join(kernel, candidate["cuts"], builds)
     kernel = batched.kernel if (batched := per_item(kernel)) else kernel
     trace = digest(candidate)

@@ -1,54 +1,59 @@
-"""Stores a dense layer's tilings as JSON, and runs the layer with the one that was tuned for the rows of each call."""
+"""Names the dense layers whose tilings are tuned for a range, and runs one with the tiling for each call's rows."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from farm.canonical import Json
 from farm.compiler.graph.kernel import FusedKernel
+from farm.compiler.graph.nodes import Node
 from farm.compiler.graph.scalars import dtype_name
-from farm.compiler.graph.sizes import resolved
-from farm.compiler.templates.dense import DenseTiling, dense_product
+from farm.compiler.graph.sizes import Size, Symbol, resolved
+from farm.compiler.templates.matrices import Matrices, matrices_of
 from farm.compiler.tir.build import BuiltFunction
-
-# The numbers that a tuned tiling sets, and the most that each may be. The rest of a tiling is the default's, so that
-# all tilings of a layer read one packed copy of its weight.
-TILING_LIMITS = {"rows": 32, "chunk_rows": 512, "depth_block": 4096}
 
 
 def layer_of(kernel: FusedKernel) -> Json | None:
     """Returns what a dense kernel's tilings are stored under, which is alike for any rows and any epilogue."""
-    if not (product := dense_product(kernel)):
+    if not (dense := _dense(kernel)):
         return None
-    depth, columns = product.args[1].shape
-    return {"depth": depth, "columns": columns, "dtype": dtype_name(product.args[1].dtype)}
+    layer = {"depth": dense.depth, "columns": dense.columns, "dtype": dtype_name(dense.right.dtype)}
+    layer |= {"input_dtype": dtype_name(dense.left.dtype)} if dense.left.dtype != dense.right.dtype else {}
+    return layer | ({"splits_float32": True} if kernel.splits_float32 else {})
+
+
+def layer_kernel(layer: Json) -> FusedKernel:
+    """Returns the layer's product alone, for any number of rows."""
+    rows: Any = Size.of(Symbol("rows"))
+    dtype = getattr(torch, layer.get("input_dtype", layer["dtype"]))
+    left = Node("input", "input", (), (rows, layer["depth"]), dtype)
+    weight = Node("input", "input", (), (layer["columns"], layer["depth"]), getattr(torch, layer["dtype"]), static=True)
+    args = (left.whole, weight.whole.permute((1, 0)), None, (0, 1))
+    product = Node(
+        "anchor", "matmul", args, (rows, layer["columns"]), dtype if dtype.is_floating_point else torch.int32
+    )
+    return FusedKernel((product,), splits_float32=layer.get("splits_float32", False)).generic
 
 
 def rows_of(kernel: FusedKernel) -> Any:
     """Returns a dense kernel's rows, as an int or a `Size`."""
-    product = dense_product(kernel)
-    assert product
-    return product.shape[0]
+    dense = _dense(kernel)
+    assert dense
+    return dense.rows
 
 
-def stored_tiling(tiling: DenseTiling) -> Json:
-    """Returns the part of a tiling that is tuned."""
-    numbers = {name: min(getattr(tiling, name), most) for name, most in TILING_LIMITS.items()}
-    return numbers | {"prefetches": tiling.prefetches}
+def _dense(kernel: FusedKernel) -> Matrices | None:
+    """Returns the kernel's product if that is one matrix times a weight, and is not summed in 64 bits."""
+    found = matrices_of(kernel)
+    is_dense = found and found.has_weight and found.node.name == "matmul" and tuple(found.node.args[3]) == (0, 1)
+    return found if found and is_dense and found.left.dtype in _INPUT_DTYPES else None
 
 
-def parse_tiling(stored: Any, default: DenseTiling) -> DenseTiling:
-    """Applies a stored tiling to the default one. Raises ValueError unless it is one that the template can take."""
-    if not isinstance(stored, dict) or stored.keys() != {*TILING_LIMITS, "prefetches"}:
-        raise ValueError(f"a tiling needs {', '.join(TILING_LIMITS)} and prefetches, and this is {stored!r}")
-    for name, most in TILING_LIMITS.items():
-        if type(stored[name]) is not int or not 1 <= stored[name] <= most:
-            raise ValueError(f"a tiling's {name} should be from 1 to {most}, not {stored[name]!r}")
-    if type(stored["prefetches"]) is not bool:
-        raise ValueError(f"a tiling's prefetches should be true or false, not {stored['prefetches']!r}")
-    return replace(default, **stored)
+_INPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +69,8 @@ class BuiltByRows(BuiltFunction):
     def join(kernel: FusedKernel, cuts: Sequence[int], builds: Sequence[BuiltFunction]) -> BuiltFunction:
         if len(builds) == 1:
             return builds[0]
+        if len({packer.key for build in builds for packer in build.packers.values()}) > 1:
+            raise ValueError("its tilings pack the weight in different ways")
         rows, variables = rows_of(kernel.generic), [f"n{n}" for n in range(len(kernel.variables))]
         return BuiltByRows(
             builds[0].module, builds[0].packers, rows=rows, variables=variables, cuts=cuts, builds=builds

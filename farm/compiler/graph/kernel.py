@@ -24,6 +24,7 @@ class FusedKernel:
 
     nodes: tuple[Node, ...]
     is_generic: bool = False  # whether its symbols are its variables, which are named by their positions
+    splits_float32: bool = False  # whether its product may multiply float32 numbers as pairs of bfloat16
 
     @property
     def output(self) -> Node:
@@ -129,7 +130,7 @@ class FusedKernel:
             "inputs": [[to_json(parameter_shape(view)), dtype_name(view.dtype)] for view in self.inputs],
             "weights": self.weights,
             "nodes": [[x.kind, x.name, to_json(x.args), to_json(x.shape), dtype_name(x.dtype)] for x in self.nodes],
-        }
+        } | ({"splits_float32": True} if self.splits_float32 else {})
 
     @staticmethod
     def from_description(description: Json) -> "FusedKernel":
@@ -155,7 +156,8 @@ class FusedKernel:
         for kind, name, args, shape, x in description["nodes"]:
             args, shape = tuple(from_json(args)), tuple(from_json(shape))
             buffers.append(Node(kind, name, args, shape, getattr(torch, x), eager_function(name)))
-        return FusedKernel(tuple(buffers[len(description["inputs"]) :]), is_generic=True)
+        nodes = tuple(buffers[len(description["inputs"]) :])
+        return FusedKernel(nodes, is_generic=True, splits_float32=description.get("splits_float32", False))
 
 
 def parameter_shape(view: View) -> Shape:

@@ -70,4 +70,4 @@ def _for_one(whole: FusedKernel, batch: Size) -> FusedKernel:
         nodes[node].args = map_views(
             node.args, lambda x: View.of(nodes[x.node], resolved(x.shape, one), x.strides, x.offset)
         )
-    return FusedKernel(tuple(nodes[node] for node in whole.nodes))
+    return FusedKernel(tuple(nodes[node] for node in whole.nodes), splits_float32=whole.splits_float32)

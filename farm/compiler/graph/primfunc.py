@@ -87,16 +87,14 @@ class KernelValues:
         if view.node in self.known:
             value = self.known[view.node]
             return value if view.is_whole else lambda index: value([*index[:-1], 0][: len(view.node.shape)])
+        return lambda index: self.element(view, index).astype(working_dtype(view.dtype))
 
-        def load(index: Index) -> Expr:
-            if view.axes:
-                place = [index[axis] for axis in view.axes]
-            else:
-                steps = zip(index, view.strides, strict=True)
-                place = [sum((at * in_tir(step) for at, step in steps if step), in_tir(view.offset))]
-            return self.parameters[view][tuple(place)].astype(working_dtype(view.dtype))
-
-        return load
+    def element(self, view: View, index: Index) -> Expr:
+        """Returns the load of one element from a parameter, in the dtype in which it is stored."""
+        if view.axes:
+            return self.parameters[view][tuple(index[axis] for axis in view.axes)]
+        steps = zip(index, view.strides, strict=True)
+        return self.parameters[view][sum((at * in_tir(step) for at, step in steps if step), in_tir(view.offset))]
 
 
 def _storable(value: Expr, index: Index, kernel: FusedKernel, device: str) -> Expr:

@@ -40,10 +40,11 @@ def _cpu_config(hardware: HardwareClass) -> Json:
     is_named = level != "base" and not _UNNAMED_CPU.fullmatch(hardware.product)
     # A virtual machine may hide features that its processor's name implies.
     features = [f"+{name[1:]}" if key in hardware.features else f"-{name[1:]}" for key, name in _LLVM_FEATURES.items()]
+    amx = ["+amx-tile", "+amx-bf16", "+amx-int8"] if "amx" in hardware.features else []
     return config | {
         "mtriple": "x86_64-linux-gnu",
         "mcpu": hardware.product.replace("_", "-") if is_named else _GENERIC_CPUS[level],
-        "mattr": features if level == "avx512" else ["-avx512f"],
+        "mattr": (features if level == "avx512" else ["-avx512f"]) + amx,
     }
 
 

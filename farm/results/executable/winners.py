@@ -9,13 +9,10 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from farm.compiler.executor.kernels import schedule_kernel
-from farm.compiler.executor.tilings import layer_of, rows_of, stored_tiling
+from farm.compiler.executor.tilings import layer_of, rows_of
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.variables import in_tir
-from farm.compiler.schedules.cpu.machine import CpuSpec
-from farm.compiler.templates.dense import default_tiling
 from farm.compiler.tir.packing import Scheduled
-from farm.compiler.tir.targets import target_for
 from farm.hardware.classes import HardwareClass
 from farm.records.types import Candidate
 from farm.results.executable.parts import Part
@@ -76,13 +73,11 @@ def schedule_for_range(kernel: FusedKernel, candidate: Candidate | None, hardwar
 
     A layer with several tilings becomes one function, which picks among them by its rows.
     """
-    if hardware.kind != "cpu" or not layer_of(kernel):
+    if not candidate or "cuts" not in candidate:
         return schedule_kernel(kernel, candidate, hardware)
-    default = stored_tiling(default_tiling(kernel, CpuSpec.of(target_for(hardware))))
-    tilings, cuts = (candidate["tilings"], candidate["cuts"]) if candidate else ([default], [])
-    *fewer, (last, packs) = (schedule_kernel(kernel, {"tilings": [x]}, hardware) for x in tilings)
+    *fewer, (last, packs) = (schedule_kernel(kernel, x, hardware) for x in candidate["tilings"])
     body = last.body
-    for cut, (func, _) in reversed(list(zip(cuts, fewer, strict=True))):
+    for cut, (func, _) in reversed(list(zip(candidate["cuts"], fewer, strict=True))):
         body = tirx.IfThenElse(in_tir(rows_of(kernel.generic)) <= cut, _body_with(func, last.params), body)
     return last.with_body(body), packs
 

@@ -4,24 +4,15 @@ import warnings
 from collections.abc import Mapping
 
 from farm.compiler.executor.executor import Executor
-from farm.compiler.executor.kernels import compile_kernel, is_buildable, takes_dense_template
+from farm.compiler.executor.kernels import compile_kernel, is_buildable
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.program import Program
 from farm.compiler.graph.sizes import Size
 from farm.compiler.tir.openmp import share_torch_threads
 from farm.errors import FallbackWarning, MissError
 from farm.hardware.classes import HardwareClass
-from farm.records.types import Candidate
 from farm.runtime.backend.options import BackendOptions
 from farm.runtime.backend.winners import TimedWinner
-
-
-def hits_used(program: Program, hits: dict[str, TimedWinner], way: Candidate) -> dict[str, TimedWinner]:
-    """Returns the winners that a whole model's candidate runs. It may prefer the template for its dense layers."""
-    if way.get("dense") != "template":
-        return hits
-    dense = {kernel.key for kernel in program.kernels if takes_dense_template(kernel, program.device)}
-    return {key: winner for key, winner in hits.items() if key not in dense}
 
 
 def build_executor(
@@ -39,7 +30,7 @@ def build_executor(
     for key, kernel in {kernel.key: kernel for kernel in program.kernels if not kernel.is_lookup}.items():
         tuned = hits.get(key)
         pytorch_wins = tuned.pytorch_wins if tuned else _is_slow_untuned(kernel, hardware.kind)
-        if (pytorch_wins and options.keep_pytorch) or not is_buildable(kernel, hardware.kind):
+        if (pytorch_wins and options.keep_pytorch) or not is_buildable(kernel, hardware):
             continue
         try:
             compiled[key] = compile_kernel(kernel, tuned.candidate if tuned else None, hardware, options.opt_level)

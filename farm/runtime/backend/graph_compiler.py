@@ -10,7 +10,7 @@ from typing import Any
 from farm.canonical import digest
 from farm.compiler.executor.code_cache import get_value, machine_key, put_value
 from farm.compiler.executor.executor import Executor
-from farm.compiler.executor.kernels import build_target
+from farm.compiler.executor.kernels import build_target, takes_template
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.nodes import UntraceableError
 from farm.compiler.graph.primfunc import prim_func
@@ -23,7 +23,7 @@ from farm.hardware.classes import HardwareClass
 from farm.hardware.devices import DEVICE_TYPES, device_class
 from farm.home import farm_home
 from farm.measure.ranking import is_clearly_faster
-from farm.runtime.backend.assembly import build_executor, hits_used
+from farm.runtime.backend.assembly import build_executor
 from farm.runtime.backend.dispatch import FixedSizesError, PyTorchWinsError, report_fallback
 from farm.runtime.backend.nearest_trace import try_nearest_trace
 from farm.runtime.backend.options import BackendOptions
@@ -126,7 +126,6 @@ class GraphCompiler:
         if model_winner and model_winner.pytorch_wins and self._options.keep_pytorch:
             theirs, ours = model_winner.pytorch_microseconds, model_winner.microseconds
             raise PyTorchWinsError(f"tuning timed {theirs:.0f} µs against {ours:.0f}")
-        hits = hits_used(program, hits, model_winner.candidate) if model_winner else hits
         executor = build_executor(program, hits, hardware, self._options)
         self._validate(executor, traced, program, hits, hardware, compares=not is_checked, times=not model_winner)
         return executor
@@ -217,6 +216,8 @@ class GraphCompiler:
         for kernel in misses if winners.pulled_kernels else ():
             if hardware.kind == "cuda" and kernel.is_product and self._options.keep_pytorch:
                 continue  # it stays with PyTorch, which is far faster than the default schedule
+            if takes_template(kernel, hardware):
+                continue  # which a trace is not timed against
             if nearest := try_nearest_trace(prim_func(kernel, hardware.kind), winners.pulled_kernels, hardware):
                 found[kernel.key] = TimedWinner(nearest.candidate, nearest.microseconds, None)
         return found

@@ -14,7 +14,7 @@ from farm.measure.outcomes import WrongResultError
 from farm.measure.outputs import TF32_EPSILON, require_checkable
 from farm.measure.timers import CpuTimer
 from farm.records.types import Candidate
-from farm.runtime.backend.assembly import build_executor, hits_used
+from farm.runtime.backend.assembly import build_executor
 from farm.runtime.backend.options import BackendOptions
 from farm.runtime.backend.rounding import NoisyRuns
 from farm.runtime.backend.validation import difference, traced_disagreement
@@ -47,7 +47,7 @@ class ModelBench(Bench):
     def load(self, candidate: Candidate, artifact: Any) -> "_CompiledModel":
         def compiler(traced: Traced) -> GraphRunner:
             program = lower(traced.module, traced.weights, attention=candidate["attention"])
-            hits = hits_used(program, self._winners.look_up(program)[0], candidate)
+            hits = self._winners.look_up(program)[0]
             executor = build_executor(program, hits, self._hardware, BackendOptions(strict=True))
             # The backend will not check this graph again, and the example inputs may be as plain as zeros.
             if problem := traced_disagreement(executor, traced):

@@ -9,7 +9,6 @@ from typing import Any, get_args
 import torch
 
 from farm.canonical import digest
-from farm.compiler.executor.kernels import takes_dense_template
 from farm.compiler.executor.toolchain import TUNER_NAME
 from farm.compiler.graph.aten_rules import Attention
 from farm.compiler.graph.kernel import FusedKernel
@@ -98,15 +97,10 @@ def kernel_task(kernel: FusedKernel, calls: int, request: Request, site: Site) -
 
 
 def _whole_task(request: Request, runs: Mapping[Attention | None, list[Program]], after: list[str]) -> Task:
-    """Makes the whole model's task. Its candidates are the ways of running attention that give different programs.
-
-    One more runs the dense layers with the template, as a miss would, since no kernel's final has timed that.
-    """
+    """Makes the whole model's task. Its candidates are the ways of running attention that give different programs."""
     keys = {way: [program.key for program in programs] for way, programs in runs.items()}
     ways = sorted(get_args(Attention), key=lambda way: keys[way] != keys[None])
     candidates = [{"attention": way} for way in (ways if keys[ways[0]] != keys[ways[1]] else ["tvm"])]
-    if any(takes_dense_template(kernel, program.device) for program in runs[None] for kernel in program.kernels):
-        candidates.append(candidates[0] | {"dense": "template"})
     workload = Workload(
         key=digest([TUNER_NAME, keys[None]]),
         tuner=TUNER_NAME,

@@ -1,23 +1,17 @@
 """Tunes the tiling of a dense layer for each part of a range of rows, on a CPU."""
 
-import math
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 import tvm_ffi
 
 from farm.canonical import Json, digest
-from farm.compiler.executor.kernels import schedule_kernel
-from farm.compiler.executor.tilings import TILING_LIMITS, stored_tiling
+from farm.compiler.executor.tilings import layer_kernel
 from farm.compiler.executor.toolchain import TUNER_NAME
-from farm.compiler.graph.kernel import FusedKernel
-from farm.compiler.graph.nodes import Node
-from farm.compiler.graph.sizes import Size, Symbol
-from farm.compiler.schedules.cpu.machine import CpuSpec
-from farm.compiler.templates.dense import default_tiling
+from farm.compiler.templates.product import ProductTemplate
 from farm.compiler.tir.build import ALIGNMENT, BuiltFunction
 from farm.compiler.tir.openmp import share_torch_threads
 from farm.compiler.tir.targets import target_for
@@ -62,7 +56,7 @@ def revived_task(workload: Workload, site: Site) -> Task:
 
 
 def build_tiling(task: Task, candidate: Candidate, site: Site) -> Json:
-    scheduled = schedule_kernel(_kernel(task.workload["definition"]["layer"]), {"tilings": [candidate]}, site.hardware)
+    scheduled = _template(task.workload["definition"]["layer"], site).functions(candidate)
     built = BuiltFunction.from_scheduled(scheduled, target_for(site.hardware), checks_arguments=False)
     return built.to_artifact(site.scratch)
 
@@ -73,39 +67,24 @@ def _task(workload: Workload, listed: Collection[int], calls: int, site: Site) -
     weights = dict.fromkeys((least, typical_sizes({"rows": (least, top)})["rows"], top), 1)
     timed = sorted(map(list, (weights | dict.fromkeys(listed, LISTED_WEIGHT)).items()))
     case = Case(digest(timed)[:16], "reference", digest([workload["key"], timed]), {"timed": timed}, weight=calls)
-    candidates = _candidates(workload["definition"]["layer"], most, site)
+    candidates = _template(workload["definition"]["layer"], site).candidates(most)
     spaces = ({"candidates": candidates},)
     return Task(
         workload, (case,), stock=(candidates[0],), spaces=spaces, default_trials=_DEFAULT_TRIALS, run_seconds=300
     )
 
 
-def _candidates(layer: Json, most_rows: int, site: Site) -> list[Candidate]:
-    """Returns the default tiling, and then the others that matter for so many rows, those most like it first."""
-    default = stored_tiling(default_tiling(_kernel(layer), CpuSpec.of(target_for(site.hardware))))
-    height, block = default["rows"], default["depth_block"]
-    blocks = (2 * block, math.ceil(block / 8) * 4, 4 * block, layer["depth"])
-    others = {
-        "depth_block": [
-            min(x, layer["depth"], TILING_LIMITS["depth_block"]) for x in blocks if min(x, block) < layer["depth"]
-        ],
-        "prefetches": [not default["prefetches"]],
-        "chunk_rows": [x for x in (96, 384, 48) if min(x, default["chunk_rows"]) < most_rows],
-        "rows": [x for x in (height - 1, height - 2, height // 2) if 0 < x < most_rows],
-    }
-    values = (dict.fromkeys([default[name], *others[name]]) for name in others)
-    candidates = [dict(zip(others, each, strict=True)) for each in product(*values)]
-    return sorted(candidates, key=lambda candidate: sum(candidate[name] != default[name] for name in default))
+def _template(layer: Json, site: Site) -> ProductTemplate:
+    """Returns the template of the layer's product alone. The whole model's check covers its epilogues."""
+    template = ProductTemplate.of(layer_kernel(layer), site.hardware)
+    assert template
+    return template
 
 
-def _kernel(layer: Json) -> FusedKernel:
-    """Returns the layer's product alone, for any number of rows. The whole model's check covers its epilogues."""
-    rows: Any = Size.of(Symbol("rows"))
-    dtype = getattr(torch, layer["dtype"])
-    left = Node("input", "input", (), (rows, layer["depth"]), dtype)
-    weight = Node("input", "input", (), (layer["columns"], layer["depth"]), dtype, static=True)
-    args = (left.whole, weight.whole.permute((1, 0)), None, (0, 1))
-    return FusedKernel((Node("anchor", "matmul", args, (rows, layer["columns"]), dtype),)).generic
+def _operand(shape: tuple[int, int], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+    if dtype.is_floating_point:
+        return (torch.randn(shape, generator=generator) / 2).to(dtype)
+    return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1, shape, generator=generator, dtype=dtype)
 
 
 class TilingBench(Bench):
@@ -116,17 +95,17 @@ class TilingBench(Bench):
     def __init__(self, task: Task, site: Site) -> None:
         share_torch_threads(site.hardware.threads)
         layer, (least, most) = (task.workload["definition"][name] for name in ("layer", "rows"))
-        self._scratch, dtype = site.scratch, getattr(torch, layer["dtype"])
+        self._scratch, matrices = site.scratch, _template(layer, site).matrices
         self._timed: dict[int, float] = {}
         for case in task.cases:
             for rows, weight in case.spec["timed"]:
                 self._timed[rows] = self._timed.get(rows, 0) + weight * case.weight
         self._checked = sorted({*awkward_sizes(least, most), *self._timed})
         generator = torch.Generator().manual_seed(0)
-        self._left = torch.randn(most, layer["depth"], generator=generator).to(dtype)
-        self._weight = (torch.randn(layer["columns"], layer["depth"], generator=generator) / 8).to(dtype)
-        self._right = (self._left.double() @ self._weight.double().T).to(dtype)
-        self._tolerance = tolerance(dtype, layer["depth"])
+        self._left = _operand((most, layer["depth"]), matrices.left.dtype, generator)
+        self._weight = _operand((layer["columns"], layer["depth"]), matrices.right.dtype, generator)
+        self._right = (self._left.double() @ self._weight.double().T).to(matrices.node.dtype)
+        self._tolerance = tolerance(self._right.dtype, layer["depth"])
         self._expected: dict[int, Expected] = {}
         self._packed: dict[int, torch.Tensor] = {}  # by the packer's key
 
@@ -142,7 +121,10 @@ class TilingBench(Bench):
 
         return Loaded(partial(self._check, run), self._timer(run, packed))
 
-    def baseline(self) -> tuple[str, Callable[[], float]]:
+    def baseline(self) -> tuple[str, Callable[[], float]] | None:
+        if self._weight.dtype != self._right.dtype:
+            return None  # PyTorch has no one operator for a quantised layer
+
         def run(rows: int, output: torch.Tensor) -> None:
             torch.mm(self._left[:rows], self._weight.T, out=output)
 

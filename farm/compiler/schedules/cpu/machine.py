@@ -7,16 +7,17 @@ from tvm.target.codegen import target_has_features
 
 # Below this many simple operations, waking the thread pool costs more than it saves.
 MIN_PARALLEL_WORK = 16384
+_FEATURES = {"avx2": "avx2", "vnni": "avx512vnni"}
 
 
 @dataclass(frozen=True)
 class CpuSpec:
-    """Holds a CPU's vector width, its numbers of vector registers and of cores, and whether it has AVX-512 VNNI."""
+    """Holds a CPU's vector width, its numbers of vector registers and of cores, and its instructions for products."""
 
     vector_bytes: int
     registers: int
     cores: int
-    vnni: bool
+    features: frozenset[str]  # of avx2, vnni and amx
 
     @classmethod
     def of(cls, target: Target) -> "CpuSpec":
@@ -27,7 +28,10 @@ class CpuSpec:
         else:
             vector_bytes, registers = 16, 32 if target_has_features("neon", target) else 16
         cores = max(1, int(target.attrs.get("num-cores", 1)))
-        return cls(vector_bytes, registers, cores, bool(target_has_features("avx512vnni", target)))
+        features = {name for name, in_llvm in _FEATURES.items() if target_has_features(in_llvm, target)}
+        # A processor's name implies AMX even where it is hidden or refused, so it counts only if it is listed.
+        features |= {"amx"} if "+amx-tile" in target.attrs.get("mattr", ()) else set()
+        return cls(vector_bytes, registers, cores, frozenset(features))
 
     def lanes(self, item_bytes: int) -> int:
         """Returns how many elements of that size a register holds. Narrow types are computed in 32 bits."""

@@ -78,7 +78,7 @@ def schedule_matmul(c: Contraction, target: Target, alternatives: Alternatives) 
     tiling = alternatives.pick(ranked_tilings(problem, machine))
     width = tiling.vectors * lanes
     dtypes = [str(buffer.dtype) for buffer in (c.left.source, c.right.source, c.stage.output)]
-    vnni = machine.vnni and dtypes == ["uint8", "int8", "int32"]
+    vnni = "vnni" in machine.features and dtypes == ["uint8", "int8", "int32"]
     in_place = (
         not vnni
         and not is_weight(c.stage, c.right.source)

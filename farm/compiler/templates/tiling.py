@@ -1,0 +1,127 @@
+"""Chooses how the template cuts up a product, and reads and writes that choice as JSON."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields, replace
+from itertools import product
+from typing import Any
+
+from farm.canonical import Json
+from farm.compiler.graph.sizes import Size
+from farm.compiler.schedules.arithmetic import ceil_div
+from farm.compiler.templates.matrices import Matrices
+from farm.compiler.templates.micro_kernels.base import MicroKernel
+from farm.compiler.templates.register_tile import RegisterTile
+
+_TYPICAL_ROWS = 120
+_CHUNK_ROWS = 192
+_CHUNK_BYTES = 768 * 1024  # of packed left rows, which should stay in L2
+_ALIASED_BYTES = 2048  # rows that are a multiple of this apart share too few sets of L1
+_LIMITS = {"rows": 32, "vectors": 8, "chunk_rows": 512, "depth_block": 4096}
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Says how a product is cut up. Only `micro_kernel` and `vectors` decide how a weight is packed.
+
+    The fields are stored as candidates, so their names and meanings must not change.
+    """
+
+    micro_kernel: str
+    rows: int  # of a whole tile
+    vectors: int
+    chunk_rows: int  # the most that meet one panel before the next does. Fewer split the work by rows, more by columns.
+    depth_block: int
+    prefetches: bool  # the next block of the weight
+    streams: bool  # see `Block`
+    packs_left: bool  # even where it could be read in place
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+    @staticmethod
+    def from_json(stored: Any) -> "Tiling":
+        """Reads what `to_json` returned. Raises ValueError for anything else."""
+        types = {field.name: field.type for field in fields(Tiling)}
+        if not isinstance(stored, dict) or stored.keys() != types.keys():
+            raise ValueError(f"a tiling needs {', '.join(types)}, and this is {stored!r}")
+        for name, value in stored.items():
+            if type(value) is not types[name] or (name in _LIMITS and not 1 <= value <= _LIMITS[name]):
+                allowed = f"from 1 to {_LIMITS[name]}" if name in _LIMITS else f"a {types[name].__name__}"  # type: ignore[union-attr]
+                raise ValueError(f"a tiling's {name} should be {allowed}, not {value!r}")
+        return Tiling(**stored)
+
+
+def default_tiling(matrices: Matrices, micro: MicroKernel) -> Tiling:
+    """Returns the tiling that serves untuned. A weight's tile does not depend on the rows, so all share one packing."""
+    rows = _TYPICAL_ROWS if matrices.has_weight or isinstance(matrices.rows, Size) else matrices.rows
+    return _around(micro.tiles(rows, matrices.columns, matrices.depth)[0], matrices, micro)
+
+
+def tilings(matrices: Matrices, micro: MicroKernel, most_rows: int, *, keeps_packing: bool) -> list[Tiling]:
+    """Returns the default tiling, and then the others that matter for so many rows, those most like it first."""
+    default = default_tiling(matrices, micro)
+    tiles = micro.tiles(min(most_rows, 2 * _CHUNK_ROWS), matrices.columns, matrices.depth)[:3]
+    heights = (default.rows - micro.row_step, default.rows // 2 // micro.row_step * micro.row_step)
+    starts = [default, *(replace(default, rows=rows) for rows in heights if 0 < rows < most_rows)]
+    starts += [] if keeps_packing else [_around(tile, matrices, micro) for tile in tiles]
+    found: dict[Tiling, int] = {}
+    for start in starts:
+        for distance, tiling in _variants(start, matrices, micro, most_rows):
+            found.setdefault(tiling, distance + (start != default))
+    return sorted(found, key=found.__getitem__)
+
+
+def _around(tile: RegisterTile, matrices: Matrices, micro: MicroKernel) -> Tiling:
+    """Returns the most promising tiling with this tile."""
+    is_one_tile = isinstance(matrices.rows, int) and matrices.rows <= tile.rows  # nothing is read twice
+    is_amx = "amx" in micro.features
+    row_bytes = matrices.depth * micro.left_bytes
+    aliases = is_amx and (matrices.left_row_stride or 0) * matrices.left.dtype.itemsize % _ALIASED_BYTES == 0
+    packs = aliases or not can_read_in_place(matrices, micro)
+    chunk_rows = (
+        min(_CHUNK_ROWS, _CHUNK_BYTES // row_bytes // tile.rows * tile.rows) if packs or is_amx else _CHUNK_ROWS
+    )
+    blocks = ceil_div(matrices.depth * tile.width * micro.right_bytes, micro.block_bytes)
+    return Tiling(
+        micro.name,
+        tile.rows,
+        tile.vectors,
+        chunk_rows=tile.rows if is_one_tile else max(tile.rows, chunk_rows),
+        depth_block=_depth_block(matrices.depth if is_one_tile and not is_amx else matrices.depth / blocks, micro),
+        prefetches=matrices.has_weight and (is_amx or not is_one_tile),
+        streams=is_one_tile != is_amx,
+        packs_left=packs,
+    )
+
+
+def _variants(start: Tiling, matrices: Matrices, micro: MicroKernel, most_rows: int) -> Iterator[tuple[int, Tiling]]:
+    """Yields the tilings with the same tile, each with the number of fields in which it differs from `start`."""
+    whole = _depth_block(matrices.depth, micro)
+    blocks = (2 * start.depth_block, start.depth_block / 2, whole, start.depth_block / 4)
+    chunks = (ceil_div(most_rows, parts * start.rows) * start.rows for parts in (2, 1, 4))
+    others: dict[str, list[Any]] = {
+        "depth_block": [min(_depth_block(depth, micro), whole) for depth in blocks],
+        "packs_left": [not start.packs_left] if can_read_in_place(matrices, micro) else [],
+        "chunk_rows": [
+            rows
+            for rows in (*chunks, start.rows, 96, 384)
+            if rows <= _LIMITS["chunk_rows"] and min(rows, start.chunk_rows) < most_rows
+        ],
+        "prefetches": [not start.prefetches] if matrices.has_weight else [],
+        "streams": [not start.streams],
+    }
+    for values in product(*(dict.fromkeys([getattr(start, name), *others[name]]) for name in others)):
+        changed = dict(zip(others, values, strict=True))
+        yield sum(getattr(start, name) != value for name, value in changed.items()), replace(start, **changed)
+
+
+def can_read_in_place(matrices: Matrices, micro: MicroKernel) -> bool:
+    """Says whether the micro-kernel needs no packed copy of the left operand."""
+    if not micro.can_read_left_in_place or matrices.is_gathered:
+        return False
+    return micro.depth_step == 1 or (matrices.left_row_stride is not None and matrices.depth % micro.depth_step == 0)
+
+
+def _depth_block(depth: float, micro: MicroKernel) -> int:
+    step = micro.depth_step * micro.most_unroll
+    return min(int(-(-depth // step)) * step, _LIMITS["depth_block"])

@@ -1,0 +1,27 @@
+"""Gives tests a CPU class with AMX, and a target with VNNI. Where this processor lacks those, they are emulated."""
+
+import ctypes
+import subprocess
+import tempfile
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from farm.hardware.cpu import cpu_class
+
+
+@cache
+def start_emulating():
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = Path(__file__).with_suffix(".c"), Path(folder, "emulator.so")
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", built], check=True)
+        library = ctypes.CDLL(str(built))
+    library.start_emulating()
+    return library
+
+
+def amx_class(threads=2):
+    """Returns this processor's class with AMX added."""
+    start_emulating()
+    hardware = cpu_class(threads)
+    return replace(hardware, features=tuple(dict.fromkeys((*hardware.features, "amx"))))
