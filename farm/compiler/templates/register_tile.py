@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from farm.compiler.graph.scalars import Expr
+from farm.compiler.graph.scalars import Expr, opaque
 
 _SHORTEST_VECTOR = 4
 
@@ -39,6 +39,11 @@ def when(condition: Expr) -> Iterator[None]:
         yield
 
 
+def named(value: Expr) -> Expr:
+    """Binds an integer to a variable about which TVM knows nothing. Reasoning through such chains takes it minutes."""
+    return T.Bind(opaque(tirx.convert(value)))
+
+
 def in_vectors(count: int, lanes: int, write: Callable[[Expr], None]) -> None:
     """Calls `write` for each position below `count`: in whole vectors, and then in ever shorter ones."""
     done = 0
@@ -52,7 +57,7 @@ def in_vectors(count: int, lanes: int, write: Callable[[Expr], None]) -> None:
 def share_of(number: Expr, parts: Expr, total: Expr) -> tuple[Expr, Expr]:
     """Returns where one of `parts` even shares of `total` starts and ends. `number * total` might overflow."""
     share, extra = tirx.truncdiv(total, parts), tirx.truncmod(total, parts)
-    start, end = (T.Bind(at * share + tirx.min(at, extra)) for at in (number, number + 1))
+    start, end = (named(at * share + tirx.min(at, extra)) for at in (number, number + 1))
     return start, end
 
 
