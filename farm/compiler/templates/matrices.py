@@ -11,6 +11,7 @@ from tvm.script.ir_builder import tirx as T
 
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.nodes import Node, View
+from farm.compiler.graph.quantised_weights import Dequantization
 from farm.compiler.graph.scalars import Expr
 from farm.compiler.graph.sizes import sizes_in
 from farm.compiler.graph.variables import in_tir, shape_in_tir
@@ -134,7 +135,7 @@ class _Convolution(Matrices):
 def matrices_of(kernel: FusedKernel) -> Matrices | None:
     """Returns the kernel's product, or None if it has none that the template can compute."""
     node = next((node for node in kernel.nodes if node.name in ("matmul", "conv")), None)
-    if node is None or sizes_in(node.args[1].shape[-2 if node.name == "matmul" else 0 :]):
+    if node is None or Dequantization.of(node) or sizes_in(node.args[1].shape[-2 if node.name == "matmul" else 0 :]):
         return None
     found = (_Matmul if node.name == "matmul" else _Convolution)(node, kernel)
     is_narrow = node.name == "conv" and found.count > 1 and found.columns < _FEWEST_GROUP_FILTERS

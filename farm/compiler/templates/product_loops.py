@@ -37,6 +37,7 @@ from farm.compiler.templates.register_tile import (
     RegisterTile,
     addressed_temporary,
     in_vectors,
+    named,
     prefetch,
     share_of,
     when,
@@ -93,8 +94,8 @@ class _ProductWriter:
         """Writes the loops over threads and items. The rows are shared out evenly, in chunks for every core."""
         matrices, height, panels = self._matrices, self._tile.rows, self._right.panels
         rows, all_panels = in_tir(matrices.rows), matrices.count * panels
-        work = matrices.node.size * matrices.depth
-        is_small = isinstance(work, int) and work < MIN_PARALLEL_WORK * self._tile.lanes * self._micro.depth_step
+        passes = math.inf if self._kernel.variables else matrices.count * ceil_div(matrices.rows, self._micro.row_step)
+        is_small = passes * matrices.columns * matrices.depth < MIN_PARALLEL_WORK * self._tile.lanes
         threads = 1 if is_small else self._micro.machine.cores
         is_even = isinstance(all_panels, int) and (all_panels >= 8 * threads or all_panels % threads == 0)
         fewest = 1 if is_even or not matrices.has_weight else threads
@@ -106,10 +107,10 @@ class _ProductWriter:
             own_panel = None if matrices.has_weight else self._right.panel_buffer()
             begin, end = share_of(thread, threads, chunks * in_tir(all_panels))
             with T.serial(end - begin) as number:
-                stacked, panel = T.Bind((begin + number) // panels), T.Bind((begin + number) % panels)
-                matrix = 0 if matrices.count == 1 else T.Bind(tirx.truncdiv(stacked, chunks))
+                stacked, panel = named((begin + number) // panels), named((begin + number) % panels)
+                matrix = 0 if matrices.count == 1 else named(tirx.truncdiv(stacked, chunks))
                 first, last = (x * height for x in share_of(stacked - matrix * chunks, chunks, tiles))
-                item = _Item(matrix, first, T.Bind(tirx.min(last, rows) - first), panel)
+                item = _Item(matrix, first, named(tirx.min(last, rows) - first), panel)
                 self._item(item, sums, packed, own_panel, is_new_chunk=tirx.any(number == 0, panel == 0))
                 self._epilogue(item, sums)
 

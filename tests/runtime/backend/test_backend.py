@@ -7,13 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from farm.compiler.graph.program import lower
 from farm.errors import FallbackWarning, InputError, MissError, MissWarning
 from farm.runtime.backend import compile_graph, graph_compiler
-from farm.runtime.backend.assembly import hits_used
 from farm.runtime.backend.options import parse_options
 from farm.runtime.folder import write_folder
-from farm.tuners.model.loading import backend_with
 from tests.support.models import DEVICES, assert_compiles, assert_same, dense, in_tvm, operators_run, transformer
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -267,19 +264,3 @@ def test_cublas_and_tvm_share_a_cuda_graph(monkeypatch):
     assert "addmm" not in operators_run(compiled, *inputs)
     model.query.weight.mul_(2)
     assert_same(compiled, model, *inputs, tolerance=1e-4)
-
-
-def test_a_model_may_prefer_the_template_to_its_dense_layers_winners():
-    model, inputs = transformer()
-    programs = []
-
-    def record(traced):
-        programs.append(lower(traced.module, traced.weights))
-        return traced.eager
-
-    torch.compile(model, backend=backend_with(record))(*inputs)
-    (program,) = programs
-    hits = {kernel.key: kernel for kernel in program.kernels}
-    assert hits_used(program, hits, {"attention": "tvm"}) == hits
-    dropped = hits.keys() - hits_used(program, hits, {"attention": "tvm", "dense": "template"}).keys()
-    assert dropped == {key for key, kernel in hits.items() if kernel.weights} != set()

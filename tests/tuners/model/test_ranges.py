@@ -108,7 +108,7 @@ def test_each_call_runs_the_tiling_of_its_rows_on_one_packed_weight(tuned, tmp_p
         packers.update(packer.key for packer in built.packers.values())
 
         def main(*arguments):
-            heights.append(candidate["tilings"][0]["rows"])
+            heights.append(candidate["rows"])
             built.main(*arguments)
 
         return BuiltFunction({"main": main}, built.packers)
@@ -124,7 +124,9 @@ def test_each_call_runs_the_tiling_of_its_rows_on_one_packed_weight(tuned, tmp_p
 
 
 @pytest.mark.parametrize("tuned", ["cpu"], indirect=True)
-@pytest.mark.parametrize("fault", [{"rows": 0}, {"chunk_rows": 10**9}, {"vectors": 1}, {"depth_block": "4"}, None])
+@pytest.mark.parametrize(
+    "fault", [{"rows": 0}, {"chunk_rows": 10**9}, {"template": "tiling"}, {"depth_block": "4"}, None]
+)
 def test_a_bad_or_absent_tiling_is_a_miss(tuned, tmp_path, fault):
     def change(winner, definition):
         return (fault and {"candidate": winner.candidate | fault}) if "layer" in definition else {}
