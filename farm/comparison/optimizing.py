@@ -56,22 +56,18 @@ class Workspace:
         Returns whether there is anything to tune, and how the run ended. Raises FarmError if it fails or hangs.
         """
         self.forget_capture()
-        fingerprint, before = self._fingerprint(), dict(os.environ)
+        fingerprint, ending = self._fingerprint(), None
         session = CaptureSession(self.campaign, jit=jit)
-        settings = dict(os.environ.items() - before.items())
-        os.environ.clear()  # the session's variables are for the program alone, not for the workers
-        os.environ.update(before)
-        ending = None
         try:
-            ending = self._program.run(program_environment(self._program.environment) | settings)
+            ending = self._program.run(program_environment(os.environ))
         finally:
-            has_launches = session.finish(is_whole=ending is not None and ending.status == 0, keep_edits=keep_edits)
+            session.finish(is_whole=ending is not None and ending.status == 0, keep_edits=keep_edits)
         if ending.status != 0:
-            kept = f"\nWhat it launched until then is kept in {self.campaign}." if has_launches else ""
+            kept = f"\nWhat it launched until then is kept in {self.campaign}." if session.has_entries else ""
             raise FarmError(ending.describe_failure("while it was being captured") + kept)
-        if has_launches:
+        if session.has_entries:
             self._state.write_bytes(fingerprint)
-        return has_launches, ending
+        return session.has_entries, ending
 
     def plan(self, minutes: float | None) -> Plan:
         """Plans the campaign with a limit of `minutes`. Without one, a budget that the user has written in it holds."""

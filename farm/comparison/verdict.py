@@ -27,7 +27,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_interval(change: Change) -> str:
-    return f"{change.low:.2f}x to {change.high:.2f}x"
+    return f"{change.low:.2f}x to {change.high:.2f}x" if change.low >= 0.01 else "unbounded"
 
 
 def _main_finding(comparison: Comparison) -> str:
@@ -38,7 +38,8 @@ def _main_finding(comparison: Comparison) -> str:
         return f"The winners make {what} slower: {change.speedup:.2f}x as fast ({format_interval(change)})."
     if change.high >= _WIDE_INTERVAL:
         return (
-            f"No gain was shown: the runs are too noisy to tell ({format_interval(change)} for {what}). "
+            f"No gain was shown: the runs are too noisy to tell (the interval for {what} is "
+            f"{format_interval(change)}). "
             "Use a quiet machine, a longer program or more --rounds."
         )
     gains_elsewhere = (comparison.start_up and comparison.start_up.is_gain) or _starts_sooner(comparison)
