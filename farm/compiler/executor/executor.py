@@ -7,6 +7,7 @@ Kernels check no argument, so each takes any tensor that starts at the right add
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from operator import itemgetter
 from typing import Any
@@ -42,7 +43,7 @@ class Executor:
     def __init__(
         self, program: Program, compiled: Mapping[str, BuiltFunction], threads: int, cuda_graphs: bool
     ) -> None:
-        self._graph, self._threads = program.graph, threads
+        self._program, self._compiled, self._graph, self._threads = program, compiled, program.graph, threads
         self._device = program.graph.device
         self._captures = cuda_graphs and is_capturable(program)
         self._returned = list(dict.fromkeys(view.node for view in self._graph.outputs if isinstance(view, View)))
@@ -70,6 +71,17 @@ class Executor:
             return self._call(args, 0)
         with torch.cuda.device(self._device):
             return self._call(args, torch.cuda.current_stream().cuda_stream)
+
+    @property
+    def stored_integers(self) -> dict[torch.fx.Node, View]:
+        """Returns the 8-bit integers that pass from one kernel to another, such as quantised activations."""
+        results = {kernel.output for kernel in self._program.kernels}
+        return {node: view for node, view in self._graph.integers.items() if view.node in results}
+
+    def returning(self, views: Sequence[View]) -> "Executor":
+        """Returns an executor of the same kernels and weights, whose outputs are these views of the steps' results."""
+        program = replace(self._program, graph=replace(self._graph, outputs=list(views)))
+        return Executor(program, self._compiled, self._threads, cuda_graphs=False)
 
     def _call(self, args: Sequence[Any], stream: int) -> list[Any]:
         symbols = self._graph.symbols.values(args)

@@ -31,7 +31,7 @@ def _fits(dtype: torch.dtype, low: Any, high: Any) -> bool:
 @pattern("_to_copy", "convert_element_type")
 def _round_and_clamp(call: AtenCall, x: View, *_: Any) -> View | None:
     """Makes one node of `clamp(round(x) + zero).to(int8)`, whose separate nodes would be too large to fuse."""
-    if not (clamped := operands_of(x, "clamp")) or not _fits(call.dtype, *clamped[1:]):
+    if x.dtype == torch.float64 or not (clamped := operands_of(x, "clamp")) or not _fits(call.dtype, *clamped[1:]):
         return None
     value, zero = operands_of(clamped[0], "add") or (clamped[0], 0)
     zero = 0 if _is_zero(zero) else zero
@@ -65,7 +65,7 @@ def _is_zero(x: Any) -> bool:
     if not isinstance(x, View):
         return False
     match x.node.name, x.node.args:
-        case ("cast" | "_to_copy.default", (source, *_)):
+        case ("cast" | "aten._to_copy.default", (source, *_)):
             return _is_zero(source)
         case ("zeros_like.default", _) | ("full_like.default", (_, 0)) | ("_filled", (0, *_)):
             return True

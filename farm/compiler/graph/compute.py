@@ -26,6 +26,7 @@ from farm.compiler.graph.sizes import Size
 from farm.compiler.graph.variables import in_tir, shape_in_tir
 
 _Term = Callable[[Index, Index], Expr]  # from the index of a result and the steps of its reduction
+_ROUNDER = 1.5 * 2**23  # around which float32 holds exactly the integers
 
 
 class NodeExpressions:
@@ -77,13 +78,17 @@ class NodeExpressions:
         return lambda index: scalars.convert(operands(index)[0], node.dtype)
 
     def quantize(self, node: Node, x: View, *_: Any) -> LazyValue:
-        """Computes `clamp(round(x) + zero, low, high)` as 8-bit integers. As in PyTorch, NaN becomes 0."""
+        """Computes `clamp(round(x) + zero, low, high)` as 8-bit integers.
+
+        Adding `_ROUNDER` leaves the rounded number in the lowest bits, and unlike TVM's own rounding it vectorises. The
+        usual NaN has zeros there, and so becomes 0, as in PyTorch.
+        """
         operands = self._operands.of_pointwise(node, x.dtype)
 
         def value(index: Index) -> Expr:
             number, zero, low, high, dtype = operands(index)
-            bounded = opaque(clamp(tirx.nearbyint(number) + zero, low, high))
-            return opaque(tirx.Select(scalars.is_nan(bounded), like(low, 0), bounded).astype("int32")).astype(dtype)
+            bounded = opaque(clamp(opaque(number), low - zero, high - zero))
+            return scalars.reinterpret("int32", opaque(bounded + like(low, _ROUNDER)) + zero).astype(dtype)
 
         return value
 

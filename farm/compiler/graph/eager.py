@@ -46,7 +46,7 @@ def integer_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _quantize(x: Tensor, zero: Tensor | int, low: int, high: int, dtype: str) -> Tensor:
-    return (x.round() + zero).clamp(low, high).to(getattr(torch, dtype))
+    return (x.float().round() + zero).clamp(low, high).round().to(getattr(torch, dtype))
 
 
 def _conv(

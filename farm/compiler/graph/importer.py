@@ -55,6 +55,7 @@ class ImportedGraph:
     device: torch.device  # where the kernels' tensors are
     leaves_device: bool  # whether a tensor that is not static is on another device
     symbols: SymbolTable  # which is empty if all shapes are fixed
+    integers: dict[fx.Node, View]  # the 8-bit integers that it computes in each call, by their FX nodes
 
 
 def import_graph(
@@ -108,6 +109,7 @@ class _Importer:
             self._device,
             leaves,
             self._symbols,
+            {x: view for x, view in self._values.items() if _is_computed_bytes(view)},
         )
 
     def _input(self, node: fx.Node) -> Any:
@@ -246,6 +248,10 @@ class _Importer:
         """Returns an output of a standalone graph, which is contiguous and written by a kernel."""
         view = self._values[node]
         return view if view.is_contiguous and view.node.kind != "pytorch" else self._build.copy(view)
+
+
+def _is_computed_bytes(value: Any) -> bool:
+    return isinstance(value, View) and value.dtype in BYTE_DTYPES and value.node.name in ("quantize", "cast")
 
 
 def _example_or_zero(node: fx.Node) -> Any:

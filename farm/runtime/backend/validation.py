@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from farm.compiler.executor.executor import Executor
 from farm.compiler.graph.importer import KNOWN_NAMESPACES
 from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.measure.interleaved import Timings, time_interleaved
+from farm.runtime.backend.guided_rounding import Guide, guide_for
 from farm.runtime.backend.probes import asserted_inputs, probe_inputs
 from farm.runtime.backend.rounding import NoisyRuns, typical_magnitude
 
@@ -35,18 +37,30 @@ def traced_disagreement(runner: GraphRunner, traced: Traced) -> str | None:
         fixed = [a or b for a, b in zip(fixed, asserted_inputs(traced.module), strict=True)]
     if traced.is_random:  # each run then draws the numbers that the real call will
         runner, eager = (torch.random.fork_rng(gpus)(each) for each in (runner, eager))
-    return disagreement(runner, eager, traced.inputs, fixed)
+    guide = guide_for(runner, traced.module, _tolerance) if isinstance(runner, Executor) else None
+    return disagreement(runner, eager, traced.inputs, fixed, guide)
 
 
 def disagreement(
-    runner: GraphRunner, eager: GraphRunner, inputs: Sequence[torch.Tensor], fixed: Sequence[bool]
+    runner: GraphRunner,
+    eager: GraphRunner,
+    inputs: Sequence[torch.Tensor],
+    fixed: Sequence[bool],
+    guide: Guide | None = None,
 ) -> str | None:
     """Describes an output in which `runner` differs from `eager` by more than rounding, or returns None.
 
     They are compared on `inputs`, and again with random values in those that are not `fixed`. That usually takes two
-    calls of each. Weights should be fixed, and on a GPU so must the `asserted_inputs`.
+    calls of each. Weights should be fixed, and on a GPU so must the `asserted_inputs`. A quantised graph has a `guide`,
+    which gives what runs in place of `eager`.
     """
-    if problem := difference(runner(inputs), eager(inputs), NoisyRuns(eager, inputs, fixed)):
+
+    def compared(values: Sequence[torch.Tensor], expected: Sequence[Any] | None = None) -> str | None:
+        actual, reference = runner(values), guide(values) if guide else eager
+        expected = reference(values) if guide or expected is None else expected
+        return difference(actual, expected, NoisyRuns(reference, values, fixed))
+
+    if problem := compared(inputs):
         return problem
     for integers in (True, False):
         was_run = False
@@ -57,7 +71,7 @@ def disagreement(
                 expected = eager(probes)
             except (RuntimeError, IndexError, ValueError):  # the graph does not take such values
                 continue
-            if problem := difference(runner(probes), expected, NoisyRuns(eager, probes, fixed)):
+            if problem := compared(probes, expected):
                 return f"{problem} on random inputs"
             was_run = True
             if all(_shows_something(x) for x in expected if torch.is_tensor(x) and x.is_floating_point()):
@@ -104,9 +118,7 @@ class _Output:
 
     def __init__(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
         self.size = expected.numel()
-        is_coarse = expected.is_cuda or expected.element_size() < 4
-        actual, self._expected = _comparable(actual), _comparable(expected)
-        self._relative = _COARSE_TOLERANCE if is_coarse else _TOLERANCE
+        actual, self._expected, self._relative = _comparable(actual), _comparable(expected), _relative(expected)
         is_float = self._expected.is_floating_point()
         self._absolute = self._relative * typical_magnitude(self._expected) + 1e-6 if is_float else 0
         self._actual, self._outside = actual, self._differs(actual)
@@ -118,8 +130,8 @@ class _Output:
 
         A few runs do not tip every element that lies at a threshold, so one may be left for every four that they tip.
 
-        In a quantised graph, a value that rounds to the neighbouring integer moves the next layer's inputs enough to
-        tip more of them, until every element is off by a random amount. So there, the sizes of the errors are compared.
+        In a quantised graph, values that round to a neighbouring integer put every element off by a random amount,
+        unless the rounding is guided. So there, the sizes of the errors are compared.
         """
         noisy = _comparable(noisy)
         moved = self._differs(noisy)
@@ -144,6 +156,16 @@ class _Output:
         if not values.is_floating_point():
             return values != self._expected
         return ~torch.isclose(values, self._expected, self._relative, self._absolute, equal_nan=True)
+
+
+def _relative(expected: torch.Tensor) -> float:
+    return _COARSE_TOLERANCE if expected.is_cuda or expected.element_size() < 4 else _TOLERANCE
+
+
+def _tolerance(expected: torch.Tensor) -> torch.Tensor:
+    """Returns how far each finite element of a tensor of floats may be off."""
+    values = _comparable(expected)
+    return _relative(expected) * (values.abs().nan_to_num(0, 0) + typical_magnitude(values))
 
 
 def _comparable(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,10 +3,14 @@
 import pytest
 import torch
 
+from farm.compiler.executor.executor import Executor
+from farm.errors import FallbackWarning
 from farm.measure.outcomes import WrongResultError
+from farm.runtime.backend import graph_compiler
 from farm.runtime.backend.validation import disagreement
 from farm.tuners.model.bench import ModelOutputs
 from farm.tuners.user_model import UserModel
+from tests.support.models import in_tvm
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -58,3 +62,24 @@ def test_a_fault_is_found_among_other_roundings(fault):
     assert "output 0" in problem_with(ours, x)
     with pytest.raises(WrongResultError):
         ModelOutputs(UserModel(Layers(), (x,)), [Layers()(x)]).require([ours(x)])
+
+
+@pytest.mark.parametrize("error", [2**-21, 0.01])
+def test_the_backend_finds_a_fault_that_is_smaller_than_the_cost_of_quantising(monkeypatch, error):
+    def build(program, *_):
+        """Moves each divisor by a rounding and the last by `error`, and runs the kernels in their PyTorch form."""
+        last = program.kernels[-1].output
+        for node in program.graph.nodes:
+            if node.name == "div":
+                node.args = (node.args[0], node.args[1] * (1 + (error if node is last else 2**-21)))
+        return Executor(program, {}, 1, False)
+
+    monkeypatch.setattr(graph_compiler, "build_executor", build)
+    monkeypatch.setattr(graph_compiler, "get_value", lambda _: None)
+    monkeypatch.setattr(graph_compiler, "put_value", lambda *_: None)
+    model, x = Layers(), torch.randn(32, 96)
+    if error > 1e-3:
+        with pytest.warns(FallbackWarning, match="disagrees"):
+            in_tvm(model)(x)
+    else:
+        assert (in_tvm(model)(x) - model(x)).norm() > 0.005 * model(x).norm()
