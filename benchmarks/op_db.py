@@ -11,6 +11,7 @@ Each case that is not right gets a line, and the last line is the counts as JSON
 """
 
 import argparse
+import gc
 import json
 import logging
 import math
@@ -191,6 +192,8 @@ def name_of(case):
 
 def serve(connection, options):
     """Checks the cases that it is sent. Builds are cached for as long as the process lives."""
+    gc.freeze()  # the operator database is large, and every full collection would go through it
+    gc.set_threshold(20_000)
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
@@ -198,6 +201,7 @@ def serve(connection, options):
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         while case := connection.recv():
             connection.send(check_case(case, options, connection.send))
+    gc.unfreeze()  # or Triton reports its objects as leaked
 
 
 def outcomes(cases, options):

@@ -1,3 +1,4 @@
+import atexit
 import compileall
 import gc
 import os
@@ -38,6 +39,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
         gc.set_threshold(20_000)
         gc.enable()
 

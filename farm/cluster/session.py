@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 from urllib.parse import urlsplit
 
 from farm.cluster.cleanup import cleanup_process
@@ -92,7 +93,7 @@ def _private_cluster() -> Iterator[None]:
             import ray
 
             cleanup.callback(ray.shutdown)
-            with _any_agent_port():
+            with _only_needed_services():
                 ray.init(
                     address="local",
                     num_cpus=len(os.sched_getaffinity(0)),
@@ -107,19 +108,20 @@ def _private_cluster() -> Iterator[None]:
 
 
 @contextmanager
-def _any_agent_port() -> Iterator[None]:
-    """Has `ray.init` choose a free port for its agent.
+def _only_needed_services() -> Iterator[None]:
+    """Has `ray.init` start only the processes that a campaign needs, and choose a free port for its agent.
 
-    It has no option for that, and with the fixed port taken, a cluster that starts later could run no submitted job.
+    It has no option for either. The autoscaler, the log monitor and the dashboard's server would take seconds to start.
+    With the fixed port taken, a cluster that starts later could run no submitted job.
     """
-    from ray._private import parameter
+    from ray._private import node, parameter
 
-    original = parameter.RayParams
-    vars(parameter)["RayParams"] = partial(original, dashboard_agent_listen_port=0)
-    try:
+    options = {"dashboard_agent_listen_port": 0, "no_monitor": True, "include_log_monitor": is_verbose()}
+    with (
+        mock.patch.object(parameter, "RayParams", partial(parameter.RayParams, **options)),
+        mock.patch.object(node.Node, "start_api_server", create=True),
+    ):
         yield
-    finally:
-        vars(parameter)["RayParams"] = original
 
 
 def _logging_options() -> dict[str, int]:
