@@ -21,6 +21,8 @@ from farm.tuners.registry import is_model, tuner_named
 
 T = TypeVar("T")
 
+_FULL_SHARE, _LEAST_FRACTION = 0.1, 1 / 8  # the share that gets all the default trials, and the least part of them
+
 Shortlist = dict[str, tuple[float, Candidate]]  # by key: the log of a candidate's slowdown, and the candidate
 TaskStage = Literal["waiting", "resolving", "searching", "final", "done", "failed"]
 
@@ -164,14 +166,23 @@ def joined(ours: Task, theirs: Task) -> Task:
 
 
 def with_settings(task: Task, item: Item) -> Task:
-    """Applies an entry's weight and timeouts to a task that was discovered for it."""
+    """Applies an entry's weight, share and timeouts to a task that was discovered for it."""
     return replace(
         task,
         cases=tuple(replace(case, weight=case.weight * item.weight) for case in task.cases),
+        default_trials=_default_trials(task, item.share),
         build_seconds=item.timeouts.build or task.build_seconds,
         has_set_timeout=item.timeouts.build is not None,
         run_seconds=item.timeouts.run or task.run_seconds,
     )
+
+
+def _default_trials(task: Task, share: float | None) -> int | None:
+    """Returns a task's default trials, which are fewer if its entry takes little of a program's time."""
+    if task.default_trials is None or share is None or share >= _FULL_SHARE:
+        return task.default_trials
+    scaled = round(task.default_trials * max(share / _FULL_SHARE, _LEAST_FRACTION))
+    return min(task.default_trials, max(scaled, len(task.stock), 1))
 
 
 def _union(first: tuple[T, ...], second: tuple[T, ...]) -> tuple[T, ...]:

@@ -37,7 +37,7 @@ def load_captured(path: Path, /, **shape: int) -> tuple["CapturedModule", tuple[
 
 
 class CapturedModule(torch.nn.Module):
-    """Runs a captured graph. It takes the tensors that are no weights, and then the symbols that are no tensor's size.
+    """Runs a captured graph. It takes the tensors that are no weights, and then the symbols that are no size or stride.
 
     Tracing the graph a second time would not always give the same graph, and its winners would then be misses. So
     `compiled` has Dynamo trace only the inputs, and gives the backend the captured nodes.
@@ -85,9 +85,10 @@ class _StoredGraph:
         self.weights = [position for position, role in enumerate(roles) if role in ("parameter", "buffer")]
         self.inputs = [position for position, role in enumerate(roles) if role == "input"]
         self._dimensions = {
-            size: (position, dimension)
+            size: (position, getter, dimension)
+            for key, getter in (("strides", torch.Tensor.stride), ("shape", torch.Tensor.size))
             for position in reversed(self.inputs)
-            for dimension, size in enumerate(self._placeholders[position]["example"]["shape"])
+            for dimension, size in enumerate(self._placeholders[position]["example"][key])
             if isinstance(size, str)
         }
         self.integers = [symbol for symbol in stored["symbols"] if symbol not in self._dimensions]
@@ -140,7 +141,7 @@ class _StoredGraph:
         """Returns the tensors by their positions in the captured graph, and the values of the symbols."""
         remaining = iter(values)
         tensors = dict(zip([*self.weights, *self.inputs], remaining, strict=False))
-        sizes = {symbol: tensors[position].shape[at] for symbol, (position, at) in self._dimensions.items()}
+        sizes = {symbol: getter(tensors[position], at) for symbol, (position, getter, at) in self._dimensions.items()}
         return tensors, sizes | dict(zip(self.integers, remaining, strict=True))
 
     def _arguments(self, tensors: dict[int, Any], symbols: dict[str, Any]) -> list[Any]:

@@ -19,7 +19,7 @@ from farm.hardware.classes import parse_class
 from farm.hardware.roofline import estimated_microseconds
 from farm.measure.peaks import measure_peak
 from farm.records.types import Work
-from farm.runtime.capture.graphs.decoding import autocast_of, empty_tensor, inputs_of, runnable_graph
+from farm.runtime.capture.graphs.decoding import GraphDecoder, autocast_of, empty_tensor, inputs_of
 from farm.runtime.capture.graphs.sizes import evaluate
 
 
@@ -28,8 +28,9 @@ def graph_work(stored: Json, symbols: Mapping[str, int], backward: bool) -> Work
 
     That is reading its inputs and writing its results once. It runs the graph on tensors that hold no memory.
     """
-    graph, examples = runnable_graph(stored["nodes"]), [node["example"] for node in inputs_of(stored)]
+    examples = [node["example"] for node in inputs_of(stored)]
     with FakeTensorMode(allow_non_fake_inputs=True), FlopCounterMode(display=False) as counter:
+        graph = GraphDecoder(symbols, folds=True).module(stored["nodes"])
         inputs = [
             evaluate(x["size"], symbols)
             if "size" in x
@@ -73,7 +74,7 @@ def least_seconds(call: Json) -> float | None:
     if "bytes" in call:
         return call["bytes"] / measure_peak("cuda", "float32")["bandwidth"]
     works = []
-    with suppress(RuntimeError):  # such as a shape that depends on the data
+    with suppress(Exception):  # it needs real tensors, as for a shape that depends on the data
         works = [graph_work(call["graph"], symbols, call["backward"]) for symbols in call["sizes"]]
     if not works:
         return None

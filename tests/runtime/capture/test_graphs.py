@@ -114,6 +114,32 @@ def test_sizes_that_must_be_multiples_count_in_steps_and_an_integer_is_a_range(c
 
 
 @pytest.mark.slow
+def test_a_slices_stride_follows_its_size_and_its_offset_is_no_range(captured):
+    def program(backend):
+        compiled = torch.compile(lambda x: x * 2, backend=backend)
+        for length, offset in ((4, 2), (6, 5), (7, 3)):
+            compiled(torch.rand(3, 2 * length)[:, offset : offset + length])
+
+    seen = captured(program)
+    assert [entry["ranges"] for entry in captured.entries] == [{"x_dim1": {"from": 4, "to": 7}}]
+    assert covered(captured, seen.outlines) == [True, True]
+
+
+def test_a_graph_whose_integer_was_fixed_in_tracing_is_a_hit(captured):
+    def step(cache, at):
+        cache[:, at] = 1
+        return cache[:, : at + 1].sum(1)
+
+    def program(backend):
+        for at in (2, 3):
+            torch.compile(step, backend=backend)(torch.rand(2, 8), at)
+
+    seen = captured(program)
+    assert covered(captured, seen.outlines) == [False, True]
+    assert seen.keys[0] in [captured.retraced(request).keys[0] for request in captured.requests]
+
+
+@pytest.mark.slow
 def test_a_training_graph_keeps_its_subgraphs_autocast_and_gradients(captured):
     def program(backend):
         def step(x, labels):

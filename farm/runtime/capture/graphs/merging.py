@@ -121,12 +121,13 @@ def _absorb(general: _Logged, special: _Logged) -> bool:
     if any(one != other and index not in varying for index, (one, other) in numbers):
         return False
     symbols_at = {each["index"]: symbol for symbol, each in theirs["symbols"].items()}
-    indices = {symbol: each["index"] for symbol, each in ours["symbols"].items()}
+    indices = {symbol: each["index"] for symbol, each in ours["symbols"].items() if "value" not in each}
+    unused = {symbol: each["value"] for symbol, each in ours["symbols"].items() if "value" in each}
     if any(index is None or (index in theirs["varying"] and index not in symbols_at) for index in indices.values()):
         return False
     calls: Counter[frozenset[tuple[str, int]]] = Counter()
     for sizes, count in special.calls.items():
-        values = {
+        values = unused | {
             symbol: dict(sizes)[symbols_at[index]] if index in symbols_at else int(theirs["numbers"][index])
             for symbol, index in indices.items()
         }

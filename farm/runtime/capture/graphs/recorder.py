@@ -16,7 +16,8 @@ from farm.hardware.classes import HardwareClass
 from farm.hardware.devices import DEVICE_TYPES, device_class
 from farm.runtime.capture.graphs.contents import summarise
 from farm.runtime.capture.graphs.decoding import inputs_of
-from farm.runtime.capture.graphs.encoding import encode_graph, encode_guards, held_tensors, symbol_positions
+from farm.runtime.capture.graphs.encoding import encode_graph, encode_guards, held_tensors
+from farm.runtime.capture.graphs.symbols import describe_symbols
 from farm.runtime.capture.session import CaptureSettings, UnreplayableError
 from farm.runtime.inductor.graphs import computes_nothing, graph_key
 from farm.runtime.inductor.outlines import Outline
@@ -47,7 +48,6 @@ class RecordedGraph:
         self._event: Json | None = None
         self._refusal: Exception | None = None
         try:
-            self._symbols = symbol_positions(inputs)
             self._layouts = _block_mask_positions(graph)
             self._held = list(held_tensors(graph).values())
             self._event = None if computes_nothing(graph) else self._described(kind, graph, inputs)
@@ -94,7 +94,7 @@ class RecordedGraph:
             "name": self._name,
             "key": graph_key(graph, inputs),
             "stored": stored,
-            "symbols": _described_symbols(graph, stored, outline),
+            "symbols": describe_symbols(graph, inputs, stored, outline),
             "guards": encode_guards(inputs),
             "outline": outline.key,
             "numbers": list(map(repr, outline.numbers)),
@@ -116,7 +116,7 @@ class RecordedGraph:
                 self._refusal = None
 
     def _log_call(self, event: Json, arguments: Sequence[Any]) -> None:
-        sizes = {name: arguments[position] for name, position in self._symbols.items()}
+        sizes = {symbol: x.get("value", arguments[x["position"]]) for symbol, x in event["symbols"].items()}
         size = math.prod(max(value, 1) for value in sizes.values())
         is_larger = size > self._largest * (_GROWTH if self._samples >= _FREE_SAMPLES else 1)
         if is_larger and not (event["stored"]["device"] == "cuda" and torch.cuda.is_current_stream_capturing()):
@@ -162,33 +162,3 @@ def _block_mask_positions(graph: GraphModule) -> set[int]:
     calls = (node for node in graph.graph.nodes if getattr(node.target, "__name__", "") == "flex_attention")
     parts = {part for node in calls for part in node.args[4] if isinstance(part, torch.fx.Node)}
     return {position for position, node in enumerate(graph.graph.find_nodes(op="placeholder")) if node in parts}
-
-
-def _described_symbols(graph: GraphModule, stored: Json, outline: Outline) -> Json:
-    """Returns each symbol's name for the user, whether it is a tensor's size, and its index in the outline."""
-    placeholders, examples = graph.graph.find_nodes(op="placeholder"), [x["example"] for x in inputs_of(stored)]
-    indices = {}
-    for index, (position, dimension) in reversed(outline.inputs.items()):
-        size = examples[position].get("size") if dimension is None else examples[position]["shape"][dimension]
-        if isinstance(size, str):
-            indices[size] = index
-    symbols: Json = {}
-    for node, example in zip(placeholders, examples, strict=False):
-        if isinstance(symbol := example.get("size"), str) and symbol not in symbols:
-            symbols[symbol] = {
-                "name": _source_name(node) or symbol,
-                "is_size": any(symbol in each.get("shape", ()) for each in examples),
-                "index": indices.get(symbol),
-            }
-    return symbols
-
-
-def _source_name(node: torch.fx.Node) -> str:
-    """Names an integer after where the program has it: `L['batch'].tokens[0].size()[1]` gives tokens_0_dim1."""
-    source = str(getattr(getattr(node, "_dynamo_source", None), "name", ""))
-    source = re.sub(
-        r"\.(size|stride)\(\)\[(\d+)\]", lambda found: f" 0{found[1].replace('size', 'dim')}{found[2]}", source
-    )
-    words = re.findall(r"\w+", source, re.ASCII)
-    last = max((at for at, word in enumerate(words) if word.isidentifier()), default=len(words))
-    return "_".join(words[last:]).replace("_0dim", "_dim").replace("_0stride", "_stride")
