@@ -47,10 +47,10 @@ def rows_of(kernel: FusedKernel) -> Any:
 
 
 def _dense(kernel: FusedKernel) -> Matrices | None:
-    """Returns the kernel's product if that is one matrix times a weight, and is not summed in 64 bits."""
+    """Returns the kernel's product if that is one matrix times a plain weight, and is not summed in 64 bits."""
     found = matrices_of(kernel)
     is_dense = found and found.has_weight and found.node.name == "matmul" and tuple(found.node.args[3]) == (0, 1)
-    return found if found and is_dense and found.left.dtype in _INPUT_DTYPES else None
+    return found if found and is_dense and not found.dequantization and found.left.dtype in _INPUT_DTYPES else None
 
 
 _INPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8)

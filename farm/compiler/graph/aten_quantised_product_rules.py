@@ -12,9 +12,12 @@ from farm.compiler.graph.affine import BYTE_DTYPES, Affine, affine_form, grouped
 from farm.compiler.graph.aten_rules import AtenCall, BetterInPyTorchError, pattern, require, rule
 from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.nodes import View
+from farm.compiler.graph.quantised_weights import Dequantization, unpacked_int4, within_four_bits
 from farm.compiler.graph.scalars import working_dtype
 
 _MAX_DEPTH = 2**31 // (255 * 128)  # up to which no sum of products overflows 32 bits
+_GROUP_STEP = 8  # a kernel reads up to this many integers at once, which must be of one group
+_INT4_GROUP_SIZES = (32, 64, 128, 256)
 
 
 def _is_shallow(depth: Any) -> bool:
@@ -46,16 +49,57 @@ def _quantized_matmul(call: AtenCall, a: View, b: View, bias: View | None = None
     a = build.reshape(a, (math.prod(a.shape[:-1]), depth))
     left = affine_form(a)
     takes_integers = weight.integers.dtype == torch.int8 and weight.integers.shape[1] == 1 and _is_shallow(depth)
-    if not (left and left.is_uniform_in_rows and takes_integers):
+    bits = 4 if weight.integers.node.function is within_four_bits else 8
+    if left and left.is_uniform_in_rows and takes_integers and bits == 8:
+        product = _affine_product(call.widened, left, weight)
+        product = call.widened.pointwise("add", product, bias) if bias else product
+        return build.reshape(build.cast(product, call.dtype), call.shape)
+    columns, groups, size = weight.integers.shape
+    if groups > 1 and size % _GROUP_STEP:
         return None
-    product = _affine_product(call.widened, left, weight)
-    product = call.widened.pointwise("add", product, bias) if bias else product
-    return build.reshape(build.cast(product, call.dtype), call.shape)
+
+    def by_group(x: Any) -> Any:
+        return build.reshape(x.narrow(2, 0, 1), (columns, groups)).permute((1, 0)) if isinstance(x, View) else x
+
+    form = Dequantization(bits, groups, by_group(weight.zero), by_group(weight.scale))
+    integers = build.reshape(weight.integers, (columns, depth))
+    return build.reshape(_weight_only_product(build, a, integers, form, bias), call.shape)
 
 
 @pattern("addmm.default")
 def _quantized_add_matmul(call: AtenCall, bias: View, a: View, b: View, beta: float, alpha: float) -> View | None:
     return _quantized_matmul(call, a, b, bias) if beta == alpha == 1 else None
+
+
+@rule("_weight_int8pack_mm.default")
+def _int8_weight_matmul(call: AtenCall, a: View, integers: View, scales: View) -> View:
+    if call.device != "cpu" or not (integers.is_static and scales.is_static):
+        raise BetterInPyTorchError
+    return _weight_only_product(call.build, a, integers, Dequantization(8, 1, scale=scales.unsqueeze(0)))
+
+
+@rule("_weight_int4pack_mm_for_cpu.default")
+def _int4_weight_matmul(call: AtenCall, a: View, packed: View, size: int, parameters: View) -> View:
+    """Takes a scale and an offset for each [group, column]. PyTorch refuses all that this leaves to it."""
+    groups, columns, _ = parameters.shape
+    is_valid = size in _INT4_GROUP_SIZES and groups * size == a.shape[1] and columns == call.shape[1]
+    if not (packed.is_static and parameters.is_static and is_valid and columns % 16 == 0):
+        raise BetterInPyTorchError
+    integers = call.build.in_pytorch(unpacked_int4, [packed], (columns, a.shape[1]), torch.uint8)
+    scale, offset = (call.build.reshape(parameters.narrow(2, n, 1), (groups, columns)) for n in (0, 1))
+    return _weight_only_product(call.build, a, integers, Dequantization(4, groups, 8, scale, offset))
+
+
+def _weight_only_product(
+    build: GraphBuilder, a: View, integers: View, form: Dequantization, bias: View | None = None
+) -> View:
+    """Multiplies floats by the weight that `form` makes of `integers`, which are [column, depth]."""
+    parameters = (
+        build.in_pytorch(torch.clone, [x], x.shape, x.dtype) if isinstance(x, View) else x for x in form.parameters
+    )
+    shape, weight = (a.shape[0], integers.shape[0]), build.unsliced(integers).permute((1, 0))
+    args = [build.unsliced(a), weight, bias and bias.expand(shape), (0, 1), None, [*form[:2], *parameters]]
+    return build.in_tvm("anchor", "matmul", args, shape, a.dtype)
 
 
 def _affine_product(call: AtenCall, left: Affine, weight: Affine) -> View:

@@ -195,6 +195,8 @@ def _overwrite_slice(
 ) -> View:
     """Concatenates what lies before the slice, the new part, and what lies after it."""
     require(step == 1)
+    if part.shape == x.shape:  # which holds at any run-time size
+        return call.build.cast(part, call.dtype)
     start, end, _ = slice(start, end).indices(x.shape[axis])
     end = max(start, end)
     before, after = x.narrow(axis, 0, start), x.narrow(axis, end, x.shape[axis] - end)

@@ -11,6 +11,7 @@ import torch
 from farm.canonical import Json, digest
 from farm.compiler.graph.eager import eager_function
 from farm.compiler.graph.nodes import Node, Shape, View
+from farm.compiler.graph.quantised_weights import Dequantization
 from farm.compiler.graph.scalars import dtype_name
 from farm.compiler.graph.sizes import Monomial, Size, Symbol, SymbolValues, polynomial, sizes_in, typical
 
@@ -38,8 +39,12 @@ class FusedKernel:
 
     @property
     def weights(self) -> list[int]:
-        """Returns the positions of the parameters that a schedule may repack: the static right operands of products."""
+        """Returns the positions of the parameters that a schedule may repack: the static right operands of products.
+
+        Those of a quantised weight include its scales, zeros and offsets.
+        """
         second = [node.args[1] for node in self.nodes if node.name in ("matmul", "conv")]
+        second += [x for form in filter(None, map(Dequantization.of, self.nodes)) for x in form if isinstance(x, View)]
         return [self.inputs.index(view) for view in second if view.is_static]
 
     @cached_property

@@ -45,6 +45,7 @@ class Matrices(ABC):
         self.left: View = node.args[0]
         self.right: View = node.args[1]
         self.bias: View | None = node.args[2]
+        self.dequantization = Dequantization.of(node)
         readers = sum(view == self.right for other in kernel.nodes for view in other.operands())
         # Whether the right operand can be packed ahead of time, in place of the original.
         self.has_weight = self.right.is_static and readers == 1 and self.right.is_dense
@@ -135,9 +136,11 @@ class _Convolution(Matrices):
 def matrices_of(kernel: FusedKernel) -> Matrices | None:
     """Returns the kernel's product, or None if it has none that the template can compute."""
     node = next((node for node in kernel.nodes if node.name in ("matmul", "conv")), None)
-    if node is None or Dequantization.of(node) or sizes_in(node.args[1].shape[-2 if node.name == "matmul" else 0 :]):
+    if node is None or sizes_in(node.args[1].shape[-2 if node.name == "matmul" else 0 :]):
         return None
     found = (_Matmul if node.name == "matmul" else _Convolution)(node, kernel)
+    if found.dequantization and not found.has_weight:
+        return None
     is_narrow = node.name == "conv" and found.count > 1 and found.columns < _FEWEST_GROUP_FILTERS
     return None if is_narrow or 0 in (found.count, found.rows, found.depth, found.columns) else found
 

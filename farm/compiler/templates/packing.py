@@ -61,7 +61,7 @@ class RightPacking:
         self.depth = ceil_div(matrices.depth, micro.depth_step) * micro.depth_step
         self.panels = ceil_div(matrices.columns, tile.width)
         self.panel_words = self.words_before(self.depth) + (tile.width if micro.offset else 0)
-        self.word_bytes = getattr(torch, micro.word_dtype).itemsize
+        self.word_dtype, self.word_bytes = micro.word_dtype, getattr(torch, micro.word_dtype).itemsize
 
     def words_before(self, k: int) -> int:
         """Returns how many words of a panel hold the first `k` of the depth."""
@@ -76,7 +76,7 @@ class RightPacking:
         size = self._matrices.count * self.panels * self.panel_words
         if size >= _MOST_ELEMENTS:
             raise OverflowError("it has a weight too large for 32-bit indices")
-        return tirx.decl_buffer((size,), self._micro.word_dtype, "packed")
+        return tirx.decl_buffer((size,), self.word_dtype, "packed")
 
     def weight_function(self) -> tirx.PrimFunc:
         """Returns the function that packs a weight into all its panels."""

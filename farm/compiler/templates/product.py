@@ -10,7 +10,8 @@ from farm.compiler.schedules.cpu.machine import CpuSpec
 from farm.compiler.templates.matrices import Matrices, matrices_of
 from farm.compiler.templates.micro_kernels import micro_kernels
 from farm.compiler.templates.micro_kernels.base import MicroKernel
-from farm.compiler.templates.product_loops import product_functions
+from farm.compiler.templates.product_loops import ProductWriter
+from farm.compiler.templates.quantised_loops import QuantizedProductWriter, widening_micro_kernels
 from farm.compiler.templates.tiling import Tiling, default_tiling, tilings
 from farm.compiler.tir.packing import Scheduled
 from farm.compiler.tir.targets import target_for
@@ -41,7 +42,10 @@ class ProductTemplate:
         kernel = kernel.generic if kernel.variables else kernel
         if not (matrices := matrices_of(kernel)):
             return None
-        usable = micro_kernels(matrices.left.dtype, matrices.right.dtype, machine, kernel.splits_float32)
+        if matrices.dequantization:
+            usable = widening_micro_kernels(matrices.left.dtype, machine, kernel.splits_float32)
+        else:
+            usable = micro_kernels(matrices.left.dtype, matrices.right.dtype, machine, kernel.splits_float32)
         return ProductTemplate(kernel, matrices, usable) if usable else None
 
     @property
@@ -82,7 +86,8 @@ class ProductTemplate:
         micro = next((each for each in self.micro_kernels if each.name == tiling.micro_kernel), None)
         if micro is None:
             raise ValueError(f"the micro-kernel {tiling.micro_kernel!r} cannot compute this product on this CPU")
-        return product_functions(self.kernel, self.matrices, micro, tiling)
+        writer = QuantizedProductWriter if self.matrices.dequantization else ProductWriter
+        return writer(self.kernel, self.matrices, micro, tiling).functions()
 
 
 def _candidate(tiling: Tiling) -> Candidate:

@@ -24,6 +24,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from farm.compiler.graph.kernel import FusedKernel
+from farm.compiler.graph.nodes import View
 from farm.compiler.graph.primfunc import KernelValues, written_function
 from farm.compiler.graph.scalars import Expr
 from farm.compiler.graph.sizes import Size
@@ -48,7 +49,7 @@ from farm.compiler.tir.packing import Scheduled
 _MOST_UNROLLED_PREFETCHES = 8
 
 
-class _Item(NamedTuple):
+class Item(NamedTuple):
     matrix: Expr
     first: Expr  # row
     count: Expr  # of rows
@@ -62,13 +63,8 @@ class _Left(NamedTuple):
     row_bytes: int
 
 
-def product_functions(kernel: FusedKernel, matrices: Matrices, micro: MicroKernel, tiling: Tiling) -> Scheduled:
-    """Returns the kernel's function and the one that packs its weight. A kernel with variables must be `generic`."""
-    return _ProductWriter(kernel, matrices, micro, tiling).functions()
-
-
-class _ProductWriter:
-    """Writes the loops that this module describes."""
+class ProductWriter:
+    """Writes the loops that this module describes. A kernel with variables must be `generic`."""
 
     def __init__(self, kernel: FusedKernel, matrices: Matrices, micro: MicroKernel, tiling: Tiling) -> None:
         self._kernel, self._matrices, self._micro, self._tiling = kernel, matrices, micro, tiling
@@ -81,14 +77,19 @@ class _ProductWriter:
         self._always_packs = tiling.packs_left or not can_read_in_place(matrices, micro)
 
     def functions(self) -> Scheduled:
-        weight, packs = self._matrices.right, {}
-        if self._matrices.has_weight:
-            self._values.parameters[weight] = self._right.weight_buffer()
-            index = self._kernel.inputs.index(weight)
-            packs[index] = self._right.weight_function().with_attr("global_symbol", f"pack_{index}")
+        """Returns the kernel's function and those that pack its weights."""
+        packs = {}
+        for weight, (buffer, function) in self._packed_weights().items():
+            self._values.parameters[weight], index = buffer, self._kernel.inputs.index(weight)
+            packs[index] = function.with_attr("global_symbol", f"pack_{index}")
         with IRBuilder() as builder:
             self._threads()
         return written_function(self._values, builder.get()), packs
+
+    def _packed_weights(self) -> dict[View, tuple[Any, tirx.PrimFunc]]:
+        """Returns, for each weight, the parameter that takes its place and the function that packs it."""
+        matrices, right = self._matrices, self._right
+        return {matrices.right: (right.weight_buffer(), right.weight_function())} if matrices.has_weight else {}
 
     def _threads(self) -> None:
         """Writes the loops over threads and items. The rows are shared out evenly, in chunks for every core."""
@@ -105,21 +106,25 @@ class _ProductWriter:
             sums = addressed_temporary(self._chunk_tiles * height, self._tile.width, dtype=self._micro.sum_dtype)
             packed = LeftPacking(matrices, self._micro, self._chunk_tiles * height) if self._may_pack() else None
             own_panel = None if matrices.has_weight else self._right.panel_buffer()
+            self._start_thread()
             begin, end = share_of(thread, threads, chunks * in_tir(all_panels))
             with T.serial(end - begin) as number:
                 stacked, panel = named((begin + number) // panels), named((begin + number) % panels)
                 matrix = 0 if matrices.count == 1 else named(tirx.truncdiv(stacked, chunks))
                 first, last = (x * height for x in share_of(stacked - matrix * chunks, chunks, tiles))
-                item = _Item(matrix, first, named(tirx.min(last, rows) - first), panel)
+                item = Item(matrix, first, named(tirx.min(last, rows) - first), panel)
                 self._item(item, sums, packed, own_panel, is_new_chunk=tirx.any(number == 0, panel == 0))
                 self._epilogue(item, sums)
+
+    def _start_thread(self) -> None:
+        """Allocates whatever else a thread keeps from one item to the next."""
 
     def _may_pack(self) -> bool:
         """Says whether any chunk's left rows are packed. A tile that is read in place must not pass the last row."""
         rows, step = self._matrices.rows, self._micro.row_step
         return self._always_packs or (step > 1 and (isinstance(rows, Size) or rows % step != 0))
 
-    def _item(self, item: _Item, sums: Any, packed: LeftPacking | None, own_panel: Any, is_new_chunk: Expr) -> None:
+    def _item(self, item: Item, sums: Any, packed: LeftPacking | None, own_panel: Any, is_new_chunk: Expr) -> None:
         """Computes an item's sums."""
         matrices, values = self._matrices, self._values
         if own_panel is None:
@@ -152,7 +157,7 @@ class _ProductWriter:
                 with T.Else():
                     from_packed(packed)
 
-    def _blocks(self, item: _Item, sums: Any, left: _Left, words: Any, place: Expr) -> None:
+    def _blocks(self, item: Item, sums: Any, left: _Left, words: Any, place: Expr) -> None:
         """Multiplies the chunk's rows by the panel that starts at `place` in `words`."""
         micro, tile, right = self._micro, self._tile, self._right
         micro.start_sums(tile, sums, item.count, lambda column: words[place + right.words_before(right.depth) + column])
@@ -165,6 +170,7 @@ class _ProductWriter:
         with T.serial(ceil_div(right.depth, self._depth_block)) as block:
             start, corner = block * self._depth_block, place + block * block_words
             steps = tirx.min(self._depth_block, right.depth - start) // (unroll * micro.depth_step)
+            block_buffer, block_place = self._block_of_panel(item, words, corner, start)
 
             def add_tile(number: Expr, shape: RegisterTile) -> None:
                 def fetch_ahead(step: Expr) -> None:
@@ -175,7 +181,7 @@ class _ProductWriter:
                 operands = Block(
                     left=lambda row, k, part=0: left.load(first + row, _shifted(k, start), part),
                     left_row_bytes=left.row_bytes,
-                    right=lambda position: words[_shifted(position, corner)],
+                    right=lambda position: block_buffer[_shifted(position, block_place)],
                     steps=steps,
                     unroll=unroll,
                     streams=self._tiling.streams,
@@ -187,6 +193,10 @@ class _ProductWriter:
                 micro.add_tile(shape, operands)
 
             self._tiles(rows, add_tile)
+
+    def _block_of_panel(self, item: Item, words: Any, corner: Expr, start: Expr) -> tuple[Any, Expr]:
+        """Returns where the micro-kernel reads the block that starts at depth `start`, and at `corner` in `words`."""
+        return words, corner
 
     def _tiles(self, rows: Expr, add_tile: Callable[[Expr, RegisterTile], None]) -> None:
         """Covers a chunk's rows with whole tiles, and one shorter tile."""
@@ -212,7 +222,7 @@ class _ProductWriter:
             with T.serial((count + line_words - 1) // line_words) as line:
                 prefetch(words[start + line * line_words])
 
-    def _epilogue(self, item: _Item, sums: Any) -> None:
+    def _epilogue(self, item: Item, sums: Any) -> None:
         """Applies the bias and the kernel's other nodes to the sums, and stores the results."""
         matrices, values, width = self._matrices, self._values, self._tile.width
 
