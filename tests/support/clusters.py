@@ -73,7 +73,6 @@ class Cluster:
         self.folder = Path(tempfile.mkdtemp(prefix="farm-test-", dir="/tmp"))
         self.environment = with_toy_tuner(os.environ | quiet_environment(self.folder))
         self.environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        self.environment["RAY_raylet_start_wait_time_s"] = "150"  # a busy machine takes longer than Ray's 30 s
         self.address, self.dashboard = f"127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
         self.nodes = {}
         head = ["--head", f"--port={self.address.split(':')[1]}", f"--temp-dir={self.folder}", "--num-cpus=0"]
