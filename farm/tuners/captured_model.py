@@ -3,7 +3,7 @@
 import json
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from farm.runtime.capture.graphs.sizes import evaluate
 
 
 def load_captured(path: Path, /, **shape: int) -> tuple["CapturedModule", tuple[Any, ...]]:
-    """Returns the module and its example inputs, on the CPU, and switches TF32 products on if the program did."""
+    """Returns the module and its example inputs, on the CPU, and sets the program's precision of products."""
     stored = json.loads(path.read_bytes())
     symbols = {symbol: evaluate(formula, shape) for symbol, formula in stored["symbols"].items()}
     graph, nodes = _StoredGraph(stored), inputs_of(stored)
@@ -32,7 +32,7 @@ def load_captured(path: Path, /, **shape: int) -> tuple["CapturedModule", tuple[
 
     weights = [(drawn(position), nodes[position]["role"]) for position in graph.weights]
     inputs = [*(drawn(position, resized) for position in graph.inputs), *map(symbols.__getitem__, graph.integers)]
-    torch.set_float32_matmul_precision("high" if stored["tf32"] else "highest")
+    torch.set_float32_matmul_precision(stored["precision"])
     return CapturedModule(graph, weights), tuple(inputs)
 
 
@@ -61,7 +61,7 @@ class CapturedModule(torch.nn.Module):
         traced = torch.compile(self._take, backend=_Substituting(graph, backend), fullgraph=True, **keywords)
 
         def call(*inputs: Any) -> Any:
-            with graph.state():
+            with graph.state(), graph.recording_gradients(inputs):
                 return traced(*inputs)
 
         return call
@@ -103,6 +103,17 @@ class _StoredGraph:
             torch.set_grad_enabled(torch.is_grad_enabled()),
         ):
             yield
+
+    def recording_gradients(self, inputs: Sequence[Any]) -> AbstractContextManager[Any]:
+        """Switches gradients on for a graph that was called with them on, and that switches them off itself.
+
+        Its entry does not train, but Inductor's winners are found by the mode and by which inputs require gradients.
+        """
+        if self._stored["kind"] != "inductor" or self._stored["trains"] or not self._stored["gradients"]:
+            return nullcontext()
+        for position, tensor in zip(self.inputs, inputs, strict=False):
+            tensor.requires_grad_(self._placeholders[position]["example"]["requires_grad"])
+        return torch.enable_grad()
 
     def run(self, values: Sequence[Any]) -> Any:
         with self.state():

@@ -15,7 +15,7 @@ from farm.errors import InputError, suggestion
 from farm.runtime.capture.session import GRAPH_FORMAT
 from farm.tuners.shadowing import protect_transformers
 
-_GRAPH_KEYS = {"format", "arguments", "symbols", "nodes", "contents"}
+_GRAPH_KEYS = {"format", "arguments", "symbols", "nodes", "contents", "sampled_at", "kind", "trains", "precision"}
 
 
 class Sources:

@@ -64,7 +64,7 @@ def _arithmetic_dtype(stored: Json, sizes: Counter[torch.dtype]) -> str:
     is_tf32 = (
         dtype == "torch.float32"
         and stored["device"] == "cuda"
-        and (stored["tf32"] or "conv" in json.dumps(stored["nodes"]))
+        and (stored["precision"] != "highest" or "conv" in json.dumps(stored["nodes"]))
     )
     return "tfloat32" if is_tf32 else dtype.removeprefix("torch.")  # cuDNN convolves in TF32 by default
 

@@ -87,12 +87,17 @@ def write_campaign(log: MergedLog, tensors: Path, out: Path, is_whole: bool, kee
 
 def _counts(log: MergedLog, entries: list[Json]) -> Iterator[str]:
     if log.graphs:
-        yield f"{len(log.graphs)} graphs of {sum(graph.plan.calls.total() for graph in log.graphs)} calls"
+        calls = sum(graph.plan.calls.total() for graph in log.graphs)
+        yield f"{_some(len(log.graphs), 'graph')}, called {_some(calls, 'time')}"
     if log.samples:
         kernels, total = sum("triton" in entry for entry in entries), sum(sample.count for sample in log.samples)
-        yield f"{kernels} kernels, {len(log.samples)} samples of {total} launches"
+        yield f"{_some(kernels, 'kernel')}, launched {_some(total, 'time')}"
     if log.operators:
-        yield f"{len(log.operators)} operators"
+        yield _some(len(log.operators), "operator")
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def yaml_lines(value: Json) -> Iterator[str]:

@@ -105,7 +105,7 @@ def _question(part: CapturedGraph | SampledLaunch, has_backward: bool) -> Json |
 def _least_seconds(questions: list[Json | None]) -> list[float | None]:
     """Asks a child process for each call's least time, so that this one imports no framework and holds no GPU."""
     if any(questions):
-        command = [sys.executable, "-m", f"{__package__}.bounds"]
+        command = [sys.executable, "-P", "-m", f"{__package__}.bounds"]
         try:
             done = subprocess.run(
                 command, input=json.dumps(questions), capture_output=True, text=True, timeout=_BOUNDS_SECONDS

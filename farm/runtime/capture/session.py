@@ -16,6 +16,7 @@ from farm.runtime.timing import TIMING_VARIABLE
 if TYPE_CHECKING:
     from farm.runtime.capture.campaign import KeepEdits
     from farm.runtime.capture.gains import Gains
+    from farm.runtime.capture.logs import MergedLog
 
 CAPTURE_VARIABLE = "FARM_CAPTURE"
 DEFAULT_MEGABYTES = 2048
@@ -84,7 +85,6 @@ class CaptureSession:
 
         Returns False, and writes nothing, if nothing was recorded or in a forked child of the session's process.
         """
-        from farm.runtime.capture.campaign import write_campaign
         from farm.runtime.capture.gains import estimate_gains
         from farm.runtime.capture.logs import read_logs
         from farm.runtime.timing.log import read_timing
@@ -98,18 +98,23 @@ class CaptureSession:
             if log.is_empty:
                 return False
             self.has_entries = bool(log.samples or log.graphs or log.operators)
-            self.gains = estimate_gains(log, read_timing(self._folder / "timing")) if self.has_entries else None
-            report = write_campaign(log, self._folder / "tensors", self._out, is_whole and not log.running, keep_edits)
-            if log.running:
-                report.append(
-                    f"{log.running} of the program's processes still run, and the rest of their work is left out"
-                )
-            if self.gains:
-                report += self.gains.lines()
-            elif self.has_entries and TIMING_VARIABLE in self._variables:
-                report.append("nothing ran twice, so the entries' shares of the time are not known")
-            for line in report:
-                print(f"farm: {line}", file=sys.stderr)
+            try:
+                self.gains = estimate_gains(log, read_timing(self._folder / "timing")) if self.has_entries else None
+            finally:  # measuring the roofline takes seconds, and Ctrl-C then must not lose the capture
+                self._write(log, is_whole and not log.running, keep_edits)
             return True
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _write(self, log: "MergedLog", is_whole: bool, keep_edits: "KeepEdits | None") -> None:
+        from farm.runtime.capture.campaign import write_campaign
+
+        report = write_campaign(log, self._folder / "tensors", self._out, is_whole, keep_edits)
+        if log.running:
+            report.append(f"{log.running} of the program's processes still run, and the rest of their work is left out")
+        if self.gains:
+            report += self.gains.lines()
+        elif self.has_entries and TIMING_VARIABLE in self._variables:
+            report.append("the entries' shares of the time are not known, since nothing was timed twice")
+        for line in report:
+            print(f"farm: {line}", file=sys.stderr)

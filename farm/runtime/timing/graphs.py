@@ -63,7 +63,7 @@ def _time_graphs(module: ModuleType) -> None:
             return original(output, graph, inputs, *args, **kwargs)
         with start_up(entry):
             compiled = original(output, graph, inputs, *args, **kwargs)
-        return _timed(compiled, entry)
+        return timed_graph(compiled, entry)
 
     module.OutputGraph.call_user_compiler = call_user_compiler
 
@@ -93,7 +93,9 @@ def _function_name(frame: Any) -> str:
     return next((type(each).__name__ for each in modules), name) if is_nested else name
 
 
-def _timed(function: Callable[..., Any], entry: Entry) -> Callable[..., Any]:
+def timed_graph(function: Callable[..., Any], entry: Entry) -> Callable[..., Any]:
+    """Returns a compiled graph whose calls, and those of its backward graph, are timed as the entry's."""
+
     def first_outputs(results: Any) -> Json:
         results = results if isinstance(results, tuple | list) else [results]
         _time_backward(results, entry)
@@ -118,4 +120,4 @@ def _time_backward(results: Sequence[Any], forward: Entry) -> None:
         if owner and owner.__name__ == "CompiledFunction" and not hasattr(owner, "farm_entry"):
             key, name = forward.key + BACKWARD, f"{forward.name}, backward"
             owner.farm_entry = replace(forward, key=key, name=name, is_tunable=False, log=None)
-            owner.backward = staticmethod(torch.compiler.disable(_timed(owner.backward, owner.farm_entry)))
+            owner.backward = staticmethod(torch.compiler.disable(timed_graph(owner.backward, owner.farm_entry)))

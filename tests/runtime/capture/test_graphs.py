@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.distributed import DDPOptimizer
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -14,6 +15,7 @@ from farm.hardware.devices import device_class
 from farm.runtime.capture.bounds import graph_work
 from farm.runtime.inductor.ranges import TunedRanges
 from farm.runtime.inductor.recipes import Recipe
+from farm.tuners.captured_model import load_captured
 from farm.tuners.inductor.ranged import load_examples, ranged_graphs
 from farm.tuners.protocol import Site
 from farm.tuners.ranges import RangedShape
@@ -157,6 +159,38 @@ def test_a_training_graph_keeps_its_subgraphs_autocast_and_gradients(captured):
     assert (entry["training"], entry["autocast"]) == (True, "bfloat16")
     assert captured.retraced(request).keys == seen.keys
     assert len(captured.model(request).leaves) == 2
+
+
+def test_a_graph_that_switches_gradients_off_itself_does_not_train(captured):
+    def step(x):
+        with torch.no_grad():
+            return x * 2
+
+    seen = captured(lambda backend: torch.compile(step, backend=backend)(torch.rand(3, requires_grad=True)))
+    assert "training" not in captured.entries[0]
+    assert captured.retraced(captured.requests[0]).keys == seen.keys
+
+
+@pytest.mark.slow
+def test_the_parts_that_data_parallel_training_cuts_a_graph_into_are_captured(captured):
+    def program(backend):
+        model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))
+        torch.compile(model, backend=DDPOptimizer(100, backend, 100).compile_fn)(torch.rand(4, 8))
+
+    seen = captured(program)
+    assert [(entry["training"], entry["weight"]) for entry in captured.entries] == [(True, 1)] * 2
+    assert {captured.retraced(request).keys[0] for request in captured.requests} == set(seen.keys)
+
+
+def test_the_precision_of_products_is_the_programs(captured):
+    torch.set_float32_matmul_precision("medium")
+    try:
+        captured(double(4))
+        torch.set_float32_matmul_precision("highest")
+        load_captured(captured.folder / captured.entries[0]["inductor"], x_dim0=4)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.slow

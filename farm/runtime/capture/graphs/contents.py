@@ -23,6 +23,7 @@ import torch
 from farm.canonical import Json
 
 _SAMPLED_ELEMENTS = 1 << 14
+_MOST_INDICES = 1 << 20  # more integers than this are taken for weights
 _MASKED_OUT = -9000  # additive masks use -10000, which bfloat16 rounds up, or less
 _USUAL_DEVIATION = 0.02
 
@@ -104,7 +105,7 @@ def _floats(tensor: torch.Tensor, is_parameter: bool) -> Json:
 
 
 def _integers(tensor: torch.Tensor, is_parameter: bool) -> Json:
-    if is_parameter or (tensor.itemsize == 1 and tensor.numel() > _SAMPLED_ELEMENTS):  # as quantised weights are
+    if is_parameter or tensor.numel() > (_SAMPLED_ELEMENTS if tensor.itemsize == 1 else _MOST_INDICES):  # quantised
         low, high = map(int, tensor.aminmax())
         if is_parameter or high - low > 1:
             return {"low": low, "high": high, "distinct": False, "sorted": False}

@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 
 from farm.canonical import Json
@@ -33,7 +34,23 @@ def encode_graph(graph: GraphModule, inputs: Sequence[Any]) -> Json:
     for node, encoded in zip(graph.graph.nodes, nodes, strict=True):
         if isinstance(values.get(node), torch.Tensor):
             encoded["role"] = _role(values[node], node)
-    return {"nodes": nodes, "device": graph_device(graph, [*values.values()]).type} | graph_state(graph, inputs)
+    device, state = graph_device(graph, [*values.values()]).type, graph_state(graph, inputs)
+    results = (node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes)
+    return {
+        "nodes": nodes,
+        "device": device,
+        "gradients": state["gradients"],
+        "trains": state["gradients"] and any(getattr(each, "requires_grad", False) for each in results),
+        "autocast": state["autocast"],
+        "precision": _matmul_precision(device, state["tf32"]),
+    }
+
+
+def _matmul_precision(device: str, uses_tf32: bool) -> str:
+    """Returns the precision of float32 products. Torch's own getter fails if a program has set it for one backend."""
+    if device == "cpu":
+        return {"tf32": "high", "bf16": "medium"}.get(torch.backends.mkldnn.matmul.fp32_precision, "highest")
+    return "high" if uses_tf32 else "highest"
 
 
 def held_tensors(graph: GraphModule) -> dict[Node, torch.Tensor]:
@@ -54,8 +71,10 @@ def encode_guards(inputs: Sequence[Any]) -> list[Expression]:
     That two sizes differ is left out, since Dynamo assumes that only to choose between ways to the same result.
     """
     symbols, guards = symbol_positions(inputs), []
-    environment = inputs[min(symbols.values())].node.shape_env if symbols else None
-    for guard in environment.guards if environment else ():
+    if not symbols:
+        return []
+    environment = inputs[min(symbols.values())].node.shape_env
+    for guard in environment.guards:
         expression = environment.replace(guard.expr)
         if type(expression).__name__ != "Unequality" and {*map(str, expression.free_symbols)} <= symbols.keys():
             try:
@@ -68,7 +87,7 @@ def encode_guards(inputs: Sequence[Any]) -> list[Expression]:
 def _require_plain(value: Any) -> None:
     if isinstance(value, torch.SymInt):
         return
-    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+    if type(value) not in (torch.Tensor, torch.nn.Parameter, FakeTensor):
         raise UnreplayableError(f"it takes an input of type {type(value).__name__}")
     if value.layout != torch.strided or value.is_quantized or value.is_nested:
         raise UnreplayableError("it takes a sparse, quantised or nested tensor")

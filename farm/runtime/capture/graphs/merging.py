@@ -38,7 +38,7 @@ class CapturedGraph:
         settings: Json = {}
         if self.kind == "inductor":
             mode = {
-                "training": self.file["gradients"],
+                "training": self.file["trains"],
                 "autocast": (self.file["autocast"] or "").removeprefix("torch."),
             }
             settings = {key: value for key, value in mode.items() if value}

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from farm.canonical import Json, digest
@@ -21,7 +22,8 @@ from farm.runtime.capture.graphs.symbols import describe_symbols
 from farm.runtime.capture.session import CaptureSettings, UnreplayableError
 from farm.runtime.inductor.graphs import computes_nothing, graph_key
 from farm.runtime.inductor.outlines import Outline
-from farm.runtime.timing.timer import start_up
+from farm.runtime.timing.graphs import timed_graph
+from farm.runtime.timing.timer import Entry, start_up, state
 
 _FREE_SAMPLES, _GROWTH = 16, 1.1  # after so many samples, only a call that is this much larger gets another
 
@@ -65,7 +67,13 @@ class RecordedGraph:
         finally:
             current_graph.reset(token)
 
+        # DistributedDataParallel gives the backend parts of the graph that is being timed.
+        if (whole := state.entry) and self._event and whole.key != self._event["key"]:
+            compiled = timed_graph(compiled, Entry(self._event["key"], self._name, True, whole.on_gpu))
+
         def run(*arguments: Any) -> Any:
+            if TracingContext.try_get():  # it calls each part on fake tensors, to find the next one's inputs
+                return compiled(*arguments)
             if self.is_wanted:
                 self._record(arguments)
                 return compiled(*arguments)
