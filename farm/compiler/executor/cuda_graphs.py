@@ -1,6 +1,6 @@
 """Replays a call as one CUDA graph. A small model spends most of its time launching kernels otherwise."""
 
-from collections import Counter
+from collections import deque
 from collections.abc import Callable, Hashable
 
 import torch
@@ -13,8 +13,10 @@ Tensors = dict[Node, torch.Tensor]
 # Libraries set themselves up during these calls. Also, a model whose weights change on every call is never captured.
 _CALLS_BEFORE_CAPTURE = 2
 _MAX_GRAPHS = 16  # each holds a copy of its inputs and outputs
-# A capture waits for the device and empties torch's allocator, so a graph gives way only after this many idle calls.
-_PATIENCE = 1024
+# A capture waits for the device and empties torch's allocator, so a graph gives way only to sizes that have come this
+# often since its own last call.
+_CALLS_TO_REPLACE = 16
+_MAX_REMEMBERED = 1024  # sizes that have no graph
 
 
 def is_capturable(program: Program) -> bool:
@@ -39,28 +41,29 @@ class CudaGraphs:
     def __init__(self, moves: int) -> None:
         self.moves = moves
         self._now = 0  # counts the calls
-        self._plain_calls: Counter[Hashable] = Counter()  # by sizes, within the last `_PATIENCE` calls at most
+        self._plain_calls: dict[Hashable, deque[int]] = {}  # by sizes, when their latest calls came
         self._graphs: dict[Hashable, _Graph] = {}
 
     def call(self, sizes: Hashable, inputs: Tensors, run: Callable[[Tensors], Tensors]) -> Tensors:
         """Returns what `run` makes of the inputs."""
         self._now += 1
-        if not self._now % _PATIENCE:
-            self._plain_calls.clear()
         if sizes not in self._graphs:
-            self._plain_calls[sizes] += 1
-            if self._plain_calls[sizes] <= _CALLS_BEFORE_CAPTURE or not _can_copy(inputs) or not self._make_room():
+            if len(self._plain_calls) > _MAX_REMEMBERED:
+                self._plain_calls.clear()
+            calls = self._plain_calls.setdefault(sizes, deque(maxlen=_CALLS_TO_REPLACE))
+            calls.append(self._now)
+            if len(calls) <= _CALLS_BEFORE_CAPTURE or not _can_copy(inputs) or not self._make_room(calls):
                 return run(inputs)
             self._graphs[sizes] = _Graph(inputs, run, beside=next(iter(self._graphs.values()), None))
         graph = self._graphs[sizes]
         graph.last_call = self._now
         return graph.replay(inputs)
 
-    def _make_room(self) -> bool:
-        """Says whether there is room for another graph, after dropping one that has long been idle if need be."""
+    def _make_room(self, calls: deque[int]) -> bool:
+        """Says whether there is room for another graph, after dropping one that was idle during all these calls."""
         if len(self._graphs) == _MAX_GRAPHS:
             oldest = min(self._graphs, key=lambda sizes: self._graphs[sizes].last_call)
-            if self._now - self._graphs[oldest].last_call > _PATIENCE:
+            if len(calls) == _CALLS_TO_REPLACE and self._graphs[oldest].last_call < calls[0]:
                 del self._graphs[oldest]
         return len(self._graphs) < _MAX_GRAPHS
 

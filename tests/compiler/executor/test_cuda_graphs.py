@@ -30,11 +30,11 @@ def serve(graphs, sizes):
 
 def test_more_sizes_than_graphs_are_not_captured_over_and_over(captured):
     serve(cuda_graphs.CudaGraphs(0), random.Random(0).choices(range(50), k=5000))
-    assert len(captured) == 16
+    assert 16 <= len(captured) <= 20
 
 
 def test_sizes_that_no_longer_come_give_way(captured):
-    serve(cuda_graphs.CudaGraphs(0), [*range(16)] * 3 + [*range(100, 5000)] + [20] * 3)
+    serve(cuda_graphs.CudaGraphs(0), [*range(16)] * 3 + [*range(100, 5000)] + [20] * 16 + [21] * 15)
     assert captured == [*range(16), 20]
 
 
