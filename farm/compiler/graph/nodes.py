@@ -7,6 +7,7 @@ extent, a stride or an offset is an int, or in a graph with dynamic shapes, perh
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any, Literal
 
@@ -72,10 +73,15 @@ class Node:
     def evaluate(self, value_of: Callable[["Node"], Any], symbols: SymbolValues | None = None) -> Any:
         """Computes the buffer in PyTorch. `value_of` gives the buffer of an operand's node."""
         assert self.function
-        arguments = (self.args, tuple(self.kwargs.values()))
-        arguments = resolved(arguments, symbols) if symbols else arguments
-        args, values = map_views(arguments, lambda view: view.on(value_of(view.node), symbols))
-        result = self.function(*args, **dict(zip(self.kwargs, values, strict=True)))
+
+        def given(value: Any) -> Any:
+            if isinstance(value, View):
+                return value.on(value_of(value.node), symbols)
+            if isinstance(value, (list, tuple)):
+                return (tuple if isinstance(value, tuple) else list)(map(given, value))
+            return value.at(symbols) if symbols and isinstance(value, Size) else value
+
+        result = self.function(*map(given, self.args), **{name: given(value) for name, value in self.kwargs.items()})
         return self._to_buffer(result, resolved(self.shape, symbols) if symbols else self.shape)
 
     def _to_buffer(self, result: Any, shape: Shape) -> Any:
@@ -210,15 +216,23 @@ class View:
         """Returns the tensor that this view selects from `buffer`, its node's value. An opaque value is left as is."""
         if self.node.dtype is None:
             return buffer
-        place = self.shape, list(self.strides), self.offset
-        shape, strides, offset = resolved(place, symbols) if symbols else place
+        shape, strides, offset = self._fixed_place or self._place(symbols or {})
+        return buffer.as_strided(shape, strides, buffer.storage_offset() + offset)
+
+    @cached_property
+    def _fixed_place(self) -> tuple[Shape, list[int], int] | None:
+        return None if self.sizes else self._place({})
+
+    def _place(self, symbols: SymbolValues) -> tuple[Shape, list[int], int]:
+        """Returns the shape, the strides and the offset that PyTorch is given."""
+        shape, strides, offset = resolved((self.shape, list(self.strides), self.offset), symbols)
         # Libraries read the stride of an axis of extent 1 as a leading dimension, and copy if it is too small.
         inner = 1
         for axis in reversed(range(len(strides))):
             if shape[axis] == 1:
                 strides[axis] = inner
             inner = max(inner, strides[axis] * shape[axis])
-        return buffer.as_strided(shape, strides, buffer.storage_offset() + offset)
+        return shape, strides, offset
 
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:
