@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from farm.runtime.backend.options import parse_options
+from farm.runtime.backend.tvm_import import import_tvm
 from farm.runtime.capture.graphs.hooks import compile_recorded
 
 
@@ -19,8 +20,11 @@ def compile_graph(
     Inductor, and changes nothing here.
     """
     checked = parse_options(options or {})
+    import_tvm()
     from farm.runtime.backend.dispatch import Dispatcher
     from farm.runtime.backend.graph_compiler import GraphCompiler
 
-    dispatcher = compile_recorded(graph, examples, lambda: Dispatcher(graph, examples, GraphCompiler(checked)))
+    dispatcher = compile_recorded(
+        graph, examples, lambda: Dispatcher(graph, examples, GraphCompiler(checked), caches=True)
+    )
     return lambda *args: dispatcher(*args)  # Dynamo wraps plain functions

@@ -6,15 +6,17 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
 from farm.compiler.graph.nodes import UntraceableError
-from farm.compiler.graph.trace import DynamoGraph, GraphRunner, Traced, functional, symbolic
+from farm.compiler.graph.trace import DynamoGraph, GraphRunner, Traced, functional, is_weight, symbolic
 from farm.errors import FallbackWarning
 from farm.runtime.backend.gradients import with_gradients
+from farm.runtime.backend.trace_cache import cached_trace
 
 logger = logging.getLogger("farm")
 
@@ -51,15 +53,21 @@ class Dispatcher:
 
     A graph with dynamic shapes gets one version for all sizes. Any other gets a version for each value of its numbers,
     as does one that PyTorch cannot trace with symbolic sizes. `compiler` is given each traced version. If it raises
-    UntraceableError or PyTorchWinsError, PyTorch runs that version from then on, with a warning.
+    UntraceableError or PyTorchWinsError, PyTorch runs that version from then on, with a warning. If it `caches`,
+    traces are kept on disk.
 
     It must be made within Dynamo's call of the backend, so that Dynamo installs the guards that symbolic tracing adds.
     """
 
     def __init__(
-        self, module: fx.GraphModule, examples: Sequence[Any], compiler: Callable[[Traced], GraphRunner]
+        self,
+        module: fx.GraphModule,
+        examples: Sequence[Any],
+        compiler: Callable[[Traced], GraphRunner],
+        *,
+        caches: bool = False,
     ) -> None:
-        self._graph, self._compiler = DynamoGraph(module, examples), compiler
+        self._graph, self._compiler, self._caches = DynamoGraph(module, examples), compiler, caches
         outputs = module.graph.output_node().args[0]
         self._has_outputs = bool(outputs)
         results = (x.meta.get("example_value") if isinstance(x, fx.Node) else None for x in outputs or ())
@@ -115,7 +123,8 @@ class Dispatcher:
             return None
         module, needs_grad = self._graph.module, self._needs_grad(examples)
         try:
-            compiled = symbolic(module, examples, self._compiler_for(needs_grad), detach=needs_grad)
+            trace = partial(symbolic, module, examples, detach=needs_grad)
+            compiled = self._traced(module, examples, list(map(is_weight, examples)), needs_grad, trace)
         except UntraceableError as error:
             logger.info("farm compiles a graph again for each of its shapes: %s", error)
             return None
@@ -123,20 +132,25 @@ class Dispatcher:
 
     def _fixed_version(self, args: Sequence[Any]) -> _Version:
         module, needs_grad = self._graph.specialized(args), self._needs_grad(args)
-        compiled = functional(self._graph, module, self._compiler_for(needs_grad))
+        tensors, trace = [args[n] for n in self._graph.tensors], partial(functional, self._graph, module)
+        compiled = self._traced(module, tensors, self._graph.weights, needs_grad, trace)
         return self._version(compiled, module, self._graph.tensors, needs_grad)
 
     def _needs_grad(self, args: Sequence[Any]) -> bool:
         tensors = (args[n] for n in self._graph.tensors)
         return bool(self._differentiable) or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 
-    def _compiler_for(self, needs_grad: bool) -> Callable[[Traced], GraphRunner]:
+    def _traced(
+        self, module: fx.GraphModule, examples: Sequence[Any], weights: list[bool], needs_grad: bool, trace: Callable
+    ) -> Callable[..., Any]:
+        """Returns the wrapper that `trace` makes for our compiler, or an equal one from the cache."""
+
         def compiler(traced: Traced) -> GraphRunner:
             if needs_grad and (traced.changes_arguments or traced.is_random):
                 raise UntraceableError("it trains; for inference, call eval() and use torch.no_grad()")
             return self._compiler(traced)
 
-        return compiler
+        return cached_trace(module, examples, weights, compiler, trace) if self._caches else trace(compiler)
 
     def _version(
         self, compiled: Callable[..., Any], module: fx.GraphModule, positions: Sequence[int], needs_grad: bool
