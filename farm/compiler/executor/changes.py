@@ -226,7 +226,7 @@ class _Flagged:
             return False
         try:
             flags.set_flag(tensor)
-        except RuntimeError:
+        except (AttributeError, RuntimeError, TypeError):  # other memory, or a PyTorch whose private parts have moved
             self._can_flag = False
         return self._can_flag
 
