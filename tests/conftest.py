@@ -27,6 +27,8 @@ settings.load_profile("seeded")
 def pytest_configure():
     # Under PYTHONDONTWRITEBYTECODE, each of the hundreds of processes that the tests start would compile farm again.
     compileall.compile_dir(REPOSITORY / "farm", quiet=2)
+    paths = [str(REPOSITORY / "tests" / "support" / "startup"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if not cpu_class().matches("avx512"):  # any compiler has AVX2, which Inductor takes seconds to try in a new cache
         os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 

@@ -19,6 +19,7 @@ from tests.support.toys import logged_checks, outcomes, toy
 pytestmark = pytest.mark.slow
 
 ONE_THREAD = cpu_class(1).name
+SUBMITS_JOBS = True
 
 
 @pytest.fixture

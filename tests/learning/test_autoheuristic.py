@@ -62,10 +62,8 @@ def log(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_log_merges_once_exports_again_and_trains_a_heuristic_for_inductor(
-    log, command, home_store, mlflow_uri, tmp_path
-):
-    merged = command("merge", log.parent, log, "--json", "--tracking-uri", mlflow_uri).json
+def test_a_log_merges_once_exports_again_and_trains_a_heuristic_for_inductor(log, command, home_store, tmp_path):
+    merged = command("merge", log.parent, log, "--json").json
     assert merged == {"added": 70, "known": 70, "skipped": 0}
 
     assert command("export-autoheuristic", "--out", tmp_path / "out").status == 0

@@ -69,11 +69,12 @@ def home_store(own_home):
 
 
 @pytest.fixture
-def command(own_home, monkeypatch, capsys):
+def command(own_home, tracking_uri, monkeypatch, capsys):
     """Returns a function that runs a `farm` command, with its own home and with ExportingTuner as the toy tuner."""
     from farm.cli.main import main
 
     monkeypatch.setitem(tuners(), "toy", ExportingTuner())
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking_uri)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
     def run(*arguments):

@@ -6,9 +6,12 @@ from tests.support.clusters import Cluster
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    """Has two worker nodes of different classes: one thread of this CPU, and the interpreter."""
-    cluster = Cluster()
+def cluster(request):
+    """Has two worker nodes of different classes: one thread of this CPU, and the interpreter.
+
+    A file that submits jobs sets `SUBMITS_JOBS`, for the dashboard's dozen processes.
+    """
+    cluster = Cluster(dashboard=getattr(request.module, "SUBMITS_JOBS", False))
     try:
         cluster.add_node("cpu-node", FARM_HARDWARE="cpu")
         cluster.add_node("interpreter-node", FARM_HARDWARE="interpreter")

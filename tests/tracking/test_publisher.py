@@ -216,6 +216,7 @@ def test_the_two_kinds_of_database_are_not_taken_for_each_other(home_store, mlfl
 def test_the_store_lies_in_a_home_whose_name_has_a_urls_special_characters(command, tmp_path, monkeypatch):
     home = tmp_path / "homes" / "what?a=%41 #1"
     monkeypatch.setenv("FARM_HOME", str(home))
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
     open_store(str(tmp_path / "laptop.db"), create=True).add([final({1: 5.0})], [workload()])
     assert command("merge", tmp_path / "laptop.db").err == ""
     assert list(home.parent.iterdir()) == [home]

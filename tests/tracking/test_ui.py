@@ -77,6 +77,7 @@ def test_a_browser_opens_on_the_campaigns_and_shows_names_as_text(link, tmp_path
     assert ">4321<" in shown, "the saved view gives results their columns"
 
 
-def test_with_no_store_none_is_made(command, own_home):
+def test_with_no_store_none_is_made(command, own_home, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
     assert command("ui").status == 2
     assert not own_home.exists()

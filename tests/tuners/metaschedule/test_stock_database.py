@@ -116,9 +116,7 @@ def test_other_folders_are_told_from_incomplete_ones(tmp_path):
         TUNER.read_foreign(tmp_path)
 
 
-@pytest.mark.slow
-def test_merging_a_work_directory_gives_seeds_and_no_winner(command, workdir, mlflow_uri, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_uri)
+def test_merging_a_work_directory_gives_seeds_and_no_winner(command, workdir):
     assert [command("merge", workdir, "--json").json["added"] for _ in range(2)] == [3, 0]
     (shown,) = command("show", "--json").json
     assert (shown["check"], shown["provisional"]) == ("unchecked", True)
