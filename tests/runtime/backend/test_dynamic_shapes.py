@@ -168,6 +168,7 @@ def test_a_batch_of_images_runs_one_kernel_for_each_image():
         assert_same(compiled, model, torch.randn(2, 3, side, side))
 
 
+@pytest.mark.slow
 def test_gradients_with_run_time_sizes(executors):
     layer = nn.Linear(8, 8)
     compiled = in_tvm(layer, dynamic=True)
@@ -179,6 +180,7 @@ def test_gradients_with_run_time_sizes(executors):
     assert len(executors) == 1
 
 
+@pytest.mark.slow
 def test_threads_with_different_sizes_share_nothing():
     model = Transformer().eval()
     compiled, inputs = in_tvm(model, dynamic=True), [padded(2 + n % 3, 5 + n % 29) for n in range(100)]
