@@ -101,7 +101,8 @@ def optimize(
             _pull(workspace, summary, database, tracking_uri, as_json)
             _say("[4/4] comparing")
             winners = Activation(str(workspace.path), "stock")
-            result = _compare(program, winners, rounds, database, tracking_uri, as_json)
+            is_search_over = not any(map(summary.searches.get, ("unfinished", "unsearched")))
+            result = _compare(program, winners, rounds, database, tracking_uri, as_json, is_search_over)
             if result["misses"] and not summary.failures:  # the program may have changed in ways that cannot be seen
                 workspace.forget_capture()
     deploy = f"farm run --database {shlex.quote(str(workspace.path))} -- {redact_command(command)}"
@@ -157,6 +158,7 @@ def _compare(
     database: str | None,
     tracking_uri: str | None,
     as_json: bool,
+    is_search_over: bool = True,
 ) -> Json:
     """Compares, prints the tables and logs the figures. Returns them, with the verdict."""
     from farm.cli.comparison_tables import print_comparison
@@ -166,11 +168,12 @@ def _compare(
 
     comparison = comparing.compare(program, winners, rounds, _say)
     print_comparison(comparison, stderr=as_json)
-    link, problem = comparing.log_comparison(comparison, program.command, winners, database, tracking_uri)
+    figures = comparison.as_json() | {"verdict": verdict(comparison, is_search_over)}
+    link, problem = comparing.log_comparison(figures, program.command, winners, database, tracking_uri)
     print_link(link, tracking_uri, stderr=as_json)
     if problem:
         _say(problem)
-    return comparison.as_json() | {"verdict": verdict(comparison)}
+    return figures
 
 
 def _conclude(result: Json, as_json: bool) -> None:

@@ -5,10 +5,10 @@ import socket
 from collections.abc import Callable
 from contextlib import closing
 
+from farm.canonical import Json
 from farm.comparison.report import Comparison, sum_up
 from farm.comparison.running import Program
 from farm.comparison.turns import run_in_turns
-from farm.comparison.verdict import verdict
 from farm.database.store import open_store
 from farm.errors import FarmError
 from farm.runtime.activation import Activation
@@ -23,7 +23,7 @@ def compare(program: Program, winners: Activation, rounds: int | None, say: Call
 
 
 def log_comparison(
-    comparison: Comparison, command: list[str], winners: Activation, database: str | None, tracking_uri: str | None
+    figures: Json, command: list[str], winners: Activation, database: str | None, tracking_uri: str | None
 ) -> tuple[str | None, str | None]:
     """Stores the figures in the database, and copies them to MLflow. Returns the run's link, and what went wrong.
 
@@ -34,7 +34,7 @@ def log_comparison(
     try:
         with closing(open_store(database, create=True)) as store:
             run = store.start_run(f"compare {name}", details, "comparison")
-            store.end_run(run, "finished", comparison.as_json() | {"verdict": verdict(comparison)}, timeout=5)
+            store.end_run(run, "finished", figures, timeout=5)
             with Publisher(store, tracking_uri, background=False) as publisher:
                 pass
             return publisher.link(run), publisher.problem

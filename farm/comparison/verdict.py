@@ -7,8 +7,8 @@ _WIDE_INTERVAL = 1.1  # if the gain may be this large, the noise is to blame for
 _NOTABLE_FIRST_RUN, _NOTABLE_SECONDS = 1.5, 10.0
 
 
-def verdict(comparison: Comparison) -> str:
-    """Returns a few sentences that say whether the winners are worth deploying."""
+def verdict(comparison: Comparison, is_search_over: bool = True) -> str:
+    """Returns a few sentences that say whether the winners are worth deploying, and whether to tune for longer."""
     if comparison.flaw:
         return f"No verdict: {comparison.flaw}."
     if not comparison.entries:
@@ -17,7 +17,8 @@ def verdict(comparison: Comparison) -> str:
         return "Nothing gained: the folder has no winner for what this program runs on this machine."
     warning = "The results differ with the winners, so check them before you deploy."
     first = [warning] if comparison.agreement.status == "differ" else []
-    return " ".join([*first, _main_finding(comparison), *_other_findings(comparison)])
+    last = [] if is_search_over else ["The search had not finished: repeat the command to go on with it."]
+    return " ".join([*first, _main_finding(comparison, is_search_over), *_other_findings(comparison), *last])
 
 
 def format_seconds(seconds: float) -> str:
@@ -30,7 +31,7 @@ def format_interval(change: Change) -> str:
     return f"{change.low:.2f}x to {change.high:.2f}x" if change.low >= 0.01 else "unbounded"
 
 
-def _main_finding(comparison: Comparison) -> str:
+def _main_finding(comparison: Comparison, is_search_over: bool) -> str:
     change, what = comparison.headline, "the steady work" if comparison.steady else "the whole run"
     if change.is_gain:
         return f"The winners make {what} {change.speedup:.2f}x as fast ({format_interval(change)})."
@@ -43,7 +44,8 @@ def _main_finding(comparison: Comparison) -> str:
             "Use a quiet machine, a longer program or more --rounds."
         )
     gains_elsewhere = (comparison.start_up and comparison.start_up.is_gain) or _starts_sooner(comparison)
-    opening = "The gain is in start-up alone" if gains_elsewhere else "Nothing to gain here"
+    no_gain = "Nothing to gain here" if is_search_over else "No gain so far"
+    opening = "The gain is in start-up alone" if gains_elsewhere else no_gain
     return f"{opening}: {what} is as fast as before, within the noise ({format_interval(change)})."
 
 

@@ -53,3 +53,8 @@ def test_a_hit_that_only_the_first_run_looks_up_counts_and_so_does_each_miss():
     assert (sum_up(runs).hits, sum_up(runs).misses) == (1, 0)
     runs.farm[0] = run(lookups=[True, False])
     assert (sum_up(runs).hits, sum_up(runs).misses) == (1, 1)
+
+
+def test_a_search_that_ran_out_of_time_does_not_show_that_there_is_nothing_to_gain():
+    words = verdict(sum_up(turns()), is_search_over=False)
+    assert words.startswith("No gain so far") and "repeat the command" in words
