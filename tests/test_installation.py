@@ -36,6 +36,7 @@ NOT_RUN = ["make test"]
 RUN_BY = {
     "make demo": "tests/test_installation.py",
     "ray job submit": "tests/cluster/test_joined.py",
+    "farm optimize": "tests/test_tutorial.py",
     "farm ui": "tests/tracking/test_ui.py",
     "farm pull-database": "tests/test_installation.py",
     "farm run": "tests/test_installation.py",

@@ -1,4 +1,4 @@
-"""Extracts the README's commands and code, for tests to run."""
+"""Extracts the commands and code of the README or another page, for tests to run."""
 
 import re
 import shlex
@@ -6,14 +6,14 @@ import shlex
 from tests.support.clusters import REPOSITORY
 
 
-def blocks(language):
+def blocks(language, page="README.md"):
     """Returns the text of each fenced code block in that language."""
-    return re.findall(rf"^```{language}\n(.*?)^```", (REPOSITORY / "README.md").read_text(), re.MULTILINE | re.DOTALL)
+    return re.findall(rf"^```{language}\n(.*?)^```", (REPOSITORY / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
-def commands():
+def commands(page="README.md"):
     """Returns every shell command, split into words."""
-    return [shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines()]
+    return [shlex.split(line, comments=True) for block in blocks("sh", page) for line in block.splitlines()]
 
 
 def command(start):
