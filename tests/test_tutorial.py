@@ -16,7 +16,7 @@ TUTORIAL = "docs/tutorial.md"
 # What every run prints, in this order, whatever its figures and its verdict.
 LANDMARKS = [
     r"\[1/4\] capturing the program",
-    r"campaign.yaml: 1 graphs",
+    r"campaign.yaml: 1 graph",
     r"Sequential \(inductor, \d+ calls\)",
     r"all else, which farm cannot touch",
     r"\[2/4\] tuning winners/campaign.yaml",

@@ -9,6 +9,7 @@ from farm.comparison.significance import Change, estimate_change
 from farm.comparison.turns import Run, Turns
 
 _MOST_UNEQUAL_CALLS = 1.01
+_NOTABLE_FIRST_RUN, _NOTABLE_SECONDS = 2.0, 10.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Comparison:
     steady: Change | None
     start_up: Change | None
     first_runs: tuple[float, float]  # the seconds of the stock side and of farm's, with empty caches
+    starts_sooner: bool  # whether farm's is too much shorter for noise to explain
     entries: list[EntryChange]
     agreement: Agreement
     flaw: str | None  # why a difference in time cannot be put down to the winners
@@ -93,6 +95,7 @@ def sum_up(turns: Turns, has_heuristics: bool = False) -> Comparison:
         steady=steady,
         start_up=start_up,
         first_runs=(turns.stock[0].seconds, turns.farm[0].seconds),
+        starts_sooner=_starts_sooner(turns),
         entries=sorted(entries, key=lambda entry: -entry.calls * (entry.stock or entry.farm or 0)),
         agreement=check_agreement(turns.stock, turns.farm),
         flaw=_flaw(turns),
@@ -112,6 +115,13 @@ def _entry_change(turns: Turns, key: str, among: int) -> EntryChange:
     stock, farm = (change.stock, change.farm) if change else (statistics.median(each) or None for each in times)
     last = (served or before)[-1]
     return EntryChange(last.name, last.calls, True in lookups, is_miss, stock, farm, change)
+
+
+def _starts_sooner(turns: Turns) -> bool:
+    """Judges the first runs, which are timed once, by the widest spread among either side's later runs."""
+    spread = max(max(side) / min(side) for side in turns.times(lambda run: run.seconds))
+    stock, farm = turns.stock[0].seconds, turns.farm[0].seconds
+    return stock > max(_NOTABLE_FIRST_RUN * spread * farm, farm + _NOTABLE_SECONDS)
 
 
 def _calls(run: Run) -> int:

@@ -4,7 +4,6 @@ from farm.comparison.report import Comparison
 from farm.comparison.significance import Change
 
 _WIDE_INTERVAL = 1.1  # if the gain may be this large, the noise is to blame for finding none
-_NOTABLE_FIRST_RUN, _NOTABLE_SECONDS = 1.5, 10.0
 
 
 def verdict(comparison: Comparison, is_search_over: bool = True) -> str:
@@ -43,7 +42,7 @@ def _main_finding(comparison: Comparison, is_search_over: bool) -> str:
             f"{format_interval(change)}). "
             "Use a quiet machine, a longer program or more --rounds."
         )
-    gains_elsewhere = (comparison.start_up and comparison.start_up.is_gain) or _starts_sooner(comparison)
+    gains_elsewhere = (comparison.start_up and comparison.start_up.is_gain) or comparison.starts_sooner
     no_gain = "Nothing to gain here" if is_search_over else "No gain so far"
     opening = "The gain is in start-up alone" if gains_elsewhere else no_gain
     return f"{opening}: {what} is as fast as before, within the noise ({format_interval(change)})."
@@ -57,13 +56,7 @@ def _other_findings(comparison: Comparison) -> list[str]:
         findings.append(f"The whole run is {whole.speedup:.2f}x as fast.")
     elif start_up and comparison.headline.is_gain:
         findings.append("In the whole run, with its start-up, that is within the noise.")
-    if _starts_sooner(comparison):
+    if comparison.starts_sooner:
         stock, farm = map(format_seconds, comparison.first_runs)
         findings.append(f"With empty caches, one run took {farm} in place of {stock}.")
     return findings
-
-
-def _starts_sooner(comparison: Comparison) -> bool:
-    """Says whether the first runs, whose noise is unknown, lie too far apart to be left unmentioned."""
-    stock, farm = comparison.first_runs
-    return stock > max(_NOTABLE_FIRST_RUN * farm, farm + _NOTABLE_SECONDS)

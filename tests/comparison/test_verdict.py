@@ -40,6 +40,12 @@ def test_first_runs_are_reported_apart_and_count_in_no_round():
     assert "With empty caches, one run took 4.00 s in place of 270 s" in verdict(comparison)
 
 
+def test_one_slow_first_run_is_no_gain_where_later_runs_vary_as_much():
+    runs = turns()
+    runs.stock[0] = runs.farm[3] = run(start_up=30.0, lookups=[])
+    assert "empty caches" not in verdict(sum_up(runs))
+
+
 def test_a_program_that_resumes_from_its_own_files_gets_no_verdict():
     runs = turns({"calls": 2}, {"calls": 2})
     runs.farm[0] = run(calls=100, lookups=[True])
