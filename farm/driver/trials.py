@@ -4,12 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import islice
 
 from farm.canonical import digest
 from farm.database.rows import RecordRow, record_row
 from farm.driver.spill import SpilledTrials, steady_time
 from farm.records.history import History, Winner
-from farm.records.types import Candidate, Final, Trial, slowdown_of
+from farm.records.types import Candidate, Final, Trial, is_template, slowdown_of
 from farm.tuners.protocol import Task
 
 FINALISTS = 4
@@ -83,7 +84,9 @@ class TaskTrials:
         incumbents = [key for key in last_winner + stock[:1] if key in eligible]
         other_winners = [key for key in self._unchallenged_winners() if key in eligible]
         fastest = by_steady_time[:FINALISTS] + by_measured_time[:FINALISTS]
-        keys = dict.fromkeys(incumbents + stock[:2] + other_winners + fastest)
+        # Other tools cannot read a template, so a pull needs the time of the best candidate that is none.
+        exportable = islice((key for key in by_steady_time if not is_template(self.spilled[key]["candidate"])), 1)
+        keys = dict.fromkeys([*incumbents, *stock[:2], *other_winners, *fastest, *exportable])
         return [self.spilled[key]["candidate"] for key in keys], incumbents
 
     def needs_final(self) -> bool:

@@ -245,3 +245,8 @@ def dispute(task: TaskId, reason: str) -> Revocation:
 def names_of(workload: Workload) -> list[Alias]:
     """Returns each name and shape that campaign entries have given to the workload, starting with its own."""
     return [{"name": workload["name"], "shape": workload["shape"]}, *workload.get("aliases", ())]
+
+
+def is_template(candidate: Candidate) -> bool:
+    """Says whether a candidate is one of farm's own templates with its fields, and not a trace or a config."""
+    return candidate.get("template") == "product"  # Inductor's choices name templates of its own

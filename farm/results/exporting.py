@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from farm.errors import FarmError
+from farm.records.types import is_template
 from farm.runtime.folder import PulledSection
 from farm.tuners.protocol import Tuner
 from farm.tuners.registry import tuners
@@ -28,7 +29,8 @@ def _export_section(tuner: Tuner, section: PulledSection, formats: list[str], ro
         (path := root / section.hardware.name / name).mkdir(parents=True, exist_ok=True)
         return path
 
-    winners = [(winner.workload, winner.candidate, winner.microseconds) for winner in section.winners]
+    choices = [(x.workload, *(x.exported or (x.candidate, x.microseconds))) for x in section.winners]
+    winners = [choice for choice in choices if not is_template(choice[1])]
     try:
         fields = tuner.export(winners, section.hardware, folder(tuner.name))
         for name in formats:

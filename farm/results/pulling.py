@@ -18,7 +18,7 @@ from farm.hardware.cpu import cpu_class, usable_cores
 from farm.hardware.gpus import visible_gpus
 from farm.learning.pulling import heuristic_files
 from farm.records.labels import describe_task
-from farm.records.types import TaskId, Workload, slowdown_of
+from farm.records.types import TaskId, Workload, is_template, slowdown_of
 from farm.results.artifacts import compiled_artifacts, parse_command
 from farm.results.exporting import export_sections
 from farm.results.revoked_parts import without_revoked_parts
@@ -125,6 +125,8 @@ def pulled_winner(result: TaskResult, workload: Workload, stock_only: bool = Fal
     named = workload.copy()
     named.update({"name": final["name"], "shape": final["shape"]})
     baseline = final["baseline"]
+    others = (x for x in ranking if not is_template(x["candidate"]) and (x["stock"] or not stock_only))
+    exported = next(others, None) if is_template(served["candidate"]) else None
     return PulledWinner(
         workload=named,
         candidate=served["candidate"],
@@ -135,6 +137,7 @@ def pulled_winner(result: TaskResult, workload: Workload, stock_only: bool = Fal
         best_stock=best_stock["candidate"] if best_stock else None,
         samples=served["samples"],
         final=final["id"],
+        exported=(exported["candidate"], exported["microseconds"]) if exported else None,
     )
 
 

@@ -37,6 +37,8 @@ class PulledWinner:
     best_stock: Candidate | None = None  # the fastest stock candidate in its final
     samples: list[float] = field(default_factory=list)
     final: str = ""  # the id of the final that it comes from
+    # If the winner is a template, which other tools cannot read: the final's fastest other candidate, and its time.
+    exported: tuple[Candidate, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -240,7 +242,8 @@ def _is_housekeeping(entry: Path) -> bool:
 
 
 def _decode_winner(stored: Json) -> PulledWinner:
-    known = {item.name: stored[item.name] for item in fields(PulledWinner)}
+    known = {item.name: stored[item.name] for item in fields(PulledWinner) if item.name != "exported"}
+    known["exported"] = tuple(stored["exported"]) if stored.get("exported") else None
     if not isinstance(known["workload"]["key"], str) or not isinstance(known["candidate"], dict):
         raise TypeError("a winner needs a workload key and a candidate")
     known["baseline"] = tuple(known["baseline"]) if known["baseline"] else None

@@ -11,7 +11,8 @@ from farm.compiler.executor.code_cache import cached_function, machine_key
 from farm.compiler.operators import catalog
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.operators.functions import operator_function
-from farm.compiler.tir.build import BuiltFunction, apply_trace
+from farm.compiler.templates.stored import schedule_candidate
+from farm.compiler.tir.build import BuiltFunction
 from farm.compiler.tir.openmp import share_torch_threads
 from farm.compiler.tir.targets import runtime_threads, target_for
 from farm.compiler.tir.toolchain import TUNER_NAME, toolchain
@@ -153,9 +154,13 @@ def _build_kernel(
     key = ["loaded kernel", winner.workload["definition"], winner.candidate, machine_key(hardware, target)]
 
     def build() -> BuiltFunction:
-        # TVM's own workspace pool knows no streams, and may free what a CUDA graph still points at.
-        scheduled = apply_trace(func, winner.candidate, target)
-        return BuiltFunction.from_scheduled(scheduled, target, takes_scratch=device.type == "cuda")
+        return BuiltFunction.from_scheduled(
+            schedule_candidate(func, winner.workload["definition"], winner.candidate, hardware),
+            target,
+            checks_arguments=False,  # the kernel's wrapper does
+            # TVM's own workspace pool knows no streams, and may free what a CUDA graph still points at.
+            takes_scratch=device.type == "cuda",
+        )
 
     built = cached_function(key, build)
     if operator:

@@ -20,7 +20,7 @@ SHAPE_KEYS: dict[str, dict[str, Any]] = {
     "layer_norm": {"m": None, "n": None, "eps": 1e-5},
 }
 ACTIVATIONS = ("relu", "relu6", "gelu", "silu", "sigmoid", "tanh")
-_DTYPES = ("float32", "float16", "int8", "uint8")
+_DTYPES = ("float32", "bfloat16", "float16", "int8", "uint8")
 _LARGEST_TENSOR = 2**31 - 1  # elements, since schedules index with int32
 
 
@@ -111,7 +111,7 @@ def operator(
     if op == "softmax" and (result.bias or result.activation):
         raise InputError("softmax takes no bias and no activation")
     if result.is_integer and op in ("softmax", "layer_norm"):
-        raise InputError(f"{op} needs dtype float32 or float16, not {result.dtype}")
+        raise InputError(f"{op} needs dtype float32, bfloat16 or float16, not {result.dtype}")
     if result.is_integer and result.activation not in (None, "relu"):
         raise InputError(f"the only activation for dtype {result.dtype} is relu, not {result.activation}")
     if result.is_convolution and min(result.output_size) < 1:

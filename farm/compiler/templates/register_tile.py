@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from farm.compiler.graph.scalars import Expr, opaque
+from farm.compiler.graph.scalars import Expr
 
 _SHORTEST_VECTOR = 4
 
@@ -41,7 +41,9 @@ def when(condition: Expr) -> Iterator[None]:
 
 def named(value: Expr) -> Expr:
     """Binds an integer to a variable about which TVM knows nothing. Reasoning through such chains takes it minutes."""
-    return T.Bind(opaque(tirx.convert(value)))
+    held = temporary(1, dtype="int32")  # which LLVM keeps in a register
+    T.buffer_store(held, value, [0])
+    return T.Bind(held[0])
 
 
 def in_vectors(count: int, lanes: int, write: Callable[[Expr], None]) -> None:

@@ -52,6 +52,7 @@ def try_nearest_trace(func: PrimFunc, winners: Iterable[PulledWinner], hardware:
     """
     family = workload_of(func, "", {})["family"]
     same_family = [winner for winner in winners if winner.workload["family"] == family and not winner.stock]
+    same_family = [winner for winner in same_family if "trace" in winner.candidate]
     for source in sorted(same_family, key=lambda winner: _distance(func, winner))[:_NEIGHBOURS]:
         try:
             candidate = _adapted(func, source.candidate, hardware)

@@ -16,7 +16,7 @@ class OpEntry(Entry):
 
     op: str = Field(description=f"A built-in operator: {', '.join(SHAPE_KEYS)}.")
     shapes: OneOrMore[Shape]
-    dtype: str = Field("float32", description="float32, float16, int8, or uint8 (with int8 weights).")
+    dtype: str = Field("float32", description="float32, bfloat16, float16, int8, or uint8 (with int8 weights).")
     bias: bool | None = Field(None, description="Whether a bias is added; by default, only in layer_norm.")
     activation: str | None = None
 

@@ -10,6 +10,7 @@ from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.operators.functions import operator_function
 from farm.compiler.schedules import default_schedule
+from farm.compiler.templates.stored import template_of
 from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.targets import target_for
 from farm.compiler.tir.traces import candidate_of
@@ -48,9 +49,9 @@ def function_task(
     """
     extras = {"cold": cold} | ({"fused_kernel": fused_kernel} if fused_kernel else {})
     case = make_case(RANDOM_INPUTS, weight=weight, extras=extras)
-    task = make_task(func, workload_of(func, name, shape), case, site)
-    task.workload["definition"] |= RANDOM_INPUTS | extras
-    return task
+    workload = workload_of(func, name, shape)
+    workload["definition"] |= RANDOM_INPUTS | extras
+    return make_task(func, workload, case, site)
 
 
 def operator_task(operator: Operator, site: Site, *, name: str, shape: Json) -> Task:
@@ -93,13 +94,15 @@ def make_case(inputs: Json, *, weight: float = 1.0, extras: Json | None = None, 
 
 
 def make_task(func: PrimFunc, workload: Workload, case: Case, site: Site) -> Task:
-    """Returns a task whose stock candidate is the default schedule. It also sets the workload's `work`."""
+    """Returns a task whose stock is the default schedule, and a template if that serves untuned. It sets `work`."""
     require_tunable(func)
     workload["work"] = work_of(func)
     default = default_schedule(normalized(func), target_for(site.hardware))
     # Where most schedules are the same code, only a single searcher can avoid proposing it twice.
     searchers = 1 if Dataflow(func).has_few_schedules else _MAX_SEARCHERS
-    return Task(workload, (case,), (candidate_of(default),), default_trials=_DEFAULT_TRIALS, most_searchers=searchers)
+    template = template_of(workload["definition"], site.hardware)
+    stock = (candidate_of(default), *([template.default] if template and template.serves_untuned else []))
+    return Task(workload, (case,), stock, default_trials=_DEFAULT_TRIALS, most_searchers=searchers)
 
 
 def require_tunable(func: PrimFunc) -> None:

@@ -18,7 +18,7 @@ from farm.tuners.sources import Sources
 
 
 class MetaScheduleTuner(Tuner):
-    """Tunes the schedules of TVM functions. A candidate is a MetaSchedule trace."""
+    """Tunes the schedules of TVM functions. A candidate is a MetaSchedule trace, or a template with its fields."""
 
     name = toolchain.TUNER_NAME
     entries = {"op": OpEntry, "tir": TirEntry}  # noqa: RUF012
@@ -35,7 +35,7 @@ class MetaScheduleTuner(Tuner):
         return {"TVM_FFI_DISABLE_TORCH_C_DLPACK": "1"}
 
     def preload(self, hardware: HardwareClass) -> None:
-        for module in ("bench", "search.searcher", "user_functions"):
+        for module in ("bench", "search.templates", "user_functions"):
             import_module(f"{__package__}.{module}")
         from farm.compiler.tir.intrinsics import register_intrinsics
         from farm.compiler.tir.targets import target_for
@@ -52,16 +52,22 @@ class MetaScheduleTuner(Tuner):
         return [operator_task(operator, site, name=request.name, shape=request.shape)]
 
     def searcher(self, task: Task, knowledge: Knowledge, site: Site) -> Searcher:
+        from farm.compiler.templates.stored import template_of
         from farm.tuners.metaschedule.search.searcher import TraceSearcher
+        from farm.tuners.metaschedule.search.templates import TraceAndTemplateSearcher
 
+        if template := template_of(task.workload["definition"], site.hardware):
+            return TraceAndTemplateSearcher(task, template.candidates(), knowledge, site)
         return TraceSearcher(task, knowledge, site)
 
     def build(self, task: Task, candidate: Candidate, site: Site) -> Json:
+        from farm.compiler.templates.stored import schedule_candidate
         from farm.compiler.tir.build import BuiltFunction
         from farm.compiler.tir.targets import target_for
 
-        func = _function(task.workload["definition"]["module"])
-        built = BuiltFunction.from_trace(func, candidate, target_for(site.hardware), checks_arguments=False)
+        definition = task.workload["definition"]
+        scheduled = schedule_candidate(_function(definition["module"]), definition, candidate, site.hardware)
+        built = BuiltFunction.from_scheduled(scheduled, target_for(site.hardware), checks_arguments=False)
         return built.to_artifact(site.scratch)
 
     def bench(self, task: Task, site: Site) -> Bench:

@@ -7,6 +7,7 @@ import torch
 
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.operators.functions import operator_function
+from farm.compiler.templates.stored import template_of
 from farm.compiler.tir.build import BuiltFunction
 from farm.compiler.tir.packing import split
 from farm.compiler.tir.targets import target_for
@@ -14,6 +15,7 @@ from farm.compiler.tir.workloads import from_definition
 from farm.hardware.classes import parse_class
 from farm.tuners.metaschedule.tuner import TUNER
 from farm.tuners.protocol import Knowledge
+from tests.support.emulated_instructions import amx_class
 from tests.support.metaschedule import CONV, checked, cpu_site, discover, gpu_site, take
 
 DENSE = {"m": 13, "n": 50, "k": 31}
@@ -31,6 +33,11 @@ ENTRIES = [
     {"op": "conv2d", "shapes": CONV, "dtype": "float16"},
     {"op": "depthwise_conv2d", "shapes": DEPTHWISE, "activation": "relu6"},
     {"op": "dense", "shapes": {"m": 4, "n": 16, "k": 9000}, "bias": True},
+    {"op": "dense", "shapes": DENSE, "dtype": "bf16", "bias": True, "activation": "relu6"},
+    {"op": "conv2d", "shapes": CONV, "dtype": "bfloat16", "activation": "gelu"},
+    {"op": "depthwise_conv2d", "shapes": DEPTHWISE, "dtype": "bfloat16"},
+    {"op": "softmax", "shapes": ROWS, "dtype": "bfloat16"},
+    {"op": "layer_norm", "shapes": ROWS, "dtype": "bfloat16"},
     {"op": "softmax", "shapes": ROWS},
     {"op": "softmax", "shapes": {"m": 1, "n": 1}, "dtype": "float16"},
     {"op": "layer_norm", "shapes": ROWS | {"eps": "1e-2"}},
@@ -48,6 +55,18 @@ def test_the_default_schedule_agrees_with_pytorch(entry, make_site, tmp_path):
     assert checked(task, site, bench=bench).time() > 0
     name, sample = bench.baseline()
     assert name.startswith("pytorch") and sample() > 0
+
+
+PRODUCTS = [x for x in ENTRIES if x["op"] in ("dense", "batch_matmul", "conv2d") and x.get("dtype") != "float16"]
+
+
+@pytest.mark.parametrize("entry", PRODUCTS, ids=lambda entry: f"{entry['op']}-{entry.get('dtype', 'float32')}")
+def test_the_template_agrees_with_pytorch_on_a_class_with_amx(entry, tmp_path):
+    site = replace(cpu_site(tmp_path), hardware=amx_class(torch.get_num_threads()))
+    task = discover(site, **entry)
+    candidate = template_of(task.workload["definition"], site.hardware).default
+    assert candidate["micro_kernel"].startswith("amx") == ("dtype" in entry)
+    checked(task, site, candidate)
 
 
 def test_a_long_product_is_exact_even_when_it_is_added_up_in_order(tmp_path):

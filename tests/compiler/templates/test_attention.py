@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 
+from farm.compiler.executor.kernels import compile_kernel
 from farm.compiler.graph.builder import GraphBuilder
+from tests.support.emulated_instructions import amx_class
 from tests.support.fused_kernels import (
     assert_close,
     assert_right,
@@ -81,6 +83,15 @@ def test_special_values_spread_as_the_formula_says(name, special, argument):
     key, value = (x.float().repeat_interleave(4 // x.shape[1], 1) for x in (key, value))
     weights = torch.ops.aten._safe_softmax(query.float() @ key.mT * 0.3 + mask, -1)
     assert_close(run(kernel, sizes, buffers), (weights @ value).transpose(1, 2).to(query.dtype), sizes)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_bfloat16_on_amx(causal):
+    kernel = attention(40, torch.bfloat16, key_heads=2, mask=(BATCH, 1, 1, KEYS), causal=causal)
+    built = compile_kernel(kernel, None, amx_class(), None)
+    for queries, keys in [(1, 1), (33, 31), (50, 141)]:
+        assert_right(kernel, {"b": 1, "q": queries, "k": keys}, built=built)
+    assert "tdpbf16ps" in avx512_assembly(kernel, ("amx",))
 
 
 @pytest.mark.parametrize("name", ["masked and causal in float16", "one query in bfloat16"])

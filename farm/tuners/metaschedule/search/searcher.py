@@ -129,7 +129,8 @@ class TraceSearcher:
     def _related_winners(self, trials: list[Trial]) -> list[Candidate]:
         """Returns the best candidate of each related task on this kind of device, nearest first."""
         best: dict[tuple[str, str], Trial] = {}
-        for trial in sorted((t for t in trials if t["outcome"] == "ok"), key=lambda t: t["microseconds"] or math.inf):
+        traces = (trial for trial in trials if trial["outcome"] == "ok" and "trace" in trial["candidate"])
+        for trial in sorted(traces, key=lambda t: t["microseconds"] or math.inf):
             if parse_class(trial["hardware"]).kind == self._hardware.kind:
                 best.setdefault((trial["workload"], trial["hardware"]), trial)
 
