@@ -8,6 +8,7 @@ import torch
 from farm.measure.outcomes import UncheckableError, WrongResultError
 
 TF32_EPSILON = 2.0**-10
+SPLIT_FLOAT32_EPSILON = 2.0**-15
 _INTEGER_POISON = 0x5A5A5A5A5A5A5A5A
 
 

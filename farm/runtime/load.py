@@ -11,7 +11,7 @@ from farm.compiler.executor.code_cache import cached_function, machine_key
 from farm.compiler.operators import catalog
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.operators.functions import operator_function
-from farm.compiler.templates.stored import schedule_candidate
+from farm.compiler.templates.choice import schedule_candidate
 from farm.compiler.tir.build import BuiltFunction
 from farm.compiler.tir.openmp import share_torch_threads
 from farm.compiler.tir.targets import runtime_threads, target_for

@@ -13,14 +13,14 @@ from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.schedules import default_schedule
 from farm.compiler.schedules.cpu.machine import CpuSpec
 from farm.compiler.templates.attention import attention_functions
-from farm.compiler.templates.product import ProductTemplate
+from farm.compiler.templates.choice import template_for
 from farm.compiler.tir.build import BuiltFunction, apply_trace
 from farm.compiler.tir.packing import Scheduled, split
 from farm.compiler.tir.targets import target_for
 from farm.compiler.tir.toolchain import target_config
 from farm.compiler.tir.workloads import normalized
 from farm.hardware.classes import HardwareClass
-from farm.records.types import Candidate
+from farm.records.types import Candidate, is_template
 
 
 def is_buildable(kernel: FusedKernel, hardware: HardwareClass) -> bool:
@@ -31,8 +31,8 @@ def is_buildable(kernel: FusedKernel, hardware: HardwareClass) -> bool:
 
 
 def takes_template(kernel: FusedKernel, hardware: HardwareClass) -> bool:
-    """Says whether the template of a product computes the kernel where no winner does."""
-    template = ProductTemplate.of(kernel, hardware)
+    """Says whether a template computes the kernel where no winner does."""
+    template = template_for(kernel, hardware)
     return bool(template and template.serves_untuned)
 
 
@@ -41,8 +41,8 @@ def schedule_kernel(kernel: FusedKernel, candidate: Candidate | None, hardware: 
     kernel, target = kernel.generic if kernel.variables else kernel, target_for(hardware)
     if kernel.output.kind == "attention":
         return attention_functions(kernel, CpuSpec.of(target))
-    template = ProductTemplate.of(kernel, hardware)
-    if template and ("template" in candidate if candidate else template.serves_untuned):
+    template = template_for(kernel, hardware)
+    if template and (is_template(candidate) if candidate else template.serves_untuned):
         return template.functions(candidate or template.default)
     func = prim_func(kernel, hardware.kind)
     if kernel.is_hand_scheduled:

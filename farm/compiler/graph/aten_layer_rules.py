@@ -156,21 +156,25 @@ def _norm_shift(bias: Any, mean: torch.Tensor, scale: torch.Tensor) -> torch.Ten
 def _attention(
     call: AtenCall, query: View, key: View, value: View, dropout: float, causal: bool, mask: Any, scale: float | None
 ) -> list[View]:
-    """Lowers attention to a matmul, a softmax and a matmul, or leaves it to PyTorch's fused kernel.
+    """Lowers attention to one node, or to a matmul, a softmax and a matmul, or leaves it to PyTorch's fused kernel.
 
-    Unless `call.attention` decides, it is lowered only on a CPU, and only if the scores fit in the cache. With
-    run-time sizes, it is one node.
+    With run-time sizes, it is one node. Unless `call.attention` decides, it becomes three only on a CPU, and only if
+    the scores fit in the cache.
     """
     build, shape = call.build, (*query.shape[:3], key.shape[2])
-    if any(x.sizes for x in (query, key, value, mask) if x):
-        heads_and_widths = query.shape[1::2], value.shape[1::2]
-        if dropout or call.device != "cpu" or call.dtype == torch.float64 or sizes_in(heads_and_widths):
-            raise BetterInPyTorchError
+    is_dynamic, heads_and_widths = (
+        any(x.sizes for x in (query, key, value, mask) if x),
+        (query.shape[1::2], value.shape[1::2]),
+    )
+    can_fuse = not (dropout or call.device != "cpu" or call.dtype == torch.float64 or sizes_in(heads_and_widths))
+    if is_dynamic and not can_fuse:
+        raise BetterInPyTorchError
+    if is_dynamic or (call.attention == "fused" and can_fuse and 0 not in (*query.shape, *value.shape)):
         args = [query, key, value, mask and mask.expand(shape), query.shape[3] ** -0.5 if scale is None else scale]
         stored = (query.shape[0], query.shape[2], query.shape[1], value.shape[3])
         return [build.in_tvm("attention", "attention", [*args, causal], stored, call.dtype).permute((0, 2, 1, 3))]
     small = call.device == "cpu" and math.prod(shape) * (2 if causal else 1) <= _MAX_SCORES
-    runs_in = call.attention or ("tvm" if small else "pytorch")
+    runs_in = call.attention if call.attention in ("tvm", "pytorch") else "tvm" if small else "pytorch"
     if dropout or (causal and mask) or runs_in == "pytorch":
         raise BetterInPyTorchError
     if causal:

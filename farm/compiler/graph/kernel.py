@@ -93,7 +93,9 @@ class FusedKernel:
         """Says whether tuning could pay. Copies, masks, lookups and Winograd's transforms leave nothing to tune."""
         copies = all(node.name in ("copy", "cast") for node in self.nodes)
         reads_floats = any(view.dtype.is_floating_point and typical(view.node.size) > 1 for view in self.inputs)
-        return reads_floats and not (copies or self.is_lookup or self.is_hand_scheduled)
+        return reads_floats and not (
+            copies or self.is_lookup or self.is_hand_scheduled or self.output.kind == "attention"
+        )
 
     @property
     def is_product(self) -> bool:

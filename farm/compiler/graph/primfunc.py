@@ -1,6 +1,7 @@
 """Writes a fused kernel as a TVM function, whose parameters are the kernel's variables, its inputs and its output."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from farm.compiler.graph.nodes import Node, View, map_views
 from farm.compiler.graph.operands import Index, LazyValue, Operands
 from farm.compiler.graph.scalars import Expr, dtype_name, like, opaque, with_plain_nan, working_dtype
 from farm.compiler.graph.variables import in_tir, shape_in_tir
+from farm.compiler.tir.workloads import SPLITS_FLOAT32
 
 _ATTRIBUTES = {"global_symbol": "main", "tirx.noalias": True, "s_tir": True}
 
@@ -27,7 +29,7 @@ def prim_func(kernel: FusedKernel, device: str, *, subnormal_softmax: bool = Tru
     if kernel.is_hand_scheduled:
         return _winograd_transform(kernel)
     func = _from_expressions(kernel, KernelValues(kernel, te.placeholder, device, subnormal_softmax))
-    func = func.with_attrs(_ATTRIBUTES)
+    func = func.with_attrs(_ATTRIBUTES | ({SPLITS_FLOAT32: True} if kernel.splits_float32 else {}))
     return func.with_attr("layout_free_buffers", kernel.weights) if kernel.weights and not kernel.variables else func
 
 
@@ -40,8 +42,11 @@ def keyed_functions(kernel: FusedKernel, device: str) -> Iterator[tirx.PrimFunc]
     """Yields the functions under whose keys the kernel's winner may be stored, first the kernel's own.
 
     farm 0.1.0 tuned a softmax whose smallest results were zero. That has the same blocks, so its traces serve as well.
+    So does the winner of a product in full float32 for one that may be split.
     """
     yield prim_func(kernel, device)
+    if kernel.splits_float32:
+        yield prim_func(replace(kernel, splits_float32=False), device)
     if any(node.name == "softmax" for node in kernel.nodes):
         yield prim_func(kernel, device, subnormal_softmax=False)
 

@@ -8,12 +8,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from farm.canonical import digest
+from farm.canonical import Json, digest
 from farm.compiler.graph.aten_rules import Attention
 from farm.compiler.graph.fusion import fuse
 from farm.compiler.graph.importer import ImportedGraph, import_graph
 from farm.compiler.graph.kernel import FusedKernel
+from farm.compiler.graph.merging import merge_products
 from farm.compiler.graph.nodes import Node, View, ancestry
+from farm.hardware.cpu import cpu_class
+
+# A model is known by the program that these options of `lower` give, whichever options it is then run with.
+IDENTIFYING_WAY: dict[str, Any] = {"attention": None, "merges": False}
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,18 +83,42 @@ def lower(
     module: fx.GraphModule,
     weights: Sequence[bool],
     *,
-    attention: Attention | None = None,
+    attention: Attention | None = "fused",
+    merges: bool = True,
     device: str | None = None,
     standalone: bool = False,
 ) -> Program:
     """Lowers `module`, a functional ATen graph. `weights` says which of its arguments seldom change.
 
-    `attention` says where attention runs, and by default the rule decides. `device` is the kind to lower for, by
-    default that of the graph's tensors. A `standalone` program's outputs are contiguous, and not laid out as in eager
-    mode.
+    `attention` says where attention runs, and `merges` whether a CPU's dense layers with one input become one. Their
+    defaults are what serves untuned. `device` is the kind to lower for, by default that of the graph's tensors. A
+    `standalone` program's outputs are contiguous, and not laid out as in eager mode.
     """
     graph = import_graph(module, weights, device, attention, standalone)
     outputs = [view.node for view in graph.outputs if isinstance(view, View)]
     live = set(ancestry([*outputs, *graph.effects]))
     nodes = [node for node in graph.nodes if node in live and not node.static and node.kind != "input"]
-    return Program(graph, fuse(nodes, set(outputs)), device or graph.device.type)
+    device = device or graph.device.type
+    steps = fuse(merge_products(nodes, set(outputs)) if merges and device == "cpu" else nodes, set(outputs))
+    return Program(graph, list(map(_split, steps)) if device == "cpu" and may_split_float32() else steps, device)
+
+
+def way_of(candidate: Json) -> dict[str, Any]:
+    """Returns the options of `lower` for a whole model's candidate."""
+    return {"attention": candidate["attention"], "merges": candidate.get("merges", False)}
+
+
+def may_split_float32() -> bool:
+    """Says whether the program has allowed float32 products to lose bits, and this CPU has AMX to gain from that.
+
+    `torch.set_float32_matmul_precision("high")` allows it. The settings for CUDA alone do not.
+    """
+    return torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16") and "amx" in cpu_class().features
+
+
+def _split(step: FusedKernel | Node) -> FusedKernel | Node:
+    """Lets a float32 product be split, except Winograd's, whose transforms would magnify the error."""
+    nodes = step.nodes if isinstance(step, FusedKernel) else ()
+    operands = next((node.args[:2] for node in nodes if node.name in ("matmul", "conv")), ())
+    splits = operands and all(x.dtype == torch.float32 and x.node.name != "winograd_input" for x in operands)
+    return FusedKernel(nodes, splits_float32=True) if splits else step

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from farm.compiler.tir.dataflow import Dataflow
-from farm.measure.outputs import tolerance
+from farm.measure.outputs import SPLIT_FLOAT32_EPSILON, tolerance
 
 Tensors = dict[int, torch.Tensor]  # by the index of the parameter
 
@@ -19,7 +19,7 @@ def relative_tolerance(flow: Dataflow, dtype: torch.dtype) -> float:
 
     An output is only as exact as the coarsest dtype that the function rounds to, or sums in.
     """
-    epsilon = 0.0
+    epsilon = SPLIT_FLOAT32_EPSILON if flow.splits_float32 else 0.0
     for name, terms in flow.stored_dtypes().items():
         stored = getattr(torch, name, torch.int32)
         if stored.is_floating_point:

@@ -9,6 +9,7 @@ from tvm import ir, s_tir, tirx
 from tvm.tirx import PrimFunc
 
 from farm.compiler.tir.build import Layout
+from farm.compiler.tir.workloads import SPLITS_FLOAT32
 
 _NEEDS_POSITIVE = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "asin", "acos", "atanh"}
 _SMALL_FUNCTION_POINTS = 4096
@@ -32,6 +33,7 @@ class Dataflow:
     def __init__(self, func: PrimFunc) -> None:
         self.layouts = [Layout.of(param) for param in func.params]
         self._index = {param: index for index, param in enumerate(func.params)}
+        self.splits_float32 = SPLITS_FLOAT32 in func.attrs
         self._body = func.body
         self._blocks: list[s_tir.SBlock] = find(func.body, s_tir.SBlock)
         self._stores: list[tirx.BufferStore] = find(func.body, tirx.BufferStore)

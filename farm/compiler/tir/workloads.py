@@ -17,6 +17,7 @@ from farm.records.types import Workload
 
 # These let a kernel call any function that is registered in the process, Python's too, or read a file into the build.
 _FORBIDDEN = ("EnvFunc", "call_packed", "call_cpacked", "call_trace_packed", "pragma_import_")
+SPLITS_FLOAT32 = "farm.splits_float32"  # marks a function whose product may keep only 15 bits of its operands
 _PLAIN_TYPE_INDICES = (0, 1, 2, 3, 5)  # none, int, bool, float, dtype
 _CONSTANTS = ("ir.IntImm", "ir.FloatImm")
 
@@ -28,6 +29,8 @@ def normalized(func: PrimFunc) -> PrimFunc:
     attributes = {"global_symbol": "main", "tirx.noalias": True, "s_tir": True}
     if indices := layout_free(func):
         attributes["layout_free_buffers"] = indices
+    if SPLITS_FLOAT32 in func.attrs:
+        attributes[SPLITS_FLOAT32] = True
     # The copy must be deep. A Schedule that holds the only reference to a function rewrites its body in place, even
     # if another function shares that body.
     return tvm.s_tir.renew_defs(PrimFunc(func.params, func.body, func.ret_type).with_attrs(attributes))

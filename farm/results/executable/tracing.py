@@ -41,11 +41,14 @@ class TracedModel:
     meanings: dict[sympy.Symbol, sympy.Expr]  # of the tracer's symbols
     extents: list[Any]
     guards: list[Any]
+    is_ranged: bool
 
     @cached_property
     def program(self) -> Program:
         """Returns the lowered graph, or raises InputError if it has an operator that TVM cannot import."""
-        program = lower(self.traced.module, self.traced.weights, attention="tvm", device=self.device, standalone=True)
+        # A range's parts are lowered alike, so that they share their weights. One shape's kernels are always tuned.
+        way: dict[str, Any] = {} if self.is_ranged and self.device == "cpu" else {"attention": "tvm", "merges": False}
+        program = lower(self.traced.module, self.traced.weights, **way, device=self.device, standalone=True)
         if names := ", ".join(name for name in program.unsupported if name != CUMSUM):
             raise InputError(f"TVM cannot import {names}, so the model cannot run without PyTorch")
         return program
@@ -143,7 +146,7 @@ def trace_model(model: UserModel, device: str, axes: Sequence[Axis] = ()) -> Tra
         raise InputError("PyTorch cannot trace the model with sizes that are known only at run time")
     number_at = {x.data_ptr(): number for number, x in enumerate(results) if torch.is_tensor(x)}
     order = [number_at[output.data_ptr()] for output in outputs]
-    return TracedModel(traced, device, inputs, order, graph, *_conditions(environment, extents))
+    return TracedModel(traced, device, inputs, order, graph, *_conditions(environment, extents), bool(axes))
 
 
 def _conditions(environment: Any, extents: Sequence[tuple[Any, Any]]) -> tuple[dict[Any, Any], list[Any], list[Any]]:

@@ -14,7 +14,7 @@ from farm.compiler.executor.kernels import build_target, takes_template
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.nodes import UntraceableError
 from farm.compiler.graph.primfunc import prim_func
-from farm.compiler.graph.program import Program, lower
+from farm.compiler.graph.program import IDENTIFYING_WAY, Program, lower, way_of
 from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.compiler.tir.openmp import share_torch_threads
 from farm.compiler.tir.targets import runtime_threads
@@ -57,10 +57,15 @@ class GraphCompiler:
         ranges = TunedRanges(traced, winners)
         if program.graph.symbols:
             return self._for_all_sizes(traced, program, winners, ranges, hardware)
-        is_checked = bool(winners.checked) and program.key in winners.checked
-        if model_winner := winners.model_of(program):
-            program = lower(traced.module, traced.weights, attention=model_winner.candidate["attention"])
-        if tuned := ranges.around(traced.inputs):
+        known_as = (
+            lower(traced.module, traced.weights, **IDENTIFYING_WAY) if winners.kernels or winners.models else program
+        )
+        is_checked, tuned = bool(winners.checked) and known_as.key in winners.checked, ranges.around(traced.inputs)
+        if model_winner := winners.model_of(known_as):
+            program = lower(traced.module, traced.weights, **way_of(model_winner.candidate))
+        elif known_as.timing_key != program.timing_key and not tuned:  # a folder may have only the kernels of one
+            program = min(program, known_as, key=lambda each: len(winners.look_up(each)[1]))
+        if tuned:
             hits, model_winner = ranges.hits(program), model_winner or tuned.winner
         else:
             hits = self._hits(program, winners, hardware)

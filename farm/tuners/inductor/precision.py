@@ -16,7 +16,8 @@ from unittest import mock
 
 import torch
 
-_set_by: dict[str, bool] = {}  # by a module's name and by its file: the setting that it left, if it changed that
+_Setting = tuple[bool, bool]  # whether products may lose bits on CUDA, and on a CPU
+_set_by: dict[str, _Setting] = {}  # by a module's name and by its file: the setting that it left, if it changed that
 
 
 def use_tf32(allowed: bool) -> None:
@@ -26,6 +27,17 @@ def use_tf32(allowed: bool) -> None:
 
 def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def current_setting() -> _Setting:
+    return allows_tf32(), torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16")
+
+
+def restore(setting: _Setting) -> None:
+    """Puts back what `current_setting` returned, by the calls that a program would have made."""
+    if setting != current_setting():
+        use_tf32(setting[1])
+        torch.backends.cuda.matmul.allow_tf32 = setting[0]
 
 
 @contextmanager
@@ -39,7 +51,7 @@ def as_in_a_new_process(root: Path, place: str) -> Iterator[None]:
     def redo(modules: list[str]) -> None:
         for module in modules:
             if module in pending:
-                use_tf32(pending.pop(module))
+                restore(pending.pop(module))
 
     def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         package = (globals or {}).get("__package__")
@@ -48,10 +60,10 @@ def as_in_a_new_process(root: Path, place: str) -> Iterator[None]:
         return stock_import(name, globals, locals, fromlist, level)
 
     def execute(loader: SourceFileLoader, module: ModuleType) -> None:
-        before = allows_tf32()
+        before = current_setting()
         stock_execute(loader, module)
-        if allows_tf32() != before:
-            _set_by[module.__name__] = _set_by[str(Path(loader.path).resolve())] = allows_tf32()
+        if current_setting() != before:
+            _set_by[module.__name__] = _set_by[str(Path(loader.path).resolve())] = current_setting()
 
     named = place.rpartition(":")[0]
     redo(_with_package_files((root / named).resolve()) if named.endswith(".py") else _with_packages(named))

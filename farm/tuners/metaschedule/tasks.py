@@ -10,7 +10,7 @@ from farm.compiler.graph.primfunc import prim_func
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.operators.functions import operator_function
 from farm.compiler.schedules import default_schedule
-from farm.compiler.templates.stored import template_of
+from farm.compiler.templates.choice import template_of
 from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.targets import target_for
 from farm.compiler.tir.traces import candidate_of

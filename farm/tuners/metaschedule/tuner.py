@@ -52,7 +52,7 @@ class MetaScheduleTuner(Tuner):
         return [operator_task(operator, site, name=request.name, shape=request.shape)]
 
     def searcher(self, task: Task, knowledge: Knowledge, site: Site) -> Searcher:
-        from farm.compiler.templates.stored import template_of
+        from farm.compiler.templates.choice import template_of
         from farm.tuners.metaschedule.search.searcher import TraceSearcher
         from farm.tuners.metaschedule.search.templates import TraceAndTemplateSearcher
 
@@ -61,7 +61,7 @@ class MetaScheduleTuner(Tuner):
         return TraceSearcher(task, knowledge, site)
 
     def build(self, task: Task, candidate: Candidate, site: Site) -> Json:
-        from farm.compiler.templates.stored import schedule_candidate
+        from farm.compiler.templates.choice import schedule_candidate
         from farm.compiler.tir.build import BuiltFunction
         from farm.compiler.tir.targets import target_for
 

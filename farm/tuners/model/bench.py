@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from farm.canonical import digest
-from farm.compiler.graph.program import lower
+from farm.compiler.graph.program import lower, way_of
 from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.hardware.classes import HardwareClass
 from farm.measure.outcomes import WrongResultError
@@ -19,7 +19,7 @@ from farm.runtime.backend.options import BackendOptions
 from farm.runtime.backend.rounding import NoisyRuns
 from farm.runtime.backend.validation import difference, traced_disagreement
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner
-from farm.tuners.model.loading import backend_with, load_model, map_inputs, outputs_of
+from farm.tuners.model.loading import backend_with, load_model, map_inputs, outputs_of, use_precision_of
 from farm.tuners.protocol import Bench, Site, Task
 from farm.tuners.user_model import EagerOutputs, UserModel
 
@@ -46,7 +46,7 @@ class ModelBench(Bench):
 
     def load(self, candidate: Candidate, artifact: Any) -> "_CompiledModel":
         def compiler(traced: Traced) -> GraphRunner:
-            program = lower(traced.module, traced.weights, attention=candidate["attention"])
+            program = lower(traced.module, traced.weights, **way_of(candidate))
             hits = self._winners.look_up(program)[0]
             executor = build_executor(program, hits, self._hardware, BackendOptions(strict=True))
             # The backend will not check this graph again, and the example inputs may be as plain as zeros.
@@ -124,6 +124,7 @@ def model_timer(model: UserModel, function: Callable[..., Any], device: str) -> 
 
     def prepare() -> None:
         inputs[:] = map_inputs(lambda tensor: tensor, model)  # a decoder's cache would grow with each call
+        use_precision_of(model)
 
     def call() -> None:
         with torch.no_grad():

@@ -4,38 +4,44 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
 from farm.canonical import digest
 from farm.compiler.executor.toolchain import TUNER_NAME
-from farm.compiler.graph.aten_rules import Attention
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.primfunc import prim_func
-from farm.compiler.graph.program import Program, lower
+from farm.compiler.graph.program import IDENTIFYING_WAY, Program, lower, way_of
 from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.errors import FallbackWarning, InputError
 from farm.records.history import Winner
-from farm.records.types import Workload
+from farm.records.types import Candidate, Workload
 from farm.runtime.backend.winners import is_checkable
 from farm.tuners.metaschedule.tasks import function_task
 from farm.tuners.model.loading import backend_with, load_model, outputs_of
 from farm.tuners.protocol import Case, Request, Site, Task
 
 COMPILE_SECONDS = 1800
+# The ways to put a model together, which only its whole latency can judge. The first is what serves untuned.
+_WAYS: list[Candidate] = [
+    {"attention": "fused", "merges": True},
+    {"attention": "fused"},
+    {"attention": "pytorch"},
+    {"attention": "tvm"},
+]
 
 
 def model_tasks(request: Request, site: Site) -> list[Task]:
     """Returns the tasks of a `model:` entry. A kernel's weight is the number of its calls."""
-    runs = _programs_run(request, site)
-    kernels = {kernel.key: kernel for way in runs.values() for program in way for kernel in program.kernels}
+    known_as, *runs = _programs_run(request, site)
+    kernels = {kernel.key: kernel for way in (known_as, *runs) for program in way for kernel in program.kernels}
     calls: Counter[str] = Counter()
-    for way in runs.values():
+    for way in (known_as, *runs):
         calls |= Counter(kernel.key for program in way for kernel in program.kernels)
     tunable = [kernel for kernel in kernels.values() if kernel.is_tunable and is_checkable(kernel)]
     tasks = [kernel_task(kernel, calls[kernel.key], request, site) for kernel in tunable]
-    return [*tasks, _whole_task(request, runs, [task.workload["key"] for task in tasks])]
+    return [*tasks, _whole_task(request, known_as, runs, [task.workload["key"] for task in tasks])]
 
 
 def described_tasks(request: Request, site: Site) -> list[Task]:
@@ -59,16 +65,17 @@ def with_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
     return replace(task, cases=(case,))
 
 
-def _programs_run(request: Request, site: Site) -> dict[Attention | None, list[Program]]:
-    """Runs the model once, and returns the program of each graph that it ran, for each way of running attention."""
-    runs: dict[Attention | None, list[Program]] = {way: [] for way in (None, *get_args(Attention))}
+def _programs_run(request: Request, site: Site) -> list[list[Program]]:
+    """Runs the model once, and returns the program of each graph that it ran: as it is known, and in `_WAYS`."""
+    ways = [IDENTIFYING_WAY, *map(way_of, _WAYS)]
+    runs: list[list[Program]] = [[] for _ in ways]
 
     def record(traced: Traced) -> GraphRunner:
-        programs = {way: lower(traced.module, traced.weights, attention=way) for way in runs}
+        programs = [lower(traced.module, traced.weights, **way) for way in ways]
 
         def run(inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
-            for way, program in programs.items():
-                runs[way].append(program)
+            for ran, program in zip(runs, programs, strict=True):
+                ran.append(program)
             return traced.eager(inputs)
 
         return run
@@ -78,7 +85,7 @@ def _programs_run(request: Request, site: Site) -> dict[Attention | None, list[P
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FallbackWarning)
         outputs_of(model, model.compiled(backend_with(record)))
-    if not runs[None]:
+    if not runs[0]:
         causes = "".join(f"; {x.message}" for x in caught if x.category is FallbackWarning)
         raise InputError(f"torch.compile finds no graph to tune in {request.spec['model']}{causes}")
     return runs
@@ -96,20 +103,20 @@ def kernel_task(kernel: FusedKernel, calls: int, request: Request, site: Site) -
     )
 
 
-def _whole_task(request: Request, runs: Mapping[Attention | None, list[Program]], after: list[str]) -> Task:
-    """Makes the whole model's task. Its candidates are the ways of running attention that give different programs."""
-    keys = {way: [program.key for program in programs] for way, programs in runs.items()}
-    ways = sorted(get_args(Attention), key=lambda way: keys[way] != keys[None])
-    candidates = [{"attention": way} for way in (ways if keys[ways[0]] != keys[ways[1]] else ["tvm"])]
+def _whole_task(request: Request, known_as: list[Program], runs: list[list[Program]], after: list[str]) -> Task:
+    """Makes the whole model's task. Its candidates are those of `_WAYS` that give different programs."""
+    keys = [program.key for program in known_as]
+    # Of ways that give the same programs, the last names them, since it says the least.
+    candidates = list({tuple(x.key for x in ran): way for ran, way in zip(runs, _WAYS, strict=True)}.values())
     workload = Workload(
-        key=digest([TUNER_NAME, keys[None]]),
+        key=digest([TUNER_NAME, keys]),
         tuner=TUNER_NAME,
         name=request.name,
         shape=request.shape,
         family=digest([TUNER_NAME, request.spec["model"]]),
         definition={
-            "programs": list(dict.fromkeys(program.timing_key for program in runs[None])),
-            "checked": list(dict.fromkeys(keys[None])),
+            "programs": list(dict.fromkeys(program.timing_key for program in known_as)),
+            "checked": list(dict.fromkeys(keys)),
             "kernels": after,
         },
     )

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sized
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,21 @@ from farm.canonical import Json
 from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.errors import InputError
 from farm.runtime.backend.dispatch import Dispatcher
+from farm.tuners.inductor.precision import as_in_a_new_process, current_setting, restore
 from farm.tuners.inductor.tensors import map_tensors, tensors_in
 from farm.tuners.user_model import UserModel
+
+
+@dataclass(frozen=True)
+class _ModelAtPrecision(UserModel):
+    """Holds the precision of float32 products that the user's code set, which another task may have changed since."""
+
+    precision: tuple[bool, bool]
+
+
+def use_precision_of(model: UserModel) -> None:
+    if isinstance(model, _ModelAtPrecision):
+        restore(model.precision)
 
 
 def load_model(root: Path, place: str, shape: Json, device: str) -> UserModel:
@@ -21,8 +35,10 @@ def load_model(root: Path, place: str, shape: Json, device: str) -> UserModel:
 
     It runs the model once and keeps the effects, so that whatever a model sets up in its first call is not traced.
     """
-    model = UserModel.load(root, place, shape)
-    model = UserModel(model.module.to(device), map_inputs(lambda tensor: tensor.to(device), model))
+    with as_in_a_new_process(root, place):
+        model = UserModel.load(root, place, shape)
+    inputs = map_inputs(lambda tensor: tensor.to(device), model)
+    model = _ModelAtPrecision(model.module.to(device), inputs, current_setting())
     try:
         outputs_of(model, model.module)
     except Exception as error:
@@ -33,6 +49,7 @@ def load_model(root: Path, place: str, shape: Json, device: str) -> UserModel:
 def outputs_of(model: UserModel, function: Callable[..., Any]) -> list[torch.Tensor]:
     """Calls the module, or a compiled form of it, on copies of the input tensors, which a model may change."""
     inputs = map_inputs(torch.clone, model)
+    use_precision_of(model)
     with torch.no_grad():
         return tensor_leaves(function(*inputs))
 

@@ -75,7 +75,7 @@ def range_tasks(request: Request, site: Site) -> list[Task]:
     tilings = {x.workload["key"]: x.workload["definition"] for x in tasks if x.workload["tuner"] == TUNER_NAME}
     spec = request.spec | {"tilings": tilings, "winners": {}}
     case = Case(inputs=digest(request.spec)[:16], check="reference", digest=workload["key"], spec=spec)
-    candidate = {"attention": "tvm" if site.hardware.kind == "cpu" else "pytorch"}
+    candidate = {"attention": "fused", "merges": True} if site.hardware.kind == "cpu" else {"attention": "pytorch"}
     spaces = ({"candidates": [candidate]},)
     return [*tasks, Task(workload, (case,), (candidate,), spaces, tuple(after), run_seconds=COMPILE_SECONDS)]
 

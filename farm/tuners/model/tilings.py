@@ -17,7 +17,7 @@ from farm.compiler.tir.openmp import share_torch_threads
 from farm.compiler.tir.targets import target_for
 from farm.measure.guard_bands import GuardedBuffer
 from farm.measure.outcomes import WrongResultError
-from farm.measure.outputs import Expected, poison, tolerance
+from farm.measure.outputs import SPLIT_FLOAT32_EPSILON, Expected, poison, tolerance
 from farm.measure.timers import CpuTimer
 from farm.records.types import Candidate, Workload
 from farm.tuners.protocol import Bench, Case, Site, Task
@@ -105,7 +105,9 @@ class TilingBench(Bench):
         self._left = _operand((most, layer["depth"]), matrices.left.dtype, generator)
         self._weight = _operand((layer["columns"], layer["depth"]), matrices.right.dtype, generator)
         self._right = (self._left.double() @ self._weight.double().T).to(matrices.node.dtype)
-        self._tolerance = tolerance(self._right.dtype, layer["depth"])
+        self._tolerance = tolerance(
+            self._right.dtype, layer["depth"], SPLIT_FLOAT32_EPSILON * ("splits_float32" in layer)
+        )
         self._expected: dict[int, Expected] = {}
         self._packed: dict[int, torch.Tensor] = {}  # by the packer's key
 

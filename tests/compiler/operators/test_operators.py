@@ -7,7 +7,7 @@ import torch
 
 from farm.compiler.operators.catalog import Operator
 from farm.compiler.operators.functions import operator_function
-from farm.compiler.templates.stored import template_of
+from farm.compiler.templates.choice import template_of
 from farm.compiler.tir.build import BuiltFunction
 from farm.compiler.tir.packing import split
 from farm.compiler.tir.targets import target_for

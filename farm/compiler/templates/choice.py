@@ -1,4 +1,4 @@
-"""Finds the template of a stored workload, and builds a candidate of either kind: a trace, or a template's."""
+"""Finds the template of a kernel or a stored workload, and the code of a trace or a template's candidate."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.nodes import Node, View
 from farm.compiler.operators.catalog import Operator
+from farm.compiler.schedules.cpu.machine import CpuSpec
+from farm.compiler.templates.depthwise import DepthwiseTemplate
 from farm.compiler.templates.product import ProductTemplate
 from farm.compiler.tir.build import apply_trace
 from farm.compiler.tir.packing import Scheduled
@@ -18,19 +20,29 @@ from farm.compiler.tir.targets import target_for
 from farm.hardware.classes import HardwareClass
 from farm.records.types import Candidate, is_template
 
+Template = DepthwiseTemplate | ProductTemplate
+
 _ACTIVATIONS: dict[str, tuple[Any, ...]] = {
     "relu6": ("clamp", 0, 6),
     "gelu": ("gelu", "none"),
 }  # a node and its options
 
 
-def template_of(definition: Json, hardware: HardwareClass) -> ProductTemplate | None:
+def template_for(kernel: FusedKernel, hardware: HardwareClass) -> Template | None:
+    """Returns the template that can compute a kernel, if there is one."""
+    if hardware.kind != "cpu" or not kernel.is_product:
+        return None
+    machine = CpuSpec.of(target_for(hardware))
+    return DepthwiseTemplate.on(kernel, machine) or ProductTemplate.on(kernel, machine)
+
+
+def template_of(definition: Json, hardware: HardwareClass) -> Template | None:
     """Returns the template that can compute a workload's operator or model's kernel. A user's function has none."""
     if "operator" in definition:
         kernel = _operator_kernel(Operator(**definition["operator"]))
     else:
         kernel = FusedKernel.from_description(definition["fused_kernel"]) if "fused_kernel" in definition else None
-    return ProductTemplate.of(kernel, hardware) if kernel else None
+    return template_for(kernel, hardware) if kernel else None
 
 
 def schedule_candidate(func: PrimFunc, definition: Json, candidate: Candidate, hardware: HardwareClass) -> Scheduled:
@@ -52,7 +64,7 @@ def schedule_candidate(func: PrimFunc, definition: Json, candidate: Candidate, h
 
 def _operator_kernel(operator: Operator) -> FusedKernel | None:
     """Returns a product or a convolution as the kernel that a model would have for it."""
-    if operator.op not in ("dense", "batch_matmul", "conv2d"):
+    if operator.op in ("softmax", "layer_norm"):
         return None
     build, dtype = GraphBuilder(), getattr(torch, operator.output_dtype)
     views: dict[str, View] = {}
@@ -64,7 +76,15 @@ def _operator_kernel(operator: Operator) -> FusedKernel | None:
     bias, shape = views.get("bias"), operator.output_shape
     if operator.is_convolution:
         stride, padding, dilation = (operator.shape[key] for key in ("stride", "padding", "dilation"))
-        args = [views["x"], views["weight"], bias, stride, [(x, x) for x in padding], dilation, 1]
+        args = [
+            views["x"],
+            views["weight"],
+            bias,
+            stride,
+            [(x, x) for x in padding],
+            dilation,
+            operator.shape.get("channels", 1),
+        ]
     else:
         right = views["weight"].permute((1, 0)) if "weight" in views else views["y"]
         args = [views["x"], right, bias and bias.expand(shape), tuple(range(len(shape)))]
