@@ -1,10 +1,12 @@
-"""Times whole models in float32: eager, Inductor with and without freezing, and the farm untuned and tuned.
+"""Times whole models: eager, Inductor with and without freezing, other runtimes, and the farm untuned and tuned.
 
     python benchmarks/models.py                                   # tunes each model for up to 10 minutes
     python benchmarks/models.py --model resnet18 --minutes 0      # default schedules alone
     python benchmarks/models.py --device cuda --random-weights --database pulled
+    python benchmarks/models.py --model bert --dtype bfloat16 --max-autotune --threads 4 --minutes 2
 
-Each contender runs in a separate process, so that its peak memory is its own. They are timed in turns.
+Each contender runs in a separate process, so that its peak memory is its own. They are timed in turns, and each error
+is against float32 in eager mode. On a CPU, OpenVINO and, in float32, ONNX Runtime take part if they are installed.
 """
 
 import argparse
@@ -15,16 +17,24 @@ import resource
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from runtimes import ONNX_RUNTIME, OPENVINO, installed, onnx_runner, openvino_runner
+
 JOBS = Path(__file__).resolve().parents[1] / "jobs"
 PEERS = ("eager", "inductor", "inductor, freezing")
+MAX_AUTOTUNE = "inductor, max-autotune"
+PRETRAINED, RANDOM = ("distilbert", "resnet18"), ("decoder", "bert", "qwen2", "resnet50", "mobilenet_v2")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", action="append", choices=["distilbert", "resnet18", "decoder"])
+    parser.add_argument("--model", action="append", choices=[*PRETRAINED, *RANDOM])
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--precision", default="highest", choices=["highest", "high"], help="of float32 products")
+    parser.add_argument("--max-autotune", action="store_true", help="adds that mode of Inductor, which takes minutes")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--threads", type=int, help="default: the usable physical cores")
     parser.add_argument("--minutes", type=float, default=10, help="of tuning for each model; 0 for none")
@@ -38,13 +48,34 @@ def main():
 
     args.threads = cpu_class(args.threads).threads
     os.environ.pop("TVM_NUM_THREADS", None)
-    for name in args.model or ["distilbert", "resnet18"]:
-        shape = {"pretrained": False} if args.random_weights and name != "decoder" else {}
+    for name in args.model or PRETRAINED:
         with tempfile.TemporaryDirectory(prefix="farm-benchmark-") as scratch:
-            folder = args.database or (args.minutes and tune(name, shape, args, args.keep or Path(scratch)))
-            contenders = [*PEERS, "farm, defaults", *(["farm, tuned"] if folder else [])]
-            prepare = partial(prepared, name, shape, folder, args)
-            report(name, args, time_contenders(contenders, prepare, args), PEERS)
+            compare(name, Path(scratch), args)
+
+
+def compare(name, scratch, args):
+    plain = {"pretrained": False} if args.random_weights and name in PRETRAINED else {}
+    shape = plain | {"model": name, "dtype": args.dtype, "precision": args.precision}
+    others = installed(OPENVINO, *[ONNX_RUNTIME] * (args.dtype == "float32")) if args.device == "cpu" else []
+    # A process of its own, since a child would inherit this one's peak memory.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(save_reference, name, plain, scratch, bool(others)).result()
+    folder = args.database or (args.minutes and tune("at_precision", shape, args, args.keep or scratch))
+    peers = [*PEERS, *[MAX_AUTOTUNE] * args.max_autotune, *others]
+    contenders = [*peers, "farm, defaults", *(["farm, tuned"] if folder else [])]
+    results = time_contenders(contenders, partial(prepared, shape, folder, scratch, args), args)
+    report(f"{name} in {args.dtype} at {args.precision} precision", args, results, peers)
+
+
+def save_reference(name, shape, scratch, exports):
+    """Saves the float32 model's inputs and output, and the model itself in ONNX if it `exports`."""
+    import torch
+
+    torch.set_grad_enabled(False)
+    model, inputs = loaded(name, shape, "cpu")
+    torch.save((inputs, model(*inputs)), scratch / "reference.pt")
+    if exports:
+        torch.onnx.export(model, tuple(inputs), scratch / "model.onnx", verbose=False)
 
 
 def tune(name, shape, args, home):
@@ -108,16 +139,24 @@ def loaded(name, shape, device):
     return model.to(device), [x.to(device) for x in inputs]
 
 
-def prepared(name, shape, folder, args, contender):
-    model, inputs = loaded(name, shape, args.device)
-    return partial(compiled_as(contender, model, folder), *inputs), model(*inputs)
+def prepared(shape, folder, scratch, args, contender):
+    import torch
+
+    inputs, expected = torch.load(scratch / "reference.pt")
+    if contender == ONNX_RUNTIME:
+        return onnx_runner(scratch / "model.onnx", inputs, args.threads), expected
+    if contender == OPENVINO:
+        return openvino_runner(scratch / "model.onnx", inputs, args.threads, args.dtype), expected
+    model, inputs = loaded("at_precision", shape, args.device)
+    return partial(compiled_as(contender, model, folder), *inputs), expected.to(args.device)
 
 
 def compiled_as(contender, model, folder):
     import torch
 
-    if contender == "inductor, freezing":
+    if contender in ("inductor, freezing", MAX_AUTOTUNE):
         torch._inductor.config.freezing = True
+        torch._inductor.config.max_autotune = contender == MAX_AUTOTUNE
     if contender.startswith("farm"):
         options = {"database": folder, "strict": True} if contender == "farm, tuned" else {}
         return torch.compile(model, backend="farm", options=options)

@@ -15,10 +15,11 @@ import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
+import models
 from models import PEERS, compiled_as, loaded, report, time_contenders, tune
+from runtimes import ONNX_RUNTIME, installed, onnx_runner
 
 # The model, its quantisation and its tokens.
 CASES = {
@@ -27,7 +28,6 @@ CASES = {
     "decoder-int4": ("decoder", "int4-weights", 1),
     "decoder-int4-packed": ("decoder", "int4-packed", 1),
 }
-ONNX_RUNTIME = "onnxruntime"
 
 
 def main():
@@ -54,7 +54,7 @@ def compare(case, scratch, args):
     name, scheme, length = CASES[case]
     plain = {"length": args.length or length} | ({"pretrained": False} if name == "distilbert" else {})
     quantized = plain | {"model": name, "scheme": scheme, "dtype": args.dtype}
-    has_onnx = scheme == "int8-dynamic" and all(map(find_spec, ("onnxruntime", "onnx", "onnxscript")))
+    has_onnx = scheme == "int8-dynamic" and bool(installed(ONNX_RUNTIME))
     # A process of its own, since a child would inherit this one's peak memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(save_reference, name, plain, scratch, has_onnx).result()
@@ -67,15 +67,12 @@ def compare(case, scratch, args):
 
 def save_reference(name, shape, scratch, has_onnx):
     """Saves the float32 model's inputs and output, and its quantised form for ONNX Runtime."""
-    import torch
-
-    torch.set_grad_enabled(False)
-    model, inputs = loaded(name, shape, "cpu")
-    torch.save((inputs, model(*inputs)), scratch / "reference.pt")
+    models.save_reference(name, shape, scratch, has_onnx)
     if has_onnx:
+        import onnx
         from onnxruntime.quantization import quantize_dynamic
 
-        exported = torch.onnx.export(model, tuple(inputs), verbose=False).model_proto
+        exported = onnx.load(scratch / "model.onnx")
         del exported.graph.value_info[:]  # the quantiser transposes weights, and would trip over their old shapes
         quantize_dynamic(exported, scratch / "int8.onnx", op_types_to_quantize=["MatMul"], per_channel=True)
 
@@ -88,17 +85,6 @@ def prepared(name, plain, quantized, folder, scratch, threads, contender):
         return onnx_runner(scratch / "int8.onnx", inputs, threads), expected
     model, _ = loaded(name, plain, "cpu") if contender == "farm, float32" else loaded("quantized", quantized, "cpu")
     return partial(compiled_as(contender, model, folder), *inputs), expected
-
-
-def onnx_runner(path, inputs, threads):
-    import onnxruntime
-    import torch
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    feed = {given.name: x.numpy() for given, x in zip(session.get_inputs(), inputs, strict=True)}
-    return lambda: torch.from_numpy(session.run(None, feed)[0])
 
 
 if __name__ == "__main__":

@@ -73,6 +73,49 @@ def decoder(batch=1, length=128, layers=4):
     return LastHiddenState(transformers.LlamaModel(config)).eval(), (torch.randint(0, 8000, (batch, length)),)
 
 
+def bert(batch=1, length=128, layers=6):
+    """BERT's encoder, with random weights."""
+    model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=layers), add_pooling_layer=False)
+    return LastHiddenState(model).eval(), (torch.randint(1000, 20000, (batch, length)),)
+
+
+def qwen2(batch=1, length=128, layers=4):
+    """Layers of Qwen2-0.5B's sizes, with random weights."""
+    sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
+    config = transformers.Qwen2Config(vocab_size=8000, num_hidden_layers=layers, use_cache=False, **sizes)
+    return LastHiddenState(transformers.Qwen2Model(config)).eval(), (torch.randint(0, 8000, (batch, length)),)
+
+
+def resnet50(batch=1, size=224):
+    """ResNet-50, with random weights."""
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    return _with_statistics(Logits(model), torch.randn(batch, 3, size, size))
+
+
+def mobilenet_v2(batch=1, size=224):
+    """MobileNetV2, with random weights."""
+    model = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config(num_labels=1000))
+    return _with_statistics(Logits(model), torch.randn(batch, 3, size, size))
+
+
+def _with_statistics(model, images):
+    """Fits the batch norms to the images. Otherwise random weights make the activations vanish or explode."""
+    for norm in model.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            norm.momentum = 1.0
+    with torch.no_grad():
+        model.train()(images)
+    return model.eval(), (images,)
+
+
+def at_precision(model, dtype="float32", precision="highest", **arguments):
+    """Returns one of the models above in another dtype, or with another precision of float32 products."""
+    module, inputs = globals()[model](**arguments)
+    torch.set_float32_matmul_precision(precision)
+    dtype = getattr(torch, dtype)
+    return module.to(dtype), tuple(x.to(dtype) if x.is_floating_point() else x for x in inputs)
+
+
 def quantized(model="distilbert", scheme="int8-dynamic", dtype="float32", **arguments):
     """Returns one of the models above, with its linear layers quantised by torchao."""
     from torchao import quantization
