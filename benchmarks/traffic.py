@@ -196,6 +196,7 @@ class Embedder:
         self._run = self._onnx_runtime(args.threads) if name == "onnxruntime" else compiled(self._model, name)
 
     def _onnx_runtime(self, threads):
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or it would report its use over the network
         import onnxruntime
         import torch
         from huggingface_hub import hf_hub_download

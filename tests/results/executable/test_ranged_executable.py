@@ -10,7 +10,7 @@ from torch import nn
 from tvm import relax
 
 from farm.cli.build import build as build_command
-from farm.compiler.templates.product_loops import product_functions
+from farm.compiler.templates.product_loops import ProductWriter
 from farm.errors import FarmError, InputError, MissError
 from farm.hardware.classes import cuda_class
 from farm.hardware.cpu import cpu_class
@@ -194,9 +194,9 @@ def test_a_tuned_range_is_a_hit_and_runs_each_of_its_tilings(tmp_path, monkeypat
 
     def watched(kernel, matrices, micro, tiling):
         heights.add(tiling.rows)
-        return product_functions(kernel, matrices, micro, tiling)
+        return ProductWriter(kernel, matrices, micro, tiling)
 
-    monkeypatch.setattr("farm.compiler.templates.product.product_functions", watched)
+    monkeypatch.setattr("farm.compiler.templates.product.ProductWriter", watched)
     options = BuildOptions(ranges=ranges, strict=True, embeds_parameters=False)
     built = build_model(place, folder, tmp_path / "model.so", options)
     assert (built.misses, heights, len(parameters_of(built))) == (None, {2, 3}, 4)
