@@ -57,7 +57,8 @@ class MetaScheduleTuner(Tuner):
         from farm.tuners.metaschedule.search.templates import TraceAndTemplateSearcher
 
         if template := template_of(task.workload["definition"], site.hardware):
-            return TraceAndTemplateSearcher(task, template.candidates(), knowledge, site)
+            is_tiny = task.most_searchers == 1
+            return TraceAndTemplateSearcher(task, template.candidates()[: 1 if is_tiny else None], knowledge, site)
         return TraceSearcher(task, knowledge, site)
 
     def build(self, task: Task, candidate: Candidate, site: Site) -> Json:

@@ -17,6 +17,7 @@ from farm.compiler.tir.traces import candidate_of, replay
 from farm.compiler.tir.workloads import from_definition
 from farm.hardware.classes import parse_class
 from farm.tuners.metaschedule.search.evolution import Evolution
+from farm.tuners.metaschedule.search.searcher import TraceSearcher
 from farm.tuners.metaschedule.tuner import TUNER
 from farm.tuners.protocol import Knowledge
 from tests.support.metaschedule import checked, cpu_site, discover, take, trial
@@ -38,6 +39,11 @@ def sampled(task, site, count, seed=0):
     return [json.loads(json.dumps(candidate_of(sch))) for sch in schedules]
 
 
+def searcher(task, knowledge, site):
+    """Returns the searcher of the task's traces alone."""
+    return TraceSearcher(replace(task, stock=task.stock[:1]), knowledge, site)
+
+
 def tiles_of(candidate):
     return [decision for _, decision in candidate["trace"][1] if isinstance(decision, list)]
 
@@ -45,9 +51,9 @@ def tiles_of(candidate):
 @pytest.mark.slow
 def test_a_resumed_search_spends_its_budget_on_new_code(site):
     task = discover(site, op="dense", shapes=SHAPE)
-    first = take(TUNER.searcher(task, Knowledge(), site), 48)
+    first = take(searcher(task, Knowledge(), site), 48)
     history = [trial(task, site, candidate, 1.0 + n) for n, candidate in enumerate(first)]
-    second = take(TUNER.searcher(task, Knowledge(trials=history), site), 16)
+    second = take(searcher(task, Knowledge(trials=history), site), 16)
     func, target = from_definition(task.workload["definition"]), target_for(site.hardware)
     assert len({tvm_ffi.structural_hash(replay(func, c, target).mod) for c in first + second}) == 64
     assert first[0] == task.stock[0] and not is_sampled(first[1]) and all(map(is_sampled, second))
@@ -58,19 +64,19 @@ def test_a_resumed_search_spends_its_budget_on_new_code(site):
 
 def test_searchers_that_begin_together_split_the_expert_family(site):
     task = discover(site, op="dense", shapes={"m": 64, "n": 256, "k": 256})
-    alone = take(TUNER.searcher(task, Knowledge(), site), 12)
-    parts = [take(TUNER.searcher(task, Knowledge(seat=(seat, 3)), site), 3) for seat in range(3)]
+    alone = take(searcher(task, Knowledge(), site), 12)
+    parts = [take(searcher(task, Knowledge(seat=(seat, 3)), site), 3) for seat in range(3)]
     assert [part[0] for part in parts] == alone[:3]
     ranks = {alone.index(candidate) for part in parts for candidate in part}
     assert len(ranks) >= 7  # two ranks may give one trace, which the driver drops
-    assert all(map(is_sampled, take(TUNER.searcher(task, Knowledge(seat=(3, 3)), site), 2)))
+    assert all(map(is_sampled, take(searcher(task, Knowledge(seat=(3, 3)), site), 2)))
     assert task.most_searchers > 1 == discover(site, op="dense", shapes={"m": 4, "n": 4, "k": 4}).most_searchers
 
 
 def test_a_tiny_space_ends_and_stays_ended(site):
     task = discover(site, op="dense", shapes={"m": 1, "n": 1, "k": 1})
     candidates = take(TUNER.searcher(task, Knowledge(), site), 50)
-    assert 1 <= len(candidates) <= 3
+    assert 1 <= len(candidates) <= 4
     history = [trial(task, site, candidate) for candidate in candidates]
     assert take(TUNER.searcher(task, Knowledge(trials=history), site), 50) == []
 
@@ -80,7 +86,7 @@ def test_valid_seeds_follow_the_default(site):
     (seed,) = sampled(task, site, 1)
     stale = {"trace": [[["GetSBlock", [], ["renamed", "main"], ["b0"]]], []]}
     seeds = [stale, {"trace": [[], [[7, 1]]]}, {"trace": 3}, task.stock[0], seed, seed]
-    proposed = take(TUNER.searcher(task, Knowledge(seeds=seeds), site), 3)
+    proposed = take(searcher(task, Knowledge(seeds=seeds), site), 3)
     assert proposed[:2] == [task.stock[0], seed] and not is_sampled(proposed[2])
 
 
@@ -89,7 +95,7 @@ def test_the_best_of_a_related_shape_is_refitted(site):
     assert task.workload["family"] == other.workload["family"]
     slow, fast = sampled(other, site, 2, seed=5)
     related = [trial(other, site, slow, 9.0), trial(other, site, fast, 1.0)]
-    refitted = next(filter(is_sampled, take(TUNER.searcher(task, Knowledge(related=related), site), 17)))
+    refitted = next(filter(is_sampled, take(searcher(task, Knowledge(related=related), site), 17)))
     assert [tile[1:] for tile in tiles_of(refitted)] == [tile[1:] for tile in tiles_of(fast)]
     checked(task, site, refitted)
 

@@ -25,24 +25,22 @@ class TemplateSearcher:
         self._hints = [*knowledge.seeds, *{x["workload"]: x["candidate"] for x in reversed(related)}.values()][:4]
         self._first = [candidates[0]] if digest(candidates[0]) in self._untried else []
         self._centre, self.best = candidates[0], math.inf
-        self._pending: set[str] = set()
         self.observe(knowledge.trials)
 
     def propose(self, count: int) -> list[Candidate] | None:
+        """Returns None if it has tried all that are near the best. A new best may give it more."""
         batch: list[Candidate] = []
         while len(batch) < count and self._untried:
             guide = next((waiting.pop(0) for waiting in (self._first, self._hints) if waiting), None)
             key = min(self._untried, key=lambda key: _distance(self._untried[key], guide or self._centre))
             if not guide and _distance(self._untried[key], self._centre) > _FARTHEST:
                 break
-            self._pending.add(key)
             batch.append(self._untried.pop(key))
-        return batch if batch or self._pending else None
+        return batch or None
 
     def observe(self, trials: list[Trial]) -> None:
         for trial in trials:
-            self._untried.pop(key := digest(trial["candidate"]), None)
-            self._pending.discard(key)
+            self._untried.pop(digest(trial["candidate"]), None)
             if _time_of(trial) < self.best:
                 self._centre, self.best = trial["candidate"], _time_of(trial)
 
