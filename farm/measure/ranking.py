@@ -13,6 +13,8 @@ _MIN_GAIN = 0.01  # a smaller gain never replaces an incumbent
 # about 3% of finals.
 _FALSE_WIN_RATE = 0.01
 _MAD_TO_ERROR_OF_MEDIAN = 1.4826 * 1.2533  # for normal noise; still to be divided by the root of the sample count
+_HALF_SPEED = 1.5  # a sample that takes this many times a kernel's best was not at full speed
+_SWITCHING_SHARE = 0.15  # of a kernel's samples. Fewer are outliers, which a median ignores.
 _CLEAR_RATIO = 1.03
 _ROUGH_RATIO, _ROUGH_MICROSECONDS = 1.05, 50
 
@@ -68,14 +70,42 @@ def rank(samples: Mapping[str, Sequence[float]], incumbents: Sequence[str]) -> l
     return [*winner, *(key for key in order if key not in winner)]
 
 
+def at_full_speed(samples: Mapping[str, list[float]]) -> dict[str, list[float]]:
+    """Drops the samples that were taken at half speed, if the device has been switching between two speeds.
+
+    A neighbour on a core's other thread does that to AMX, within milliseconds, so that pairing by round cannot cancel
+    it. Two speeds count as the device's only if most kernels show them. All keep equally many samples.
+    """
+    fast = _fast_samples(samples)
+    kept = min(map(len, fast.values()), default=0)
+    if kept < _MIN_ROUNDS or not _has_two_speeds(samples):
+        return dict(samples)
+    return {key: times[:kept] for key, times in fast.items()}
+
+
+def _fast_samples(samples: Mapping[str, list[float]]) -> dict[str, list[float]]:
+    limits = {key: _HALF_SPEED * min(times) for key, times in samples.items()}
+    return {key: [time for time in times if time <= limits[key]] for key, times in samples.items()}
+
+
+def _has_two_speeds(samples: Mapping[str, list[float]]) -> bool:
+    shares = (1 - len(fast) / len(samples[key]) for key, fast in _fast_samples(samples).items())
+    return sum(share >= _SWITCHING_SHARE for share in shares) > max(1, len(samples) / 2)
+
+
 def is_final_over(timings: Timings, finalists: Sequence[str], incumbents: Sequence[str]) -> bool:
     """Says whether a final has had enough rounds.
 
-    If a challenger leads by less than the noise, the final runs more rounds, up to four times as many.
+    If a challenger leads by less than the noise, or too few samples were at full speed, the final runs more rounds, up
+    to four times as many.
     """
     if timings.rounds < _MIN_ROUNDS:
         return False
-    factor = _EXTRA_ROUNDS_FACTOR if is_undecided({key: timings.samples[key] for key in finalists}, incumbents) else 1
+    samples = at_full_speed(timings.samples)
+    usable = {key: samples[key] for key in finalists}
+    at_hand = min(map(len, _fast_samples(timings.samples).values()))
+    lacks_samples = _has_two_speeds(timings.samples) and at_hand < _USUAL_ROUNDS
+    factor = _EXTRA_ROUNDS_FACTOR if lacks_samples or is_undecided(usable, incumbents) else 1
     return timings.rounds >= _USUAL_ROUNDS * factor or timings.seconds > _USUAL_SECONDS * factor
 
 

@@ -191,7 +191,7 @@ def write_folder(
         entry = {"toolchain": section.toolchain, "winners": len(section.winners), "fields": section.fields}
         classes.setdefault(section.hardware.name, {})[section.tuner] = entry
         ordered = sorted(section.winners, key=lambda winner: winner.workload["key"])
-        lines = ",\n".join(json.dumps(vars(winner), sort_keys=True) for winner in ordered)
+        lines = ",\n".join(json.dumps(_encode_winner(winner), sort_keys=True) for winner in ordered)
         contents[f"{section.hardware}/{section.tuner}/{_WINNERS}"] = f"[\n{lines}\n]\n".encode()
     if outside := [name for name in contents if not _PATH_IN_SUBFOLDER.fullmatch(name)]:
         raise InputError(f"{outside[0]} is not a path inside a class's folder")
@@ -239,6 +239,10 @@ def _written_files(path: Path) -> Checksums:
 
 def _is_housekeeping(entry: Path) -> bool:
     return entry.name.startswith((".git", ".farm-", "__init__.py", "__pycache__", "lost+found"))
+
+
+def _encode_winner(winner: PulledWinner) -> Json:
+    return {name: value for name, value in vars(winner).items() if name != "exported" or value}
 
 
 def _decode_winner(stored: Json) -> PulledWinner:

@@ -37,6 +37,12 @@ def test_a_later_trial_of_a_candidate_replaces_the_earlier_in_its_own_task_only(
     assert other.finalists()[0] == [{"BLOCK": 1}, {"BLOCK": 2}]
 
 
+def test_the_best_candidate_that_other_tools_can_read_is_a_finalist():
+    templates = [trial(n, 1.0 + n) | {"candidate": {"template": "product", "rows": n}} for n in range(6)]
+    finalists, _ = TaskTrials(TASK, History([*templates, trial(7, 90.0), trial(8, 80.0)])).finalists()
+    assert finalists == [*(each["candidate"] for each in templates[:4]), {"BLOCK": 8}]
+
+
 def test_trials_that_are_sent_unparsed_arrive_as_trials():
     ours, trials = TaskTrials(TASK, History()), [trial(1, 5.0), trial(2)]
     keys = ours.add(trials, map(record_row, trials))

@@ -43,6 +43,21 @@ def test_a_gpu_class_has_product_profile_and_capability(device, capability, name
     assert parse_class(name) == cuda_class(device, capability)
 
 
+@pytest.mark.parametrize(
+    ("flags", "is_permitted", "has_amx"),
+    [
+        ("amx_tile amx_bf16 amx_int8", True, True),
+        ("amx_tile amx_bf16 amx_int8", False, False),
+        ("amx_tile", True, False),
+    ],
+)
+def test_a_class_has_amx_only_where_all_of_it_can_be_used(flags, is_permitted, has_amx, monkeypatch):
+    fields = {"vendor_id": "GenuineIntel", "cpu family": "6", "model": "143", "flags": f"{AVX512} avx512_vnni {flags}"}
+    monkeypatch.setattr("farm.hardware.cpu._cpuinfo", lambda root: {0: fields})
+    monkeypatch.setattr("farm.hardware.cpu.is_amx_permitted", lambda: is_permitted)
+    assert cpu_class(4).name == f"cpu-sapphirerapids-avx512_vnni{'_amx' * has_amx}-4t"
+
+
 def test_code_never_crosses_to_a_machine_without_its_instructions():
     avx2, avx512 = parse_class("cpu-znver3-avx2-2t"), parse_class("cpu-cascadelake-avx512_vnni-4t")
     assert avx512.can_run(avx2)

@@ -2,9 +2,13 @@
 
 import random
 from dataclasses import replace
+from functools import partial
+from statistics import median
+
+import pytest
 
 from farm.measure.interleaved import time_interleaved
-from farm.measure.ranking import is_final_over, is_undecided, rank
+from farm.measure.ranking import at_full_speed, is_final_over, is_undecided, rank
 
 
 def timings(noise, **means):
@@ -66,3 +70,31 @@ def test_equal_challengers_seldom_win_however_many_there_are():
 def test_the_winner_is_one_that_beat_the_incumbent():
     samples = {"old": [100] * 5, "steady": [95] * 5, "lucky": [40, 160, 90, 170, 50]}
     assert rank(samples, incumbents=["old"]) == ["steady", "lucky", "old"]
+
+
+def final_at_two_speeds(seed, chance, **means):
+    """Returns the samples of a final on a device that, before each sample, switches to or from half speed by chance."""
+    generator, slowdown = random.Random(seed), [1]
+
+    def sample(mean):
+        slowdown[0] = 3 - slowdown[0] if generator.random() < chance else slowdown[0]
+        return mean * slowdown[0] * generator.gauss(1, 0.02)
+
+    timers = {name: partial(sample, mean) for name, mean in means.items()}
+    over = partial(is_final_over, finalists=list(means), incumbents=["old"])
+    return at_full_speed(time_interleaved(timers, over).samples)
+
+
+@pytest.mark.parametrize("chance", [0.5, 0.2, 0.02])
+def test_a_device_that_switches_to_half_speed_changes_no_winner_and_no_gain(chance):
+    for seed in range(20):
+        samples = final_at_two_speeds(seed, chance, old=100, best=90, near=95, worse=120)
+        assert rank(samples, ["old"])[0] == "best"
+        assert median(samples["old"]) / median(samples["best"]) == pytest.approx(100 / 90, rel=0.05)
+    equal = [rank(final_at_two_speeds(seed, chance, old=100, a=100, b=100), ["old"])[0] for seed in range(50)]
+    assert equal.count("old") >= 45
+
+
+def test_a_kernel_that_is_fast_only_now_and_then_keeps_its_slow_samples():
+    samples = timings(0.01, old=100, other=110) | {"uneven": [60, 130, 130] * 5}
+    assert at_full_speed(samples) == samples

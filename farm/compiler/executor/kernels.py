@@ -20,7 +20,7 @@ from farm.compiler.tir.targets import target_for
 from farm.compiler.tir.toolchain import target_config
 from farm.compiler.tir.workloads import normalized
 from farm.hardware.classes import HardwareClass
-from farm.records.types import Candidate, is_template
+from farm.records.types import Candidate
 
 
 def is_buildable(kernel: FusedKernel, hardware: HardwareClass) -> bool:
@@ -42,7 +42,7 @@ def schedule_kernel(kernel: FusedKernel, candidate: Candidate | None, hardware: 
     if kernel.output.kind == "attention":
         return attention_functions(kernel, CpuSpec.of(target))
     template = template_for(kernel, hardware)
-    if template and (is_template(candidate) if candidate else template.serves_untuned):
+    if template and ("template" in candidate if candidate else template.serves_untuned):
         return template.functions(candidate or template.default)
     func = prim_func(kernel, hardware.kind)
     if kernel.is_hand_scheduled:

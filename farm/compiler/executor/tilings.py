@@ -29,7 +29,7 @@ def layer_of(kernel: FusedKernel) -> Json | None:
 def layer_kernel(layer: Json) -> FusedKernel:
     """Returns the layer's product alone, for any number of rows."""
     rows: Any = Size.of(Symbol("rows"))
-    dtype = getattr(torch, layer.get("input_dtype", layer["dtype"]))
+    dtype = getattr(torch, layer.get("input_dtype") or layer["dtype"])
     left = Node("input", "input", (), (rows, layer["depth"]), dtype)
     weight = Node("input", "input", (), (layer["columns"], layer["depth"]), getattr(torch, layer["dtype"]), static=True)
     args = (left.whole, weight.whole.permute((1, 0)), None, (0, 1))

@@ -24,7 +24,7 @@ class Run(NamedTuple):
 
     start: Expr  # along the depth
     length: int
-    index: Callable[[Expr], list[Expr]]  # into the operand, of the run's nth element
+    index_of: Callable[[Expr], list[Expr]]  # into the operand, of the run's nth element
     exists: Expr | None = None  # or else the run lies in the padding, and is zero
 
 

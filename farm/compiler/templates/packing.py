@@ -47,7 +47,7 @@ class LeftPacking:
         with T.serial(count) as row:
             with matrices.left_runs(matrix, first + row) as run, T.If(True if run.exists is None else run.exists):
                 with T.Then():
-                    in_vectors(run.length, lanes, lambda n: store(run.start + n, source(run.index(n))))
+                    in_vectors(run.length, lanes, lambda n: store(run.start + n, source(run.index_of(n))))
                 with T.Else():
                     in_vectors(run.length, lanes, lambda n: store(run.start + n, zero))
             in_vectors(self._depth - matrices.depth, lanes, lambda n: store(matrices.depth + n, zero))

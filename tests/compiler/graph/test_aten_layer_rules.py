@@ -112,9 +112,9 @@ def test_a_decoder_from_transformers(device):
 def test_layers_become_few_kernels_and_equal_ones_share_a_key():
     names = [kernel.name for kernel in program_of(*conv_net()).kernels]
     assert names == ["copy", "conv_mul_add_relu", "max_pool", "copy", "matmul"]
-    projections = [kernel for kernel in program_of(*transformer()).kernels if kernel.weights]
-    assert len(projections) == 3
-    assert len({kernel.key for kernel in projections}) == 1
+    layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
+    keys = [kernel.key for kernel in program_of(layers, (torch.randn(5, 8),)).kernels]
+    assert (len(keys), len(set(keys))) == (3, 1)
 
 
 def test_a_kernel_rebuilt_from_its_description_has_the_same_key():

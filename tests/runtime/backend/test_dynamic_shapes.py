@@ -52,7 +52,7 @@ def test_an_encoder_matches_eager_at_every_size_and_packs_each_weight_once(devic
         assert_same(compiled, encode, *padded(batch, length, device), tolerance=1e-4)
     assert len(executors) == 4  # the first shape, any shape, one sequence, and one token
     if device == "cpu":
-        assert len(packed) == 6
+        assert len(packed) == 4  # of six layers, of which three are merged
         assert not operators_run(compiled, *padded(4, 11)) & _IN_KERNELS
 
 

@@ -18,7 +18,7 @@ from farm.runtime.backend import nearest_trace
 from farm.runtime.backend import winners as model_winners
 from farm.runtime.folder import PulledSection, PulledWinner, write_folder
 from tests.support.metaschedule import cpu_site
-from tests.support.models import assert_same, dense, in_tvm, inference  # noqa: F401
+from tests.support.models import assert_same, in_tvm, inference  # noqa: F401
 
 HARDWARE = cpu_site(None).hardware
 
@@ -78,7 +78,7 @@ def test_the_backend_serves_the_nearest_trace_and_says_so(clock, tmp_path, monke
 
     def run(rows, winner):
         write_folder(tmp_path / "pulled", [PulledSection(HARDWARE, TUNER_NAME, toolchain(HARDWARE), [winner])])
-        model, inputs = dense(rows)
+        model, inputs = torch.nn.Conv2d(8, 32, 1), (torch.randn(1, rows, 2, 8).permute(0, 3, 1, 2),)
         torch._dynamo.reset()
         with pytest.warns(MissWarning) as caught:
             assert_same(in_tvm(model, database=tmp_path / "pulled"), model, *inputs)

@@ -28,6 +28,8 @@ def test_an_op_and_a_function_are_tuned_pulled_verified_and_loaded(farm):
     assert farm.json("tune", campaign)["outcomes"] == {"ok": 12}
     farm("pull-database", "--out", "pulled")
     farm("verify", "pulled")
+    (exported,) = (farm.folder / "pulled").glob("*/metaschedule/database_tuning_record.json")
+    assert len(exported.read_text().splitlines()) == 2  # a trace for each, also where the template has won
     x, weight, bias = torch.randn(13, 31), torch.randn(48, 31), torch.randn(48)
     torch.testing.assert_close(load(farm.folder / "pulled", "dense")(x, weight, bias), x @ weight.T + bias)
     x, weight = torch.randn(16, 256), torch.randn(256)

@@ -66,8 +66,8 @@ def test_records_put_pytorch_beside_each_kernel_and_model(tuned):
     baselines = {(final["tuner"], final["baseline"]["name"]) for final in finals}
     assert baselines == {("metaschedule", "pytorch"), ("relax", "eager")}
     (whole,) = (final for final in finals if final["name"] == "transformer")
-    assert {finalist["candidate"]["attention"] for finalist in whole["finalists"]} <= {"tvm", "pytorch"}
-    assert sum(final["name"].startswith("transformer/matmul") for final in finals) == 3  # of five calls
+    assert {finalist["candidate"]["attention"] for finalist in whole["finalists"]} <= {"fused", "tvm", "pytorch"}
+    assert sum(final["name"].startswith("transformer/matmul") for final in finals) == 4  # of five calls, and two merged
     assert all(("untuned" in final) == (final["tuner"] == "relax") for final in finals)
 
 
