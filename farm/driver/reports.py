@@ -21,8 +21,10 @@ class TaskReports:
         runs = [(queue, run) for queue in self._queues for run in queue.runs.values()]
         if len(runs) != len(self._labels):  # a long label keeps what tells it from the others
             self._labels = describe_workloads([run.task.workload for _, run in runs])
-        models = (run for _, run in runs if run.is_model and run.gain)
-        parts = {(key, model.id.hardware) for model in models for key in model.task.after}
+        models = {run.id[:2]: run for _, run in runs if run.is_model and run.gain}
+        parts = {(key, model.id.hardware) for model in models.values() for key in model.task.after}
+        # A task that waits for a model refines its winner, so its time is that model's too.
+        parts |= {run.id[:2] for _, run in runs if any((key, run.id.hardware) in models for key in run.task.after)}
         return [
             _report(queue, run, label, is_part=run.id[:2] in parts)
             for (queue, run), label in zip(runs, self._labels, strict=True)

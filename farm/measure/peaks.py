@@ -53,6 +53,9 @@ def _matmul(device: str, dtype: str, side: int) -> Callable[[], object]:
     if dtype in ("int8", "uint8"):
         integers = torch.ones(side, side, dtype=torch.int8, device=device)
         return lambda: torch._int_mm(integers, integers.T)
+    if dtype.startswith("float8") and device == "cuda" and torch.cuda.get_device_capability() >= (8, 9):
+        narrow, one = torch.ones(side, side, device=device).to(torch.float8_e4m3fn), torch.ones((), device=device)
+        return lambda: torch._scaled_mm(narrow, narrow.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
     kind = getattr(torch, dtype) if dtype in ("float16", "bfloat16", "float64") else torch.float32
     matrix, out = torch.ones(2, side, side, dtype=kind, device=device)
     return lambda: torch.mm(matrix, matrix.T, out=out)

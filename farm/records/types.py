@@ -131,6 +131,7 @@ class Trial(Measured):
     samples: list[float]  # microseconds; empty unless the outcome is ok
     microseconds: _Positive | None
     error: NotRequired[Annotated[str, Accepts(str | None)]]
+    breakdown: NotRequired[dict[str, float]]  # the microseconds of the candidate's parts, by the tuner's names for them
 
 
 class Timing(TypedDict):

@@ -54,6 +54,7 @@ __all__ = [
     "HardwareClass",
     "Imported",
     "Kernel",
+    "KernelWithParts",
     "Kind",
     "Knowledge",
     "Outcome",
@@ -120,6 +121,7 @@ class Task:
     has_set_timeout: bool = False
     run_seconds: float = 30  # for each of load, check and one timing sample
     most_searchers: int = 1  # at once; each observes every result, and shares the first guesses by `Knowledge.seat`
+    has_breakdown: bool = False  # whether its kernels are `KernelWithParts`
 
     @property
     def weight(self) -> float:
@@ -178,6 +180,13 @@ class Kernel(Protocol):
 
     def time(self) -> float:
         """Takes one sample, in microseconds: the weighted mean over the cases. It should take a few milliseconds."""
+
+
+class KernelWithParts(Kernel, Protocol):
+    """Also times the parts of a candidate, so that one trial can tell a searcher about each of them."""
+
+    def breakdown(self) -> dict[str, float]:
+        """Returns each part's microseconds by its name. A trial holds them as its `breakdown`."""
 
 
 class Bench(ABC):

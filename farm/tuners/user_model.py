@@ -35,11 +35,11 @@ class UserModel:
     inputs: tuple[Any, ...]
 
     @staticmethod
-    def load(root: Path, place: str, shape: Json, training: bool = False) -> "UserModel":
+    def load(root: Path, place: str, shape: Json, mode: Mapping[str, Any] | None = None) -> "UserModel":
         """Calls the user's function `place` with `shape`, and raises InputError if it gives no model.
 
         It seeds torch first, so that every process gets the same weights and inputs. The module is put in eval mode,
-        or for `training` in train mode. If it is in that already, the parts that the user froze stay in eval mode.
+        or in train mode if `mode` has "training". If it is in that already, the parts that the user froze stay so.
         """
         function = partial(load_captured, root / place) if is_captured_graph(place) else load_object(root, place)
         torch.manual_seed(0)
@@ -50,7 +50,7 @@ class UserModel:
         is_pair = isinstance(made, tuple | list) and len(made) == 2
         if not (is_pair and isinstance(made[0], torch.nn.Module) and isinstance(made[1], tuple | list | Mapping)):
             raise InputError(f"{place} should return (a torch.nn.Module, a tuple or a dict of example inputs)")
-        if not training:
+        if not (mode or {}).get("training"):
             made[0].eval()
         elif not made[0].training:
             made[0].train()

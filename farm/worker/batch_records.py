@@ -22,6 +22,7 @@ def trial_record(common: dict[str, Any], batch: TimingBatch, candidate: Candidat
         result = {"outcome": failure.outcome, "error": failure.error, "samples": [], "microseconds": None}
     else:
         result = {"outcome": "ok", **_timing(batch.samples[key])}
+        result |= {"breakdown": batch.breakdowns[key]} if key in batch.breakdowns else {}
     return cast(Trial, common | {"kind": "trial", "candidate": candidate} | result)
 
 

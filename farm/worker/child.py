@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import psutil
 from threadpoolctl import threadpool_limits
@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 from farm.measure.noise import reference_seconds, wait_for_idle_threads
 from farm.records.history import Winner
 from farm.records.types import Candidate, Peak, Trial, Workload
-from farm.tuners.protocol import Bench, Knowledge, Request, Site, Task, Tuner
+from farm.tuners.protocol import Bench, Kernel, KernelWithParts, Knowledge, Request, Site, Task, Tuner
 
 BASELINE, UNTUNED = "baseline", "untuned"  # stand for those timers of a bench where a candidate's key is expected
 _BENCHES_KEPT = 3  # the most recently used, since tasks take turns on a slot
@@ -33,6 +33,7 @@ class ChildHandler:
         self._tuner, self._site = tuner, site
         self._benches: dict[tuple[str, str], Bench] = {}
         self._timers: dict[str, Callable[[], float]] = {}
+        self._kernels: dict[str, Kernel] = {}
         os.environ.update(thread_variables(threads))
         threadpool_limits(threads)
         if torch := sys.modules.get("torch"):
@@ -82,6 +83,7 @@ class ChildHandler:
         """Switches to the task's bench, unloads all kernels, and returns the bench's `cache`."""
         key = (task.workload["key"], task.check["digest"])
         self._timers.clear()
+        self._kernels.clear()
         self._workload = task.workload
         kept = self._benches.pop(key, None)
         self._bench = self._benches[key] = kept or self._tuner.bench(task, self._site)
@@ -92,6 +94,7 @@ class ChildHandler:
     def drop_benches(self) -> None:
         self._benches.clear()
         self._timers.clear()
+        self._kernels.clear()
         del self._bench
         gc.collect()
 
@@ -106,6 +109,10 @@ class ChildHandler:
         kernel = self._bench.load(candidate, artifact)
         kernel.check()
         self._timers[key] = kernel.time
+        self._kernels[key] = kernel
+
+    def breakdown(self, key: str) -> dict[str, float]:
+        return cast(KernelWithParts, self._kernels[key]).breakdown()
 
     def load_baseline(self) -> str | None:
         """Makes the bench's baseline ready to be timed under BASELINE, and returns its name, or None if it has none."""
@@ -134,6 +141,7 @@ class ChildHandler:
     def unload(self, key: str) -> int:
         """Drops a kernel, and returns the bytes still in use."""
         self._timers.pop(key, None)
+        self._kernels.pop(key, None)
         return self.memory()
 
     def peak(self) -> Peak | None:

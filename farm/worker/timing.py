@@ -36,6 +36,7 @@ class TimingBatch:
 
     samples: dict[str, list[float]] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
+    breakdowns: dict[str, dict[str, float]] = field(default_factory=dict)
     baseline_name: str | None = None
     cache: str = "warm"
     slowdown: float = 1.0  # of the reference kernel, if the samples had to be kept although they were disturbed
@@ -114,7 +115,7 @@ class SlotTimer:
                 if built.key in batch.failures:
                     continue
                 limits = [fastest * ratio for ratio in _EARLY_STOP_RATIOS[self._slot.hardware.device]]
-                action = partial(_screen_one, runner, task, built, limits)
+                action = partial(_screen_one, runner, task, built, limits, batch)
                 result = runner.attempt(task, action)
                 if isinstance(result, Failure) and result.outcome in RETRIED_OUTCOMES and built.key not in retried:
                     result = runner.attempt(task, action)
@@ -248,15 +249,25 @@ def _sample(task: Task, key: str, child: Child, after_another: bool = True) -> f
 
 
 def _screen_one(
-    runner: CandidateRunner, task: Task, built: BuiltCandidate, limits: Sequence[float], child: Child
+    runner: CandidateRunner,
+    task: Task,
+    built: BuiltCandidate,
+    limits: Sequence[float],
+    batch: TimingBatch,
+    child: Child,
 ) -> list[float]:
-    """Checks a candidate and takes a sample, then one more for each of `limits` while its best sample is below it."""
+    """Checks a candidate and takes a sample, then one more for each of `limits` while its best sample is below it.
+
+    If the task has a breakdown, it adds the candidate's to the batch.
+    """
     _check(task, built, child)
     samples = [_sample(task, built.key, child)]
     for limit in limits:
         if min(samples) >= limit:
             break
         samples.append(_sample(task, built.key, child, after_another=False))
+    if task.has_breakdown:
+        batch.breakdowns[built.key] = child.run(MethodCall(ChildHandler.breakdown, built.key), task.run_seconds)
     runner.unload(child, built.key)
     return samples
 

@@ -57,6 +57,12 @@ def test_a_kernel_is_a_part_only_of_a_model_that_has_a_winner(simulation, monkey
     assert [(task.role, task.weight) for task in summary.tasks] == list(zip(roles, [3, 1], strict=True))
 
 
+def test_a_task_that_refines_a_models_winner_is_a_part_of_it(simulation, monkeypatch):
+    monkeypatch.setattr(ToyTuner, "is_model", lambda self, workload: workload["name"] == "whole")
+    summary = summary_of(simulation(toy("whole"), toy("launches", after="whole"), nodes=[cpu_node("a")]))
+    assert [task.role for task in summary.tasks] == ["model", "part"]
+
+
 def test_what_was_timed_on_a_busy_device_is_counted(simulation, monkeypatch):
     context = SimulatedWorker._context
 

@@ -25,7 +25,7 @@ def campaign(tmp_path_factory, empty_mlflow_store):
     checks = farm.folder / "check_log"
     file = farm.campaign(
         toy("builds", faults=IN_BUILD, fastest=2, untuned="segfault", timeouts={"build": 1.5}),
-        toy("runs", faults=IN_RUN, fastest=5, timeouts={"run": 1.5}, check_log=str(checks)),
+        toy("runs", faults=IN_RUN, fastest=5, has_breakdown=True, timeouts={"run": 1.5}, check_log=str(checks)),
         toy("leaks", faults=dict.fromkeys(range(5), "leak"), count=12, fastest=11, check_log=str(checks)),
         toy("search-raises", task_fault="raise"),
         toy("search-crashes", task_fault="segfault"),
@@ -122,3 +122,9 @@ def test_mlflow_takes_every_kind_of_failure(campaign):
 
 def test_no_process_is_left(campaign):
     assert wait_until(lambda: not marked_processes("FARM_DATABASE", campaign.farm.database), seconds=20)
+
+
+def test_a_trial_that_passes_has_a_breakdown_if_its_task_asks_for_one(campaign):
+    trials = [each for each in campaign.records if each["kind"] == "trial"]
+    found = {(x["name"], x["candidate"]["n"]): x["breakdown"] for x in trials if "breakdown" in x}
+    assert found == {("runs", 0): {"half": 52.5}, ("runs", 6): {"half": 50.5}, ("runs", 7): {"half": 51}}

@@ -7,6 +7,8 @@ from farm.canonical import Json, digest
 from farm.records.types import Candidate, Work
 
 OPERATORS = ("mm", "addmm", "bmm")
+SCALED = "scaled_mm"  # a product of float8 matrices, for which no heuristic is learned
+SCALED_OUTPUTS = {"float16": 2, "bfloat16": 2, "float32": 4}  # with the bytes of an element
 ATEN: Candidate = {"template": "aten"}
 TILE_PARAMETERS = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP_M", "num_stages", "num_warps")
 PARAMETERS = {"aten": (), "triton": TILE_PARAMETERS, "persistent_tma": TILE_PARAMETERS, "decompose_k": ("k_split",)}
@@ -14,7 +16,7 @@ PARAMETERS = {"aten": (), "triton": TILE_PARAMETERS, "persistent_tma": TILE_PARA
 
 @dataclass(frozen=True)
 class Gemm:
-    """Describes one mm, addmm or bmm by all that its speed depends on."""
+    """Describes one mm, addmm, bmm or scaled_mm by all that its speed depends on."""
 
     op: str
     dtype: str
@@ -27,11 +29,13 @@ class Gemm:
     alpha: float = 1.0
     beta: float = 1.0
     tf32: bool = False
+    # Of a scaled_mm: the "dtypes" of the operands, the "sizes" of the scales and any bias, "output" and "fast_accum".
+    scaling: Json | None = None
 
     def to_json(self) -> Json:
         """Returns the fields that keys hash and workloads store. A change to them loses every stored winner."""
         names = ("op", "dtype", "itemsize", "batch", "m", "n", "k", "strides", "alpha", "beta", "tf32")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | ({"scaling": self.scaling} if self.scaling else {})
 
     @property
     def key(self) -> str:
@@ -46,7 +50,17 @@ class Gemm:
         """Returns the shapes of the operands, in the order of `strides`."""
         batch = [self.batch] if self.op == "bmm" else []
         bias = [[self.m, self.n]] if self.op == "addmm" else []
-        return [*bias, [*batch, self.m, self.k], [*batch, self.k, self.n]]
+        scales = self.scaling["sizes"] if self.scaling else []
+        return [*bias, [*batch, self.m, self.k], [*batch, self.k, self.n], *scales]
+
+    @property
+    def dtypes(self) -> list[str]:
+        """Returns the dtypes of the operands, in the order of `strides`."""
+        return self.scaling["dtypes"] if self.scaling else [self.dtype] * len(self.strides)
+
+    @property
+    def output_dtype(self) -> str:
+        return self.scaling["output"] if self.scaling else self.dtype
 
     @property
     def work(self) -> Work:
@@ -56,7 +70,8 @@ class Gemm:
         )
         written = self.batch * self.m * self.n
         dtype = "tfloat32" if self.tf32 else self.dtype
-        return {"flops": 2 * written * self.k, "bytes": (read + written) * self.itemsize, "dtype": dtype}
+        output_size = SCALED_OUTPUTS[self.output_dtype] if self.scaling else self.itemsize
+        return {"flops": 2 * written * self.k, "bytes": read * self.itemsize + written * output_size, "dtype": dtype}
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.op}({', '.join(f'{name}={size}' for name, size in self.shape.items())})"

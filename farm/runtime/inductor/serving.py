@@ -1,7 +1,7 @@
 """Compiles each graph of a torch.compile program with its pulled recipe."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +10,10 @@ import torch
 from farm.errors import InputError, MissError, MissWarning
 from farm.hardware.classes import HardwareClass
 from farm.hardware.devices import DEVICE_TYPES, device_class
+from farm.records.types import Candidate
 from farm.runtime.activation import Activation, active, on_change
 from farm.runtime.capture.graphs.hooks import note_miss
+from farm.runtime.folder import PulledWinner
 from farm.runtime.heuristics.pulled import Heuristics
 from farm.runtime.inductor import artifacts
 from farm.runtime.inductor.adapter import compile_as_usual, intercept
@@ -20,7 +22,7 @@ from farm.runtime.inductor.graphs import graph_device, graph_key, inputs_key, is
 from farm.runtime.inductor.outlines import Outline
 from farm.runtime.inductor.predictor import heuristics_by_operator
 from farm.runtime.inductor.ranges import TunedRange, TunedRanges
-from farm.runtime.inductor.recipes import Recipe
+from farm.runtime.inductor.recipes import Recipe, launches_key, unpinned
 from farm.runtime.inductor.toolchain import TUNER_NAME, toolchain
 from farm.runtime.timing.timer import note_lookup
 
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from farm.runtime.inductor.adapter.choices import LoweringReport
 
 _RETRACING = "tracing again with fixed shapes"
+_MOST_PINNED_TIME = 1.02  # over that of the launches that Inductor picked in the same final
 
 
 class InductorWinners:
@@ -38,23 +41,39 @@ class InductorWinners:
         self.why_empty = served.why_empty
         self.graphs: dict[str, tuple[Recipe, bool]] = {}  # by key: the recipe, and whether Inductor may search on
         self.inputs: set[str] = set()  # the `inputs_key` of each of those graphs
-        gemms, ranged = {}, []
+        gemms, attention, ranged = {}, {}, []
         try:
             # Where two models share a graph, the slower model's recipe comes last and so is used.
             for key, winner in sorted(served.by_key.items(), key=lambda item: item[1].microseconds):
                 definition = winner.workload["definition"]
                 if "gemm" in definition:
                     gemms[key] = winner.candidate
+                if "attention" in definition:
+                    attention[key] = winner.candidate
                 if "ranges" in definition:
-                    ranged.append((definition, Recipe.of(winner.candidate)))
+                    ranged.append((definition, Recipe.of(_pinned(key, served.by_key))))
                 self.inputs.update(definition.get("inputs", ()))
                 for graph in definition.get("graphs", ()):
-                    self.graphs[graph] = (Recipe.of(winner.candidate), bool(definition["other_templates"]))
+                    self.graphs[graph] = (Recipe.of(_pinned(key, served.by_key)), bool(definition["other_templates"]))
             self.ranges = TunedRanges(ranged)
             learned = heuristics_by_operator(Heuristics(activation.folder), hardware) if activation.top_k else {}
-            self.for_other_graphs = Recipe(gemms=gemms, whole=False, heuristics=learned, top_k=activation.top_k)
+            self.for_other_graphs = Recipe(
+                gemms=gemms, attention=attention, whole=False, heuristics=learned, top_k=activation.top_k
+            )
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{served.path} holds a winner that this farm cannot apply: {error}") from None
+
+
+def _pinned(key: str, winners: Mapping[str, PulledWinner]) -> Candidate:
+    """Returns a model's recipe with its launch configs, unless those are for an earlier recipe or were slower.
+
+    They may be slower if their search was cut short.
+    """
+    recipe, pinned = winners[key].candidate, winners.get(launches_key(key))
+    if pinned is None or unpinned(pinned.candidate) != recipe:
+        return recipe
+    is_slower = pinned.baseline and pinned.microseconds > _MOST_PINNED_TIME * pinned.baseline[1]
+    return recipe if is_slower else pinned.candidate
 
 
 _winners_for = cache(InductorWinners)
@@ -98,7 +117,7 @@ def _failed(activation: Activation, feature: str, failure: Exception) -> None:
 
 
 def _compile_with_winners(activation: Activation, graph: Any, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    """Compiles one graph with its recipe, or with the GEMM winners alone, and reports each miss.
+    """Compiles one graph with its recipe, or with its kernels' winners alone, and reports each miss.
 
     Returns None if the graph is to be left to Inductor.
     """
@@ -135,7 +154,9 @@ def _compile_with_winners(activation: Activation, graph: Any, inputs: Sequence[A
         _miss(activation, f"no fusion settings for graph {key[:12]}: {_why_missing(inputs, is_frozen, ranges)}")
         if ranges:
             _keep_outside(ranges, graph, outline)
-    keywords = keywords | {"may_search": may_search, "on_backward": partial(_report_backward, activation)}
+    # In a range, a graph that Dynamo traces with fixed sizes has other kernels than those that were tuned.
+    report_lowering = partial(_report_lowering, activation, bool(recipe.launches) and key in winners.graphs)
+    keywords = keywords | {"may_search": may_search, "on_backward": report_lowering}
     compiled, report = compile_with(recipe, hardware.name, graph, inputs, **keywords)
     if has_artifacts and not report.is_cached:
         _warn(f"the compiled artifacts lack graph {key[:12]} in this mode; it was compiled afresh")
@@ -143,24 +164,28 @@ def _compile_with_winners(activation: Activation, graph: Any, inputs: Sequence[A
         _warn(f"the cached code of graph {key[:12]} may hold GEMM choices that are predicted, not checked")
     if recipe.whole:
         note_lookup(is_hit=True)
-    _report_lowering(activation, report)
+    report_lowering(report, None)
     return compiled
 
 
-def _report_lowering(activation: Activation, report: "LoweringReport") -> None:
-    if any(str(gemm) not in (*report.missed, *report.predicted) for gemm in report.gemms):
+def _report_lowering(
+    activation: Activation, is_pinned: bool, report: "LoweringReport", failure: Exception | None
+) -> None:
+    """Reports the hits and misses among a graph's kernels, or the `failure` of a backward graph's recipe."""
+    if failure:
+        _failed(activation, "serving a backward graph", failure)
+        return
+    kernels = [*report.gemms, *(attention for attention, _ in report.attention.values())]
+    if any(str(kernel) not in (*report.missed, *report.missed_attention, *report.predicted) for kernel in kernels):
         note_lookup(is_hit=True)
     if report.predicted:
         _warn(f"the choices for {', '.join(dict.fromkeys(report.predicted))} are predicted, not checked")
     if report.missed:
         _miss(activation, f"no GEMM choice for {', '.join(dict.fromkeys(report.missed))}")
-
-
-def _report_backward(activation: Activation, report: "LoweringReport", failure: Exception | None) -> None:
-    if failure:
-        _failed(activation, "serving a backward graph", failure)
-    else:
-        _report_lowering(activation, report)
+    if report.missed_attention:
+        _miss(activation, f"no config for {', '.join(dict.fromkeys(report.missed_attention))}")
+    if is_pinned and report.unpinned:
+        _warn(f"{len(report.unpinned)} of a graph's kernels differ from the tuned ones; Inductor picks their launches")
 
 
 def _keep_within(

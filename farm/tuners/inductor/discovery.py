@@ -13,14 +13,17 @@ from farm.errors import InputError
 from farm.hardware.roofline import estimated_microseconds
 from farm.measure.peaks import measure_peak
 from farm.records.types import Work, Workload
+from farm.runtime.inductor.adapter.analysing import analyse
 from farm.runtime.inductor.adapter.choices import LoweringReport
-from farm.runtime.inductor.adapter.compiling import analyse, lacking_options, unlimited_recompiles
+from farm.runtime.inductor.adapter.compiling import lacking_options, unlimited_recompiles
 from farm.runtime.inductor.graphs import graph_key, inputs_key
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME
+from farm.tuners.inductor.attention_calls import attention_calls
+from farm.tuners.inductor.attention_discovery import attention_tasks
 from farm.tuners.inductor.model import MODE_KEYS, InductorModel
 from farm.tuners.inductor.ranged import load_examples, ranged_graphs
-from farm.tuners.inductor.tasks import CHECK_VERSION, gemm_task, gemm_workload, model_task
+from farm.tuners.inductor.tasks import CHECK_VERSION, gemm_task, gemm_workload, launch_task, model_task
 from farm.tuners.inductor.tensors import plain_parts, tensors_in
 from farm.tuners.protocol import Case, Request, Site, Task
 from farm.tuners.ranges import RangedShape
@@ -50,7 +53,10 @@ class _Analysis:
 
 
 def model_tasks(request: Request, site: Site) -> list[Task]:
-    """Returns a task for each GEMM, the longest by the roofline first, and then one for the whole model."""
+    """Returns a task for each GEMM, the longest by the roofline first, and then one for the whole model.
+
+    On a GPU, the tasks of FlexAttention's kernels come before those, and that of the launch configs comes last.
+    """
     device = site.hardware.device
     model, spec, ranged = _loaded(request, site)
     analyses = _analyses(model, device)
@@ -72,7 +78,12 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
         for key in sorted(times, key=lambda key: (-times[key], key))
     ]
 
-    found = default.report
+    found, attention = default.report, []
+    if found.attention:
+        attention_limits = {"trials": request.spec.get("attention_trials")} | _device_limits(device)
+        attention = attention_tasks(attention_calls(model), found, request, attention_limits)
+    if len(attention) < len(found.attention):
+        found.other_templates.add("flex_attention")
     workload: Workload = {
         "key": digest(["inductor range", ranged] if ranged else ["inductor model", default.graphs]),
         "tuner": TUNER_NAME,
@@ -95,11 +106,14 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
         "convolutions": found.has_convolutions,
         "long_rows": found.has_long_rows,
         "lacking": lacking_options(),
+        "attention_tasks": [task.workload["key"] for task in attention],
     }
     inputs = _fingerprint([*tensors_in(model.inputs), *model.module.parameters()])
     check = [CHECK_VERSION, workload["key"], inputs, *[f"{model.calls} calls"] * (model.calls > 1)]
     case = Case(inputs[:16], "agreement" if model.backward and model.is_random else "reference", digest(check), spec)
-    return [*tasks, model_task(workload, case, space)]
+    whole = model_task(workload, case, space)
+    launches = [launch_task(whole, request.spec.get("launch_trials"))] if device == "cuda" and found.generated else []
+    return [*attention, *tasks, whole, *launches]
 
 
 def _loaded(request: Request, site: Site) -> tuple[InductorModel, Json, Json]:

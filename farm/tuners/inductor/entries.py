@@ -33,6 +33,8 @@ class InductorEntry(Entry):
     )
     gemm_trials: Count | None = Field(None, description="At most this many of the budget's trials for each GEMM.")
     fusion_trials: Count | None = Field(None, description="At most this many for the whole model.")
+    attention_trials: Count | None = Field(None, description="At most this many for each FlexAttention kernel.")
+    launch_trials: Count | None = Field(None, description="At most this many for the generated kernels' launches.")
 
     @field_validator("space")
     @classmethod
@@ -48,7 +50,9 @@ class InductorEntry(Entry):
         """Returns a request for each listed shape, and one for each part of the ranges."""
         definition, name = sources.model(self.inductor), self.name or self.inductor.rpartition(":")[2]
         spec = self.model_dump(mode="json", include={"inductor", "space", "gemm_trials", "fusion_trials"})
-        spec |= self.model_dump(include={"training", "autocast"}, exclude_defaults=True)
+        spec |= self.model_dump(
+            include={"training", "autocast", "attention_trials", "launch_trials"}, exclude_defaults=True
+        )
         if not self.ranges:
             for shape in self.shapes:
                 require_callable_with(definition, self.inductor, shape)

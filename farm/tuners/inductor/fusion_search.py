@@ -3,13 +3,14 @@
 import math
 import statistics
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate, chain, islice
 
 from farm.canonical import canonical, digest
 from farm.records.types import Candidate, Trial
 from farm.runtime.inductor.gemms import ATEN
 from farm.runtime.inductor.recipes import Recipe
-from farm.tuners.inductor.moves import Move, applied, ranked_moves
+from farm.tuners.inductor.moves import Move, applied, ranked_moves, with_attention_winners
 from farm.tuners.inductor.tasks import most_trials
 from farm.tuners.protocol import Knowledge, Task
 
@@ -26,7 +27,9 @@ class FusionSearcher:
         moves = chain.from_iterable(map(ranked_moves, task.spaces))
         self._moves = list({canonical(move): move for move in moves}.values())
         self._stock = list(task.stock)
-        self._seeds = [seed for seed in knowledge.seeds if self._is_usable(seed)]
+        self._tuned = partial(with_attention_winners, space=task.spaces[0])
+        self._starts = list(map(self._tuned, task.stock))
+        self._seeds = [self._tuned(seed) for seed in knowledge.seeds if self._is_usable(seed)]
         self._results: dict[str, tuple[Candidate, float]] = {}
         self._pending: set[str] = set()
         self._generation: list[Candidate] = []
@@ -58,10 +61,12 @@ class FusionSearcher:
 
     def _in_order_of_promise(self) -> Iterator[Candidate]:
         """Yields the stock and the seeds, combinations of the moves that gained, and then single moves."""
+        yield from self._starts[:1]
         yield from self._stock
+        yield from self._starts
         yield from self._seeds
         ranked = sorted(self._results.values(), key=lambda result: result[1])
-        fastest = [candidate for candidate, time in ranked if time < math.inf] or self._stock
+        fastest = [candidate for candidate, time in ranked if time < math.inf] or self._starts
         effects = sorted(((self._effect(move), move) for move in self._moves), key=lambda pair: pair[0])
         gains = _compatible([move for effect, move in effects if effect < _GAIN])
         yield from reversed(list(accumulate(gains, applied, initial=fastest[0])))
@@ -80,8 +85,10 @@ class FusionSearcher:
     def _is_usable(self, seed: Candidate) -> bool:
         """Says whether a seed's GEMM choices are still on offer. One may be revoked, or of another toolchain."""
         try:
-            gemms = Recipe.of(seed).gemms
+            gemms, attention = Recipe.of(seed).gemms, Recipe.of(seed).attention
         except ValueError:
+            return False
+        if not attention.keys() <= self._starts[0].get("attention", {}).keys():
             return False
         offered = [each.get("gemms", {}) for each in (*self._stock, *self._moves)]
         return all(any(each.get(key, ATEN) == choice for each in offered) for key, choice in gemms.items())

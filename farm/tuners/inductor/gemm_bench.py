@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 
@@ -39,7 +38,7 @@ def poison_next_allocations(like: Sequence[torch.Tensor]) -> None:
 def build(gemm: Gemm, choice: Candidate, site: Site) -> str:
     """Compiles a GEMM and returns its source. The binaries stay in Triton's cache on this node."""
     use_tf32(gemm.tf32)
-    operands = _operands(gemm, partial(torch.empty, dtype=getattr(torch, gemm.dtype), device=site.hardware.device))
+    operands = _operands(gemm, lambda count, dtype: torch.empty(count, dtype=dtype, device=site.hardware.device))
     try:
         with classifying_resource_errors(), torch.no_grad():
             return gemm_source(gemm, choice, operands)
@@ -51,21 +50,22 @@ class GemmBench(Bench):
     """Holds random operands for a GEMM, and their product as computed in a wider dtype."""
 
     def __init__(self, gemm: Gemm, site: Site) -> None:
-        self.gemm, self.device, dtype = gemm, site.hardware.device, getattr(torch, gemm.dtype)
+        self.gemm, self.device, dtype = gemm, site.hardware.device, getattr(torch, gemm.output_dtype)
         self.cache = "cold" if self.device == "cuda" else "warm"
         generator = torch.Generator(self.device).manual_seed(0)
 
-        def random(count: int) -> torch.Tensor:
-            # Scaled so that a long sum stays within float16's range.
-            return (torch.randn(count, generator=generator, device=self.device) * gemm.k**-0.25).to(dtype)
+        def random(count: int, dtype: torch.dtype) -> torch.Tensor:
+            # Scaled so that a long sum stays within float16's range. In a scaled_mm, the scales see to that.
+            scale = 1 if dtype.itemsize == 1 else gemm.k**-0.25
+            return (torch.randn(count, generator=generator, device=self.device) * scale).to(dtype)
 
         self.operands = _operands(gemm, random)
-        scalars = {"alpha": gemm.alpha, "beta": gemm.beta} if gemm.op == "addmm" else {}
+        for scale in self.operands[2:4] if gemm.scaling else ():
+            scale.copy_(scale.abs() / 2 + gemm.k**-0.25)  # one near zero would hide a row's errors
         use_tf32(False)
-        wide = torch.float64 if gemm.itemsize >= 4 else torch.float32
-        self.right_output = getattr(torch, gemm.op)(*(each.to(wide) for each in self.operands), **scalars).to(dtype)
+        self.right_output = _wide_product(gemm, self.operands).to(dtype)
         require_checkable([self.right_output])
-        self.expected = Expected(self.right_output, tolerance(dtype, gemm.k, TF32_EPSILON * gemm.tf32))
+        self.expected = Expected(self.right_output, tolerance(dtype, gemm.k, _accumulation_error(gemm)))
 
     def load(self, candidate: Candidate, artifact: str) -> "GemmKernel":
         with classifying_resource_errors():
@@ -91,12 +91,30 @@ class GemmKernel:
         return self._timer()
 
 
-def _operands(gemm: Gemm, storage: Callable[[int], torch.Tensor]) -> list[torch.Tensor]:
+def _wide_product(gemm: Gemm, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    wide = [each.to(torch.float64 if gemm.itemsize >= 4 else torch.float32) for each in operands]
+    if gemm.scaling:
+        left, right, left_scale, right_scale, *bias = wide
+        return sum(bias, left @ right * left_scale * right_scale)
+    return getattr(torch, gemm.op)(*wide, **({"alpha": gemm.alpha, "beta": gemm.beta} if gemm.op == "addmm" else {}))
+
+
+def _accumulation_error(gemm: Gemm) -> float:
+    """Returns the relative error that tensor cores add.
+
+    They sum float8 products in about 14 bits, and with fast accumulation they never move that sum to float32.
+    """
+    if gemm.scaling and gemm.scaling["fast_accum"]:
+        return TF32_EPSILON * max(1, gemm.k / 512)
+    return TF32_EPSILON * bool(gemm.tf32 or gemm.scaling)
+
+
+def _operands(gemm: Gemm, storage: Callable[[int, torch.dtype], torch.Tensor]) -> list[torch.Tensor]:
     """Makes a GEMM's operands with their strides, on flat tensors that `storage` returns for a number of elements."""
     operands = []
-    for sizes, strides in zip(gemm.sizes, gemm.strides, strict=True):
+    for sizes, strides, dtype in zip(gemm.sizes, gemm.strides, gemm.dtypes, strict=True):
         span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-        operands.append(storage(span).as_strided(sizes, strides).detach())
+        operands.append(storage(span, getattr(torch, dtype)).as_strided(sizes, strides).detach())
     if gemm.op == "addmm" and gemm.strides[0][0] == 0:
         operands[0] = operands[0][0].detach()  # as a layer passes it: cuBLAS has a faster kernel for one row
     return operands

@@ -1,7 +1,6 @@
 """Searches the templates and tile sizes of one GEMM."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product, zip_longest
 
@@ -10,9 +9,10 @@ from farm.hardware.classes import HardwareClass
 from farm.hardware.roofline import estimated_microseconds
 from farm.records.types import Candidate, Trial
 from farm.runtime.inductor.gemms import Gemm, check_choice
+from farm.tuners.inductor.related import context_of, groups_of
 from farm.tuners.inductor.tasks import most_trials
 from farm.tuners.protocol import Knowledge, Task
-from farm.tuners.space import Group, Search, Space
+from farm.tuners.space import Search, Space
 
 _BLOCKS = (16, 32, 64, 128, 256)
 _ACCUMULATORS_PER_THREAD = (2, 128)  # the fewest and the most; more would spill out of the registers
@@ -29,7 +29,7 @@ class TileSpace:
             "template": templates,
             "BLOCK_M": _blocks(gemm.m),
             "BLOCK_N": _blocks(gemm.n),
-            "BLOCK_K": _blocks(gemm.k),
+            "BLOCK_K": _blocks(gemm.k, least=32 if gemm.scaling else _BLOCKS[0]),
             "GROUP_M": [1, 4, 8, 16],
             "num_stages": [2, 3, 4, 5, 6],
             "num_warps": [2, 4, 8],
@@ -91,8 +91,9 @@ class GemmSearcher:
             guesses = [choice for turn in turns for choice in turn if choice]
             self._first += guesses[: max(1, self._limit * 2 // 3)]
             space = Space(tiles.knobs, tiled, prune=lambda configs: [c for c in configs if c in tiled or tiles.fits(c)])
-            context = _context(gemm.shape, hardware.name)
-            self._search = Search(space, budget=self._limit, context=context, related=_groups(knowledge.related))
+            context = context_of(gemm.shape, "bmnk", hardware.name)
+            related = (x for x in knowledge.related if "BLOCK_M" in x["candidate"] and _is_valid(x["candidate"]))
+            self._search = Search(space, budget=self._limit, context=context, related=groups_of(related, "bmnk"))
         self._pending: set[str] = set()
         self.observe(knowledge.trials)
 
@@ -116,9 +117,9 @@ class GemmSearcher:
                 self._search.observe(trial["candidate"], trial["microseconds"])
 
 
-def _blocks(size: int) -> list[int]:
-    """Lists the block sizes that are worth trying along an axis of this size."""
-    return [block for block in _BLOCKS if block == _BLOCKS[0] or block < 2 * size]
+def _blocks(size: int, least: int = _BLOCKS[0]) -> list[int]:
+    """Lists the block sizes that are worth trying along an axis of this size. Tensor cores take none below `least`."""
+    return [block for block in _BLOCKS if block == least or least < block < 2 * size]
 
 
 def _is_valid(choice: Candidate) -> bool:
@@ -127,20 +128,3 @@ def _is_valid(choice: Candidate) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _context(shape: Json, hardware: str) -> Json:
-    """Describes a GEMM to the config search, which uses it to find similar tasks."""
-    return {name: shape[name] for name in "bmnk" if isinstance(shape.get(name), int)} | {"hardware": hardware}
-
-
-def _groups(trials: list[Trial]) -> list[Group]:
-    """Groups related trials by their task, as the config search takes them."""
-    by_task: defaultdict[str, list[Trial]] = defaultdict(list)
-    for trial in trials:
-        if "BLOCK_M" in trial["candidate"] and _is_valid(trial["candidate"]):
-            by_task[canonical([trial["workload"], trial["hardware"], trial["toolchain"]])].append(trial)
-    return [
-        Group(_context(own[0]["shape"], own[0]["hardware"]), [(t["candidate"], t["microseconds"]) for t in own])
-        for own in by_task.values()
-    ]

@@ -56,7 +56,7 @@ class InductorModel(UserModel):
         """Calls the user's function `place` with `shape`. `mode` is a spec that may have the `MODE_KEYS`."""
         training, autocast = ((mode or {}).get(key) for key in MODE_KEYS)
         with as_in_a_new_process(root, place):
-            model = UserModel.load(root, place, shape, bool(training))
+            model = UserModel.load(root, place, shape, mode)
         backward, dtype = Backward() if training else None, getattr(torch, autocast) if autocast else None
         return InductorModel(model.module, model.inputs, allows_tf32(), backward=backward, autocast=dtype)
 
@@ -155,6 +155,13 @@ class InductorModel(UserModel):
             self._states.before_last_call.changed().restore()
             yield
 
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        """Switches gradients and TF32 to what the model is tuned with."""
+        use_tf32(self.tf32)
+        with torch.set_grad_enabled(bool(self.backward)):
+            yield
+
     def undo_call(self) -> None:
         self._states.changed_by_last_call.restore()
 
@@ -185,9 +192,8 @@ class InductorModel(UserModel):
 
     @contextmanager
     def _restoring(self, *snapshots: Snapshot) -> Iterator[None]:
-        """Switches gradients and TF32 to the model's settings, and afterwards restores the snapshots."""
-        use_tf32(self.tf32)
-        with torch.set_grad_enabled(bool(self.backward)):
+        """Runs a block under the model's `settings`, and afterwards restores the snapshots."""
+        with self.settings():
             try:
                 yield
             finally:

@@ -1,6 +1,8 @@
 """Checks and times a whole model under a recipe, compiled as `farm.apply` will compile it."""
 
+import statistics
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,10 +20,10 @@ from farm.runtime.inductor.adapter.compiling import (
     compile_with,
     unlimited_recompiles,
 )
+from farm.runtime.inductor.adapter.failures import optional
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor.gemm_bench import classifying_resource_errors, poison_next_allocations
 from farm.tuners.inductor.model import InductorModel, calibrated_outputs
-from farm.tuners.inductor.precision import use_tf32
 from farm.tuners.inductor.ranged import load_examples, timing_weight
 from farm.tuners.inductor.training_check import TrainingResults
 from farm.tuners.protocol import Bench, Case, Site, Task
@@ -31,6 +33,8 @@ from farm.tuners.user_model import EagerOutputs
 _Weighted = list[tuple[InductorModel, int]]
 _Checked = list[tuple[InductorModel, EagerOutputs | TrainingResults]]
 
+_BREAKDOWN_CALLS = 5
+
 _loaded: "weakref.WeakSet[RecipeKernel]" = weakref.WeakSet()
 
 
@@ -38,11 +42,11 @@ class _Backend:
     """Acts as a torch.compile backend that compiles with one recipe, and refuses a GEMM that misses its choice."""
 
     def __init__(self, candidate: Candidate, site: Site) -> None:
-        self._recipe, self._hardware = Recipe.of(candidate), site.hardware.name
+        self.recipe, self._hardware = Recipe.of(candidate), site.hardware.name
 
     def __call__(self, graph: Any, inputs: Sequence[Any]) -> Any:
         with backward_at_once():
-            compiled, report = compile_with(self._recipe, self._hardware, graph, inputs)
+            compiled, report = compile_with(self.recipe, self._hardware, graph, inputs)
         if refused := {str(gemm) for gemm in report.gemms} & set(report.missed):
             raise BuildError(f"Inductor does not offer the chosen template for {', '.join(sorted(refused))}")
         return compiled
@@ -66,10 +70,8 @@ def fill_cache(task: Task, candidate: Candidate, site: Site) -> None:
         return  # the other builders hold the device's memory, so the bench compiles this one
     threads = torch.get_num_threads()
     torch.set_num_threads(site.hardware.threads)  # C++ is generated for a number of threads
-    use_tf32(model.tf32)
-    gradients = torch.enable_grad() if model.backward else torch.no_grad()
     try:
-        with suppress(StopCompilation), classifying_resource_errors(), unlimited_recompiles(), gradients:
+        with suppress(StopCompilation), classifying_resource_errors(), unlimited_recompiles(), model.settings():
             model.forward(model.compiled(compile_and_leave))
     finally:
         torch.set_num_threads(threads)
@@ -84,7 +86,7 @@ class RecipeBench(Bench):
     def __init__(self, task: Task, site: Site) -> None:
         self._site = site
         self.cache = "cold" if site.hardware.kind == "cuda" else "warm"
-        examples = [_weighted_examples(case, site) for case in task.cases]
+        examples = [weighted_examples(case, site) for case in task.cases]
         self._cases = [(model, self._right_results(model)) for each in examples for model, _ in each]
         self._timed = [(model, weight) for model, weight in examples[0] if weight]
 
@@ -115,7 +117,7 @@ class RecipeKernel:
             compiled = model.compiled(self._backend)
             with classifying_resource_errors(), unlimited_recompiles():
                 model.run(compiled)  # Inductor settles its launch configs in the first call
-                eager.require(model.run(partial(_on_poison, compiled, eager.tensors)))
+                eager.require(model.run(partial(on_poison, compiled, eager.tensors)))
 
     def time(self) -> float:
         total = 0.0
@@ -124,13 +126,28 @@ class RecipeKernel:
                 total += weight * sample()
         return total / sum(weight for _, weight in self._timed)
 
+    def breakdown(self) -> dict[str, float]:
+        """Returns the time that each kernel with a pinned launch config takes in a call, by its key."""
+        times: dict[str, float] = defaultdict(float)
+        for model, weight in self._timed if self._backend.recipe.launches else ():
+            with optional("timing generated kernels"), model.repeating(), unlimited_recompiles():
+                from farm.runtime.inductor.adapter.kernel_times import kernel_microseconds
+
+                step, calls = partial(model.step, model.compiled(self._backend)), []
+                for _ in range(_BREAKDOWN_CALLS):
+                    model.undo_call()
+                    calls.append(kernel_microseconds(step))
+                for key in calls[0]:
+                    times[key] += weight * statistics.median(call[key] for call in calls)
+        return {key: round(time / sum(weight for _, weight in self._timed), 2) for key, time in times.items()}
+
 
 def _load_model(case: Case, site: Site) -> InductorModel:
     model = InductorModel.load(site.root, case.spec["inductor"], case.spec["shape"], case.spec)
     return replace(model, dynamic=case.spec.get("dynamic"))
 
 
-def _weighted_examples(case: Case, site: Site) -> _Weighted:
+def weighted_examples(case: Case, site: Site) -> _Weighted:
     """Returns a case's model on the device, at each size that it is checked at, with that size's weight in its time."""
     if "range" not in case.spec:
         return [(_load_model(case, site).to(site.hardware.device), 1)]
@@ -138,6 +155,7 @@ def _weighted_examples(case: Case, site: Site) -> _Weighted:
     return [(model, timing_weight(ranged, sizes)) for sizes, model in load_examples(site, case.spec, ranged)]
 
 
-def _on_poison(compiled: Callable[..., Any], outputs: list[torch.Tensor], *inputs: Any) -> Any:
+def on_poison(compiled: Callable[..., Any], outputs: list[torch.Tensor], *inputs: Any) -> Any:
+    """Calls a compiled model so that what it leaves unwritten of its `outputs` holds poison."""
     poison_next_allocations(outputs)
     return compiled(*inputs)

@@ -11,6 +11,7 @@ A space is what discovery saw:
     lacking      the settings that this PyTorch does not have
     winners      {key: choice} where ATen lost
     templates    {key: its best tiled choices, each with another tile}
+    attention    {key: the winner of a FlexAttention kernel}, and in `stock_attention` the best that Inductor lists
 """
 
 import math
@@ -66,6 +67,7 @@ def applied(candidate: Candidate, move: Move) -> Candidate:
     parts = {
         "settings": candidate.get("settings", {}) | move.get("settings", {}),
         "gemms": {key: choice for key, choice in gemms.items() if choice != ATEN},
+        "attention": candidate.get("attention", {}) | move.get("attention", {}),
     }
     return {name: part for name, part in parts.items() if part}
 
@@ -73,11 +75,17 @@ def applied(candidate: Candidate, move: Move) -> Candidate:
 def default_candidates(space: Json) -> list[Candidate]:
     """Returns the stock recipes: Inductor's own fusion with the GEMM winners, and with ATen alone.
 
-    Stock Inductor pads GEMMs where it finds that faster, so the padded variant counts as stock too.
+    Stock Inductor pads GEMMs where it finds that faster, so the padded variant counts as stock too. Attention has the
+    best config that max-autotune lists.
     """
     variants = [each for each in space["variants"] if set(each["settings"]) <= {"force_shape_pad"}]
-    tuned = [applied({}, _move_for(variant, space.get("winners", {}))) for variant in variants]
-    return list({canonical(each): each for each in (*tuned, {})}.values())
+    moves = [*(_move_for(variant, space.get("winners", {})) for variant in variants), {}]
+    recipes = (applied({"attention": space.get("stock_attention", {})}, move) for move in moves)
+    return list({canonical(each): each for each in recipes}.values())
+
+
+def with_attention_winners(candidate: Candidate, space: Json) -> Candidate:
+    return applied(candidate, {"attention": space.get("attention", {})})
 
 
 def ranked_moves(space: Json) -> list[Move]:

@@ -1,25 +1,38 @@
-"""Makes the Inductor tuner's two kinds of task: a GEMM, and a whole model."""
+"""Makes the Inductor tuner's tasks for a GEMM, for a whole model and for its launches, and tells the kinds apart."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from farm.canonical import Json, digest
+from farm.errors import FarmError
 from farm.records.history import Winner
 from farm.records.types import Candidate, Workload
+from farm.runtime.inductor.attention import Attention
 from farm.runtime.inductor.gemms import ATEN, Gemm
+from farm.runtime.inductor.recipes import launches_key
 from farm.runtime.inductor.toolchain import TUNER_NAME
 from farm.tuners.inductor.moves import default_candidates
 from farm.tuners.protocol import Case, Request, Task
 
 CHECK_VERSION = 1  # raise it when sample inputs or tolerances change
-FUSION_TRIALS = 24
+FUSION_TRIALS = LAUNCH_TRIALS = 24
+ATTENTION_TRIALS = 48
 MIN_GEMM_TRIALS, MAX_GEMM_TRIALS = 24, 96
 
 
 def gemm_of(workload: Workload) -> Gemm | None:
-    """Returns a workload's GEMM, or None if the workload is a whole model."""
+    """Returns a workload's GEMM, or None if the workload is of another kind."""
     definition = workload["definition"]
     return Gemm(**definition["gemm"]) if "gemm" in definition else None
+
+
+def attention_of(workload: Workload) -> Attention | None:
+    definition = workload["definition"]
+    return Attention(**definition["attention"]) if "attention" in definition else None
+
+
+def is_for_launches(workload: Workload) -> bool:
+    return "launches_of" in workload["definition"]
 
 
 def gemm_workload(gemm: Gemm, request: Request) -> Workload:
@@ -47,23 +60,54 @@ def gemm_task(
 
 
 def model_task(workload: Workload, case: Case, space: Json) -> Task:
-    """Makes the whole model's task, which waits for those of its GEMMs."""
+    """Makes the whole model's task, which waits for those of its GEMMs and its attention."""
     return Task(
         workload,
         (case,),
         stock=tuple(default_candidates(space)),
         spaces=(space,),
-        after=tuple(space["gemms"]),
+        after=(*space["gemms"], *space.get("attention_tasks", ())),
         default_trials=space.get("trials") or FUSION_TRIALS,
         build_seconds=1800,
         run_seconds=1800,  # graphs after the first are compiled as the model is checked
     )
 
 
-def with_gemm_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
-    """Adds each GEMM's winner to the model's task, and its best templates, which may win with an epilogue."""
+def launch_task(model: Task, trials: int | None) -> Task:
+    """Makes the task that pins the launch configs of a model's generated kernels. It waits for the model's winner."""
+    key, name = model.workload["key"], model.workload["name"]
+    workload = model.workload.copy()
+    workload.update({"key": launches_key(key), "name": f"{name}/launches"})
+    workload.update({"family": f"inductor launches {name}", "definition": {"launches_of": key}})
+    changes: Json = {"stock": (), "spaces": ({"trials": trials},), "after": (key,), "has_breakdown": True}
+    return replace(model, workload=workload, default_trials=trials or LAUNCH_TRIALS, **changes)
+
+
+def model_winner(task: Task, winners: Mapping[str, Winner]) -> Candidate:
+    """Returns the recipe whose launches a task pins, or raises FarmError."""
+    if not winners:
+        raise FarmError("its model has no winner")
+    return winners[task.after[0]].candidate
+
+
+def with_kernels(task: Task, recipe: Candidate, kernels: Mapping[str, Json]) -> Task:
+    """Adds a model's winner to its launch task, with the kernels that it generates. A new one restarts the search."""
+    cases = tuple(replace(case, digest=digest([case.digest, recipe])) for case in task.cases)
+    return replace(task, cases=cases, spaces=tuple(x | {"recipe": recipe, "kernels": kernels} for x in task.spaces))
+
+
+def with_kernel_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
+    """Adds the winners of a model's kernels to its task.
+
+    It also adds each GEMM's best templates, which may win with an epilogue, and each attention's best stock config.
+    """
     found: Json = {"winners": {}, "templates": {}}
     for key, winner in sorted(winners.items()):
+        if any(key in space.get("attention_tasks", ()) for space in task.spaces):
+            stock = min(winner.ranking, key=lambda each: (not each["stock"], each["microseconds"]))
+            found.setdefault("attention", {})[key] = winner.candidate
+            found.setdefault("stock_attention", {})[key] = stock["candidate"]
+            continue
         if winner.candidate != ATEN:
             found["winners"][key] = winner.candidate
         by_tile: dict[tuple[object, ...], Candidate] = {}
@@ -76,7 +120,7 @@ def with_gemm_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
     finals = (winner.final for _, winner in sorted(winners.items()))
     peaks = [{"peak": final["peak"]} for final in finals if "peak" in final and final["work"]["dtype"] == dtype]
     spaces = tuple(space | found | (peaks[0] if peaks else {}) for space in task.spaces)
-    # A candidate holds GEMM choices, so new ones must restart the search, even where its budget is spent.
+    # A candidate holds copies of those, so new ones must restart the search, even where its budget is spent.
     cases = tuple(replace(case, digest=digest([case.digest, found])) for case in task.cases)
     return replace(task, cases=cases, stock=tuple(default_candidates(spaces[0])), spaces=spaces)
 
@@ -84,7 +128,7 @@ def with_gemm_winners(task: Task, winners: Mapping[str, Winner]) -> Task:
 def most_trials(task: Task, budget: int | None) -> int:
     """Returns the number of trials at which a search stops.
 
-    Under a budget of minutes alone that is the task's default, so that the GEMMs leave time for the whole model.
+    Under a budget of minutes alone that is the task's default, so that the kernels leave time for the whole model.
     """
     limit = budget or task.default_trials or MAX_GEMM_TRIALS
     return min(limit, max(space.get("trials") or limit for space in task.spaces))

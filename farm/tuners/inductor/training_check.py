@@ -7,7 +7,7 @@ with its numbers disturbed by about one rounding, and each tensor may be off by 
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,9 +22,9 @@ from farm.tuners.inductor.training import differentiated_types
 
 _DISTURBED_RUNS = 3
 _LEAST_DISTURBANCE = 2.0**-16  # far above float32's rounding, so that it crosses every edge that rounding may cross
-_TYPICAL_MARGIN, _LARGEST_MARGIN = 3, 6
+_TYPICAL_MARGIN, _LARGEST_MARGIN = 2, 5
+_CHANCE = 8  # the errors of few elements vary more, so the margins grow by this over the root of their number
 _ROUNDINGS = 4  # an element may always be off by so many
-_LOOSEST = 0.5  # of a gradient's own size
 
 
 class _Error(NamedTuple):
@@ -48,15 +48,12 @@ class TrainingResults:
         sizes = {index: _root_mean_square(self.tensors[index]) for index in gradients}
         floor = torch.finfo(torch.float32).eps * max(sizes.values())  # terms that cancel exactly in eager mode only
         self._allowed = [
-            _Error(
-                _TYPICAL_MARGIN * max(each.typical for each in errors) + floor * (index in sizes),
-                _LARGEST_MARGIN * max(each.largest for each in errors) + floor * (index in sizes),
-            )
+            _allowed(errors, self.tensors[index].numel(), floor * (index in sizes))
             for index, errors in enumerate(zip(*runs, strict=True))
         ]
         looseness = statistics.median(self._allowed[index].typical / size for index, size in sizes.items() if size)
-        if looseness > _LOOSEST or not all(math.isfinite(each.largest) for each in self._allowed):
-            raise UncheckableError("uncheckable: rounding alone changes the model's gradients")
+        if looseness >= 1 or not all(math.isfinite(each.largest) for each in self._allowed):  # zeros would pass
+            raise UncheckableError("uncheckable: rounding alone changes the model's gradients beyond recognition")
 
     def require(self, actual: list[torch.Tensor]) -> None:
         """Raises WrongResultError unless every tensor is within its tolerance."""
@@ -72,6 +69,15 @@ class TrainingResults:
         if [each.shape for each in actual] != [each.shape for each in self.tensors]:
             raise WrongResultError("it returns or changes other tensors than eager mode does")
         return [_error(*pair, relative) for pair in zip(actual, self.tensors, strict=True)]
+
+
+def _allowed(seen: Sequence[_Error], elements: int, floor: float) -> _Error:
+    """Returns the error to allow in a tensor that had these errors in the disturbed runs."""
+    chance = _CHANCE / math.sqrt(max(elements, 1))
+    return _Error(
+        (_TYPICAL_MARGIN + chance) * max(each.typical for each in seen) + floor,
+        (_LARGEST_MARGIN + chance) * max(each.largest for each in seen) + floor,
+    )
 
 
 def _error(actual: torch.Tensor, right: torch.Tensor, relative: float) -> _Error:

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from torch._inductor import config
 
+from tests.support.inductor.training_on_absent_gpu import CONFIGS, TILE
+
 pytestmark = pytest.mark.slow
 
 
@@ -82,3 +84,55 @@ def test_kernels_are_compiled_once_and_in_threads_until_the_workers_are_up(found
 
 def test_a_threads_failure_is_reported(found):
     assert "RuntimeError: ptxas is missing" in found["failing thread"]
+
+
+def test_both_passes_of_attention_get_their_own_configs_and_max_autotune_has_no_other(found):
+    served = found["training attention"]
+    assert served["compiled"] == [CONFIGS["forward"], CONFIGS["backward"]] and served["others"] == []
+    assert {kernel: len(configs) > 3 for kernel, configs in served["stock"].items()} == {
+        "forward": True,
+        "backward": True,
+    }
+
+
+def test_decoding_gets_its_splits_in_a_graph_of_no_tuned_model_too(found):
+    assert list(found["decoding"]["stock"]) == ["decoding"]
+    assert found["decoding"]["compiled"] == [CONFIGS["decoding"] | {"BLOCK_M": 16}]
+
+
+def test_the_programs_own_kernel_options_and_block_sizes_are_kept(found):
+    assert found["own options"]["compiled"] == [CONFIGS["forward"] | {"num_warps": 8}]
+    assert {(x["BLOCK_M"], x["BLOCK_N"], x["num_warps"]) for x in found["own options"]["stock"]["forward"]} == {
+        (64, 64, 8)
+    }
+
+
+def test_each_pass_of_attention_is_a_task_on_the_masks_that_the_model_uses(found):
+    product = 2 * 2 * 256 * 128 * 16  # of two heads, on the commoner mask, which skips half of the blocks
+    assert found["attention tasks"] == {
+        "model/flex_attention": [[2, 1], 2 * product],
+        "model/flex_attention_backward": [[2, 1], 5 * product],
+    }
+
+
+def test_every_generated_kernel_of_both_passes_is_loaded_with_its_pinned_config_alone(found):
+    kernels = found["pinned"]["kernels"]
+    assert len(kernels) > 3 and all(len(each["configs"]) > 1 and each["limits"] for each in kernels.values())
+    assert found["pinned"]["loaded"] == {key: ["FIXED", each["configs"][-1]] for key, each in kernels.items()}
+
+
+def test_a_kernel_with_no_pinned_config_is_reported(found):
+    assert found["pinned"]["unpinned"] == list(found["pinned"]["kernels"])[:1]
+
+
+def test_discovery_finds_the_backward_gemms_at_the_strides_that_they_are_compiled_with(found):
+    discovered, compiled = found["pinned"]["gemms"]
+    assert discovered == compiled and len(compiled) == 3
+
+
+def test_a_scaled_product_runs_on_its_template_and_keeps_its_way_of_accumulating(found):
+    rows, tensors = found["scaled rows"], found["scaled tensors"]
+    assert (rows["offered"], tensors["offered"]) == (["persistent_tma", "triton"], ["triton"])  # the second has a bias
+    assert (rows["compiled"], tensors["compiled"]) == ([TILE | {"USE_FAST_ACCUM": 1}] * 2, [TILE] * 2)
+    assert (rows["has_descriptors"], tensors["has_descriptors"]) == (True, False)
+    assert rows["aten"] and tensors["aten"]

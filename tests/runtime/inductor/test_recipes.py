@@ -1,13 +1,18 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from farm.errors import MissWarning
 from farm.hardware.cpu import cpu_class
+from farm.runtime.folder import PulledWinner
 from farm.runtime.inductor import serving, toolchain
 from farm.runtime.inductor.adapter import failures
 from farm.runtime.inductor.adapter.compiling import StopCompilation, compile_with
+from farm.runtime.inductor.attention import Attention
+from farm.runtime.inductor.gemms import Gemm
 from farm.runtime.inductor.graphs import graph_key
-from farm.runtime.inductor.recipes import OPTIONS, Recipe
+from farm.runtime.inductor.recipes import OPTIONS, Recipe, launches_key
 
 TILE = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "GROUP_M": 8, "num_stages": 3, "num_warps": 4}
 
@@ -22,6 +27,13 @@ TILE = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "GROUP_M": 8, "num_stages":
         {"gemms": {"key": TILE | {"template": "triton", "ACC_TYPE": 1}}},
         {"gemms": {"key": {"template": ["aten"]}}},
         {"gemms": {"key": "aten"}},
+        {"attention": {"key": {"BLOCK_M": "64\nimport os"}}},
+        {"attention": {"key": {"ROWS_GUARANTEED_SAFE": 1}}},
+        {"attention": {"key": {"BLOCK_M": 64, "SPLIT_KV": 4}}},
+        {"launches": {"key": {"XBLOCK": "1", "num_warps": 4}}},
+        {"launches": {"key": {"X'''": 1, "num_warps": 4}}},
+        {"launches": {"key": {"XBLOCK": 0, "num_warps": 4}}},
+        {"launches": []},
     ],
 )
 def test_only_known_names_and_plain_numbers_reach_inductor(candidate):
@@ -83,3 +95,39 @@ def test_a_graphs_key_ignores_names_and_values_only():
     others = [key_of(renamed, each) for each in (x.T, x.half(), torch.ones(4, 5), x.clone().requires_grad_())]
     others += [key_of(lambda x: (x * 3).sum(0), x), key_of(lambda x: (x * 2).mean(0), x)]
     assert len({key, *others}) == 7
+
+
+@pytest.mark.parametrize(
+    ("settings", "microseconds", "is_pinned"),
+    [
+        ({"combo_kernels": True}, 101, True),
+        ({"combo_kernels": True}, 110, False),
+        ({"combo_kernels": False}, 90, False),
+    ],
+    ids=["level with Inductor's", "slower", "for an earlier recipe"],
+)
+def test_launch_configs_are_served_with_the_recipe_that_they_are_for(settings, microseconds, is_pinned):
+    launches, attention = {"kernel": {"XBLOCK": 8, "num_warps": 2}}, {"BLOCK_N": 32}
+    model = {"definition": {"graphs": ["graph"], "other_templates": []}}
+    winners = {
+        "model": PulledWinner(model, {"settings": {"combo_kernels": True}}, 100),
+        "attention": PulledWinner({"definition": {"attention": {}}}, attention, 1),
+        launches_key("model"): PulledWinner(
+            {"definition": {}}, {"settings": settings, "launches": launches}, microseconds, ("Inductor's", 100)
+        ),
+    }
+    folder = SimpleNamespace(winners=lambda *_: SimpleNamespace(why_empty=None, by_key=winners))
+    served = serving.InductorWinners(SimpleNamespace(folder=folder, top_k=0), cpu_class(1))
+    assert served.graphs["graph"][0] == Recipe({"combo_kernels": True}, launches=launches if is_pinned else {})
+    assert served.for_other_graphs.attention == {"attention": attention}
+
+
+def test_the_keys_of_attention_scaled_products_and_launches_do_not_change():
+    attention = Attention(True, "bfloat16", 2, [1, 2, 256, 16], [1, 2, 256, 16], [128, 128], {"WRITE_DQ": True}, "rest")
+    scaling = {"dtypes": ["float8_e4m3fn"] * 2 + ["float32"] * 2, "sizes": [[], []], "output": "bfloat16"}
+    scaled = Gemm("scaled_mm", "float8_e4m3fn", 1, 1, 16, 16, 32, [[32, 1], [1, 32], [], []], scaling=scaling)
+    assert [key[:16] for key in (attention.key, scaled.key, launches_key("model"))] == [
+        "5337739aa1422427",
+        "f8f36bfdc2ac92b2",
+        "25a8d3f3990409e3",
+    ]

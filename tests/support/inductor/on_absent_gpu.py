@@ -14,11 +14,13 @@ from torch._subclasses import FakeTensorMode
 
 from farm.runtime.heuristics.pulled import Heuristic
 from farm.runtime.heuristics.subjects import gemm_context, gemm_subject
+from farm.runtime.inductor.adapter.analysing import analyse
 from farm.runtime.inductor.adapter.choices import LoweringReport
-from farm.runtime.inductor.adapter.compiling import StopCompilation, analyse, compile_with
+from farm.runtime.inductor.adapter.compiling import StopCompilation, compile_with
 from farm.runtime.inductor.recipes import Recipe
 from tests.support.absent_gpu import pretend
 from tests.support.heuristics import heuristic_record, one_leaf
+from tests.support.inductor import training_on_absent_gpu
 
 TILE = {"BLOCK_M": 64, "BLOCK_N": 32, "BLOCK_K": 64, "GROUP_M": 4, "num_stages": 3, "num_warps": 4}
 
@@ -160,4 +162,4 @@ if __name__ == "__main__":
         "one thread": compilations(torch.tanh, 1),
         "failing thread": compilations(torch.log, 2, error="ptxas is missing"),
     }
-    print(json.dumps(results))
+    print(json.dumps(results | training_on_absent_gpu.results()))

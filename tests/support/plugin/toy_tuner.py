@@ -30,6 +30,7 @@ class ToyEntry(Entry):
     function: str | None = None  # the user's code; what it returns goes into the definition
     after: str | None = None
     untuned: str | None = None  # "ok" gives it an untuned form of 200 µs, and a fault one that misbehaves
+    has_breakdown: bool = False
     searchers: int = 1
     searcher_log: str | None = None  # a file that gets each searcher's seat
 
@@ -94,6 +95,9 @@ class ToyKernel:
     def time(self):
         return 100.0 + abs(self._n - self._space["fastest"])
 
+    def breakdown(self):
+        return {"half": self.time() / 2}
+
 
 class ToyBench(Bench):
     def __init__(self, space):
@@ -150,9 +154,8 @@ class ToyTuner(Tuner):
         }
         case = Case("only", "reference", digest(space["reference"]), {})
         after = (digest(space["after"]),) if space["after"] else ()
-        return [
-            Task(workload, (case,), stock=({"n": 0},), spaces=(space,), after=after, most_searchers=space["searchers"])
-        ]
+        options = {"most_searchers": space["searchers"], "has_breakdown": space["has_breakdown"]}
+        return [Task(workload, (case,), stock=({"n": 0},), spaces=(space,), after=after, **options)]
 
     def resolve(self, task, winners, site):
         (leader,) = winners.values()

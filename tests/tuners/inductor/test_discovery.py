@@ -6,13 +6,14 @@ import torch
 from farm.errors import InputError
 from farm.hardware.cpu import cpu_class
 from farm.measure.outcomes import WrongResultError
+from farm.runtime.inductor.adapter.analysing import analyse
 from farm.runtime.inductor.adapter.choices import LoweringReport
-from farm.runtime.inductor.adapter.compiling import analyse
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor import discovery, gemm_bench
 from farm.tuners.inductor.discovery import model_tasks
 from farm.tuners.inductor.moves import ranked_moves
+from farm.tuners.inductor.tasks import gemm_of
 from farm.tuners.protocol import Request, Site
 
 MODELS = """
@@ -50,6 +51,14 @@ class Filling(nn.Linear):
 
 def filling():
     return Filling(), (torch.randn(8, 16),)
+
+class Scaled(nn.Linear):
+    def forward(self, x, scale):
+        left, right = x.to(torch.float8_e4m3fn), self.weight.to(torch.float8_e4m3fn)
+        return torch._scaled_mm(left, right.T, scale, scale * 2, self.bias, out_dtype=torch.bfloat16)
+
+def scaled():
+    return Scaled(64, 32).bfloat16(), (torch.randn(16, 64), torch.tensor(0.5))
 
 def misfed():
     return nn.Linear(4, 4), (torch.randn(5),)
@@ -138,3 +147,15 @@ def test_a_gemm_with_the_wrong_scale_is_wrong(site):
     bench.load(ATEN, source).check()
     with pytest.raises(WrongResultError):
         bench.load(ATEN, source.replace("alpha=0.5", "alpha=0.501")).check()
+
+
+def test_a_scaled_product_is_a_task_whose_check_notices_a_wrong_scale(site):
+    task, model = discover("scaled", site)
+    assert task.workload["name"] == "scaled/scaled_mm" and model.workload["definition"]["other_templates"] == []
+    gemm = gemm_of(task.workload)
+    source, bench = gemm_bench.build(gemm, ATEN, site), gemm_bench.GemmBench(gemm, site)
+    kernel = bench.load(ATEN, source)
+    kernel.check()
+    bench.operands[2].mul_(1.2)
+    with pytest.raises(WrongResultError):
+        kernel.check()

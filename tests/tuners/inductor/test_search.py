@@ -1,40 +1,21 @@
 """The two searches, on made-up timings."""
 
 import math
-from types import SimpleNamespace
 
 import pytest
 
-from farm.canonical import canonical
 from farm.hardware.classes import parse_class
 from farm.runtime.inductor.gemms import ATEN, Gemm, check_choice
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor.fusion_search import FusionSearcher
 from farm.tuners.inductor.gemm_search import GemmSearcher, TileSpace
 from farm.tuners.inductor.moves import ranked_moves
-from farm.tuners.inductor.tasks import gemm_task, gemm_workload, model_task, with_gemm_winners
-from farm.tuners.protocol import Case, Knowledge, Request
-from tests.support.records import GPU, workload
+from farm.tuners.inductor.tasks import gemm_task, gemm_workload
+from farm.tuners.protocol import Knowledge, Request
+from tests.support.inductor.searches import H100, WINNERS, drive, fusion_task, tile, won
+from tests.support.records import GPU
 
-PEAK = {"flops": 7e14, "bandwidth": 3e12}
-H100 = {"peak": PEAK, "multiprocessors": 132, "shared_memory": 232448}
 GEMM = Gemm("mm", "float16", 2, 1, 2048, 8192, 2048, [[2048, 1], [1, 2048]])
-
-
-def tile(rows, columns, template="triton"):
-    rest = {"BLOCK_K": 32, "GROUP_M": 8, "num_stages": 3, "num_warps": 4}
-    return {"template": template, "BLOCK_M": rows, "BLOCK_N": columns} | rest
-
-
-def drive(searcher, latency):
-    trials = []
-    while (batch := searcher.propose(8)) is not None:
-        assert batch, "nothing is pending, so there is nothing to wait for"
-        results = [{"candidate": each, "microseconds": latency(each), "samples": [latency(each)]} for each in batch]
-        searcher.observe(results)
-        trials += results
-    assert len({canonical(trial["candidate"]) for trial in trials}) == len(trials)
-    return trials
 
 
 def gemm_searcher(stock, space=H100, **knowledge):
@@ -67,31 +48,6 @@ def test_a_gemm_search_keeps_to_its_own_limit_and_to_the_templates_on_offer():
 def test_the_roofline_prefers_tiles_that_fill_the_device():
     narrow = TileSpace(Gemm("mm", "float16", 2, 1, 512, 512, 4096, [[4096, 1], [1, 4096]]), H100, ["triton"])
     assert narrow.estimate(tile(64, 32)) < narrow.estimate(tile(128, 256)) / 3
-
-
-def won(*ranking):
-    return SimpleNamespace(candidate=ranking[0], ranking=[{"candidate": each} for each in ranking], final={})
-
-
-WINNERS = {"big": won(ATEN, tile(128, 128)), "small": won(tile(64, 64), ATEN), "conv": won(ATEN, tile(32, 32))}
-
-
-def fusion_task(winners=WINNERS, **changes):
-    space = {
-        "device": "cuda",
-        "peak": PEAK,
-        "gemms": {"big": [7e10, 5e7], "small": [7e8, 1e6], "conv": [7e9, 3e7]},
-        "variants": [
-            {"settings": {}, "gemms": ["big", "small"]},
-            {"settings": {"conv_1x1_as_mm": True}, "gemms": ["big", "conv", "small"]},
-        ],
-        "generated": [[0, 9e7], [0, 3e6]],
-        "fusions": {"into_reduction": [[0, 6e7]], "horizontal": [[0, 3e6]]},
-        "convolutions": True,
-        "long_rows": False,
-    }
-    model = workload("model", work={"flops": 1, "bytes": 1, "dtype": "float16"})
-    return with_gemm_winners(model_task(model, Case("inputs", "reference", "check", {}), space | changes), winners)
 
 
 def test_the_defaults_are_stock_with_and_without_the_gemm_winners():

@@ -15,6 +15,7 @@ from farm.runtime.activation import Activation
 from farm.runtime.folder import PulledSection, PulledWinner, write_folder
 from farm.runtime.inductor import serving
 from farm.runtime.inductor.adapter import compiling, failures
+from farm.runtime.inductor.adapter.choices import LoweringReport
 from farm.runtime.inductor.gemms import ATEN
 from farm.runtime.inductor.graphs import graph_key
 from farm.runtime.inductor.toolchain import toolchain
@@ -191,13 +192,13 @@ def test_a_backward_graphs_miss_is_reported_at_the_first_backward(tuned):
 def test_a_backward_graph_that_the_recipe_fails_on_is_compiled_as_usual(tuned, monkeypatch):
     _, (*_, task), serve = tuned
     right, _ = serve([(task, RECIPE)])
-    following = compiling._following
+    following = compiling.following
 
     def failing(*arguments, is_backward=False, **keywords):
         assert not is_backward, "it has moved"
         return following(*arguments, **keywords)
 
-    monkeypatch.setattr(compiling, "_following", failing)
+    monkeypatch.setattr(compiling, "following", failing)
     monkeypatch.setattr(failures, "_reported", set())
     with torch._functorch.config.patch(enable_autograd_cache=False):
         results, (miss,) = serve([(task, RECIPE)])
@@ -205,3 +206,20 @@ def test_a_backward_graph_that_the_recipe_fails_on_is_compiled_as_usual(tuned, m
         torch.testing.assert_close(results, right)
         with pytest.raises(MissError, match="it has moved"):
             serve([(task, RECIPE)], "error")
+
+
+@pytest.mark.slow
+def test_a_range_serves_training_at_every_size_and_not_inference(tmp_path, monkeypatch):
+    site, (task,) = discovered("rows", tmp_path, ranges={"batch": {"from": 4, "to": 5}})
+    section = PulledSection(
+        site.hardware, "inductor", toolchain(site.hardware), [PulledWinner(task.workload, RECIPE, 1)]
+    )
+    write_folder(tmp_path / "winners", [section])
+    activation, module = Activation(str(tmp_path / "winners"), "error"), training_models.rows(4)[0]
+    monkeypatch.setattr(compiling, "compile_with", lambda recipe, _, graph, *__, **___: (graph, LoweringReport()))
+    torch.compiler.reset()
+    compiled = torch.compile(module, backend=lambda *traced: serving._compile_with_winners(activation, *traced, {}))
+    for batch in (4, 5):
+        assert compiled(*training_models.rows(batch)[1]).requires_grad
+    with torch.no_grad(), pytest.raises(Exception, match="MissError"):
+        compiled(*training_models.rows(4)[1])

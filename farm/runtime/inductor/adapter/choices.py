@@ -1,20 +1,24 @@
-"""Makes Inductor's decisions on GEMMs, fusion and launch sizes from a recipe."""
+"""Makes Inductor's decisions on GEMMs, attention, fusion and launch sizes from a recipe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
+from torch._inductor import config
 from torch._inductor.choices import InductorChoices
 from torch._inductor.virtualized import V
 
+from farm.canonical import Json
 from farm.records.types import Candidate
 from farm.runtime.inductor.adapter.epilogues import with_narrow_loads
 from farm.runtime.inductor.adapter.failures import is_failure, optional, report_failure
-from farm.runtime.inductor.gemms import ATEN, OPERATORS, Gemm
+from farm.runtime.inductor.attention import Attention
+from farm.runtime.inductor.gemms import ATEN, OPERATORS, SCALED, Gemm
 from farm.runtime.inductor.predictor import predicted_choices
 from farm.runtime.inductor.recipes import LAUNCH_LIMITS, Recipe
 
+ATTENTION = "choosing how FlexAttention runs"
 _TEMPLATES = "using GEMM templates"
 
 Hook = Callable[..., Any]
@@ -25,9 +29,13 @@ class LoweringReport:
     """Collects what Inductor met while it lowered and scheduled a graph. It stays empty on a cache hit."""
 
     gemms: list[Gemm] = field(default_factory=list)  # one for each call
+    attention: dict[str, tuple[Attention, str]] = field(default_factory=dict)  # by key, with the kernel that runs it
     stock: dict[str, list[Candidate]] = field(default_factory=dict)  # what max-autotune would time, by key
     is_cached: bool = False  # then Inductor asked nothing, and the rest is empty
     missed: list[str] = field(default_factory=list)  # GEMMs that were left to Inductor's own choice
+    missed_attention: list[str] = field(default_factory=list)
+    unpinned: set[str] = field(default_factory=set)  # the keys of generated kernels that got no launch config
+    launches: dict[str, Json] = field(default_factory=dict)  # the launch configs to try for those, by key
     predicted: list[str] = field(default_factory=list)  # GEMMs whose choice came from a heuristic
     other_templates: set[str] = field(default_factory=set)  # operators that only Inductor's own search tunes
     fusions: dict[str, set[str]] = field(default_factory=dict)  # the operations that each kind of fusion would join
@@ -61,11 +69,11 @@ def _or_stock(feature: str) -> Callable[[Hook], Hook]:
 class RecipeChoices(InductorChoices):
     """Answers Inductor's questions from a recipe, and writes what it was asked into a report.
 
-    With `analysing`, it also reports the stock choices of each GEMM and the possible fusions, for discovery.
+    With `analysing`, it also reports the stock choices of each kernel and the possible fusions, for discovery.
     """
 
     def __init__(self, recipe: Recipe, report: LoweringReport, analysing: bool = False) -> None:
-        self.recipe, self._report, self._analysing = recipe, report, analysing
+        self.recipe, self.report, self.analysing = recipe, report, analysing
         self._last_served: Any = None
         self._renderers: list[Any] = []
 
@@ -77,24 +85,26 @@ class RecipeChoices(InductorChoices):
 
         That is the recipe's choice, or else a heuristic's, or else whatever Inductor itself offers.
         """
-        from farm.runtime.inductor.adapter.operands import gemm_of, with_broadcast_bias
+        from farm.runtime.inductor.adapter.operands import gemm_of, scaled_gemm_of, with_broadcast_bias
 
-        if op_name not in OPERATORS or kernel_inputs.out_dtype() != kernel_inputs.dtype(-1):
-            self._report.other_templates.add(op_name)
+        scaled = scaled_gemm_of(kernel_inputs, kwarg_overrides) if op_name == SCALED else None
+        is_plain = op_name in OPERATORS and kernel_inputs.out_dtype() == kernel_inputs.dtype(-1)
+        if not (is_plain or (scaled and not self._is_left_to_search(scaled.key, self.recipe.gemms))):
+            self.report.other_templates.add(op_name)
             return super().get_template_configs(kernel_inputs, templates, op_name, kwarg_overrides)
         inputs = with_broadcast_bias(kernel_inputs) if op_name == "addmm" else kernel_inputs
-        gemm = gemm_of(inputs, op_name)
+        gemm = scaled or gemm_of(inputs, op_name)
         if gemm is None and not self.recipe.whole:
-            self._report.missed.append(f"{op_name} with dynamic sizes")
+            self.report.missed.append(f"{op_name} with dynamic sizes")
             return super().get_template_configs(kernel_inputs, templates, op_name, kwarg_overrides)
         if self._last_served == (V.graph.current_node, gemm):
             return []  # under max-autotune, one addmm asks several times
         if gemm is None:  # its sizes are dynamic, and ATen picks a kernel for those of each call
             self._last_served = (V.graph.current_node, gemm)
             return self._aten_callers(kernel_inputs, templates, op_name, kwarg_overrides)
-        self._report.gemms.append(gemm)
-        if self._analysing and gemm.key not in self._report.stock:
-            self._report.stock[gemm.key] = self._stock_choices(inputs, gemm)
+        self.report.gemms.append(gemm)
+        if self.analysing and gemm.key not in self.report.stock:
+            self.report.stock[gemm.key] = self._stock_choices(inputs, gemm)
         choice = self.recipe.gemms.get(gemm.key, ATEN if self.recipe.whole else None)
         callers: list[Any] = []
         for each in [choice] if choice else predicted_choices(self.recipe.heuristics, gemm):
@@ -105,16 +115,24 @@ class RecipeChoices(InductorChoices):
             if len(callers) >= self.recipe.top_k:
                 break
         if callers and not choice:
-            self._report.predicted.append(str(gemm))
+            self.report.predicted.append(str(gemm))
         if not callers:
-            self._report.missed.append(str(gemm))
+            self.report.missed.append(str(gemm))
             return super().get_template_configs(kernel_inputs, templates, op_name, kwarg_overrides)
         self._last_served = (V.graph.current_node, gemm)
         return callers
 
+    @_or_stock(ATTENTION)
     def get_flex_attention_fwd_configs(self, *arguments: Any, **keywords: Any) -> Any:
-        self._report.other_templates.add("flex_attention")
-        return super().get_flex_attention_fwd_configs(*arguments, **keywords)
+        return self._flex_configs("forward", partial(super().get_flex_attention_fwd_configs, *arguments, **keywords))
+
+    @_or_stock(ATTENTION)
+    def get_flex_attention_bwd_configs(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._flex_configs("backward", partial(super().get_flex_attention_bwd_configs, *arguments, **keywords))
+
+    @_or_stock(ATTENTION)
+    def get_flex_decode_configs(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._flex_configs("decoding", partial(super().get_flex_decode_configs, *arguments, **keywords))
 
     @_or_stock("fixing launch sizes")
     def triton_kernel_kwargs(self, kernel_cls: Any, features: Any, groups: Any, kernel_kwargs: Any) -> Any:
@@ -136,8 +154,8 @@ class RecipeChoices(InductorChoices):
         if not self.recipe.whole and (self._is_served(node1) or self._is_served(node2)):
             return False  # it was checked alone, and with an epilogue it may not fit in shared memory
         allowed = InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
-        if allowed and self._analysing:
-            self._report.fusions.setdefault(kind, set()).update(
+        if allowed and self.analysing:
+            self.report.fusions.setdefault(kind, set()).update(
                 map(operation_name, (*node1.get_nodes(), *node2.get_nodes()))
             )
         return allowed
@@ -156,6 +174,26 @@ class RecipeChoices(InductorChoices):
             together = max((flops1 + flops2) / balance, bytes1 + bytes2 - score.memory_score)
             return (not node2.is_template(), apart - together, score)  # Inductor needs prologues to come last
         return score
+
+    def _flex_configs(self, kernel: str, offered: Callable[[], list[Any]]) -> list[Any]:
+        """Returns the recipe's config for the FlexAttention kernel being lowered, or those that Inductor `offered`."""
+        from farm.runtime.inductor.adapter.attention import attention_being_lowered, stock_configs, with_config
+
+        attention = attention_being_lowered()
+        if attention is None or self._is_left_to_search(attention.key, self.recipe.attention):
+            self.report.other_templates.add("flex_attention")
+            return offered()
+        self.report.attention[attention.key] = (attention, kernel)
+        stock = self.report.stock[attention.key] = stock_configs(attention, kernel, offered)
+        # Inductor's default may not divide the mask's blocks, and then a program works under max-autotune alone.
+        if chosen := self.recipe.attention.get(attention.key, stock[0] if self.recipe.whole and stock else None):
+            return [with_config(offered()[-1], chosen)]
+        self.report.missed_attention.append(str(attention))
+        return offered()
+
+    def _is_left_to_search(self, key: str, listed: Mapping[str, Candidate]) -> bool:
+        """Says whether a tuned model's kernel is left to max-autotune, which is on only if the farm left it some."""
+        return self.recipe.whole and key not in listed and (config.max_autotune or config.max_autotune_gemm)
 
     def _is_served(self, node: Any) -> bool:
         """Says whether a scheduler node runs a template that this recipe chose."""

@@ -1,4 +1,4 @@
-"""Runs Inductor with a recipe: to compile a graph, to analyse one, or to generate the code of one GEMM."""
+"""Runs Inductor with a recipe: to compile a graph, or to generate the code of one GEMM."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,6 @@ from unittest import mock
 
 import torch
 from torch._dynamo.utils import counters
-from torch._guards import TracingContext
 from torch._inductor import codecache, config
 from torch._inductor.choices import InductorChoices
 from torch._inductor.compile_fx import compile_fx_inner
@@ -22,7 +21,7 @@ from farm import __version__
 from farm.canonical import Json, digest
 from farm.records.types import Candidate
 from farm.runtime.inductor.adapter import Compiler, compile_as_usual
-from farm.runtime.inductor.adapter.choices import LoweringReport, RecipeChoices, operation_name, work_of
+from farm.runtime.inductor.adapter.choices import ATTENTION, LoweringReport, RecipeChoices
 from farm.runtime.inductor.adapter.failures import is_failure, optional
 from farm.runtime.inductor.gemms import ATEN, Gemm
 from farm.runtime.inductor.recipes import OPTIONS, Recipe
@@ -88,12 +87,12 @@ def compile_with(
 
     def inner_compile(lowered: Any, *arguments: Any, **inner_keywords: Any) -> Any:
         if not inner_keywords.get("is_backward"):
-            return _following(RecipeChoices(recipe, report), stock_inner, lowered, *arguments, **inner_keywords)
+            return following(RecipeChoices(recipe, report), stock_inner, lowered, *arguments, **inner_keywords)
         with unset_fake_temporarily():  # a graph may hold real constants
             own, spare = (LoweringReport(), copy.deepcopy(lowered)) if on_backward else (report, None)
         try:
             with _serving(own):
-                compiled = _following(RecipeChoices(recipe, own), stock_inner, lowered, *arguments, **inner_keywords)
+                compiled = following(RecipeChoices(recipe, own), stock_inner, lowered, *arguments, **inner_keywords)
         except Exception as error:
             if not (on_backward and is_failure(error)):
                 raise
@@ -134,81 +133,51 @@ def _options(recipe: Recipe) -> Json:
     return options | _present({"shape_padding": options.get("force_shape_pad", False)} if recipe.whole else {})
 
 
-def _following(choices: RecipeChoices, inner_compile: Compiler, *arguments: Any, **keywords: Any) -> Any:
+def options_as_tuned(recipe: Recipe) -> Json:
+    """Returns the options that a recipe is tuned under, which has no search on but those that it names."""
+    return _options(recipe) | _present({name: recipe.settings.get(name, False) for name in _SEARCHES})
+
+
+def following(choices: RecipeChoices, inner_compile: Compiler, graph: Any, *arguments: Any, **keywords: Any) -> Any:
     """Compiles one forward or backward graph of ATen operators, with Inductor's decisions made by `choices`."""
     with V.set_choices_handler(choices), ExitStack() as patched:
         if "row_elements_per_thread" in choices.recipe.settings:
             from farm.runtime.inductor.adapter.launches import two_dimensional_rows
 
             patched.enter_context(two_dimensional_rows())
-        return inner_compile(*arguments, **keywords)
+        with optional(ATTENTION):
+            from farm.runtime.inductor.adapter.attention import mark_attention
+
+            mark_attention(graph, choices.recipe.attention)
+        if choices.recipe.launches or choices.analysing:
+            with optional("pinning launch configs"):
+                from farm.runtime.inductor.adapter.pinning import pinning
+
+                patched.enter_context(pinning(choices.recipe.launches, choices.report, choices.analysing))
+        return inner_compile(graph, *arguments, **keywords)
 
 
 class StopCompilation(BaseException):
     """Raised to leave a compilation early. It is no Exception, since Dynamo and Inductor would wrap one."""
 
 
-def analyse(recipe: Recipe, graph: Any, inputs: Sequence[Any], report: LoweringReport) -> Compiler:
-    """Lowers and schedules a graph and its backward graph to fill in `report`, but generates no code.
-
-    Returns the graph in eager mode.
-    """
-    eager = copy.deepcopy(graph)
-
-    def inner_compile(*arguments: Any, **keywords: Any) -> Any:
-        try:
-            return _following(RecipeChoices(recipe, report, analysing=True), compile_fx_inner, *arguments, **keywords)
-        except StopCompilation:
-            if keywords.get("is_inference") or keywords.get("is_backward"):
-                raise
-            return lambda *_: None  # it is never called, and lets the backward graph have its turn
-
-    def before_fusion(nodes: list[Any]) -> list[Any]:
-        report.operations |= {operation_name(node): work_of(node) for node in nodes}
-        return nodes
-
-    def after_fusion(nodes: list[Any]) -> list[Any]:
-        report.kernels += map(work_of, nodes)
-        report.generated += (work_of(node) for node in nodes if not node.is_extern())
-        with optional("fixing launch sizes"):
-            from farm.runtime.inductor.adapter.launches import row_length
-
-            report.has_long_rows |= any(row_length(node.get_nodes()) for node in nodes)
-        convolution = torch.ops.aten.convolution.default
-        report.has_convolutions |= any(node.target is convolution for node in V.graph.graph.nodes)
-        _report_output_strides()
-        raise StopCompilation
-
-    patches = _options(recipe) | _present(dict.fromkeys(_SEARCHES, False)) | {"fx_graph_cache": False}
-    patches |= {"_pre_fusion_custom_pass": before_fusion, "_post_fusion_custom_pass": after_fusion}
-    with suppress(StopCompilation), torch._functorch.config.patch(enable_autograd_cache=False), backward_at_once():
-        compile_as_usual(graph, inputs, inner_compile=inner_compile, config_patches=patches)
-    return eager.forward
-
-
-def _report_output_strides() -> None:
-    """Says how a forward graph lays out what it saves, as a finished compilation would. Later GEMMs depend on that."""
-    context = TracingContext.try_get()
-    if context and context.output_strides == [] and not (V.graph.is_inference or V.graph.is_backward):
-        for output in V.graph.graph_outputs:
-            strides = output.get_layout().stride if output.has_tensor_output() else None
-            is_fixed = strides is not None and all(isinstance(x, int) or x.is_number for x in strides)
-            context.output_strides.append(tuple(map(int, strides or ())) if is_fixed else None)
-
-
 def gemm_source(gemm: Gemm, choice: Candidate, operands: Sequence[torch.Tensor]) -> str:
     """Compiles one product, launching nothing, and returns the module that Inductor generated for it."""
     graph = torch.fx.Graph()
-    scalars = {"alpha": gemm.alpha, "beta": gemm.beta} if (gemm.alpha, gemm.beta) != (1, 1) else {}
+    target, scalars = getattr(torch.ops.aten, "_scaled_mm" if gemm.scaling else gemm.op).default, Json()
+    if gemm.scaling:
+        scalars = {"out_dtype": getattr(torch, gemm.output_dtype), "use_fast_accum": gemm.scaling["fast_accum"]}
+    elif (gemm.alpha, gemm.beta) != (1, 1):
+        scalars = {"alpha": gemm.alpha, "beta": gemm.beta}
     arguments = tuple(graph.placeholder(f"operand{index}") for index in range(len(operands)))
-    graph.output((graph.call_function(getattr(torch.ops.aten, gemm.op).default, arguments, scalars),))
+    graph.output((graph.call_function(target, arguments, scalars),))
     report, sources = LoweringReport(), list[str]()
     patches = dict.fromkeys((*_SEARCHES, "fx_graph_cache", "shape_padding", "pattern_matcher", "size_asserts"), False)
     with (
         mock.patch("torch._inductor.graph.GraphLowering.save_output_code", staticmethod(sources.append)),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
-        inner = partial(_following, RecipeChoices(Recipe(gemms={gemm.key: choice}), report), compile_fx_inner)
+        inner = partial(following, RecipeChoices(Recipe(gemms={gemm.key: choice}), report), compile_fx_inner)
         compile_as_usual(
             torch.fx.GraphModule({}, graph), operands, inner_compile=inner, config_patches=_present(patches)
         )
@@ -236,7 +205,7 @@ def unlimited_recompiles() -> Iterator[None]:
 def warm_up(device: str) -> None:
     """Does the parts of a first compilation that need no device, in a process that others are forked from."""
     codecache.torch_key()
-    for feature in ("launches", "operands", "templates", "threads"):
+    for feature in ("attention", "launches", "operands", "pinning", "templates", "threads"):
         with suppress(ImportError):  # it is reported where it is used
             import_module(f"{__package__}.{feature}")
     if device == "cuda":

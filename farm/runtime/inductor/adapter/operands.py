@@ -8,7 +8,7 @@ from torch._inductor.kernel_inputs import MMKernelInputs
 from torch._inductor.select_algorithm import realize_inputs
 
 from farm.canonical import Json
-from farm.runtime.inductor.gemms import Gemm
+from farm.runtime.inductor.gemms import SCALED, SCALED_OUTPUTS, Gemm
 
 
 def with_broadcast_bias(inputs: Any) -> Any:
@@ -36,3 +36,26 @@ def gemm_of(inputs: Any, op: str) -> Gemm | None:
     tf32 = tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     name, batch = str(dtype).removeprefix("torch."), left[0] if op == "bmm" else 1
     return Gemm(op, name, dtype.itemsize, batch, m, n, k, strides, tf32=tf32, **scalars)
+
+
+def scaled_gemm_of(inputs: Any, overrides: Any) -> Gemm | None:
+    """Describes the inputs of a scaled_mm as a Gemm. `overrides` are the arguments that its lowering gives each kernel.
+
+    Returns None unless the sizes are fixed, the output is wider than float8, and there is a float32 scale for each
+    matrix or for each row and column.
+    """
+    try:
+        (m, k), (_, n), *others = [[int(size) for size in sizes] for sizes in inputs.shapes_symbolic()]
+        strides = [[int(stride) for stride in each] for each in inputs.strides_symbolic()]
+    except TypeError:  # a symbol
+        return None
+    dtypes = [str(node.get_dtype()).removeprefix("torch.") for node in inputs.nodes()]
+    output = str(inputs.out_dtype()).removeprefix("torch.")
+    has_plain_scales = others[:2] == [[m, 1], [1, n]] or all(set(sizes) <= {1} for sizes in others[:2])
+    if not has_plain_scales or dtypes[2:4] != ["float32"] * 2 or output not in SCALED_OUTPUTS:
+        return None
+    is_fast = any(
+        value for each in overrides.values() for name, value in each.items() if name.lower() == "use_fast_accum"
+    )
+    scaling = {"dtypes": dtypes, "sizes": others, "output": output, "fast_accum": is_fast}
+    return Gemm(SCALED, dtypes[0], 1, 1, m, n, k, strides, scaling=scaling)

@@ -5,6 +5,7 @@ from typing import Any
 from torch._inductor import config, utils
 from torch._inductor.kernel import bmm, mm
 
+from farm.canonical import Json
 from farm.records.types import Candidate
 from farm.runtime.inductor.gemms import PARAMETERS, Gemm
 
@@ -31,6 +32,8 @@ def template_caller(choices: Any, inputs: Any, gemm: Gemm, choice: Candidate) ->
     overrides = {name: value for name, value in choice.items() if name != "template"}
     if "BLOCK_K" in choice:
         overrides["EVEN_K"] = gemm.k % choice["BLOCK_K"] == 0
+    if gemm.scaling:
+        overrides |= _scaling_arguments(inputs, gemm.scaling, choice["template"])
     with config.patch(_OFFER_TEMPLATES):
         template = _templates(inputs, gemm).get(choice["template"])
         option = template and next(choices.get_ktc(inputs, template, gemm.op, overrides), None)
@@ -40,11 +43,26 @@ def template_caller(choices: Any, inputs: Any, gemm: Gemm, choice: Candidate) ->
         return option.choice
 
 
+def _scaling_arguments(inputs: Any, scaling: Json, template: str) -> Json:
+    """Returns the arguments that the lowering of scaled_mm gives a template besides its config."""
+    arguments = {"USE_FAST_ACCUM": scaling["fast_accum"]}
+    if template != "persistent_tma":
+        return arguments
+    left, right, *scales = inputs.nodes()
+    recipes = mm.get_scaling_options(left, right, *(each.shape for each in scales))
+    return arguments | {"SCALE_RECIPE_A": recipes[0].value, "SCALE_RECIPE_B": recipes[1].value}
+
+
 def _templates(inputs: Any, gemm: Gemm) -> dict[str, Any]:
     """Returns the templates that Inductor allows for a GEMM, by our names for them."""
     layout = inputs.output_layout(flexible=False)
     if layout.device.type != "cuda" or not utils.use_triton_template(layout):
         return {}
+    if gemm.scaling:
+        has_bias = len(gemm.scaling["sizes"]) > 2  # which the TMA template cannot add
+        has_tma = not has_bias and utils.use_triton_tma_template(*inputs.mat1mat2(), output_layout=layout)
+        tma = {"persistent_tma": mm.scaled_mm_device_tma_epilogue_scaling_template} if has_tma else {}
+        return {"triton": mm.mm_template} | tma
     if gemm.op == "bmm":
         return {"triton": bmm.bmm_template}
     templates = {"triton": mm.mm_template}
