@@ -5,8 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Column, Connection, Text, any_, bindparam, select
-from sqlalchemy.dialects.postgresql import ARRAY
+from sqlalchemy import Column, Connection, any_, func, select
 
 from farm.database import schema
 from farm.database.queries import batched
@@ -72,11 +71,13 @@ class KnownRecords:
 
         def work(connection: Connection) -> list[str]:
             if is_sqlite:  # SQLAlchemy would take longer over each key and row than SQLite does
-                query = f"SELECT body FROM {column.table.name} WHERE {column.name} IN ({','.join('?' * len(keys))})"
-                with connection.exec_driver_sql(query, tuple(keys)) as result:
+                sql = f"SELECT body FROM {column.table.name} WHERE {column.name} IN ({','.join('?' * len(keys))})"
+                with connection.exec_driver_sql(sql, tuple(keys)) as result:
                     return [body for (body,) in result.cursor.fetchall()]
-            wanted = bindparam("keys", [key for key in keys if "\0" not in key], ARRAY(Text))
-            return list(connection.scalars(select(column.table.c.body).where(column == any_(wanted))))
+            # One text for all the keys, since the driver would convert each element of an array by itself.
+            joined = "\n".join(key for key in keys if "\0" not in key)
+            query = select(column.table.c.body).where(column == any_(func.string_to_array(joined, "\n")))
+            return list(connection.scalars(query).all())
 
         found = self.store.database.read(work)
         if sorted(found) == sorted(texts):  # the usual case, which is quicker than hashing long texts

@@ -80,11 +80,6 @@ class QueueSlots:
         return len(self.all) > _MANY_SLOTS
 
     @property
-    def worth_a_call(self) -> float:
-        """Returns the part of a batch that is worth a call of its own. Less waits until there is room for more."""
-        return 0.75 if self.are_many else 0.5
-
-    @property
     def lookahead(self) -> int:
         """Returns how many candidates may be asked for beyond what the slots hold, so that none waits for a searcher.
 
@@ -112,7 +107,7 @@ class QueueSlots:
         return self._most_load - self._load[slot]
 
     def open_slot(self) -> WorkerSlot | None:
-        """Returns the least loaded slot, if it has room for enough to be worth a call."""
+        """Returns the least loaded slot, if it has room for half a batch. Less is not worth a call."""
         load = min(self._by_load)
-        has_room = self._most_load - load >= self.worth_a_call * self.batch_size
+        has_room = 2 * (self._most_load - load) >= self.batch_size
         return next(iter(self._by_load[load])) if has_room else None

@@ -139,7 +139,7 @@ class TaskQueue:
         window = min(self.slots.capacity + spare, budget.most_in_flight(run.most_trials, run.trials))
         unsent = searchers.requested + len(run.proposed)
         room, allowance = window - run.in_flight - unsent, self._allowance(run) - unsent
-        if allowance < 1 or room < self.slots.worth_a_call * min(self.slots.batch_size, window / 2, allowance):
+        if allowance < 1 or 2 * room < min(self.slots.batch_size, window / 2, allowance):
             return 0  # too few to be worth a call
         searchers.grow(self.slots.cores / len(self.active), allowance)
         most_each = min(batch_for_each_slot, _LARGEST_PROPOSAL)
