@@ -18,7 +18,14 @@ from farm.runtime.heuristics.pulled import Heuristics
 from farm.runtime.inductor import artifacts
 from farm.runtime.inductor.adapter import compile_as_usual, intercept
 from farm.runtime.inductor.adapter.failures import describe_failure, is_failure, optional, report_failure
-from farm.runtime.inductor.graphs import graph_device, graph_key, inputs_key, is_dynamic, needs_gradients
+from farm.runtime.inductor.graphs import (
+    computes_nothing,
+    graph_device,
+    graph_key,
+    inputs_key,
+    is_dynamic,
+    needs_gradients,
+)
 from farm.runtime.inductor.outlines import Outline
 from farm.runtime.inductor.predictor import heuristics_by_operator
 from farm.runtime.inductor.ranges import TunedRange, TunedRanges
@@ -129,7 +136,7 @@ def _compile_with_winners(activation: Activation, graph: Any, inputs: Sequence[A
 
         may_retrace = not end_retracing()
     device = graph_device(graph, inputs)
-    if device.type not in DEVICE_TYPES or not (hardware := device_class(device)):
+    if device.type not in DEVICE_TYPES or computes_nothing(graph) or not (hardware := device_class(device)):
         return None
     winners = _winners_for(activation, hardware)
     has_artifacts = artifacts.before_compiling(activation, hardware)

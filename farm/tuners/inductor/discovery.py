@@ -84,14 +84,16 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
         attention = attention_tasks(attention_calls(model), found, request, attention_limits)
     if len(attention) < len(found.attention):
         found.other_templates.add("flex_attention")
+    # A range of one size is served with fixed shapes where it can be, since only those use the winners of its GEMMs.
+    has_one_size = all(low == high for low, high in ranged.get("bounds", {}).values())
+    fixed = {"graphs": default.graphs, "inputs": default.inputs}
     workload: Workload = {
         "key": digest(["inductor range", ranged] if ranged else ["inductor model", default.graphs]),
         "tuner": TUNER_NAME,
         "name": request.name,
         "shape": request.shape,
         "family": f"inductor model {request.name}",
-        "definition": (ranged or {"graphs": default.graphs, "inputs": default.inputs})
-        | {"other_templates": sorted(found.other_templates)},
+        "definition": ranged | (fixed if has_one_size else {}) | {"other_templates": sorted(found.other_templates)},
         "work": work,
     }
     space = {

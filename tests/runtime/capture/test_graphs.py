@@ -13,9 +13,11 @@ from torch.utils.checkpoint import checkpoint
 from farm.errors import InputError
 from farm.hardware.devices import device_class
 from farm.runtime.capture.bounds import graph_work
+from farm.runtime.inductor.graphs import inputs_key
 from farm.runtime.inductor.ranges import TunedRanges
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.captured_model import load_captured
+from farm.tuners.inductor import discovery
 from farm.tuners.inductor.ranged import load_examples, ranged_graphs
 from farm.tuners.protocol import Site
 from farm.tuners.ranges import RangedShape
@@ -101,6 +103,14 @@ def test_varying_sizes_become_one_entry_whose_graphs_are_all_hits(captured):
 def test_a_dynamic_graph_of_one_size_is_a_hit(captured):
     seen = captured(decode((2, 6), dynamic=True))
     assert covered(captured, seen.outlines) == [True]
+
+
+@pytest.mark.slow
+def test_a_dynamic_graph_of_one_size_can_be_served_with_fixed_shapes(captured):
+    captured(double(4))
+    site = Site(device_class("cpu"), captured.folder, captured.folder)
+    definition = discovery.model_tasks(captured.requests[0], site)[-1].workload["definition"]
+    assert definition["ranges"] and definition["inputs"] == [inputs_key([torch.rand(4)])]
 
 
 @pytest.mark.slow

@@ -83,7 +83,8 @@ def test_misses_of_the_backend_and_of_load_are_saved(tmp_path, strict):
 
 @pytest.mark.slow
 def test_the_inductor_miss_that_ends_a_program_is_saved(farm):
-    program = "import torch; torch.compile(lambda x: x * 2)(torch.ones(3))"
+    """The view before it is no miss."""
+    program = "import torch; torch.compile(lambda x: x * 2)(torch.compile(lambda x: x[1:])(torch.ones(3)))"
     options = ("--database", STORED / "format_1" / "pulled", "--on-miss", "error", "--save-misses", "misses.yaml")
     assert "MissError" in farm("run", *options, "--", sys.executable, "-c", program, status=1).stderr
     assert [item.tuner.name for item in plan_campaign(farm.folder / "misses.yaml").items] == ["inductor"]
