@@ -31,6 +31,7 @@ class LeftPacking:
         if rows * self._stride >= _MOST_ELEMENTS:
             raise OverflowError("it has rows too long for 32-bit indices")
         self._buffer = addressed_temporary(rows, self._stride, dtype=micro.left_dtype)
+        self._row_terms = temporary(rows, dtype=micro.sum_dtype) if micro.has_row_terms else None
 
     def load(self, row: Expr, k: Expr, part: int = 0) -> Expr:
         return self._buffer[row, k + part * self._depth if part else k]
@@ -51,6 +52,21 @@ class LeftPacking:
                 with T.Else():
                     in_vectors(run.length, lanes, lambda n: store(run.start + n, zero))
             in_vectors(self._depth - matrices.depth, lanes, lambda n: store(matrices.depth + n, zero))
+            if self._row_terms is not None:
+                self._sum_row_terms(self._row_terms, row)
+
+    def _sum_row_terms(self, terms: Any, row: Expr) -> None:
+        micro = self._micro
+        T.buffer_store(terms, constant(0, micro.sum_dtype), [row])
+        with T.serial(self._depth // micro.group) as step:
+            values = [self.load(row, step * micro.group + n).astype(micro.sum_dtype) for n in range(micro.group)]
+            T.buffer_store(terms, terms[row] + micro.row_term(values), [row])
+
+    def cancel_row_terms(self, sums: Any, tile: RegisterTile, count: Expr) -> None:
+        """Takes from the sums of `count` rows whatever the micro-kernel has added that depends on the row alone."""
+        if self._row_terms is not None:
+            with T.serial(count) as row, tile.columns() as column:
+                T.buffer_store(sums, sums[row, column] - self._row_terms[row], [row, column])
 
 
 class RightPacking:
@@ -60,7 +76,7 @@ class RightPacking:
         self._matrices, self._micro, self._width = matrices, micro, tile.width
         self.depth = ceil_div(matrices.depth, micro.depth_step) * micro.depth_step
         self.panels = ceil_div(matrices.columns, tile.width)
-        self.panel_words = self.words_before(self.depth) + (tile.width if micro.offset else 0)
+        self.panel_words = self.words_before(self.depth) + (tile.width if micro.has_column_terms else 0)
         self.word_dtype, self.word_bytes = micro.word_dtype, getattr(torch, micro.word_dtype).itemsize
 
     def words_before(self, k: int) -> int:
@@ -109,11 +125,12 @@ class RightPacking:
             values = [value(step * micro.group + n, column) for n in range(micro.group)]
             for part in range(micro.parts):
                 T.buffer_store(words, micro.word(values, part), [place + (step * micro.parts + part) * width + column])
-        if micro.offset:
+        if micro.has_column_terms:
             totals = temporary(width, dtype="int64")
             with T.serial(width) as column:
                 T.buffer_store(totals, constant(0, "int64"), [column])
-                with T.serial(matrices.depth) as k:
-                    T.buffer_store(totals, totals[column] + value(k, column).astype("int64"), [column])
-                cancelling = (totals[column] * -micro.offset).astype(micro.word_dtype)
+                with T.serial(self.depth // micro.group) as step:
+                    values = [value(step * micro.group + n, column).astype("int64") for n in range(micro.group)]
+                    T.buffer_store(totals, totals[column] - micro.column_term(values), [column])
+                cancelling = totals[column].astype(micro.word_dtype)
                 T.buffer_store(words, cancelling, [place + self.words_before(self.depth) + column])

@@ -138,6 +138,7 @@ class ProductWriter:
             with when(is_new_chunk):
                 packed.pack(values.read(matrices.left), item.matrix, item.first, item.count)
             self._blocks(item, sums, _Left(packed.load, packed.row_bytes), words, place)
+            packed.cancel_row_terms(sums, self._tile, item.count)
 
         def in_place() -> None:
             def load(row: Expr, k: Expr, part: int = 0) -> Expr:

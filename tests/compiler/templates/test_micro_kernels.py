@@ -22,7 +22,7 @@ from tests.support.fused_kernels import assert_right, avx512_assembly, kernel_of
 
 (ROWS,) = symbols("m")
 FLOATS = {"amx_bfloat16": torch.bfloat16, "amx_split_float32": torch.float32, "fma": torch.bfloat16}
-BYTES = ["amx_int8", "vnni", "int16_pairs"]
+BYTES = ["amx_int8", "vnni", "int16_pairs", "int16_winograd"]
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +39,8 @@ def template_of(kernel, name):
     if name == "vnni" and "vnni" not in machine.features:  # the 256-bit form, whose registers this processor has
         target = Target(config | {"mattr": [*config["mattr"], "+avxvnni"]})
         machine = replace(machine, features=frozenset({"vnni"}), vector_bytes=32, registers=16)
+    if name == "int16_winograd":
+        machine = replace(machine, features=frozenset({"avx2", "one_multiplier"}), vector_bytes=32, registers=16)
     template = ProductTemplate.on(replace(kernel, splits_float32=True), machine)
     return replace(template, micro_kernels=[x for x in template.micro_kernels if x.name == name]), target
 

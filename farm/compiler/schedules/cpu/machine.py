@@ -17,7 +17,7 @@ class CpuSpec:
     vector_bytes: int
     registers: int
     cores: int
-    features: frozenset[str]  # of avx2, vnni and amx
+    features: frozenset[str]  # of avx2, vnni, amx and one_multiplier
 
     @classmethod
     def of(cls, target: Target) -> "CpuSpec":
@@ -31,6 +31,8 @@ class CpuSpec:
         features = {name for name, in_llvm in _FEATURES.items() if target_has_features(in_llvm, target)}
         # A processor's name implies AMX even where it is hidden or refused, so it counts only if it is listed.
         features |= {"amx"} if "+amx-tile" in target.attrs.get("mattr", ()) else set()
+        # These multiply one vector of integers in a cycle, and two of floats.
+        features |= {"one_multiplier"} if target.attrs.get("mcpu") in ("znver1", "znver2") else set()
         return cls(vector_bytes, registers, cores, frozenset(features))
 
     def lanes(self, item_bytes: int) -> int:

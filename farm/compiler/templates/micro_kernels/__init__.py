@@ -5,10 +5,18 @@ import torch
 from farm.compiler.schedules.cpu.machine import CpuSpec
 from farm.compiler.templates.micro_kernels.amx import AmxBfloat16, AmxInt8, AmxSplitFloat32
 from farm.compiler.templates.micro_kernels.base import MicroKernel
-from farm.compiler.templates.micro_kernels.vector import Float32Fma, Int16Pairs, Vnni
+from farm.compiler.templates.micro_kernels.vector import Float32Fma, Int16Pairs, Int16Winograd, Vnni
 
 # The fastest come first. Their names are part of stored tilings, so they must not change.
-_KINDS: tuple[type[MicroKernel], ...] = (AmxSplitFloat32, AmxBfloat16, AmxInt8, Vnni, Int16Pairs, Float32Fma)
+_KINDS: tuple[type[MicroKernel], ...] = (
+    AmxSplitFloat32,
+    AmxBfloat16,
+    AmxInt8,
+    Vnni,
+    Int16Winograd,
+    Int16Pairs,
+    Float32Fma,
+)
 
 
 def micro_kernels(left: torch.dtype, right: torch.dtype, machine: CpuSpec, splits_float32: bool) -> list[MicroKernel]:

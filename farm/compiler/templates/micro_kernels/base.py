@@ -49,6 +49,7 @@ class MicroKernel(ABC):
     group: ClassVar[int] = 1
     parts: ClassVar[int] = 1
     depth_step: ClassVar[int] = 1  # the depth is filled up with zeros to a multiple of this
+    has_row_terms: ClassVar[bool] = False
     most_unroll: ClassVar[int] = 4
     row_step: ClassVar[int] = 1  # a tile's height is a multiple of this
     block_bytes: ClassVar[int] = 24 * 1024  # of a panel, that stay in L1 while the tiles pass
@@ -79,9 +80,17 @@ class MicroKernel(ABC):
         return False
 
     @property
-    def offset(self) -> int:
-        """Returns what packing adds to each left value. A panel then ends with words that take that away again."""
-        return 0
+    def has_column_terms(self) -> bool:
+        """Says whether its sums get a `column_term` too many. A panel then ends with words that take that away."""
+        return False
+
+    def column_term(self, values: list[Expr]) -> Expr:
+        """Returns what `group` right values add to the sums of their column, besides their products."""
+        raise NotImplementedError
+
+    def row_term(self, values: list[Expr]) -> Expr:
+        """Returns the same for `group` left values, if it `has_row_terms`."""
+        raise NotImplementedError
 
     @abstractmethod
     def tiles(self, rows: int, columns: int, depth: int) -> list[RegisterTile]:
@@ -109,9 +118,9 @@ class MicroKernel(ABC):
         yield
 
     def start_sums(self, tile: RegisterTile, sums: Any, rows: Expr, last_words: Callable[[Expr], Expr]) -> None:
-        """Sets the sums of `rows` rows before the first block. `last_words` loads what cancels an `offset`."""
+        """Sets the sums of `rows` rows before the first block. `last_words` loads what cancels the column terms."""
         with T.serial(rows) as row, tile.columns() as column:
-            start = last_words(column).astype(self.sum_dtype) if self.offset else constant(0, self.sum_dtype)
+            start = last_words(column).astype(self.sum_dtype) if self.has_column_terms else constant(0, self.sum_dtype)
             T.buffer_store(sums, start, [row, column])
 
 

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from itertools import product
+from typing import Any
 
 import torch
 from tvm import tirx
@@ -86,6 +87,10 @@ class _IntegerKernel(_VectorKernel):
     def _dot(self, sums: Expr, left: Expr, right: Expr, lanes: int) -> Expr:
         """Adds the products of vectors of words to a vector of sums."""
 
+    def _left(self, block: Block, row: int, k: Expr, lanes: int) -> Any:
+        """Returns a vector that has the row's `group` values from depth `k` on in every lane."""
+        return _broadcast(block.left(row, tirx.Ramp(k, 1, self.group)), lanes)
+
     def add_tile(self, tile: RegisterTile, block: Block) -> None:
         lanes = tile.lanes
         partial = [temporary(tile.width, dtype="int32") for _ in range(tile.rows)]
@@ -94,9 +99,9 @@ class _IntegerKernel(_VectorKernel):
             T.buffer_store(sums, tirx.Broadcast(0, lanes), [vector])
         with depths(block.steps, block.unroll, block.streams, block.before_step) as k:
             for (row, sums), (number, vector) in product(enumerate(partial), enumerate(vectors)):
-                left = reinterpret("int32", block.left(row, tirx.Ramp(k * self.group, 1, self.group)))
+                left = self._left(block, row, k * self.group, lanes)
                 right = block.right(tirx.Ramp(k * tile.width + number * lanes, 1, lanes))
-                T.buffer_store(sums, self._dot(sums[vector], tirx.Broadcast(left, lanes), right, lanes), [vector])
+                T.buffer_store(sums, self._dot(sums[vector], left, right, lanes), [vector])
         self._add_to_sums(tile, block, partial)
 
 
@@ -116,11 +121,14 @@ class Vnni(_IntegerKernel):
         return "uint32"
 
     @property
-    def offset(self) -> int:
-        return 128 if self.left == torch.int8 else 0
+    def has_column_terms(self) -> bool:
+        return bool(self.left == torch.int8)
+
+    def column_term(self, values: list[Expr]) -> Expr:
+        return sum(values[1:], values[0]) * 128
 
     def left_parts(self, value: Expr) -> list[Expr]:
-        return [(value.astype("int32") + self.offset).astype("uint8")]
+        return [(value.astype("int32") + 128 * self.has_column_terms).astype("uint8")]
 
     def _dot(self, sums: Expr, left: Expr, right: Expr, lanes: int) -> Expr:
         operands = reinterpret(f"uint8x{4 * lanes}", left), reinterpret(f"int8x{4 * lanes}", right)
@@ -150,3 +158,58 @@ class Int16Pairs(_IntegerKernel):
         pairs, name = f"int16x{2 * lanes}", "avx512.pmaddw.d.512" if lanes == 16 else "avx2.pmadd.wd"
         operands = reinterpret(pairs, left), reinterpret(f"int8x{2 * lanes}", right).astype(pairs)
         return sums + tirx.call_llvm_pure_intrin(f"int32x{lanes}", f"llvm.x86.{name}", *operands)
+
+
+class Int16Winograd(_IntegerKernel):
+    """Needs half as many vpmaddwd, and three times as many additions, by Winograd's method for inner products.
+
+    (a + y) (b + x) is a x + b y, plus a b, which depends on the row alone, and x y, which depends on the column alone.
+    """
+
+    name = "int16_winograd"
+    features = frozenset({"avx2", "one_multiplier"})
+    group = depth_step = 4
+    has_row_terms = True
+
+    @property
+    def left_dtype(self) -> str:
+        return "int16"
+
+    @property
+    def word_dtype(self) -> str:
+        return "uint32"
+
+    @property
+    def has_column_terms(self) -> bool:
+        return True
+
+    def tiles(self, rows: int, columns: int, depth: int) -> list[RegisterTile]:
+        lanes = self.machine.lanes(4)
+        return [RegisterTile(4, 2 if columns > lanes else 1, lanes)]
+
+    def left_parts(self, value: Expr) -> list[Expr]:
+        return [value.astype("int16")]
+
+    def word(self, values: list[Expr], part: int) -> Expr:
+        """Puts the first pair of values in the low bytes of the word's halves, and the second pair in the high ones."""
+        return joined([values[n] for n in (0, 2, 1, 3)], 8)
+
+    def column_term(self, values: list[Expr]) -> Expr:
+        return values[0] * values[2] + values[1] * values[3]
+
+    row_term = column_term
+
+    def _left(self, block: Block, row: int, k: Expr, lanes: int) -> Any:
+        return [_broadcast(block.left(row, tirx.Ramp(k + first, 1, 2)), lanes) for first in (0, 2)]
+
+    def _dot(self, sums: Expr, left: Any, right: Expr, lanes: int) -> Expr:
+        pairs = f"int16x{2 * lanes}"
+        a, b, words = (reinterpret(pairs, x) for x in (*left, right))
+        byte = tirx.Broadcast(tirx.const(8, "int16"), 2 * lanes)
+        factors = a + (words >> byte), b + (words << byte >> byte)
+        return sums + tirx.call_llvm_pure_intrin(f"int32x{lanes}", "llvm.x86.avx2.pmadd.wd", *factors)
+
+
+def _broadcast(values: Expr, lanes: int) -> Expr:
+    """Returns a vector that has these values, which fill 32 bits, in every lane."""
+    return tirx.Broadcast(reinterpret("int32", values), lanes)
