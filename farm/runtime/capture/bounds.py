@@ -31,6 +31,7 @@ def graph_work(stored: Json, symbols: Mapping[str, int], backward: bool) -> Work
     examples = [node["example"] for node in inputs_of(stored)]
     with FakeTensorMode(allow_non_fake_inputs=True), FlopCounterMode(display=False) as counter:
         graph = GraphDecoder(symbols, folds=True).module(stored["nodes"])
+        _replace_flex_attention(graph)
         inputs = [
             evaluate(x["size"], symbols)
             if "size" in x
@@ -51,6 +52,21 @@ def graph_work(stored: Json, symbols: Mapping[str, int], backward: bool) -> Work
     for tensor in [*read, *(each for each in results if each.untyped_storage()._cdata not in given)]:
         sizes[tensor.dtype] += min(tensor.numel() * tensor.itemsize, tensor.untyped_storage().nbytes())
     return {"flops": counter.get_total_flops(), "bytes": sizes.total(), "dtype": _arithmetic_dtype(stored, sizes)}
+
+
+def _replace_flex_attention(graph: torch.fx.GraphModule) -> None:
+    """Leaves FlexAttention's arithmetic uncounted, since its mask decides that. PyTorch's counter cannot run it."""
+    for module in (each for each in graph.modules() if isinstance(each, torch.fx.GraphModule)):
+        for node in module.graph.nodes:
+            if node.op == "call_function" and getattr(node.target, "__name__", "") == "flex_attention":
+                node.target, node.args, node.kwargs = _attention_results, node.args[:3], {}
+        module.recompile()
+
+
+def _attention_results(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Returns tensors with the shapes of attention's results, which depend on all three operands."""
+    rows = query.sum(-1) + key.sum() + value.sum()
+    return rows.unsqueeze(-1).repeat(1, 1, 1, value.shape[-1]), rows.float(), rows.float()
 
 
 def _is_partly_used(node: torch.fx.Node) -> bool:

@@ -215,6 +215,8 @@ def test_flex_attention_keeps_its_real_mask(captured):
     x, *parts = model.inputs
     for real in (documents, mask.kv_indices, mask.kv_num_blocks, mask.full_q_indices):
         assert any(part.shape == real.shape and torch.equal(part, real) for part in parts)
+    stored = json.loads((captured.folder / request.spec["inductor"]).read_text())
+    assert graph_work(stored, {}, backward=False)["bytes"] >= 2 * x.nbytes
     same_document = documents[:, None] == documents
     torch.testing.assert_close(model.run(model.module)[0], F.scaled_dot_product_attention(x, x, x, same_document))
 
