@@ -12,7 +12,7 @@ from functools import partial
 from farm.hardware.roofline import estimated_microseconds
 from farm.hardware.slots import Slot, lock_names
 from farm.measure.interleaved import time_interleaved
-from farm.measure.ranking import is_final_over
+from farm.measure.ranking import at_full_speed, is_final_over
 from farm.records.types import Peak
 from farm.tuners.protocol import Task
 from farm.worker.calls import ChildError, MethodCall
@@ -299,4 +299,5 @@ def _time_finalists(
 
     keys = [built.key for built in finalists]
     timers = {key: partial(sample, key) for key in (*keys, *others) if has_untuned or key != UNTUNED}
-    return time_interleaved(timers, until=partial(is_final_over, finalists=keys, incumbents=incumbents)).samples
+    timings = time_interleaved(timers, until=partial(is_final_over, finalists=keys, incumbents=incumbents))
+    return at_full_speed(timings.samples)
