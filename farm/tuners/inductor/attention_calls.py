@@ -20,6 +20,7 @@ from farm.runtime.capture.graphs.encoding import encode_graph
 from farm.runtime.inductor.adapter.attention import attention_nodes
 from farm.runtime.inductor.adapter.compiling import unlimited_recompiles
 from farm.runtime.inductor.adapter.failures import optional
+from farm.runtime.inductor.graphs import uses_tf32
 from farm.tuners.inductor.model import InductorModel
 from farm.tuners.inductor.training import Backward
 
@@ -31,7 +32,7 @@ _EXTRA_OUTPUTS = {"OUTPUT_LOGSUMEXP": 1, "OUTPUT_MAX": 2}  # the kernel option t
 class AttentionCall:
     """Holds one distinct call, and how often the model makes it."""
 
-    spec: Json  # the "graph" of that call alone, and the "contents" of its inputs
+    spec: Json  # the "graph" of that call alone, the "contents" of its inputs, and whether it uses "tf32"
     density: float  # the share of the mask's blocks that are not skipped
     count: int = 0
 
@@ -75,7 +76,7 @@ def call_as_model(spec: Json, is_filled: bool = True) -> InductorModel:
     return InductorModel(
         runnable_graph(stored["nodes"]),
         tuple(inputs),
-        stored["tf32"],
+        spec["tf32"],
         backward=Backward() if stored["gradients"] else None,
         autocast=getattr(torch, stored["autocast"].removeprefix("torch.")) if stored["autocast"] else None,
         device=stored["device"],
@@ -92,7 +93,7 @@ def _recorded(operator: Callable[..., Any], arguments: Sequence[Any]) -> tuple[A
         contents.append(
             summarise(tensor, is_layout=not tensor.is_floating_point() or tensor.numel() <= _MOST_KEPT_FLOATS)
         )
-    spec = {"graph": encode_graph(graph, tensors), "contents": contents}
+    spec = {"graph": encode_graph(graph, tensors), "contents": contents, "tf32": uses_tf32(query)}
     partial_blocks, _, full_blocks = mask[2:5]
     blocks = partial_blocks + (0 if full_blocks is None else full_blocks)
     density = float(blocks.float().mean()) / math.ceil(key.shape[-2] / mask[-2])

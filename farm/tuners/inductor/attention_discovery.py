@@ -64,7 +64,7 @@ def _work(attention: Attention, call: AttentionCall) -> Work:
     flops = 2 * batch * heads * queries * keys * depths * call.density
     read_keys = keys * min(1, call.density * -(-queries // attention.blocks[0]))
     elements = (batch * heads * queries + value_batch * value_heads * read_keys) * (depth + width)
-    dtype = "tfloat32" if attention.dtype == "float32" and call.spec["graph"]["tf32"] else attention.dtype
+    dtype = "tfloat32" if attention.dtype == "float32" and call.spec["tf32"] else attention.dtype
     return {
         "flops": round(flops),
         "bytes": round(elements * attention.itemsize * (1 + attention.is_backward)),

@@ -16,6 +16,7 @@ from farm.records.types import Work, Workload
 from farm.runtime.inductor.adapter.analysing import analyse
 from farm.runtime.inductor.adapter.choices import LoweringReport
 from farm.runtime.inductor.adapter.compiling import lacking_options, unlimited_recompiles
+from farm.runtime.inductor.adapter.failures import optional
 from farm.runtime.inductor.graphs import graph_key, inputs_key
 from farm.runtime.inductor.recipes import Recipe
 from farm.runtime.inductor.toolchain import TUNER_NAME
@@ -81,7 +82,8 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
     found, attention = default.report, []
     if found.attention:
         attention_limits = {"trials": request.spec.get("attention_trials")} | _device_limits(device)
-        attention = attention_tasks(attention_calls(model), found, request, attention_limits)
+        with optional("recording a FlexAttention call"):
+            attention = attention_tasks(attention_calls(model), found, request, attention_limits)
     if len(attention) < len(found.attention):
         found.other_templates.add("flex_attention")
     # A range of one size is served with fixed shapes where it can be, since only those use the winners of its GEMMs.

@@ -10,6 +10,7 @@ from farm.records.types import Candidate
 from farm.runtime.inductor.adapter.analysing import analyse
 from farm.runtime.inductor.adapter.choices import LoweringReport
 from farm.runtime.inductor.adapter.compiling import unlimited_recompiles
+from farm.runtime.inductor.adapter.failures import optional
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor.model_bench import RecipeBench, weighted_examples
 from farm.tuners.protocol import Site, Task
@@ -23,7 +24,7 @@ def generated_kernels(task: Task, winner: Candidate, site: Site) -> dict[str, Js
         return analyse(recipe, graph, inputs, report, with_launches=True)
 
     torch.compiler.reset()
-    with unlimited_recompiles():
+    with optional("pinning launch configs"), unlimited_recompiles():
         for model, _ in weighted_examples(task.cases[0], site):
             model.run(model.compiled(backend))
     torch.compiler.reset()

@@ -136,3 +136,9 @@ def test_a_scaled_product_runs_on_its_template_and_keeps_its_way_of_accumulating
     assert (rows["compiled"], tensors["compiled"]) == ([TILE | {"USE_FAST_ACCUM": 1}] * 2, [TILE] * 2)
     assert (rows["has_descriptors"], tensors["has_descriptors"]) == (True, False)
     assert rows["aten"] and tensors["aten"]
+
+
+def test_where_those_hooks_fail_inductor_chooses_and_farm_says_so_once(found):
+    failed, default = found["failing hooks"], found["decoding"]["stock"]["decoding"][0]
+    assert failed["features"] == ["choosing how FlexAttention runs", "pinning launch configs"]
+    assert default.items() <= failed["compiled"][0].items() and not failed["is_pinned"]

@@ -4,6 +4,7 @@ Autograd needs a real GPU even for fake tensors. So graphs are traced on the CPU
 """
 
 import re
+import warnings
 from contextlib import ExitStack, contextmanager, suppress
 from unittest import mock
 
@@ -222,6 +223,20 @@ def served_scaled(make, template):
     }
 
 
+def with_failing_hooks():
+    """The warnings and the code of a recipe whose attention and launch configs cannot be applied."""
+    recipe, moved = Recipe(launches={"kernel": {"num_warps": 1}}), AttributeError("it has moved")
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        mock.patch("farm.runtime.inductor.adapter.attention.with_config", side_effect=moved),
+        mock.patch("farm.runtime.inductor.adapter.pinning.GeneratedKernel", side_effect=moved),
+    ):
+        warnings.simplefilter("always")
+        (source,) = sources(attention(queries=1), recipe)
+    features = [found[1] for each in caught if (found := re.search("compile: (.*) failed on", str(each.message)))]
+    return {"features": features, "compiled": templates_in(source), "is_pinned": "fixed_config" in source}
+
+
 def results():
     return {
         "training attention": served_attention(attention(gradients=True), builds=True),
@@ -229,6 +244,7 @@ def results():
         "own options": served_attention(attention(block=64, fwd_num_warps=8)),
         "attention tasks": discovered_attention(),
         "pinned": launches(),
+        "failing hooks": with_failing_hooks(),
         "scaled rows": served_scaled(scaled([(256, 1), (1, 64)], fast=True), "persistent_tma"),
         "scaled tensors": served_scaled(scaled([(), ()], bias=[64]), "triton"),
     }
