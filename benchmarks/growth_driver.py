@@ -202,7 +202,8 @@ def main():
         from farm.cluster import pool
 
         actor = replay_actor(options.slots, options.traces, CPUS[1:] or CPUS)
-        pool._RemoteActor = ray.remote(num_cpus=0, max_concurrency=2000)(actor)
+        pool._RemoteActor = ray.remote(num_cpus=0, concurrency_groups={"control": 16})(actor)
+        pool._FEWEST_THREADS = pool._MOST_THREADS  # Ray does not know of the slots
         for part in (10, 1):
             with tempfile.TemporaryDirectory(prefix="farm-growth-") as folder:
                 print(json.dumps(run(options, options.trials // part, options.tasks // part, folder)), flush=True)

@@ -7,6 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import ray
+
 import farm
 from farm.cluster.session import REAL_HOME
 from farm.errors import FarmError
@@ -28,6 +30,8 @@ class WorkerActor:
     The pool calls `probe` first, unless it knows the node. If the campaign can use the node, `start` and `toolchains`
     follow, and then `write_file` where the node needs the campaign's files. It reserves nothing itself, so on a shared
     cluster it runs no child until the pool has told it which slots the campaign holds.
+
+    The methods of the group "control" have threads of their own, so that they answer however many calls are waiting.
     """
 
     def __init__(self) -> None:
@@ -58,10 +62,12 @@ class WorkerActor:
         assert self._node
         self._node.warm_up(tuner, hardware)
 
+    @ray.method(concurrency_group="control")
     def hold(self, slots: list[Slot], cores: list[Core]) -> None:
         assert self._node
         self._node.hold(slots, cores)
 
+    @ray.method(concurrency_group="control")
     def pulse(self) -> tuple[int, float]:
         """Returns a count of its work, and its seconds at other campaigns' locks. One grows, unless it hangs."""
         if self._node is None:
@@ -90,6 +96,7 @@ class WorkerActor:
     def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         return function(self._node, *arguments, **keywords)
 
+    @ray.method(concurrency_group="control")
     def close(self) -> None:
         if self._node:
             self._node.close()

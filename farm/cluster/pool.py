@@ -35,7 +35,10 @@ _SCAN_SECONDS = 1.0  # between looks at the cluster's list of nodes
 _MAX_DEATHS_IN_A_ROW = 8  # of one node's workers, before that node is given up
 _UNUSED_SECONDS = 10.0  # after which a worker that holds nothing ends its actor, since a node with one is never idle
 
-_RemoteActor = ray.remote(num_cpus=0, max_concurrency=2000)(WorkerActor)
+# Ray starts all of an actor's threads at once, which takes a second for the most. Calls beyond them wait their turn.
+_FEWEST_THREADS, _THREADS_PER_DEVICE, _MOST_THREADS = 96, 32, 2000
+
+_RemoteActor = ray.remote(num_cpus=0, concurrency_groups={"control": 16})(WorkerActor)
 
 
 class RayWorkerPool:
@@ -259,7 +262,10 @@ class RayWorkerPool:
     def _start_actor(self, node_id: str, start: Callable[[Any], Callable[[], None]]) -> None:
         """Has another thread call `start` on a new actor, and `poll` what that returns. A FarmError is permanent."""
         here = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        actor = self._actors[node_id] = _RemoteActor.options(scheduling_strategy=here).remote()
+        resources = self._probing.get(node_id) or self._known.get(node_id, {})
+        devices = int(resources.get("CPU", 0) + resources.get("GPU", 0))
+        threads = min(_FEWEST_THREADS + _THREADS_PER_DEVICE * devices, _MOST_THREADS)
+        actor = self._actors[node_id] = _RemoteActor.options(scheduling_strategy=here, max_concurrency=threads).remote()
 
         def on_failure(error: Exception) -> None:
             if node_id in self.workers:
