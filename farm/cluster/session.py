@@ -73,10 +73,8 @@ def _joined_cluster(address: str) -> Iterator[None]:
     words = sys.orig_argv[: sys.orig_argv.index("optimize") + 1] if "optimize" in sys.orig_argv else sys.orig_argv
     if (without_passwords := list(map(redact_url, words))) != sys.orig_argv:
         ray._raylet.setproctitle(" ".join(without_passwords))
-    try:
+    with _as_farm_error(f"cannot join the Ray cluster at {address}"):
         ray.init(address=address, **_logging_options())
-    except Exception as error:
-        raise FarmError(f"cannot join the Ray cluster at {address}: {error}") from None
     try:
         yield
     finally:
@@ -93,7 +91,7 @@ def _private_cluster() -> Iterator[None]:
             import ray
 
             cleanup.callback(ray.shutdown)
-            with _only_needed_services():
+            with _only_needed_services(), _as_farm_error("cannot start a private Ray cluster"):
                 ray.init(
                     address="local",
                     num_cpus=len(os.sched_getaffinity(0)),
@@ -122,6 +120,14 @@ def _only_needed_services() -> Iterator[None]:
         mock.patch.object(node.Node, "start_api_server", create=True),
     ):
         yield
+
+
+@contextmanager
+def _as_farm_error(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Ray has no one type for a start that fails or times out
+        raise FarmError(f"{failure}: {error}") from None
 
 
 def _logging_options() -> dict[str, int]:

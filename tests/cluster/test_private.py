@@ -9,6 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from farm.cluster.session import ray_session
+from farm.errors import FarmError
 from tests.support.clusters import marked_processes, wait_until
 from tests.support.commands import Farm
 from tests.support.toys import logged_checks, toy
@@ -71,3 +73,13 @@ def test_hardware_that_this_machine_lacks_is_named_before_anything_starts(farm):
     result = farm("tune", farm.campaign(toy("wide", threads=4096)), status=1)
     assert "no worker for cpu with 4096 threads" in result.stderr
     assert not (farm.folder / "farm.db").exists()
+
+
+def test_a_cluster_that_does_not_start_is_a_plain_error(monkeypatch):
+    def time_out(**options):
+        raise TimeoutError("the node timed out during startup")
+
+    monkeypatch.setattr("ray.init", time_out)
+    monkeypatch.setattr("ray.shutdown", lambda: None)
+    with pytest.raises(FarmError, match="cannot start a private Ray cluster: the node timed out"), ray_session(None):
+        pass
