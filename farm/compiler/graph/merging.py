@@ -5,6 +5,7 @@ That product packs its input once and wakes the threads once, and has more panel
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -15,25 +16,29 @@ from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.nodes import Node, View, map_views
 from farm.compiler.graph.sizes import UndecidedSizeError
 
+_PRODUCTS = ("matmul", "conv", "attention")
 _READ_SLICES = ("pointwise", "shift", "attention")  # the kinds of node that read a slice without a copy
 
 
 def merge_products(nodes: Sequence[Node], outputs: Collection[Node]) -> list[Node]:
     """Returns the nodes with such layers merged. Their readers are changed in place, to read slices of the result.
 
-    A layer with an epilogue keeps that, and so stays apart.
+    A layer with an epilogue keeps that, and so stays apart. So do layers with a product of another input between them:
+    a decoder would otherwise hold the keys and values of all its blocks at once.
     """
     readers: dict[Node, list[tuple[Node, View]]] = defaultdict(list)
     for node in nodes:
         for view in node.operands():
             readers[view.node].append((node, view))
     groups: dict[Any, list[Node]] = defaultdict(list)
-    for step in fuse(nodes, outputs):
-        layer = step.output if isinstance(step, FusedKernel) and len(step.nodes) == 1 else None
-        if not layer or layer in outputs or not _is_dense_layer(layer):
-            continue
-        if all(user.kind in _READ_SLICES and _strides_in(view, 1) for user, view in readers[layer]):
-            groups[layer.args[0], layer.args[2] is None].append(layer)
+    kernels = [step for step in fuse(nodes, outputs) if isinstance(step, FusedKernel)]
+    products = [(node, kernel) for kernel in kernels for node in kernel.nodes if node.name in _PRODUCTS]
+    for run, (_, neighbours) in enumerate(groupby(products, key=lambda product: product[0].args[0])):
+        for layer, kernel in neighbours:
+            if len(kernel.nodes) > 1 or layer in outputs or not _is_dense_layer(layer):
+                continue
+            if all(user.kind in _READ_SLICES and _strides_in(view, 1) for user, view in readers[layer]):
+                groups[run, layer.args[2] is None].append(layer)
     replacements: dict[Node, list[Node]] = {}
     for first, *others in (group for group in groups.values() if len(group) > 1):
         merged, start = _merged([first, *others]), 0
@@ -48,8 +53,12 @@ def _is_dense_layer(node: Node) -> bool:
     if node.name != "matmul" or len(node.args) != 4 or tuple(node.args[3]) != (0, 1):
         return False
     _, weight, bias, _ = node.args
-    has_plain_bias = bias is None or (bias.node.static and bias.strides[0] == 0)
+    has_plain_bias = bias is None or (bias.strides[0] == 0 and _first_row(bias).is_static)
     return bool(weight.is_static and weight.is_dense and has_plain_bias)
+
+
+def _first_row(bias: View) -> View:
+    return View.of(bias.node, bias.shape[1:], bias.strides[1:], bias.offset)
 
 
 def _strides_in(view: View, columns: int) -> list[Any] | None:
@@ -74,7 +83,7 @@ def _merged(layers: Sequence[Node]) -> Node:
         return Node("pytorch", "cat", (parts,), shape, dtype, torch.cat, static=True).whole
 
     weight = joined([layer.args[1].permute((1, 0)) for layer in layers]).permute((1, 0))
-    biases = [View.of(x.node, x.shape[1:], x.strides[1:], x.offset) for layer in layers if (x := layer.args[2])]
+    biases = [_first_row(layer.args[2]) for layer in layers if layer.args[2]]
     args = (left, weight, joined(biases).expand((rows, columns)) if biases else None, (0, 1))
     return Node("anchor", "matmul", args, (rows, columns), dtype, eager_function("matmul"))
 
