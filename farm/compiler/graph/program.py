@@ -15,6 +15,7 @@ from farm.compiler.graph.importer import ImportedGraph, import_graph
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.merging import merge_products
 from farm.compiler.graph.nodes import Node, View, ancestry
+from farm.hardware.classes import HardwareClass
 from farm.hardware.cpu import cpu_class
 
 # A model is known by the program that these options of `lower` give, whichever options it is then run with.
@@ -87,12 +88,14 @@ def lower(
     merges: bool = True,
     device: str | None = None,
     standalone: bool = False,
+    hardware: HardwareClass | None = None,
 ) -> Program:
     """Lowers `module`, a functional ATen graph. `weights` says which of its arguments seldom change.
 
     `attention` says where attention runs, and `merges` whether a CPU's dense layers with one input become one. Their
     defaults are what serves untuned. `device` is the kind to lower for, by default that of the graph's tensors. A
-    `standalone` program's outputs are contiguous, and not laid out as in eager mode.
+    `standalone` program's outputs are contiguous, and not laid out as in eager mode. `hardware` is the class that will
+    run it, if that is not this machine's.
     """
     graph = import_graph(module, weights, device, attention, standalone)
     outputs = [view.node for view in graph.outputs if isinstance(view, View)]
@@ -100,7 +103,8 @@ def lower(
     nodes = [node for node in graph.nodes if node in live and not node.static and node.kind != "input"]
     device = device or graph.device.type
     steps = fuse(merge_products(nodes, set(outputs)) if merges and device == "cpu" else nodes, set(outputs))
-    return Program(graph, list(map(_split, steps)) if device == "cpu" and may_split_float32() else steps, device)
+    splits = device == "cpu" and may_split_float32(hardware)
+    return Program(graph, list(map(_split, steps)) if splits else steps, device)
 
 
 def way_of(candidate: Json) -> dict[str, Any]:
@@ -108,12 +112,13 @@ def way_of(candidate: Json) -> dict[str, Any]:
     return {"attention": candidate["attention"], "merges": candidate.get("merges", False)}
 
 
-def may_split_float32() -> bool:
-    """Says whether the program has allowed float32 products to lose bits, and this CPU has AMX to gain from that.
+def may_split_float32(hardware: HardwareClass | None = None) -> bool:
+    """Says whether the program has allowed float32 products to lose bits, and the class, or else this CPU, has AMX.
 
     `torch.set_float32_matmul_precision("high")` allows it. The settings for CUDA alone do not.
     """
-    return torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16") and "amx" in cpu_class().features
+    is_allowed = torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16")
+    return is_allowed and "amx" in (hardware or cpu_class()).features
 
 
 def _split(step: FusedKernel | Node) -> FusedKernel | Node:

@@ -75,7 +75,7 @@ def build_model(place: str, database: Path, out: Path, options: BuildOptions) ->
     _check(options, hardware, out)
     files = files_of(out, not options.embeds_parameters)
     require_replaceable(files)
-    plan = plan_model(place, options.shape, options.ranges, hardware.kind)
+    plan = plan_model(place, options.shape, options.ranges, hardware)
     programs = {model: model.program for model in plan.graphs}
     winners = ProgramWinners.pulled(folder, hardware)
     hits, missed, why = look_up(plan, winners)

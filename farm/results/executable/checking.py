@@ -61,8 +61,8 @@ def executable_disagreement(compiled: GraphRunner, model: UserModel) -> str | No
         return f"it returns {len(actual)} tensors, not {len(expected)}"
     noisy = NoisyRuns(eager, examples, [False] * len(examples))
     for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        # Rounding may tip an integer, as it does within a quantised model, which only the second check can tell.
+        # Only the second check can tell how far rounding moves an integer, or a model that rounds coarsely.
         right = Expected(theirs, model_tolerance(theirs), f"output {number}")
-        if theirs.is_floating_point() and (problem := right.mismatch(ours)) and not noisy.quantizes:
+        if theirs.is_floating_point() and (problem := right.mismatch(ours)) and not noisy.rounds_coarsely:
             return problem
     return disagreement(compiled, eager, examples, [False] * len(examples))

@@ -7,6 +7,7 @@ from pathlib import Path
 from farm.canonical import Json
 from farm.compiler.graph.sizes import resolved
 from farm.errors import InputError
+from farm.hardware.classes import HardwareClass
 from farm.results.executable.parts import Part, cut_range
 from farm.results.executable.shapes import InputShapes, at
 from farm.results.executable.tracing import TracedModel, trace_model
@@ -37,7 +38,7 @@ class Plan:
                 yield sizes, self.model_at(sizes)
 
 
-def plan_model(place: str, shape: Json, ranges: Bounds, device: str) -> Plan:
+def plan_model(place: str, shape: Json, ranges: Bounds, hardware: HardwareClass) -> Plan:
     """Traces the model that the function `place` returns. Raises InputError if no executable can be made of it."""
     if both := sorted(shape.keys() & ranges.keys()):
         raise InputError(f"{both[0]} has both a --shape and a --range")
@@ -49,7 +50,7 @@ def plan_model(place: str, shape: Json, ranges: Bounds, device: str) -> Plan:
 
     if not bounds:
         model = load(fixed)
-        return Plan(InputShapes({}, []), [Part({}, trace_model(model, device))], lambda _: model)
+        return Plan(InputShapes({}, []), [Part({}, trace_model(model, hardware))], lambda _: model)
     ranged = RangedModel.load(load, RangedShape(fixed, bounds))
     shapes, examples = InputShapes.fitted(bounds, ranged.examples), list(ranged.examples)
 
@@ -59,7 +60,7 @@ def plan_model(place: str, shape: Json, ranges: Bounds, device: str) -> Plan:
             shapes.require_fit(sizes, model)
         return model
 
-    parts = cut_range(bounds, lambda sizes: trace_model(model_at(sizes), device, shapes.axes))
+    parts = cut_range(bounds, lambda sizes: trace_model(model_at(sizes), hardware, shapes.axes))
     for part in parts:
         _require_narrow_indices(part)
     return Plan(shapes, parts, model_at)

@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from farm.compiler.graph.program import Program, lower
 from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.errors import FallbackWarning, InputError
+from farm.hardware.classes import HardwareClass
 from farm.results.executable.module import Interface
 from farm.results.executable.scans import CUMSUM
 from farm.results.executable.shapes import Axis, at
@@ -34,7 +35,7 @@ class TracedModel:
     """
 
     traced: Traced
-    device: str
+    hardware: HardwareClass
     inputs: Sequence[torch.Tensor]
     outputs: Sequence[int]  # which of the graph's results each output is
     calls: fx.Graph  # Dynamo's graph, which lists the operators as the model called them
@@ -47,8 +48,9 @@ class TracedModel:
     def program(self) -> Program:
         """Returns the lowered graph, or raises InputError if it has an operator that TVM cannot import."""
         # A range's parts are lowered alike, so that they share their weights. One shape's kernels are always tuned.
-        way: dict[str, Any] = {} if self.is_ranged and self.device == "cpu" else {"attention": "tvm", "merges": False}
-        program = lower(self.traced.module, self.traced.weights, **way, device=self.device, standalone=True)
+        device, traced = self.hardware.kind, self.traced
+        way: dict[str, Any] = {} if self.is_ranged and device == "cpu" else {"attention": "tvm", "merges": False}
+        program = lower(traced.module, traced.weights, **way, device=device, standalone=True, hardware=self.hardware)
         if names := ", ".join(name for name in program.unsupported if name != CUMSUM):
             raise InputError(f"TVM cannot import {names}, so the model cannot run without PyTorch")
         return program
@@ -94,8 +96,8 @@ class TracedModel:
         return found
 
 
-def trace_model(model: UserModel, device: str, axes: Sequence[Axis] = ()) -> TracedModel:
-    """Traces the model for a kind of device, with `axes` dynamic. Raises InputError unless it is one pure graph.
+def trace_model(model: UserModel, hardware: HardwareClass, axes: Sequence[Axis] = ()) -> TracedModel:
+    """Traces the model for a hardware class, with `axes` dynamic. Raises InputError unless it is one pure graph.
 
     Dynamo orders a graph's arguments and results as it likes, so they are recognised by their addresses.
     """
@@ -128,7 +130,7 @@ def trace_model(model: UserModel, device: str, axes: Sequence[Axis] = ()) -> Tra
     for axis in axes:
         torch._dynamo.maybe_mark_dynamic(inputs[axis.input], axis.axis)
     # Only a CPU has a fused attention kernel for run-time sizes, so a GPU gets two products and a softmax.
-    attention = sdpa_kernel(SDPBackend.MATH) if axes and device == "cuda" else nullcontext()
+    attention = sdpa_kernel(SDPBackend.MATH) if axes and hardware.kind == "cuda" else nullcontext()
     torch.compiler.reset()
     try:
         with warnings.catch_warnings(), torch.no_grad(), attention:
@@ -146,7 +148,7 @@ def trace_model(model: UserModel, device: str, axes: Sequence[Axis] = ()) -> Tra
         raise InputError("PyTorch cannot trace the model with sizes that are known only at run time")
     number_at = {x.data_ptr(): number for number, x in enumerate(results) if torch.is_tensor(x)}
     order = [number_at[output.data_ptr()] for output in outputs]
-    return TracedModel(traced, device, inputs, order, graph, *_conditions(environment, extents), bool(axes))
+    return TracedModel(traced, hardware, inputs, order, graph, *_conditions(environment, extents), bool(axes))
 
 
 def _conditions(environment: Any, extents: Sequence[tuple[Any, Any]]) -> tuple[dict[Any, Any], list[Any], list[Any]]:

@@ -79,7 +79,9 @@ class GraphCompiler:
         Calls within a tuned range share one build, and all others another. It raises FixedSizesError at sizes that a
         campaign has tuned by themselves, and wherever a miss is to be tuned or refused.
         """
-        tuned_sizes = TunedSizes(program, winners.pulled_kernels)
+        # A folder may have only the kernels of unmerged layers.
+        ways = [program, lower(traced.module, traced.weights, merges=False)] if winners.pulled_kernels else []
+        tuned_sizes = [TunedSizes(each, winners.pulled_kernels) for each in ways]
         misses = [x for x in {x.key: x for x in program.kernels}.values() if x.is_tunable]
         needs_winners = bool(misses) and (self._options.strict or self._options.scheduler == "meta_schedule")
         traced, lock = replace(traced, inputs=[]), threading.Lock()
@@ -105,7 +107,7 @@ class GraphCompiler:
             if tuned := ranges.around(args):
                 if ranges.lists(tuned, args):
                     raise FixedSizesError
-            elif needs_winners or program.graph.symbols.values(args) in tuned_sizes:
+            elif needs_winners or any(program.graph.symbols.values(args) in sizes for sizes in tuned_sizes):
                 raise FixedSizesError
             if bool(tuned) not in built:
                 with lock:

@@ -37,20 +37,21 @@ def run_with_noise(
 
 
 class NoisyRuns:
-    """Does `run_with_noise` for each seed that it is called with, and notes whether the graph quantises any values."""
+    """Does `run_with_noise` for each seed that it is called with, and notes how coarsely the graph rounds."""
 
     def __init__(
         self, eager: GraphRunner, inputs: Sequence[torch.Tensor], fixed: Sequence[bool], tf32: bool = True
     ) -> None:
         self._eager, self._inputs, self._fixed, self._tf32 = eager, inputs, fixed, tf32
         self._quantizes: bool | None = None
+        self._narrows = False
 
     def __call__(self, seed: int) -> Sequence[Any]:
         noise, pairs = _Noise(seed, self._tf32), zip(self._inputs, self._fixed, strict=True)
         moved = [x if stays else noise.added_to(x, is_sum=False) for x, stays in pairs]
         with noise:
             results = self._eager(moved)
-        self._quantizes = noise.has_quantized
+        self._quantizes, self._narrows = noise.has_quantized, noise.has_narrowed
         return results
 
     @property
@@ -59,6 +60,11 @@ class NoisyRuns:
         if self._quantizes is None:
             self(0)
         return bool(self._quantizes)
+
+    @property
+    def rounds_coarsely(self) -> bool:
+        """Says whether it quantises or computes in half precision, which the dtypes of its outputs need not show."""
+        return self.quantizes or self._narrows
 
 
 def typical_magnitude(tensor: torch.Tensor) -> float:
@@ -80,7 +86,7 @@ class _Noise(TorchDispatchMode):
 
     def __init__(self, seed: int, tf32: bool) -> None:
         super().__init__()
-        self.has_quantized = False
+        self.has_quantized = self.has_narrowed = False
         self._tf32 = tf32
         self._generator = torch.Generator().manual_seed(seed)
 
@@ -89,6 +95,7 @@ class _Noise(TorchDispatchMode):
         operator: Any = func
         reads_floats = any(torch.is_tensor(x) and x.is_floating_point() for x in pytree.tree_leaves(args))
         self.has_quantized |= reads_floats and getattr(result, "dtype", None) in BYTE_DTYPES
+        self.has_narrowed |= getattr(result, "dtype", None) in (torch.bfloat16, torch.float16)
         is_exact = operator.is_view or operator.overloadpacket.__name__ in _EXACT or not reads_floats
         if is_exact or operator._schema.is_mutable:
             return result

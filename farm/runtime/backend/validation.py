@@ -10,6 +10,7 @@ import torch
 
 from farm.compiler.executor.executor import Executor
 from farm.compiler.graph.importer import KNOWN_NAMESPACES
+from farm.compiler.graph.program import may_split_float32
 from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.measure.interleaved import Timings, time_interleaved
 from farm.runtime.backend.guided_rounding import Guide, guide_for
@@ -159,7 +160,9 @@ class _Output:
 
 
 def _relative(expected: torch.Tensor) -> float:
-    return _COARSE_TOLERANCE if expected.is_cuda or expected.element_size() < 4 else _TOLERANCE
+    """Returns an output's tolerance. Where float32 may be split, PyTorch may itself multiply in TF32 or bfloat16."""
+    is_coarse = expected.is_cuda or expected.element_size() < 4 or may_split_float32()
+    return _COARSE_TOLERANCE if is_coarse else _TOLERANCE
 
 
 def _tolerance(expected: torch.Tensor) -> torch.Tensor:

@@ -45,7 +45,8 @@ def as_in_a_new_process(root: Path, place: str) -> Iterator[None]:
     """Runs a block that loads the user's function `place`, so that it leaves the setting that it would leave alone."""
     use_tf32(False)
     # With these, the setting for products follows PyTorch's general one again.
-    torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "none"
+    torch.backends.fp32_precision = "none"
+    torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
     pending, stock_import, stock_execute = dict(_set_by), builtins.__import__, SourceFileLoader.exec_module
 
     def redo(modules: list[str]) -> None:

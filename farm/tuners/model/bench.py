@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from farm.canonical import digest
-from farm.compiler.graph.program import lower, way_of
+from farm.compiler.graph.program import lower, may_split_float32, way_of
 from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.hardware.classes import HardwareClass
 from farm.measure.outcomes import WrongResultError
@@ -95,7 +95,7 @@ class _CompiledModel:
 
 
 class ModelOutputs(EagerOutputs):
-    """Holds a model's eager outputs. Those of a quantised model may also differ by as much as rounding moves them."""
+    """Holds a model's eager outputs. If it rounds coarsely, they may also differ by as much as that moves them."""
 
     def __init__(self, model: UserModel, tensors: list[torch.Tensor]) -> None:
         super().__init__(tensors, model_tolerance)
@@ -105,7 +105,7 @@ class ModelOutputs(EagerOutputs):
         try:
             super().require(actual)
         except WrongResultError:
-            may_differ = len(actual) == len(self.tensors) and self._noisy.quantizes
+            may_differ = len(actual) == len(self.tensors) and self._noisy.rounds_coarsely
             if not may_differ or difference(actual, self.tensors, self._noisy):
                 raise
 
@@ -139,6 +139,10 @@ def model_tolerance(output: torch.Tensor) -> float:
     """Returns the relative error that is allowed in an output of a whole model."""
     if not output.is_floating_point():
         return 0.0
-    # cuDNN convolves float32 in TF32.
-    epsilon = max(torch.finfo(output.dtype).eps, TF32_EPSILON if output.is_cuda else 0)
+    epsilon = torch.finfo(output.dtype).eps
+    if output.is_cuda:  # cuDNN convolves float32 in TF32
+        epsilon = max(epsilon, TF32_EPSILON)
+    elif may_split_float32():  # then oneDNN may multiply in TF32, or at "medium" precision in bfloat16
+        is_medium = torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+        epsilon = max(epsilon, torch.finfo(torch.bfloat16).eps if is_medium else TF32_EPSILON)
     return min(0.1, max(_FLOAT32_TOLERANCE, _ROUNDINGS * epsilon))

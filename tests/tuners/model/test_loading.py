@@ -66,3 +66,15 @@ def test_every_later_call_gives_the_models_own_result(name):
 def test_a_model_that_fails_on_its_inputs_is_named():
     with pytest.raises(InputError, match="missing_input fails on its inputs: TypeError"):
         load_model(Path(), f"{__file__}:missing_input", {}, "cpu")
+
+
+def allows_tf32_everywhere():
+    torch.backends.fp32_precision = "tf32"
+    return lazy()
+
+
+def test_pytorchs_general_precision_reaches_a_cpus_products_as_in_a_new_process():
+    load_model(Path(), f"{__file__}:allows_tf32_everywhere", {}, "cpu")
+    allowed = torch.backends.mkldnn.matmul.fp32_precision
+    load_model(Path(), f"{__file__}:lazy", {}, "cpu")
+    assert (allowed, torch.backends.mkldnn.matmul.fp32_precision) == ("tf32", "none")
