@@ -114,7 +114,7 @@ def model_tasks(request: Request, site: Site) -> list[Task]:
     }
     inputs = _fingerprint([*tensors_in(model.inputs), *model.module.parameters()])
     check = [CHECK_VERSION, workload["key"], inputs, *[f"{model.calls} calls"] * (model.calls > 1)]
-    case = Case(inputs[:16], "agreement" if model.backward and model.is_random else "reference", digest(check), spec)
+    case = Case(inputs[:16], "agreement" if model.is_random else "reference", digest(check), spec)
     whole = model_task(workload, case, space)
     launches = [launch_task(whole, request.spec.get("launch_trials"))] if device == "cuda" and found.generated else []
     return [*attention, *tasks, whole, *launches]

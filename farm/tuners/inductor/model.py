@@ -23,6 +23,7 @@ from farm.tuners.user_model import EagerOutputs, UserModel, compile_module
 _REDUCTION = 1024  # the length of a typical sum in a model
 _MARGIN = 3  # times eager mode's own error, since the compiled model has as much again
 _LOOSEST = 0.25
+_OTHER_SEEDS = range(1, 9)  # two draws of one token may be equal by chance
 MODE_KEYS = ("training", "autocast")  # the keys of an entry that say how its model is run
 
 
@@ -110,10 +111,11 @@ class InductorModel(UserModel):
         generator = torch.cuda if self.device == "cuda" else torch
         torch.manual_seed(1)
         untouched = [torch.get_rng_state(), generator.get_rng_state()]
-        other = self.run(self.module, seed=1)
+        self.run(self.module, seed=1)
         if all(map(torch.equal, untouched, [torch.get_rng_state(), generator.get_rng_state()])):
             return False
-        return not all(map(is_same, other, self.run(self.module)))
+        first = self.run(self.module)
+        return not all(all(map(is_same, first, self.run(self.module, seed))) for seed in _OTHER_SEEDS)
 
     @property
     def calls(self) -> int:
@@ -127,11 +129,10 @@ class InductorModel(UserModel):
         """Takes `calls` steps with `function`, which is the module or a compiled form of it.
 
         For each it returns the tensors of the result, then the inputs, buffers and weights that have changed, such as a
-        decoder's cache, and then the gradients. Training draws its random numbers from `seed`.
+        decoder's cache, and then the gradients. Random numbers are drawn from `seed`.
         """
         states, results = self._states, list[tuple[str, torch.Tensor]]()
-        if self.backward:
-            torch.manual_seed(seed)
+        torch.manual_seed(seed)
         both = Snapshot(states.module.saved | states.inputs.saved)
         before = {name: both.values_of(tensor) for name, tensor in self._tensors().items()}
         with self._restoring(states.module, states.inputs):
@@ -206,17 +207,19 @@ class InductorModel(UserModel):
         return dict([*named, *enumerate(tensors_in(self.inputs))])
 
 
-def calibrated_outputs(model: InductorModel) -> EagerOutputs:
+def calibrated_outputs(model: InductorModel, reference: Callable[..., Any] | None = None) -> EagerOutputs:
     """Runs the model in eager mode, and allows a compiled one a few times the error that eager mode itself has.
 
-    Rounding errors grow with a model's depth, so no fixed tolerance is tight for every model.
+    Rounding errors grow with a model's depth, so no fixed tolerance is tight for every model. With a `reference`,
+    which is a compiled form of the module, the right outputs are that one's.
     """
-    tensors = model.run(model.module)
+    eager = model.run(model.module)
+    tensors = model.run(reference) if reference else eager
     if not tensors:
         raise UncheckableError("uncheckable: the model returns no tensor, and changes none")
     # Infinities, as in a mask, must be matched exactly. They only do not count as something to check.
     require_checkable(x.double().nan_to_num(torch.nan, 0, 0) if x.is_floating_point() else x for x in tensors)
-    relative = _MARGIN * _eager_error(model, tensors)
+    relative = _MARGIN * _eager_error(model, eager)
     return EagerOutputs(tensors, lambda _: relative)
 
 
@@ -225,7 +228,7 @@ def _eager_error(model: InductorModel, tensors: list[torch.Tensor]) -> float:
     floats = [each for each in (*tensors, *model.module.parameters()) if each.is_floating_point()]
     dtypes = [each.dtype for each in floats] + ([model.autocast] if model.autocast else [])
     coarsest = min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
-    relative = tolerance(coarsest, _REDUCTION)
+    relative = usual = tolerance(coarsest, _REDUCTION)
     try:
         wide = model.widened(torch.float32 if coarsest.itemsize < 4 else torch.float64)
         pairs = list(zip(tensors, wide.run(wide.module), strict=True))
@@ -236,5 +239,7 @@ def _eager_error(model: InductorModel, tensors: list[torch.Tensor]) -> float:
     while any(Expected(eager, relative).mismatch(exact) for eager, exact in pairs):
         relative *= 1.5
         if _MARGIN * relative > _LOOSEST:
+            if model.is_random:  # the wider dtype has drawn other numbers
+                return usual
             raise UncheckableError(f"uncheckable: rounding to {coarsest} alone changes the model's output")
     return relative

@@ -99,10 +99,11 @@ class RecipeBench(Bench):
 
     def _right_results(self, model: InductorModel) -> EagerOutputs | TrainingResults:
         """Returns eager mode's results. For a random model they are Inductor's own, which draws other numbers."""
-        if not model.backward:
-            return calibrated_outputs(model)
         with unlimited_recompiles():
-            return TrainingResults(model, model.compiled(_Backend({}, self._site)) if model.is_random else model.module)
+            default = model.compiled(_Backend({}, self._site)) if model.is_random else None
+            if model.backward:
+                return TrainingResults(model, default or model.module)
+            return calibrated_outputs(model, default)
 
 
 class RecipeKernel:

@@ -47,7 +47,11 @@ def load_model(root: Path, place: str, shape: Json, device: str) -> UserModel:
 
 
 def outputs_of(model: UserModel, function: Callable[..., Any]) -> list[torch.Tensor]:
-    """Calls the module, or a compiled form of it, on copies of the input tensors, which a model may change."""
+    """Calls the module, or a compiled form of it, on copies of the input tensors, which a model may change.
+
+    Every call draws the same random numbers, so that a model which samples can be checked.
+    """
+    torch.manual_seed(0)
     inputs = map_inputs(torch.clone, model)
     use_precision_of(model)
     with torch.no_grad():

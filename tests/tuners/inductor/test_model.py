@@ -74,9 +74,36 @@ def test_what_a_model_stores_is_checked_too(errors):
         eager.require(model.run(lambda *inputs: model.module(*inputs, errors)))
 
 
-def test_a_random_model_is_uncheckable():
-    with pytest.raises(UncheckableError):
-        calibrated_outputs(InductorModel(torch.nn.Dropout(), (torch.ones(64),), False))
+class Applying(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+@pytest.mark.parametrize(
+    "draw", [torch.nn.functional.dropout, lambda x: x + torch.randn_like(x), lambda x: x.multinomial(8) + x[:8]]
+)
+def test_a_random_model_is_checked_against_a_reference_that_draws_other_numbers(draw):
+    def reference(x):
+        torch.rand(1)
+        return draw(x)
+
+    model = InductorModel(Applying(draw), (torch.ones(64),), False)
+    right = calibrated_outputs(model, reference)
+    assert model.is_random
+    right.require(model.run(reference))
+    for wrong in (model.module, lambda x: reference(x) * 1.01):
+        with pytest.raises(WrongResultError):
+            right.require(model.run(wrong))
+
+
+def test_a_model_that_seldom_draws_another_token_is_random():
+    assert InductorModel(Applying(lambda x: x.multinomial(1)), (torch.tensor([0.3, 0.7]),), False).is_random
+
+
+def test_a_model_whose_output_rounding_decides_is_uncheckable():
+    with pytest.raises(UncheckableError, match="rounding"):
+        calibrated_outputs(InductorModel(Applying(lambda x: (x * 1e9).sin()), (torch.rand(64),), False))
 
 
 class Positional(torch.nn.Module):
