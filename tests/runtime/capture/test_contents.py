@@ -29,6 +29,7 @@ PADDING = torch.arange(40) < torch.tensor([[33], [17]])
         CAUSAL,
         CAUSAL.expand(3, 64, 64),
         CAUSAL.float(),
+        torch.eye(64).repeat(2, 1, 1),
         torch.zeros(64, 64).masked_fill(~CAUSAL, -torch.inf),
         torch.zeros(64, 64, dtype=torch.bfloat16).masked_fill(~CAUSAL, torch.finfo(torch.bfloat16).min),
         PADDING.long(),
@@ -77,3 +78,10 @@ def test_indices_and_masks_follow_other_sizes():
     assert torch.equal(redrawn(torch.arange(64), (9,), [(64, 9)]), torch.arange(9))
     assert redrawn(torch.randint(64, (64,)), (9,), [(64, 9)]).max() < 9
     assert redrawn(torch.tensor([0, 5, 40, 64]), resized=[(64, 9)]).tolist() == [0, 5, 9, 9]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+@pytest.mark.parametrize("text", [b"my secret", b"The password of the day is swordfish. " * 5])
+def test_one_hot_text_is_not_stored(text, dtype):
+    one_hot = torch.nn.functional.one_hot(torch.tensor([*text]), 256).to(dtype)
+    assert "zlib" not in json.dumps([summarise(one_hot), summarise(one_hot.T), summarise(one_hot == 0)])

@@ -26,6 +26,7 @@ _SAMPLED_ELEMENTS = 1 << 14
 _MOST_INDICES = 1 << 20  # more integers than this are taken for weights
 _MASKED_OUT = -9000  # additive masks use -10000, which bfloat16 rounds up, or less
 _USUAL_DEVIATION = 0.02
+_MOST_REGULAR_GAPS = 4
 
 
 def summarise(tensor: torch.Tensor, is_parameter: bool = False, is_layout: bool = False) -> Json:
@@ -75,9 +76,18 @@ def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
 
 def _booleans(tensor: torch.Tensor, may_keep: bool = True) -> Json:
     """Keeps a mask if it is regular, as those of padding and documents are. Others hardly compress, and may be data."""
-    if may_keep and len((packed := pack(tensor))["zlib"]) <= 128 + tensor.numel() // 16:
+    if may_keep and not _is_scattered(tensor) and len((packed := pack(tensor))["zlib"]) <= 128 + tensor.numel() // 16:
         return {"values": packed}
     return {"true": _rounded(int(tensor.sum()) / tensor.numel())}
+
+
+def _is_scattered(tensor: torch.Tensor) -> bool:
+    """Says whether the rarer value lies at lone, unevenly spaced places, as in one-hot text, which compresses well."""
+    flat = tensor.reshape(-1)
+    rare = ~flat if 2 * int(flat.sum()) > len(flat) else flat
+    if 2 * int((rare[1:] & rare[:-1]).sum()) > int(rare.sum()):  # most of them are in runs
+        return False
+    return len(rare.nonzero().flatten().diff().unique()) > _MOST_REGULAR_GAPS
 
 
 def _floats(tensor: torch.Tensor, is_parameter: bool) -> Json:
