@@ -54,6 +54,13 @@ class CampaignLoader(SafeLoader):
         """Accepts every key, since `read_document` refuses repeated ones with a clearer message."""
         return True
 
+    def construct_scalar(self, node: Any) -> Any:
+        """Joins each pair of escapes in which JSON, and so a capture, writes an emoji or a rare CJK character."""
+        text = super().construct_scalar(node)
+        return (
+            text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+        )
+
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)

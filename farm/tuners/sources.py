@@ -45,11 +45,14 @@ class Sources:
             return self.function(reference)
         try:
             stored = json.loads(self.attach(reference).read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{reference} is damaged ({error}): capture again") from None
         if not isinstance(stored, dict) or not stored.keys() >= _GRAPH_KEYS or stored["format"] != GRAPH_FORMAT:
             raise InputError(f"{reference} is not a graph that this version of `farm capture` writes")
-        arguments = ast.arguments([], [ast.arg(name) for name in stored["arguments"]], None, [], [], None, [])
+        names = stored["arguments"]
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise InputError(f"{reference} is damaged (its `arguments` are no list of names): capture again")
+        arguments = ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
         return ast.FunctionDef("graph", arguments, [], [], None)
 
     def attach(self, relative: str, *elsewhere: Path) -> Path:

@@ -282,10 +282,21 @@ def test_capturing_again_follows_the_sizes_and_keeps_edits(captured):
         assert captured.entries == []
 
 
+def test_a_campaign_may_have_any_characters_in_its_name(captured):
+    captured.out = captured.folder / "mes données \U0001f680.yaml"
+    captured(double(4, 8))
+    captured.out.write_bytes(b"\xef\xbb\xbf# mine\r\n" + captured.out.read_bytes().replace(b"\n", b"\r\n"))
+    captured(double(4, 16))
+    assert captured.requests[0].spec["inductor"].startswith("mes données \U0001f680.capture/")
+    assert [entry["ranges"] for entry in captured.entries] == [{"x_dim0": {"from": 4, "to": 16}}]
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda text: text[:50], "is damaged"),
+        (lambda text: "[" * 100_000, "is damaged"),
+        (lambda text: text.replace('["x_dim0"]', "null"), "is damaged"),
         (lambda text: text.replace('"format": 1', '"format": 9'), "not a graph that this version"),
         (lambda text: text.replace('["x_dim0"]', '["other"]'), "takes no argument 'x_dim0'"),
     ],
