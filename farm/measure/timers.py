@@ -32,6 +32,10 @@ class CpuTimer:
         if time.monotonic() > self._warm_until:
             self._warm_up()
         microseconds = self._mean(self._repeats)
+        # A disturbed warm-up gives short samples. On a busy machine those escape the interruptions that a rival's
+        # longer ones suffer, and so look many times faster.
+        if (repeats := _repeats_for(microseconds)) > 2 * self._repeats:
+            self._repeats, microseconds = repeats, self._mean(repeats)
         self._warm_until = time.monotonic() + _STILL_WARM_SECONDS
         return microseconds
 
@@ -43,7 +47,7 @@ class CpuTimer:
         warm_up = self._mean(1)
         if not self._repeats and warm_up < _SAMPLE_MICROSECONDS:
             warm_up = self._mean(1)
-        self._repeats = self._repeats or math.ceil(_SAMPLE_MICROSECONDS / max(warm_up, 1.0))
+        self._repeats = self._repeats or _repeats_for(warm_up)
 
     def _mean(self, repeats: int) -> float:
         total = 0
@@ -70,7 +74,7 @@ class GpuTimer:
     def __call__(self) -> float:
         if not self._launches:
             microseconds = self._calibrate()
-            self._launches = min(_MAX_GPU_LAUNCHES, math.ceil(_SAMPLE_MICROSECONDS / max(microseconds, 1.0)))
+            self._launches = min(_MAX_GPU_LAUNCHES, _repeats_for(microseconds))
             if microseconds > _STEADY_MICROSECONDS:
                 return microseconds  # this launch will do, which saves time: most candidates get only one sample
         return statistics.median(self._launch()[0] for _ in range(self._launches))
@@ -103,6 +107,11 @@ class GpuTimer:
 def timer(device: str, call: Call, prepare: Call | None = None) -> Callable[[], float]:
     """Returns a function that takes one sample of `call`, in microseconds. `prepare` runs before each call, untimed."""
     return GpuTimer(call, prepare) if device == "cuda" else CpuTimer(call, prepare)
+
+
+def _repeats_for(microseconds: float) -> int:
+    """Returns how many calls of this length make a sample."""
+    return math.ceil(_SAMPLE_MICROSECONDS / max(microseconds, 1.0))
 
 
 @cache

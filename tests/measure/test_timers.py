@@ -1,5 +1,6 @@
 """Tests the CPU and GPU timers."""
 
+import statistics
 import time
 
 import pytest
@@ -12,6 +13,22 @@ def test_every_call_is_prepared_for():
     events = []
     timer("cpu", lambda: events.append("call"), lambda: events.append("prepare"))()
     assert events == ["prepare", "call"] * (len(events) // 2) != []
+
+
+def test_a_disturbed_warm_up_does_not_make_a_kernel_look_faster_on_a_busy_machine(monkeypatch):
+    def typical_time(first_pause):
+        clock = {"worked": 0, "paused": 0}
+
+        def call():  # it takes 100 µs, and a neighbour takes 10 ms after every 2 ms
+            clock["paused"] += first_pause * (not clock["worked"])
+            clock["worked"] += 100_000
+            clock["paused"] += 10_000_000 * (clock["worked"] % 2_000_000 == 0)
+
+        monkeypatch.setattr(time, "perf_counter_ns", lambda: sum(clock.values()))
+        sample = timer("cpu", call)
+        return statistics.fmean(sorted(sample() for _ in range(15))[3:-3])
+
+    assert typical_time(first_pause=10_000_000) == pytest.approx(typical_time(first_pause=0), rel=0.3)
 
 
 @pytest.mark.gpu
