@@ -86,15 +86,15 @@ def optimize(
     from farm.cli.interrupts import stop_on_signals
 
     with stop_on_signals():
-        from farm.comparison.optimizing import Workspace
+        from farm.comparison.optimizing import Workspace, has_failed
         from farm.comparison.running import Program
         from farm.runtime.activation import Activation
 
         program = Program(command, timeout)
         _check_services(address, database, tracking_uri)
-        workspace = Workspace(out.expanduser(), program)
+        workspace = Workspace(out.expanduser(), program, jit)
         with workspace.opened():
-            if nothing := _capture(workspace, jit):
+            if nothing := _capture(workspace):
                 return _conclude(nothing, as_json)
             _say(f"[2/4] tuning {workspace.campaign}")
             summary = run_campaign(workspace.plan(minutes), database, tracking_uri, address)
@@ -107,7 +107,7 @@ def optimize(
                 workspace.forget_capture()
     deploy = f"farm run --database {shlex.quote(str(workspace.path))} -- {redact_command(command)}"
     _conclude(result | {"tuning": summary.as_json(), "deploy": deploy}, as_json)
-    raise typer.Exit(1 if summary.failures else 0)
+    raise typer.Exit(1 if has_failed(summary) else 0)
 
 
 def _check_services(address: str | None, database: str | None, tracking_uri: str | None) -> None:
@@ -122,13 +122,13 @@ def _check_services(address: str | None, database: str | None, tracking_uri: str
         require_cluster(address)
 
 
-def _capture(workspace: "Workspace", jit: bool) -> Json | None:
+def _capture(workspace: "Workspace") -> Json | None:
     """Captures the program unless that has been done. Returns the command's result if there is nothing to tune."""
     if workspace.is_captured:
         _say(f"[1/4] resuming, since the program has not changed. Delete {workspace.campaign} to capture it afresh")
         return None
     _say("[1/4] capturing the program")
-    has_entries, ending = workspace.capture(jit)
+    has_entries, ending = workspace.capture()
     if has_entries:
         return None
     times = {"stock_seconds": ending.seconds, "farm_seconds": ending.seconds, "speedup": 1.0, "significant": False}

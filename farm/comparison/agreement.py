@@ -15,13 +15,19 @@ from farm.comparison.turns import Run
 
 _NUMBER = re.compile(r"((?<![\w.])[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|\.\d+|(?:nan|inf)\b))", re.IGNORECASE)
 # Times, rates and amounts of memory are meant to change. They are known by their unit or by their label.
+_SECONDS = r"(?:milli|micro|nano|[mnuµ])?(?:seconds|secs?)|[mnuµ]?s"
 _UNIT = re.compile(
-    r"\s*(?:[mnuµ]?s|\w*sec\w*|min|minutes|[kmg]i?b|\w*flops?|x|\w*\s*(?:/|per )\s*s(?:ec\w*)?)(?![a-z])", re.IGNORECASE
+    rf"\s*(?:\w*\s*(?:/|per )\s*(?:s|sec|second)|(?:{_SECONDS})(?:/\w+)?|min|minutes|[kmg]i?b|\w*flops?|x)(?![a-z])",
+    re.IGNORECASE,
 )
 _LABEL = re.compile(
-    r"time|took|elapsed|latency|duration|sec|speed|throughput|flop|mem|/s\b|(?<![a-z])[mnuµ]?s\b", re.IGNORECASE
+    r"time(?!nt|s\b)|took|elapsed|latency|duration|speed|throughput|flop|mem(?:ory|(?![a-z]))"
+    rf"|(?<![a-z'\u2019])(?:{_SECONDS}|per.second)(?![a-z])",
+    re.IGNORECASE,
 )
+_CLOCK = re.compile(r"(?<![\d.])(?:\d{4}-\d\d-\d\d[T ])?\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?![\d.])")
 _RELATIVE, _ABSOLUTE = 0.01, 1e-3  # by which printed numbers may differ, besides one unit in their last place
+_STEADY = 1e-3  # by which the stock runs' numbers may differ, and still count
 
 _Lines = dict[tuple[str, int], tuple[str, list[str]]]  # by its words and its occurrence: a line, and its numbers
 
@@ -44,7 +50,10 @@ def check_agreement(stock: Sequence[Run], farm: Sequence[Run]) -> Agreement:
     """Compares the results of the two sides' runs."""
     before, after = ([_parse(run.output) for run in runs] for runs in (stock, farm))
     tensors = list(_compare_tensors(stock, farm))
-    if problem := _printed_difference(before, after):
+    problems = [_printed_difference(before, run) for run in after]
+    # A race in a winner shows only in some runs. But the lines of ranks, too, come in another order now and then.
+    has_ranks = any(len(entry.outputs) > 1 for entry in stock[0].timing.entries.values())
+    if (problem := next(filter(None, problems), None)) and (all(problems) or not has_ranks):
         return Agreement("differ", problem)
     is_repeatable = all(_is_close_output(before[0], other) for other in before[1:] + after)
     if differing := sorted(filter(None, tensors), key=lambda each: each.may_be_scratch):
@@ -66,37 +75,59 @@ def _parse(output: str) -> _Lines:
     lines: _Lines = {}
     seen: dict[str, int] = defaultdict(int)
     for line in filter(str.strip, output.splitlines()):
-        parts = _NUMBER.split(line)
+        parts = _NUMBER.split(_CLOCK.sub("#", line))
         words = " ".join("#".join(parts[::2]).split())
-        surrounded = zip(parts[::2], parts[1::2], parts[2::2], strict=False)
-        numbers = [number for before, number, after in surrounded if not _is_measurement(before, after)]
+        numbers = [
+            number
+            for number, is_left_out in zip(parts[1::2], _measurements(parts[::2]), strict=True)
+            if not is_left_out
+        ]
         lines[words, seen[words]] = (line.strip(), numbers)
         seen[words] += 1
     return lines
 
 
-def _is_measurement(before: str, after: str) -> bool:
-    """Says whether a number is a time or the like, given the text between it and its neighbours."""
-    return bool(_LABEL.search(re.split("[,;|]", before)[-1]) or _UNIT.match(after))
+def _measurements(texts: list[str]) -> Iterator[bool]:
+    """Says of each number in a line whether it is a time or the like, given the texts around the numbers.
+
+    A word between two numbers is the unit of the first or the label of the second, and never both.
+    """
+    label = texts[0]
+    for place, after in enumerate(texts[1:], 1):
+        unit = _UNIT.match(after)
+        if unit and place + 1 < len(texts) and after[0].isspace():
+            rest = after[unit.end() :].strip()
+            if rest in (":", "=") or not (rest or _UNIT.match(texts[place + 1])):  # as in "loss 2.5 tokens/s 400"
+                unit = None
+        yield bool(unit or _LABEL.search(re.split("[,;|]", label)[-1]))
+        label = after[unit.end() :] if unit else after
 
 
 def _is_close_output(one: _Lines, other: _Lines) -> bool:
     return one.keys() == other.keys() and all(all(map(_is_close, one[key][1], other[key][1])) for key in one)
 
 
-def _printed_difference(stock: list[_Lines], farm: list[_Lines]) -> str | None:
-    """Describes the first line that all stock runs print alike, and that all of farm's print otherwise."""
-    added = [key for key in farm[0] if all(key in run for run in farm) and not any(key in run for run in stock)]
-    for key, (line, numbers) in stock[0].items():
-        if not all(key in run for run in stock):
+def _printed_difference(stock: list[_Lines], run: _Lines) -> str | None:
+    """Describes the first line that all stock runs print alike, and that one run of farm's prints otherwise."""
+    added = [key for key in run if not any(key in other for other in stock)]
+    for key, (line, _) in stock[0].items():
+        if not all(key in other for other in stock):
             continue
-        if added and not any(key in run for run in farm):
-            return f"it prints {farm[0][added[0]][0]!r} in place of {line!r}"
-        for place, number in enumerate(numbers if all(key in run for run in farm) else ()):
-            is_fixed = all(number == run[key][1][place] for run in stock)
-            if is_fixed and not any(_is_close(number, run[key][1][place]) for run in farm):
-                return f"it prints {farm[0][key][0]!r} in place of {line!r}"
+        if key not in run and added:
+            return f"it prints {run[added[0]][0]!r} in place of {line!r}"
+        columns = zip(*(other[key][1] for other in stock), strict=False)
+        if key in run and any(map(_is_other_number, columns, run[key][1])):
+            return f"it prints {run[key][0]!r} in place of {line!r}"
     return None
+
+
+def _is_other_number(stock: Sequence[str], number: str) -> bool:
+    """Says whether a number is not what the stock runs print. Those may differ a little, as after atomic additions."""
+    values = list(map(float, stock))
+    if all(map(math.isfinite, values)) and not math.isfinite(float(number)):
+        return True
+    is_steady = all("." in each and math.isclose(float(each), values[0], rel_tol=_STEADY) for each in stock)
+    return (is_steady or len(set(stock)) == 1) and not any(_is_close(each, number) for each in stock)
 
 
 def _is_close(one: str, other: str) -> bool:
@@ -116,8 +147,8 @@ def _compare_tensors(stock: Sequence[Run], farm: Sequence[Run]) -> Iterator[_Ten
         )
         if not any(entry.outputs) or not all(after) or any(_unmatched(entry.outputs, each) for each in before):
             continue
-        names = [_unmatched(entry.outputs, each) for each in after]
-        yield _Tensor(f"{names[0]} of {entry.name}", entry.is_kernel) if all(names) else None
+        name = next(filter(None, (_unmatched(entry.outputs, each) for each in after)), None)
+        yield _Tensor(f"{name} of {entry.name}", entry.is_kernel) if name else None
 
 
 def _unmatched(expected: list[Json], found: list[Json]) -> str | None:

@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from farm.campaign.plan import Plan, plan_campaign
 from farm.campaign.recapture import keep_edits
 from farm.canonical import digest
 from farm.comparison.running import Ending, Program
+from farm.driver.progress import Summary
 from farm.errors import FarmError, InputError
 from farm.file_locks import locked
 from farm.passwords import redact_command
@@ -21,12 +23,20 @@ from farm.runtime.own_files import checksum, writing_errors
 DEFAULT_MINUTES = 5.0
 
 
+def has_failed(summary: Summary) -> bool:
+    """Says whether tuning has failed, other than at tasks that are uncheckable.
+
+    The user did not choose the tasks, and one such as a test for NaN, whose result is zero, just runs as it did before.
+    """
+    return len(summary.failures) > sum((task.error or "").startswith("uncheckable") for task in summary.tasks)
+
+
 class Workspace:
     """Stands for the folder, and knows whether its campaign is a whole capture of the program as it is now."""
 
-    def __init__(self, path: Path, program: Program) -> None:
+    def __init__(self, path: Path, program: Program, jit: bool = True) -> None:
         self.path, self.campaign = path, path / "campaign.yaml"
-        self._program, self._state = program, path / ".farm-optimize"
+        self._program, self._jit, self._state = program, jit, path / ".farm-optimize"
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -50,14 +60,14 @@ class Workspace:
         """Has the next command capture the program again."""
         self._state.write_bytes(b"")
 
-    def capture(self, jit: bool) -> tuple[bool, Ending]:
+    def capture(self) -> tuple[bool, Ending]:
         """Runs the program once, and adds what it launches to the campaign, even if it fails or is interrupted.
 
         Returns whether there is anything to tune, and how the run ended. Raises FarmError if it fails or hangs.
         """
         self.forget_capture()
         fingerprint, ending = self._fingerprint(), None
-        session = CaptureSession(self.campaign, jit=jit)
+        session = CaptureSession(self.campaign, jit=self._jit)
         try:
             ending = self._program.run(program_environment(os.environ))
         finally:
@@ -79,9 +89,12 @@ class Workspace:
         return replace(plan, items=items)
 
     def _fingerprint(self) -> bytes:
-        """Hashes the command, and the Python files that lie here and beside those that it names."""
+        """Hashes the command, and the Python files here, beside those that it names and in its `-m` package."""
         command = self._program.command
         folders = {Path.cwd(), *(Path(word).absolute().parent for word in command[1:] if os.path.isfile(word))}
         files = [file for folder in sorted(folders) for file in sorted(folder.glob("*.py"))]
+        for module in (word for option, word in pairwise(command) if option == "-m"):
+            if (package := module.partition(".")[0]).isidentifier():
+                files += sorted(Path(package).rglob("*.py"))
         sources = [checksum(file.read_bytes()) for file in files if file.is_file() and os.access(file, os.R_OK)]
-        return digest([ascii(redact_command(command)), sources]).encode()
+        return digest([ascii(redact_command(command)), sources, self._jit]).encode()

@@ -7,21 +7,17 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic, sleep
 from typing import IO
 
-import psutil
-
+from farm.comparison.processes import POLL_SECONDS, RunProcesses
 from farm.comparison.replay import ReplayedInput
 from farm.errors import InputError
 from farm.runtime.programs import require_program
 
 _FIRST_NOTICE_SECONDS = 120.0
-_GRACE_SECONDS = 10.0  # between asking processes to end and killing them
 _IDLE_SECONDS = 1.0  # a process that outlives the command and computes nothing for this long is not waited for
-_POLL_SECONDS = 0.02
 _KEPT_OUTPUT, _KEPT_ERRORS, _QUOTED_LINES = 4 << 20, 4 << 10, 12
 
 
@@ -59,18 +55,18 @@ class Program:
     def run(self, environment: Mapping[str, str], timeout: float | None = None) -> Ending:
         """Runs the command once. Every process that it started has ended when this returns or is interrupted."""
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors, self._input.from_start() as stdin:
-            start = monotonic()
-            try:
-                process = subprocess.Popen(
-                    self.command, stdin=stdin, stdout=output, stderr=errors, env=environment, start_new_session=True
-                )
-            except OSError as error:
-                raise InputError(f"cannot run {self.command[0]!r}: {error.strerror}") from None
-            try:
-                end = _wait(process, start, start + min(timeout or self.timeout, self.timeout))
+            with RunProcesses() as processes:
+                start = monotonic()
+                try:
+                    process = subprocess.Popen(
+                        self.command, stdin=stdin, stdout=output, stderr=errors, env=environment, start_new_session=True
+                    )
+                except OSError as error:
+                    raise InputError(f"cannot run {self.command[0]!r}: {error.strerror}") from None
+                deadline = start + min(timeout or self.timeout, self.timeout)
+                if (end := _wait(process, start, deadline)) and process.returncode == 0:
+                    end = _wait_for_ranks(processes, end, deadline)
                 status, seconds = (process.returncode, end - start) if end else (None, monotonic() - start)
-            finally:
-                _end_processes(process.pid)
             output.seek(0)
             printed = output.read(_KEPT_OUTPUT).decode(errors="replace")
             return Ending(status, seconds, printed, _tail(errors) or _tail(output))
@@ -89,7 +85,7 @@ def _wait(process: "subprocess.Popen[bytes]", start: float, deadline: float) -> 
     while True:
         waiter.join(min(deadline, start + notice) - monotonic())
         if ends:
-            return _wait_for_ranks(process.pid, ends[0], deadline) if process.returncode == 0 else ends[0]
+            return ends[0]
         if monotonic() >= deadline:
             return None
         limit = f"It is stopped at {deadline - start:.0f} s, or by Ctrl-C"
@@ -97,50 +93,17 @@ def _wait(process: "subprocess.Popen[bytes]", start: float, deadline: float) -> 
         notice *= 2
 
 
-def _wait_for_ranks(session: int, end: float, deadline: float) -> float | None:
+def _wait_for_ranks(processes: RunProcesses, end: float, deadline: float) -> float | None:
     """Waits for the processes that the command left running, as long as they compute. Returns when they last did."""
-    left = _processes(session)
-    used = _cpu_seconds(left)
+    used = processes.cpu_seconds()
     while used and monotonic() < end + _IDLE_SECONDS:
         if monotonic() >= deadline:
             return None
-        sleep(_POLL_SECONDS)
-        before, used = used, _cpu_seconds(left)
+        sleep(POLL_SECONDS)
+        before, used = used, processes.cpu_seconds()
         if any(seconds > before[pid] for pid, seconds in used.items() if pid in before):
             end = monotonic()
     return end
-
-
-def _processes(session: int) -> list[psutil.Process]:
-    """Returns the processes of a session, and their descendants, which may have sessions of their own as ranks do."""
-    found = set()
-    for pid in psutil.pids():
-        with suppress(OSError, psutil.Error):
-            if os.getsid(pid) == session:
-                found |= {process := psutil.Process(pid), *process.children(recursive=True)}
-    return list(found)
-
-
-def _cpu_seconds(processes: list[psutil.Process]) -> dict[int, float]:
-    """Returns the CPU time of each of the processes that is still alive."""
-    used = {}
-    for process in processes:
-        with suppress(psutil.Error):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                used[process.pid] = sum(process.cpu_times()[:2])
-    return used
-
-
-def _end_processes(session: int) -> None:
-    processes = _processes(session)
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        for process in processes:
-            with suppress(psutil.Error):
-                process.send_signal(number)
-        deadline = monotonic() + _GRACE_SECONDS
-        while _cpu_seconds(processes) and monotonic() < deadline:
-            sleep(_POLL_SECONDS)
-        processes = list({*processes, *_processes(session)})
 
 
 def _tail(file: IO[bytes]) -> str:

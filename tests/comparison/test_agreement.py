@@ -20,6 +20,7 @@ def printed(stock, farm):
         ("accuracy 0.8", "accuracy 0.7"),
         ("sum 7, in 0.5s", "sum 7, in 0.2s"),
         ('{"sum": 7, "step_seconds": 0.5, "step_ms": 500}', '{"sum": 7, "step_seconds": 0.2, "step_ms": 200}'),
+        ("2026-03-01 10:59:58,120 loss 2.5 tok/s: 400", "2026-03-01 11:00:03,007 loss 2.5 tok/s: 900"),
         ("sum 7  120 tokens/s  31 MiB", "sum 7 480 tokens/s  12 MiB"),
         (["rank0 7\nrank1 8", "rank1 8\nrank0 7", "rank0 7\nrank1 8"], "rank1 8\nrank0 7"),
     ],
@@ -37,11 +38,31 @@ def test_rounding_times_and_the_order_of_ranks_are_no_difference(stock, farm):
         ("test PASSED", "test FAILED"),
         (["0.31 sum 7", "0.35 sum 7", "0.32 sum 7"], "0.33 sum 8"),
         ("took 3 s, loss 1.5", "took 2 s, loss 2.5"),
+        ("12.5ms loss 1.5", "10.5ms loss 2.5"),
+        ("400 tokens/s loss 1.5", "500 tokens/s loss 2.5"),
+        ("loss 1.5 tokens/s 400", "loss 2.5 tokens/s 500"),
+        ("max 1.5 min 0.5", "max 2.5 min 0.5"),
+        ("the model's loss: 1.5", "the model's loss: 2.5"),
+        ("sentiment of the second member 0.91", "sentiment of the second member 0.12"),
+        (["loss 2.3041", "loss 2.3043", "loss 2.3040"], "loss 7.1"),
+        (["loss 1.5", "loss 2.5", "loss 0.5"], "loss nan"),
     ],
 )
 def test_another_result_is_quoted(stock, farm):
     agreement = printed(stock, farm)
     assert agreement.status == "differ" and repr(farm) in agreement.detail
+
+
+def test_one_wrong_run_is_a_difference():
+    assert printed("loss 1.5", ["loss 1.5", "loss 9.5", "loss 1.5"]).status == "differ"
+    assert printed("PASSED", ["PASSED", "PASSED", "FAILED"]).status == "differ"
+    right, wrong = run(elements=[[1.0]]), run(elements=[[2.0]])
+    assert check_agreement([right] * 3, [right, wrong, right]).status == "differ"
+
+
+def test_ranks_that_once_print_in_another_order_are_no_difference():
+    usual, swapped = (run(output=text, elements=[[1.0], [2.0]]) for text in ("sum 7\nsum 8", "sum 8\nsum 7"))
+    assert check_agreement([usual] * 3, [usual, swapped, usual]).status == "agree"
 
 
 def test_what_varies_without_the_winners_proves_nothing():

@@ -6,12 +6,14 @@ import sqlite3
 import sys
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from farm.comparison.optimizing import Workspace
+from farm.comparison.optimizing import Workspace, has_failed
 from farm.comparison.running import Program
+from farm.driver.progress import Summary
 from farm.runtime.folder import write_folder
 from farm.tracking.uris import artifact_folder
 
@@ -74,6 +76,15 @@ def test_optimize_stops_at_a_program_that_fails_or_hangs(command, tmp_path, scri
     assert result.status == 1 and message in result.err and (tmp_path / "winners/campaign.yaml").read_text() == mine
 
 
+@pytest.mark.parametrize(
+    ("error", "others", "expected"),
+    [("uncheckable: all zero", [], False), ("uncheckable: all zero", ["no node"], True), ("no candidate", [], True)],
+)
+def test_an_uncheckable_task_is_no_failure_of_optimize(error, others, expected):
+    tasks = [SimpleNamespace(error=each) for each in (None, error)]
+    assert has_failed(Summary(tasks, 1, [error, *others])) == expected
+
+
 def test_two_commands_do_not_share_a_folder(command, tmp_path):
     with Workspace(tmp_path / "out", Program(["true"], 60)).opened():
         result = command("optimize", "--out", "out", "--", "true")
@@ -120,4 +131,17 @@ def test_a_capture_is_repeated_once_the_command_or_its_code_has_changed(tmp_path
     workspace()._state.write_bytes(workspace()._fingerprint())
     assert workspace().is_captured and not workspace("--batch", "2").is_captured
     (tmp_path / "src/model.py").write_text("# second")
+    assert not workspace().is_captured
+
+
+def test_a_capture_is_repeated_for_a_changed_package_or_without_jit(tmp_path):
+    def workspace(jit=True):
+        return Workspace(tmp_path / "winners", Program([sys.executable, "-m", "app.train"], 60), jit)
+
+    (tmp_path / "app/layers").mkdir(parents=True)
+    for name in ("app/train.py", "app/layers/norm.py", "winners/campaign.yaml"):
+        (tmp_path / name).write_text("# first")
+    workspace()._state.write_bytes(workspace()._fingerprint())
+    assert workspace().is_captured and not workspace(jit=False).is_captured
+    (tmp_path / "app/layers/norm.py").write_text("# second")
     assert not workspace().is_captured

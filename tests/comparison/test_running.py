@@ -1,6 +1,7 @@
 """Programs that read their input, fail, hang and leave processes behind."""
 
 import os
+import subprocess
 from contextlib import contextmanager
 
 import psutil
@@ -76,7 +77,7 @@ def test_a_failure_is_described_with_the_programs_last_lines(script, message):
 
 
 def test_a_hanging_program_is_ended_with_its_ranks_even_those_in_other_sessions(monkeypatch):
-    monkeypatch.setattr("farm.comparison.running._GRACE_SECONDS", 0.3)
+    monkeypatch.setattr("farm.comparison.processes._GRACE_SECONDS", 0.3)
     ending = shell("trap '' TERM; setsid sleep 600 & echo $$ $!; wait", timeout=1).run(os.environ)
     assert ending.status is None and "must end by itself" in ending.describe_failure("here")
     assert len(ending.output.split()) == 2 and not any(map(is_alive, ending.output.split()))
@@ -86,6 +87,13 @@ def test_ranks_that_outlive_their_launcher_finish_and_idle_helpers_are_ended():
     rank = "i=0; while [ $i -lt 50000 ]; do i=$((i+1)); done; echo finished"
     helper, result = shell(f"sleep 600 & echo $!; ({rank}) &").run(os.environ).output.split()
     assert result == "finished" and not is_alive(helper)
+
+
+def test_a_detached_helper_is_ended_and_an_earlier_child_is_not(monkeypatch):
+    monkeypatch.setattr("farm.comparison.running._IDLE_SECONDS", 0.1)
+    with psutil.Popen(["cat"], stdin=subprocess.PIPE) as earlier:
+        helper = shell("setsid sh -c 'sleep 600 & echo $!'").run(os.environ).output
+        assert not psutil.pid_exists(int(helper)) and is_alive(earlier.pid)
 
 
 def test_what_cannot_be_run_is_bad_input(tmp_path):
