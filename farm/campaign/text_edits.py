@@ -24,6 +24,7 @@ def edit_text(text: str, wanted: Any, item_lines: Callable[[Any], list[str]]) ->
     new item of a block list.
     """
     newline = "\r\n" if "\r\n" in text else "\n"
+    text = re.sub(r"\r(?!\n)", newline, text)  # YAML also ends a line at a lone CR
     editor = _Editor(text if text.endswith("\n") else text + newline, newline, item_lines)
     present = read_value(editor.text)
     expected = editor.change(CampaignLoader(editor.text).get_single_node(), present, wanted)

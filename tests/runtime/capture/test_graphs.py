@@ -282,10 +282,11 @@ def test_capturing_again_follows_the_sizes_and_keeps_edits(captured):
         assert captured.entries == []
 
 
-def test_a_campaign_may_have_any_characters_in_its_name(captured):
+@pytest.mark.parametrize("newline", [b"\r\n", b"\r"])
+def test_a_campaign_may_have_any_name_and_any_line_ends(captured, newline):
     captured.out = captured.folder / "mes données \U0001f680.yaml"
     captured(double(4, 8))
-    captured.out.write_bytes(b"\xef\xbb\xbf# mine\r\n" + captured.out.read_bytes().replace(b"\n", b"\r\n"))
+    captured.out.write_bytes((b"\xef\xbb\xbf# mine\n" + captured.out.read_bytes()).replace(b"\n", newline))
     captured(double(4, 16))
     assert captured.requests[0].spec["inductor"].startswith("mes données \U0001f680.capture/")
     assert [entry["ranges"] for entry in captured.entries] == [{"x_dim0": {"from": 4, "to": 16}}]

@@ -59,7 +59,8 @@ def decode_constant(value: Any) -> Any:
         case {"device": kind}:
             return torch.device(kind, torch.cuda.current_device() if kind == "cuda" else None)
         case {"operator": name, "module": module}:
-            import_module(module)
+            # Dynamo writes an optimizer's steps with operators that Inductor adds to `prims`.
+            import_module("torch._inductor.inductor_prims" if name.startswith("prims.") else module)
             return attrgetter(name)(torch.ops)
         case {"higher_order": name, "module": module}:
             import_module(module)
