@@ -31,7 +31,7 @@ def subject_and_context(workload: Workload) -> tuple[Subject, Json] | None:
         return subject, plain_context(definition["arguments"])
     if tuner == "triton":  # a host function that takes a config
         return Subject(tuner, workload["family"], workload["name"]), plain_context(workload["shape"])
-    if tuner == "inductor" and "gemm" in definition and "scaling" not in definition["gemm"]:
+    if tuner == "inductor" and "gemm" in definition and not definition["gemm"].get("scaling"):
         return gemm_subject(definition["gemm"]["op"]), gemm_context(definition["gemm"])
     if tuner == AUTOHEURISTIC:
         return Subject(tuner, workload["family"], workload["name"]), workload["shape"]
