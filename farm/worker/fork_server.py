@@ -38,6 +38,8 @@ class ForkServer:
         self._tuner.preload(hardware)
         gc.freeze()  # or each child's first collection copies every page
         gc.enable()
+        # From now on it must outlive the worker, to end its children. If it is stopped then, it must wake up.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
     def fork(self, site: Site, threads: int, environment: dict[str, str], log: Path) -> int:
         """Forks a child that leads its own process group and prints to `log`, and returns its pid.

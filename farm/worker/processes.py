@@ -160,8 +160,8 @@ class _ForkServerProcess(_Process[ForkServer]):
         python_path = [str(here / entry) for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
         searched_last = [str(here), str(Path(farm.__file__).parent.parent)]
         code = f"import sys; sys.path += {searched_last!r}; from farm.worker.fork_server import main; main()"
-        # A server that is paused when the worker dies must wake up to notice. Option 1 of prctl is PR_SET_PDEATHSIG.
-        code = f"import ctypes; ctypes.CDLL(None).prctl(1, {signal.SIGCONT:d}); {code}"
+        # Until `preload` has ended, the server dies with the thread that waits for it. Option 1 is PR_SET_PDEATHSIG.
+        code = f"import ctypes; ctypes.CDLL(None).prctl(1, {signal.SIGKILL:d}); {code}"
         with theirs, log.open("ab") as output:
             # In a group of its own it outlives a kill of the worker's group, just long enough to end its children.
             self._process = subprocess.Popen(

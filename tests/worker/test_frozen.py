@@ -45,6 +45,20 @@ def test_a_paused_fork_server_ends_with_its_worker(tmp_path):
 
 
 @pytest.mark.usefixtures("toy_tuner")
+def test_a_fork_server_that_is_still_importing_ends_with_its_worker(tmp_path):
+    slow = "import pathlib, time\npathlib.Path('importing').touch()\ntime.sleep(600)\n"
+    (tmp_path / "toy_tuner.py").write_text(slow)
+    preload = 'server.call(ForkServer.preload, "toy", INTERPRETER)'
+    begin = (
+        'server._connection.send(MethodCall(ForkServer.preload, "toy", INTERPRETER))\n'
+        "    while not os.path.exists('importing'): time.sleep(0.01)"
+    )
+    program = "import time\nfrom farm.worker.calls import MethodCall\n" + ADOPTER.replace(preload, begin)
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}"}
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, timeout=60).returncode == 0
+
+
+@pytest.mark.usefixtures("toy_tuner")
 @pytest.mark.parametrize("size", [1, 1 << 20], ids=["a call that is sent at once", "one that fills the connection"])
 def test_a_stopped_child_is_ended_as_a_crash(tmp_path, monkeypatch, size):
     slot = take_inventory(gpus=0).slots(cpu_class(1))[0]
