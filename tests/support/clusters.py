@@ -86,7 +86,11 @@ class Cluster:
 
     def add_node(self, name, cpus=1, gpus="", **variables):
         command = [sys.executable, "-m", "tests.support.ray_node", self.address, str(cpus), str(gpus)]
-        self._start(name, command, variables)
+        try:
+            self._start(name, command, variables)
+        except AssertionError:  # Ray picks free ports before it binds them, and another test may take one meanwhile
+            self.kill_node(name)
+            self._start(name, command, variables)
 
     def join(self, farm):
         """Has a user's commands run on this cluster, with the user's own home and databases. Returns the user."""

@@ -22,7 +22,6 @@ typedef struct {
 
 static __thread Tile tiles[8];
 static struct sigaction earlier;
-long emulated_count;
 
 static int64_t general_register(mcontext_t *cpu, int number) {
   static const int low[] = {REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI};
@@ -148,13 +147,13 @@ static void on_illegal_instruction(int signal, siginfo_t *info, void *context) {
   Instruction in;
   if (decode(cpu, &in) && run(cpu, &in)) {
     cpu->gregs[REG_RIP] += in.length;
-    __atomic_add_fetch(&emulated_count, 1, __ATOMIC_RELAXED);
   } else {
     sigaction(SIGILL, &earlier, 0);  // the instruction traps again, and that handler gets it
   }
 }
 
 void start_emulating(void) {
-  struct sigaction action = {.sa_sigaction = on_illegal_instruction, .sa_flags = SA_SIGINFO};
-  sigaction(SIGILL, &action, &earlier);
+  struct sigaction replaced, action = {.sa_sigaction = on_illegal_instruction, .sa_flags = SA_SIGINFO};
+  sigaction(SIGILL, &action, &replaced);
+  if (replaced.sa_sigaction != on_illegal_instruction) earlier = replaced;
 }

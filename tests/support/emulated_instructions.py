@@ -11,17 +11,15 @@ from farm.hardware.cpu import cpu_class
 
 
 @cache
-def start_emulating():
+def _emulator():
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_suffix(".c"), Path(folder, "emulator.so")
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", built], check=True)
-        library = ctypes.CDLL(str(built))
-    library.start_emulating()
-    return library
+        return ctypes.CDLL(str(built))
 
 
 def amx_class(threads=2):
     """Returns this processor's class with AMX added."""
-    start_emulating()
+    _emulator().start_emulating()  # each time, since Ray replaces the handler when a test joins a cluster
     hardware = cpu_class(threads)
     return replace(hardware, features=tuple(dict.fromkeys((*hardware.features, "amx"))))
