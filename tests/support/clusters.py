@@ -88,7 +88,7 @@ class Cluster:
         command = [sys.executable, "-m", "tests.support.ray_node", self.address, str(cpus), str(gpus)]
         try:
             self._start(name, command, variables)
-        except AssertionError:  # Ray picks free ports before it binds them, and another test may take one meanwhile
+        except AssertionError:  # now and then, beside another test, Ray gives up on starting a node
             self.kill_node(name)
             self._start(name, command, variables)
 

@@ -63,7 +63,9 @@ PRODUCTS = [x for x in ENTRIES if x["op"] in ("dense", "batch_matmul", "conv2d")
 @pytest.mark.parametrize("entry", PRODUCTS, ids=lambda entry: f"{entry['op']}-{entry.get('dtype', 'float32')}")
 def test_the_template_agrees_with_pytorch_on_a_class_with_amx(entry, tmp_path):
     site = replace(cpu_site(tmp_path), hardware=amx_class(torch.get_num_threads()))
-    task = discover(site, **entry)
+    # With VNNI in its class, an operator of signed bytes takes one more argument, which the template must skip.
+    with_vnni = replace(site.hardware, features=(*site.hardware.features, "vnni"))
+    task = discover(replace(site, hardware=with_vnni), **entry)
     candidate = template_of(task.workload["definition"], site.hardware).default
     assert candidate["micro_kernel"].startswith("amx") == ("dtype" in entry)
     checked(task, site, candidate)
