@@ -11,6 +11,7 @@ from farm.records.types import Candidate, Trial
 from farm.runtime.inductor.gemms import ATEN
 from farm.runtime.inductor.recipes import Recipe
 from farm.tuners.inductor.moves import Move, applied, ranked_moves, with_attention_winners
+from farm.tuners.inductor.rounds import RoundSearcher
 from farm.tuners.inductor.tasks import most_trials
 from farm.tuners.protocol import Knowledge, Task
 
@@ -19,10 +20,11 @@ _FIRST_GENERATION = 2 / 3  # its share of the remaining trials; the others build
 _SMALLEST_GENERATION = 4
 
 
-class FusionSearcher:
+class FusionSearcher(RoundSearcher):
     """Tries single moves on the defaults, then all that gained at once, then more moves on the fastest recipes."""
 
     def __init__(self, task: Task, knowledge: Knowledge) -> None:
+        super().__init__()
         self._limit = most_trials(task, knowledge.budget)
         moves = chain.from_iterable(map(ranked_moves, task.spaces))
         self._moves = list({canonical(move): move for move in moves}.values())
@@ -31,20 +33,12 @@ class FusionSearcher:
         self._starts = list(map(self._tuned, task.stock))
         self._seeds = [self._tuned(seed) for seed in knowledge.seeds if self._is_usable(seed)]
         self._results: dict[str, tuple[Candidate, float]] = {}
-        self._pending: set[str] = set()
-        self._generation: list[Candidate] = []
         self.observe(knowledge.trials)
 
-    def propose(self, count: int) -> list[Candidate] | None:
-        if not self._generation and not self._pending:
-            left = self._limit - len(self._results)
-            size = min(left, max(_SMALLEST_GENERATION, math.ceil(left * _FIRST_GENERATION)))
-            self._generation = list(islice(self._untried(), max(0, size)))
-            if not self._generation:
-                return None
-        batch, self._generation = self._generation[:count], self._generation[count:]
-        self._pending.update(map(digest, batch))
-        return batch
+    def _next_round(self) -> list[Candidate]:
+        left = self._limit - len(self._results)
+        size = min(left, max(_SMALLEST_GENERATION, math.ceil(left * _FIRST_GENERATION)))
+        return list(islice(self._untried(), max(0, size)))
 
     def observe(self, trials: list[Trial]) -> None:
         for trial in trials:

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 
 from farm.canonical import Json, canonical, digest
 from farm.records.types import Candidate, Trial
+from farm.tuners.inductor.rounds import RoundSearcher
 from farm.tuners.inductor.tasks import most_trials
 from farm.tuners.protocol import Knowledge, Task
 
@@ -23,29 +24,19 @@ _LEAST_SHARE = 0.005  # of all the kernels' time; a shorter kernel only chooses 
 _MOST_WARPS, _MOST_ELEMENTS_PER_THREAD = 32, 64
 
 
-class LaunchSearcher:
+class LaunchSearcher(RoundSearcher):
     """Proposes rounds of trials. A round's first trial, and the very last, has each kernel's best config so far."""
 
     def __init__(self, task: Task, knowledge: Knowledge) -> None:
+        super().__init__()
         self._limit, self._recipe = most_trials(task, knowledge.budget), task.spaces[0]["recipe"]
         self._kernels: dict[str, Json] = task.spaces[0]["kernels"]
         self._seeds = [seed.get("launches", {}) for seed in knowledge.seeds[:1]]
         # For each kernel, the configs tried and their best times, which are infinite if only failed trials had them.
         self._times: dict[str, dict[str, tuple[Candidate, float]]] = defaultdict(dict)
         self._tried: set[str] = set()
-        self._pending: set[str] = set()
-        self._round: list[Candidate] = []
         self._has_passed = False
         self.observe(knowledge.trials)
-
-    def propose(self, count: int) -> list[Candidate] | None:
-        if not self._round and not self._pending:
-            self._round = self._next_round()
-            if not self._round:
-                return None
-        batch, self._round = self._round[:count], self._round[count:]
-        self._pending.update(map(digest, batch))
-        return batch
 
     def observe(self, trials: list[Trial]) -> None:
         for trial in trials:
