@@ -22,10 +22,8 @@ from farm.records.types import Candidate, is_template
 
 Template = DepthwiseTemplate | ProductTemplate
 
-_ACTIVATIONS: dict[str, tuple[Any, ...]] = {
-    "relu6": ("clamp", 0, 6),
-    "gelu": ("gelu", "none"),
-}  # a node and its options
+# The node and its options, for the activations that are not a node of the same name alone.
+_ACTIVATIONS: dict[str, tuple[Any, ...]] = {"relu6": ("clamp", 0, 6), "gelu": ("gelu", "none")}
 
 
 def template_for(kernel: FusedKernel, hardware: HardwareClass) -> Template | None:

@@ -14,8 +14,6 @@ from farm.compiler.templates.product_loops import ProductWriter
 from farm.compiler.templates.quantised_loops import QuantizedProductWriter, widening_micro_kernels
 from farm.compiler.templates.tiling import Tiling, default_tiling, tilings
 from farm.compiler.tir.packing import Scheduled
-from farm.compiler.tir.targets import target_for
-from farm.hardware.classes import HardwareClass
 from farm.records.types import Candidate
 
 NAME = "product"  # a candidate's "template"
@@ -31,11 +29,6 @@ class ProductTemplate:
     kernel: FusedKernel
     matrices: Matrices
     micro_kernels: list[MicroKernel]  # the fastest first
-
-    @staticmethod
-    def of(kernel: FusedKernel, hardware: HardwareClass) -> "ProductTemplate | None":
-        is_possible = hardware.kind == "cpu" and kernel.is_product
-        return ProductTemplate.on(kernel, CpuSpec.of(target_for(hardware))) if is_possible else None
 
     @staticmethod
     def on(kernel: FusedKernel, machine: CpuSpec) -> "ProductTemplate | None":

@@ -11,6 +11,7 @@ import tvm_ffi
 from farm.canonical import Json, digest
 from farm.compiler.executor.tilings import layer_kernel
 from farm.compiler.executor.toolchain import TUNER_NAME
+from farm.compiler.templates.choice import template_for
 from farm.compiler.templates.product import ProductTemplate
 from farm.compiler.tir.build import ALIGNMENT, BuiltFunction
 from farm.compiler.tir.openmp import share_torch_threads
@@ -76,8 +77,8 @@ def _task(workload: Workload, listed: Collection[int], calls: int, site: Site) -
 
 def _template(layer: Json, site: Site) -> ProductTemplate:
     """Returns the template of the layer's product alone. The whole model's check covers its epilogues."""
-    template = ProductTemplate.of(layer_kernel(layer), site.hardware)
-    assert template
+    template = template_for(layer_kernel(layer), site.hardware)
+    assert isinstance(template, ProductTemplate)
     return template
 
 

@@ -13,6 +13,7 @@ from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.nodes import Node
 from farm.compiler.schedules.cpu.machine import CpuSpec
+from farm.compiler.templates.choice import template_for
 from farm.compiler.templates.product import ProductTemplate
 from farm.compiler.tir.build import BuiltFunction
 from farm.compiler.tir.openmp import share_torch_threads
@@ -146,7 +147,7 @@ def test_a_split_float32_keeps_about_15_bits():
 def test_float32_is_split_only_where_the_kernel_allows_it():
     kernel = dense(16, 32, 16, torch.float32)
     split = template_of(kernel, "amx_split_float32")[0].default
-    plain = ProductTemplate.of(kernel, amx_class())
+    plain = template_for(kernel, amx_class())
     assert {candidate["micro_kernel"] for candidate in plain.candidates()} == {"fma"}
     with pytest.raises(ValueError, match="cannot compute this product"):
         plain.functions(split)

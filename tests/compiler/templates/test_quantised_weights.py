@@ -7,7 +7,7 @@ import torch
 
 from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.primfunc import prim_func
-from farm.compiler.templates.product import ProductTemplate
+from farm.compiler.templates.choice import template_for
 from farm.compiler.tir.build import BuiltFunction
 from farm.compiler.tir.targets import target_for
 from tests.support.emulated_instructions import amx_class
@@ -49,7 +49,7 @@ LAYERS = {
 def test_a_layer_is_right_at_any_number_of_rows_and_its_weight_stays_narrow(name):
     torch.manual_seed(0)
     (micro, shape), hardware = LAYERS[name], amx_class()
-    template = ProductTemplate.of(kernel := layer(*shape), hardware)
+    template = template_for(kernel := layer(*shape), hardware)
     assert template.default["micro_kernel"] == micro
     scheduled = template.functions(template.default | {"depth_block": 52, "chunk_rows": 32})
     built = BuiltFunction.from_scheduled(scheduled, target_for(hardware), checks_arguments=False)
