@@ -6,7 +6,7 @@ detector that is right for its memory:
     small, on the CPU               a comparison with a copy
     private to the process          Linux's write protection of its pages
     that, where it is forbidden     PyTorch's copy-on-write flag, or for a mapped file, which pages Linux has copied
-    on a GPU                        PyTorch's copy-on-write flag
+    on a GPU                        PyTorch's copy-on-write flag, and a checksum after the replay of a CUDA graph
     anything else                   a checksum of all of it, on every call
 
 None of them moves the memory or keeps it alive, so the user's aliases stay aliases.
@@ -25,7 +25,7 @@ from weakref import WeakValueDictionary, ref
 import numpy as np
 import torch
 
-from farm.compiler.executor import flags, pages
+from farm.compiler.executor import flags, pages, replays
 from farm.compiler.executor.checksums import checksum
 from farm.compiler.executor.memory import storage_address
 
@@ -45,6 +45,7 @@ class Round:
 
     def __init__(self) -> None:
         self._files: dict[str, Hashable] = {}
+        self.checksums: dict[int, Hashable] = {}  # that were taken together and are not yet used, by `storage_id`
 
     def __enter__(self) -> "Round":
         _lock.acquire()
@@ -105,9 +106,9 @@ class Watch:
         self.signs, self.last_revision = self._detector.signs, 0
 
     @property
-    def is_flag_set(self) -> bool:
-        """Says whether its detector had set the storage's flag when it last looked."""
-        return isinstance(self._detector, _Flagged) and self._detector.is_set
+    def trusts_flag(self) -> bool:
+        """Says whether the storage is unchanged if it is still flagged."""
+        return isinstance(self._detector, _Flagged) and self._detector.trusts_flag
 
     @classmethod
     def of(cls, tensor: torch.Tensor, now: Round) -> "Watch":
@@ -178,7 +179,7 @@ class _Summed:
         self._sum = None if tensor is None else checksum(tensor)
 
     def has_changed(self, tensor: torch.Tensor, now: Round) -> bool:
-        before, self._sum = self._sum, checksum(tensor)
+        before, self._sum = self._sum, now.checksums.pop(id(tensor.untyped_storage()), None) or checksum(tensor)
         return before != self._sum
 
 
@@ -239,7 +240,8 @@ class _Flagged:
 
     No copy is ever made, since nothing else shares the memory. Many who take such a pointer only read, so once the
     flag has been cleared, checksums decide. It is set again after a call in which they agree, so that a write which
-    was under way can end, and only while nobody seems to have kept the pointer.
+    was under way can end, and only while nobody seems to have kept the pointer. A CUDA graph may have kept it unseen,
+    so checksums also decide after each replay.
     """
 
     signs = Signs(is_flag=True)
@@ -247,15 +249,21 @@ class _Flagged:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._can_flag, self._is_quiet = flags.can_flag(tensor.device), False
         self._holders = flags.holders(tensor) if self._can_flag else 0
-        self.is_set = self._set(tensor)
-        self._summed = _Summed(None if self.is_set else tensor)
+        self._replays, self._is_set = replays.count(), self._set(tensor)
+        self._summed = _Summed(None if self._is_set else tensor)
+
+    @property
+    def trusts_flag(self) -> bool:
+        return self._is_set and self._replays == replays.count()
 
     def has_changed(self, tensor: torch.Tensor, now: Round) -> bool:
-        if self.is_set and flags.is_flagged(tensor):
-            return False
-        is_set = self._is_quiet and self._set(tensor)
+        before, self._replays = self._replays, replays.count()
+        if self._is_set and flags.is_flagged(tensor):
+            return before != self._replays and self._summed.has_changed(tensor, now)
+        if is_set := self._is_quiet and self._set(tensor):
+            now.checksums.pop(id(tensor.untyped_storage()), None)  # it would miss a write just before the flag was set
         changed = self._summed.has_changed(tensor, now)
-        self.is_set, self._is_quiet = is_set and not changed, not (is_set or changed)
+        self._is_set, self._is_quiet = is_set and not changed, not (is_set or changed)
         return changed
 
     def _set(self, tensor: torch.Tensor) -> bool:

@@ -9,26 +9,26 @@ import torch
 from tvm import s_tir, te
 
 from farm.compiler.executor.code_cache import cached_function, machine_key
+from farm.compiler.executor.gpu_checksums import gpu_checksums
 from farm.compiler.executor.memory import borrowed
 from farm.compiler.tir.build import ALIGNMENT, BuiltFunction
 from farm.compiler.tir.openmp import share_torch_threads
 from farm.compiler.tir.targets import runtime_threads, target_for
 from farm.hardware.devices import device_class
 
-_BLOCK_WORDS = {"cpu": 2**12, "cuda": 2**20}  # a CPU's factors stay in its cache, and a GPU needs few launches
+_BLOCK_WORDS = 2**12  # so that the factors stay in the cache
 
 
 def checksum(tensor: torch.Tensor) -> Hashable:
     """Returns a value that differs for different contents of the tensor's whole storage.
 
-    Each block of 32-bit words is summed with random, odd 64-bit factors. So a change to one word always shows, and any
-    other change to a block, an exchange included, is missed with a chance of at most one in 2**32.
+    On a CPU, each block of 32-bit words is summed with random, odd 64-bit factors. So a change to one word always
+    shows, and any other change to a block, an exchange included, is missed with a chance of at most one in 2**32.
     """
-    empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    memory = empty.set_(borrowed(tensor).untyped_storage())
-    factors = _factors(tensor.device)
     if not tensor.is_cpu:
-        return tuple(block_sums(memory, factors).tolist())
+        return gpu_checksums([tensor])[0]
+    memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(borrowed(tensor).untyped_storage())
+    factors = _factors()
     data, start = np.from_dlpack(memory), -memory.data_ptr() % ALIGNMENT
     count = max(len(data) - start, 0) // (4 * len(factors))
     stop, sums = start + count * 4 * len(factors), torch.empty(count, dtype=torch.uint64, device="cpu")
@@ -37,25 +37,15 @@ def checksum(tensor: torch.Tensor) -> Hashable:
     return data[:start].tobytes(), np.from_dlpack(sums).tobytes(), data[stop:].tobytes()
 
 
-def block_sums(memory: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-    """Returns the sum of each block of these bytes, and then the bytes after the last whole word, on any device."""
-    whole = len(memory) - len(memory) % 4
-    blocks = memory[:whole].view(torch.int32).split(len(factors))
-    return torch.cat([*((block * factors[: len(block)]).sum()[None] for block in blocks), memory[whole:]])
-
-
 @cache
-def _factors(device: torch.device) -> torch.Tensor:
-    size = _BLOCK_WORDS.get(device.type, _BLOCK_WORDS["cuda"])
-    return torch.from_numpy(np.random.default_rng(0).integers(-(2**63), 2**63, size) | 1).to(
-        device, copy=True
-    )  # aligned
+def _factors() -> torch.Tensor:
+    return torch.from_numpy(np.random.default_rng(0).integers(-(2**63), 2**63, _BLOCK_WORDS) | 1).clone()  # aligned
 
 
 @cache
 def _cpu_kernel() -> BuiltFunction:
     """Builds the function that sums each block. On torch's threads it keeps up with memory, as NumPy does not."""
-    hardware, size = device_class(torch.device("cpu"), runtime_threads), _BLOCK_WORDS["cpu"]
+    hardware, size = device_class(torch.device("cpu"), runtime_threads), _BLOCK_WORDS
     target = target_for(hardware)
 
     def build() -> BuiltFunction:

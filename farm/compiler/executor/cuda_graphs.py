@@ -2,9 +2,10 @@
 
 import gc
 import threading
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,8 +13,10 @@ from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
+from farm.compiler.executor import replays
 from farm.compiler.graph.nodes import Node, View
 from farm.compiler.graph.program import Program
+from farm.errors import FallbackWarning
 
 Tensors = dict[Node, torch.Tensor]
 Run = Callable[[Sequence[Any]], Tensors]  # from a call's arguments to its results
@@ -68,13 +71,28 @@ class GraphPool:
             free, total = torch.cuda.mem_get_info()
             if free < total / 2 and free < torch.cuda.memory_reserved():  # the second is slow to ask
                 torch.cuda.empty_cache()  # a capture cannot use torch's cached blocks
-            graph.launches.capture_begin(beside.launches.pool() if beside else None, capture_error_mode="thread_local")
-            try:
+            with _captured(graph.launches, beside.launches.pool() if beside else torch.cuda.graph_pool_handle()):
                 results = run()
-            finally:
-                graph.launches.capture_end()
         self._graphs.add(graph)
         return results
+
+
+@contextmanager
+def _captured(graph: torch.cuda.CUDAGraph, memory: Any) -> Iterator[None]:
+    """Captures what is launched within. If that fails, it ends what PyTorch would leave in the state of capturing."""
+    graph.capture_begin(memory, capture_error_mode="thread_local")
+    try:
+        try:
+            yield
+        finally:
+            graph.capture_end()
+    except RuntimeError:
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), memory)
+        (spare := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+        torch.cuda._sleep(1)
+        spare.capture_end()  # only a capture that succeeds lets the generator of random numbers be used again
+        raise
 
 
 @contextmanager
@@ -110,6 +128,7 @@ class CudaGraphs:
     def __init__(self, changing: Collection[int], pool: GraphPool) -> None:
         self.moves, self._changing, self._pool = 0, changing, pool
         self._now = 0  # counts the calls
+        self._has_failed = False
         self._histories: dict[Hashable, _History] = {}
         self._graphs: dict[Hashable, _Graph] = {}
 
@@ -131,6 +150,8 @@ class CudaGraphs:
         """Returns what `run` makes of the arguments."""
         if (results := self.replay(sizes, args)) is not None:
             return results
+        if self._has_failed:
+            return run(args)
         if outdated := self._graphs.get(sizes):
             addresses = _unmoved(outdated.addresses, args)
         else:
@@ -144,7 +165,12 @@ class CudaGraphs:
             return run(args)
         if sizes not in self._histories or self._histories[sizes].thread is not threading.current_thread():
             run(args)  # cuBLAS and cuDNN set themselves up in each thread, which they cannot do during a capture
-        self._graphs[sizes] = _Graph(args, copied, addresses, run, self._pool)
+        try:
+            self._graphs[sizes] = _Graph(args, copied, addresses, run, self._pool)
+        except RuntimeError as error:  # such as a lack of memory, or another thread's wait for the whole device
+            self._has_failed = True
+            why = str(error).partition("\n")[0]
+            warnings.warn(f"a CUDA graph could not be captured ({why}); no more will be", FallbackWarning, stacklevel=2)
         return self.call(sizes, args, run)
 
     def _noted(self, sizes: Hashable, args: Sequence[Any]) -> _History:
@@ -181,6 +207,7 @@ class _Graph:
         with torch.inference_mode(False):  # so that they can be written in any mode
             copies = {n: torch.empty_like(args[n]) for n in copied}
         self.launches = torch.cuda.CUDAGraph()
+        replays.exempt(self.launches)
         self._results = pool.capture(self, lambda: run([copies.get(n, x) for n, x in enumerate(args)]))
         self.size = sum(x.nbytes for x in (*copies.values(), *self._results.values()))
         self._input_groups, self._result_groups = _by_dtype(copies), _by_dtype(self._results)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from farm.compiler.executor import flags
+from farm.compiler.executor import flags, replays
 from farm.compiler.executor.arena import Arena
 from farm.compiler.executor.binding import Binding
 from farm.compiler.executor.cuda_graphs import Tensors
@@ -20,7 +20,7 @@ from farm.compiler.graph.nodes import Node
 
 def flag_state(weights: Sequence[torch.Tensor]) -> list[Any]:
     """Returns what stays equal for as long as flagged weights are not written or moved. It starts with their flags."""
-    counts = flags.times_set(), refresh_count()
+    counts = flags.times_set(), replays.count(), refresh_count()
     places = list(map(storage_address, weights)), list(map(torch.Tensor.storage_offset, weights))
     return [flags.are_flagged(weights), counts, places, versions_of(weights)]
 

@@ -16,6 +16,7 @@ from weakref import ref
 
 import torch
 
+from farm.compiler.executor import replays
 from farm.compiler.executor.memory import borrowed, storage_address
 
 _times_set = 0
@@ -40,6 +41,7 @@ def set_flag(tensor: torch.Tensor) -> None:
     """Flags the tensor's storage. Raises RuntimeError if its memory is not of a kind that PyTorch can flag."""
     if tensor.is_cuda:
         _wrap_cuda_kernels()
+        replays.start_counting()
     if _resizing_keeps_flag():
         _wrap_tensor_methods()
         storage = tensor.untyped_storage()

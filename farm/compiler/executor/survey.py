@@ -13,6 +13,7 @@ from tvm.script.ir_builder import tirx as T
 from farm.compiler.executor import flags
 from farm.compiler.executor.changes import Copy, Round, Watch
 from farm.compiler.executor.code_cache import cached_function, machine_key
+from farm.compiler.executor.gpu_checksums import gpu_checksums
 from farm.compiler.tir.build import BuiltFunction
 from farm.compiler.tir.openmp import share_torch_threads
 from farm.compiler.tir.targets import runtime_threads, target_for
@@ -47,8 +48,9 @@ class Survey:
     def is_current(self, weights: Sequence[torch.Tensor], now: Round) -> bool:
         """Takes tensors of the storages that it was made for, which have the addresses and sizes that they had."""
         suspects = [*self._others, *(self._compared if self._compared and self._may_differ(now) else ())]
-        suspects += [x for x in self._flagged if not (x[0].is_flag_set and flags.is_flagged(weights[x[1]]))]
-        for watch, place in suspects:
+        doubtful = [x for x in self._flagged if not (x[0].trusts_flag and flags.is_flagged(weights[x[1]]))]
+        _sum_together([weights[place] for _, place in doubtful if weights[place].is_cuda], now)
+        for watch, place in (*suspects, *doubtful):
             watch.revision(weights[place], now)
         return list(map(_last_revision, self._watches)) == self._revisions
 
@@ -61,6 +63,13 @@ class Survey:
         self._differs[0] = 0
         _comparing_kernel().main(self._table, self._differs)
         return bool(self._differs[0])
+
+
+def _sum_together(on_gpus: Sequence[torch.Tensor], now: Round) -> None:
+    """Takes the checksums that the watches of these weights are about to need."""
+    for device in {x.device for x in on_gpus}:
+        tensors = [x for x in on_gpus if x.device == device]
+        now.checksums.update(zip((id(x.untyped_storage()) for x in tensors), gpu_checksums(tensors), strict=True))
 
 
 def build_ahead(weights: Sequence[torch.Tensor]) -> None:

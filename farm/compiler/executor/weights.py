@@ -28,7 +28,7 @@ _version = attrgetter("_version")
 def refresh() -> None:
     """Makes compiled models and loaded kernels prepare their weights again at their next call.
 
-    They notice changes by themselves, except those that are made on a GPU without PyTorch's knowledge.
+    They notice changes by themselves, except those that other code makes through an address that it has kept.
     """
     global _refresh_count
     _refresh_count += 1

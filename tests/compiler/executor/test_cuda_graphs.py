@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from farm.compiler.executor import cuda_graphs
+from farm.errors import FallbackWarning
 from tests.support.models import assert_same, dense, in_tvm
 
 
@@ -78,6 +79,7 @@ def test_pools_capture_on_streams_of_their_own_while_nothing_is_collected(monkey
     monkeypatch.setattr(torch.cuda, "Stream", lambda: SimpleNamespace(cuda_stream=next(numbers)))
     monkeypatch.setattr(torch.cuda, "stream", lambda x: nullcontext(used.append(x.cuda_stream)))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1, 1))
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     (lasting := cuda_graphs.GraphPool()).capture(Mock(), dict)
     assert not any(cuda_graphs.GraphPool().capture(Mock(), gc.isenabled) for _ in range(40))
     assert used.count(lasting._stream.cuda_stream) == 1 and gc.isenabled()
@@ -134,3 +136,13 @@ def test_a_new_thread_can_be_the_one_that_captures():
     call(5), call(9)
     with ThreadPoolExecutor(1) as pool:
         list(pool.map(call, [9, 9, 5]))
+
+
+@pytest.mark.gpu
+def test_a_call_whose_capture_fails_runs_without_a_graph_and_leaves_pytorch_usable():
+    graphs, x = cuda_graphs.CudaGraphs([0], cuda_graphs.GraphPool()), torch.ones(4, device="cuda")
+    with pytest.warns(FallbackWarning, match="could not be captured") as warned:
+        sums = [graphs.call((), [x * n], lambda args: {0: args[0].sum().item()})[0] for n in range(5)]
+    assert sums == [0, 4, 8, 12, 16] and len(warned) == 1
+    torch.cuda.empty_cache()
+    assert torch.rand(9, device="cuda").sum() > 0

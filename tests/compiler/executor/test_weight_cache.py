@@ -11,10 +11,14 @@ import numpy as np
 import pytest
 import torch
 
-from farm.compiler.executor import changes, checksums, flags, pages
+from farm.compiler.executor import changes, flags, pages, replays, survey
+from farm.compiler.executor.gpu_checksums import checksum_function
 from farm.compiler.executor.memory import borrowed
 from farm.compiler.executor.weights import WeightCache
 from farm.compiler.tir.openmp import share_torch_threads
+from farm.compiler.tir.targets import target_for
+from tests.compiler.schedules.emulator import Emulator
+from tests.support.emulated_gpu import H100
 
 SIZE = 40_003  # many pages, and a part of one
 
@@ -277,13 +281,31 @@ def test_views_of_one_storage_have_their_own_entries():
         assert doubled(cache, view) is prepared and torch.equal(prepared, view * 2)
 
 
-def test_a_gpus_checksum_shows_any_bit_and_an_exchange():
-    generator = torch.Generator().manual_seed(0)
-    memory = torch.randint(256, (23,), dtype=torch.uint8, generator=generator)
-    factors = checksums._factors(memory.device)[:2]
-    variants = [memory, torch.cat([memory[4:8], memory[:4], memory[8:]])]
-    variants += [memory ^ (torch.arange(23) == byte).byte() << bit for byte in range(23) for bit in range(8)]
-    assert len({tuple(checksums.block_sums(each, factors).tolist()) for each in variants}) == len(variants)
+def test_a_gpus_checksum_shows_any_byte_and_an_exchange_at_any_alignment(tmp_path):
+    memory = np.random.default_rng(0).integers(256, size=37, dtype=np.uint8)
+    variants = [memory, np.concatenate([memory[:20], memory[24:28], memory[20:24], memory[28:]])]
+    variants += [memory ^ (np.arange(37) == byte).astype(np.uint8) << byte % 8 for byte in range(37)]
+    rows = torch.zeros(len(variants) + 1, 64, dtype=torch.uint8).numpy()
+    rows[:, 5:42] = [*variants, memory]
+    rows[-1, [4, 42]] = 1  # which lie outside
+    table = np.array([(row.ctypes.data + 5, 37) for row in rows])
+    emulator = Emulator(checksum_function(2, 32), target_for(H100), tmp_path)
+    _, sums = next(emulator.run([table, np.zeros(len(rows), np.int64)], [len(rows)]))
+    assert len(set(sums)) == len(variants) and sums[0] == sums[-1]
+
+
+def test_a_replayed_cuda_graph_may_write_to_a_flagged_weight(monkeypatch):
+    monkeypatch.setattr(pages, "can_protect", lambda: False)
+    cache, weight = WeightCache(), torch.randn(SIZE)
+    unseen, replay = borrowed(weight), replays._counted(lambda graph: graph())
+    for graph in (lambda: None, lambda: unseen[7].add_(1), lambda: None, unseen.neg_):
+        assert_current(cache, weight)
+        replay(graph)
+    assert_current(cache, weight)
+    monkeypatch.setattr(changes, "checksum", None)
+    replays.exempt(ours := lambda: None)
+    replay(ours)
+    assert_current(cache, weight)
 
 
 @pytest.mark.gpu
@@ -301,4 +323,5 @@ def test_writes_on_a_gpu_are_noticed_without_waiting_for_it_in_between(monkeypat
         write()
         assert_current(cache, weight)
     monkeypatch.setattr(changes, "checksum", None)
+    monkeypatch.setattr(survey, "gpu_checksums", None)
     assert_current(cache, weight)

@@ -183,3 +183,23 @@ def test_the_callers_cuda_graph_follows_the_weights():
     assert_same(compiled, model, x, tolerance=2e-4)
     graph.replay()
     torch.testing.assert_close(output, model(x), rtol=2e-4, atol=2e-4)
+
+
+@pytest.mark.gpu
+def test_an_optimiser_that_was_captured_before_the_first_call_is_noticed():
+    model, (x,) = conv_net()
+    model, x, rate = model.cuda(), x.cuda(), torch.zeros((), device="cuda")
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    optimizer = torch.optim.Adam(model.parameters(), lr=rate, fused=True, capturable=True)
+    optimizer.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    compiled, step = in_tvm(model), graph.replay
+    for value in (0, 0, 0.1, 0.1):  # as a warm-up begins
+        for _ in range(5):
+            compiled(x)
+        rate.fill_(value)
+        step()
+        actual = compiled(x)
+        torch.testing.assert_close(actual, model(x), rtol=2e-3, atol=2e-3)

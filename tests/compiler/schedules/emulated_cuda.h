@@ -95,6 +95,7 @@ template <class T> T __shfl_sync(uint, T value, int lane, int width) {
   pause_as(RUNNING);
   return value;
 }
+template <class T> void atomicAdd(T* to, T value) { *to += value; }
 template <class T> T __shfl_xor_sync(uint mask, T value, int by) { return __shfl_sync(mask, value, current ^ by, 32); }
 template <class T> T __shfl_down_sync(uint mask, T value, int by, int width) {
   int lane = current % width;

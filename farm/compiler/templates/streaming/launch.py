@@ -33,13 +33,16 @@ class Launch:
         On Hopper and later it starts while the previous kernel is still running, so `body` must `wait_for_inputs`.
         """
         declared = (tirx.DeclBuffer(self.buffers[view], data=x.data) for view, x in self._parameters.items())
-        body = _bound(self.thread, threads, "threadIdx.x", tirx.SeqStmt([*declared, body]))
-        func = tirx.PrimFunc(
-            [*self._variables, *self._parameters.values()], _bound(self.block, blocks, "blockIdx.x", body)
-        )
+        body = on_grid(self.block, blocks, self.thread, threads, tirx.SeqStmt([*declared, body]))
+        func = tirx.PrimFunc([*self._variables, *self._parameters.values()], body)
         return func.with_attrs(
             {"global_symbol": "main", "s_tir": True} | (_STARTS_EARLY if capability >= (9, 0) else {})
         )
+
+
+def on_grid(block: tirx.Var, blocks: Any, thread: tirx.Var, threads: int, body: tirx.Stmt) -> tirx.Stmt:
+    """Runs the body in each thread of each block."""
+    return _bound(block, blocks, "blockIdx.x", _bound(thread, threads, "threadIdx.x", body))
 
 
 def _bound(variable: tirx.Var, extent: Any, tag: str, body: tirx.Stmt) -> tirx.Stmt:
