@@ -3,12 +3,14 @@
     taskset -c 0-3 python benchmarks/dense.py                     # bfloat16 and int8, untuned
     taskset -c 0-3 python benchmarks/dense.py --minutes 2         # tuned as well
 
-Each call runs so many layers of one shape that their weights leave the cache, as a model's do. The contenders take
+Each call runs so many layers of one shape that their weights leave the cache, as a model's do. The layers read the same
+memory, and each result makes room for the next, so that no side's time is that of page faults. The contenders take
 short turns in one process, since a neighbour can halve the speed of AMX from one moment to the next. An int8 layer
 includes its scale and its bias, and gives float32.
 """
 
 import argparse
+import collections
 import contextlib
 import statistics
 import tempfile
@@ -36,7 +38,7 @@ WEIGHT_BYTES, MOST_LAYERS = 128 << 20, 48
 
 
 class Layers(torch.nn.Module):
-    """Applies each of its layers to an input of its own."""
+    """Applies each of its layers to an argument of its own, since layers that share one would be merged."""
 
     def __init__(self, weights, scale, bias):
         super().__init__()
@@ -44,20 +46,33 @@ class Layers(torch.nn.Module):
         self.scale, self.bias = (torch.nn.Parameter(x, requires_grad=False) for x in (scale, bias))
 
     def forward(self, *inputs):
-        if inputs[0].is_floating_point():
-            return [torch.nn.functional.linear(x, w, self.bias) for x, w in zip(inputs, self.weights, strict=True)]
-        return [torch._int_mm(x, w.T) * self.scale + self.bias for x, w in zip(inputs, self.weights, strict=True)]
+        """Returns the first result, and the last row of each other one, without which it would not be computed."""
+        results = (self.layer(x, w) for x, w in zip(inputs, self.weights, strict=True))
+        return [next(results), *(y[-1].clone() for y in results)]
+
+    def layer(self, x, weight):
+        if x.is_floating_point():
+            return torch.nn.functional.linear(x, weight, self.bias)
+        return torch._int_mm(x, weight.T) * self.scale + self.bias
 
 
 def layers(m, n, k, dtype):
     dtype = getattr(torch, dtype)
     count = min(MOST_LAYERS, max(4, WEIGHT_BYTES // (n * k * dtype.itemsize)))
     if dtype == torch.int8:  # inputs below 128 are the same bytes signed and unsigned, which oneDNN prefers
-        inputs = [torch.randint(128, (m, k), dtype=dtype) for _ in range(count)]
+        x, scale, bias = torch.randint(128, (m, k), dtype=dtype), torch.rand(n) / 1e5, torch.randn(n)
         weights = [torch.randint(-63, 64, (n, k), dtype=dtype) for _ in range(count)]  # without VNNI, more saturates
-        return Layers(weights, torch.rand(n) / 1e5, torch.randn(n)), tuple(inputs)
-    weights = [(torch.randn(n, k) / k**0.5).to(dtype) for _ in range(count)]
-    return Layers(weights, torch.ones(n), torch.randn(n).to(dtype)), tuple(torch.randn(m, k).to(dtype) for _ in weights)
+    else:
+        x, scale, bias = torch.randn(m, k).to(dtype), torch.ones(n), torch.randn(n).to(dtype)
+        weights = [(torch.randn(n, k) / k**0.5).to(dtype) for _ in range(count)]
+    return Layers(weights, scale, bias), tuple(x.detach() for _ in weights)
+
+
+def first_of(results):
+    """Computes all the results, and returns a list of the first."""
+    first = next(results)
+    collections.deque(results, maxlen=0)
+    return [first]
 
 
 def onednn(model, inputs):
@@ -65,7 +80,7 @@ def onednn(model, inputs):
     if inputs[0].is_floating_point():
         packed = [torch.ops.mkldnn._reorder_linear_weight(w, len(inputs[0])) for w in model.weights]
         linear = partial(torch.ops.mkldnn._linear_pointwise, B=model.bias, attr="none", scalars=[], algorithm="")
-        return lambda: [linear(x, w) for x, w in zip(inputs, packed, strict=True)]
+        return lambda: first_of(map(linear, inputs, packed))
     packed = [torch.ops.onednn.qlinear_prepack(w, list(inputs[0].shape)) for w in model.weights]
     rest = (
         model.scale,
@@ -79,9 +94,7 @@ def onednn(model, inputs):
         "",
     )
     unsigned = [x.view(torch.uint8) for x in inputs]
-    return lambda: [
-        torch.ops.onednn.qlinear_pointwise(x, 1.0, 0, w, *rest) for x, w in zip(unsigned, packed, strict=True)
-    ]
+    return lambda: first_of(map(lambda x, w: torch.ops.onednn.qlinear_pointwise(x, 1.0, 0, w, *rest), unsigned, packed))
 
 
 def tuned_folder(shapes, args, home):

@@ -109,20 +109,26 @@ def time_contenders(contenders, prepare, args):
 
     In its process, `prepare(contender)` returns the function that runs the model, and the output that is expected.
     """
-    context, pipes, results = multiprocessing.get_context("spawn"), {}, {}
-    for contender in contenders:
-        pipes[contender], child_end = context.Pipe()
-        context.Process(
-            target=contender_process, args=(child_end, partial(prepare, contender), args), daemon=True
-        ).start()
-        child_end.close()
-        # With too few cores, each compiles alone, so that the times of the first calls do not disturb each other.
-        side_by_side = args.device == "cuda" or len(os.sched_getaffinity(0)) >= len(contenders) - 1
-        results[contender] = None if side_by_side else pipes[contender].recv()
-    results = {
-        contender: (result or pipes[contender].recv()) | {"samples": []} for contender, result in results.items()
-    }
-    for _ in range(args.rounds):
+    pipes, results = {}, {}
+    # max-autotune times kernels while it compiles, so it does that alone.
+    for group in ([x for x in contenders if x != MAX_AUTOTUNE], [x for x in contenders if x == MAX_AUTOTUNE]):
+        pipes |= {contender: started(partial(prepare, contender), args) for contender in group}
+        results |= {contender: pipes[contender].recv() | {"samples": []} for contender in group}
+    take_turns(pipes, results, args.rounds)
+    return {contender: results[contender] for contender in contenders}
+
+
+def started(prepare, args):
+    """Starts a `contender_process`, and returns the pipe to it."""
+    context = multiprocessing.get_context("spawn")
+    pipe, child_end = context.Pipe()
+    context.Process(target=contender_process, args=(child_end, prepare, args), daemon=True).start()
+    child_end.close()
+    return pipe
+
+
+def take_turns(pipes, results, rounds):
+    for _ in range(rounds):
         for contender, pipe in pipes.items():
             time.sleep(0.05)  # lets the previous contender's threads stop spinning
             pipe.send(True)
@@ -130,7 +136,6 @@ def time_contenders(contenders, prepare, args):
     for contender, pipe in pipes.items():
         pipe.send(False)
         results[contender] |= pipe.recv()
-    return results
 
 
 def loaded(name, shape, device):
@@ -165,7 +170,8 @@ def compiled_as(contender, model, folder, cuda_graphs=False):
 
     if contender in ("inductor, freezing", MAX_AUTOTUNE):
         torch._inductor.config.freezing = True
-        torch._inductor.config.max_autotune = contender == MAX_AUTOTUNE
+    if contender == MAX_AUTOTUNE:
+        return torch.compile(model, mode="max-autotune" if cuda_graphs else "max-autotune-no-cudagraphs")
     if contender.startswith("farm"):
         options = {"database": folder, "strict": True} if contender == "farm, tuned" else {}
         return torch.compile(model, backend="farm", options=options | {"cuda_graphs": cuda_graphs})

@@ -5,21 +5,24 @@
     python benchmarks/weight_checks.py --device cuda
 
 The check is timed within real calls, so with the caches that a call leaves behind. A page fault is caused before each
-call: without one, the check would know that no page was written, and skip its costliest part.
+call: without one, the check would know that no page was written, and skip its costliest part. A GPU works while the
+host checks, so there calls take turns with ones whose check is left out, and with ones after a CUDA graph's replay.
 """
 
 import argparse
+import itertools
 import mmap
 import statistics
 import tempfile
 import time
 import warnings
+from unittest import mock
 
 import torch
 import transformers
 
 import farm
-from farm.compiler.executor import pages
+from farm.compiler.executor import executor, pages
 from farm.compiler.executor.binding import Binder
 
 WARM_UP_CALLS = 5
@@ -37,16 +40,45 @@ def main():
     torch.set_grad_enabled(False)
     if args.no_userfaultfd:
         pages.can_protect = lambda: False
+    if args.device == "cuda":
+        return compare_on_gpu(args.calls)
     print(f"userfaultfd: {pages.can_protect()}, threads: {torch.get_num_threads()}")
     checks = time_checks()
-    ids = torch.randint(1000, 20000, (1, 128), device=args.device)
+    ids = torch.randint(1000, 20000, (1, 128))
     with tempfile.TemporaryDirectory(prefix="farm-benchmark-") as folder:
-        for memory in args.memory or (["torch", "file", "shared"] if args.device == "cpu" else ["torch"]):
-            model = distilbert(memory, folder).to(args.device)
+        for memory in args.memory or ["torch", "file", "shared"]:
+            model = distilbert(memory, folder)
             compiled = torch.compile(model, backend="farm", options={"keep_pytorch": False})
             times = [time_call(compiled, ids, checks) for _ in range(WARM_UP_CALLS + args.calls)][WARM_UP_CALLS:]
             call, check = map(statistics.median, zip(*times, strict=True))
             print(f"{memory:>6}: call {call * 1e3:7.2f} ms, check {check * 1e3:6.3f} ms, {check / call:.2%}")
+
+
+def compare_on_gpu(calls, rounds=15):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        torch.zeros(1, device="cuda")
+    ids, flag_state = torch.randint(1000, 20000, (1, 128), device="cuda"), executor.flag_state
+    for dtype in (torch.float32, torch.float16):
+        compiled = torch.compile(distilbert("torch", None).to("cuda", dtype), backend="farm")
+        samples, states = {"unchecked": [], "checked": [], "after a replay": []}, []
+
+        def noting(weights, states=states):
+            states[:] = [flag_state(weights)]
+            return states[0]
+
+        for _, (way, times) in itertools.product(range(rounds), samples.items()):
+            with mock.patch.object(executor, "flag_state", noting):
+                for _ in range(WARM_UP_CALLS):
+                    compiled(ids)
+            with mock.patch.object(
+                executor, "flag_state", (lambda _, x=states[0]: x) if way == "unchecked" else flag_state
+            ):
+                for _ in range(calls):
+                    if way == "after a replay":
+                        graph.replay()
+                    times.append(time_call(compiled, ids, [])[0])
+        medians = {way: statistics.median(times) for way, times in samples.items()}
+        print(dtype, *(f"{way}: {x * 1e3:.3f} ms, {x / medians['unchecked'] - 1:+.1%};" for way, x in medians.items()))
 
 
 def distilbert(memory, folder):
