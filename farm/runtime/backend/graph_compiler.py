@@ -32,7 +32,8 @@ from farm.runtime.backend.nearest_trace import try_nearest_trace
 from farm.runtime.backend.options import BackendOptions
 from farm.runtime.backend.tuned_ranges import TunedRange, TunedRanges
 from farm.runtime.backend.tuned_sizes import TunedSizes
-from farm.runtime.backend.validation import quick_benchmark, traced_disagreement
+from farm.runtime.backend.user_operators import user_calls
+from farm.runtime.backend.validation import checked_in_first_call, quick_benchmark, require_agreement
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner, describe_misses
 from farm.runtime.capture.graphs.hooks import note_miss
 from farm.runtime.folder import MANIFEST, PulledFolder
@@ -131,7 +132,7 @@ class GraphCompiler:
         model_winner: TimedWinner | None,
         *,
         is_checked: bool = False,
-    ) -> Executor:
+    ) -> GraphRunner:
         """Builds the program, and does whichever of the check and the timing a campaign has not done."""
         self._report_unsupported(program)
         if hits or model_winner:
@@ -144,15 +145,16 @@ class GraphCompiler:
             executor = build_executor(
                 program, hits, hardware, self._options, traced.inputs if traced.can_repeat else None
             )
-            self._validate(executor, traced, program, hits, hardware, compares=not is_checked, times=not model_winner)
-        return executor
+            return self._validated(
+                executor, traced, program, hits, hardware, compares=not is_checked, times=not model_winner
+            )
 
     def _report_unsupported(self, program: Program) -> None:
         if new := [name for name in program.unsupported if name not in self._reported_operators]:
             self._reported_operators.update(new)
             warnings.warn(f"TVM cannot import {', '.join(new)}; PyTorch runs that part", FallbackWarning, stacklevel=2)
 
-    def _validate(
+    def _validated(
         self,
         executor: Executor,
         traced: Traced,
@@ -162,26 +164,29 @@ class GraphCompiler:
         *,
         compares: bool = True,
         times: bool = True,
-    ) -> None:
-        """Raises if the executor disagrees with PyTorch or, with `keep_pytorch`, is slower.
+    ) -> GraphRunner:
+        """Returns the graph's runner. Raises if the executor disagrees with PyTorch or, with `keep_pytorch`, is slower.
 
         A pass is remembered on disk for the very same code, so that a restart does not repeat it.
         """
         times = times and traced.can_repeat and self._options.keep_pytorch
         if not (compares or times):
-            return
+            return executor
         machine = machine_key(hardware, build_target(hardware, self._options.opt_level))
         schedules = {key: [digest(x.candidate), x.pytorch_wins] for key, x in hits.items()}
         key = ["validated", program.key, schedules, machine, astuple(self._options), compares, times]
         if get_value(key):
-            return
-        if compares and (problem := traced_disagreement(executor, traced)):
-            raise UntraceableError(f"its compiled form disagrees with PyTorch ({problem})")
+            return executor
+        if user_calls(traced.module):  # which is never timed
+            return checked_in_first_call(executor, traced, on_pass=lambda: put_value(key, True))
+        if compares:
+            require_agreement(executor, traced)
         if times:
             ours, theirs = quick_benchmark([executor, traced.eager], traced.inputs, program.graph.device)
             if is_clearly_faster(theirs, than=ours, rough=True):
                 raise PyTorchWinsError(f"it took {theirs:.0f} µs against {ours:.0f} compiled")
         put_value(key, True)
+        return executor
 
     def _winners(self, hardware: HardwareClass) -> ProgramWinners:
         folder = self._folder()

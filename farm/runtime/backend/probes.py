@@ -52,6 +52,12 @@ def asserted_inputs(module: fx.GraphModule) -> list[bool]:
 
     On a CPU that raises an exception. On a GPU it makes the device unusable for the whole process.
     """
+    asserted = asserted_nodes(module)
+    return [node in asserted for node in module.graph.find_nodes(op="placeholder")]
+
+
+def asserted_nodes(module: fx.GraphModule) -> set[fx.Node]:
+    """Returns the nodes whose values could lead to a failed assertion."""
     asserted: set[fx.Node] = set()
     for node in reversed(module.graph.nodes):
         if node in asserted or _name(node).startswith(_ASSERTING):
@@ -60,7 +66,7 @@ def asserted_inputs(module: fx.GraphModule) -> list[bool]:
             later: list[fx.Node] = []
             fx.node.map_arg((node.args[1:], node.kwargs), later.append)
             asserted.update(x for x in later if getattr(x.meta.get("val"), "dtype", None) in (torch.int32, torch.int64))
-    return [node in asserted for node in module.graph.find_nodes(op="placeholder")]
+    return asserted
 
 
 def _embeds_input(node: fx.Node) -> bool:

@@ -2,20 +2,25 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from farm.compiler.executor.executor import Executor
-from farm.compiler.graph.importer import KNOWN_NAMESPACES
+from farm.compiler.graph.nodes import UntraceableError
 from farm.compiler.graph.program import may_split_float32
 from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.measure.interleaved import Timings, time_interleaved
+from farm.runtime.backend.dispatch import report_fallback
 from farm.runtime.backend.guided_rounding import Guide, guide_for
-from farm.runtime.backend.probes import asserted_inputs, probe_inputs
+from farm.runtime.backend.probes import asserted_inputs, asserted_nodes, probe_inputs
 from farm.runtime.backend.rounding import NoisyRuns, typical_magnitude
+from farm.runtime.backend.user_operators import RecordedRun, user_calls
+from farm.runtime.timing.timer import start_up
 
 _MIN_ROUNDS, _MAX_ROUNDS, _ENOUGH_SECONDS = 3, 7, 0.5
 _GPU_WARM_UPS, _DOUBTFUL_SECONDS = 4, 2
@@ -25,22 +30,62 @@ _NOISY_RUNS = 16
 _MEAN_REACH, _PEAK_REACH = 1.5, 2
 
 
-def traced_disagreement(runner: GraphRunner, traced: Traced) -> str | None:
+def traced_disagreement(runner: GraphRunner, traced: Traced, recorded: RecordedRun | None = None) -> str | None:
     """Returns the `disagreement` of a runner with the graph that it was compiled from.
 
-    A graph with a user's operator is not run, since nobody knows what an extra call of that does.
+    A user's operators are not called: their results come from the `recorded` run. Without one, the graph is run once.
     """
-    if any(getattr(node.target, "namespace", "aten") not in KNOWN_NAMESPACES for node in traced.module.graph.nodes):
-        return None
-    eager = traced.eager
-    fixed = [is_weight or not torch.is_tensor(x) for is_weight, x in zip(traced.weights, traced.inputs, strict=True)]
+    eager, inputs = traced.eager, traced.inputs
+    fixed = [is_weight or not torch.is_tensor(x) for is_weight, x in zip(traced.weights, inputs, strict=True)]
     gpus = list({x.device for x in _examples(traced) if x.is_cuda})
     if gpus:
         fixed = [a or b for a, b in zip(fixed, asserted_inputs(traced.module), strict=True)]
+    guide = guide_for(runner, traced.module, _tolerance) if isinstance(runner, Executor) else None
+    if user_calls(traced.module):
+        recorded = recorded or torch.random.fork_rng(gpus)(RecordedRun)(traced.module, inputs)
+        asserted = {node.target for node in asserted_nodes(traced.module)} if gpus else set()
+        pairs = zip(recorded.results, recorded.result_operators, strict=True)
+        fixed += [not torch.is_tensor(x) or operator in asserted for x, operator in pairs]
+        inputs, guide = [*inputs, *recorded.results], guide and _replayed_guide(guide, recorded)
+        runner, eager = recorded.replayed(runner), recorded.replayed(lambda args: traced.module(*args))
     if traced.is_random:  # each run then draws the numbers that the real call will
         runner, eager = (torch.random.fork_rng(gpus)(each) for each in (runner, eager))
-    guide = guide_for(runner, traced.module, _tolerance) if isinstance(runner, Executor) else None
-    return disagreement(runner, eager, traced.inputs, fixed, guide)
+    return disagreement(runner, eager, inputs, fixed, guide)
+
+
+def _replayed_guide(guide: Guide, recorded: RecordedRun) -> Guide:
+    return lambda values: recorded.replayed(recorded.replayed(lambda args: [guide(args)])(values)[0])
+
+
+def checked_in_first_call(executor: GraphRunner, traced: Traced, on_pass: Callable[[], None]) -> GraphRunner:
+    """Returns the runner of a graph that calls a user's operators, which must run only once in each call.
+
+    PyTorch runs its first call, which the executor is then compared with. If they disagree, PyTorch runs the rest too.
+    """
+    traced, chosen = replace(traced, inputs=[]), []
+
+    def run(args: Sequence[Any]) -> Sequence[Any]:
+        if chosen:
+            return chosen[0](args)
+        with _disable_current_modes(), start_up():
+            recorded = RecordedRun(traced.module, args)
+            try:
+                require_agreement(executor, replace(traced, inputs=list(args)), recorded)
+            except UntraceableError as error:
+                chosen.append(traced.eager)
+                report_fallback(error)
+            else:
+                chosen.append(executor)
+                on_pass()
+        return recorded.outputs
+
+    return run
+
+
+def require_agreement(runner: GraphRunner, traced: Traced, recorded: RecordedRun | None = None) -> None:
+    """Raises UntraceableError if there is a `traced_disagreement`."""
+    if problem := traced_disagreement(runner, traced, recorded):
+        raise UntraceableError(f"its compiled form disagrees with PyTorch ({problem})")
 
 
 def disagreement(

@@ -1,5 +1,7 @@
 """Tests that the check of a whole graph finds wrong results, whatever the first input, and lets rounding pass."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -14,7 +16,7 @@ from farm.runtime.backend import graph_compiler
 from farm.runtime.backend.probes import asserted_inputs
 from farm.runtime.backend.validation import disagreement
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner
-from tests.support.models import DEVICES, assert_same, in_tvm
+from tests.support.models import DEVICES, assert_same, in_tvm, operators_run
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -131,6 +133,42 @@ def test_a_graph_that_draws_random_numbers_is_checked(doubling):
     with pytest.warns(FallbackWarning) as caught:
         assert in_tvm(lambda x: x + torch.rand_like(x))(torch.ones(8)).max() <= 2
     assert any("disagrees" in str(x.message) for x in caught)
+
+
+CALLS = []
+
+
+@torch.library.custom_op("farm_tests::ranked", mutates_args=())
+def ranked(x: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    CALLS.append(scale)
+    return x * scale, x.argsort()
+
+
+ranked.register_fake(lambda x, _: (torch.empty_like(x), torch.empty_like(x, dtype=torch.int64)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("fault", "dynamic"), [(None, False), (None, True), ("sin", False), ("tanh", False)])
+def test_a_graph_with_a_users_operator_is_checked_on_both_sides_of_it(monkeypatch, fault, dynamic, device):
+    def function(x):
+        values, order = ranked(x.sin(), 2.0)
+        return ranked(values.tanh(), 3.0)[0][order] + values
+
+    def lowered_wrongly(module, weights):
+        wrong = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+        for node in wrong.graph.find_nodes(op="call_function", target=getattr(torch.ops.aten, fault).default):
+            node.target = torch.ops.aten.neg.default  # which is right on zeros
+        return lower(wrong, weights)
+
+    if fault:
+        monkeypatch.setattr(graph_compiler, "lower", lowered_wrongly)
+    compiled, x = in_tvm(function, dynamic), torch.randn(24, device=device)
+    CALLS.clear()
+    with pytest.warns(FallbackWarning) as caught:
+        first, second = compiled(torch.zeros_like(x)), compiled(x)
+    assert CALLS == [2, 3, 2, 3]
+    torch.testing.assert_close((first, second), (torch.zeros_like(x), function(x)))
+    assert any("disagrees" in str(x.message) for x in caught) == ("tanh" in operators_run(compiled, x)) == bool(fault)
 
 
 def test_a_record_vouches_only_for_the_graph_that_was_checked(doubling, monkeypatch):
