@@ -62,7 +62,8 @@ def checked_in_first_call(executor: GraphRunner, traced: Traced, on_pass: Callab
 
     PyTorch runs its first call, which the executor is then compared with. If they disagree, PyTorch runs the rest too.
     """
-    traced, chosen = replace(traced, inputs=[]), []
+    traced = replace(traced, inputs=[])
+    chosen: list[GraphRunner] = []
 
     def run(args: Sequence[Any]) -> Sequence[Any]:
         if chosen:

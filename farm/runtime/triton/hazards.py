@@ -5,6 +5,7 @@ sequences suit any block, and a page table that is in order suits any page size.
 beyond a buffer whose result is thrown away. So these faults are looked for in the kernel's source.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -15,9 +16,9 @@ from farm.records.types import Candidate
 from farm.runtime.triton.constants import LOOP_STAGES, count_tiles
 from farm.runtime.triton.dataflow import Access, Dataflow, Value
 from farm.runtime.triton.guards import why_not_copyable
-from farm.runtime.triton.launch import Launch
+from farm.runtime.triton.launch import Launch, constexprs
 from farm.runtime.triton.tensors import launch_tensors
-from farm.runtime.triton.tiles import ConstantUses, read_dataflow
+from farm.runtime.triton.tiles import ConstantUses, grid_of, read_dataflow
 
 
 class Hazards:
@@ -34,11 +35,17 @@ class Hazards:
         for name, value in self._changes(candidate).items():
             if why := self._why_no_constant() or self._of(name).why_unsafe(value):
                 return f"{name} is left alone: {why}"
+        for name, listed in self._knobs.items():
+            if (value := candidate.get(name)) is not None and value not in listed:
+                if not self._flow and _has_integers(self._launch):
+                    return f"{name} keeps its listed values: the kernel cannot be analysed"
+                if self._flow and (why := self._of(name).why_unsafe(value)):
+                    return f"{name} keeps its listed values: {why}"
         return None
 
     def why_untested(self, candidate: Candidate) -> str | None:
         """Says why a check on these integers would say too little about a candidate that is not unsafe."""
-        for name in self._changes(candidate):
+        for name in (*self._changes(candidate), *self._regrouped(candidate)):
             if self._of(name).fits_in_one_tile(candidate):
                 return f"{name} is left alone: the lengths that the kernel reads are too short to fill two tiles"
         return None
@@ -51,10 +58,37 @@ class Hazards:
         own = self._launch.constants
         return {name: value for name, value in candidate.items() if name in own and value != own[name]}
 
+    @cached_property
+    def _knobs(self) -> dict[str, list[int]]:
+        """Returns the values of each constexpr to which the kernel's configs give integers alone."""
+        values = defaultdict(list)
+        for config in self._launch.kernel.configs if self._launch.autotuned else ():
+            for name in config.kwargs.keys() & constexprs(self._launch.function).keys():
+                values[name].append(config.kwargs[name])
+        return {name: each for name, each in sorted(values.items()) if all(type(value) is int for value in each)}
+
+    def _regrouped(self, candidate: Candidate) -> list[str]:
+        """Returns the knobs that meet a length, unless a listed config has the same values for all of them."""
+
+        def is_listed(names: list[str]) -> bool:
+            configs = (config.kwargs for config in self._launch.kernel.configs)
+            return not names or any(all(each.get(name) == candidate[name] for name in names) for each in configs)
+
+        names = [name for name in self._knobs if name in candidate]
+        if not names or is_listed(names) or not _has_integers(self._launch) or not self._flow:
+            return []
+        names = [name for name in names if self._of(name).meets_a_length]
+        return [] if is_listed(names) else names
+
     def _of(self, name: str) -> "_TileHazards":
         if name not in self._by_constant:
             assert self._flow
-            self._by_constant[name] = _TileHazards(self._launch, self._flow, name)
+            launch, flow = self._launch, self._flow
+            self._by_constant[name] = (
+                _KnobHazards(launch, flow, name, self._knobs[name])
+                if name in self._knobs
+                else _TileHazards(launch, flow, name, [launch.constants[name]])
+            )
         return self._by_constant[name]
 
     def _why_no_constant(self) -> str | None:
@@ -77,27 +111,33 @@ class Hazards:
 class _TileHazards:
     """Judges other values of one constant. A *length* is an integer that the kernel loads and compares tiles with."""
 
-    def __init__(self, launch: Launch, flow: Dataflow, name: str) -> None:
-        self._launch, self._flow, self._own = launch, flow, launch.constants[name]
+    def __init__(self, launch: Launch, flow: Dataflow, name: str, own: list[Any]) -> None:
+        """`own` are the values that the kernel's author has given it."""
+        self._launch, self._flow, self._own = launch, flow, own
         self._uses = uses = ConstantUses(launch, flow, name)
         self._blocks = [access for access in flow.accesses if uses.lanes & access.address.sources()]
 
+    @property
+    def meets_a_length(self) -> bool:
+        return bool(self._uses.ends)
+
     def why_unsafe(self, new: Any) -> str | None:
-        if type(self._own) is not int or type(new) is not int:
+        if any(type(value) is not int for value in (new, *self._own)):
             return None
-        is_larger = new > self._own
+        is_larger, is_smaller = self._is_larger(new), new < min(self._own)
         if is_larger and self._loads_beyond_a_buffer(new):
             return "a larger block has a load with no mask, which would reach beyond the program's last block"
-        if self._branches_on_its_floats():
+        is_fixed = len({*self._own}) == 1  # an author who lists several values accepts what each of them gives
+        if is_fixed and self._branches_on_its_floats():
             return "the kernel branches on a whole block's floats, so other blocks may skip other work"
-        if not _has_integers(self._launch):
+        if not _has_integers(self._launch) or not (is_larger or is_smaller):
             return None
-        if self._uses.role.is_laid_out:
+        if (is_fixed or self.meets_a_length) and self._uses.role.is_laid_out:
             return "data, or a count that the host passes, is laid out for it"
-        if self._updates_through_indices():
+        if (is_fixed or is_larger) and self._updates_through_indices():
             return "a block updates places that indices select, and those may repeat within another block"
-        if is_larger and self._uses.ends and self._uses.shares_its_axis and not self._uses.role.extent:
-            return "its axis of the grid counts other things too, so a part of it may not reach the longest length"
+        if self.meets_a_length and (why := self._why_grid_is_short(new)):
+            return why
         if is_larger and self._takes_an_integer_for_a_block():
             return "an integer that the kernel reads, such as a page's number, may not hold for a larger block"
         unstopped = [access for access in self._blocks if not self._stops_at_a_length(access)] if self._gates else []
@@ -105,8 +145,17 @@ class _TileHazards:
             return "a store fills the last block beyond a length that the kernel reads"
         if is_larger and (unstopped or any(map(self._misses_a_length, self._gates))):
             return "a larger block has no mask to stop it at a length that the kernel reads"
-        if not is_larger and self._uses.role.is_block and not self._uses.role.is_stepped:
+        if is_smaller and self._uses.role.is_block and not self._uses.role.is_stepped:
             return "a smaller block may not cover a length that the kernel reads"
+        return None
+
+    def _is_larger(self, new: int) -> bool:
+        """Tells whether a block of that size can reach across the edges of each of the author's."""
+        return new > max(self._own) or (new > 0 and all(own % new for own in self._own))
+
+    def _why_grid_is_short(self, new: int) -> str | None:
+        if self._is_larger(new) and self._uses.shares_its_axis and not self._uses.role.extent:
+            return "its axis of the grid counts other things too, so a part of it may not reach the longest length"
         return None
 
     def fits_in_one_tile(self, candidate: Candidate) -> bool:
@@ -180,8 +229,29 @@ class _TileHazards:
         compared = (self._uses.parts(value) for value in self._flow.values if value.kind == "comparison")
         limits = {each for parts in compared if parts & self._uses.lanes for each in parts - self._uses.block_sizes}
         sizes = [self._launch.named.get(each.name) for each in limits if each.kind in ("argument", "constant")]
-        old = self._own
-        return any(count_tiles(size, new) * new > count_tiles(size, old) * old for size in sizes if type(size) is int)
+        return any(
+            all(count_tiles(size, new) * new > count_tiles(size, old) * old for old in self._own if old)
+            for size in sizes
+            if type(size) is int
+        )
+
+
+class _KnobHazards(_TileHazards):
+    """Judges values of an autotuner's knob that none of its configs has. The author's own function gives the grid."""
+
+    def why_unsafe(self, new: Any) -> str | None:
+        if self._uses.lanes or type(new) is not int:
+            return super().why_unsafe(new)
+        if self.meets_a_length and (self._is_larger(new) or new < min(self._own)):
+            return "it sizes no block, and may have to divide a length that the kernel reads"
+        return None
+
+    def _why_grid_is_short(self, new: int) -> str | None:
+        axis, name, least = self._uses.role.axis, self._uses.constant.name, min(self._own)
+        if axis is None or new > least:
+            return None
+        before, after = (grid_of(self._launch, {name: value})[axis] for value in (least, new))
+        return None if after > before else "the grid does not grow, so smaller blocks may not reach the longest length"
 
 
 def _has_integers(launch: Launch) -> bool:

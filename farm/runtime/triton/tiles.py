@@ -6,6 +6,7 @@ data was laid out for it.
 """
 
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -59,11 +60,15 @@ def _parameter(launch: Launch, name: str, value: Any, knobs: set[str]) -> Value:
     return Value("argument", name=name, tensors=[*argument_tensors(value)])
 
 
-def grid_of(launch: Launch) -> tuple[int, ...]:
-    """Returns the grid under the kernel's first config, with at least three axes. It is all zero if it is not known."""
+def grid_of(launch: Launch, knobs: Mapping[str, Any] | None = None) -> tuple[int, ...]:
+    """Returns the grid under the kernel's first config, with other values for these `knobs`.
+
+    It has at least three axes, and is all zero if it is not known.
+    """
     grid = launch.kwargs["grid"]
     with suppress(Exception):  # a grid function may work only inside a launch
-        return (*map(int, grid(launch.meta(launch.own_configs[0])) if callable(grid) else grid), 1, 1)
+        sizes = grid({**launch.meta(launch.own_configs[0]), **(knobs or {})}) if callable(grid) else grid
+        return (*map(int, sizes), 1, 1)
     return (0, 0, 0)
 
 
@@ -85,7 +90,8 @@ class ConstantUses:
         is_laid_out |= bool(axes) and axis is None
         # Such a loop may leap by the size of the grid, and a check on short lengths would not show the gaps.
         is_laid_out |= bool(axes and self.ends) and any(self._programs(each) and _loops(each) for each in self._factors)
-        extent = None if axis is None else self._extent(grid_of(self._launch)[axis])
+        is_knob = self.constant.known is UNKNOWN  # whose grid is the author's affair
+        extent = None if axis is None or is_knob else self._extent(grid_of(self._launch)[axis])
         return Role(bool(self.lanes), bool(self._counters or self.loops), is_laid_out, axis, extent)
 
     @cached_property

@@ -15,6 +15,7 @@ from farm.runtime.triton.hazards import Hazards
 from farm.runtime.triton.launch import Launch
 from farm.runtime.triton.tensors import launch_tensors
 from farm.runtime.triton.tiles import Role, roles
+from farm.tuners.space import widen
 
 _MOST_HALVINGS, _MOST_DOUBLINGS = 3, 3
 _LARGEST_GROWN = 1 << 14
@@ -38,6 +39,15 @@ def tunable_constants(launches: Sequence[Launch], wanted: str | Sequence[str] | 
         if is_named or len(values) > 1:
             constants[name] = {"own": own, "values": values, "axis": role.axis, "extent": role.extent}
     return constants
+
+
+def safe_widening(launches: Sequence[Launch], own: list[Candidate]) -> Json:
+    """Returns the widened values of each of an autotuner's knobs, less those that would be refused."""
+    hazards = [*map(Hazards, launches)]
+    return {
+        name: [value for value in values if not why_refused(hazards, {name: value})]
+        for name, values in widen(own).items()
+    }
 
 
 def why_refused(hazards: Sequence[Hazards], candidate: Candidate) -> str | None:

@@ -18,7 +18,7 @@ from farm.tuners.sources import load_object
 from farm.tuners.space import Constraint
 from farm.tuners.triton.calls import bucketed, takes_config, task_key
 from farm.tuners.triton.code_knobs import code_knobs
-from farm.tuners.triton.constant_knobs import tunable_constants, with_own_values
+from farm.tuners.triton.constant_knobs import safe_widening, tunable_constants, with_own_values
 from farm.tuners.triton.dry_run import ObservedLaunch, observe_captured, observe_function, observe_host_function
 from farm.tuners.triton.exports import KNOBS, TORCHAO_KERNELS
 from farm.tuners.triton.ordering import DiscoveredTask, ordered
@@ -131,6 +131,8 @@ def _kernel_space(entry: Json, launches: list[Launch], own: list[Json], shape: J
         # `num_stages` only pipelines the loads of a dot. With constants to search too, it would repeat each binary.
         is_idle = entry["constants"] and not launch.mentions("dot")
         knobs |= {name: values for name, values in JIT_SPACE.items() if not (is_idle and name == "num_stages")}
+    if launch.autotuned and requested["auto"]:
+        knobs |= safe_widening(launches, own)
     requested = requested | {"knobs": knobs | requested["knobs"], "auto": requested["auto"] and launch.autotuned}
     bases = [with_own_values(config, constants) for config in own]
     space = fit_space(requested, bases, launch.knobs() | constants.keys(), context)

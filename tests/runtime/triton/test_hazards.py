@@ -64,3 +64,35 @@ def test_the_rules_hold_for_a_launch_that_is_first_seen_while_serving(tmp_path, 
     winners = worker().pull(tmp_path / "w", [(task, task.stock[0] | {"BLOCK": 16, "grid[0]": "n/BLOCK"})])
     _, misses = worker().serve(winners, "hidden_faults.py:run_from_padded", "cpu", n)
     assert ["a load with no mask" in miss for miss in misses] == [True] * is_passed_over
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "knob", "values"),
+    [
+        ("run_listed_groups", {}, "BLOCK", [2, 4, 8]),
+        ("run_listed_pages", {"mode": "each"}, "BLOCK", [2, 4, 8, 16]),
+        ("run_listed_pages", {"mode": "once"}, "BLOCK", [2, 4, 8]),
+        ("run_listed_rows", {"follows": True}, "BLOCK", [2, 4, 8]),  # its lengths do not fill two tiles of 16
+        ("run_listed_rows", {"follows": False}, "BLOCK", [4, 8]),
+        ("run_listed_causal", {}, "BLOCK_N", [4, 8, 16, 32]),
+    ],
+)
+def test_an_autotuners_tiles_are_widened_by_the_same_rules(function, shape, knob, values):
+    (task,) = worker().discover(f"hidden_faults.py:{function}", shapes=[shape], space="auto")
+    assert task.spaces[0]["knobs"][knob] == values
+
+
+def test_a_widened_tile_that_suits_only_the_tuned_offsets_neither_wins_nor_is_served(tmp_path):
+    function = "hidden_faults.py:run_listed_groups"
+    (tuned,) = worker().tune(function, space={"BLOCK": [16]})
+    ((candidate, error),) = tuned.errors()
+    assert candidate["BLOCK"] == 16 and "no mask to stop it at a length" in error
+    winners = worker().pull(tmp_path / "w", [(tuned.task, candidate)], released=True)
+    (_, served), _ = worker().serve(winners, "hidden_faults.py:run_listed_groups_twice", "cpu")
+    torch.testing.assert_close(served, worker().run("hidden_faults.py:run_padded_groups", "cpu", (0, 8, 64)))
+
+
+def test_listed_tiles_in_a_new_pair_need_lengths_that_put_them_to_the_test():
+    space = [{"BLOCK_M": 8, "BLOCK_N": 16}, {"BLOCK_M": 8, "BLOCK_N": 8, "num_warps": 8}]
+    (tuned,) = worker().tune("hidden_faults.py:run_listed_causal", shapes=[{"integers": [5]}], space=space)
+    assert {(x["BLOCK_M"], x["BLOCK_N"], "too short" in error) for x, error in tuned.errors()} == {(8, 16, True)}

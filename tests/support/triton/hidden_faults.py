@@ -222,5 +222,43 @@ def run_causal(device, integers=(64,)):
     return y
 
 
+def _autotuned(kernel):
+    configs = [triton.Config({"BLOCK": block}) for block in (4, 8)]
+    return triton.autotune(configs, key=[], do_bench=lambda call, quantiles: [1.0] * 3)(kernel)
+
+
+listed_groups, listed_pages, listed_rows = map(_autotuned, (sum_groups, from_pages, double_rows))
+listed_causal = triton.autotune([triton.Config({"BLOCK_M": n, "BLOCK_N": n}) for n in (8, 16)], key=[])(causal_sums)
+
+
+def run_listed_groups(device, integers=(0, 32, 64)):
+    y = torch.empty(2, device=device)
+    listed_groups[(2,)](_floats(device), torch.tensor(integers, device=device), y, N)
+    return y
+
+
+def run_listed_groups_twice(device):
+    return run_listed_groups(device), run_listed_groups(device, (0, 8, 64))
+
+
+def run_listed_pages(device, mode):
+    y, table = torch.empty(N, device=device), torch.arange(N // 8, device=device)
+    listed_pages[lambda meta: (N // meta["BLOCK"],)](_floats(device), table, y, mode, PAGE=8)
+    return y
+
+
+def run_listed_rows(device, follows):
+    """Launches as many programs as a config needs or, unless the grid `follows`, as the smallest listed one does."""
+    y, grid = torch.zeros(N, device=device), lambda meta: (64 // (meta["BLOCK"] if follows else 4),)
+    listed_rows[grid](_floats(device), torch.tensor([12], device=device), y, 32, "interleaved")
+    return y
+
+
+def run_listed_causal(device, integers=(64,)):
+    y = torch.zeros(N, device=device)
+    listed_causal[lambda meta: (N // meta["BLOCK_M"],)](_floats(device), torch.tensor(integers, device=device), y)
+    return y
+
+
 def _floats(device):
     return torch.randn(N, generator=torch.Generator().manual_seed(0)).to(device)
