@@ -7,11 +7,12 @@ A kernel's stored key hashes these exact expressions, so even an equivalent rewr
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 
 from tvm import tirx
 
 from farm.compiler.graph.scalars import Expr, dtype_of, like
+from farm.compiler.tir import exponential
+from farm.compiler.tir.exponential import polynomial
 
 
 def clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
@@ -19,44 +20,10 @@ def clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
     return x if high is None else tirx.Select(x > high, high, x)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """Evaluates a polynomial by Horner's rule. The coefficient of the highest power comes first."""
-    return reduce(lambda total, c: total * x + like(x, c), coefficients[1:], like(x, coefficients[0]))
-
-
-def _exp_parts(x: Expr, lowest: float) -> tuple[Expr, Expr]:
-    """Returns n and 2 e^r, for which e^x is 2^n e^r to 2 ulp of float32, with |r| <= ln(2)/2."""
-    bounded = clamp(x, like(x, lowest), like(x, 89.0))
-    n = tirx.floor(bounded * math.log2(math.e) + 0.5)
-    r = bounded - n * 0.693359375 - n * (math.log(2) - 0.693359375)  # the first product is exact
-    return n, _polynomial(r, [2 * c for c in (1.3752832e-3, 8.366174e-3, 0.041669212, 0.16666542, 0.4999999, 1, 1)])
-
-
-def _power_of_two(n: Expr, shift: int | Expr) -> Expr:
-    """Returns 2^(n + shift - 127), which must be a normal float32, for a whole number n."""
-    return tirx.reinterpret("float32", tirx.reinterpret("int32", n + (2.0**23 + shift)) << 23)
-
-
-def _normal_exp(x: Expr) -> Expr:
-    """Computes e^x in float32, except that what is near the subnormal numbers or among them becomes zero."""
-    n, twice_e_r = _exp_parts(x, -86.5)
-    return tirx.Select(x < -86.5, like(x, 0), twice_e_r * _power_of_two(n, 126))
-
-
-def _exp(x: Expr) -> Expr:
-    """Computes e^x in float32. For a negative x, 2^n is split into two factors, so that each is a normal number.
-
-    Where the result is zero, so is a factor, since many processors are slow to underflow.
-    """
-    n, twice_e_r = _exp_parts(x, -104.0)
-    large = twice_e_r * _power_of_two(n, tirx.Select(x < 0, like(x, 190), like(x, 126)))
-    return large * tirx.Select(x < -104.0, like(x, 0), tirx.Select(x < 0, like(x, 2.0**-64), like(x, 1)))
-
-
 def _odd_rational(x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:
     """Evaluates x P(x²) / Q(x²), a minimax fit, to 3 ulp, of an odd function that rounds to 1 beyond `limit`."""
     square = x * x
-    inside = x * _polynomial(square, numerator) / _polynomial(square, denominator)
+    inside = x * polynomial(square, numerator) / polynomial(square, denominator)
     return tirx.Select(x > limit, like(x, 1), tirx.Select(x < -limit, like(x, -1), inside))
 
 
@@ -80,11 +47,11 @@ class ElementaryFunctions:
         self._on_cpu = device == "cpu"
 
     def exp(self, x: Expr) -> Expr:
-        return _exp(x) if self._approximates(x) else tirx.exp(x)
+        return exponential.exp(x) if self._approximates(x) else tirx.exp(x)
 
     def normal_exp(self, x: Expr) -> Expr:
         """Computes e^x for a use in which results below 3e-38 may be zero, such as a term that is added to 1."""
-        return _normal_exp(x) if self._approximates(x) else tirx.exp(x)
+        return exponential.normal_exp(x) if self._approximates(x) else tirx.exp(x)
 
     def erf(self, x: Expr) -> Expr:
         return _erf(x) if self._approximates(x) else tirx.erf(x)

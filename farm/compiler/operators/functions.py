@@ -4,7 +4,7 @@ A task's stored key hashes its blocks' names and its exact expressions. Changing
 
 That is also why these functions share no code with `graph/compute.py`, which writes the same operators for models. The
 two name their blocks differently ("dense" and "add_bias" here, "matmul" and "out" there), give an epilogue one block
-for each step here and one in all there, and use different approximations of exp, erf and tanh. So an `op: dense` and an
+for each step here and one in all there, and use different approximations in activations. So an `op: dense` and an
 equal Linear have different keys, and one function for both would lose the winners of one of them.
 """
 
@@ -16,6 +16,7 @@ from tvm import te, tirx, topi
 from tvm.tirx import PrimFunc
 
 from farm.compiler.operators.catalog import Operator
+from farm.compiler.tir.exponential import scaled_exp
 from farm.compiler.tir.sum_lengths import MAX_PRODUCTS, MAX_ROW_TERMS, is_long
 
 
@@ -109,7 +110,7 @@ def _softmax(operator: Operator, tensors: dict[str, te.Tensor]) -> te.Tensor:
     x = tensors["x"]
     peak = _along_rows(operator, x, te.max, lambda i, k: _wide(x[i, k]), "max")
     exp = te.compute(x.shape, lambda i, j: _wide(x[i, j]) - peak[i], "shift")
-    exp = _keeping_nan(topi.fast_exp, exp)
+    exp = _map(exp, scaled_exp, "exp")  # the division cancels the scale
     total = _along_rows(operator, x, te.sum, lambda i, k: exp[i, k], "sum")
     return te.compute(x.shape, lambda i, j: exp[i, j] / total[i], "softmax")
 

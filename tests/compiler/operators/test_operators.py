@@ -78,6 +78,18 @@ def test_a_long_product_is_exact_even_when_it_is_added_up_in_order(tmp_path):
     assert out.item() == pytest.approx(5000, rel=1e-6)
 
 
+def test_a_softmax_reaches_the_subnormal_numbers(tmp_path):
+    site = cpu_site(tmp_path)
+    task = discover(site, op="softmax", shapes={"m": 1, "n": 256})
+    built = BuiltFunction.from_trace(
+        from_definition(task.workload["definition"]), task.stock[0], target_for(site.hardware)
+    )
+    x, out = torch.linspace(-127.5, 0, 256)[None], torch.empty(1, 256)
+    x[0, 0] = -torch.inf
+    built.main(x, out)
+    torch.testing.assert_close(out, x.softmax(1), rtol=1e-5, atol=2e-45)
+
+
 @pytest.mark.parametrize(("op", "shape"), [("dense", {"m": 32, "n": 64, "k": 64}), ("conv2d", CONV)])
 @pytest.mark.slow
 def test_signed_bytes_use_vnni_where_the_class_has_it(op, shape, tmp_path):
