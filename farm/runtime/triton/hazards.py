@@ -145,6 +145,8 @@ class _TileHazards:
             return "a store fills the last block beyond a length that the kernel reads"
         if is_larger and (unstopped or any(map(self._misses_a_length, self._gates))):
             return "a larger block has no mask to stop it at a length that the kernel reads"
+        if is_larger and not self._uses.role.is_stepped and any(end.kind == "loop" for end in self._uses.ends):
+            return "a loop goes over a length that the kernel reads, in steps that cannot be analysed"
         if is_smaller and self._uses.role.is_block and not self._uses.role.is_stepped:
             return "a smaller block may not cover a length that the kernel reads"
         return None

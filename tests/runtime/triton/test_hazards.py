@@ -70,6 +70,7 @@ def test_the_rules_hold_for_a_launch_that_is_first_seen_while_serving(tmp_path, 
     ("function", "shape", "knob", "values"),
     [
         ("run_listed_groups", {}, "BLOCK", [2, 4, 8]),
+        ("run_listed_countdown", {}, "BLOCK", [4, 8]),
         ("run_listed_pages", {"mode": "each"}, "BLOCK", [2, 4, 8, 16]),
         ("run_listed_pages", {"mode": "once"}, "BLOCK", [2, 4, 8]),
         ("run_listed_rows", {"follows": True}, "BLOCK", [2, 4, 8]),  # its lengths do not fill two tiles of 16

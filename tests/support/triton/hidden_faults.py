@@ -222,12 +222,22 @@ def run_causal(device, integers=(64,)):
     return y
 
 
+@triton.jit
+def sum_counting_down(x, lengths, y, BLOCK: tl.constexpr):
+    """Sums a length that is padded to whole tiles."""
+    total = tl.zeros([BLOCK], tl.float32)
+    for left in range(tl.load(lengths), 0, -BLOCK):
+        total += tl.load(x + left - BLOCK + tl.arange(0, BLOCK))
+    tl.store(y, tl.sum(total))
+
+
 def _autotuned(kernel):
     configs = [triton.Config({"BLOCK": block}) for block in (4, 8)]
     return triton.autotune(configs, key=[], do_bench=lambda call, quantiles: [1.0] * 3)(kernel)
 
 
 listed_groups, listed_pages, listed_rows = map(_autotuned, (sum_groups, from_pages, double_rows))
+listed_countdown = _autotuned(sum_counting_down)
 listed_causal = triton.autotune([triton.Config({"BLOCK_M": n, "BLOCK_N": n}) for n in (8, 16)], key=[])(causal_sums)
 
 
@@ -239,6 +249,12 @@ def run_listed_groups(device, integers=(0, 32, 64)):
 
 def run_listed_groups_twice(device):
     return run_listed_groups(device), run_listed_groups(device, (0, 8, 64))
+
+
+def run_listed_countdown(device):
+    y = torch.empty(1, device=device)
+    listed_countdown[(1,)](_floats(device), torch.tensor([N], device=device), y)
+    return y
 
 
 def run_listed_pages(device, mode):
