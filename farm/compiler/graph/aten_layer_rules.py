@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from farm.compiler.graph import winograd
 from farm.compiler.graph.aten_reduction_rules import unrounded_matmul
 from farm.compiler.graph.aten_rules import AtenCall, BetterInPyTorchError, require, rule
 from farm.compiler.graph.gpu_attention import fused_attention
-from farm.compiler.graph.nodes import View, inverse, memory_order
+from farm.compiler.graph.nodes import UntraceableError, View, inverse, memory_order
 from farm.compiler.graph.scalars import HALF_PRECISION
 from farm.compiler.graph.sizes import sizes_in
 
@@ -46,7 +47,10 @@ def _convolution(call: AtenCall, x: View, weight: View, bias: View | None, *geom
     """
     stride, padding, dilation, transposed, _, groups = geometry
     require(not transposed and len(x.shape) in (3, 4))
-    x, widths = _unpadded(x)
+    x, widths = _unpadded(x) if weight.is_static else (x, [(0, 0)] * (len(x.shape) - 2))
+    if any(map(any, widths)):
+        checked = call.build.in_pytorch(_finite, [weight.node.whole], weight.node.shape, weight.dtype)
+        weight = replace(weight, node=checked.node)
     shape = call.shape
     if len(x.shape) == 3:
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
@@ -108,6 +112,16 @@ def _unpadded(x: View) -> tuple[View, list[tuple[int, int]]]:
         if fill == 0 and not any(map(any, widths[:2])) and min(map(min, widths)) >= 0:
             return source.permute(inverse(order)), widths[2:]
     return x, [(0, 0)] * (len(x.shape) - 2)
+
+
+def _finite(weight: torch.Tensor) -> torch.Tensor:
+    """Returns a copy of a weight, or raises UntraceableError if it is not finite.
+
+    Some kernels skip a convolution's padding, which differs from multiplying explicit zeros only for such a weight.
+    """
+    if not (weight.is_cuda and torch.cuda.is_current_stream_capturing()) and not weight.isfinite().all():
+        raise UntraceableError("a convolution of a padded image has a weight that is not finite")
+    return weight.clone()
 
 
 def _winograd(call: AtenCall, x: View, weight: View, m: int, padding: Sequence[int], shape: Sequence[int]) -> View:

@@ -8,6 +8,7 @@ from torch.nn import functional
 from farm.compiler.graph import winograd
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.program import lower
+from farm.errors import FallbackWarning
 from farm.tuners.model.loading import backend_with
 from tests.support.lowered import lowered
 from tests.support.models import DEVICES, assert_compiles, assert_same, conv_net, in_tvm, transformer
@@ -46,6 +47,16 @@ def test_convolutions(device):
         ]
     )
     assert_compiles(model.eval().to(device), torch.randn(2, 8, 9, 11, device=device))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_explicit_padding_is_multiplied_by_a_weight_that_has_become_infinite(device):
+    model = nn.Sequential(nn.ZeroPad2d(1), nn.Conv2d(8, 8, 3, groups=8)).to(device)
+    compiled, x = in_tvm(model), torch.rand(1, 8, 6, 6, device=device) + 1
+    assert_same(compiled, model, x, tolerance=1e-2)
+    model[1].weight[0, 0, 0, 0] = torch.inf
+    with pytest.warns(FallbackWarning, match="not finite"):
+        assert assert_same(compiled, model, x, tolerance=1e-2).isnan().sum() == 11
 
 
 @pytest.mark.parametrize(("size", "padding", "m"), [((23, 21), 1, 4), ((9, 10), 0, 2)])
