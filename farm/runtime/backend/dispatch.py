@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd import forward_ad
 
 from farm.compiler.graph.nodes import UntraceableError
 from farm.compiler.graph.trace import DynamoGraph, GraphRunner, Traced, functional, is_weight, symbolic
@@ -80,6 +81,8 @@ class Dispatcher:
         self._dynamic = self._dynamic_version(examples)
 
     def __call__(self, *args: Any) -> Any:
+        if getattr(forward_ad, "_current_level", -1) >= 0:
+            return self._in_pytorch(args, "it is differentiated in forward mode")
         if self._fixed and (version := self._fixed.get(self._key(args))):
             return self._run(version, args)
         if self._dynamic:
@@ -93,6 +96,7 @@ class Dispatcher:
 
     def _key(self, args: Sequence[Any]) -> Hashable:
         numbers = [args[n].item() if isinstance(args[n], torch.Tensor) else args[n] for n in self._graph.numbers]
+        numbers = [x.hex() if type(x) is float else x for x in numbers]  # which tells 0 from -0, and NaN equals
         return (*numbers, *((args[n].shape, args[n].stride()) for n in self._non_weights))
 
     def _run(self, version: _Version, args: Sequence[Any]) -> Any:
@@ -146,7 +150,7 @@ class Dispatcher:
         """Returns the wrapper that `trace` makes for our compiler, or an equal one from the cache."""
 
         def compiler(traced: Traced) -> GraphRunner:
-            if needs_grad and (traced.changes_arguments or traced.is_random):
+            if needs_grad and (traced.changes_arguments or not traced.can_repeat):
                 raise UntraceableError("it trains; for inference, call eval() and use torch.no_grad()")
             return self._compiler(traced)
 

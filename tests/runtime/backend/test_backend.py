@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from farm.errors import FallbackWarning, InputError, MissError, MissWarning
 from farm.runtime.backend import compile_graph, graph_compiler
@@ -171,6 +172,32 @@ def test_random_numbers_are_drawn_as_in_eager():
             torch.manual_seed(1)
             results.append([form(x), form(x)])
     torch.testing.assert_close(*results)
+
+
+def test_a_users_random_operator_gets_the_gradient_of_the_call_that_was_made():
+    @torch.library.custom_op("farm_tests::noise", mutates_args=())
+    def noise(x: torch.Tensor) -> torch.Tensor:
+        return torch.rand_like(x)
+
+    noise.register_fake(torch.empty_like)
+    x = torch.ones(8, requires_grad=True)
+    with torch.enable_grad(), pytest.warns(FallbackWarning, match="trains"):
+        y = in_tvm(lambda x: x * noise(x.detach()))(x)
+        y.sum().backward()
+    assert torch.equal(x.grad, y)
+
+
+def test_forward_mode_gradients_are_eagers():
+    compiled, x = in_tvm(lambda x: x.sin() * 2), torch.randn(8)
+    compiled(x)
+    with forward_ad.dual_level(), pytest.warns(FallbackWarning, match="forward mode"):
+        tangent = forward_ad.unpack_dual(compiled(forward_ad.make_dual(x, torch.ones(8)))).tangent
+    torch.testing.assert_close(tangent, 2 * x.cos())
+
+
+def test_a_float_of_minus_zero_does_not_get_the_version_for_zero():
+    compiled = in_tvm(lambda x, scale: 1 / (x * scale))
+    assert [compiled(torch.ones(2), scale)[0] for scale in (1.0, 2.0, 0.0, -0.0)] == [1, 0.5, torch.inf, -torch.inf]
 
 
 def test_gradients_are_eagers():
