@@ -33,9 +33,10 @@ def prim_func(kernel: FusedKernel, device: str, *, subnormal_softmax: bool = Tru
     return func.with_attr("layout_free_buffers", kernel.weights) if kernel.weights and not kernel.variables else func
 
 
-def written_function(values: "KernelValues", body: tirx.Stmt) -> tirx.PrimFunc:
-    """Returns the function of a kernel whose loops are written out, and write its output through `values.store`."""
-    return tirx.PrimFunc([*values.variables, *values.parameters.values(), values.output], body).with_attrs(_ATTRIBUTES)
+def written_function(values: "KernelValues", body: tirx.Stmt, also_stored: Sequence[Any] = ()) -> tirx.PrimFunc:
+    """Returns the function of a kernel whose loops are written out. `also_stored` has its further results' buffers."""
+    parameters = [*values.variables, *values.parameters.values(), *also_stored, values.output]
+    return tirx.PrimFunc(parameters, body).with_attrs(_ATTRIBUTES)
 
 
 def keyed_functions(kernel: FusedKernel, device: str) -> Iterator[tirx.PrimFunc]:

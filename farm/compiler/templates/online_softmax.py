@@ -9,7 +9,7 @@ from tvm.script.ir_builder import tirx as T
 
 from farm.compiler.graph.elementary import ElementaryFunctions
 from farm.compiler.graph.kernel import FusedKernel
-from farm.compiler.graph.scalars import Expr, opaque, reinterpret
+from farm.compiler.graph.scalars import Expr, dtype_of, opaque, reinterpret
 from farm.compiler.graph.variables import shape_in_tir
 from farm.compiler.schedules.cpu.machine import CpuSpec
 from farm.compiler.templates.register_tile import (
@@ -83,7 +83,7 @@ class AttentionWriter:
 def across_lanes(combine: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
     """Returns the sum or the maximum of a vector's lanes. A maximum may miss a NaN, which the total shows."""
     while (lanes := vector.ty.dtype.lanes) > 1:
-        held = temporary(lanes)  # TVM would repeat a bound value's expression
+        held = temporary(lanes, dtype=dtype_of(vector).partition("x")[0])  # TVM would repeat a bound value's expression
         T.buffer_store(held, vector, [tirx.Ramp(0, 1, lanes)])
         low, high = (held[tirx.Ramp(at, 1, lanes // 2) if lanes > 2 else at] for at in (0, lanes // 2))
         vector = combine(low, high)

@@ -17,7 +17,8 @@ _ROUNDING = "llvm.x86.avx512bf16.cvtneps2bf16.512"
 _ROUNDING_LANES = 16
 
 
-def _declared(shape: Any, dtype: str, name: str) -> Any:
+def declared(shape: Any, dtype: str, name: str) -> Any:
+    """Declares a parameter, with a bfloat16 as its bits."""
     return tirx.decl_buffer(shape, "uint16" if dtype == "bfloat16" else dtype, name)
 
 
@@ -30,8 +31,8 @@ class TemplateValues(KernelValues):
     """Declares bfloat16 parameters as their bits, since TVM converts them slowly, and wrongly within a bound value."""
 
     def __init__(self, kernel: FusedKernel, machine: CpuSpec) -> None:
-        super().__init__(kernel, _declared, "cpu")
-        self.output = _declared(self.output.shape, str(self.output.dtype), "out")
+        super().__init__(kernel, declared, "cpu")
+        self.output = declared(self.output.shape, str(self.output.dtype), "out")
         self.lanes = machine.lanes(4)
         # The instruction takes a subnormal number for zero, as AMX does.
         self._has_rounding = {"amx", "bf16"} <= machine.features

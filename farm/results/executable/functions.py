@@ -55,9 +55,9 @@ def for_relax(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def buffer_shapes(kernel: FusedKernel, batched: PerItem | None) -> list[Shape]:
-    """Returns the shapes in which the kernel's function takes its inputs, and then that of its output."""
+    """Returns the shapes in which the kernel's function takes its inputs, and then those of its outputs."""
     own = batched.kernel if batched else kernel
-    shapes = [*map(parameter_shape, own.inputs), own.output.shape or (1,)]
+    shapes = [*map(parameter_shape, own.inputs), *(node.shape or (1,) for node in own.outputs)]
     if not batched:
         return shapes
     count: Any = kernel.variables[0]

@@ -123,14 +123,18 @@ class GraphWriter:
 
     def _call(self, kernel: FusedKernel) -> None:
         function, packers = self.module.function(kernel)
-        *shapes, result = buffer_shapes(kernel, item_form(kernel, self.module.hardware))
+        shapes = buffer_shapes(kernel, item_form(kernel, self.module.hardware))
         for size in kernel.variables:
             if size not in self._arguments:
                 self._arguments[size] = self.module.builder.emit(self._value_of(size).astype("int32"))
         arguments = [self._arguments[size] for size in kernel.variables]
         arguments += [self._buffer(view.node, shapes[n], packers.get(n)) for n, view in enumerate(kernel.inputs)]
-        kind = relax.TensorType(list(map(self._value_of, result)), dtype_name(kernel.output.dtype))
-        self._values[kernel.output] = self.module.builder.emit(relax.call_tir(function, arguments, kind))
+        results = zip(kernel.outputs, shapes[len(kernel.inputs) :], strict=True)
+        kinds = [relax.TensorType(list(map(self._value_of, shape)), dtype_name(x.dtype)) for x, shape in results]
+        emit = self.module.builder.emit
+        result = emit(relax.call_tir(function, arguments, kinds if kernel.also_stored else kinds[0]))
+        for n, node in enumerate(kernel.outputs):
+            self._values[node] = emit(relax.TupleGetItem(result, n)) if kernel.also_stored else result
 
     def _scan(self, node: Node, given: Mapping[Node | None, Any]) -> None:
         source = node.args[0]
