@@ -17,6 +17,7 @@ from farm.compiler.schedules.cpu.machine import CpuSpec
 from farm.compiler.templates import gpu_attention
 from farm.compiler.templates.attention import attention_functions
 from farm.compiler.templates.choice import template_for
+from farm.compiler.templates.row_passes import row_passes_function
 from farm.compiler.templates.streaming.function import streaming_function
 from farm.compiler.tir.build import BuiltFunction, apply_trace
 from farm.compiler.tir.packing import Scheduled, split
@@ -67,6 +68,8 @@ def schedule_kernel(
         return gpu_attention.gpu_attention_function(kernel, hardware.capability), {}
     if kernel.output.kind == "attention":
         return attention_functions(kernel, CpuSpec.of(target))
+    if kernel.also_stored:
+        return row_passes_function(kernel, CpuSpec.of(target)), {}
     template = template_for(kernel, hardware)
     if template and ("template" in candidate if candidate else template.serves_untuned):
         return template.functions(candidate or template.default)

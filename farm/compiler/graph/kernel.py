@@ -25,7 +25,7 @@ class FusedKernel:
     nodes: tuple[Node, ...]
     is_generic: bool = False  # whether its symbols are its variables, which are named by their positions
     splits_float32: bool = False  # whether its product may multiply float32 numbers as pairs of bfloat16
-    also_stored: tuple[Node, ...] = ()  # further results, which only the streaming template can write
+    also_stored: tuple[Node, ...] = ()  # further results, which only the templates for streaming and rows can write
 
     @property
     def output(self) -> Node:
@@ -94,12 +94,11 @@ class FusedKernel:
 
     @property
     def is_tunable(self) -> bool:
-        """Says whether tuning could pay. Copies, masks, lookups and Winograd's transforms leave nothing to tune."""
+        """Says whether tuning could pay. Copies, masks, lookups and loops without options leave nothing to tune."""
         copies = all(node.name in ("copy", "cast") for node in self.nodes)
         reads_floats = any(view.dtype.is_floating_point and typical(view.node.size) > 1 for view in self.inputs)
-        return reads_floats and not (
-            copies or self.is_lookup or self.is_hand_scheduled or self.output.kind == "attention"
-        )
+        has_no_options = self.is_hand_scheduled or self.output.kind == "attention" or self.also_stored
+        return reads_floats and not (copies or self.is_lookup or has_no_options)
 
     @property
     def is_product(self) -> bool:

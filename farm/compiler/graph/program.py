@@ -15,6 +15,7 @@ from farm.compiler.graph.importer import ImportedGraph, import_graph
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.merging import merge_products
 from farm.compiler.graph.nodes import Node, View, ancestry
+from farm.compiler.graph.quantising import with_quantising_joined
 from farm.compiler.graph.streamed import is_streamed
 from farm.hardware.classes import HardwareClass
 from farm.hardware.cpu import cpu_class
@@ -111,6 +112,8 @@ def lower(
     steps = fuse(merge_products(nodes, set(outputs), device) if merges else nodes, set(outputs))
     if merges and device == "cuda":
         steps = with_gated_pairs(steps, set(outputs))
+    if device == "cpu":
+        steps = with_quantising_joined(steps, set(outputs))
     splits = device == "cpu" and may_split_float32(hardware)
     return Program(graph, list(map(_split, steps)) if splits else steps, device)
 

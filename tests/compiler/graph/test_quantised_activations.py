@@ -30,7 +30,7 @@ def test_a_dynamic_layer_multiplies_integers_at_any_size_and_follows_its_weights
     for each in (x, torch.randn(3, 23, 72)):
         assert_same(compiled, model, each)
     (program,) = programs
-    assert len(program.kernels) == 3 and integer_products(program) == program.kernels[-1:]
+    assert len(program.kernels) == 2 and integer_products(program) == program.kernels[-1:]
     assert "amin" not in names_in(program)[0]
     for change in (model[0].weight.qdata.neg_, model[0].weight.scale.data.sqrt_, model[0].bias.data.exp_):
         change()
@@ -57,6 +57,69 @@ def test_layers_share_a_quantised_input_and_a_plain_one_keeps_its_weight():
     assert_same(compiled, model, torch.randn(5, 32))
     assert sum(names.count("quantize") for names in names_in(programs[0])) == 1
     assert [len(kernel.weights) for kernel in programs[0].kernels if kernel.is_product] == [1, 1, 1]
+
+
+class Block(nn.Module):
+    """Has a norm that a residual sum reads too, three layers of one input, and a fourth after attention."""
+
+    def __init__(self, norm, width, dtype, mapping):
+        super().__init__()
+        config = Int8DynamicActivationInt8WeightConfig(act_mapping_type=mapping)
+        self.norm = norm(width, dtype=dtype)
+        nn.init.normal_(self.norm.weight)
+        sizes = (width, 16), (width, 8), (width, 8), (16, width)
+        self.layers = nn.ModuleList(quantized(config, nn.Linear(*each, dtype=dtype)) for each in sizes)
+
+    def forward(self, x):
+        x = self.norm(x + 1)
+        heads = (layer(x).unflatten(2, (-1, 8)).transpose(1, 2) for layer in self.layers[:3])
+        attended = nn.functional.scaled_dot_product_attention(*heads, enable_gqa=True)
+        return x + self.layers[3](attended.transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize(
+    ("norm", "width", "dtype", "mapping", "dynamic"),
+    [
+        (nn.LayerNorm, 77, torch.float32, MappingType.SYMMETRIC, True),
+        (nn.RMSNorm, 64, torch.bfloat16, MappingType.SYMMETRIC, False),
+        (nn.LayerNorm, 40, torch.float32, MappingType.ASYMMETRIC, False),
+    ],
+)
+def test_a_norm_quantises_its_rows_and_layers_of_one_input_merge(norm, width, dtype, mapping, dynamic):
+    model = Block(norm, width, dtype, mapping).eval()
+    compiled, programs = with_programs(model, dynamic=dynamic)
+    x = torch.randn(3, 7, width).to(dtype)
+    x[0, 0, 3] = math.nan
+    tolerance = 0.01 if dtype == torch.float32 else 0.05  # a value may round to either integer
+    torch.testing.assert_close(compiled(x), model(x), atol=tolerance, rtol=tolerance, equal_nan=True)
+    ends = [kernel.output.name for kernel in programs[0].kernels if kernel.output.shape[-1] != 1]
+    assert len(ends) == 5 and ends[0] == ends[3] == "quantize" and len(integer_products(programs[0])) == 2
+
+
+def quantized_rows(x):
+    scale = x.abs().amax(-1, keepdim=True) / 127
+    return (x / scale).round().clamp(-128, 127).to(torch.int8), scale
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (2, 150, 61)])
+def test_rows_get_pytorchs_integers_and_scales(shape):
+    x = torch.randn(shape)
+    x[..., 1:2, 0], x[..., 2:3, -1], x[..., 3:4, -1] = -math.inf, math.nan, -9
+    compiled, programs = with_programs(quantized_rows)
+    torch.testing.assert_close(compiled(x), quantized_rows(x), rtol=0, atol=0, equal_nan=True)
+    assert len(programs[0].kernels) == 1
+
+
+def test_a_scale_that_another_row_or_an_earlier_step_reads_keeps_its_kernel():
+    def function(x):
+        scale = x.abs().amax(-1, keepdim=True) / 127
+        other = x.amax(-1, keepdim=True) / 127
+        early = other.T @ x
+        return early, *((x / each).round().clamp(-128, 127).to(torch.int8) for each in (scale.T, other)), scale
+
+    compiled, programs = with_programs(function, builds=False)
+    assert_same(compiled, function, torch.randn(8, 8))
+    assert not any(kernel.also_stored for kernel in programs[0].kernels)
 
 
 class Converted(nn.Module):

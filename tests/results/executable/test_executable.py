@@ -9,6 +9,7 @@ import pytest
 import torch
 import tvm
 import tvm_ffi
+from torchao.quantization import Int8DynamicActivationInt8WeightConfig
 from tvm import relax
 
 from farm.cli.build import build as build_command
@@ -23,6 +24,7 @@ from farm.tuners.model.loading import load_model, outputs_of
 from farm.tuners.model.tuner import TUNER as MODEL_TUNER
 from farm.tuners.protocol import Request, Site
 from tests.support import models
+from tests.support.quantised import quantized
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -273,3 +275,15 @@ def test_bad_input_writes_nothing(build, tmp_path, place, choices, error, messag
     with pytest.raises(error, match=message):
         build(place, **choices)
     assert [file.name for file in tmp_path.glob("[!.]*")] == ["pulled"]
+
+
+def quantised(rows=5):
+    layers = torch.nn.LayerNorm(24), torch.nn.Linear(24, 8)
+    return quantized(Int8DynamicActivationInt8WeightConfig(), *layers), (torch.randn(rows, 24),)
+
+
+@pytest.mark.parametrize("ranges", [{}, {"rows": (2, 9)}])
+def test_a_kernel_with_several_results_is_built(build, ranges):
+    (file,) = build(f"{__file__}:quantised", ranges=ranges).files  # which compares it with the model
+    (output,) = run(tvm.runtime.load_module(str(file)), [torch.randn(5, 24)])
+    assert output.shape == (5, 8) and output.isfinite().all()

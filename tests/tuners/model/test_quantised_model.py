@@ -26,7 +26,7 @@ def model():
 def test_each_kernel_and_the_whole_model_pass_their_checks(tmp_path):
     site = Site(cpu_class(1), Path(), tmp_path)
     *kernels, whole = TUNER.discover(Request("model", {}, {"model": f"{__file__}:model"}), site)
-    assert len(kernels) == 4
+    assert len(kernels) == 2
     for task in kernels:
         tuner = tuners()[task.workload["tuner"]]
         tuner.bench(task, site).load(task.stock[0], tuner.build(task, task.stock[0], site)).check()
