@@ -10,19 +10,20 @@ from tvm.tirx import PrimFunc
 from farm.compiler.executor.memory import borrowed, storage_address
 from farm.compiler.executor.weights import WeightCache, is_being_captured
 from farm.compiler.operators.catalog import Operator
-from farm.compiler.operators.pytorch import weight_offsets
+from farm.compiler.operators.pytorch import evaluate, weight_offsets
 from farm.compiler.tir.build import ALIGNMENT, BuiltFunction, Layout, Packer, usable
 from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.workloads import layout_free
 from farm.errors import InputError
+from farm.runtime.backend.gradients import with_gradients
 from farm.runtime.folder import PulledWinner
 
 
 class FunctionKernel:
     """Runs a tuned TVM function on torch tensors.
 
-    It takes the function's inputs in order and returns its outputs, or takes every parameter and fills the outputs. It
-    is for inference, so outputs carry no gradient.
+    It takes the function's inputs in order and returns its outputs, or takes every parameter and fills the outputs. A
+    backward pass through what it returns raises, since nothing knows the function's derivative.
     """
 
     def __init__(self, winner: PulledWinner, func: PrimFunc, built: BuiltFunction, device: torch.device) -> None:
@@ -52,11 +53,17 @@ class FunctionKernel:
             arguments.append(tensor.clone() if is_shared else tensor)
         self._main(*arguments)
         outputs = [_write_back(given[n], arguments[n]) if n in given else arguments[n] for n in self._outputs]
+        if _needs_gradient(tensors):
+            made = [n for n, x in enumerate(outputs) if self._outputs[n] not in given and x.is_floating_point()]
+            outputs = with_gradients(outputs, made, self._refuse_gradient, tensors) if made else outputs
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def refresh(self) -> None:
         """Packs the weights again at the next call, as `farm.refresh` does for all kernels."""
         self._cache.clear()
+
+    def _refuse_gradient(self, *_: torch.Tensor) -> None:
+        raise InputError(f"{self.name} is a TVM function, and has no backward pass; detach its result to go without")
 
     def _argument(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the tensor as the kernel takes it: packed, or contiguous and aligned. A weight's copy is cached."""
@@ -101,6 +108,7 @@ class OperatorKernel(FunctionKernel):
     ) -> None:
         super().__init__(winner, func, built, device)
         self._is_convolution = operator.is_convolution
+        self._in_pytorch = lambda *tensors: [evaluate(operator, *tensors)]
         self._has_rows = "batch" not in operator.shape  # then x may have several leading axes, which are flattened
         self._arguments = {
             name: Layout(shape, getattr(torch, dtype)) for name, (shape, dtype) in operator.arguments().items()
@@ -121,7 +129,12 @@ class OperatorKernel(FunctionKernel):
         x = usable(x.permute(0, 2, 3, 1) if self._is_convolution else x)  # convolutions are channels last
         output = self._layouts[-1].empty(self.device)
         self._main(x, *[self._argument(index, tensor) for index, tensor in enumerate(others, 1)], output)
-        return output.permute(0, 3, 1, 2) if self._is_convolution else output
+        output = output.permute(0, 3, 1, 2) if self._is_convolution else output
+        return with_gradients([output], [0], self._in_pytorch, tensors)[0] if _needs_gradient(tensors) else output
+
+
+def _needs_gradient(tensors: tuple[torch.Tensor, ...]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 def _with_scratch(built: BuiltFunction, device: torch.device) -> Callable:

@@ -74,6 +74,18 @@ def test_tensors_may_be_strided_misaligned_or_batched(dense, randn):
     torch.testing.assert_close(first, dense(x, weight))
 
 
+def test_an_op_has_pytorchs_gradients_and_a_function_refuses_to_give_any(folder, dense, randn):
+    x, weight = randn(2, 3, 32).requires_grad_(), randn(64, 32).requires_grad_()
+    ours, theirs = (
+        torch.autograd.grad(layer(x, weight).square().sum() + x.sum(), (x, weight))
+        for layer in (dense, functional.linear)
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-2, rtol=1e-4)
+    result, _ = farm.load(folder, "two_outputs")(randn(8, 33).requires_grad_())
+    with pytest.raises(farm.InputError, match="no backward pass"):
+        result.sum().backward()
+
+
 def test_weights_are_prepared_once_and_again_when_they_change(dense, randn, monkeypatch):
     x, weights = randn(6, 32), [misaligned(randn(64, 32)) for _ in range(2)]
     copies = []

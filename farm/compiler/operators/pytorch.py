@@ -50,7 +50,7 @@ def expected_output(operator: Operator, arguments: list[torch.Tensor]) -> torch.
 
     It is computed in float64, which is exact for integers and never uses TF32.
     """
-    output = _evaluate(operator, *(argument.double() for argument in arguments))
+    output = evaluate(operator, *(argument.double() for argument in arguments))
     output = output.round() if operator.is_integer else output
     output = output.to(getattr(torch, operator.output_dtype))
     return output.permute(0, 2, 3, 1).contiguous() if operator.is_convolution else output
@@ -81,7 +81,7 @@ def _float_baselines(operator: Operator, arguments: list[torch.Tensor]) -> list[
         variants.append(
             [*(image.contiguous(memory_format=torch.channels_last) for image in arguments[:2]), *others[1:]]
         )
-    return [partial(_evaluate, operator, *variant) for variant in variants]
+    return [partial(evaluate, operator, *variant) for variant in variants]
 
 
 def _has_integer_matmul(x: torch.Tensor, weight: torch.Tensor) -> bool:
@@ -96,7 +96,7 @@ def _integer_dense(operator: Operator, x: torch.Tensor, weight: torch.Tensor, *b
     return _activate(operator, product.add_(*bias) if bias else product)
 
 
-def _evaluate(
+def evaluate(
     operator: Operator, x: torch.Tensor, weight: torch.Tensor | None = None, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     shape = operator.shape
