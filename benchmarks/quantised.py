@@ -37,6 +37,7 @@ def main():
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"], help="of what is not quantised")
     parser.add_argument("--threads", type=int, help="default: the usable physical cores")
     parser.add_argument("--minutes", type=float, default=0, help="of tuning for each model")
+    parser.add_argument("--database", type=Path, help="a pulled folder to use instead of tuning")
     parser.add_argument("--rounds", type=int, default=12)
     parser.set_defaults(device="cpu")
     args = parser.parse_args()
@@ -58,7 +59,7 @@ def compare(case, scratch, args):
     # A process of its own, since a child would inherit this one's peak memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(save_reference, name, plain, scratch, has_onnx).result()
-    folder = args.minutes and tune("quantized", quantized, args, scratch)
+    folder = args.database or (args.minutes and tune("quantized", quantized, args, scratch))
     peers = [*PEERS, *[ONNX_RUNTIME] * has_onnx]
     contenders = [*peers, "farm, float32", "farm, defaults", *(["farm, tuned"] if folder else [])]
     prepare = partial(prepared, name, plain, quantized, folder, scratch, args.threads)
