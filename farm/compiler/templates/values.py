@@ -33,6 +33,7 @@ class TemplateValues(KernelValues):
     def __init__(self, kernel: FusedKernel, machine: CpuSpec) -> None:
         super().__init__(kernel, declared, "cpu")
         self.output = declared(self.output.shape, str(self.output.dtype), "out")
+        self._computed = [node for node in kernel.nodes if node.name != "by_heads"]  # which only moves the results
         self.lanes = machine.lanes(4)
         # The instruction takes a subnormal number for zero, as AMX does.
         self._has_rounding = {"amx", "bf16"} <= machine.features
@@ -48,9 +49,9 @@ class TemplateValues(KernelValues):
         `lanes` is the extent of the vectorised loop around it. Each value that follows from the anchor's is bound to
         a variable, or TVM would go through it again for each use.
         """
-        output, followers = self._kernel.output, {anchor}
+        output, followers = self._computed[-1], {anchor}
         self.known[anchor] = _bound(result)
-        for node in self._kernel.nodes:
+        for node in self._computed:
             if node is not anchor:
                 self.known[node] = self._value_of(node)
             if any(view.node in followers for view in node.operands()):
@@ -58,11 +59,17 @@ class TemplateValues(KernelValues):
                 self.known[node] = _bound(self.known[node](index))
         value = self.known[output](index)
         stored = self.bfloat16_bits(value, lanes) if output.dtype == torch.bfloat16 else value
-        T.buffer_store(self.output, stored.astype(str(self.output.dtype)), list(index))
+        T.buffer_store(self.output, stored.astype(str(self.output.dtype)), self._place_of(index))
+
+    def _place_of(self, index: Index) -> list[Expr]:
+        if self._kernel.output.name != "by_heads":
+            return list(index)
+        (row, column), width = index, self._kernel.output.shape[2]
+        return [column // width, row, column % width]
 
     def _value_of(self, node: Node) -> LazyValue:
         """Leaves out a last cast from float32 to bfloat16, which storing does."""
-        if node is self._kernel.output and node.name == "cast":
+        if node is self._computed[-1] and node.name == "cast":
             source = node.args[0]
             if (source.dtype, node.dtype) == (torch.float32, torch.bfloat16):
                 return self.read(source)
