@@ -115,6 +115,10 @@ class NodeExpressions:
 
         return value
 
+    def by_heads(self, node: Node, x: View, width: int) -> LazyValue:
+        """Lays a matrix out as [head, row, column], where each head has `width` of its columns."""
+        return lambda index: self._read(x)([index[1], index[0] * width + index[2]])
+
     def pad(self, node: Node, x: View, widths: Sequence[IntPair], fill: float) -> LazyValue:
         return self._padded(self._read(x), shape_in_tir(x.shape), widths, constant(fill, working_dtype(x.dtype)))
 

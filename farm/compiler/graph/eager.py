@@ -105,6 +105,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "gelu": lambda x, approximate: functional.gelu(x, approximate=approximate),
     "where": torch.where,
     "pad": lambda x, widths, value: functional.pad(x, [n for pair in reversed(widths) for n in pair], value=value),
+    "by_heads": lambda x, width: x.unflatten(1, (-1, width)).transpose(0, 1),
     "matmul": _matmul,
     "conv": _conv,
     "max_pool": _max_pool,

@@ -23,7 +23,7 @@ from farm.compiler.graph.aten_rules import PATTERNS, RULES, AtenCall, Attention,
 from farm.compiler.graph.aten_size_rules import TAKE_SIZES, with_size_as_tensor
 from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.eager_layouts import KERNEL_DTYPES, EagerLayouts, example_of, tensors_in
-from farm.compiler.graph.nodes import Node, UntraceableError, View, inverse, memory_order
+from farm.compiler.graph.nodes import Node, Shape, UntraceableError, View, inverse, memory_order
 from farm.compiler.graph.quantised_weights import within_four_bits
 from farm.compiler.graph.sizes import UndecidedSizeError, sizes_in
 from farm.compiler.graph.symbols import SymbolTable
@@ -40,6 +40,11 @@ _READS_NO_VALUES = ("_like", "new_empty", "new_full", "new_ones", "new_zeros", "
 _OVERWRITES = ("fill.Scalar", "zero.default")
 # Tracing declares these operators' statistics as float32, and their kernels return them in half precision.
 _DECLARED_WIDER = ("_native_batch_norm_legit_functional", "_batch_norm_with_update_functional")
+
+_TO_NHWC = (0, 2, 3, 1)
+# PyTorch has kernels of these for both layouts of an image.
+_ON_IMAGES = {"convolution", "avg_pool2d", "_adaptive_avg_pool2d", "channel_shuffle"}
+_ON_IMAGES |= {"_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"}
 
 
 @dataclass(frozen=True)
@@ -59,22 +64,34 @@ class ImportedGraph:
 
 
 def import_graph(
-    module: fx.GraphModule, weights: Sequence[bool], kind: str | None, attention: Attention | None, standalone: bool
+    module: fx.GraphModule,
+    weights: Sequence[bool],
+    kind: str | None,
+    attention: Attention | None,
+    standalone: bool,
+    channels_last: bool,
 ) -> ImportedGraph:
     """Imports `module`. `weights` marks its static arguments, and `kind` is the kind of device to lower for.
 
     Outputs have the strides and aliases that they have in eager mode, unless the graph is `standalone`: then they are
-    contiguous.
+    contiguous. The operators that stay in PyTorch get eager mode's strides too, except with `channels_last` for those
+    on images that have kernels for that layout.
     """
-    return _Importer(module, weights, kind, attention).run(standalone)
+    return _Importer(module, weights, kind, attention, channels_last).run(standalone)
 
 
 class _Importer:
     """Imports one ATen graph, one FX node at a time."""
 
     def __init__(
-        self, module: fx.GraphModule, weights: Sequence[bool], kind: str | None, attention: Attention | None
+        self,
+        module: fx.GraphModule,
+        weights: Sequence[bool],
+        kind: str | None,
+        attention: Attention | None,
+        channels_last: bool,
     ) -> None:
+        self._channels_last = channels_last
         self._module, self._weights, self._attention = module, weights, attention
         devices = [x.device for node in module.graph.nodes for x in tensors_in(node.meta.get("val"))]
         self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
@@ -216,6 +233,9 @@ class _Importer:
 
         A static call that is not a view takes its operands as they are.
         """
+        if self._channels_last and not static and _takes_channels_last(node):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._as_channels_last)
+            return self._in_pytorch(node, str(node.target), node.target, args, kwargs, False, _TO_NHWC)
         convert = self._values.__getitem__ if static and not node.target.is_view else self._eager.operand
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), convert)
         function = _copied(node.target) if node.target.is_view else node.target
@@ -226,8 +246,17 @@ class _Importer:
             self._effects.append(result.node)
         return result
 
-    def _in_pytorch(self, node: fx.Node, name: str, function: Any, args: Any, kwargs: Any, static: bool) -> View:
-        """Adds a PyTorch node for `node`'s result, stored in eager mode's memory order.
+    def _as_channels_last(self, node: fx.Node) -> Any:
+        """Returns an image or a filter with its channels innermost, and any other operand as eager mode has it."""
+        view = self._values[node]
+        if not isinstance(view, View) or len(view.shape) != len(_TO_NHWC):
+            return self._eager.operand(node)
+        return self._build.contiguous(view.permute(_TO_NHWC)).permute(inverse(_TO_NHWC))
+
+    def _in_pytorch(
+        self, node: fx.Node, name: str, function: Any, args: Any, kwargs: Any, static: bool, order: Shape | None = None
+    ) -> View:
+        """Adds a PyTorch node for `node`'s result, stored in that memory `order`, or else in eager mode's.
 
         `name` becomes the node's name, which stored model keys hash, so the callers' names must not change.
         """
@@ -238,7 +267,7 @@ class _Importer:
         if example.layout != torch.strided or not all(map(self._symbols.can_express, example.shape)):
             raise UntraceableError(f"{name} gives a tensor that is sparse, or whose shape depends on the data")
         shape, strides, _ = self._symbols.placement(example)
-        order = memory_order(shape, strides)
+        order = order or memory_order(shape, strides)
         made.shape, made.dtype = tuple(shape[axis] for axis in order), example.dtype
         made.static = static and not sizes_in(shape)
         made.order = None if order == tuple(sorted(order)) else order
@@ -248,6 +277,14 @@ class _Importer:
         """Returns an output of a standalone graph, which is contiguous and written by a kernel."""
         view = self._values[node]
         return view if view.is_contiguous and view.node.kind != "pytorch" else self._build.copy(view)
+
+
+def _takes_channels_last(node: fx.Node) -> bool:
+    """Says whether the call makes an image of floats from another, neither of them empty, in either layout."""
+    if node.target.namespace != "aten" or node.target.overloadpacket.__name__ not in _ON_IMAGES:
+        return False
+    images = example_of(node), example_of(node.args[0])
+    return all(x.dim() == len(_TO_NHWC) and x.is_floating_point() and type(n := x.numel()) is int and n for x in images)
 
 
 def _is_computed_bytes(value: Any) -> bool:

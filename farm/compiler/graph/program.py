@@ -11,6 +11,7 @@ from torch import fx
 from farm.canonical import Json, digest
 from farm.compiler.graph.aten_rules import Attention
 from farm.compiler.graph.fusion import fuse, with_gated_pairs
+from farm.compiler.graph.head_layout import with_heads_major
 from farm.compiler.graph.importer import ImportedGraph, import_graph
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.merging import merge_products
@@ -93,18 +94,23 @@ def lower(
     *,
     attention: Attention | None = "fused",
     merges: bool = True,
+    heads_major: bool = False,
+    channels_last: bool = False,
     device: str | None = None,
     standalone: bool = False,
     hardware: HardwareClass | None = None,
 ) -> Program:
     """Lowers `module`, a functional ATen graph. `weights` says which of its arguments seldom change.
 
-    `attention` says where attention runs, and `merges` whether dense layers with one input become one. Their
-    defaults are what serves untuned. `device` is the kind to lower for, by default that of the graph's tensors. A
-    `standalone` program's outputs are contiguous, and not laid out as in eager mode. `hardware` is the class that will
-    run it, if that is not this machine's.
+    `attention` says where attention runs, and `merges` whether dense layers with one input become one. With
+    `heads_major`, a CPU's dense layers store attention's operands head by head. With `channels_last`, PyTorch's
+    operators on images take and give them as our kernels store them. The defaults are what serves untuned.
+
+    `device` is the kind to lower for, by default that of the graph's tensors. A `standalone` program's outputs are
+    contiguous, and not laid out as in eager mode. `hardware` is the class that will run it, if that is not this
+    machine's.
     """
-    graph = import_graph(module, weights, device, attention, standalone)
+    graph = import_graph(module, weights, device, attention, standalone, channels_last)
     outputs = [view.node for view in graph.outputs if isinstance(view, View)]
     live = set(ancestry([*outputs, *graph.effects]))
     nodes = [node for node in graph.nodes if node in live and not node.static and node.kind != "input"]
@@ -113,14 +119,16 @@ def lower(
     if merges and device == "cuda":
         steps = with_gated_pairs(steps, set(outputs))
     if device == "cpu":
+        steps = with_heads_major(steps, set(outputs)) if heads_major else steps
         steps = with_quantising_joined(steps, set(outputs))
     splits = device == "cpu" and may_split_float32(hardware)
     return Program(graph, list(map(_split, steps)) if splits else steps, device)
 
 
 def way_of(candidate: Json) -> dict[str, Any]:
-    """Returns the options of `lower` for a whole model's candidate."""
-    return {"attention": candidate["attention"], "merges": candidate.get("merges", False)}
+    """Returns the options of `lower` for a whole model's candidate. A choice that it does not name is off."""
+    choices = {name: candidate.get(name, False) for name in ("merges", "heads_major", "channels_last")}
+    return {"attention": candidate["attention"], **choices}
 
 
 def may_split_float32(hardware: HardwareClass | None = None) -> bool:

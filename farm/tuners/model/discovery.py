@@ -1,7 +1,7 @@
 """Finds a model's tasks: one for each distinct kernel, and one for the whole model, which waits for those."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -30,6 +30,9 @@ _WAYS: list[Candidate] = [
     {"attention": "fused"},
     {"attention": "pytorch"},
     {"attention": "tvm"},
+    {"attention": "fused", "merges": True, "heads_major": True},
+    {"attention": "fused", "merges": True, "channels_last": True},
+    {"attention": "fused", "merges": True, "heads_major": True, "channels_last": True},
 ]
 # On a GPU, the backend itself times the alternatives for each product and for attention. The second way is that of an
 # executable, and is tried only where no fused kernel of ours takes the model's attention.
@@ -120,8 +123,11 @@ def _whole_task(
 ) -> Task:
     """Makes the whole model's task. Its candidates are those of the ways that give different programs."""
     keys = [program.key for program in known_as]
-    # Of ways that give the same programs, the last names them, since it says the least.
-    candidates = list({tuple(x.key for x in ran): way for way, ran in runs}.values())
+    alike: dict[tuple[str, ...], list[Candidate]] = defaultdict(list)
+    for way, ran in runs:
+        alike[tuple(program.key for program in ran)].append(way)
+    # Of ways that give the same programs, the one that says the least names them, and of those the last.
+    candidates = [min(reversed(ways), key=len) for ways in alike.values()]
     workload = Workload(
         key=digest([TUNER_NAME, keys]),
         tuner=TUNER_NAME,

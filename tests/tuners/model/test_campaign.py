@@ -67,7 +67,7 @@ def test_records_put_pytorch_beside_each_kernel_and_model(tuned):
     assert baselines == {("metaschedule", "pytorch"), ("relax", "eager")}
     (whole,) = (final for final in finals if final["name"] == "transformer")
     assert {finalist["candidate"]["attention"] for finalist in whole["finalists"]} <= {"fused", "tvm", "pytorch"}
-    assert sum(final["name"].startswith("transformer/matmul") for final in finals) == 4  # of five calls, and two merged
+    assert sum(final["name"].startswith("transformer/matmul") for final in finals) == 5  # two of them merged
     assert all(("untuned" in final) == (final["tuner"] == "relax") for final in finals)
 
 
