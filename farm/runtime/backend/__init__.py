@@ -20,6 +20,10 @@ def compile_graph(
     Inductor, and changes nothing here.
     """
     checked = parse_options(options or {})
+    from farm.runtime.backend.opaque_layers import left_to_pytorch
+
+    if checked.keep_pytorch and (in_pytorch := left_to_pytorch(graph)):
+        return in_pytorch
     import_tvm()
     from farm.runtime.backend.dispatch import Dispatcher
     from farm.runtime.backend.graph_compiler import GraphCompiler

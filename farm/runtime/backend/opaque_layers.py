@@ -1,0 +1,96 @@
+"""Leaves a model to PyTorch if its layers are *opaque*, as those from `torch.ao.quantization.quantize_dynamic` are.
+
+Dynamo cannot trace such a layer, and breaks the graph at each. The fragments between them are too small to gain what
+calling them costs, and Dynamo's own work at each break slows the model down too.
+
+A backend can have Dynamo skip a frame, but that marks the code for good, so a float model of the same class would no
+longer be compiled. This changes only what `torch.compile` made for the one model.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+from torch import fx, nn
+from torch._dynamo import eval_frame
+from torch.ao.nn import quantized
+
+_OPAQUE = (quantized.Linear, quantized.dynamic.LSTM, quantized.dynamic.GRU)
+_PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "einsum", "conv1d", "conv2d")
+
+# The models that `_stop_compiling` need not look at again, by their ids, since a module may have no hash.
+_worth_compiling: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+
+
+def left_to_pytorch(graph: fx.GraphModule) -> Callable[..., Any] | None:
+    """Returns the function that runs a fragment of such a model in PyTorch, or None if the graph is worth compiling.
+
+    Call it within Dynamo's call of the backend.
+    """
+    called, owner = _running_modules()
+    if _is_all_opaque(owner) and _can_stop_compiling(owner):
+        _report()
+
+        def run(*args: Any) -> Any:  # Dynamo reuses the fragment for other models, without calling the backend again
+            _stop_compiling(_running_modules()[1])
+            return graph.forward(*args)
+
+        return run
+    has_product = any(getattr(node.target, "__name__", node.target) in _PRODUCTS for node in graph.graph.nodes)
+    if has_product or not any(map(_has_opaque_layers, (*called[-1:], owner))):
+        return None
+    _report()
+    return graph.forward
+
+
+def _running_modules() -> tuple[list[nn.Module], nn.Module | None]:
+    """Returns the modules being called within `torch.compile`'s function, from the inside out, and its own if any."""
+    called, frame, file = [], inspect.currentframe(), nn.Module._call_impl.__code__.co_filename
+    while frame and (frame.f_code.co_name, frame.f_code.co_filename) != ("compile_wrapper", eval_frame.__file__):
+        if (frame.f_code.co_name, frame.f_code.co_filename) == ("_call_impl", file):
+            called.append(frame.f_locals["self"])
+        frame = frame.f_back
+    if frame is None:
+        return [], None
+    caller = frame.f_back
+    return called, caller.f_locals.get("self") if caller and caller.f_code.co_filename == file else None
+
+
+def _has_opaque_layers(model: nn.Module | None) -> bool:
+    return model is not None and any(isinstance(module, _OPAQUE) for module in model.modules())
+
+
+def _is_all_opaque(model: nn.Module | None) -> bool:
+    """Says whether it has opaque layers, and no other matrix of weights than an embedding's."""
+    if model is None or not _has_opaque_layers(model):
+        return False
+    layers = (module for module in model.modules() if not isinstance(module, nn.Embedding))
+    return all(weight.dim() < 2 for layer in layers for weight in layer.parameters(recurse=False))
+
+
+def _can_stop_compiling(owner: nn.Module | None) -> bool:
+    """Says whether the model came from `torch.compile(model)` or `model.compile()`."""
+    return isinstance(owner, eval_frame.OptimizedModule) or getattr(owner, "_compiled_call_impl", None) is not None
+
+
+def _stop_compiling(owner: nn.Module | None) -> None:
+    """Has a compiled model's later calls go round Dynamo, if all its layers are opaque."""
+    if owner is None or not _can_stop_compiling(owner) or id(owner) in _worth_compiling:
+        return
+    if not _is_all_opaque(owner):
+        _worth_compiling[id(owner)] = owner
+    elif isinstance(owner, eval_frame.OptimizedModule):
+        owner.forward = owner._orig_mod.__call__
+    else:
+        owner._compiled_call_impl = None
+
+
+@cache
+def _report() -> None:
+    logging.getLogger("farm").warning(
+        "farm leaves layers from torch.ao.quantization, and the operators between them, to PyTorch, since Dynamo "
+        "cannot trace them. Quantise the model with torchao instead"
+    )
