@@ -6,7 +6,8 @@ The passes run in this order, and `program.lower` runs the second and third:
 2. `importer` turns that into a graph of `nodes`. A node is one operation, whose result is a contiguous buffer, and a
    view is a strided window on such a buffer. For each ATen call the importer runs a rule, which is a function that adds
    the equivalent nodes through `builder`. A call that no rule takes stays in PyTorch.
-3. `fusion` groups the nodes into kernels (`kernel`).
+3. `merging` joins dense layers of one input, and `fusion` groups the nodes into kernels (`kernel`). On a CPU,
+   `head_layout` may then store a layer's result in another order, and `quantising` joins the kernels that quantise.
 4. `primfunc` writes a kernel as a TVM function, from the expressions in `compute` and `pointwise`. `scalars`,
    `operands` and `sums` keep TVM from changing their values. Arranging its loops is left to `farm.compiler.schedules`,
    or `farm.compiler.templates` writes them.
