@@ -98,16 +98,16 @@ class ChangedBinary:
     """Takes the program's grid, and launches a binary with changed constants on the grid that goes with those."""
 
     def __init__(self, binary: Any, grid_change: Callable[[Any], tuple[int, ...]]) -> None:
-        self._binary, self._grid_change = binary, cache(grid_change)
+        self.binary, self._grid_change = binary, cache(grid_change)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_binary"), name)
+        return getattr(object.__getattribute__(self, "binary"), name)
 
     def __getitem__(self, grid: Any) -> Any:
-        return self._binary[self._grid_change(tuple(grid))]
+        return self.binary[self._grid_change(tuple(grid))]
 
     def run(self, x: int, y: int, z: int, *rest: Any) -> Any:
-        return self._binary.run(*self._grid_change((x, y, z)), *rest)
+        return self.binary.run(*self._grid_change((x, y, z)), *rest)
 
 
 class StockBinary:

@@ -37,7 +37,11 @@ class Signer:
         grid = kwargs.get("grid")
         return (
             *[(type(v), v) if type(v) in _PLAIN else _layout(v, storages) for v in args],
-            *[(name, _layout(v, storages)) for name, v in kwargs.items() if name not in _NOT_ARGUMENTS],
+            *[
+                (name, (type(v), v) if type(v) in _PLAIN else _layout(v, storages))
+                for name, v in kwargs.items()
+                if name not in _NOT_ARGUMENTS
+            ],
             self._sizes(grid, args, kwargs),
         )
 
@@ -68,12 +72,12 @@ def launch_digest(launch: Launch) -> str:
 
 def _layout(value: Any, storages: dict[Any, tuple[int, int]]) -> Any:
     """Describes one argument. `storages` has the index and the first tensor's address of each storage seen so far."""
+    if type(value) in _PLAIN:
+        return type(value), value  # 1, 1.0 and True are equal, but compile differently
     if hasattr(value, "storage_offset"):
         address = value.data_ptr()
         index, first = storages.setdefault(value.untyped_storage(), (len(storages), address))
         return value.dtype, value.shape, value.stride(), address % _ALIGNMENT, index, address - first
-    if type(value) in _PLAIN:
-        return type(value), value  # 1, 1.0 and True are equal, but compile differently
     if isinstance(value, tuple | list):
         return tuple(_layout(item, storages) for item in value)
     if hasattr(value, "block_shape") and dataclasses.is_dataclass(value):  # a tensor descriptor

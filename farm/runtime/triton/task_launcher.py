@@ -13,6 +13,7 @@ from farm.runtime.triton.fitting import prevented_launch
 from farm.runtime.triton.intercept import Arguments, Keywords, ensure_benchmark
 from farm.runtime.triton.launch import Launch, Launcher
 from farm.runtime.triton.own_work import own_work
+from farm.runtime.triton.repeating import repeating
 from farm.runtime.triton.signatures import Signature, Signer, signature_digest
 
 # For each task. A program may pass another scalar, such as a seed, at every launch.
@@ -111,7 +112,9 @@ class TaskLauncher:
                 reasons.append(f"it cannot launch: {error}")
                 continue
             self._note_success(launch, option)
-            self._remember(launch, signature, option.run, is_best=not reasons)
+            has_grid = signature[-1] is not None and not launch.kwargs.get("warmup")
+            run = repeating(launch, option.candidate, option.run, result) if has_grid else option.run
+            self._remember(launch, signature, run, is_best=not reasons)
             return result
         self._report(launch, reasons[0], stock.description(launch))
         self._stock, self._has_run = self._stock or stock.stock_launcher(launch), True

@@ -2,8 +2,11 @@
 
 import pytest
 
+from farm.hardware.classes import parse_class
 from farm.hardware.gpus import visible_gpus
 from tests.support.triton.worker import JOBS, worker
+
+H100 = parse_class("cuda-h100-80gb-hbm3-sm90")
 
 
 def folder(path, function, shape, block, listed=1, released=False, name="winners", **entry):
@@ -109,3 +112,10 @@ def test_on_a_gpu_a_bucket_is_checked_and_shared_memory_is_a_limit(tmp_path):
         winners = gpu.pull(tmp_path / "winners", [(task, task.stock[0] | change)])
         for n in (1024, 4096):
             assert gpu.serve(winners, "predicted.py:gram_stages", winners, n)[0] == (True, stages)
+
+
+@pytest.mark.parametrize(("changes", "rows", "programs"), [({}, 4, 9), ({"BM": 2, "grid[0]": "m/BM"}, 2, 18)])
+def test_a_plain_kernels_later_launches_go_straight_to_the_same_binary(changes, rows, programs):
+    launches, counts = worker(H100).run("recorded.py:repeated", H100, {"num_warps": 2, "num_stages": 3} | changes)
+    assert launches == [(2, (programs, 1, 1), [f"tensor {n}", f"tensor {n + 1}", 12, 20, rows, 8]) for n in (0, 2, 4)]
+    assert counts == [0, 1]

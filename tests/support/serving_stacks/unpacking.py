@@ -41,7 +41,8 @@ def unpack(to):
         subprocess.run([*download, *any_python, *RELEASES], check=True)
         for project, files in FILES.items():
             with zipfile.ZipFile(next(Path(wheels).glob(f"{project}-*.whl"))) as wheel:
-                wheel.extractall(to, files)
+                shipped = [name for name in wheel.namelist() if name.startswith(f"{_VLLM_MOE}/configs/")]
+                wheel.extractall(to, [*files, *shipped])
             (to / project / "__init__.py").write_text(f"import stand_ins.for_{project}\n")
 
 
