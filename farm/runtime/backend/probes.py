@@ -1,6 +1,8 @@
 """Makes other inputs for a graph's check, since a first call is often a warm-up on zeros that any kernel gets right."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -47,19 +49,32 @@ def with_values(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return made
 
 
-def asserted_inputs(module: fx.GraphModule) -> list[bool]:
+def asserted_inputs(module: fx.GraphModule, replayed: Collection[fx.Node] = ()) -> list[bool]:
     """Says for each argument of an ATen graph whether a probe of it could fail an assertion, as a bad index does.
 
-    On a CPU that raises an exception. On a GPU it makes the device unusable for the whole process.
+    On a CPU that raises an exception. On a GPU it makes the device unusable for the whole process. The results of
+    the `replayed` calls do not depend on their operands.
     """
-    asserted = asserted_nodes(module)
+    asserted = _asserted_nodes(module, replayed)
     return [node in asserted for node in module.graph.find_nodes(op="placeholder")]
 
 
-def asserted_nodes(module: fx.GraphModule) -> set[fx.Node]:
+def asserted_results(module: fx.GraphModule, replayed: Collection[fx.Node]) -> set[tuple[Any, torch.dtype]]:
+    """Returns the operator and the dtype of each result of the `replayed` calls of which the same holds."""
+    found = set()
+    for node in _asserted_nodes(module, replayed):
+        call, value = node, node.meta.get("val")
+        while call.target is operator.getitem:
+            call = call.args[0]
+        if call in replayed and torch.is_tensor(value):
+            found.add((call.target, value.dtype))
+    return found
+
+
+def _asserted_nodes(module: fx.GraphModule, replayed: Collection[fx.Node]) -> set[fx.Node]:
     """Returns the nodes whose values could lead to a failed assertion."""
     asserted: set[fx.Node] = set()
-    for node in reversed(module.graph.nodes):
+    for node in (node for node in reversed(module.graph.nodes) if node not in replayed):
         if node in asserted or _name(node).startswith(_ASSERTING):
             asserted.update(node.all_input_nodes)
         elif hasattr(node.target, "tags") and torch.Tag.pointwise not in node.target.tags and not _embeds_input(node):

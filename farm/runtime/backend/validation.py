@@ -17,7 +17,7 @@ from farm.compiler.graph.trace import GraphRunner, Traced
 from farm.measure.interleaved import Timings, time_interleaved
 from farm.runtime.backend.dispatch import report_fallback
 from farm.runtime.backend.guided_rounding import Guide, guide_for
-from farm.runtime.backend.probes import asserted_inputs, asserted_nodes, probe_inputs
+from farm.runtime.backend.probes import asserted_inputs, asserted_results, probe_inputs
 from farm.runtime.backend.rounding import NoisyRuns, typical_magnitude
 from farm.runtime.backend.user_operators import RecordedRun, user_calls
 from farm.runtime.timing.timer import start_up
@@ -38,14 +38,15 @@ def traced_disagreement(runner: GraphRunner, traced: Traced, recorded: RecordedR
     eager, inputs = traced.eager, traced.inputs
     fixed = [is_weight or not torch.is_tensor(x) for is_weight, x in zip(traced.weights, inputs, strict=True)]
     gpus = list({x.device for x in _examples(traced) if x.is_cuda})
+    calls = user_calls(traced.module)
     if gpus:
-        fixed = [a or b for a, b in zip(fixed, asserted_inputs(traced.module), strict=True)]
+        fixed = [a or b for a, b in zip(fixed, asserted_inputs(traced.module, calls), strict=True)]
     guide = guide_for(runner, traced.module, _tolerance) if isinstance(runner, Executor) else None
-    if user_calls(traced.module):
+    if calls:
         recorded = recorded or torch.random.fork_rng(gpus)(RecordedRun)(traced.module, inputs)
-        asserted = {node.target for node in asserted_nodes(traced.module)} if gpus else set()
+        asserted = asserted_results(traced.module, calls) if gpus else set()
         pairs = zip(recorded.results, recorded.result_operators, strict=True)
-        fixed += [not torch.is_tensor(x) or operator in asserted for x, operator in pairs]
+        fixed += [not torch.is_tensor(x) or (operator, x.dtype) in asserted for x, operator in pairs]
         inputs, guide = [*inputs, *recorded.results], guide and _replayed_guide(guide, recorded)
         runner, eager = recorded.replayed(runner), recorded.replayed(lambda args: traced.module(*args))
     if traced.is_random:  # each run then draws the numbers that the real call will

@@ -13,7 +13,8 @@ from farm.compiler.tir import toolchain as kernel_toolchain
 from farm.errors import FallbackWarning
 from farm.hardware.classes import parse_class
 from farm.runtime.backend import graph_compiler
-from farm.runtime.backend.probes import asserted_inputs
+from farm.runtime.backend.probes import asserted_inputs, asserted_results
+from farm.runtime.backend.user_operators import user_calls
 from farm.runtime.backend.validation import disagreement
 from farm.runtime.backend.winners import ProgramWinners, TimedWinner
 from tests.support.models import DEVICES, assert_same, in_tvm, operators_run
@@ -169,6 +170,17 @@ def test_a_graph_with_a_users_operator_is_checked_on_both_sides_of_it(monkeypatc
     assert CALLS == [2, 3, 2, 3]
     torch.testing.assert_close((first, second), (torch.zeros_like(x), function(x)))
     assert any("disagrees" in str(x.message) for x in caught) == ("tanh" in operators_run(compiled, x)) == bool(fault)
+
+
+def test_only_the_indices_that_a_users_operator_gives_stay_as_they_are_on_a_gpu():
+    def function(x):
+        values, order = ranked(x.sin(), 2.0)
+        return values[order]
+
+    module = make_fx(function, tracing_mode="fake")(torch.randn(5))
+    (call,) = user_calls(module)
+    assert asserted_inputs(module) == [True] and asserted_inputs(module, [call]) == [False]
+    assert asserted_results(module, [call]) == {(call.target, torch.int64)}
 
 
 def test_a_record_vouches_only_for_the_graph_that_was_checked(doubling, monkeypatch):
