@@ -46,9 +46,9 @@ class Layers(torch.nn.Module):
         self.scale, self.bias = (torch.nn.Parameter(x, requires_grad=False) for x in (scale, bias))
 
     def forward(self, *inputs):
-        """Returns the first result, and the last row of each other one, without which it would not be computed."""
+        """Returns the first result, and something of each other one, without which it would not be computed."""
         results = (self.layer(x, w) for x, w in zip(inputs, self.weights, strict=True))
-        return [next(results), *(y[-1].clone() for y in results)]
+        return [next(results), *(-y[-1] for y in results)]
 
     def layer(self, x, weight):
         if x.is_floating_point():

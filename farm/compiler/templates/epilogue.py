@@ -8,10 +8,12 @@ from tvm.script.ir_builder import tirx as T
 
 from farm.compiler.graph.scalars import Expr
 from farm.compiler.templates.matrices import Matrices
+from farm.compiler.templates.packing import CACHE_LINE
 from farm.compiler.templates.register_tile import (
     addressed_temporary,
     in_sized_vectors,
     named,
+    prefetch,
     temporary,
     when,
 )
@@ -77,6 +79,10 @@ class Epilogue:
                     in_sums = named(item.sums_row + row + tirx.Select(row >= item.moved, item.moved_by, 0))
                     with matrices.result_row(named(item.first + row)) as place:
                         in_sized_vectors(columns, values.lanes, partial(store, in_sums, place))
+                        self._after_row(item, place)
+
+    def _after_row(self, item: Item, place: list[Expr]) -> None:
+        """Does whatever follows the store of the row that has this `place`."""
 
 
 class OverlappedEpilogue(Epilogue):
@@ -101,6 +107,14 @@ class OverlappedEpilogue(Epilogue):
         count = named(tirx.min(rows, previous.count - start))
         self._store(previous, start, count)
         T.buffer_store(self._stored, start + count, [0])
+
+    def _after_row(self, item: Item, place: list[Expr]) -> None:
+        """Prefetches what the row needs in the next panel. The rows lie too far apart for the hardware to do that."""
+        matrices, width = self._matrices, self._width
+        for column in range(0, width, CACHE_LINE // self._values.output.dtype.itemsize):
+            index, _ = matrices.result_index(item.matrix, place, (item.panel + 1) * width + column)
+            for element in self._values.streamed_at(index):
+                prefetch(element)
 
     def finish_previous(self) -> None:
         self.go_on(self._rows)

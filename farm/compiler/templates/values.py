@@ -61,6 +61,13 @@ class TemplateValues(KernelValues):
         stored = self.bfloat16_bits(value, lanes) if output.dtype == torch.bfloat16 else value
         T.buffer_store(self.output, stored.astype(str(self.output.dtype)), self._place_of(index))
 
+    def streamed_at(self, index: Index) -> list[Expr]:
+        """Returns the result's element at an index, and that of each operand as large as it, such as a residual."""
+        shape = self._computed[-1].shape
+        operands = {view for node in self._computed if node.kind == "pointwise" for view in node.operands()}
+        residuals = (x for x in self.parameters if x in operands and x.shape == shape and x.is_whole)
+        return [self.output[tuple(self._place_of(index))], *(self.element(view, index) for view in residuals)]
+
     def _place_of(self, index: Index) -> list[Expr]:
         if self._kernel.output.name != "by_heads":
             return list(index)
