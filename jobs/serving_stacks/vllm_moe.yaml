@@ -18,15 +18,16 @@ workloads:
         tokens: [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096]
     space:
       BLOCK_SIZE_M: [16, 32, 64, 128]
-      BLOCK_SIZE_N: [64, 128, 256]
+      BLOCK_SIZE_N: [32, 64, 128, 256]
       BLOCK_SIZE_K: [64, 128, 256]
       GROUP_SIZE_M: [1, 16]
       num_warps: [4, 8]
-      num_stages: [3, 4, 5]
+      num_stages: [2, 3, 4, 5]
       constraints:
-        - tokens // 64 <= BLOCK_SIZE_M <= max(16, tokens)
+        - tokens // 128 <= BLOCK_SIZE_M <= max(16, tokens // 2)
+        - BLOCK_SIZE_N >= 64 or tokens <= 8
         - BLOCK_SIZE_M == 16 or BLOCK_SIZE_N >= 128 and BLOCK_SIZE_K <= 128
-        - BLOCK_SIZE_M >= 64 or BLOCK_SIZE_K >= 128
+        - num_stages > 2 or tokens > 64
         - (num_warps == 8) == (BLOCK_SIZE_M * BLOCK_SIZE_N >= 16384)
         - (BLOCK_SIZE_M + BLOCK_SIZE_N) * BLOCK_SIZE_K * num_stages <= 228 * 1024
         - GROUP_SIZE_M == 1 or tokens > 64
