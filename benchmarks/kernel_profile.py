@@ -9,36 +9,39 @@ import statistics
 import time
 import warnings
 from collections import defaultdict
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from models import loaded
 
 import farm
-from farm.compiler.executor.executor import Executor
+from farm.compiler.executor.executor import Executor, _run_steps
 from farm.hardware.cpu import cpu_class
 
 
-def time_steps():
-    """Returns a dict that gains the seconds of each step of the executors that are made from now on, by its label."""
-    seconds, add_steps = defaultdict(list), Executor._add_steps
+def timed(function, seconds, label):
+    def call(*args):
+        began = time.perf_counter()
+        function(*args)
+        seconds[label].append(time.perf_counter() - began)
 
-    def timed(run, label):
-        def call(values):
-            began = time.perf_counter()
-            run(values)
-            seconds[label].append(time.perf_counter() - began)
+    return call
 
-        return call
+
+def time_steps(seconds):
+    """Has the executors that are made from now on call their steps one by one, and add their times to `seconds`."""
+    add_steps = Executor._add_steps
 
     def add_timed_steps(executor, steps, compiled):
         lifetimes = add_steps(executor, steps, compiled)
         pairs = zip(steps, executor._steps, strict=True)
-        executor._steps = [(timed(run, label_of(step, compiled)), released) for step, (run, released) in pairs]
+        executor._steps = [
+            x._replace(run=timed(x.run, seconds, label_of(step, compiled)), kernel=None) for step, x in pairs
+        ]
         return lifetimes
 
     Executor._add_steps = add_timed_steps
-    return seconds
 
 
 def label_of(step, compiled):
@@ -63,19 +66,25 @@ def main():
     shape = {"model": args.model, "dtype": args.dtype} | ({"scheme": args.scheme} if args.scheme else {})
     shape |= {"pretrained": False} if args.model in ("distilbert", "resnet18") else {}
     model, inputs = loaded("quantized" if args.scheme else "at_precision", shape, "cpu")
-    seconds, calls = time_steps(), []
-    compiled = torch.compile(model, backend="farm", options={"database": args.database} if args.database else {})
-    for _ in range(3):
-        compiled(*inputs)
-    seconds.clear()
-    for _ in range(args.calls):
-        began = time.perf_counter()
-        compiled(*inputs)
-        calls.append(time.perf_counter() - began)
-    rows = [(len(x) // args.calls, 1e6 * statistics.median(x), label) for label, x in seconds.items()]
-    inside = sum(np.reshape(x, (args.calls, -1)).sum(1) for x in seconds.values())
-    outside = 1e6 * statistics.median(calls - inside)
+    seconds, options = defaultdict(list), {"database": args.database} if args.database else {}
+
+    def time_calls():
+        torch.compiler.reset()
+        compiled = torch.compile(model, backend="farm", options=options)
+        for _ in range(3):
+            compiled(*inputs)
+        seconds.clear()
+        for _ in range(args.calls):
+            timed(compiled, seconds, "call")(*inputs)
+        return np.array(seconds.pop("call"))
+
+    with patch("farm.compiler.executor.executor._run_steps", timed(_run_steps, seconds, "steps")):
+        calls = time_calls()
+    outside = 1e6 * statistics.median(calls - np.reshape(seconds["steps"], (args.calls, -1)).sum(1))
     print(f"{args.model}: {1e6 * statistics.median(calls):.0f} µs a call, and {outside:.0f} µs outside the kernels")
+    time_steps(seconds)
+    time_calls()
+    rows = [(len(x) // args.calls, 1e6 * statistics.median(x), label) for label, x in seconds.items()]
     for count, each, label in sorted(rows, key=lambda row: -row[0] * row[1]):
         print(f"{count * each:8.0f} µs = {count:2} x {each:6.1f}  {label}")
 

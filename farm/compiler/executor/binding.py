@@ -10,8 +10,10 @@ import torch
 
 from farm.compiler.executor.changes import Round
 from farm.compiler.executor.cuda_graphs import CudaGraphs
+from farm.compiler.executor.fixed_calls import FixedCall
 from farm.compiler.executor.memory import borrowed, trim_heap, unmap_compiler
 from farm.compiler.executor.survey import Revisions, build_ahead
+from farm.compiler.executor.tensor_fields import reads_natively
 from farm.compiler.executor.weights import Weight, WeightCache, is_being_captured, revisions_of
 from farm.compiler.graph.nodes import Node, Shape
 
@@ -47,11 +49,17 @@ class Binding:
     has_indices: bool = False  # whether a copy holds integers that come from the originals, and may be indices
     # By arena. They are kept here because they have these weights' addresses built in.
     cuda_graphs: dict[Hashable, CudaGraphs] = field(default_factory=dict)
-    handles: dict[Hashable, dict[Any, Any]] = field(default_factory=dict)  # of `Executor._handles`, likewise
+    fixed_calls: dict[Hashable, FixedCall] = field(default_factory=dict)  # likewise
 
     def fill(self, values: dict[Any, Any]) -> None:
         """Adds the prepared weights to a call's values, which must hold the originals already."""
-        values |= self.copies | {key: values[source] for key, source in self.originals.items()}
+        values |= self.copies
+        self.fill_in_place(values)
+
+    def fill_in_place(self, values: dict[Any, Any]) -> None:
+        """Adds only those that are no copies."""
+        for key, source in self.originals.items():
+            values[key] = values[source]
         for key, source, alias in self.aliases:
             values[key] = alias.of(values[source])
 
@@ -73,13 +81,20 @@ class Binder:
 
     def bind(self, inputs: Mapping[Node, torch.Tensor]) -> Binding:
         """Returns the prepared weights for one call. They are valid only while the caller holds `inputs`."""
-        originals = list(map(inputs.__getitem__, self._sources))
         if is_being_captured() and any(getattr(x, "is_cuda", False) for x in inputs.values()):
             return self._new_binding(inputs, is_captured=True)[0]
+        return self.bind_sources(list(map(inputs.__getitem__, self._sources)))
+
+    def bind_sources(self, originals: Sequence[torch.Tensor]) -> Binding:
+        """Does the same given only the watched inputs, in their order, for a call that is not being captured."""
+
+        def new_binding() -> tuple[Binding, Revisions]:
+            return self._new_binding(dict(zip(self._sources, originals, strict=True)))
+
         if not self._has_bound:
             self._has_bound = True
             _make_room([x for x in originals if x.is_cpu])
-        return self._bindings.get_with_revisions(originals, partial(self._new_binding, inputs))[0]
+        return self._bindings.get_with_revisions(originals, new_binding)[0]
 
     def _new_binding(self, inputs: Mapping[Node, torch.Tensor], is_captured: bool = False) -> tuple[Binding, Revisions]:
         binding = Binding()
@@ -115,6 +130,8 @@ def _make_room(originals: Sequence[torch.Tensor]) -> None:
     """Gives back the memory that tracing and building have used, before the copies of a large model add to it."""
     if sum(x.nbytes for x in originals) >= _LARGE_BYTES:
         build_ahead(originals)
+        with Round():
+            reads_natively(originals)
         unmap_compiler()
         trim_heap()
 

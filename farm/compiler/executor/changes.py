@@ -99,6 +99,8 @@ class _Detector(Protocol):
 class Watch:
     """Counts the changes to one storage, while that stays at one address. All caches share it."""
 
+    changes = 0  # of all storages
+
     def __init__(self, tensor: torch.Tensor, now: Round) -> None:
         storage = tensor.untyped_storage()
         self.storage_id, self._storage = id(storage), ref(storage)
@@ -122,7 +124,9 @@ class Watch:
     def revision(self, tensor: torch.Tensor, now: Round) -> int:
         """Returns a number that grows with each change. The storage must have the address and size that it had."""
         if self._checked is not now:
-            self.last_revision += self._detector.has_changed(tensor, now)
+            if self._detector.has_changed(tensor, now):
+                Watch.changes += 1
+                self.last_revision += 1
             self._checked = now
         return self.last_revision
 

@@ -40,6 +40,16 @@ def cached_function(key: Any, build: Callable[[], BuiltFunction]) -> BuiltFuncti
     return get_function(key) or put_function(key, build())
 
 
+def cached_routine(name: Any, function: Callable[[], tvm.tirx.PrimFunc]) -> Any:
+    """Returns a small, serial function of the executor's own, built for any CPU of this architecture."""
+
+    def build() -> BuiltFunction:
+        func = function().with_attrs({"global_symbol": "main", "s_tir": True})
+        return BuiltFunction.from_scheduled((func, {}), Target("llvm"))
+
+    return cached_function(["routine", name], build).main
+
+
 def get_function(key: Any) -> BuiltFunction | None:
     """Loads the function that is stored under the key, if any. For a CPU's, call `share_torch_threads` first."""
     if data := cache_folder().get(_name("function", key)):

@@ -14,7 +14,8 @@ from farm.compiler.executor.arena import Arena
 from farm.compiler.executor.binding import Binding
 from farm.compiler.executor.cuda_graphs import Tensors
 from farm.compiler.executor.memory import storage_address
-from farm.compiler.executor.weights import refresh_count, versions_of
+from farm.compiler.executor.tensor_fields import versions_of
+from farm.compiler.executor.weights import refresh_count
 from farm.compiler.graph.nodes import Node
 
 

@@ -13,12 +13,12 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-import tvm_ffi
 
 from farm.compiler.executor.arena import Arena, ArenaPlan
 from farm.compiler.executor.binding import Binder, Binding
 from farm.compiler.executor.cuda_graphs import CudaGraphs, GraphPool, is_capturable
 from farm.compiler.executor.early_start import EarlyStart, flag_state
+from farm.compiler.executor.fixed_calls import FixedCall, Step, Values, native_caller
 from farm.compiler.executor.kernels import looped_form
 from farm.compiler.executor.weights import Weight
 from farm.compiler.graph.kernel import FusedKernel, parameter_shape
@@ -28,9 +28,6 @@ from farm.compiler.graph.sizes import CallSizes, SymbolValues, is_positive, reso
 from farm.compiler.tir.build import BuiltFunction, Layout, Terms, usable
 from farm.compiler.tir.openmp import share_torch_threads
 
-# The values of one call. A node's result is under the node, a weight that is prepared for a kernel under a number, a
-# scratch buffer under (kernel, number), and a kernel's variable under its text.
-Values = dict[Any, Any]
 _SYMBOLS = None  # the key of the symbols' values
 
 
@@ -63,7 +60,6 @@ class Executor:
         self._weights: dict[Hashable, Weight] = {}
         kernels = [kernel for kernel in program.kernels if kernel.key in compiled]
         self._read_by_tvm = {view.node for kernel in kernels for view in kernel.inputs}
-        self._read_by_pytorch: set[Node] = set()
         self._variables = {repr(size): size for kernel in kernels for size in kernel.variables}
         buffers = [*self._read_by_tvm, *(node for kernel in kernels for node in kernel.nodes)]
         # Kernels compute these in 32 bits.
@@ -71,19 +67,24 @@ class Executor:
         shapes = [view.shape for kernel in kernels for x in kernel.nodes for view in (x.whole, *x.operands())]
         self._may_be_zero = {size for size in sizes_in(shapes) if not is_positive(size)}
         self._uncompiled = cache(lambda: Executor(program, {}, threads, cuda_graphs=False))
-        # Each step's function, and the values that can be dropped after it.
-        self._steps: list[tuple[Callable[[Values], None], list[Node]]] = []
+        self._steps: list[Step] = []
         self._plan = ArenaPlan(self._add_steps(program.steps, compiled))
         self._register_weights(self._returned)
         # Every weight is watched, also one that PyTorch reads in place: a CUDA graph has its address built in.
         watched = [node for node in self._graph.inputs if node.static]
         self._binder = Binder(self._weights, watched, has_fixed_layouts=not self._graph.symbols)
         self._idle_arenas: dict[int, list[Arena]] = defaultdict(list)  # by stream
+        self._positions = {node: n for n, node in enumerate(self._graph.inputs)}
+        self._watched_in = _picker([self._positions[node] for node in watched])
+        self._given = [x for x in self._graph.inputs if x in self._read_as_given or x in self._returned]
+        self._is_fixed = self._device.type == "cpu" and not self._graph.symbols
+        if self._is_fixed and kernels:
+            native_caller()  # now, since the first call gives the compiler's memory back
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         if self._device.type == "cpu":
             share_torch_threads(self._threads)
-            return self._call(args, 0)
+            return self._call_fixed(args) if self._is_fixed else self._call(args, 0)
         if torch._C._cuda_getDevice() != self._device.index:
             with torch.cuda.device(self._device):
                 return self(args)
@@ -123,6 +124,27 @@ class Executor:
         outputs = self._graph.outputs
         return [x.on(results[x.node], symbols) if isinstance(x, View) else resolved(x, symbols) for x in outputs]
 
+    def _call_fixed(self, args: Sequence[Any]) -> list[Any]:
+        """Does what `_call` does, for fixed shapes on a CPU, and touches as few objects as it can."""
+        inputs, idle = (*args, *self._graph.constants) if self._graph.constants else args, self._idle_arenas[0]
+        binding = self._binder.bind_sources(self._watched_in(inputs))
+        try:
+            arena = idle.pop()
+        except IndexError:
+            arena = Arena(self._plan, self._device)
+        try:
+            if not (call := binding.fixed_calls.get(arena)):
+                arena.fit({})
+                call = FixedCall(self._steps, arena.buffers | binding.copies, self._returned)
+                binding.fixed_calls[arena] = call
+            values = call.values | {node: inputs[self._positions[node]] for node in (*self._given, *binding.in_place)}
+            values[_SYMBOLS] = {}
+            binding.fill_in_place(values)
+            _run_steps(call.steps, values)
+        finally:
+            idle.append(arena)
+        return [x.on(values[x.node]) if isinstance(x, View) else x for x in self._graph.outputs]
+
     def _inputs(self, args: Sequence[Any]) -> Values:
         return dict(zip(self._graph.inputs, (*args, *self._graph.constants), strict=True))
 
@@ -151,18 +173,8 @@ class Executor:
         values = arena.buffers | inputs | {key: size.at(symbols) for key, size in self._variables.items()}
         values[_SYMBOLS] = symbols
         binding.fill(values)
-        if self._device.type == "cpu" and not symbols:
-            values |= binding.handles.get(arena) or binding.handles.setdefault(arena, self._handles(binding, arena))
-        for step, released in self._steps:
-            step(values)
-            for node in released:
-                del values[node]
+        _run_steps(self._steps, values)
         return {node: values[node] for node in self._returned}
-
-    def _handles(self, binding: Binding, arena: Arena) -> Values:
-        """Returns TVM's own tensors for what only its kernels read, which saves converting them in every call."""
-        lasting = arena.buffers | {key: x for key, x in binding.copies.items() if isinstance(key, int)}
-        return {key: tvm_ffi.from_dlpack(x) for key, x in lasting.items() if key not in self._read_by_pytorch}
 
     def _add_steps(
         self, steps: Sequence[FusedKernel | Node], compiled: Mapping[str, BuiltFunction]
@@ -176,22 +188,22 @@ class Executor:
             if isinstance(step, FusedKernel) and (built := compiled.get(step.key)):
                 written = {(step, n): scratch_layout(layout, step) for n, layout in enumerate(built.scratch)}
                 scratch = list(written)
-                run = self._in_tvm(step, built, scratch)
+                made = self._in_tvm(step, built, scratch)
                 for result in step.outputs:
                     if result not in self._returned:  # a returned tensor must outlive the next call
                         written[result] = Layout(result.shape, result.dtype)
                         in_arena.add(result)
             else:
-                run = self._in_pytorch(step, step.output if isinstance(step, FusedKernel) else step)
+                made = self._in_pytorch(step, step.output if isinstance(step, FusedKernel) else step)
             operands = {view.node for view in _operands(step)}
             last_read = [node for node in operands if last_reader[node] is step and node not in self._returned]
             lifetimes.append((written, [*scratch, *last_read]))
             # Dropping a tensor that PyTorch allocated gives its memory back before the call ends.
-            self._steps.append((run, [node for node in last_read if node not in in_arena and not node.static]))
+            self._steps.append(made._replace(released=[x for x in last_read if x not in in_arena and not x.static]))
         return lifetimes
 
-    def _in_tvm(self, kernel: FusedKernel, built: BuiltFunction, scratch: list[Hashable]) -> Callable[[Values], None]:
-        """Returns the function that calls a built kernel on a call's values, and registers the kernel's weights."""
+    def _in_tvm(self, kernel: FusedKernel, built: BuiltFunction, scratch: list[Hashable]) -> Step:
+        """Returns the step that calls a built kernel on a call's values, and registers the kernel's weights."""
         keys: list[Hashable] = [repr(size) for size in kernel.variables]
         for n, view in enumerate(kernel.inputs):
             if view.node.static:
@@ -205,26 +217,25 @@ class Executor:
         keys += [*kernel.outputs, *scratch]
         arguments, returned = itemgetter(*keys), [node for node in kernel.outputs if node in self._returned]
         if not returned:
-            return lambda values: function(*arguments(values))
+            return Step(lambda values: function(*arguments(values)), keys, kernel=function)
 
         def run(values: Values) -> None:
             for node in returned:
                 values[node] = torch.empty(resolved(node.shape, values[_SYMBOLS]), dtype=node.dtype, device=device)
             function(*arguments(values))
 
-        return run
+        return Step(run, keys)
 
-    def _in_pytorch(self, step: FusedKernel | Node, result: Node) -> Callable[[Values], None]:
-        """Returns the function that evaluates a step in PyTorch, and registers the step's weights."""
-        self._register_weights([view.node for view in _operands(step)])
-        self._read_by_pytorch.update(view.node for view in _operands(step))
+    def _in_pytorch(self, step: FusedKernel | Node, result: Node) -> Step:
+        """Returns the step that evaluates a kernel or a node in PyTorch, and registers its weights."""
+        self._register_weights(operands := [view.node for view in _operands(step)])
         evaluate, is_read_by_tvm = step.evaluator(), result in self._read_by_tvm
 
         def run(values: Values) -> None:
             value = evaluate(values.__getitem__, values[_SYMBOLS])
             values[result] = usable(value) if is_read_by_tvm else value
 
-        return run
+        return Step(run, operands, in_pytorch=True)
 
     def _register_weights(self, nodes: Sequence[Node]) -> None:
         """Has the nodes that are computed from weights alone prepared ahead of time, for PyTorch to read."""
@@ -238,6 +249,18 @@ def scratch_layout(layout: Layout, kernel: FusedKernel) -> Layout:
         return sum(math.prod([kernel.variables[n] for n in factors], start=factor) for factor, *factors in terms)
 
     return Layout(tuple(x if isinstance(x, int) else size(x) for x in layout.shape), layout.dtype)
+
+
+def _run_steps(steps: Sequence[Step], values: Values) -> None:
+    for step in steps:
+        step.run(values)
+        for node in step.released:
+            del values[node]
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Returns the function that takes the items at these positions. `itemgetter` would not wrap a single one."""
+    return itemgetter(*positions) if len(positions) > 1 else lambda items: [items[n] for n in positions]
 
 
 def _taken_apart(program: Program, compiled: Mapping[str, BuiltFunction]) -> Program:

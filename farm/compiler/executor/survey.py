@@ -6,6 +6,7 @@ from operator import attrgetter
 
 import numpy as np
 import torch
+import tvm_ffi
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
@@ -41,7 +42,7 @@ class Survey:
         self._others = [x for x in members if x[0] not in quick]
         self._pages = [watch.signs.pages for watch in quick if watch.signs.pages]
         self._files = {path for watch in quick for path in watch.signs.files}
-        self._differs = np.from_dlpack(torch.zeros(1, dtype=torch.int32, device="cpu"))  # aligned
+        self._changes = -1  # `Watch.changes`, when the revisions were last found to be current
         self._faults: Hashable = None
         self._file_states: list[Hashable] | None = None
 
@@ -52,7 +53,9 @@ class Survey:
         _sum_together([weights[place] for _, place in doubtful if weights[place].is_cuda], now)
         for watch, place in (*suspects, *doubtful):
             watch.revision(weights[place], now)
-        return list(map(_last_revision, self._watches)) == self._revisions
+        if self._changes != Watch.changes and list(map(_last_revision, self._watches)) == self._revisions:
+            self._changes = Watch.changes
+        return self._changes == Watch.changes
 
     def _may_differ(self, now: Round) -> bool:
         has_faulted, file_states = now.faults != self._faults, list(map(now.file_state, self._files))
@@ -60,9 +63,10 @@ class Survey:
             self._faults, self._file_states = None, file_states
             return True
         self._faults = now.faults
-        self._differs[0] = 0
-        _comparing_kernel().main(self._table, self._differs)
-        return bool(self._differs[0])
+        differs, handle = _answer()
+        differs[0] = 0
+        _comparing_kernel().main(self._table, handle)
+        return bool(differs[0])
 
 
 def _sum_together(on_gpus: Sequence[torch.Tensor], now: Round) -> None:
@@ -78,10 +82,17 @@ def build_ahead(weights: Sequence[torch.Tensor]) -> None:
         _comparing_kernel()
 
 
-def _table_of(copies: Sequence[Copy]) -> torch.Tensor:
+@cache
+def _answer() -> tuple[memoryview, tvm_ffi.Tensor]:
+    """Returns the flag that the comparing kernel sets, in the forms that Python and TVM take most quickly."""
+    flag = np.from_dlpack(torch.zeros(1, dtype=torch.int32, device="cpu"))  # aligned
+    return flag.data, tvm_ffi.from_dlpack(flag)
+
+
+def _table_of(copies: Sequence[Copy]) -> tvm_ffi.Tensor:
     """Returns a row for each copy, with both addresses and the size. Sorted so, any nth rows are a fair share."""
     rows = [(x.memory.start, x.address, len(x.memory)) for x in sorted(copies, key=lambda x: len(x.memory))]
-    return torch.tensor(rows, dtype=torch.int64, device="cpu")
+    return tvm_ffi.from_dlpack(torch.tensor(rows, dtype=torch.int64, device="cpu"))
 
 
 @cache

@@ -8,21 +8,20 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from farm.compiler.executor.changes import Round, Watch
-from farm.compiler.executor.memory import mapped, storage_address
+from farm.compiler.executor.memory import mapped
 from farm.compiler.executor.survey import Revisions, Survey
+from farm.compiler.executor.tensor_fields import places_and_states
 from farm.compiler.graph.nodes import Node, Shape, ancestry, map_views
 from farm.compiler.tir.build import ALIGNMENT, Packer, usable
 
 T = TypeVar("T")
 
 _refresh_count = 0
-_version = attrgetter("_version")
 
 
 def refresh() -> None:
@@ -44,7 +43,7 @@ class _Entry(NamedTuple):
     value: Any
     revisions: Revisions
     survey: Survey
-    state: list[Any]
+    state: Any
     storages: list[weakref.ref]  # whose callbacks drop the entry, and run only while these references are alive
 
 
@@ -75,15 +74,13 @@ class WeightCache:
         self, weights: Sequence[torch.Tensor], prepare: Callable[[], tuple[T, Revisions]], purpose: Hashable = None
     ) -> tuple[T, Revisions]:
         """Does the same for a `prepare` that says which of the weights it has read. The others need only stay put."""
-        storages = list(map(torch.Tensor.untyped_storage, weights))
-        key = self._key(weights, storages, purpose)
-        # A version goes up after a write, so it also shows one that another thread was making during the last check.
-        sizes = list(map(torch.UntypedStorage.nbytes, storages))
-        state = [_refresh_count, versions_of(weights), list(map(storage_address, weights)), sizes]
         with Round() as now:
+            key, state = self._key_and_state(weights, purpose)
             entry = self._entries.get(key)
             if entry and entry.state == state and entry.survey.is_current(weights, now):
                 return entry.value, entry.revisions
+            storages = list(map(torch.Tensor.untyped_storage, weights))
+            key, state = self._key_and_state(weights, purpose)  # again, now that the storages cannot be freed
             value, revisions = prepare()
             survey = Survey(revisions, weights)
             self._entries[key] = _Entry(value, revisions, survey, state, self._drop_with(storages, key))
@@ -91,18 +88,21 @@ class WeightCache:
 
     def peek(self, weights: Sequence[torch.Tensor]) -> Any:
         """Returns what was last made of these weights, however old, or None."""
-        entry = self._entries.get(self._key(weights, [x.untyped_storage() for x in weights], None))
+        with Round():
+            entry = self._entries.get(self._key_and_state(weights, None)[0])
         return entry.value if entry else None
 
     def clear(self) -> None:
         self._entries.clear()
 
-    def _key(self, weights: Sequence[torch.Tensor], storages: Sequence[Any], purpose: Hashable) -> Hashable:
+    def _key_and_state(self, weights: Sequence[torch.Tensor], purpose: Hashable) -> tuple[Hashable, Any]:
+        # A version goes up after a write, so it also shows one that another thread was making during the last check.
+        places, states = places_and_states(weights)
         layouts = () if self._has_fixed_layouts else [(x.stride(), x.shape, x.dtype) for x in weights]
-        return purpose, *map(id, storages), *map(torch.Tensor.storage_offset, weights), *layouts
+        return (purpose, places, *layouts), (_refresh_count, states)
 
     def _drop_with(self, storages: Sequence[torch.UntypedStorage], key: Hashable) -> list[weakref.ref]:
-        """Drops the entry when one of the storages is freed, before another can take its id."""
+        """Drops the entry when one of the storages is freed, before another can take its place."""
         cache = weakref.ref(self)
 
         def forget(_: object) -> None:
@@ -110,13 +110,6 @@ class WeightCache:
                 alive._entries.pop(key, None)
 
         return [weakref.ref(storage, forget) for storage in storages]
-
-
-def versions_of(weights: Sequence[torch.Tensor]) -> list[int | None]:
-    try:
-        return list(map(_version, weights))
-    except RuntimeError:  # a tensor that was made in inference mode has none
-        return [None if x.is_inference() else x._version for x in weights]
 
 
 def revisions_of(weights: Sequence[torch.Tensor]) -> Revisions:

@@ -163,7 +163,7 @@ class Dispatcher:
         differentiable = self._differentiable
 
         def run(args: Sequence[Any]) -> Any:
-            taken = [args[n] for n in positions]
+            taken = args if len(args) == len(positions) else [args[n] for n in positions]
             if not needs_grad:
                 return compiled(*taken)
             outputs = compiled(*(x.detach() if isinstance(x, torch.Tensor) else x for x in taken))

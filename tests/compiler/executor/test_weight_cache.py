@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from farm.compiler.executor import changes, flags, pages, replays, survey
+from farm.compiler.executor import changes, flags, pages, replays, survey, tensor_fields
 from farm.compiler.executor.gpu_checksums import checksum_function
 from farm.compiler.executor.memory import borrowed
 from farm.compiler.executor.weights import WeightCache
@@ -33,6 +33,7 @@ def system(request, monkeypatch):
     if request.param == "checksums":
         monkeypatch.setattr(pages, "can_see_copies", lambda: False)
         monkeypatch.setattr(flags, "can_flag", flags.can_flag.__wrapped__)
+        monkeypatch.setattr(tensor_fields, "_checked_reader", lambda: None)
         monkeypatch.delattr(torch._C, "_is_cow_tensor")
         monkeypatch.delattr(torch._C, "_construct_storage_from_data_pointer")
     return request.param
@@ -121,6 +122,51 @@ def test_a_write_to_any_of_many_weights_is_noticed_and_by_each_cache(system, tmp
         for place in (0, len(weight) // 2, -1, -1):
             weight.data[place] += 1
             assert_all_current()
+
+
+def test_any_of_many_weights_may_be_moved_or_freed(system):
+    share_torch_threads(2)
+    weights, cache = (
+        [in_inference_mode(), *(torch.randn(8)[:4] for _ in range(20))],
+        WeightCache(has_fixed_layouts=True),
+    )
+    last, memory = weights[-1], torch.randn(8)
+
+    def joined():
+        return cache.get(weights, lambda: torch.cat(list(map(borrowed, weights))))
+
+    for move in (
+        lambda: None,
+        *[lambda: setattr(last, "data", torch.randn(4))] * 3,  # which reuses an address
+        lambda: last.untyped_storage().resize_(0).resize_(64).fill_(1),
+        lambda: last.share_memory_().data.add_(1),
+        lambda: setattr(last, "data", memory[:4]),
+        lambda: setattr(last, "data", memory[4:]),
+        lambda: torch.utils.swap_tensors(last, torch.randn(4)),
+        lambda: weights.insert(1, weights.pop()),
+    ):
+        move()
+        values = [joined() for _ in range(4)]
+        assert torch.equal(values[0], torch.cat(weights)) and all(value is values[0] for value in values)
+    prepared = weakref.ref(values[0])
+    del values, weights[5]
+    assert prepared() is None
+
+
+def test_this_pytorchs_tensors_are_read_natively_and_those_of_an_unknown_one_are_not(monkeypatch):
+    weights = [torch.zeros(4) for _ in range(20)]
+    places, states = tensor_fields.places_and_states(weights)
+    assert tensor_fields.reads_natively(weights) and tensor_fields.places_and_states(weights) == (places, states)
+    torch.autograd.graph.increment_version(weights[7])
+    now = tensor_fields.places_and_states(weights)
+    assert now[0] == places and now[1] != states
+
+    found = tensor_fields._offsets_in
+    monkeypatch.setattr(tensor_fields, "_offsets_in", lambda *trials: found(*trials)._replace(size=0))
+    assert tensor_fields._checked_reader.__wrapped__() is None
+    monkeypatch.setattr(tensor_fields, "_offsets_in", found)
+    monkeypatch.setattr(tensor_fields, "storage_address", lambda _: 12345)  # which no field holds
+    assert tensor_fields._checked_reader.__wrapped__() is None
 
 
 @pytest.mark.parametrize("export", ["numpy before", "numpy after", "dlpack after"])
