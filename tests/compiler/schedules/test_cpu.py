@@ -5,6 +5,7 @@ import logging
 import re
 
 import pytest
+import torch
 import tvm
 import tvm_ffi
 from hypothesis import given, settings
@@ -12,10 +13,15 @@ from hypothesis import strategies as st
 from tvm import s_tir, te, topi
 from tvm.target import Target
 
+from farm.compiler.executor.kernels import schedule_kernel
+from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.schedules import default_schedule, expert_schedules
 from farm.compiler.tir.packing import split
+from farm.hardware.cpu import cpu_class
 from tests.compiler.schedules.functions import FUNCTIONS, conv, dense, gated_dense, quantized_dense
 from tests.compiler.schedules.running import assert_same_output, replay
+from tests.support.fused_kernels import assert_right as assert_kernel_right
+from tests.support.fused_kernels import kernel_of, operand
 
 HOST = Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu(), "num-cores": 2})
 AVX2 = Target({"kind": "llvm", "mcpu": "znver3", "num-cores": 2})
@@ -79,6 +85,22 @@ def test_the_accumulators_stay_in_the_widest_registers(func, target, register, l
     loop = hottest_loop(func, target, "vfmadd")
     assert len(re.findall(rf"vfmadd.*%{register}", loop)) >= least
     assert not re.search(r"vmov\w+\t%[yz]mm\d+, .*\(", loop)
+
+
+@pytest.mark.parametrize("target", [AVX2, AVX512])
+def test_a_shallow_convolution_gets_tiles_that_stay_within_a_row_of_the_image(target):
+    script = default_schedule(conv(224, 3, 32, stride=2), target).mod.script()
+    assert 112 % int(re.search(r"_init in T.unroll\((\d+)\)", script)[1]) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_strided_pool_of_narrow_floats_makes_no_padded_copy(dtype):
+    builder = GraphBuilder()
+    args = [operand(2, 9, 13, 24, dtype=dtype), (3, 3), (2, 2), (1, 1), (1, 1), False]
+    builder.in_tvm("anchor", "max_pool", args, (2, 5, 7, 24), dtype)
+    kernel = kernel_of(builder)
+    assert "pad" not in schedule_kernel(kernel, None, cpu_class(2))[0].script()
+    assert_kernel_right(kernel, {})
 
 
 def test_only_a_layout_free_weight_with_one_reader_is_packed_ahead():

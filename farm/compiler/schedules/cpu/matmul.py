@@ -74,7 +74,8 @@ def schedule_matmul(c: Contraction, target: Target, alternatives: Alternatives) 
     batch, rows, columns, depth = (c.extent(axes) for axes in (c.batch, c.rows, c.columns, c.depth))
     lanes = machine.lanes(item_bytes(c.stage.output))
     left_bytes = element_count(c.left.source) * item_bytes(c.left.source) // batch
-    problem = MatmulShape(batch, rows, columns, depth, left_bytes, item_bytes(c.right.source), lanes)
+    pixels = c.extent(c.rows[-1:]) if len(c.rows) > 1 and len(c.depth) > 1 else 0
+    problem = MatmulShape(batch, rows, columns, depth, left_bytes, item_bytes(c.right.source), lanes, pixels)
     tiling = alternatives.pick(ranked_tilings(problem, machine))
     width = tiling.vectors * lanes
     dtypes = [str(buffer.dtype) for buffer in (c.left.source, c.right.source, c.stage.output)]

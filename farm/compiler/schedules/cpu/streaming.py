@@ -25,6 +25,7 @@ from farm.compiler.schedules.stages import (
     item_bytes,
     nominal,
     position,
+    without_casts,
 )
 
 
@@ -222,9 +223,18 @@ def _transposed_axis(stage: BlockStage, inner: int) -> int | None:
 
 def _is_padding_of_whole_vectors(stage: BlockStage) -> bool:
     """Says whether the stage is a copy, or a padding whose condition is the same for all the lanes of a vector."""
-    return stage.is_copy or (
-        stage.is_padding and _output_axis(stage) not in stage.axes_in(stage.block.body.value.args[0])
-    )
+    is_padding = stage.is_padding or _is_seldom_read_widening(stage)
+    return stage.is_copy or (is_padding and _output_axis(stage) not in stage.axes_in(stage.block.body.value.args[0]))
+
+
+def _is_seldom_read_widening(stage: BlockStage) -> bool:
+    """Says whether the stage pads and widens for a strided window, for which storing costs more than widening again."""
+    value = stage.block.body.value
+    if not (isinstance(value, ir.Call) and value.op.name.endswith("if_then_else")):
+        return False
+    _, inside, outside = value.args
+    widens = isinstance(without_casts(inside), ir.TensorLoad) and isinstance(outside, tirx.FloatImm)
+    return widens and sum(consumer.points for consumer in stage.consumers()) <= 3 * stage.points
 
 
 def _enough_tasks(stage: BlockStage, loops: Sequence[LoopRV], machine: CpuSpec) -> Sequence[LoopRV]:

@@ -14,6 +14,7 @@ L2_SHARE_BYTES = 256 * 1024
 L3_SHARE_BYTES = 2 * 1024 * 1024
 # With few rows and a weight in DRAM, depth blocks this short let the hardware prefetch while the later tiles compute.
 STREAMING_DEPTH = 16
+PLACE_CYCLES = 6  # to find a pixel's place, which a tile that may span two rows of the image does for each
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class MatmulShape:
     left_bytes: int  # of one batch entry; a convolution's is less than rows x depth elements
     right_item_bytes: int
     lanes: int  # the number of sums in one vector register
+    width: int = 0  # of a convolution's output, if each row is a pixel whose place takes a division to find
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,8 @@ def _estimated_cycles(problem: MatmulShape, machine: CpuSpec, tiling: CpuTiling)
     chunk_rows = min(problem.rows, tiling.rows * tiling.tiles)
     panel_fetch = 0.5 * tiling.vectors
     task = chunk_rows // tiling.rows * tile(tiling.rows) + tile(chunk_rows % tiling.rows) + panel_fetch
+    if problem.width % tiling.rows:
+        task += chunk_rows * PLACE_CYCLES / problem.depth
     # Each row needs an address register, and rows a multiple of 4 KiB apart compete for one set of L1.
     aliased = problem.left_bytes // problem.rows % 4096 == 0
     if tiling.rows > (machine.registers // 4 + 1 if aliased else 9):
