@@ -97,9 +97,8 @@ class WeightCache:
 
     def _key_and_state(self, weights: Sequence[torch.Tensor], purpose: Hashable) -> tuple[Hashable, Any]:
         # A version goes up after a write, so it also shows one that another thread was making during the last check.
-        places, states = places_and_states(weights)
-        layouts = () if self._has_fixed_layouts else [(x.stride(), x.shape, x.dtype) for x in weights]
-        return (purpose, places, *layouts), (_refresh_count, states)
+        places, states = places_and_states(weights, needs_layouts=not self._has_fixed_layouts)
+        return (purpose, places), (_refresh_count, states)
 
     def _drop_with(self, storages: Sequence[torch.UntypedStorage], key: Hashable) -> list[weakref.ref]:
         """Drops the entry when one of the storages is freed, before another can take its place."""

@@ -128,7 +128,7 @@ def test_any_of_many_weights_may_be_moved_or_freed(system):
     share_torch_threads(2)
     weights, cache = (
         [in_inference_mode(), *(torch.randn(8)[:4] for _ in range(20))],
-        WeightCache(has_fixed_layouts=True),
+        WeightCache(),
     )
     last, memory = weights[-1], torch.randn(8)
 
@@ -151,6 +151,15 @@ def test_any_of_many_weights_may_be_moved_or_freed(system):
     prepared = weakref.ref(values[0])
     del values, weights[5]
     assert prepared() is None
+
+
+@pytest.mark.parametrize("rank", [2, 5, 6])
+def test_any_of_many_weights_may_get_another_layout(system, rank):
+    cache, weights = WeightCache(), [torch.randn([2] * rank) for _ in range(20)]
+    last = weights[-1]
+    for view in (last.data, last.data.mT, last.data[:1], last.data[:1].expand_as(last), last.data.view(torch.int32)):
+        last.data = view
+        torch.testing.assert_close(cache.get(weights, last.clone), view)
 
 
 def test_this_pytorchs_tensors_are_read_natively_and_those_of_an_unknown_one_are_not(monkeypatch):

@@ -1,6 +1,7 @@
 """Tests that a compiled model packs each weight once, and again when it changes."""
 
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -62,6 +63,15 @@ def test_updates_that_leave_a_tensors_version_alone_are_noticed(device):
         update()
         model.eval()
         assert_same(compiled, model, x, tolerance=2e-4)
+
+
+def test_a_weight_that_becomes_another_view_of_its_memory_is_noticed():
+    model, x = nn.Sequential(nn.Linear(32, 32, bias=False), nn.ReLU()).eval(), torch.randn(4, 32)
+    compiled, weight = in_tvm(model), model[0].weight
+    for view in (weight.data, weight.data.t(), weight.data[:16]):
+        weight.data = view
+        with warnings.catch_warnings(action="ignore", category=farm.FallbackWarning):  # where Dynamo misses the shape
+            assert_same(compiled, model, x)
 
 
 def test_instances_that_share_a_graph_pack_once_each(packed):
