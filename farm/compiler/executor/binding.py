@@ -71,10 +71,10 @@ class Binder:
     costs one look-up. Otherwise each weight is looked up on its own, and prepared again only if it has to be.
     """
 
-    def __init__(self, weights: Mapping[Hashable, Weight], sources: Sequence[Node], has_fixed_layouts: bool) -> None:
+    def __init__(self, weights: Mapping[Hashable, Weight], sources: Sequence[Node]) -> None:
         """Takes the weights by their keys among a call's values, and the graph's inputs to watch for changes."""
         self._weights, self._sources = weights, sources
-        self._bindings = WeightCache(has_fixed_layouts=has_fixed_layouts)
+        self._bindings = WeightCache()
         self._has_bound = False
         with Round():
             self._caches = {key: _shared_caches.setdefault(each.recipe, WeightCache()) for key, each in weights.items()}

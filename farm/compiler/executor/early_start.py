@@ -12,9 +12,10 @@ import torch
 from farm.compiler.executor import flags, replays
 from farm.compiler.executor.arena import Arena
 from farm.compiler.executor.binding import Binding
+from farm.compiler.executor.changes import Round
 from farm.compiler.executor.cuda_graphs import Tensors
 from farm.compiler.executor.memory import storage_address
-from farm.compiler.executor.tensor_fields import versions_of
+from farm.compiler.executor.tensor_fields import places_and_states
 from farm.compiler.executor.weights import refresh_count
 from farm.compiler.graph.nodes import Node
 
@@ -22,8 +23,8 @@ from farm.compiler.graph.nodes import Node
 def flag_state(weights: Sequence[torch.Tensor]) -> list[Any]:
     """Returns what stays equal for as long as flagged weights are not written or moved. It starts with their flags."""
     counts = flags.times_set(), replays.count(), refresh_count()
-    places = list(map(storage_address, weights)), list(map(torch.Tensor.storage_offset, weights))
-    return [flags.are_flagged(weights), counts, places, versions_of(weights)]
+    with Round():
+        return [flags.are_flagged(weights), counts, *places_and_states(weights)]
 
 
 class EarlyStart:

@@ -72,9 +72,7 @@ class Executor:
         self._register_weights(self._returned)
         # Every weight is watched, also one that PyTorch reads in place: a CUDA graph has its address built in.
         watched = [node for node in self._graph.inputs if node.static]
-        # PyTorch 2.11's guards miss a new layout that a weight gets through `.data`. On a CPU, checking is cheap.
-        has_fixed_layouts = self._device.type != "cpu" and not self._graph.symbols
-        self._binder = Binder(self._weights, watched, has_fixed_layouts)
+        self._binder = Binder(self._weights, watched)
         self._idle_arenas: dict[int, list[Arena]] = defaultdict(list)  # by stream
         self._positions = {node: n for n, node in enumerate(self._graph.inputs)}
         self._watched_in = _picker([self._positions[node] for node in watched])

@@ -44,27 +44,27 @@ class _Offsets(NamedTuple):
     size: int
 
 
-def places_and_states(tensors: Sequence[torch.Tensor], *, needs_layouts: bool = True) -> tuple[Hashable, Any]:
+def places_and_states(tensors: Sequence[torch.Tensor]) -> tuple[Hashable, Any]:
     """Returns a value for the tensors' storages, offsets and layouts, and one for their versions, addresses and bytes.
 
-    Only one thread at a time may call it.
+    Layouts count since PyTorch 2.11's guards miss one that a weight gets through `.data`. Call it within a `Round`.
     """
     if reads_natively(tensors):
         table = _read(tensors, _checked_reader())
         return table[:_VERSION].tobytes(), table[_VERSION:_TENSOR].tobytes()
     storages = list(map(torch.Tensor.untyped_storage, tensors))
-    layouts = [(x.stride(), x.shape, x.dtype) for x in tensors] if needs_layouts else ()
+    layouts = [(x.stride(), x.shape, x.dtype) for x in tensors]
     places = *map(id, storages), *map(torch.Tensor.storage_offset, tensors), *layouts
     sizes = list(map(torch.UntypedStorage.nbytes, storages))
-    return places, [versions_of(tensors), list(map(storage_address, tensors)), sizes]
+    return places, [_versions_of(tensors), list(map(storage_address, tensors)), sizes]
 
 
 def reads_natively(tensors: Sequence[torch.Tensor]) -> bool:
     """Says whether the native pass reads these tensors, and builds it if so."""
-    return len(tensors) >= _FEWEST and tensors[0].is_cpu and _checked_reader() is not None
+    return len(tensors) >= _FEWEST and _checked_reader() is not None
 
 
-def versions_of(tensors: Sequence[torch.Tensor]) -> list[int | None]:
+def _versions_of(tensors: Sequence[torch.Tensor]) -> list[int | None]:
     try:
         return list(map(_version, tensors))
     except RuntimeError:  # a tensor that was made in inference mode has none
@@ -113,7 +113,7 @@ def _fields_of(tensor: torch.Tensor) -> list[int]:
     for field in (tensor.dim(), *chain.from_iterable(zip(tensor.shape, tensor.stride(), strict=True))):
         layout = ctypes.c_int64(layout * _FACTOR + field).value
     place = [storage._cdata, int(tensor.storage_offset()), layout]
-    return [*place, versions_of([tensor])[0] or 0, storage_address(tensor), storage.nbytes()]
+    return [*place, _versions_of([tensor])[0] or 0, storage_address(tensor), storage.nbytes()]
 
 
 def _offsets_in(trial: torch.Tensor, unversioned: torch.Tensor) -> _Offsets:

@@ -53,10 +53,8 @@ class WeightCache:
     It holds no reference to a weight. A cached value must hold none either, or that weight would never be freed.
     """
 
-    def __init__(self, *, has_fixed_layouts: bool = False) -> None:
-        """With `has_fixed_layouts`, the nth weight has the same shape, strides and dtype in every request."""
+    def __init__(self) -> None:
         self._entries: dict[Hashable, _Entry] = {}
-        self._has_fixed_layouts = has_fixed_layouts
 
     def get(self, weights: Sequence[torch.Tensor], prepare: Callable[[], T], *, purpose: Hashable = None) -> T:
         """Returns what `prepare` last made of these weights, and calls it first if that is missing or out of date.
@@ -97,7 +95,7 @@ class WeightCache:
 
     def _key_and_state(self, weights: Sequence[torch.Tensor], purpose: Hashable) -> tuple[Hashable, Any]:
         # A version goes up after a write, so it also shows one that another thread was making during the last check.
-        places, states = places_and_states(weights, needs_layouts=not self._has_fixed_layouts)
+        places, states = places_and_states(weights)
         return (purpose, places), (_refresh_count, states)
 
     def _drop_with(self, storages: Sequence[torch.UntypedStorage], key: Hashable) -> list[weakref.ref]:

@@ -65,13 +65,16 @@ def test_updates_that_leave_a_tensors_version_alone_are_noticed(device):
         assert_same(compiled, model, x, tolerance=2e-4)
 
 
-def test_a_weight_that_becomes_another_view_of_its_memory_is_noticed():
-    model, x = nn.Sequential(nn.Linear(32, 32, bias=False), nn.ReLU()).eval(), torch.randn(4, 32)
-    compiled, weight = in_tvm(model), model[0].weight
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_weight_that_becomes_another_view_of_its_memory_is_noticed(device):
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(8)), nn.Linear(32, 32, bias=False), nn.ReLU())
+    model, x = model.eval().to(device), torch.randn(4, 32, device=device)
+    compiled, weight = in_tvm(model), model[-2].weight
     for view in (weight.data, weight.data.t(), weight.data[:16]):
         weight.data = view
         with warnings.catch_warnings(action="ignore", category=farm.FallbackWarning):  # where Dynamo misses the shape
-            assert_same(compiled, model, x)
+            for _ in range(5):  # so that a CUDA graph is replayed
+                assert_same(compiled, model, x)
 
 
 def test_instances_that_share_a_graph_pack_once_each(packed):
