@@ -92,8 +92,8 @@ class Executor:
 
     @property
     def stored_integers(self) -> dict[torch.fx.Node, View]:
-        """Returns the 8-bit integers that pass from one kernel to another, such as quantised activations."""
-        results = {node for kernel in self._program.kernels for node in kernel.outputs}
+        """Returns the 8-bit integers that pass from one step to another, such as quantised activations."""
+        results = {*self._program.steps, *(node for kernel in self._program.kernels for node in kernel.outputs)}
         return {node: view for node, view in self._graph.integers.items() if view.node in results}
 
     def returning(self, views: Sequence[View]) -> "Executor":
