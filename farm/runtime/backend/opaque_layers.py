@@ -11,6 +11,7 @@ import inspect
 import logging
 from collections.abc import Callable
 from functools import cache
+from types import CodeType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -20,6 +21,7 @@ from torch.ao.nn import quantized
 
 _OPAQUE = (quantized.Linear, quantized.dynamic.LSTM, quantized.dynamic.GRU)
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "einsum", "conv1d", "conv2d")
+_MODULE_FILE = nn.Module._call_impl.__code__.co_filename
 
 # The models that `_stop_compiling` need not look at again, by their ids, since a module may have no hash.
 _worth_compiling: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
@@ -31,7 +33,7 @@ def left_to_pytorch(graph: fx.GraphModule) -> Callable[..., Any] | None:
     Call it within Dynamo's call of the backend.
     """
     called, owner = _running_modules()
-    if _is_all_opaque(owner) and _can_stop_compiling(owner):
+    if owner is not None and _is_all_opaque(owner):
         _report()
 
         def run(*args: Any) -> Any:  # Dynamo reuses the fragment for other models, without calling the backend again
@@ -40,52 +42,59 @@ def left_to_pytorch(graph: fx.GraphModule) -> Callable[..., Any] | None:
 
         return run
     has_product = any(getattr(node.target, "__name__", node.target) in _PRODUCTS for node in graph.graph.nodes)
-    if has_product or not any(map(_has_opaque_layers, (*called[-1:], owner))):
+    if has_product or not any(map(_has_opaque_layers, called[-1:])):
         return None
     _report()
     return graph.forward
 
 
 def _running_modules() -> tuple[list[nn.Module], nn.Module | None]:
-    """Returns the modules being called within `torch.compile`'s function, from the inside out, and its own if any."""
-    called, frame, file = [], inspect.currentframe(), nn.Module._call_impl.__code__.co_filename
-    while frame and (frame.f_code.co_name, frame.f_code.co_filename) != ("compile_wrapper", eval_frame.__file__):
-        if (frame.f_code.co_name, frame.f_code.co_filename) == ("_call_impl", file):
+    """Returns the modules being called, from the inside out, as far as the caller of `torch.compile`'s function.
+
+    Also returns that caller if the function was made for it, by `torch.compile(model)` or `model.compile()`.
+    """
+    called, frame = [], inspect.currentframe()
+    while frame and not _is_compiled_function(frame.f_code):
+        if (frame.f_code.co_name, frame.f_code.co_filename) == ("_call_impl", _MODULE_FILE):
             called.append(frame.f_locals["self"])
         frame = frame.f_back
     if frame is None:
         return [], None
     caller = frame.f_back
-    return called, caller.f_locals.get("self") if caller and caller.f_code.co_filename == file else None
+    if caller is None or caller.f_code.co_filename != _MODULE_FILE or (model := caller.f_locals.get("self")) is None:
+        return called, None
+    if isinstance(model, eval_frame.OptimizedModule):
+        is_own = frame.f_locals.get("self") is model.dynamo_ctx
+    else:
+        is_own = caller.f_code.co_name == "_wrapped_call_impl"
+    return [*called, model], model if is_own else None
 
 
-def _has_opaque_layers(model: nn.Module | None) -> bool:
-    return model is not None and any(isinstance(module, _OPAQUE) for module in model.modules())
+def _is_compiled_function(code: CodeType | None) -> bool:
+    return code is not None and (code.co_name, code.co_filename) == ("compile_wrapper", eval_frame.__file__)
 
 
-def _is_all_opaque(model: nn.Module | None) -> bool:
+def _has_opaque_layers(model: nn.Module) -> bool:
+    return any(isinstance(module, _OPAQUE) for module in model.modules())
+
+
+def _is_all_opaque(model: nn.Module) -> bool:
     """Says whether it has opaque layers, and no other matrix of weights than an embedding's."""
-    if model is None or not _has_opaque_layers(model):
-        return False
     layers = (module for module in model.modules() if not isinstance(module, nn.Embedding))
-    return all(weight.dim() < 2 for layer in layers for weight in layer.parameters(recurse=False))
-
-
-def _can_stop_compiling(owner: nn.Module | None) -> bool:
-    """Says whether the model came from `torch.compile(model)` or `model.compile()`."""
-    return isinstance(owner, eval_frame.OptimizedModule) or getattr(owner, "_compiled_call_impl", None) is not None
+    weights = (weight for layer in layers for weight in layer.parameters(recurse=False))
+    return _has_opaque_layers(model) and not any(nn.parameter.is_lazy(x) or x.dim() > 1 for x in weights)
 
 
 def _stop_compiling(owner: nn.Module | None) -> None:
     """Has a compiled model's later calls go round Dynamo, if all its layers are opaque."""
-    if owner is None or not _can_stop_compiling(owner) or id(owner) in _worth_compiling:
+    if owner is None or id(owner) in _worth_compiling:
         return
     if not _is_all_opaque(owner):
         _worth_compiling[id(owner)] = owner
-    elif isinstance(owner, eval_frame.OptimizedModule):
-        owner.forward = owner._orig_mod.__call__
-    else:
+    elif not isinstance(owner, eval_frame.OptimizedModule):
         owner._compiled_call_impl = None
+    elif _is_compiled_function(getattr(owner.forward, "__code__", None)):  # and not a wrapper of the program's own
+        owner.forward = owner._orig_mod.__call__
 
 
 @cache

@@ -1,5 +1,7 @@
 """Tests that a model from `quantize_dynamic` costs no more than it must, and changes nothing for other models."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -16,8 +18,8 @@ class Model(nn.Module):
         super().__init__()
         self.norm, self.first, self.second = nn.LayerNorm(8), nn.Linear(8, 8), nn.Linear(8, 8)
 
-    def forward(self, x):
-        return self.second(self.first(self.norm(x)).relu()).tanh()
+    def forward(self, x, shift=0):
+        return self.second(self.first(self.norm(x)).relu()).tanh() + shift
 
 
 @pytest.fixture
@@ -59,6 +61,23 @@ def test_a_quantised_model_goes_round_dynamo_and_a_float_one_of_its_class_does_n
     assert compiled_graphs == []
     torch.compile(Model().eval(), backend="farm")(x)
     assert compiled_graphs == [2]
+
+
+def test_what_the_program_has_put_around_a_model_stays(compiled_graphs):
+    model, x = quantize_dynamic(Model().eval()), torch.randn(3, 8)
+    expected, compiled = model(x, shift=1), torch.compile(model, backend="farm")
+    for forward in (partial(compiled.forward, shift=1), torch.compile(lambda x: model(x) + 1, backend="farm")):
+        compiled.forward = forward
+        assert all(torch.equal(compiled(x), expected) for _ in range(2))
+    model.forward = torch.compile(model.forward, backend="farm")
+    model.compile(backend="eager")
+    assert torch.equal(model(x, shift=1), expected) and model._compiled_call_impl
+
+
+def test_a_layer_that_has_no_weights_yet_does_no_harm(compiled_graphs):
+    model, x = quantize_dynamic(Model().eval()), torch.randn(3, 8)
+    model.unused = nn.LazyLinear(4)
+    assert torch.equal(torch.compile(model, backend="farm")(x), model(x))
 
 
 def test_only_the_fragments_with_float_products_are_compiled(compiled_graphs):
