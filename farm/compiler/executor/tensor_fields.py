@@ -95,9 +95,9 @@ def _checked_reader() -> Any:
             for _ in range(5):
                 trial.zero_()
             with torch.inference_mode():
-                unversioned = torch.zeros(9, device="cpu")[2:]
+                unversioned = torch.zeros(9, dtype=torch.float32, device="cpu")[2:]
             offsets = _offsets_in(trial, unversioned)
-            of_each_rank = [torch.zeros([2] * rank, device="cpu") for rank in range(9)]
+            of_each_rank = [trial.new_zeros([2] * rank) for rank in range(9)]
             tensors = [trial, unversioned, torch.nn.Parameter(trial.t()), trial.view(torch.int32), *of_each_rank]
         expected = list(map(_fields_of, tensors))
     except (AttributeError, RuntimeError, StopIteration, TypeError, ValueError):

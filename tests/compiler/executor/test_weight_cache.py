@@ -170,6 +170,11 @@ def test_this_pytorchs_tensors_are_read_natively_and_those_of_an_unknown_one_are
     now = tensor_fields.places_and_states(weights)
     assert now[0] == places and now[1] != states
 
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert tensor_fields._checked_reader.__wrapped__() is not None
+    finally:
+        torch.set_default_dtype(torch.float32)
     found = tensor_fields._offsets_in
     monkeypatch.setattr(tensor_fields, "_offsets_in", lambda *trials: found(*trials)._replace(size=0))
     assert tensor_fields._checked_reader.__wrapped__() is None
