@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from tvm.tirx import PrimFunc
 
 from farm.compiler.executor.memory import borrowed, storage_address
@@ -15,7 +16,7 @@ from farm.compiler.tir.build import ALIGNMENT, BuiltFunction, Layout, Packer, us
 from farm.compiler.tir.dataflow import Dataflow
 from farm.compiler.tir.workloads import layout_free
 from farm.errors import InputError
-from farm.runtime.backend.gradients import with_gradients
+from farm.runtime.backend.gradients import is_forward_mode, with_gradients
 from farm.runtime.folder import PulledWinner
 
 
@@ -43,6 +44,8 @@ class FunctionKernel:
             raise self._wrong_count([self._names[index] for index in self._inputs], tensors)
         for index, tensor in zip(indices, tensors, strict=True):
             self._require(self._names[index], tensor, self._layouts[index])
+        if _has_tangent(tensors):
+            self._refuse_gradient()
         given = dict(zip(indices, tensors, strict=True))
         written = [given[index].untyped_storage() for index in self._outputs if index in given]
         arguments = []
@@ -63,7 +66,7 @@ class FunctionKernel:
         self._cache.clear()
 
     def _refuse_gradient(self, *_: torch.Tensor) -> None:
-        raise InputError(f"{self.name} is a TVM function, and has no backward pass; detach its result to go without")
+        raise InputError(f"{self.name} is a TVM function, and has no backward pass or tangent; detach to go without")
 
     def _argument(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the tensor as the kernel takes it: packed, or contiguous and aligned. A weight's copy is cached."""
@@ -107,8 +110,7 @@ class OperatorKernel(FunctionKernel):
         self, winner: PulledWinner, func: PrimFunc, built: BuiltFunction, device: torch.device, operator: Operator
     ) -> None:
         super().__init__(winner, func, built, device)
-        self._is_convolution = operator.is_convolution
-        self._in_pytorch = lambda *tensors: [evaluate(operator, *tensors)]
+        self._operator, self._is_convolution = operator, operator.is_convolution
         self._has_rows = "batch" not in operator.shape  # then x may have several leading axes, which are flattened
         self._arguments = {
             name: Layout(shape, getattr(torch, dtype)) for name, (shape, dtype) in operator.arguments().items()
@@ -124,6 +126,8 @@ class OperatorKernel(FunctionKernel):
             return self(x.reshape(-1, rows[1]), *others).view(*x.shape[:-1], -1)
         for (name, layout), tensor in zip(self._arguments.items(), tensors, strict=True):
             self._require(name, tensor, layout)
+        if _has_tangent(tensors):
+            return self._in_pytorch(*tensors)[0]
         if self._takes_offsets:
             others.append(self._prepared(others[0], weight_offsets))
         x = usable(x.permute(0, 2, 3, 1) if self._is_convolution else x)  # convolutions are channels last
@@ -131,6 +135,15 @@ class OperatorKernel(FunctionKernel):
         self._main(x, *[self._argument(index, tensor) for index, tensor in enumerate(others, 1)], output)
         output = output.permute(0, 3, 1, 2) if self._is_convolution else output
         return with_gradients([output], [0], self._in_pytorch, tensors)[0] if _needs_gradient(tensors) else output
+
+    def _in_pytorch(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        """Computes what the kernel does, and so ignores autocast."""
+        with torch.autocast(self.device.type, enabled=False):
+            return [evaluate(self._operator, *tensors)]
+
+
+def _has_tangent(tensors: tuple[torch.Tensor, ...]) -> bool:
+    return is_forward_mode() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
 def _needs_gradient(tensors: tuple[torch.Tensor, ...]) -> bool:

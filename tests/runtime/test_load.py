@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 import farm
@@ -84,6 +85,22 @@ def test_an_op_has_pytorchs_gradients_and_a_function_refuses_to_give_any(folder,
     result, _ = farm.load(folder, "two_outputs")(randn(8, 33).requires_grad_())
     with pytest.raises(farm.InputError, match="no backward pass"):
         result.sum().backward()
+
+
+def test_autocast_leaves_an_ops_gradient_as_exact_as_its_result(dense, randn, device):
+    x, weight = randn(6, 32).requires_grad_(), randn(64, 32)
+    with torch.autocast(device):
+        result = dense(x, weight)
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], weight.sum(0).expand(6, 32))
+
+
+def test_an_op_has_a_tangent_and_a_function_refuses_to_give_one(folder, dense, randn):
+    x, tangent, weight = randn(6, 32), randn(6, 32), randn(64, 32)
+    with forward_ad.dual_level():
+        result = dense(forward_ad.make_dual(x, tangent), weight)
+        torch.testing.assert_close(forward_ad.unpack_dual(result).tangent, functional.linear(tangent, weight))
+        with pytest.raises(farm.InputError, match="tangent"):
+            farm.load(folder, "two_outputs")(forward_ad.make_dual(randn(8, 33), randn(8, 33)))
 
 
 def test_weights_are_prepared_once_and_again_when_they_change(dense, randn, monkeypatch):

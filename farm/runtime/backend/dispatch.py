@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.autograd import forward_ad
 
 from farm.compiler.graph.nodes import UntraceableError
 from farm.compiler.graph.trace import DynamoGraph, GraphRunner, Traced, functional, is_weight, symbolic
 from farm.errors import FallbackWarning
-from farm.runtime.backend.gradients import with_gradients
+from farm.runtime.backend.gradients import is_forward_mode, with_gradients
 from farm.runtime.backend.trace_cache import cached_trace
 
 logger = logging.getLogger("farm")
@@ -81,7 +80,7 @@ class Dispatcher:
         self._dynamic = self._dynamic_version(examples)
 
     def __call__(self, *args: Any) -> Any:
-        if getattr(forward_ad, "_current_level", -1) >= 0:
+        if is_forward_mode():
             return self._in_pytorch(args, "it is differentiated in forward mode")
         if self._fixed and (version := self._fixed.get(self._key(args))):
             return self._run(version, args)

@@ -4,6 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
+
+
+def is_forward_mode() -> bool:
+    """Says whether tensors may carry tangents now, which a kernel would drop."""
+    return getattr(forward_ad, "_current_level", -1) >= 0
 
 
 def with_gradients(
