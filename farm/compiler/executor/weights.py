@@ -16,7 +16,7 @@ from farm.compiler.executor.changes import Round, Watch
 from farm.compiler.executor.memory import mapped
 from farm.compiler.executor.survey import Revisions, Survey
 from farm.compiler.executor.tensor_fields import places_and_states
-from farm.compiler.graph.nodes import Node, Shape, ancestry, map_views
+from farm.compiler.graph.nodes import Node, Shape, UntraceableError, ancestry, map_views
 from farm.compiler.tir.build import ALIGNMENT, Packer, usable
 
 T = TypeVar("T")
@@ -160,6 +160,8 @@ class Weight:
         with torch.no_grad():
             for node in self.ancestors:
                 values[node] = sources[node].detach() if node.kind == "input" else node.evaluate(values.__getitem__)
+                if (node.kind, node.name) == ("pytorch", "input") and node.dtype and values[node].shape != node.shape:
+                    raise UntraceableError("a weight has got another shape, which Dynamo has not noticed")
         tensor = values[self.node]
         if self.shape is None:
             return tensor

@@ -216,3 +216,16 @@ def test_an_optimiser_that_was_captured_before_the_first_call_is_noticed():
         step()
         actual = compiled(x)
         torch.testing.assert_close(actual, model(x), rtol=2e-3, atol=2e-3)
+
+
+def test_a_weight_that_gets_another_shape_of_the_same_size_is_noticed():
+    model, x = nn.Linear(8, 1), torch.randn(8, 8)
+
+    def scaled(x):
+        return x * model.weight
+
+    compiled = in_tvm(scaled)
+    for view in (model.weight.data, model.weight.data.t()):
+        model.weight.data = view
+        with warnings.catch_warnings(action="ignore", category=farm.FallbackWarning):  # where Dynamo misses the shape
+            assert_same(compiled, scaled, x)
