@@ -21,7 +21,7 @@ from farm.compiler.executor.early_start import EarlyStart, flag_state
 from farm.compiler.executor.fixed_calls import FixedCall, Step, Values, native_caller
 from farm.compiler.executor.kernels import looped_form
 from farm.compiler.executor.weights import Weight
-from farm.compiler.graph.kernel import FusedKernel, parameter_shape
+from farm.compiler.graph.kernel import FusedKernel, operands_of, parameter_shape
 from farm.compiler.graph.nodes import Node, UntraceableError, View
 from farm.compiler.graph.program import Program
 from farm.compiler.graph.sizes import CallSizes, SymbolValues, is_positive, resolved, sizes_in
@@ -55,7 +55,7 @@ class Executor:
         self._early_starts: dict[Arena, EarlyStart] = {}
         arguments = self._graph.inputs[: len(self._graph.inputs) - len(self._graph.constants)]
         self._weight_positions = [n for n, node in enumerate(arguments) if node.static]
-        self._read_as_given = {x.node for step in program.steps for x in _operands(step) if x.node.kind == "input"}
+        self._read_as_given = {x.node for step in program.steps for x in operands_of(step) if x.node.kind == "input"}
         self._returned = list(dict.fromkeys(view.node for view in self._graph.outputs if isinstance(view, View)))
         self._weights: dict[Hashable, Weight] = {}
         kernels = [kernel for kernel in program.kernels if kernel.key in compiled]
@@ -180,7 +180,7 @@ class Executor:
         self, steps: Sequence[FusedKernel | Node], compiled: Mapping[str, BuiltFunction]
     ) -> list[tuple[dict[Hashable, Layout], list[Hashable]]]:
         """Adds a function for each step, and returns the lifetimes of the buffers, as `ArenaPlan` takes them."""
-        last_reader = {view.node: step for step in steps for view in _operands(step)}
+        last_reader = {view.node: step for step in steps for view in operands_of(step)}
         lifetimes, in_arena = [], set()
         for step in steps:
             written: dict[Hashable, Layout] = {}
@@ -195,7 +195,7 @@ class Executor:
                         in_arena.add(result)
             else:
                 made = self._in_pytorch(step, step.output if isinstance(step, FusedKernel) else step)
-            operands = {view.node for view in _operands(step)}
+            operands = {view.node for view in operands_of(step)}
             last_read = [node for node in operands if last_reader[node] is step and node not in self._returned]
             lifetimes.append((written, [*scratch, *last_read]))
             # Dropping a tensor that PyTorch allocated gives its memory back before the call ends.
@@ -228,7 +228,7 @@ class Executor:
 
     def _in_pytorch(self, step: FusedKernel | Node, result: Node) -> Step:
         """Returns the step that evaluates a kernel or a node in PyTorch, and registers its weights."""
-        self._register_weights(operands := [view.node for view in _operands(step)])
+        self._register_weights(operands := [view.node for view in operands_of(step)])
         evaluate, is_read_by_tvm = step.evaluator(), result in self._read_by_tvm
 
         def run(values: Values) -> None:
@@ -267,7 +267,3 @@ def _taken_apart(program: Program, compiled: Mapping[str, BuiltFunction]) -> Pro
     """Replaces each kernel that has several results and no code with its nodes, which PyTorch runs one by one."""
     apart: dict[Any, Any] = {x: x.nodes for x in program.kernels if x.also_stored and x.key not in compiled}
     return replace(program, steps=[x for step in program.steps for x in apart.get(step, [step])]) if apart else program
-
-
-def _operands(step: FusedKernel | Node) -> list[View]:
-    return step.inputs if isinstance(step, FusedKernel) else step.operands()

@@ -4,14 +4,11 @@ Attention then reads each head as one run of memory, and not as short pieces of 
 spread further apart in return, so only the whole model's latency can say whether that pays.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from farm.compiler.graph.eager import eager_function
-from farm.compiler.graph.kernel import FusedKernel
-from farm.compiler.graph.nodes import Node, View, map_views
-
-Step = FusedKernel | Node
+from farm.compiler.graph.kernel import FusedKernel, Step, nodes_of
+from farm.compiler.graph.nodes import Node, View, map_views, readers_among
 
 _VECTOR = 16  # of the results that a template stores at once, which must be of one head
 
@@ -21,10 +18,7 @@ def with_heads_major(steps: Sequence[Step], outputs: Collection[Node]) -> list[S
 
     Their readers are changed in place, so call it before anything has asked those kernels for their inputs.
     """
-    readers: dict[Node, list[tuple[Node, View]]] = defaultdict(list)
-    for node in (node for step in steps for node in (step.nodes if isinstance(step, FusedKernel) else [step])):
-        for view in node.operands():
-            readers[view.node].append((node, view))
+    readers = readers_among([node for step in steps for node in nodes_of(step)])
     layers = (x for x in steps if isinstance(x, FusedKernel) and _is_fixed_layer(x) and x.output not in outputs)
     changed: dict[Step, Step] = {layer: _by_heads(layer, readers[layer.output]) for layer in layers}
     return [changed.get(step, step) for step in steps]

@@ -1,6 +1,7 @@
 """Defines the fused kernel, and the JSON that it is keyed and stored by."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -179,6 +180,17 @@ class FusedKernel:
         nodes = tuple(buffers[len(description["inputs"]) :])
         also_stored = tuple(nodes[n] for n in description.get("also_stored", ()))
         return FusedKernel(nodes, True, description.get("splits_float32", False), also_stored)
+
+
+Step = FusedKernel | Node  # of a program. A bare node runs in PyTorch.
+
+
+def nodes_of(step: Step) -> Sequence[Node]:
+    return step.nodes if isinstance(step, FusedKernel) else [step]
+
+
+def operands_of(step: Step) -> list[View]:
+    return step.inputs if isinstance(step, FusedKernel) else step.operands()
 
 
 def parameter_shape(view: View) -> Shape:

@@ -14,7 +14,7 @@ import torch
 
 from farm.compiler.graph.fusion import fuse
 from farm.compiler.graph.kernel import FusedKernel
-from farm.compiler.graph.nodes import Node, View, map_views
+from farm.compiler.graph.nodes import Node, View, map_views, readers_among
 from farm.compiler.graph.sizes import UndecidedSizeError, sizes_in
 
 Layer = Sequence[Node]  # a product and its epilogue, in order
@@ -33,7 +33,7 @@ def merge_products(nodes: Sequence[Node], outputs: Collection[Node], device: str
     between them: a decoder would otherwise hold the keys and values of all its blocks at once. Layers of integers
     always have an epilogue, which scales their sums, and merge if those differ only in their weights.
     """
-    readers = _readers(nodes)
+    readers = readers_among(nodes)
     groups: dict[Any, list[Layer]] = defaultdict(list)
     kernels = [step for step in fuse(nodes, outputs) if isinstance(step, FusedKernel)]
     products = [(node, kernel) for kernel in kernels for node in kernel.nodes if node.name in _PRODUCTS]
@@ -60,21 +60,13 @@ def bias_of(product: Node) -> View | None:
     return View.of(bias.node, bias.shape[1:], bias.strides[1:], bias.offset) if bias and not bias.strides[0] else None
 
 
-def _readers(nodes: Sequence[Node]) -> dict[Node, list[tuple[Node, View]]]:
-    readers: dict[Node, list[tuple[Node, View]]] = defaultdict(list)
-    for node in nodes:
-        for view in node.operands():
-            readers[view.node].append((node, view))
-    return readers
-
-
 def _suit_a_gpu(layers: Sequence[Node]) -> bool:
     is_aligned = not any(layer.shape[1] * layer.args[1].dtype.itemsize % _SLICE_BYTES for layer in layers)
     return is_aligned and sum(x.args[1].node.size * x.args[1].dtype.itemsize for x in layers) <= _MOST_GPU_BYTES
 
 
 def _with_merged(nodes: Sequence[Node], groups: Sequence[Sequence[Layer]]) -> list[Node]:
-    readers = _readers(nodes)
+    readers = readers_among(nodes)
     replacements: dict[Node, list[Node]] = {}
     for group in (group for group in groups if len(group) > 1):
         merged, start = _merged(group), 0

@@ -5,6 +5,7 @@ extent, a stride or an offset is an int, or in a graph with dynamic shapes, perh
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -276,6 +277,15 @@ def map_views(value: Any, function: Callable[[View], Any]) -> Any:
     if isinstance(value, list | tuple):
         return (tuple if isinstance(value, tuple) else list)(map_views(item, function) for item in value)
     return function(value) if isinstance(value, View) else value
+
+
+def readers_among(nodes: Sequence[Node]) -> dict[Node, list[tuple[Node, View]]]:
+    """Returns, for any node, those of these nodes that read it, each with the view that it takes."""
+    readers: dict[Node, list[tuple[Node, View]]] = defaultdict(list)
+    for node in nodes:
+        for view in node.operands():
+            readers[view.node].append((node, view))
+    return readers
 
 
 def ancestry(roots: Sequence[Node]) -> list[Node]:

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from farm.compiler.graph.kernel import FusedKernel
+from farm.compiler.graph.kernel import FusedKernel, Step, operands_of
 from farm.compiler.graph.nodes import Node, View
 
-Step = FusedKernel | Node
 Matrix = tuple[Any, int]  # the number of rows, which may be a run-time size, and their length
 
 _ROW_OPERATORS = ("layer_norm", "sum", "mean", "amax", "amin")
@@ -45,7 +44,7 @@ def with_quantising_joined(steps: Sequence[Step], outputs: Collection[Node]) -> 
 
 
 def _read_by(step: Step) -> set[Node]:
-    return {view.node for view in (step.inputs if isinstance(step, FusedKernel) else step.operands())}
+    return {view.node for view in operands_of(step)}
 
 
 def _reduced_matrix(last: FusedKernel, earlier: Sequence[Step]) -> Matrix | None:

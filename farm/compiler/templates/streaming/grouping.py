@@ -7,12 +7,10 @@ other and pass no value, such as the rotations of queries and keys, are launched
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from farm.compiler.graph.kernel import FusedKernel
+from farm.compiler.graph.kernel import FusedKernel, Step, nodes_of
 from farm.compiler.graph.nodes import Node
 from farm.compiler.graph.streamed import is_streamed, parts_of
 from farm.compiler.templates.streaming.layout import ThreadLayout
-
-Step = FusedKernel | Node
 
 _MOST_NODES, _MOST_BUFFERS = 96, 32  # of a joined kernel, which bound its compile time and its registers
 
@@ -24,11 +22,11 @@ def grouped(steps: Sequence[Step], outputs: Collection[Node]) -> list[Step]:
 
 def _into_readers(steps: Sequence[Step], outputs: Collection[Node]) -> list[Step]:
     readers: dict[Node, set[Node]] = defaultdict(set)
-    for node in (node for step in steps for node in _nodes(step)):
+    for node in (node for step in steps for node in nodes_of(step)):
         for view in node.operands():
             readers[view.node].add(node)
     places: list[Step | None] = list(steps)
-    first_place = {node: place for place, step in enumerate(steps) for node in _nodes(step)}
+    first_place = {node: place for place, step in enumerate(steps) for node in nodes_of(step)}
     for place in range(len(places)):
         kernel = places[place]
         if not isinstance(kernel, FusedKernel) or not _can_join(kernel):
@@ -76,7 +74,3 @@ def _reads_in_place(reader: FusedKernel, kernel: FusedKernel) -> bool:
     uses = [(node, view) for node in reader.nodes for view in node.operands() if view.node in kernel.nodes]
     crops = any(node.name == "pad" for node in reader.nodes) and any(node.kind == "lookup" for node in kernel.nodes)
     return not crops and all(view.is_whole and node.kind in ("pointwise", "row") for node, view in uses)
-
-
-def _nodes(step: Step) -> Sequence[Node]:
-    return step.nodes if isinstance(step, FusedKernel) else [step]
