@@ -33,7 +33,8 @@ class _Offsets(NamedTuple):
     """Says where each field lies, in bytes."""
 
     tensor: int  # in the Python object
-    storage: int  # in the TensorImpl, as are the next five
+    storage: int  # in the TensorImpl, as are the next six
+    keys: int  # the dispatch keys, which say whether it is a negated or a conjugated view
     offset: int
     dtype: int
     rank: int  # which the sizes follow, or a pointer to the sizes and strides if they do not fit
@@ -53,7 +54,7 @@ def places_and_states(tensors: Sequence[torch.Tensor]) -> tuple[Hashable, Any]:
         table = _read(tensors, _checked_reader())
         return table[:_VERSION].tobytes(), table[_VERSION:_TENSOR].tobytes()
     storages = list(map(torch.Tensor.untyped_storage, tensors))
-    layouts = [(x.stride(), x.shape, x.dtype) for x in tensors]
+    layouts = [(x.stride(), x.shape, x.dtype, x.is_neg(), x.is_conj()) for x in tensors]
     places = *map(id, storages), *map(torch.Tensor.storage_offset, tensors), *layouts
     sizes = list(map(torch.UntypedStorage.nbytes, storages))
     return places, [_versions_of(tensors), list(map(storage_address, tensors)), sizes]
@@ -110,10 +111,15 @@ def _checked_reader() -> Any:
 def _fields_of(tensor: torch.Tensor) -> list[int]:
     """Returns the column that the pass should give for a tensor of float32 or int32."""
     storage, layout = tensor.untyped_storage(), _FLOAT32 if tensor.is_floating_point() else _INT32
-    for field in (tensor.dim(), *chain.from_iterable(zip(tensor.shape, tensor.stride(), strict=True))):
+    axes = chain.from_iterable(zip(tensor.shape, tensor.stride(), strict=True))
+    for field in (_dispatch_keys(tensor), tensor.dim(), *axes):
         layout = ctypes.c_int64(layout * _FACTOR + field).value
     place = [storage._cdata, int(tensor.storage_offset()), layout]
     return [*place, _versions_of([tensor])[0] or 0, storage_address(tensor), storage.nbytes()]
+
+
+def _dispatch_keys(tensor: torch.Tensor) -> int:
+    return int(torch._C._dispatch_keys(tensor).raw_repr())
 
 
 def _offsets_in(trial: torch.Tensor, unversioned: torch.Tensor) -> _Offsets:
@@ -123,7 +129,7 @@ def _offsets_in(trial: torch.Tensor, unversioned: torch.Tensor) -> _Offsets:
         return list((kind * count).from_address(address))
 
     storage, alias, other = trial.untyped_storage(), trial.detach(), trial.data
-    own, *others = (words(x._cdata, 22) for x in (trial, alias, other, unversioned))
+    own, *others = (words(x._cdata, 23) for x in (trial, alias, other, unversioned))
     # `detach` shares the counter of versions, and `.data` has a new one.
     columns = enumerate(zip(own, *others, strict=True))
     counter = next(n for n, (ours, shared, new, none) in columns if ours == shared != new and ours and new and not none)
@@ -132,6 +138,7 @@ def _offsets_in(trial: torch.Tensor, unversioned: torch.Tensor) -> _Offsets:
     return _Offsets(
         tensor=8 * words(id(trial), 4).index(trial._cdata),
         storage=8 * own.index(storage._cdata),
+        keys=8 * own.index(_dispatch_keys(trial)),
         offset=8 * own.index(trial.storage_offset()),
         dtype=2 * dtypes.index((_FLOAT32, _INT32)),
         rank=8 * list(pairwise(own)).index((trial.dim(), len(trial))),
@@ -165,6 +172,8 @@ def _reader(at: _Offsets) -> tirx.PrimFunc:
     def hash_layout(n: Any) -> None:
         rank, sizes = table[_RANK, n], at.rank + 8
         fits = rank <= (at.strides - sizes) // 8
+        load(_FIELD, n, table[_TENSOR, n], at.keys)
+        hash_in(n, _FIELD)
         hash_in(n, _RANK)
         load(_AXES, n, table[_TENSOR, n], sizes)
         T.buffer_store(table, tirx.Select(fits, table[_TENSOR, n] + sizes, table[_AXES, n]), [_AXES, n])

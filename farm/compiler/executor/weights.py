@@ -160,8 +160,8 @@ class Weight:
         with torch.no_grad():
             for node in self.ancestors:
                 values[node] = sources[node].detach() if node.kind == "input" else node.evaluate(values.__getitem__)
-                if (node.kind, node.name) == ("pytorch", "input") and node.dtype and values[node].shape != node.shape:
-                    raise UntraceableError("a weight has got another shape, which Dynamo has not noticed")
+                if (node.kind, node.name) == ("pytorch", "input") and node.dtype:
+                    _require_as_traced(values[node], node)
         tensor = values[self.node]
         if self.shape is None:
             return tensor
@@ -170,3 +170,9 @@ class Weight:
         if self.packer:  # a passing copy among the lasting ones would break up their huge pages
             return self.packer(tensor if is_aligned else usable(tensor), mapped(*self.packer.layout, tensor.device))
         return tensor if is_aligned else mapped(self.shape, tensor.dtype, tensor.device).copy_(tensor)
+
+
+def _require_as_traced(weight: torch.Tensor, node: Node) -> None:
+    """Raises UntraceableError for a view that a weight has become through `.data`, which PyTorch 2.11's guards miss."""
+    if weight.shape != node.shape or weight.is_neg() or weight.is_conj():
+        raise UntraceableError("a weight has got another shape or sign, which Dynamo has not noticed")

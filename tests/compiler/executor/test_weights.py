@@ -70,7 +70,7 @@ def test_a_weight_that_becomes_another_view_of_its_memory_is_noticed(device):
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(8)), nn.Linear(32, 32, bias=False), nn.ReLU())
     model, x = model.eval().to(device), torch.randn(4, 32, device=device)
     compiled, weight = in_tvm(model), model[-2].weight
-    for view in (weight.data, weight.data.t(), weight.data[:16]):
+    for view in (weight.data, weight.data._neg_view(), weight.data.t(), weight.data[:16]):
         weight.data = view
         with warnings.catch_warnings(action="ignore", category=farm.FallbackWarning):  # where Dynamo misses the shape
             for _ in range(5):  # so that a CUDA graph is replayed
