@@ -92,15 +92,15 @@ def distilbert(memory, folder):
 
 def time_checks():
     """Returns a list that gains the seconds of every look-up of a graph's weights."""
-    seconds, bind = [], Binder.bind
+    seconds, bind = [], Binder.bind_sources
 
-    def timed(binder, inputs):
+    def timed(*arguments):
         began = time.perf_counter()
-        binding = bind(binder, inputs)
+        binding = bind(*arguments)
         seconds.append(time.perf_counter() - began)
         return binding
 
-    Binder.bind = timed
+    Binder.bind_sources = timed
     return seconds
 
 
