@@ -131,7 +131,7 @@ def _make_room(originals: Sequence[torch.Tensor]) -> None:
     if sum(x.nbytes for x in originals) >= _LARGE_BYTES:
         build_ahead(originals)
         with Round():
-            reads_natively(originals)
+            reads_natively(originals)  # which builds its code while the compiler is still mapped
         unmap_compiler()
         trim_heap()
 

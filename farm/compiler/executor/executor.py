@@ -18,7 +18,7 @@ from farm.compiler.executor.arena import Arena, ArenaPlan
 from farm.compiler.executor.binding import Binder, Binding
 from farm.compiler.executor.cuda_graphs import CudaGraphs, GraphPool, is_capturable
 from farm.compiler.executor.early_start import EarlyStart, flag_state
-from farm.compiler.executor.fixed_calls import FixedCall, Step, Values, native_caller
+from farm.compiler.executor.fixed_calls import CallStep, FixedCall, Values, native_caller
 from farm.compiler.executor.kernels import looped_form
 from farm.compiler.executor.weights import Weight
 from farm.compiler.graph.kernel import FusedKernel, operands_of, parameter_shape
@@ -67,7 +67,7 @@ class Executor:
         shapes = [view.shape for kernel in kernels for x in kernel.nodes for view in (x.whole, *x.operands())]
         self._may_be_zero = {size for size in sizes_in(shapes) if not is_positive(size)}
         self._uncompiled = cache(lambda: Executor(program, {}, threads, cuda_graphs=False))
-        self._steps: list[Step] = []
+        self._steps: list[CallStep] = []
         self._plan = ArenaPlan(self._add_steps(program.steps, compiled))
         self._register_weights(self._returned)
         # Every weight is watched, also one that PyTorch reads in place: a CUDA graph has its address built in.
@@ -109,10 +109,7 @@ class Executor:
             return self._uncompiled()(args)
         being_captured = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         idle = [] if being_captured else self._idle_arenas[stream]  # the caller's graph must own what it writes to
-        try:
-            arena = idle.pop()
-        except IndexError:
-            arena = Arena(self._plan, self._device)
+        arena = self._take_arena(idle)
         try:
             if self._captures and not being_captured:
                 results = self._replay(args, symbols, arena)
@@ -128,10 +125,7 @@ class Executor:
         """Does what `_call` does, for fixed shapes on a CPU, and touches as few objects as it can."""
         inputs, idle = (*args, *self._graph.constants) if self._graph.constants else args, self._idle_arenas[0]
         binding = self._binder.bind_sources(self._watched_in(inputs))
-        try:
-            arena = idle.pop()
-        except IndexError:
-            arena = Arena(self._plan, self._device)
+        arena = self._take_arena(idle)
         try:
             if not (call := binding.fixed_calls.get(arena)):
                 arena.fit({})
@@ -144,6 +138,12 @@ class Executor:
         finally:
             idle.append(arena)
         return [x.on(values[x.node]) if isinstance(x, View) else x for x in self._graph.outputs]
+
+    def _take_arena(self, idle: list[Arena]) -> Arena:
+        try:
+            return idle.pop()
+        except IndexError:
+            return Arena(self._plan, self._device)
 
     def _inputs(self, args: Sequence[Any]) -> Values:
         return dict(zip(self._graph.inputs, (*args, *self._graph.constants), strict=True))
@@ -202,7 +202,7 @@ class Executor:
             self._steps.append(made._replace(released=[x for x in last_read if x not in in_arena and not x.static]))
         return lifetimes
 
-    def _in_tvm(self, kernel: FusedKernel, built: BuiltFunction, scratch: list[Hashable]) -> Step:
+    def _in_tvm(self, kernel: FusedKernel, built: BuiltFunction, scratch: list[Hashable]) -> CallStep:
         """Returns the step that calls a built kernel on a call's values, and registers the kernel's weights."""
         keys: list[Hashable] = [repr(size) for size in kernel.variables]
         for n, view in enumerate(kernel.inputs):
@@ -217,16 +217,16 @@ class Executor:
         keys += [*kernel.outputs, *scratch]
         arguments, returned = itemgetter(*keys), [node for node in kernel.outputs if node in self._returned]
         if not returned:
-            return Step(lambda values: function(*arguments(values)), keys, kernel=function)
+            return CallStep(lambda values: function(*arguments(values)), keys, kernel=function)
 
         def run(values: Values) -> None:
             for node in returned:
                 values[node] = torch.empty(resolved(node.shape, values[_SYMBOLS]), dtype=node.dtype, device=device)
             function(*arguments(values))
 
-        return Step(run, keys)
+        return CallStep(run, keys)
 
-    def _in_pytorch(self, step: FusedKernel | Node, result: Node) -> Step:
+    def _in_pytorch(self, step: FusedKernel | Node, result: Node) -> CallStep:
         """Returns the step that evaluates a kernel or a node in PyTorch, and registers its weights."""
         self._register_weights(operands := [view.node for view in operands_of(step)])
         evaluate, is_read_by_tvm = step.evaluator(), result in self._read_by_tvm
@@ -235,7 +235,7 @@ class Executor:
             value = evaluate(values.__getitem__, values[_SYMBOLS])
             values[result] = usable(value) if is_read_by_tvm else value
 
-        return Step(run, operands, in_pytorch=True)
+        return CallStep(run, operands, in_pytorch=True)
 
     def _register_weights(self, nodes: Sequence[Node]) -> None:
         """Has the nodes that are computed from weights alone prepared ahead of time, for PyTorch to read."""
@@ -251,7 +251,7 @@ def scratch_layout(layout: Layout, kernel: FusedKernel) -> Layout:
     return Layout(tuple(x if isinstance(x, int) else size(x) for x in layout.shape), layout.dtype)
 
 
-def _run_steps(steps: Sequence[Step], values: Values) -> None:
+def _run_steps(steps: Sequence[CallStep], values: Values) -> None:
     for step in steps:
         step.run(values)
         for node in step.released:

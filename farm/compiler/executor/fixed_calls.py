@@ -26,7 +26,7 @@ Values = dict[Any, Any]
 _TENSOR_TYPE = 70  # kTVMFFITensor, from tvm/ffi/c_api.h
 
 
-class Step(NamedTuple):
+class CallStep(NamedTuple):
     """Holds the function that runs a part of a call."""
 
     run: Callable[[Values], None]
@@ -39,18 +39,20 @@ class Step(NamedTuple):
 class FixedCall:
     """Holds the steps and the first values of every call with one set of prepared weights and one arena."""
 
-    def __init__(self, steps: Sequence[Step], lasting: Mapping[Hashable, torch.Tensor], kept: Collection[Node]) -> None:
+    def __init__(
+        self, steps: Sequence[CallStep], lasting: Mapping[Hashable, torch.Tensor], kept: Collection[Node]
+    ) -> None:
         """Takes the tensors that are the same in each of those calls, and the nodes that are read after the steps."""
         taken = {key for step in steps if not step.in_pytorch for key in step.keys}
         handles = {key: tvm_ffi.from_dlpack(x) for key, x in lasting.items() if key in taken}
 
-        def is_fixed(step: Step) -> bool:
+        def is_fixed(step: CallStep) -> bool:
             return isinstance(step.kernel, tvm_ffi.Function) and all(key in handles for key in step.keys)
 
-        self.steps: list[Step] = []
+        self.steps: list[CallStep] = []
         for are_fixed, group in groupby(steps, is_fixed):
             run = list(group)
-            self.steps += [Step(_KernelRun(run, handles))] if are_fixed else run
+            self.steps += [CallStep(_KernelRun(run, handles))] if are_fixed else run
         for_pytorch = {*kept, *(key for step in steps if step.in_pytorch for key in step.keys)}
         self.values: Values = {key: handles[key] for step in self.steps for key in step.keys if key in handles}
         self.values |= {key: lasting[key] for key in for_pytorch if key in lasting}
@@ -59,7 +61,7 @@ class FixedCall:
 class _KernelRun:
     """Calls several kernels in turn on tensors that it holds, through tvm_ffi's C interface."""
 
-    def __init__(self, steps: Sequence[Step], handles: Mapping[Hashable, Any]) -> None:
+    def __init__(self, steps: Sequence[CallStep], handles: Mapping[Hashable, Any]) -> None:
         tensors = [handles[key] for step in steps for key in step.keys]
         # Each row is a TVMFFIAny. The last takes the kernels' results.
         arguments = np.array([*((_TENSOR_TYPE, x.__chandle__()) for x in tensors), (0, 0)], np.int64)

@@ -13,6 +13,7 @@ import torch
 from farm.compiler.graph import winograd
 from farm.compiler.graph.aten_reduction_rules import unrounded_matmul
 from farm.compiler.graph.aten_rules import AtenCall, BetterInPyTorchError, require, rule
+from farm.compiler.graph.eager import is_captured
 from farm.compiler.graph.gpu_attention import fused_attention
 from farm.compiler.graph.nodes import UntraceableError, View, inverse, memory_order
 from farm.compiler.graph.scalars import HALF_PRECISION
@@ -119,7 +120,7 @@ def _finite(weight: torch.Tensor) -> torch.Tensor:
 
     Some kernels skip a convolution's padding, which differs from multiplying explicit zeros only for such a weight.
     """
-    if not (weight.is_cuda and torch.cuda.is_current_stream_capturing()) and not weight.isfinite().all():
+    if not is_captured(weight) and not weight.isfinite().all():
         raise UntraceableError("a convolution of a padded image has a weight that is not finite")
     return weight.clone()
 

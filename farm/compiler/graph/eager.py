@@ -118,3 +118,8 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "winograd_output": winograd.transform_output,
     **{name: _reduction(name) for name in ("sum", "mean", "amax", "amin")},
 }
+
+
+def is_captured(tensor: Tensor) -> bool:
+    """Says whether work on the tensor is only being recorded in a CUDA graph, so that no result can be read."""
+    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from farm.compiler.graph.builder import GraphBuilder
-from farm.compiler.graph.eager import eager_function
+from farm.compiler.graph.eager import eager_function, is_captured
 from farm.compiler.graph.fusion import fuse
 from farm.compiler.graph.kernel import FusedKernel
 from farm.compiler.graph.merging import bias_of, merged_pair
@@ -183,7 +183,7 @@ def _scaled_bias(bias: Tensor | None, steps: Sequence[tuple[str, Tensor]], dtype
 def _rounded(folded: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds a folded weight or bias. Raises UntraceableError if that overflows, which the unfolded sums need not."""
     rounded = folded.to(dtype)
-    if not _is_captured(folded) and rounded.isinf().any():
+    if not is_captured(folded) and rounded.isinf().any():
         raise UntraceableError(f"a convolution with its batch norm folded in has numbers too large for {dtype}")
     return rounded
 
@@ -223,11 +223,6 @@ def _in_cudnn(image: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | No
 def _keeps_nan(fused: Callable[[Tensor], Tensor], bias: Tensor, form: Hashable) -> bool:
     """Says whether a library's call with a ReLU gives NaN for a bias of NaN. Each `form` has a kernel of its own."""
     key = bias.device, bias.dtype, form
-    if key not in _keeping_nan and not _is_captured(bias):
+    if key not in _keeping_nan and not is_captured(bias):
         _keeping_nan[key] = bool(fused(torch.full_like(bias, math.nan)).isnan().all())
     return _keeping_nan.get(key, False)
-
-
-def _is_captured(tensor: Tensor) -> bool:
-    """Says whether work on the tensor is only being recorded in a CUDA graph, so that no result can be read."""
-    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())

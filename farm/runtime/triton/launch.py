@@ -180,6 +180,10 @@ class Launch:
         """Returns `own_configs` as distinct candidates."""
         return list({canonical(flat): flat for flat in map(flatten, self.own_configs)}.values())
 
+    def already_passes(self, candidate: Candidate) -> bool:
+        """Tells whether this is a plain kernel's launch, and the program itself passes the candidate's options."""
+        return not self.autotuned and candidate.items() <= self.stock()[0].items()
+
     def admitted(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """Returns the candidates that pass the kernel's own pruning, which often encodes what is valid."""
         candidates = list(candidates)

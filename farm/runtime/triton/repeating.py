@@ -33,25 +33,29 @@ def repeating(launch: Launch, candidate: Candidate, run: Launcher, result: Any) 
 def _on_binary(
     launch: Launch, candidate: Candidate, run: Launcher, result: Any, parameters: Mapping[str, inspect.Parameter]
 ) -> Launcher:
+    """Returns the function that starts the binary which gave `result`, and calls `run` for any unusual launch."""
     kernel, changes = launch.kernel, launch.changes(candidate)
     changed, binary = (launch.changed(candidate), result.changed()) if changes else (launch, result)
-    named = {name: changed.named.get(name, x.default) for name, x in parameters.items()}
     grid = changed.kwargs["grid"]
-    runner = (binary.binary if changes else binary)[(*(grid(named) if callable(grid) else grid), 1, 1)[:3]]
-    later = [(name, x.default) for name, x in parameters.items()][len(launch.args) :]
-    new = [(index, changes[name]) for index, name in enumerate(parameters) if name in changes]
+    if callable(grid):
+        given = changed.named
+        grid = grid({name: given.get(name, x.default) for name, x in parameters.items()})
+    # A `ChangedBinary` adapts the program's grid, and this one is adapted already.
+    start = (binary.binary if changes else binary)[(*grid, 1, 1)[:3]]
+    keyword_defaults = [(name, x.default) for name, x in parameters.items()][len(launch.args) :]
+    new_constants = [(index, changes[name]) for index, name in enumerate(parameters) if name in changes]
     current_device, current_stream = driver.active.get_current_device, driver.active.get_current_stream
     device, hooks = current_device(), kernel.pre_run_hooks
-    used = [(name, *each) for (name, _), each in kernel.used_global_vals.items()]  # Triton raises if one has changed
+    used_globals = [(name, *each) for (name, _), each in kernel.used_global_vals.items()]  # Triton refuses a change
 
     def repeat(*args: Any, **kwargs: Any) -> Any:
         is_unusual = kwargs["warmup"] or hooks or current_device() != device
-        if is_unusual or (used and any(scope.get(name) != value for name, value, scope in used)):
+        if is_unusual or (used_globals and any(scope.get(name) != value for name, value, scope in used_globals)):
             return run(*args, **kwargs)
-        values = [*args, *[kwargs.get(name, default) for name, default in later]]
-        for index, value in new:
+        values = [*args, *[kwargs.get(name, default) for name, default in keyword_defaults]]
+        for index, value in new_constants:
             values[index] = value
-        runner(*values, stream=current_stream(device))
+        start(*values, stream=current_stream(device))
         return StockBinary(lambda: run(*args, **kwargs | {"warmup": True}), lambda: binary) if changes else binary
 
     return repeat

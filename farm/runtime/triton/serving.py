@@ -211,7 +211,7 @@ class TunedLaunchHandler(LaunchHandler):
                 # A check on an accepted class says nothing of the code that is compiled for this one.
                 checked = frozenset(winner.check.get("launches", ()) if index.hardware == hardware else ())
                 note_lookup(is_hit=True)
-                if not launch.autotuned and winner.candidate.items() <= launch.stock()[0].items():
+                if launch.already_passes(winner.candidate):
                     return Choice([], is_hit=True)  # the program's own options won, so no launch needs a signature
                 return Choice(_with_listed([winner.candidate], [winner], launch), is_hit=True, checked=checked)
         why = "the kernel's pruning rejects the winner for this call" if exact else index.why_missing(launch)

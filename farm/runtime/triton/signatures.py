@@ -37,11 +37,7 @@ class Signer:
         grid = kwargs.get("grid")
         return (
             *[(type(v), v) if type(v) in _PLAIN else _layout(v, storages) for v in args],
-            *[
-                (name, (type(v), v) if type(v) in _PLAIN else _layout(v, storages))
-                for name, v in kwargs.items()
-                if name not in _NOT_ARGUMENTS
-            ],
+            *[(name, _layout(v, storages)) for name, v in kwargs.items() if name not in _NOT_ARGUMENTS],
             self._sizes(grid, args, kwargs),
         )
 
@@ -59,6 +55,11 @@ class Signer:
             return tuple(map(int, grid))
         except Exception:
             return None
+
+
+def knows_grid(signature: Signature) -> bool:
+    """Tells whether launches with this signature are known to have the same grid."""
+    return signature[-1] is not None
 
 
 def signature_digest(signature: Signature) -> str:

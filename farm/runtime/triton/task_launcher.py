@@ -14,7 +14,7 @@ from farm.runtime.triton.intercept import Arguments, Keywords, ensure_benchmark
 from farm.runtime.triton.launch import Launch, Launcher
 from farm.runtime.triton.own_work import own_work
 from farm.runtime.triton.repeating import repeating
-from farm.runtime.triton.signatures import Signature, Signer, signature_digest
+from farm.runtime.triton.signatures import Signature, Signer, knows_grid, signature_digest
 
 # For each task. A program may pass another scalar, such as a seed, at every launch.
 _MAX_CHECKS, _MAX_FAILURES, _MAX_REMEMBERED = 16, 16, 1024
@@ -112,7 +112,7 @@ class TaskLauncher:
                 reasons.append(f"it cannot launch: {error}")
                 continue
             self._note_success(launch, option)
-            has_grid = signature[-1] is not None and not launch.kwargs.get("warmup")
+            has_grid = knows_grid(signature) and not launch.kwargs.get("warmup")
             run = repeating(launch, option.candidate, option.run, result) if has_grid else option.run
             self._remember(launch, signature, run, is_best=not reasons)
             return result
@@ -133,8 +133,8 @@ class TaskLauncher:
 
     def _why_not(self, launch: Launch, option: _Option) -> str | None:
         """Checks an unlisted option on this launch, and says why it may not run there. Returns None if it may."""
-        if not launch.autotuned and option.candidate.items() <= launch.stock()[0].items():
-            return None  # these are the options that the program itself passes
+        if launch.already_passes(option.candidate):
+            return None
         if self._checks == _MAX_CHECKS or _is_rehearsal(launch):
             return UNCHECKED
         listed = next((each.run for each in self._options if each.is_listed), None)

@@ -6,7 +6,7 @@ import tvm_ffi
 from torch import nn
 
 from farm.compiler.executor import executor
-from farm.compiler.executor.fixed_calls import FixedCall, Step
+from farm.compiler.executor.fixed_calls import CallStep, FixedCall
 from tests.support.models import assert_same, in_tvm
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -43,7 +43,7 @@ def test_an_error_in_a_kernel_ends_the_run_and_is_raised():
         if len(tensors) == 1:
             raise IndexError("out of range")
 
-    steps = [Step(None, keys, kernel=tvm_ffi.convert(kernel)) for keys in ("ab", "bab", "a", "ba")]
+    steps = [CallStep(None, keys, kernel=tvm_ffi.convert(kernel)) for keys in ("ab", "bab", "a", "ba")]
     (joined,) = FixedCall(steps, {"a": torch.ones(1), "b": torch.zeros(1)}, []).steps
     with pytest.raises(IndexError, match="out of range"):
         joined.run({})
