@@ -59,6 +59,7 @@ class TaskQueue:
         if run.budget.minutes:
             self._has_time.setdefault((run.budget, run.task.deadline), True)
         self._shared.add_aliases(run)
+        self._build_stock_ahead(run)
 
     def advance(self) -> None:
         """Ends the searches that are over, and starts every call that there is room for."""
@@ -106,6 +107,17 @@ class TaskQueue:
     def backlog(self) -> int:
         """Returns how many candidates its tasks could have in flight at once. A final counts as a batch."""
         return sum(map(self._backlog, self.active))
+
+    def _build_stock_ahead(self, run: TaskRun) -> None:
+        """Has a lone GPU worker build a task's stock while the GPU is busy with earlier tasks.
+
+        With several workers it is not known which will need it, and on a CPU no core is idle.
+        """
+        trials, workers = run.trials, self.slots.workers
+        needs_all = 0 < len(trials.untried_stock) == trials.stock_size <= min(trials.least, run.most_trials or math.inf)
+        if self.hardware.kind == "cuda" and len(workers) == 1 and needs_all:
+            self._releases.note_use(run, workers[0])
+            self._pool.call(workers[0], WorkerNode.build_stock_ahead, run.task, self.hardware)
 
     def _seconds_until(self, limit: Budget, deadline: float) -> float:
         return budget.seconds_left(limit, self._clock, len(self.active) / max(1, len(self.slots)), deadline)

@@ -253,6 +253,9 @@ class Tuner(ABC):
     def preload(self, hardware: HardwareClass) -> None:
         """Imports what is slow to import. The process is forked afterwards, so it must start no threads and no CUDA."""
 
+    def import_user_code(self, request: Request, site: Site) -> None:  # noqa: B027
+        """Imports what a request's benches will, if that may be slow. A GPU's child calls it during discovery."""
+
     @abstractmethod
     def discover(self, request: Request, site: Site) -> list[Task]:
         """Returns the tasks behind a request, and may run user code. Raises InputError where the entry is at fault."""

@@ -4,11 +4,14 @@ import statistics
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
+from itertools import islice
 
 from farm.canonical import digest
 from farm.records.types import Candidate
 from farm.tuners.protocol import Task
+from farm.worker.build_threads import BuildThreads
 from farm.worker.calls import ChildError, MethodCall
 from farm.worker.child import ChildHandler
 from farm.worker.core_pool import CorePool
@@ -24,11 +27,12 @@ _MIN_DURATIONS, _MAX_DURATIONS = 2, 64  # from which that median is taken
 class Builds:
     """Starts the builds of one task on one node, and keeps their results by candidate key. It is thread-safe."""
 
-    def __init__(self, factory: ProcessFactory, pool: CorePool, threads: Executor) -> None:
+    def __init__(self, factory: ProcessFactory, pool: CorePool, threads: BuildThreads) -> None:
         self._factory, self._pool, self._threads = factory, pool, threads
         self._builds: dict[str, Future[BuiltCandidate | Failure]] = {}
+        self._ahead: dict[str, Candidate] = {}  # to be built when a core is idle
         self._durations: list[float] = []
-        self._mutex = threading.Lock()
+        self._mutex = threading.RLock()
 
     def start(self, task: Task, candidates: Sequence[Candidate]) -> dict[str, Future[BuiltCandidate | Failure]]:
         """Returns each candidate's build by key, starting those that are new.
@@ -40,9 +44,16 @@ class Builds:
             for candidate in candidates:
                 build = self._builds.get(key := digest(candidate))
                 if build is None or (build.done() and build.exception()):
-                    build = self._builds[key] = self._threads.submit(self._build, task, candidate)
+                    build = self._builds[key] = self._threads.submit(partial(self._build, task, candidate))
                 started[key] = build
+                self._ahead.pop(key, None)
         return started
+
+    def start_ahead(self, task: Task, candidates: Sequence[Candidate]) -> None:
+        """Has the candidates built whenever no other build needs a core, unless they are asked for sooner."""
+        with self._mutex:
+            self._ahead |= {digest(candidate): candidate for candidate in candidates}
+        self._threads.when_idle(partial(self._start_next, task))
 
     def wait_for_all(
         self, task: Task, candidates: Sequence[Candidate]
@@ -74,10 +85,15 @@ class Builds:
                 self._builds.pop(key, None)
 
     def finish(self) -> None:
-        """Waits until no build is queued or running."""
+        """Starts no more builds ahead, and waits until none is queued or running."""
         with self._mutex:
+            self._ahead.clear()
             builds = list(self._builds.values())
         wait(builds)
+
+    def _start_next(self, task: Task) -> bool:
+        with self._mutex:
+            return bool(self.start(task, [*islice(self._ahead.values(), 1)]))
 
     def _build(self, task: Task, candidate: Candidate, is_retry: bool = False) -> BuiltCandidate | Failure:
         self._factory.warm_up()  # outside the `try`, since a failed import is not the candidate's fault

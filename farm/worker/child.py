@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import psutil
 from threadpoolctl import threadpool_limits
@@ -20,6 +20,8 @@ from farm.tuners.protocol import Bench, Kernel, KernelWithParts, Knowledge, Requ
 
 BASELINE, UNTUNED = "baseline", "untuned"  # stand for those timers of a bench where a candidate's key is expected
 _BENCHES_KEPT = 3  # the most recently used, since tasks take turns on a slot
+_GPU_BENCHES_KEPT, _SPARE_SHARE = 16, 1 / 8  # while the child uses less than that share of its GPU's memory
+_LEAK_SHARE = 1 / 32  # of a GPU's memory and of its host's
 
 
 class ChildHandler:
@@ -47,9 +49,14 @@ class ChildHandler:
 
     def memory(self) -> int:
         """Returns the bytes that this process uses on the host and the GPU together."""
-        torch = sys.modules.get("torch")
-        on_gpu = torch.cuda.memory_allocated() if torch and torch.cuda.is_initialized() else 0
-        return psutil.Process().memory_info().rss + on_gpu
+        return psutil.Process().memory_info().rss + _gpu_memory().used
+
+    def harmless_growth(self) -> int:
+        """Returns by how many bytes a child that uses a GPU may grow, or 0 for any other.
+
+        Such a child keeps every kernel that it has loaded, and another must start CUDA and import the user's code.
+        """
+        return int(_LEAK_SHARE * min(_gpu_memory().total, psutil.virtual_memory().total))
 
     def discover(self, request: Request) -> list[Task]:
         return self._tuner.discover(request, self._site)
@@ -79,6 +86,9 @@ class ChildHandler:
         self.reference_seconds()
         warm_up_checks(self._site.hardware.device)
 
+    def import_user_code(self, request: Request) -> None:
+        self._tuner.import_user_code(request, self._site)
+
     def open_bench(self, task: Task) -> str:
         """Switches to the task's bench, unloads all kernels, and returns the bench's `cache`."""
         key = (task.workload["key"], task.check["digest"])
@@ -87,7 +97,7 @@ class ChildHandler:
         self._workload = task.workload
         kept = self._benches.pop(key, None)
         self._bench = self._benches[key] = kept or self._tuner.bench(task, self._site)
-        if len(self._benches) > _BENCHES_KEPT:
+        while len(self._benches) > (_GPU_BENCHES_KEPT if _has_spare_gpu_memory() else _BENCHES_KEPT):
             del self._benches[next(iter(self._benches))]
         return self._bench.cache
 
@@ -154,6 +164,23 @@ class ChildHandler:
 
     def reference_seconds(self) -> tuple[float, float]:
         return reference_seconds(self._site.hardware.device)
+
+
+class _GpuMemory(NamedTuple):
+    used: int = 0  # by this process's tensors
+    total: int = 0
+
+
+def _gpu_memory() -> _GpuMemory:
+    """Returns the bytes on this process's GPU, which are 0 if it has not opened one."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return _GpuMemory(torch.cuda.memory_allocated(), torch.cuda.get_device_properties().total_memory)
+    return _GpuMemory()
+
+
+def _has_spare_gpu_memory() -> bool:
+    used, total = _gpu_memory()
+    return used < _SPARE_SHARE * total
 
 
 def thread_variables(threads: int) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, wraps
 from pathlib import Path
@@ -19,6 +19,7 @@ from farm.records.types import Candidate, Final, Toolchain, Trial, Workload, sta
 from farm.tuners.protocol import Knowledge, Request, Task
 from farm.tuners.registry import tuner_named
 from farm.worker.batch_records import final_record, trial_record
+from farm.worker.build_threads import BuildThreads
 from farm.worker.builds import Builds
 from farm.worker.calls import ChildError, MethodCall
 from farm.worker.child import ChildHandler
@@ -91,22 +92,23 @@ class WorkerNode:
         self._inventory, self._campaign = inventory, campaign
         self._devices = Devices(inventory, root, scratch)
         self._pool = self._devices.pool
-        self._build_threads = ThreadPoolExecutor(len(inventory.cores))
+        self._build_threads = BuildThreads(len(inventory.cores))
         self._mutex = threading.Lock()
         self._tasks: dict[tuple[str, HardwareClass], _TaskState] = {}  # by workload key and class
         self._idle_searchers: dict[tuple[str, HardwareClass, int], Child] = {}  # by workload key, class and index
+        self._has_imported: set[tuple[str, HardwareClass]] = set()  # by tuner and class
 
     @_handling_child_errors
     def warm_up(self, tuner: str, hardware: HardwareClass) -> None:
         """Imports the tuner's frameworks and starts CUDA on the class's GPUs, ahead of the first task."""
         factory = self._devices.factory(tuner, hardware)
         factory.warm_up()
-        for slot in self._devices.slots(hardware):
-            if slot.gpu:
-                self._devices.timer(slot).warm_up_gpu(factory)
+        for timer in self._gpu_timers(hardware):
+            timer.warm_up_gpu(factory, MethodCall(ChildHandler.warm_up))
 
     @_handling_child_errors
     def discover(self, tuner: str, hardware: HardwareClass, request: Request) -> list[Task]:
+        self._import_on_gpus(tuner, hardware, request)
         return self._run_user_code(tuner, hardware, MethodCall(ChildHandler.discover, request))
 
     @_handling_child_errors
@@ -156,6 +158,10 @@ class WorkerNode:
             if len(self._idle_searchers) > _SEARCHERS_KEPT:
                 self._idle_searchers.pop(next(iter(self._idle_searchers))).end()
         return proposals
+
+    def build_stock_ahead(self, task: Task, hardware: HardwareClass) -> None:
+        """Has idle cores build the task's stock candidates, and returns at once."""
+        self._state(task, hardware).builds.start_ahead(task, task.stock)
 
     @_handling_child_errors
     def measure(
@@ -226,8 +232,30 @@ class WorkerNode:
 
     def close(self) -> None:
         """Cancels the queued builds, and kills every process that the node started."""
-        self._build_threads.shutdown(wait=False, cancel_futures=True)
+        self._build_threads.close()
         self._devices.close()
+
+    def _gpu_timers(self, hardware: HardwareClass) -> list[SlotTimer]:
+        return [self._devices.timer(slot) for slot in self._devices.slots(hardware) if slot.gpu]
+
+    def _import_on_gpus(self, tuner: str, hardware: HardwareClass, request: Request) -> None:
+        """Has each GPU's child import the code of the tuner's first request, in the background.
+
+        A library of kernels may take a quarter of a minute to import, for which the GPU would otherwise wait.
+        """
+        with self._mutex:
+            if (tuner, hardware) in self._has_imported:
+                return
+            self._has_imported.add((tuner, hardware))
+        factory = self._devices.factory(tuner, hardware)
+
+        def import_on(timer: SlotTimer) -> None:
+            with suppress(ChildError, ForkServerLostError):  # the discovery meets the same fault, and reports it
+                factory.warm_up()
+                timer.warm_up_gpu(factory, MethodCall(ChildHandler.import_user_code, request))
+
+        for timer in self._gpu_timers(hardware):
+            threading.Thread(target=import_on, args=[timer], daemon=True).start()
 
     def _run_user_code(self, tuner: str, hardware: HardwareClass, call: MethodCall[ChildHandler, T]) -> T:
         """Runs a call that may use the GPU, ahead of the builds. After a crash it tries once more in a new child."""
@@ -289,10 +317,13 @@ class WorkerNode:
     def _resources(self, task: Task, slot: Slot) -> tuple[_TaskState, SlotTimer, ProcessFactory]:
         """Returns what is needed to measure a task on a slot, making each part at its first use."""
         factory = self._devices.factory(task.workload["tuner"], slot.hardware)
+        return self._state(task, slot.hardware), self._devices.timer(slot), factory
+
+    def _state(self, task: Task, hardware: HardwareClass) -> _TaskState:
+        factory = self._devices.factory(task.workload["tuner"], hardware)
         with self._mutex:
             fresh = _TaskState(Builds(factory, self._pool, self._build_threads))
-            state = self._tasks.setdefault((task.workload["key"], slot.hardware), fresh)
-        return state, self._devices.timer(slot), factory
+            return self._tasks.setdefault((task.workload["key"], hardware), fresh)
 
 
 @cache

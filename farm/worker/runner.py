@@ -61,10 +61,10 @@ class CandidateRunner:
         self._leaked_bytes = 0
         self.cache = "warm"  # the open bench's `Bench.cache`
 
-    def warm_up(self, shared: DeviceLock) -> None:
-        """Starts the child and its device ahead of the first task."""
+    def warm_up(self, call: MethodCall[ChildHandler, None], shared: DeviceLock) -> None:
+        """Starts the child ahead of the first task, and has it make a call that prepares for that."""
         try:
-            self._live_child().run(MethodCall(ChildHandler.warm_up), shared=shared)
+            self._live_child().run(call, shared=shared)
         except ChildError:
             self.close()  # the first task will meet the same fault, and report it
 
@@ -110,7 +110,7 @@ class CandidateRunner:
         memory = child.call(ChildHandler.unload, key)
         self._leaked_bytes += memory - (child.earlier_memory or memory)
         child.earlier_memory = memory
-        if self._leaked_bytes > LEAK_BYTES:
+        if self._leaked_bytes > LEAK_BYTES and self._leaked_bytes > child.call(ChildHandler.harmless_growth):
             self.close()
 
     def close(self) -> None:

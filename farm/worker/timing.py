@@ -65,15 +65,18 @@ class SlotTimer:
         self._mutex = threading.Lock()
         self._best_reference_seconds = math.inf
         self._stayed_disturbed = False  # through the last wait for the device to recover
+        self._is_closed = False
 
-    def warm_up_gpu(self, factory: ProcessFactory) -> None:
-        """Starts CUDA in the slot's child. That takes seconds, which can pass while tasks are being discovered."""
+    def warm_up_gpu(self, factory: ProcessFactory, call: MethodCall[ChildHandler, None]) -> None:
+        """Has the slot's child start CUDA or import code. That takes seconds, which can pass during discovery."""
         with self._mutex, DeviceLock(lock_names(self._slot.cores, self._slot.gpu), exclusive=False) as lock:
-            self._runner(factory).warm_up(lock)
+            if not self._is_closed:
+                self._runner(factory).warm_up(call, lock)
 
     def close(self) -> None:
         """Ends the slot's children, which frees its device."""
         with self._mutex:
+            self._is_closed = True
             for runner in self._runners.values():
                 runner.close()
 

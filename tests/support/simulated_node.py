@@ -56,6 +56,7 @@ class SimulatedNode:
     faults: defaultdict = field(default_factory=lambda: defaultdict(list))
     uses: list[SlotUse] = field(default_factory=list)
     searchers_built: list = field(default_factory=list)  # the Knowledge that each was built from
+    built_ahead: list[str] = field(default_factory=list)  # the names of the tasks whose stock it was asked to build
 
     @property
     def name(self):
@@ -107,6 +108,10 @@ class SimulatedWorker:
         self._searchers[key] = searcher
         searcher.observe(results)
         return searcher.propose(count)
+
+    def build_stock_ahead(self, task, hardware):
+        self._begin("build_stock_ahead")
+        self._node.built_ahead.append(task.workload["name"])
 
     def measure(self, task, slot, candidates, best, is_eager):
         self._begin("measure")

@@ -1,6 +1,7 @@
 """Tests which cores a worker uses for discovery, builds and searches."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -14,6 +15,7 @@ from farm.tuners.protocol import Request
 from farm.tuners.registry import tuners
 from farm.worker.node import WorkerNode
 from tests.support.clusters import TOY_TUNER, with_toy_tuner
+from tests.support.plugin.toy_tuner import ToyEntry
 
 # Waits until four processes run it at once, and returns how many did.
 BARRIER = """
@@ -51,3 +53,19 @@ def test_an_unused_gpu_takes_no_core_from_cpu_work(tmp_path, monkeypatch):
     ):
         found = list(threads.map(lambda _: node.discover("toy", hardware, request), cores))
     assert [task.workload["definition"]["function"] for (task,) in found] == [4] * 4
+
+
+@pytest.mark.usefixtures("toy_tuner")
+def test_the_child_that_times_on_a_gpu_imports_the_users_code_during_discovery(tmp_path, monkeypatch):
+    monkeypatch.setenv("FARM_LOCKS", str(tmp_path / "locks"))
+    (tmp_path / "slow.py").write_text("import os\nopen(f'{os.getpid()}.imported', 'x').close()\nmark = os.getpid\n")
+    gpu = Gpu(parse_class("cuda-h100-sm90"), "GPU-a", "0")
+    cores = tuple(Core(usable_cores()[0].cpu, identity, 0) for identity in range(4))
+    request = Request("a", {}, ToyEntry(toy="a", function="slow.py:mark").model_dump(mode="json"))
+    with closing(WorkerNode(Inventory("box", cpu_class(1), cores, (gpu,)), tmp_path, tmp_path, "slow")) as node:
+        (task,) = node.discover("toy", gpu.hardware, request)
+        deadline = time.monotonic() + 20
+        while len(importers := {int(file.stem) for file in tmp_path.glob("*.imported")}) < 2:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+    assert len(importers - {task.workload["definition"]["function"]}) == 1

@@ -11,7 +11,7 @@ from farm.records.history import Winner
 from farm.records.types import Candidate, Toolchain, Workload
 from farm.runtime.triton.toolchain import toolchain
 from farm.tuners.protocol import Bench, Knowledge, Request, Searcher, Site, Task, Tuner
-from farm.tuners.sources import Sources
+from farm.tuners.sources import Sources, load_object
 from farm.tuners.triton import exports, planning
 from farm.tuners.triton.entry import TritonEntry
 from farm.tuners.triton.scratch import share_compile_cache
@@ -48,6 +48,15 @@ class TritonTuner(Tuner):
         # compiler's version is enough.
         token = digest(toolchain(hardware))
         cache.triton_key = lambda: token
+
+    def import_user_code(self, request: Request, site: Site) -> None:
+        from farm.tuners.triton.saved_launches import load_kernel
+
+        share_compile_cache(site)
+        if "function" in (part := request.spec["parts"][0]):
+            load_object(site.root, part["function"])
+        else:
+            load_kernel(part, site.root)
 
     def discover(self, request: Request, site: Site) -> list[Task]:
         from farm.tuners.triton.discovery import discover

@@ -135,6 +135,10 @@ class ToyTuner(Tuner):
             ChildHandler.warm_up = lambda self: None
             ChildHandler.reference_seconds = lambda self: (1.0, 1.0)
 
+    def import_user_code(self, request, site):
+        if request.spec["function"]:
+            load_object(site.root, request.spec["function"])
+
     def discover(self, request, site):
         space = request.spec
         if space["task_fault"] == "bad_input":
