@@ -70,6 +70,8 @@ class Expected:
         actual = _widened(actual).to(self._value.device)
         if actual.shape != self._value.shape:
             return f"{self._name} has shape {list(actual.shape)}, not {list(self._value.shape)}"
+        if torch.equal(actual, self._value):  # as most are, and it takes one pass
+            return None
         right = self.matches(actual)
         if right.all():
             return None
@@ -95,7 +97,7 @@ def warm_up_checks(device: str) -> None:
     matrix = torch.randn(64, 64, device=device)
     product = (matrix @ matrix).half()
     require_checkable([product])
-    Expected(product, tolerance(product.dtype, len(matrix))).require(product)
+    Expected(product, tolerance(product.dtype, len(matrix))).matches(product.float()).all()
 
 
 def _typical(magnitude: torch.Tensor) -> torch.Tensor:

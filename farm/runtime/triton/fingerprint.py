@@ -53,7 +53,12 @@ def kernel_outline(function: FunctionType) -> str:
 
 
 def kernel_fingerprint(kernel: Any) -> str:
-    return digest(kernel_outline(python_function(kernel)))
+    return _outline_digest(python_function(kernel))
+
+
+@cache
+def _outline_digest(function: FunctionType) -> str:
+    return digest(kernel_outline(function))
 
 
 def host_fingerprint(value: Any) -> str:

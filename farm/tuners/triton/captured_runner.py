@@ -8,11 +8,12 @@ them with a value that shows if a config leaves it there.
 import math
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from farm.canonical import Json
+from farm.measure.outcomes import WrongResultError
 from farm.records.types import Candidate
 from farm.runtime.triton.launch import Launch
 from farm.runtime.triton.tensors import argument_tensors, bits, view_into
@@ -25,6 +26,7 @@ from farm.tuners.triton.outputs import (
     Outputs,
     Spreads,
     comparable,
+    difference,
     measure_spread,
     why_uncheckable,
 )
@@ -63,11 +65,13 @@ class CapturedLaunchRunner(TritonCaseRunner):
         start = self._poisoned(poisoned)
         end = self._run(config, start)
         outputs = self._outputs(start, end)
-        expected = ExpectedOutputs(outputs, self._precision, spread)
-        expected.require(self._outputs(start, self._run(config, start, run_index=1)), "from one run to the next, ")
-        needs_reset = self._launch.resets and bool(
-            expected.mismatch(self._outputs(start, self._run(config, start, reset=False)))
-        )
+
+        def difference_of(other_end: _State) -> str | None:
+            return difference(outputs, self._outputs(start, other_end), self._precision, spread)
+
+        if problem := difference_of(self._run(config, start, run_index=1)):
+            raise WrongResultError(f"from one run to the next, {problem}")
+        needs_reset = self._launch.resets and bool(difference_of(self._run(config, start, reset=False)))
         before, after = self._views(start), self._views(end)
         written = (
             comparable(view[bits(view) != bits(before[name])]) for name, view in after.items() if name in outputs
@@ -122,7 +126,7 @@ class CapturedLaunchRunner(TritonCaseRunner):
             result.copy_(torch.where(is_untouched & (bits(usual) == bits(original)), bits(usual), result))
             changed = self._changed(usual_end, end)
             expected, actual = self._to_compare(usual_end, changed), self._to_compare(end, changed)
-            if ExpectedOutputs(expected, self._precision, spread).mismatch(actual):
+            if difference(expected, actual, self._precision, spread):
                 return None
         return "part" if poison != 0 and (untouched[0] & untouched[1]).any() else "all"
 
@@ -176,8 +180,7 @@ class CapturedLaunchRunner(TritonCaseRunner):
                 continue
             rest = buffer.clone()
             for view in inside.values():
-                offset = view.storage_offset() * view.element_size()
-                bits(view_into(rest, offset, view.dtype, view.shape, view.stride())).fill_(0)
+                bits(view_into(rest, *_layout_of(view))).fill_(0)
             name, first = next(iter(inside.items()))
             whole_elements = len(rest) - len(rest) % first.element_size()
             regions[_AROUND + name] = rest[:whole_elements].view(first.dtype)
@@ -185,8 +188,19 @@ class CapturedLaunchRunner(TritonCaseRunner):
 
     def _views(self, state: _State) -> Outputs:
         """Returns the non-empty tensor arguments by name. The tensors of a tuple are `name[0]`, `name[1]` and so on."""
+        return {name: view_into(state[index], *layout) for name, (index, layout) in self._places.items()}
+
+    @cached_property
+    def _places(self) -> dict[str, tuple[int, tuple[Any, ...]]]:
+        """Returns the index of each view's buffer, and its layout there. Decoding the whole launch again is slow."""
+        indices = {buffer.untyped_storage(): index for index, buffer in enumerate(self._captured)}
         views: Outputs = {}
-        for name, value in launch_on(self._kernel, self._sample, state).named.items():
+        for name, value in self._launch.named.items():
             tensors = [tensor for tensor in argument_tensors(value) if tensor.numel()]
             views |= {name if len(tensors) == 1 else f"{name}[{index}]": t for index, t in enumerate(tensors)}
-        return views
+        return {name: (indices[view.untyped_storage()], _layout_of(view)) for name, view in views.items()}
+
+
+def _layout_of(view: torch.Tensor) -> tuple[Any, ...]:
+    """Returns the arguments that `view_into` takes after the buffer."""
+    return view.storage_offset() * view.element_size(), view.dtype, view.shape, view.stride()

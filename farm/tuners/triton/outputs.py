@@ -70,6 +70,20 @@ class ExpectedOutputs:
         return self._expected[name, dtype]
 
 
+def difference(expected: Outputs, actual: Outputs, precision: Json, spread: Spreads) -> str | None:
+    """Does what `ExpectedOutputs.mismatch` does, for outputs that are compared only once.
+
+    Working out tolerances is slow, and two runs of one config are mostly equal bit for bit.
+    """
+    if expected.keys() == actual.keys() and all(_are_identical(expected[name], actual[name]) for name in expected):
+        return None
+    return ExpectedOutputs(expected, precision, spread).mismatch(actual)
+
+
+def _are_identical(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.dtype == other.dtype and torch.equal(bits(one), bits(other))
+
+
 def measure_spread(first: Outputs, run: Callable[[int], Outputs], precision: Json) -> Spreads:
     """Calls `run` with the indices of a few more runs, if the kernel has atomics, and returns how far they vary.
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 
 from farm.canonical import Json
@@ -21,6 +22,8 @@ from farm.runtime.triton.fingerprint import python_function
 from farm.runtime.triton.launch import Launch
 from farm.tuners.sources import load_object
 from farm.tuners.triton.scripts import load_definitions
+
+_verified: set[tuple[Path, int, int]] = set()  # kernels share their tensors, and hashing is slower than reading
 
 
 def load_kernel(spec: Json, root: Path) -> Any:
@@ -62,11 +65,12 @@ def read_buffers(spec: Json, root: Path, device: str) -> list[torch.Tensor]:
     """Loads a captured launch's buffers onto the device, checking each against the SHA-256 in its name."""
     buffers = []
     for file in spec["files"]:
-        content = bytearray((root / file).read_bytes())
-        if hashlib.sha256(content).hexdigest() != Path(file).name:
-            raise InputError(f"{file} does not match its checksum: capture again")
-        flat = torch.frombuffer(content, dtype=torch.uint8) if content else torch.empty(0, dtype=torch.uint8)
-        buffers.append(flat.to(device, copy=True))
+        content, status = numpy.fromfile(root / file, numpy.uint8), (root / file).stat()
+        if (version := (root / file, status.st_size, status.st_ctime_ns)) not in _verified:
+            if hashlib.sha256(content.data).hexdigest() != Path(file).name:
+                raise InputError(f"{file} does not match its checksum: capture again")
+            _verified.add(version)
+        buffers.append(torch.from_numpy(content).to(device, copy=True))
     return buffers
 
 
