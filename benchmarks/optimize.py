@@ -6,6 +6,7 @@
 The independent timing has none of farm's timers in it. It starts a program once in each way, stock and under
 `farm run`, with empty compile caches, and then has those processes take turns at a few steps. Stock Triton autotunes
 only there: `farm optimize` is given its choices, so its own comparison does not show that first call.
+"From nothing to served" lasts until the winners are pulled, plus the first step under `farm run`.
 With --folder, a second command resumes the tuning.
 """
 
@@ -56,6 +57,8 @@ def main():
             print(f"  {result['hits']} hits, {result['misses']} misses; pulled after {result['pulled_after']:.0f} s")
             served = [*FARM, "run", "--database", str(folder / "winners"), "--", *command, *options]
             ways["farm"] = running.enter_context(closing(Way(served, Path(scratch, "farm"))))
+            first_steps = sum(part["seconds"] for part in ways["farm"].first.values())
+            print(f"  from nothing to served: {result['pulled_after'] + first_steps:.0f} s", flush=True)
             report(ways, time_in_turns(ways, arguments.turns, arguments.steps), profiles(ways))
 
 

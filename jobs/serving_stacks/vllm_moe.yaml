@@ -7,13 +7,13 @@ workloads:
   - name: vllm_moe
     triton: vllm_kernels.py:run_moe
     reference: layers.py:expected_moe
-    tolerance: 0.3  # a large activation may round to either neighbour in fp8; delete this line for a 16-bit model
+    # tolerance: 0.3  # add this for an fp8 model, where a large activation may round to either neighbour
     export: vllm
     sample:
       count: 100  # more than there are, so all of them
       ranges:
-        model: RedHatAI/DeepSeek-Coder-V2-Lite-Instruct-FP8  # or the absolute path of a config.json
-        tensor_parallel: 1
+        model: Qwen/Qwen3.5-35B-A3B  # or the absolute path of a config.json
+        tensor_parallel: 4
         routing: skewed  # or even, or the absolute path of a recording
         tokens: [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096]
     space:
@@ -26,8 +26,9 @@ workloads:
       constraints:
         - tokens // 128 <= BLOCK_SIZE_M <= max(16, tokens // 2)
         - BLOCK_SIZE_N >= 64 or tokens <= 8
-        - BLOCK_SIZE_M == 16 or BLOCK_SIZE_N >= 128 and BLOCK_SIZE_K <= 128
-        - num_stages > 2 or tokens > 64
+        - BLOCK_SIZE_N * BLOCK_SIZE_K <= 16384 or BLOCK_SIZE_M == 128
+        - BLOCK_SIZE_M > 16 or BLOCK_SIZE_N <= 128 and (num_stages > 2 or BLOCK_SIZE_K == 128)
+        - BLOCK_SIZE_M == 16 or BLOCK_SIZE_N >= 128 and BLOCK_SIZE_K <= 128 and 3 <= num_stages <= 4
         - (num_warps == 8) == (BLOCK_SIZE_M * BLOCK_SIZE_N >= 16384)
         - (BLOCK_SIZE_M + BLOCK_SIZE_N) * BLOCK_SIZE_K * num_stages <= 228 * 1024
-        - GROUP_SIZE_M == 1 or tokens > 64
+        - GROUP_SIZE_M == 1 or BLOCK_SIZE_M >= 64
