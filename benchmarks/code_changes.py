@@ -1,10 +1,10 @@
 """Measures what each change of a kernel's code gains by itself, on the kernels of one program of library_programs.py.
 
-    python benchmarks/code_changes.py liger
+    python benchmarks/code_changes.py liger [--winners DIR]
 
 It has the changes that `code` searches, and those that it leaves out: clusters and eviction hints. An autotuned kernel
-runs the best of three of its own configs. Each change is timed in turns with the unchanged kernel, with the L2 cache
-flushed. Nothing is checked here.
+runs its winner's config, or else the best of three of its own. Each change is timed in turns with the unchanged kernel,
+with the L2 cache flushed. Nothing is checked here.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import library_programs
 import torch
 
 from farm.runtime.capture.untimed import FirstConfigHandler
+from farm.runtime.folder import PulledFolder
 from farm.runtime.triton import rewriting
 from farm.runtime.triton.fingerprint import definition_of
 from farm.runtime.triton.intercept import LaunchHandler, handled_by
@@ -48,15 +49,20 @@ def medians(timers):
     return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
 
 
-def on_good_config(launch):
-    """Returns the plain launch that an autotuned one makes under the fastest of a few of its configs."""
+def good_config(launch):
+    """Returns the fastest of a few of a launch's own configs."""
     timed, own, timers = TimedLaunch(launch, "cuda"), launch.stock(), {}
     for index in {(2 * each + 1) * len(own) // (2 * CONFIGS) for each in range(CONFIGS)}:
         with suppress(Exception):  # as when it needs too much shared memory
             timers[index] = timed.timer(own[index])
     _, best = min(zip(medians(timers.values()), timers, strict=True))
+    return own[best]
+
+
+def on_config(launch, candidate):
+    """Returns the plain launch that an autotuned one makes under a candidate's config."""
     with handled_by(recorder := Recorder()):
-        pinned = launch.pinned(launch.config(own[best]))
+        pinned = launch.pinned(launch.config(launch.without_changes(candidate)))
         pinned.farm_run(pinned, *launch.args, **launch.kwargs)
     return recorder.launches[launch.function]
 
@@ -87,13 +93,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("program")
     parser.add_argument("--only", default="", help="measure only the changes whose names start with this")
+    parser.add_argument("--winners", help="a pulled folder, as libraries.py leaves it")
     options = parser.parse_args()
+    sections = PulledFolder(options.winners).sections() if options.winners else []
+    winners = {winner.workload["key"]: winner.candidate for section in sections for winner in section.winners}
     step = getattr(library_programs, options.program)()
     with handled_by(recorder := Recorder()), getattr(step, "context", torch.enable_grad()):
         step()
     with handled_by(LaunchHandler()), torch.no_grad():
         for launch in recorder.launches.values():
-            launch = on_good_config(launch) if launch.autotuned else launch
+            if launch.autotuned:
+                launch = on_config(launch, winners.get(launch.key()) or good_config(launch))
             own = launch.stock()[0]
             stock = TimedLaunch(launch, "cuda").timer(own)
             for name, changed, candidate in (each for each in variants(launch) if each[0].startswith(options.only)):
