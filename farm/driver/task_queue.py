@@ -10,6 +10,7 @@ from farm.cluster.protocol import Reply, Worker, WorkerCall
 from farm.database.rows import RecordRow, record_row
 from farm.driver import budget, common_configs
 from farm.driver.active_tasks import ActiveTasks
+from farm.driver.building_ahead import BuildingAhead
 from farm.driver.queue_slots import QueueSlots, WorkerSlot
 from farm.driver.releases import Releases
 from farm.driver.searchers import SearcherState
@@ -45,6 +46,7 @@ class TaskQueue:
         self._releases = Releases(shared.pool, hardware)
         self._has_time: dict[tuple[Budget, float], bool] = {}  # by budget and deadline, as of the last turn
         self.slots = QueueSlots(hardware, shared.load)
+        self._ahead = BuildingAhead(shared.pool, hardware, self.slots, self._releases)
 
     def refresh_slots(self) -> None:
         """Finds the workers that have this queue's toolchain. Call it when they or their slots have changed."""
@@ -59,7 +61,7 @@ class TaskQueue:
         if run.budget.minutes:
             self._has_time.setdefault((run.budget, run.task.deadline), True)
         self._shared.add_aliases(run)
-        self._build_stock_ahead(run)
+        self._ahead.add(run)
 
     def advance(self) -> None:
         """Ends the searches that are over, and starts every call that there is room for."""
@@ -74,6 +76,7 @@ class TaskQueue:
         self._releases.send(self._clock.seconds, at_once=not active)
         if not self.slots:
             return
+        self._ahead.send()
         share = math.ceil(active.candidates / len(self.slots))
         while active.to_dispatch and self.slots.open_slot():
             self._dispatch(active.to_dispatch.pop(), share)
@@ -107,17 +110,6 @@ class TaskQueue:
     def backlog(self) -> int:
         """Returns how many candidates its tasks could have in flight at once. A final counts as a batch."""
         return sum(map(self._backlog, self.active))
-
-    def _build_stock_ahead(self, run: TaskRun) -> None:
-        """Has a lone GPU worker build a task's stock while the GPU is busy with earlier tasks.
-
-        With several workers it is not known which will need it, and on a CPU no core is idle.
-        """
-        trials, workers = run.trials, self.slots.workers
-        needs_all = 0 < len(trials.untried_stock) == trials.stock_size <= min(trials.least, run.most_trials or math.inf)
-        if self.hardware.kind == "cuda" and len(workers) == 1 and needs_all:
-            self._releases.note_use(run, workers[0])
-            self._pool.call(workers[0], WorkerNode.build_stock_ahead, run.task, self.hardware)
 
     def _seconds_until(self, limit: Budget, deadline: float) -> float:
         return budget.seconds_left(limit, self._clock, len(self.active) / max(1, len(self.slots)), deadline)

@@ -1,21 +1,25 @@
-"""Runs the builds of all of a node's tasks, and fills idle threads with builds that will be needed later."""
+"""Runs the builds of all of a node's tasks, and fills idle cores with builds that will be needed later."""
 
 import threading
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
 
+BuildSource = Callable[[], bool]  # submits one more build, or returns False if it has none
+
 
 class BuildThreads:
-    """Runs builds in the order in which they are submitted, with a thread for each core. It is thread-safe."""
+    """Runs builds in the order in which they are submitted, on `count` threads. It is thread-safe.
 
-    def __init__(self, count: int) -> None:
-        self._count, self._executor = count, ThreadPoolExecutor(count)
+    `usable_cores` says how many builds can really run now, since a GPU or another campaign may have some cores.
+    """
+
+    def __init__(self, count: int, usable_cores: Callable[[], int]) -> None:
+        self._executor, self._usable_cores = ThreadPoolExecutor(count), usable_cores
         self._unfinished = 0
-        self._sources: deque[Callable[[], bool]] = deque()
+        self._sources: dict[BuildSource, None] = {}
         self._counting, self._filling = threading.Lock(), threading.Lock()
 
     def submit(self, build: Callable[[], T]) -> Future[T]:
@@ -23,14 +27,22 @@ class BuildThreads:
             self._unfinished += 1
         return self._executor.submit(self._run, build)
 
-    def when_idle(self, submit_next: Callable[[], bool]) -> None:
-        """Calls `submit_next` whenever a thread would be idle, until it returns False to say that it has no more.
-
-        No such build is queued, so one that is needed now waits only for those that are running.
-        """
+    def add_source(self, source: BuildSource) -> None:
+        """Has a source submit its builds when cores are idle, after those of earlier sources."""
         with self._filling:
-            self._sources.append(submit_next)
-        self._fill()
+            self._sources[source] = None
+        self.fill()
+
+    def remove_source(self, source: BuildSource) -> None:
+        with self._filling:
+            self._sources.pop(source, None)
+
+    def fill(self) -> None:
+        """Has the sources fill all idle cores but one, so that even builds that hang leave room for needed work."""
+        with self._filling:
+            while self._sources and self._unfinished < self._usable_cores() - 1:
+                if not (source := next(iter(self._sources)))():
+                    del self._sources[source]
 
     def close(self) -> None:
         """Cancels the builds that have not started."""
@@ -44,10 +56,4 @@ class BuildThreads:
         finally:
             with self._counting:
                 self._unfinished -= 1
-            self._fill()
-
-    def _fill(self) -> None:
-        with self._filling:
-            while self._sources and self._unfinished < self._count:
-                if not self._sources[0]():
-                    self._sources.popleft()
+            self.fill()

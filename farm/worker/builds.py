@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
-from itertools import islice
 
 from farm.canonical import digest
 from farm.records.types import Candidate
@@ -30,7 +29,7 @@ class Builds:
     def __init__(self, factory: ProcessFactory, pool: CorePool, threads: BuildThreads) -> None:
         self._factory, self._pool, self._threads = factory, pool, threads
         self._builds: dict[str, Future[BuiltCandidate | Failure]] = {}
-        self._ahead: dict[str, Candidate] = {}  # to be built when a core is idle
+        self._ahead: dict[str, tuple[Task, Candidate]] = {}  # to be built when a core is idle
         self._durations: list[float] = []
         self._mutex = threading.RLock()
 
@@ -52,8 +51,8 @@ class Builds:
     def start_ahead(self, task: Task, candidates: Sequence[Candidate]) -> None:
         """Has the candidates built whenever no other build needs a core, unless they are asked for sooner."""
         with self._mutex:
-            self._ahead |= {digest(candidate): candidate for candidate in candidates}
-        self._threads.when_idle(partial(self._start_next, task))
+            self._ahead |= {digest(candidate): (task, candidate) for candidate in candidates}
+        self._threads.add_source(self._start_next)
 
     def wait_for_all(
         self, task: Task, candidates: Sequence[Candidate]
@@ -86,14 +85,18 @@ class Builds:
 
     def finish(self) -> None:
         """Starts no more builds ahead, and waits until none is queued or running."""
+        self._threads.remove_source(self._start_next)
         with self._mutex:
-            self._ahead.clear()
             builds = list(self._builds.values())
         wait(builds)
 
-    def _start_next(self, task: Task) -> bool:
+    def _start_next(self) -> bool:
         with self._mutex:
-            return bool(self.start(task, [*islice(self._ahead.values(), 1)]))
+            if not self._ahead:
+                return False
+            task, candidate = next(iter(self._ahead.values()))
+            self.start(task, [candidate])
+            return True
 
     def _build(self, task: Task, candidate: Candidate, is_retry: bool = False) -> BuiltCandidate | Failure:
         self._factory.warm_up()  # outside the `try`, since a failed import is not the candidate's fault

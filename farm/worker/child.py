@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import psutil
 from threadpoolctl import threadpool_limits
@@ -20,7 +20,7 @@ from farm.tuners.protocol import Bench, Kernel, KernelWithParts, Knowledge, Requ
 
 BASELINE, UNTUNED = "baseline", "untuned"  # stand for those timers of a bench where a candidate's key is expected
 _BENCHES_KEPT = 3  # the most recently used, since tasks take turns on a slot
-_GPU_BENCHES_KEPT, _SPARE_SHARE = 16, 1 / 8  # while the child uses less than that share of its GPU's memory
+_GPU_BENCHES_KEPT, _SPARE_SHARE = 16, 3 / 4  # while that share of the GPU's memory and of its host's is free
 _LEAK_SHARE = 1 / 32  # of a GPU's memory and of its host's
 
 
@@ -49,14 +49,16 @@ class ChildHandler:
 
     def memory(self) -> int:
         """Returns the bytes that this process uses on the host and the GPU together."""
-        return psutil.Process().memory_info().rss + _gpu_memory().used
+        on_gpu = cuda.memory_allocated() if (cuda := _opened_cuda()) else 0
+        return psutil.Process().memory_info().rss + on_gpu
 
     def harmless_growth(self) -> int:
         """Returns by how many bytes a child that uses a GPU may grow, or 0 for any other.
 
         Such a child keeps every kernel that it has loaded, and another must start CUDA and import the user's code.
         """
-        return int(_LEAK_SHARE * min(_gpu_memory().total, psutil.virtual_memory().total))
+        on_gpu = cuda.get_device_properties().total_memory if (cuda := _opened_cuda()) else 0
+        return int(_LEAK_SHARE * min(on_gpu, psutil.virtual_memory().total))
 
     def discover(self, request: Request) -> list[Task]:
         return self._tuner.discover(request, self._site)
@@ -97,7 +99,7 @@ class ChildHandler:
         self._workload = task.workload
         kept = self._benches.pop(key, None)
         self._bench = self._benches[key] = kept or self._tuner.bench(task, self._site)
-        while len(self._benches) > (_GPU_BENCHES_KEPT if _has_spare_gpu_memory() else _BENCHES_KEPT):
+        while len(self._benches) > _most_benches():
             del self._benches[next(iter(self._benches))]
         return self._bench.cache
 
@@ -166,21 +168,19 @@ class ChildHandler:
         return reference_seconds(self._site.hardware.device)
 
 
-class _GpuMemory(NamedTuple):
-    used: int = 0  # by this process's tensors
-    total: int = 0
+def _opened_cuda() -> Any:
+    """Returns `torch.cuda` if this process has opened a GPU, or else None."""
+    torch = sys.modules.get("torch")
+    return torch.cuda if torch and torch.cuda.is_initialized() else None
 
 
-def _gpu_memory() -> _GpuMemory:
-    """Returns the bytes on this process's GPU, which are 0 if it has not opened one."""
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        return _GpuMemory(torch.cuda.memory_allocated(), torch.cuda.get_device_properties().total_memory)
-    return _GpuMemory()
-
-
-def _has_spare_gpu_memory() -> bool:
-    used, total = _gpu_memory()
-    return used < _SPARE_SHARE * total
+def _most_benches() -> int:
+    """Returns how many benches may stay open. A GPU waits while one is opened again, so spare memory goes to more."""
+    if cuda := _opened_cuda():
+        (free, total), host = cuda.mem_get_info(), psutil.virtual_memory()
+        if min(free / total, host.available / host.total) > _SPARE_SHARE:
+            return _GPU_BENCHES_KEPT
+    return _BENCHES_KEPT
 
 
 def thread_variables(threads: int) -> dict[str, str]:

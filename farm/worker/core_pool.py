@@ -63,6 +63,11 @@ class CorePool:
         with self._take_core(urgent=True) as core:
             return _run_on_core(child, call, core, None, SETUP_SECONDS)
 
+    def usable_cores(self) -> int:
+        """Returns how many calls can run at once."""
+        with self._changed:
+            return sum(core not in self._excluded for core in self._cores)
+
     def set_cores(self, cores: Sequence[Core]) -> None:
         """Uses these cores from now on. Returns once the calls on any others have ended."""
         with self._changed:

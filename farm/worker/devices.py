@@ -25,7 +25,7 @@ class Devices:
         self._inventory, self._root, self._scratch = inventory, root, scratch
         self._held: Sequence[Slot] | None = None
         self.pool = CorePool(inventory.cores)
-        self._mutex = threading.Lock()
+        self._mutex = threading.RLock()
         self._factories: dict[tuple[str, HardwareClass], ProcessFactory] = {}  # by tuner and class
         self._timers: dict[Slot, SlotTimer] = {}
         self._usable = inventory  # with only the cores and GPUs that are held
@@ -63,6 +63,11 @@ class Devices:
                 self._timers[slot] = SlotTimer(slot, self.pool)
                 self._exclude_host_cores()
             return self._timers[slot]
+
+    def gpu_timers(self, hardware: HardwareClass) -> list[SlotTimer]:
+        """Returns the timers of the class's GPUs that may be used."""
+        with self._mutex:
+            return [self.timer(slot) for slot in self.slots(hardware) if slot.gpu]
 
     def factory(self, tuner: str, hardware: HardwareClass) -> ProcessFactory:
         with self._mutex:

@@ -92,7 +92,7 @@ class WorkerNode:
         self._inventory, self._campaign = inventory, campaign
         self._devices = Devices(inventory, root, scratch)
         self._pool = self._devices.pool
-        self._build_threads = BuildThreads(len(inventory.cores))
+        self._build_threads = BuildThreads(len(inventory.cores), self._pool.usable_cores)
         self._mutex = threading.Lock()
         self._tasks: dict[tuple[str, HardwareClass], _TaskState] = {}  # by workload key and class
         self._idle_searchers: dict[tuple[str, HardwareClass, int], Child] = {}  # by workload key, class and index
@@ -103,7 +103,7 @@ class WorkerNode:
         """Imports the tuner's frameworks and starts CUDA on the class's GPUs, ahead of the first task."""
         factory = self._devices.factory(tuner, hardware)
         factory.warm_up()
-        for timer in self._gpu_timers(hardware):
+        for timer in self._devices.gpu_timers(hardware):
             timer.warm_up_gpu(factory, MethodCall(ChildHandler.warm_up))
 
     @_handling_child_errors
@@ -229,14 +229,12 @@ class WorkerNode:
             if hardware not in classes:
                 self.release(workload, hardware)
         self._devices.hold(slots, cores)
+        self._build_threads.fill()
 
     def close(self) -> None:
         """Cancels the queued builds, and kills every process that the node started."""
         self._build_threads.close()
         self._devices.close()
-
-    def _gpu_timers(self, hardware: HardwareClass) -> list[SlotTimer]:
-        return [self._devices.timer(slot) for slot in self._devices.slots(hardware) if slot.gpu]
 
     def _import_on_gpus(self, tuner: str, hardware: HardwareClass, request: Request) -> None:
         """Has each GPU's child import the code of the tuner's first request, in the background.
@@ -254,7 +252,7 @@ class WorkerNode:
                 factory.warm_up()
                 timer.warm_up_gpu(factory, MethodCall(ChildHandler.import_user_code, request))
 
-        for timer in self._gpu_timers(hardware):
+        for timer in self._devices.gpu_timers(hardware):
             threading.Thread(target=import_on, args=[timer], daemon=True).start()
 
     def _run_user_code(self, tuner: str, hardware: HardwareClass, call: MethodCall[ChildHandler, T]) -> T:

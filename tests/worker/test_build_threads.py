@@ -36,7 +36,7 @@ class HeldBuilds:
 
 @pytest.fixture
 def node():
-    with closing(BuildThreads(1)) as threads:
+    with closing(BuildThreads(1, usable_cores=lambda: 2)) as threads:
         held, factory = HeldBuilds(), SimpleNamespace(warm_up=lambda: None)
         yield SimpleNamespace(held=held, builds=lambda: Builds(factory, held, threads))
 

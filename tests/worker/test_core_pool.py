@@ -45,8 +45,7 @@ def test_an_unused_gpu_takes_no_core_from_cpu_work(tmp_path, monkeypatch):
     (tmp_path / "barrier.py").write_text(BARRIER)
     hardware, gpu = cpu_class(1), Gpu(parse_class("cuda-h100-sm90"), "GPU-a", "0")
     cores = tuple(Core(usable_cores()[0].cpu, identity, 0) for identity in range(4))
-    spec = dict.fromkeys(("task_fault", "data", "after", "reference", "has_breakdown")) | {"toy": "a", "searchers": 1}
-    request = Request("a", {}, spec | {"function": "barrier.py:wait_for_four", "deadline": 1})
+    request = Request("a", {}, ToyEntry(toy="a", function="barrier.py:wait_for_four").model_dump(mode="json"))
     with (
         closing(WorkerNode(Inventory("box", hardware, cores, (gpu,)), tmp_path, tmp_path, "barrier")) as node,
         ThreadPoolExecutor(4) as threads,
@@ -69,3 +68,22 @@ def test_the_child_that_times_on_a_gpu_imports_the_users_code_during_discovery(t
             assert time.monotonic() < deadline
             time.sleep(0.02)
     assert len(importers - {task.workload["definition"]["function"]}) == 1
+
+
+@pytest.mark.usefixtures("toy_tuner")
+@pytest.mark.parametrize("cores_of_node", [4, 16])
+def test_builds_that_hang_ahead_leave_a_core_to_the_present_task(tmp_path, monkeypatch, cores_of_node):
+    monkeypatch.setenv("FARM_LOCKS", str(tmp_path / "locks"))
+    gpu = Gpu(parse_class("cuda-h100-sm90"), "GPU-a", "0")
+    cores = tuple(Core(usable_cores()[0].cpu, identity, 0) for identity in range(cores_of_node))
+    inventory = Inventory("box", cpu_class(1), cores, (gpu,))
+    (slot,) = inventory.slots(gpu.hardware)
+    entries = [ToyEntry(toy="now"), ToyEntry(toy="later", stock=20, faults=dict.fromkeys(range(20), "build_hang"))]
+    with ThreadPoolExecutor(1) as thread, closing(WorkerNode(inventory, tmp_path, tmp_path, "ahead")) as node:
+        node.hold([slot], list(dict.fromkeys([*slot.cores, *cores]))[:4])
+        (now,), (later,) = (
+            node.discover("toy", gpu.hardware, Request("a", {}, x.model_dump(mode="json"))) for x in entries
+        )
+        node.build_stock_ahead(later, gpu.hardware)
+        (trial,) = thread.submit(node.measure, now, slot, now.stock).result(timeout=30).records
+    assert trial["outcome"] == "ok"

@@ -65,7 +65,7 @@ def read_buffers(spec: Json, root: Path, device: str) -> list[torch.Tensor]:
     """Loads a captured launch's buffers onto the device, checking each against the SHA-256 in its name."""
     buffers = []
     for file in spec["files"]:
-        content, status = numpy.fromfile(root / file, numpy.uint8), (root / file).stat()
+        status, content = (root / file).stat(), numpy.fromfile(root / file, numpy.uint8)
         if (version := (root / file, status.st_size, status.st_ctime_ns)) not in _verified:
             if hashlib.sha256(content.data).hexdigest() != Path(file).name:
                 raise InputError(f"{file} does not match its checksum: capture again")

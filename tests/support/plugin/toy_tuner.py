@@ -19,6 +19,7 @@ _leaked = []
 class ToyEntry(Entry):
     toy: str
     count: int = 8
+    stock: int = 1  # how many of the candidates
     fastest: int = 0
     faults: dict[int, str] = {}  # noqa: RUF012
     task_fault: str | None = None
@@ -161,7 +162,8 @@ class ToyTuner(Tuner):
         after = (digest(space["after"]),) if space["after"] else ()
         options = {"most_searchers": space["searchers"], "has_breakdown": space["has_breakdown"]}
         options["deadline"] = space["deadline"]
-        return [Task(workload, (case,), stock=({"n": 0},), spaces=(space,), after=after, **options)]
+        stock = tuple({"n": n} for n in range(space["stock"]))
+        return [Task(workload, (case,), stock=stock, spaces=(space,), after=after, **options)]
 
     def resolve(self, task, winners, site):
         (leader,) = winners.values()
