@@ -1,11 +1,12 @@
 """Serves a kernel behind a wrapper that keeps its binary, without letting a binary run where it was not checked."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from farm.runtime.triton.fingerprint import is_triton_function
 from farm.runtime.triton.intercept import Arguments, Keywords, LaunchHandler
 from farm.runtime.triton.launch import Launch
-from farm.runtime.triton.signatures import Signature, Signer
+from farm.runtime.triton.signatures import Signer
 from farm.runtime.triton.stock import is_capturing_graph
 from farm.runtime.triton.wrappers import empty_copy, keep_changed_binaries
 
@@ -22,7 +23,7 @@ class ServedWrapper:
     def __init__(self, handler: LaunchHandler, wrapper: Any) -> None:
         self.handler, self._wrapper = handler, wrapper
         self._shared: Any = empty_copy(wrapper)
-        self._by_signature: dict[Signature, Any] = {}
+        self._by_key: dict[Hashable, Any] = {}  # by `Signer.key`
         self._kernel = wrapper.fn
         while not hasattr(self._kernel, "configs") and is_triton_function(self._kernel.fn):
             self._kernel = self._kernel.fn
@@ -36,10 +37,10 @@ class ServedWrapper:
         if not has_unlisted and (shared := self._shared) is not None:
             return wrapper.farm_wrapper_run(shared, *args, **kwargs)
         self._shared = None  # what it kept may hold the first launch's tensors
-        if (copy := self._by_signature.get(signature := self._sign(args, kwargs))) is not None:
+        if (copy := self._by_key.get(key := self._sign.key(args, kwargs))) is not None:
             return wrapper.farm_wrapper_run(copy, *args, **kwargs)
         result = wrapper.farm_wrapper_run(copy := empty_copy(wrapper), *args, **kwargs)
         is_rehearsal = kwargs.get("warmup") or is_capturing_graph(self._launch)  # so nothing could be checked
-        if not is_rehearsal and len(self._by_signature) < _MAX_COPIES and keep_changed_binaries(copy):
-            self._by_signature[signature] = copy
+        if not is_rehearsal and len(self._by_key) < _MAX_COPIES and keep_changed_binaries(copy):
+            self._by_key[key] = copy
         return result

@@ -1,7 +1,7 @@
 """Finds the pulled winner of each Triton launch, and decides what happens when there is none."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, cached_property
 from typing import Any
 
@@ -19,10 +19,10 @@ from farm.runtime.triton import stock
 from farm.runtime.triton.fingerprint import is_triton_function
 from farm.runtime.triton.fitting import why_unfit
 from farm.runtime.triton.intercept import Arguments, Keywords, LaunchHandler
-from farm.runtime.triton.launch import Launch, nested_dtypes
+from farm.runtime.triton.launch import Launch, Launcher, nested_dtypes
 from farm.runtime.triton.predictor import predict
 from farm.runtime.triton.served_wrappers import ServedWrapper
-from farm.runtime.triton.signatures import launch_digest
+from farm.runtime.triton.signatures import Signer, launch_digest
 from farm.runtime.triton.task_launcher import UNCHECKED, Choice, TaskLauncher
 from farm.runtime.triton.toolchain import toolchain
 from farm.runtime.triton.winners import TritonWinnerIndex
@@ -59,6 +59,8 @@ class _LauncherCache:
         self.handler = handler
         self.by_key: dict[Any, _Run] = {}
         self.has_unlisted = False  # whether some task may run a config that the kernel does not list
+        self.settled: dict[Hashable, Launcher] = {}  # what runs the launches with each `launch_key`
+        self.launch_key = Signer(launch).key
         self._launch = Launch(launch.kernel, (), {})
         self._by_position = [launch.is_part_of_task(name) for name in launch.kernel.arg_names]
         self._by_name = cache(self._launch.is_part_of_task)
@@ -78,6 +80,11 @@ class _LauncherCache:
             self._has_nested and nested_dtypes((*args, *kwargs.values())),
             self._mixed_gpus and hardware_of(self._launch),
         )
+
+    def settle(self, launch: Launch, run: Launcher) -> None:
+        """Has launches like this one go straight to `run`. An unlisted config needs their key anyway."""
+        if not self._mixed_gpus:
+            self.settled[self.launch_key(launch.args, launch.kwargs)] = run
 
 
 class TunedLaunchHandler(LaunchHandler):
@@ -101,10 +108,15 @@ class TunedLaunchHandler(LaunchHandler):
     def autotuned(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Any:
         """Runs a launch through its task's cached launcher. This is the hot path."""
         launchers = kernel.__dict__.get("farm_launchers")
+        settled = run = None
         try:
-            run = launchers.by_key[launchers.key(args, kwargs)] if launchers.handler is self else None
+            if launchers.handler is self:
+                settled = launchers.has_unlisted and launchers.settled.get(launchers.launch_key(args, kwargs))
+                run = None if settled else launchers.by_key[launchers.key(args, kwargs)]
         except (AttributeError, KeyError, TypeError):
-            run = None
+            pass
+        if settled:
+            return settled(*args, **kwargs)
         return (run or self._launcher(Launch(kernel, args, kwargs)))(args, kwargs)
 
     def jit(self, kernel: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -181,7 +193,9 @@ class TunedLaunchHandler(LaunchHandler):
                 listed = launch.stock() if launch.autotuned else []
                 launch.kernel.farm_launchers.has_unlisted |= any(each not in listed for each in choice.candidates)
                 record = self._record_miss if choice.is_hit else None
-                run: _Run = TaskLauncher(launch, choice, self._warn_of_passing_over, record).launch
+                # A miss that is being recorded must pass through `record_and_run` every time.
+                settle = launch.kernel.farm_launchers.settle if choice.is_hit or not self._record_miss else None
+                run: _Run = TaskLauncher(launch, choice, self._warn_of_passing_over, record, settle).launch
             else:
                 run = _stock_run(launch)
         except (FarmError, Warning):
@@ -281,6 +295,9 @@ def _describe(launch: Launch) -> str:
 
 
 def _stock_run(launch: Launch) -> _Run:
+    if not launch.autotuned:
+        kernel, jit_run = launch.kernel, launch.kernel.farm_run
+        return lambda args, kwargs: jit_run(kernel, *args, **kwargs)
     run = stock.stock_launcher(launch)
     return lambda args, kwargs: run(*args, **kwargs)
 

@@ -6,6 +6,8 @@ were checked on. If a digest changes, widened winners are no longer known to be 
 """
 
 import dataclasses
+from collections.abc import Hashable
+from itertools import compress
 from typing import Any
 
 from triton.runtime.autotuner import Heuristics
@@ -22,8 +24,19 @@ _PLAIN = frozenset({int, float, bool, str, type(None)})
 _NOT_ARGUMENTS = frozenset({"grid", "warmup"})
 
 
+class _CallPattern:
+    """Says which values of a call are plain and which are not, for all calls with the same types and keywords."""
+
+    def __init__(self, args: Arguments, kwargs: Keywords) -> None:
+        named = [*((None, value) for value in args), *kwargs.items()]
+        self.is_plain = [type(value) in _PLAIN for _, value in named]
+        self.is_other = [type(value) not in _PLAIN and name != "grid" for name, value in named]
+        others = compress((value for _, value in named), self.is_other)
+        self.has_only_tensors = all(hasattr(value, "storage_offset") for value in others)
+
+
 class Signer:
-    """Computes the signatures of one kernel's launches. It runs at every launch of a widened winner."""
+    """Computes the signatures of one kernel's launches, and quicker keys for recognising them."""
 
     def __init__(self, launch: Launch) -> None:
         self._names = launch.kernel.arg_names
@@ -31,6 +44,7 @@ class Signer:
         self._knobs = launch.kernel.configs[0].all_kwargs() if launch.autotuned else {}
         heuristics = (layer for layer in layers(launch.kernel) if isinstance(layer, Heuristics))
         self._rules = [rule for layer in heuristics for rule in layer.values.items()]
+        self._patterns: dict[tuple[Any, ...], _CallPattern] = {}
 
     def __call__(self, args: Arguments, kwargs: Keywords) -> Signature:
         storages: dict[Any, tuple[int, int]] = {}
@@ -40,6 +54,22 @@ class Signer:
             *[(name, _layout(v, storages)) for name, v in kwargs.items() if name not in _NOT_ARGUMENTS],
             self._sizes(grid, args, kwargs),
         )
+
+    def key(self, args: Arguments, kwargs: Keywords) -> Hashable:
+        """Returns a value that is equal only for launches with one signature, and so of one task.
+
+        It runs at every launch of a widened winner, so its loops are left to C wherever they can be.
+        """
+        values = (*args, *kwargs.values())
+        types = (*map(type, values), *kwargs)
+        pattern = self._patterns.get(types) or self._patterns.setdefault(types, _CallPattern(args, kwargs))
+        others = [*compress(values, pattern.is_other)]
+        if pattern.has_only_tensors and len({each.untyped_storage() for each in others}) == len(others):
+            layouts = [(each.dtype, each.shape, each.stride(), each.data_ptr() % _ALIGNMENT) for each in others]
+        else:
+            storages: dict[Any, tuple[int, int]] = {}
+            layouts = [_layout(each, storages) for each in others]
+        return pattern, self._sizes(kwargs.get("grid"), args, kwargs), *compress(values, pattern.is_plain), *layouts
 
     def _sizes(self, grid: Any, args: Arguments, kwargs: Keywords) -> tuple[int, ...] | None:
         """Returns the grid under the kernel's first config, since a grid function may read sizes that no argument has.

@@ -1,6 +1,6 @@
 """Runs each launch of one task on the best config that is checked on it and can launch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -14,7 +14,7 @@ from farm.runtime.triton.intercept import Arguments, Keywords, ensure_benchmark
 from farm.runtime.triton.launch import Launch, Launcher
 from farm.runtime.triton.own_work import own_work
 from farm.runtime.triton.repeating import repeating
-from farm.runtime.triton.signatures import Signature, Signer, knows_grid, signature_digest
+from farm.runtime.triton.signatures import Signer, knows_grid, signature_digest
 
 # For each task. A program may pass another scalar, such as a seed, at every launch.
 _MAX_CHECKS, _MAX_FAILURES, _MAX_REMEMBERED = 16, 16, 1024
@@ -49,7 +49,7 @@ class TaskLauncher:
 
     A listed config runs on any launch, as under stock autotuning. Any other runs only on a launch whose signature it
     was checked on, in tuning or here. `warn` is told once why the first candidate is passed over, and `record` is
-    given a launch of each signature for which it is.
+    given a launch of each signature for which it is. `settle` is told what runs all launches like one that it does run.
     """
 
     def __init__(
@@ -58,9 +58,10 @@ class TaskLauncher:
         choice: Choice,
         warn: Callable[[Launch, str], None],
         record: Callable[[Launch], None] | None,
+        settle: Callable[[Launch, Launcher], None] | None = None,
     ) -> None:
         self._kernel, self._contenders = launch.kernel, choice.contenders
-        self._warn, self._record = warn, record
+        self._warn, self._record, self._settle = warn, record, settle
         listed = launch.stock() if launch.autotuned else []
         self._options = []
         for index, candidate in enumerate(choice.candidates):
@@ -71,26 +72,27 @@ class TaskLauncher:
 
         self._sign, self._why_not_agreeing = Signer(launch), why_not_agreeing
         self._always: Launcher | None = None  # set while a listed first option has never failed
-        self._by_signature: dict[Signature, Launcher] = {}
+        self._by_key: dict[Hashable, Launcher] = {}  # by `Signer.key`
         self._stock: Launcher | None = None
         self._checks = 0
         self._has_run = self._has_warned = False
 
     def launch(self, args: Arguments, kwargs: Keywords) -> Any:
         """Runs one launch. This is the hot path."""
-        run = self._always or self._by_signature.get(signature := self._sign(args, kwargs))
+        run = self._always or self._by_key.get(self._sign.key(args, kwargs))
         if run is None:
-            return self._decide(Launch(self._kernel, args, kwargs), signature)
+            return self._decide(Launch(self._kernel, args, kwargs))
         try:
             return run(*args, **kwargs)
         except Exception as error:
             if run is self._stock or not prevented_launch(error):
                 raise
         self._always = None  # Triton compiles another binary for other sizes, and that may need more shared memory
-        return self._decide(Launch(self._kernel, args, kwargs), self._sign(args, kwargs))
+        return self._decide(Launch(self._kernel, args, kwargs))
 
-    def _decide(self, launch: Launch, signature: Signature) -> Any:
+    def _decide(self, launch: Launch) -> Any:
         """Runs a launch on the first option that may and can run it, and remembers that for its signature."""
+        signature, key = self._sign(launch.args, launch.kwargs), self._sign.key(launch.args, launch.kwargs)
         reasons: list[str] = []
         options = self._allowed(launch, signature_digest(signature), reasons)
         is_first = not self._has_run and stock.would_tune(launch)
@@ -114,11 +116,11 @@ class TaskLauncher:
             self._note_success(launch, option)
             has_grid = knows_grid(signature) and not launch.kwargs.get("warmup")
             run = repeating(launch, option.candidate, option.run, result) if has_grid else option.run
-            self._remember(launch, signature, run, is_best=not reasons)
+            self._remember(launch, key, run, is_best=not reasons)
             return result
         self._report(launch, reasons[0], stock.description(launch))
         self._stock, self._has_run = self._stock or stock.stock_launcher(launch), True
-        self._remember(launch, signature, self._stock, is_best=False)
+        self._remember(launch, key, self._stock, is_best=False)
         return self._stock(*launch.args, **launch.kwargs)
 
     def _allowed(self, launch: Launch, digest: str, reasons: list[str]) -> Iterator[_Option]:
@@ -162,10 +164,12 @@ class TaskLauncher:
             stock.put_in_cache(launch, next(listed, launch.own_configs[0]))
         self._has_run = True
 
-    def _remember(self, launch: Launch, signature: Signature, run: Launcher, is_best: bool) -> None:
+    def _remember(self, launch: Launch, key: Hashable, run: Launcher, is_best: bool) -> None:
         """Keeps a decision, unless too many are kept, or a later launch like this one could still be checked."""
-        if len(self._by_signature) < _MAX_REMEMBERED and (is_best or not _is_rehearsal(launch)):
-            self._by_signature[signature] = run
+        if len(self._by_key) < _MAX_REMEMBERED and (is_best or not _is_rehearsal(launch)):
+            self._by_key[key] = run
+            if is_best and self._settle:
+                self._settle(launch, run)
 
 
 def _is_rehearsal(launch: Launch) -> bool:
