@@ -2,7 +2,7 @@
 
     python benchmarks/code_changes.py liger [--winners DIR]
 
-It has the changes that `code` searches, and those that it leaves out: clusters and eviction hints. An autotuned kernel
+It has the changes that `code` searches, clusters on every kernel with a dot, and eviction hints. An autotuned kernel
 runs its winner's config, or else the best of three of its own. Each change is timed in turns with the unchanged kernel,
 with the L2 cache flushed. Nothing is checked here.
 """
@@ -22,6 +22,7 @@ from farm.runtime.triton import rewriting
 from farm.runtime.triton.fingerprint import definition_of
 from farm.runtime.triton.intercept import LaunchHandler, handled_by
 from farm.runtime.triton.launch import Launch
+from farm.runtime.triton.serving import hardware_of
 from farm.tuners.triton.case_runner import TimedLaunch
 from farm.tuners.triton.code_knobs import code_knobs
 
@@ -83,7 +84,7 @@ def variants(launch):
     """Yields the name, the launch and the candidate of each change."""
     if launch.mentions("dot"):
         yield "num_ctas=2", Launch(launch.kernel, launch.args, launch.kwargs | {"num_ctas": 2}), {}
-    for key, values in code_knobs(launch).items():
+    for key, values in code_knobs(launch, hardware_of(launch)).items():
         yield from ((f"{key}={value}", launch, {key: value}) for value in values[:2])
     for policy in ("evict_first", "evict_last"):  # last, since what it loads outlasts the flush
         yield policy, with_eviction(launch, policy), {}

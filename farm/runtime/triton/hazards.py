@@ -50,6 +50,11 @@ class Hazards:
                 return f"{name} is left alone: the lengths that the kernel reads are too short to fill two tiles"
         return None
 
+    def may_split_programs(self) -> bool:
+        """Tells whether a program can be spread over a cluster, whose blocks do not wait for each other's stores."""
+        is_ordered = any(map(self._launch.mentions, ("atomic", "debug_barrier", "volatile", "pointer_type")))
+        return self._flow is not None and not is_ordered and not _updates(self._flow)
+
     @cached_property
     def _flow(self) -> Dataflow | None:
         return read_dataflow(self._launch)

@@ -5,12 +5,13 @@ space's product: they are added to the best candidate one at a time, and kept wh
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from triton.runtime.autotuner import Heuristics
 
 from farm.canonical import Json, canonical
+from farm.hardware.classes import HardwareClass
 from farm.records.types import Candidate
 from farm.runtime.triton.constants import CODE_KEYS, LOOP_STAGES, LOOP_UNROLL, ORDER, order_text
 from farm.runtime.triton.dataflow import Dataflow
@@ -24,15 +25,20 @@ _REGISTERS_OF_AN_SM, _THREADS_PER_WARP = 1 << 16, 32
 _SCHEDULERS = 4  # of an SM, each with its share of the registers and a whole number of warps
 _LEAST_GAIN = 1.02  # that a change must bring to be built on
 _FAR_BETTER = 1.1  # a config that is this much faster than those on which a change was useless gets it once more
+_UNCHANGED = {"num_ctas": 1}  # every autotuned candidate names this; the other changes are absent unless they are made
 
 
-def code_knobs(launch: Launch) -> Json:
-    """Returns the values to try for `maxnreg` and for each of `CODE_KEYS` that applies to the launch."""
+def code_knobs(launch: Launch, hardware: HardwareClass) -> Json:
+    """Returns the values to try for `maxnreg`, `num_ctas` and each of `CODE_KEYS`, where they apply to the launch."""
     knobs: Json = {}
     is_set = "maxnreg" in launch.named or any(getattr(config, "maxnreg", None) for config in launch.own_configs)
     if not is_set and not launch.interpreted and not launch.mentions("warp_specialize"):
         # Each lets one more warp onto each scheduler. Only a kernel with a dot is likely to need more than 96.
         knobs["maxnreg"] = [168, 128, 96] if launch.mentions("dot") else [64]
+    has_clusters = hardware.kind == "cuda" and hardware.capability >= (9, 0)
+    is_single = launch.autotuned and all(config.num_ctas == 1 for config in launch.own_configs)
+    if has_clusters and is_single and launch.mentions("dot") and Hazards(launch).may_split_programs():
+        knobs["num_ctas"] = [2]
     wrappers = list(layers(launch.kernel))[launch.autotuned : -1]
     if not all(type(each) is Heuristics for each in wrappers) or not (flow := read_dataflow(launch)):
         return knobs
@@ -51,6 +57,13 @@ def code_knobs(launch: Launch) -> Json:
             if values and rewritten(launch.kernel, {key: values[0]}):
                 knobs[key] = values
     return knobs
+
+
+def without(candidate: Candidate, keys: Iterable[str]) -> Candidate:
+    """Returns the candidate with these changes of its code undone."""
+    undone = set(keys)
+    kept = {key: value for key, value in candidate.items() if key not in undone}
+    return kept | {key: value for key, value in _UNCHANGED.items() if key in undone}
 
 
 def _orders(launch: Launch, flow: Dataflow) -> list[str]:
@@ -107,7 +120,8 @@ class CodeSearch:
         return canonical(candidate) in self._times
 
     def code_of(self, candidate: Candidate) -> Candidate:
-        return {key: value for key, value in candidate.items() if key in self._knobs or key in CODE_KEYS}
+        named = {key: value for key, value in candidate.items() if key in self._knobs or key in CODE_KEYS}
+        return {key: value for key, value in named.items() if (key, value) not in _UNCHANGED.items()}
 
     def note_proposed(self, candidates: list[Candidate]) -> None:
         self._pending |= {canonical(candidate): candidate for candidate in candidates}
@@ -143,8 +157,8 @@ class CodeSearch:
         pairs = []  # the times without the change and with it
         for candidate, time in self._times.values():
             if candidate.get(key) == value:
-                without = self._times.get(canonical({name: each for name, each in candidate.items() if name != key}))
-                pairs.append((without[1] if without else time, time))
+                unchanged = self._times.get(canonical(without(candidate, [key])))
+                pairs.append((unchanged[1] if unchanged else time, time))
         has_gained = any(before > after * _LEAST_GAIN for before, after in pairs)
         return has_gained or all(math.inf > before > best_time * _FAR_BETTER for before, _ in pairs)
 

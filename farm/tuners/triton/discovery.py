@@ -106,7 +106,7 @@ def _kernel_task(
         own = other.admitted(own) or own
     if not launch.autotuned:
         own = [{knob: config[knob] for knob in JIT_SPACE} for config in own]
-    space = _kernel_space(entry, [each.launch for each in observations], own, _scalars(spec["shape"]))
+    space = _kernel_space(entry, [each.launch for each in observations], own, _scalars(spec["shape"]), site)
     # A captured launch needs extra runs to find its outputs, and a function's other kernels must be compiled.
     is_slow = not is_function or spec["other_kernels"]
     return Task(
@@ -119,7 +119,7 @@ def _kernel_task(
     )
 
 
-def _kernel_space(entry: Json, launches: list[Launch], own: list[Json], shape: Json) -> Json | None:
+def _kernel_space(entry: Json, launches: list[Launch], own: list[Json], shape: Json, site: Site) -> Json | None:
     """Returns what to search beyond a kernel's `own` configs: the entry's space, launch options, constants and code."""
     requested, launch = entry["space"] or _NO_SPACE, launches[0]
     context = shape | _scalar_arguments(launch)
@@ -139,7 +139,9 @@ def _kernel_space(entry: Json, launches: list[Launch], own: list[Json], shape: J
     space = space | {"constants": constants, "auto": is_open} if space and constants else space
     # On the interpreter no change of the code is faster, so one would win only by chance.
     by_default = entry["constants"] == "auto" and not launch.interpreted
-    if (by_default if entry["code"] is None else entry["code"]) and (code := code_knobs(launch)):
+    wanted = code_knobs(launch, site.hardware) if (by_default if entry["code"] is None else entry["code"]) else {}
+    searched = {*requested["knobs"], *(name for config in requested["configs"] for name in config)}
+    if code := {key: values for key, values in wanted.items() if key not in searched}:
         space = (space or _NO_SPACE | {"context": context, "auto": True}) | {"code": code}
     return space
 

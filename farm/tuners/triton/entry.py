@@ -169,7 +169,7 @@ class TritonEntry(Entry):
         None, description="Also tune constexprs that the host code fixes: those that are tiles, or those named."
     )
     code: bool | None = Field(
-        None, description="Also try maxnreg, loops and the order of programs. By default, `constants: auto` does."
+        None, description="Also try maxnreg, num_ctas, loops and program order. By default, `constants: auto` does."
     )
     export: ExportOrFormat | None = None
     work: WorkSpec | None = Field(None, description="Formulas that give the winner a share of the roofline.")

@@ -10,7 +10,7 @@ from farm.errors import InputError
 from farm.records.types import Candidate, Trial
 from farm.tuners.protocol import Knowledge, Task
 from farm.tuners.space import Config, Constraint, Group, Search, Space, widen
-from farm.tuners.triton.code_knobs import CodeSearch
+from farm.tuners.triton.code_knobs import CodeSearch, without
 from farm.tuners.triton.constant_knobs import as_candidate, first_guesses, is_ruled_out, with_own_values, wrong_values
 
 Prune = Callable[[list[Config]], list[Config]]
@@ -160,7 +160,7 @@ class TritonSearcher:
 
 def _adds_code(seed: Candidate, code: Json, constants: Json, space: Space) -> bool:
     """Tells whether a seed is a member of the space with some of these changes of the code."""
-    rest = {name: value for name, value in seed.items() if value not in code.get(name, ())}
+    rest = without(seed, (name for name, value in seed.items() if value in code.get(name, ())))
     plain = with_own_values(rest, constants)
     return rest != seed and as_candidate(plain, constants) == rest and bool(space.members([plain]))
 

@@ -16,7 +16,10 @@ from triton.compiler import CompiledKernel
 
 import farm
 from farm.runtime.triton import serving
+from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Site
+from farm.tuners.sources import load_object
+from farm.tuners.triton.code_knobs import code_knobs
 from farm.tuners.triton.tuner import TUNER
 
 
@@ -39,8 +42,6 @@ def compiles(tasks, candidate, hardware, root, scratch, shared_memory=232448):
 def real_arguments_hit_the_cache(candidate, hardware, root, scratch):
     """Runs the function itself, with only the launch left out. Returns whether each binary came from the cache."""
     from farm.runtime.triton.intercept import handled_by
-    from farm.runtime.triton.launch import Launch
-    from farm.tuners.sources import load_object
     from farm.tuners.triton.building import _Compiler
 
     class Pinned(_Compiler):
@@ -221,3 +222,11 @@ def compiled_code(hardware, candidate):
     with handled_by(compiler := _Compiler(hardware, 232448)):
         launch.run(launch.config(launch.stock()[0] | candidate))
     return compiler.binary.name, compiler.binary.asm["ttir"], compiler.binary.metadata.maxnreg
+
+
+def cluster_sizes(hardware, in_place):
+    """Returns the values of `num_ctas` that `code` would try for a matmul on this class."""
+    matmul = load_object(Path(__file__).parents[3] / "jobs", "kernels.py:matmul_kernel")
+    a, b, c = (torch.empty(64, 64, dtype=torch.float16) for _ in range(3))
+    launch = Launch(matmul, (a, b, a if in_place else c, 64, 64, 64), {"grid": (1,), "warmup": False})
+    return code_knobs(launch, hardware).get("num_ctas")

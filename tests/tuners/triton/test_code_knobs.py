@@ -48,11 +48,14 @@ def test_a_winner_is_served_with_its_code_and_its_grid(tmp_path, kernel, order, 
     assert served == ((True, None, grid), [])
 
 
-def searched(time_of, batch, seeds=()):
+def searched(time_of, batch, seeds=(), has_clusters=False):
     """Returns the candidates in the order in which a search of warps and code proposes them."""
     task = task_of("run_prefix_sums")
     space = task.spaces[0] | {"knobs": {"num_warps": [2, 4, 8], "num_stages": [3]}}
     space["code"] = space["code"] | {"maxnreg": [168, 128]}
+    if has_clusters:
+        task = replace(task, stock=(task.stock[0] | {"num_ctas": 1},))
+        space["knobs"]["num_ctas"], space["code"]["num_ctas"] = [1], [2]
     searcher = TUNER.searcher(replace(task, spaces=(space,)), Knowledge(seeds=[*seeds]), Site(INTERPRETER, HERE, HERE))
     tried = []
     while (proposed := searcher.propose(batch)) is not None:
@@ -78,6 +81,19 @@ def test_changes_that_gain_are_combined_and_the_others_dropped(batch):
     assert {"num_warps": 8, "num_stages": 3, "maxnreg": 128, "grid.order": "1 2 -0"} in tried
     assert len(tried) < 30 and all(tried.count(each) == 1 for each in tried)
     assert not [each for each in tried if (each["num_warps"], each.get("maxnreg")) == (8, 168)]
+
+
+@pytest.mark.parametrize("gain", [1.3, 0.7])
+def test_a_cluster_is_kept_only_where_it_gains(gain):
+    tried = searched(lambda each: (time := time_of(each)) and time / gain ** (each["num_ctas"] - 1), 1, (), True)
+    best = {"num_warps": 8, "num_stages": 3, "maxnreg": 128, "grid.order": "1 2 -0", "num_ctas": 1 + (gain > 1)}
+    assert best in tried and all(tried.count(each) == 1 for each in tried)
+    assert gain > 1 or sum(each["num_ctas"] == 2 for each in tried) <= 2
+
+
+def test_an_earlier_winner_with_a_cluster_is_a_seed():
+    seed = {"num_warps": 2, "num_stages": 3, "num_ctas": 2}
+    assert searched(time_of, 1, [seed], has_clusters=True)[1] == seed
 
 
 def test_an_earlier_winner_that_changes_the_code_is_a_seed():

@@ -27,6 +27,14 @@ def test_one_binary_serves_the_shapes_that_share_it_and_the_real_launch(tmp_path
     )
 
 
+def test_clusters_are_tried_only_where_the_gpu_has_them_and_no_input_is_overwritten(tmp_path):
+    cases = [(H100, False), (H100, True), (cuda_class("NVIDIA A100", (8, 0)), False)]
+    assert [worker(H100).run("offline.py:cluster_sizes", *case) for case in cases] == [[2], None, None]
+    tasks = worker().discover("kernels.py:run_matmul", JOBS, shapes=[{"m": 128, "n": 128, "k": 128}])
+    clustered = TILE | {"BLOCK_M": 128, "num_ctas": 2}
+    assert worker(H100).run("offline.py:compiles", tasks, clustered, H100, JOBS, tmp_path) == [("ok", [False])]
+
+
 def test_a_host_side_config_compiles_on_meta_tensors(tmp_path):
     tasks = worker().discover("tricky.py:run_hosted", space={"MODE": [0], "BLOCK_SIZE_M": [32]})
     ((outcome, hits),) = worker(H100).run(
