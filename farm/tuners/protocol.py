@@ -9,6 +9,7 @@ child on a worker      discover      request -> tasks, on the class that they ar
 farm pull-database     export        winners -> files
 
 A child is forked from a process that has imported `preload`, serves many calls, and may be killed at any time.
+The one that times on a GPU calls `import_user_code` while the others discover.
 Whatever crosses between processes must pickle without importing a framework.
 """
 
