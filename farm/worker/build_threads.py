@@ -13,7 +13,7 @@ BuildSource = Callable[[], bool]  # submits one more build, or returns False if 
 class BuildThreads:
     """Runs builds in the order in which they are submitted, on `count` threads. It is thread-safe.
 
-    `usable_cores` says how many builds can really run now, since a GPU or another campaign may have some cores.
+    `usable_cores` says how many builds can really run now, since some cores serve a GPU or are not reserved.
     """
 
     def __init__(self, count: int, usable_cores: Callable[[], int]) -> None:

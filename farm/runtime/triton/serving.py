@@ -59,8 +59,8 @@ class _LauncherCache:
         self.handler = handler
         self.by_key: dict[Any, _Run] = {}
         self.has_unlisted = False  # whether some task may run a config that the kernel does not list
-        self.settled: dict[Hashable, Launcher] = {}  # what runs the launches with each `launch_key`
-        self.launch_key = Signer(launch).key
+        self.settled: dict[Hashable, Launcher] = {}  # what runs the launches with each `exact_key`
+        self.exact_key = Signer(launch).exact_key
         self._launch = Launch(launch.kernel, (), {})
         self._by_position = [launch.is_part_of_task(name) for name in launch.kernel.arg_names]
         self._by_name = cache(self._launch.is_part_of_task)
@@ -82,9 +82,12 @@ class _LauncherCache:
         )
 
     def settle(self, launch: Launch, run: Launcher) -> None:
-        """Has launches like this one go straight to `run`. An unlisted config needs their key anyway."""
-        if not self._mixed_gpus:
-            self.settled[self.launch_key(launch.args, launch.kwargs)] = run
+        """Has a plain kernel's launches like this one go straight to `run`, with no look-up of their task.
+
+        An autotuner's heuristics may choose another binary for equal arguments, and that may not fit.
+        """
+        if not (launch.autotuned or self._mixed_gpus) and (key := self.exact_key(launch.args, launch.kwargs)):
+            self.settled[key] = run
 
 
 class TunedLaunchHandler(LaunchHandler):
@@ -111,7 +114,7 @@ class TunedLaunchHandler(LaunchHandler):
         settled = run = None
         try:
             if launchers.handler is self:
-                settled = launchers.has_unlisted and launchers.settled.get(launchers.launch_key(args, kwargs))
+                settled = launchers.settled and launchers.settled.get(launchers.exact_key(args, kwargs))
                 run = None if settled else launchers.by_key[launchers.key(args, kwargs)]
         except (AttributeError, KeyError, TypeError):
             pass
@@ -141,6 +144,8 @@ class TunedLaunchHandler(LaunchHandler):
         for index, candidate in enumerate(choice.candidates):
             if launch.changes(candidate):
                 why = why or "it changes a constant or the kernel's code, which torch.compile has already traced"
+            elif candidate not in listed and (candidate.get("maxnreg") or candidate.get("num_ctas", 1) > 1):
+                why = why or "it sets maxnreg or num_ctas, which torch.compile would drop"
             elif candidate not in listed and (index or not is_checked):
                 why = why or (None if dynamic else UNCHECKED)
             elif error := why_unfit(launch, launch.config(candidate)):

@@ -25,14 +25,14 @@ _NOT_ARGUMENTS = frozenset({"grid", "warmup"})
 
 
 class _CallPattern:
-    """Says which values of a call are plain and which are not, for all calls with the same types and keywords."""
+    """Says which values of a call are scalars and which tensors, for all calls with the same types and keywords."""
 
     def __init__(self, args: Arguments, kwargs: Keywords) -> None:
-        named = [*((None, value) for value in args), *kwargs.items()]
-        self.is_plain = [type(value) in _PLAIN for _, value in named]
-        self.is_other = [type(value) not in _PLAIN and name != "grid" for name, value in named]
-        others = compress((value for _, value in named), self.is_other)
-        self.has_only_tensors = all(hasattr(value, "storage_offset") for value in others)
+        values, counts = (*args, *kwargs.values()), [True] * len(args) + [key not in _NOT_ARGUMENTS for key in kwargs]
+        pairs = [*zip(values, counts, strict=True)]
+        self.is_scalar = [count and (type(v) in _PLAIN or type(v).__name__ == "dtype") for v, count in pairs]
+        self.is_tensor = [count and hasattr(v, "storage_offset") for v, count in pairs]
+        self.is_simple = sum(self.is_scalar) + sum(self.is_tensor) == sum(counts)
 
 
 class Signer:
@@ -56,20 +56,27 @@ class Signer:
         )
 
     def key(self, args: Arguments, kwargs: Keywords) -> Hashable:
-        """Returns a value that is equal only for launches with one signature, and so of one task.
+        """Returns a value that is equal only for launches with one signature, and is mostly quicker to get."""
+        return self.exact_key(args, kwargs) or self(args, kwargs)
 
-        It runs at every launch of a widened winner, so its loops are left to C wherever they can be.
+    def exact_key(self, args: Arguments, kwargs: Keywords) -> Hashable | None:
+        """Returns a value that is equal only for launches with one signature, one task and one binary.
+
+        Returns None unless all arguments are scalars, dtypes or tensors, since a signature only describes other
+        objects. It runs at every launch of a widened winner, so its loops are left to C wherever they can be.
         """
         values = (*args, *kwargs.values())
         types = (*map(type, values), *kwargs)
         pattern = self._patterns.get(types) or self._patterns.setdefault(types, _CallPattern(args, kwargs))
-        others = [*compress(values, pattern.is_other)]
-        if pattern.has_only_tensors and len({each.untyped_storage() for each in others}) == len(others):
-            layouts = [(each.dtype, each.shape, each.stride(), each.data_ptr() % _ALIGNMENT) for each in others]
+        if not pattern.is_simple:
+            return None
+        tensors = [*compress(values, pattern.is_tensor)]
+        if len({each.untyped_storage() for each in tensors}) == len(tensors):
+            layouts = [(each.dtype, each.shape, each.stride(), each.data_ptr() % _ALIGNMENT) for each in tensors]
         else:
             storages: dict[Any, tuple[int, int]] = {}
-            layouts = [_layout(each, storages) for each in others]
-        return pattern, self._sizes(kwargs.get("grid"), args, kwargs), *compress(values, pattern.is_plain), *layouts
+            layouts = [_layout(each, storages) for each in tensors]
+        return pattern, self._sizes(kwargs.get("grid"), args, kwargs), *compress(values, pattern.is_scalar), *layouts
 
     def _sizes(self, grid: Any, args: Arguments, kwargs: Keywords) -> tuple[int, ...] | None:
         """Returns the grid under the kernel's first config, since a grid function may read sizes that no argument has.

@@ -49,7 +49,7 @@ class TaskLauncher:
 
     A listed config runs on any launch, as under stock autotuning. Any other runs only on a launch whose signature it
     was checked on, in tuning or here. `warn` is told once why the first candidate is passed over, and `record` is
-    given a launch of each signature for which it is. `settle` is told what runs all launches like one that it does run.
+    given a launch of each signature for which it is. `settle` is told of each decision that is kept.
     """
 
     def __init__(
@@ -168,7 +168,7 @@ class TaskLauncher:
         """Keeps a decision, unless too many are kept, or a later launch like this one could still be checked."""
         if len(self._by_key) < _MAX_REMEMBERED and (is_best or not _is_rehearsal(launch)):
             self._by_key[key] = run
-            if is_best and self._settle:
+            if self._settle:
                 self._settle(launch, run)
 
 

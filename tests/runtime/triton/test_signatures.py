@@ -47,6 +47,11 @@ def test_keys_are_equal_only_for_launches_with_one_signature():
         assert sign(*first) != sign(*second) and sign.key(*first) != sign.key(*second)
 
 
+def test_a_warm_up_has_the_key_of_its_launch():
+    sign = Signer(Launch(kernel, (), {}))
+    assert all(sign.key(args, kwargs) == sign.key(args, kwargs | {"warmup": True}) for args, kwargs in calls())
+
+
 def test_keys_do_not_depend_on_which_tensors_are_passed():
     sign = Signer(Launch(kernel, (), {}))
     assert all({sign.key(*first)} == {sign.key(*again)} for first, again in zip(calls(), calls(), strict=True))

@@ -119,3 +119,9 @@ def test_a_plain_kernels_later_launches_go_straight_to_the_same_binary(changes, 
     launches, counts = worker(H100).run("recorded.py:repeated", H100, {"num_warps": 2, "num_stages": 3} | changes)
     assert launches == [(2, (programs, 1, 1), [f"tensor {n}", f"tensor {n + 1}", 12, 20, rows, 8]) for n in (0, 2, 4)]
     assert counts == [0, 1]
+
+
+@pytest.mark.parametrize(("is_object", "look_ups"), [(False, 0), (True, 3)])
+def test_only_launches_of_scalars_and_tensors_skip_the_look_up_of_their_task(tmp_path, is_object, look_ups):
+    served = worker(H100).run("recorded.py:served_binaries", H100, tmp_path / "winners", is_object)
+    assert served == ([(8, 0), (8, 1), (8, 0), (8, 1), (8, 0)], [], look_ups)
