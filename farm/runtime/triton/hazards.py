@@ -32,6 +32,9 @@ class Hazards:
         """Says why a candidate must not run on launches like this one, or returns None if a check may decide."""
         if LOOP_STAGES in candidate and not self._may_pipeline():
             return "its loops are not pipelined, since they may load what the kernel stores"
+        is_split = candidate.get("num_ctas", 1) > 1 and all(each.num_ctas == 1 for each in self._launch.own_configs)
+        if is_split and not self.may_split_programs():
+            return "its programs are not spread over clusters, since they may load what the kernel stores"
         for name, value in self._changes(candidate).items():
             if why := self._why_no_constant() or self._of(name).why_unsafe(value):
                 return f"{name} is left alone: {why}"

@@ -122,6 +122,7 @@ def _kernel_task(
 def _kernel_space(entry: Json, launches: list[Launch], own: list[Json], shape: Json, site: Site) -> Json | None:
     """Returns what to search beyond a kernel's `own` configs: the entry's space, launch options, constants and code."""
     requested, launch = entry["space"] or _NO_SPACE, launches[0]
+    named = {*requested["knobs"], *(name for config in requested["configs"] for name in config)}
     context = shape | _scalar_arguments(launch)
     constants = tunable_constants(launches, entry["constants"], [name.lower() for name in entry["buckets"]])
     is_open = not entry["space"] or requested["auto"]
@@ -140,8 +141,7 @@ def _kernel_space(entry: Json, launches: list[Launch], own: list[Json], shape: J
     # On the interpreter no change of the code is faster, so one would win only by chance.
     by_default = entry["constants"] == "auto" and not launch.interpreted
     wanted = code_knobs(launch, site.hardware) if (by_default if entry["code"] is None else entry["code"]) else {}
-    searched = {*requested["knobs"], *(name for config in requested["configs"] for name in config)}
-    if code := {key: values for key, values in wanted.items() if key not in searched}:
+    if code := {key: values for key, values in wanted.items() if key not in named}:
         space = (space or _NO_SPACE | {"context": context, "auto": True}) | {"code": code}
     return space
 

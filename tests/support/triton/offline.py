@@ -16,10 +16,11 @@ from triton.compiler import CompiledKernel
 
 import farm
 from farm.runtime.triton import serving
+from farm.runtime.triton.hazards import Hazards
 from farm.runtime.triton.launch import Launch
 from farm.tuners.protocol import Site
 from farm.tuners.sources import load_object
-from farm.tuners.triton.code_knobs import code_knobs
+from farm.tuners.triton.discovery import _kernel_space
 from farm.tuners.triton.tuner import TUNER
 
 
@@ -225,8 +226,11 @@ def compiled_code(hardware, candidate):
 
 
 def cluster_sizes(hardware, in_place):
-    """Returns the values of `num_ctas` that `code` would try for a matmul on this class."""
+    """Returns the `num_ctas` that `code` tries for a matmul under `space: auto`, and whether a check may allow two."""
     matmul = load_object(Path(__file__).parents[3] / "jobs", "kernels.py:matmul_kernel")
     a, b, c = (torch.empty(64, 64, dtype=torch.float16) for _ in range(3))
     launch = Launch(matmul, (a, b, a if in_place else c, 64, 64, 64), {"grid": (1,), "warmup": False})
-    return code_knobs(launch, hardware).get("num_ctas")
+    auto = {"auto": True, "knobs": {}, "configs": [], "constraints": []}
+    entry = {"space": auto, "constants": None, "buckets": {}, "code": True}
+    space = _kernel_space(entry, [launch], launch.stock(), {}, Site(hardware, Path(), Path()))
+    return space["code"].get("num_ctas"), Hazards(launch).why_unsafe({"num_ctas": 2}) is None

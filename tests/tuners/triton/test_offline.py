@@ -29,7 +29,8 @@ def test_one_binary_serves_the_shapes_that_share_it_and_the_real_launch(tmp_path
 
 def test_clusters_are_tried_only_where_the_gpu_has_them_and_no_input_is_overwritten(tmp_path):
     cases = [(H100, False), (H100, True), (cuda_class("NVIDIA A100", (8, 0)), False)]
-    assert [worker(H100).run("offline.py:cluster_sizes", *case) for case in cases] == [[2], None, None]
+    found = [worker(H100).run("offline.py:cluster_sizes", *case) for case in cases]
+    assert found == [([2], True), (None, False), (None, True)]
     tasks = worker().discover("kernels.py:run_matmul", JOBS, shapes=[{"m": 128, "n": 128, "k": 128}])
     clustered = TILE | {"BLOCK_M": 128, "num_ctas": 2}
     assert worker(H100).run("offline.py:compiles", tasks, clustered, H100, JOBS, tmp_path) == [("ok", [False])]
@@ -57,14 +58,20 @@ def test_a_builder_takes_the_path_that_host_code_takes_on_a_gpu(tmp_path):
     assert worker(H100).run("offline.py:compiles", tasks, {"BLOCK": 256}, H100, HERE, tmp_path) == [("build_error", [])]
 
 
-def square_folder(path, block, released=False):
+def square_folder(path, block, released=False, **options):
     """Writes a folder whose winner is MODE 1 with this block. The best listed config is MODE 2, with a block of 64."""
     _, task = worker().discover("tricky.py:run_pipeline", shapes=[{"kernel": "honest"}])
-    return worker(H100).pull(path, [(task, task.stock[2] | {"BLOCK": block}, task.stock[3])], released)
+    return worker(H100).pull(path, [(task, task.stock[2] | {"BLOCK": block} | options, task.stock[3])], released)
 
 
 def traced(folder, *arguments):
     return worker(H100).serve(folder, "offline.py:traced_configs", H100, *arguments)
+
+
+@pytest.mark.parametrize("options", [{"num_ctas": 2}, {"maxnreg": 64}])
+def test_torch_compile_gets_no_winner_whose_options_it_would_drop(tmp_path, options):
+    configs, (warning,) = traced(square_folder(tmp_path / "winners", 128, **options), "square", False, (100, 1))
+    assert configs == [[(2, 64)]] and "would drop" in warning
 
 
 def test_torch_compile_gets_a_widened_winner_only_where_it_was_checked(tmp_path):
