@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from farm.compiler.graph.affine import BYTE_DTYPES, Affine, affine_form, grouped_weight
+from farm.compiler.graph.affine import BYTE_DTYPES, Affine, affine_form, grouped_weight, operands_of
 from farm.compiler.graph.aten_rules import AtenCall, BetterInPyTorchError, pattern, require, rule
 from farm.compiler.graph.builder import GraphBuilder
 from farm.compiler.graph.nodes import View
@@ -18,6 +18,7 @@ from farm.compiler.graph.scalars import working_dtype
 _MAX_DEPTH = 2**31 // (255 * 128)  # up to which no sum of products overflows 32 bits
 _GROUP_STEP = 8  # a kernel reads up to this many integers at once, which must be of one group
 _INT4_GROUP_SIZES = (32, 64, 128, 256)
+_TO_UNSIGNED = 128  # adding this turns every int8 into a uint8
 
 
 def _is_shallow(depth: Any) -> bool:
@@ -35,6 +36,41 @@ def _integer_matmul(call: AtenCall, a: View, b: View) -> View:
         raise BetterInPyTorchError
     require(a.dtype in BYTE_DTYPES and b.dtype == torch.int8)
     return _integer_product(call.build, a, b)
+
+
+@pattern("sub.Tensor")
+def _signed_matmul(call: AtenCall, product: View, correction: Any, alpha: float) -> View | None:
+    """Multiplies the int8 matrix itself where the graph computes `(a + 128) @ b - b.sum(0) * 128`.
+
+    torchao writes that on CPUs that have VNNI and no AMX. The shift would keep a norm from quantising its own rows.
+    """
+    is_whole_product = product.node.name == "matmul" and product == product.node.whole and product.shape == call.shape
+    if not is_whole_product or alpha != 1 or not product.dtype == call.dtype == torch.int32:
+        return None
+    shifted, b = product.node.args[:2]
+    if (a := _before_shift(shifted)) and _is_shift_correction(correction, b):
+        return _integer_product(call.build, a, b)
+    return None
+
+
+def _before_shift(x: View) -> View | None:
+    """Returns `a` if `x` is `(a.int() + 128).byte()` and `a` holds int8."""
+    narrowed = operands_of(x, "cast") if x.dtype == torch.uint8 else None
+    terms = operands_of(narrowed[0], "add") if narrowed and narrowed[0].dtype == torch.int32 else None
+    widened = operands_of(terms[0], "cast") if terms and terms[1] == _TO_UNSIGNED else None
+    return widened[0] if widened and widened[0].dtype == torch.int8 else None
+
+
+def _is_shift_correction(x: Any, b: View) -> bool:
+    """Says whether `x` is `b.sum(0, keepdim=True) * 128` in int32, for a weight `b`."""
+
+    def arguments(row: Any, operator: str) -> tuple[Any, ...]:
+        is_row = isinstance(row, View) and row == View.of(row.node, (1, b.shape[1]), (0, 1))
+        is_whole = is_row and row.dtype == torch.int32 and row.node.size == b.shape[1]
+        return row.node.args if is_whole and row.node.name == operator else ()
+
+    factors = arguments(x, "aten.mul.Tensor")
+    return factors[1:] == (_TO_UNSIGNED,) and arguments(factors[0], "aten.sum.dim_IntList") == (b, [0], True)
 
 
 @pattern("mm.default", "bmm.default")

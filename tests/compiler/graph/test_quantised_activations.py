@@ -96,6 +96,34 @@ def test_a_norm_quantises_its_rows_and_layers_of_one_input_merge(norm, width, dt
     assert len(ends) == 5 and ends[0] == ends[3] == "quantize" and len(integer_products(programs[0])) == 2
 
 
+class Shifted(nn.Module):
+    """Multiplies as torchao does on a CPU with VNNI and no AMX. Each option changes the result."""
+
+    def __init__(self, shift=128, factor=128, summed="weight", axis=0, alpha=1, dtype=torch.int8):
+        super().__init__()
+        self.shift, self.factor, self.summed, self.axis, self.alpha = shift, factor, summed, axis, alpha
+        self.dtype = dtype
+        for name in ("weight", "other"):
+            self.register_buffer(name, torch.randint(-128, 128, (24, 24), dtype=torch.int8))
+
+    def forward(self, x):
+        product = torch._int_mm((x.to(self.dtype).int() + self.shift).byte(), self.weight.T)
+        sums = getattr(self, self.summed).T.sum(self.axis, keepdim=True, dtype=torch.int32)
+        return product.sub_(sums * self.factor, alpha=self.alpha)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="`_int_mm` takes no uint8 before torch 2.12")
+@pytest.mark.parametrize(
+    "change",
+    [{}, {"shift": 127}, {"factor": 127}, {"summed": "other"}, {"axis": 1}, {"alpha": 2}, {"dtype": torch.uint8}],
+)
+def test_a_shift_to_uint8_is_dropped_only_if_the_graph_subtracts_it_again(change):
+    model, x = Shifted(**change), (torch.arange(24 * 24) % 256 - 128).to(torch.int8).view(24, 24)
+    compiled, programs = with_programs(model, builds=False)
+    assert torch.equal(compiled(x), model(x))
+    assert (names_in(programs[0]) == [["matmul"]]) == (not change)
+
+
 def quantized_rows(x):
     scale = x.abs().amax(-1, keepdim=True) / 127
     return (x / scale).round().clamp(-128, 127).to(torch.int8), scale
