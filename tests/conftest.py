@@ -29,8 +29,8 @@ def pytest_configure():
     compileall.compile_dir(REPOSITORY / "farm", quiet=2)
     paths = [str(REPOSITORY / "tests" / "support" / "startup"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    if not cpu_class().matches("avx512"):  # any compiler has AVX2, which Inductor takes seconds to try in a new cache
-        os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+    # Any compiler has AVX2 and AVX-512, which Inductor takes seconds to try in a new cache. It still tries AMX.
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 
 
 @pytest.hookimpl(wrapper=True)
