@@ -44,7 +44,7 @@ def _signed_matmul(call: AtenCall, product: View, correction: Any, alpha: float)
 
     torchao writes that on CPUs that have VNNI and no AMX. The shift would keep a norm from quantising its own rows.
     """
-    is_whole_product = product.node.name == "matmul" and product == product.node.whole and product.shape == call.shape
+    is_whole_product = product.node.name == "matmul" and product.is_whole and product.shape == call.shape
     if not is_whole_product or alpha != 1 or not product.dtype == call.dtype == torch.int32:
         return None
     shifted, b = product.node.args[:2]
@@ -66,8 +66,8 @@ def _is_shift_correction(x: Any, b: View) -> bool:
 
     def arguments(row: Any, operator: str) -> tuple[Any, ...]:
         is_row = isinstance(row, View) and row == View.of(row.node, (1, b.shape[1]), (0, 1))
-        is_whole = is_row and row.dtype == torch.int32 and row.node.size == b.shape[1]
-        return row.node.args if is_whole and row.node.name == operator else ()
+        covers_node = is_row and row.dtype == torch.int32 and row.node.size == b.shape[1]
+        return row.node.args if covers_node and row.node.name == operator else ()
 
     factors = arguments(x, "aten.mul.Tensor")
     return factors[1:] == (_TO_UNSIGNED,) and arguments(factors[0], "aten.sum.dim_IntList") == (b, [0], True)
