@@ -19,7 +19,12 @@ def _emulator():
 
 
 def amx_class(threads=2):
-    """Returns this processor's class with AMX added."""
+    """Returns this processor's class with AMX added.
+
+    Where AMX is emulated the class names no processor, since LLVM may rename tile registers when it builds for AMD's.
+    """
     _emulator().start_emulating()  # each time, since Ray replaces the handler when a test joins a cluster
     hardware = cpu_class(threads)
-    return replace(hardware, features=tuple(dict.fromkeys((*hardware.features, "amx"))))
+    if "amx" in hardware.features:
+        return hardware
+    return replace(hardware, product="emulated_0_0", features=(*hardware.features, "amx"))

@@ -1,6 +1,9 @@
 """Holds the micro-kernels that use AMX, whose eight tile registers each hold 16 rows of 64 bytes.
 
 Registers 0 to 3 hold the sums of 32 rows by 32 columns, 4 and 5 the left operand, and 6 and 7 the right.
+
+LLVM's scheduler after register allocation may rename a tile register in one basic block and not in the next, which
+loses sums. It runs for AMD's processors, which have no AMX, and for neither a Xeon nor a generic target.
 """
 
 import math
